@@ -1,0 +1,6 @@
+"""What a neural network's function says about its weights."""
+
+import lazy_loader
+
+# The stub beside this file lists the public names. Loading them on first use keeps start-up fast.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -1,0 +1,3 @@
+from netident.cli.app import main
+
+raise SystemExit(main())

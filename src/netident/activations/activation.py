@@ -1,0 +1,131 @@
+"""The record that describes an activation. Algorithms ask it for properties, never its name."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from netident.arrays import Floats
+
+Elementwise: TypeAlias = Callable[[Floats], Floats]
+
+
+class Line(NamedTuple):
+    """The function `slope * x + intercept`."""
+
+    slope: float
+    intercept: float
+
+
+class Reflection(NamedTuple):
+    """The identity `g(pivot - x) = sign * g(x) + slope * x + offset`.
+
+    Odd functions have sign -1 and slope 0. ReLU, softplus, SiLU and GELU have sign 1, slope -1.
+    """
+
+    sign: float
+    slope: float = 0.0
+    offset: float = 0.0
+    pivot: float = 0.0
+
+
+class Rescaling(NamedTuple):
+    """The identity `g(x) = outer * base(inner * x + shift) + offset`, as from sigmoid to tanh."""
+
+    base: Activation
+    outer: float
+    inner: float
+    shift: float = 0.0
+    offset: float = 0.0
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Activation:
+    """An elementwise function and what is known about it.
+
+    Two activations are equal when their `spec` is.
+
+    Attributes:
+        parameters: Named constants, such as the slope of a leaky ReLU.
+        derivative: At a breakpoint, one of the two one-sided derivatives.
+        slopes: Bounds on the derivative over the whole line.
+        tails: The lines approached far to the left and far to the right.
+        reach: Beyond `|x| = reach` the function is on its tails to float64 rounding;
+            infinite where it approaches them too slowly.
+        breakpoints: Where the function is not analytic.
+        piecewise_linear: Whether it is linear between its breakpoints.
+        homogeneous: Whether `g(c * x) = c * g(x)` for every `c > 0`.
+        valley: The point of the one interior minimum; None for a non-decreasing function.
+    """
+
+    name: str
+    parameters: tuple[tuple[str, float], ...] = ()
+    value: Elementwise
+    derivative: Elementwise
+    second_derivative: Elementwise
+    slopes: tuple[float, float]
+    tails: tuple[Line, Line]
+    reach: float = np.inf
+    breakpoints: tuple[float, ...] = ()
+    piecewise_linear: bool = False
+    homogeneous: bool = False
+    valley: float | None = None
+    reflection: Reflection | None = None
+    rescaling: Rescaling | None = None
+
+    def __call__(self, x: ArrayLike) -> Floats:
+        return self.value(np.asarray(x, dtype=np.float64))
+
+    @property
+    def spec(self) -> str:
+        """Text from which `get_activation` rebuilds this activation exactly."""
+        arguments = ", ".join(f"{key}={value!r}" for key, value in self.parameters)
+        return f"{self.name}({arguments})" if arguments else self.name
+
+    @property
+    def lipschitz(self) -> float:
+        return max(abs(self.slopes[0]), abs(self.slopes[1]))
+
+    @property
+    def analytic(self) -> bool:
+        return not self.breakpoints
+
+    @property
+    def is_identity(self) -> bool:
+        return self.piecewise_linear and not self.breakpoints
+
+    @property
+    def is_step(self) -> bool:
+        """Whether it is bounded, and so looks like a step from far away."""
+        return self.tails[0].slope == self.tails[1].slope == 0
+
+    @property
+    def is_kink(self) -> bool:
+        """Whether its tails differ in slope, so that it looks like a kink from far away."""
+        return self.tails[0].slope != self.tails[1].slope
+
+    def image(self, low: Floats, high: Floats) -> tuple[Floats, Floats]:
+        """The range over each interval `[low, high]`, up to the rounding of `value`."""
+        if self.valley is None:
+            return self.value(low), self.value(high)
+        lowest = self.value(np.clip(self.valley, low, high))
+        return lowest, np.maximum(self.value(low), self.value(high))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Activation) and self.spec == other.spec
+
+    def __hash__(self) -> int:
+        return hash(self.spec)
+
+    def __repr__(self) -> str:
+        return self.spec
+
+    def __reduce__(self) -> tuple[Callable[[str], Activation], tuple[str]]:
+        # The functions are closures, which pickle cannot send to another process.
+        from netident.activations.catalogue import get_activation
+
+        return get_activation, (self.spec,)

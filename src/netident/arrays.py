@@ -1,0 +1,21 @@
+"""Array types, and the seed that makes runs repeat."""
+
+from typing import TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats: TypeAlias = NDArray[np.float64]
+Ints: TypeAlias = NDArray[np.intp]
+Bools: TypeAlias = NDArray[np.bool_]
+Seed: TypeAlias = "int | np.random.Generator | None"
+
+DEFAULT_SEED = 0
+BATCH_ELEMENTS = 1 << 21
+"""Numbers in one batch of rows (16 MB), which bounds the memory of every batched loop."""
+
+
+def row_batches(n_rows: int, row_size: int, elements: int = BATCH_ELEMENTS) -> list[slice]:
+    """Cut `n_rows` rows of `row_size` numbers into slices of at most `elements` numbers."""
+    step = max(1, elements // max(1, row_size))
+    return [slice(start, min(start + step, n_rows)) for start in range(0, n_rows, step)]

@@ -1,0 +1,86 @@
+"""The entry point: the list of commands, and the one place where errors become exit codes."""
+
+import os
+import sys
+from collections.abc import Sequence
+from contextlib import nullcontext, redirect_stdout
+
+from cyclopts import App, CycloptsError
+
+from netident.cli.report import Exit, Report
+from netident.display import printable
+from netident.errors import NetidentError
+
+# Each command is the function `run` of the module with its name, imported only when called.
+COMMANDS = {
+    "demo": "Hide a trained network, recover it and show the match.",
+    "recover": "Recover a network from its outputs.",
+    "fit": "Find the smallest network that explains a table.",
+    "compare": "Prove models equivalent, or find an input where they differ.",
+    "align": "Reorder one model's neurons to sit closest to another's.",
+    "inspect": "Say what is redundant and what is identifiable in a model.",
+    "reduce": "Write the smallest exact copy of a model that can be found.",
+    "convert": "Write a model in another format.",
+    "probes": "Build the few inputs that pin a model down.",
+    "verify": "Run probes against a model, a function or recorded outputs.",
+    "twin": "Build a network that agrees on given inputs and differs elsewhere.",
+    "activation": "Build an activation under which clone-free networks are identifiable.",
+    "amalgam": "Merge models into one that computes shared neurons once.",
+    "anchor": "Fix inputs of a model and remove what becomes constant.",
+}
+
+_HELP = """What a neural network's function says about its weights.
+
+Add --json to any command to get one JSON object.
+Exit codes: 0 success or equivalent, 1 different, 2 bad input, 3 undecided.
+"""
+
+
+def _build_app() -> App:
+    app = App(name="netident", help=_HELP, help_format="plaintext")
+    for position, (name, summary) in enumerate(COMMANDS.items()):
+        app.command(f"netident.cli.{name}:run", name=name, help=summary, sort_key=position)
+    return app
+
+
+def _failure(message: str, code: Exit = Exit.ERROR) -> Report:
+    return Report(f"netident: {message}", {"error": message}, code)
+
+
+def _run(tokens: Sequence[str]) -> Report | None:
+    try:
+        return _build_app()(
+            tokens, result_action="return_value", exit_on_error=False, print_error=False
+        )
+    except (NetidentError, CycloptsError, OSError) as error:
+        return _failure(str(error))
+    except KeyboardInterrupt:
+        return _failure("interrupted", Exit.INTERRUPTED)
+    except SystemExit as stop:
+        if stop.code == Exit.INTERRUPTED:
+            return _failure("interrupted", Exit.INTERRUPTED)
+        return _failure(f"the code being run called exit({stop.code!r})")
+    except Exception as error:
+        # Python would exit with 1, which reads as "different".
+        if os.environ.get("NETIDENT_TRACEBACK"):
+            raise
+        return _failure(
+            f"internal error, {type(error).__name__}: {error}. "
+            "Set NETIDENT_TRACEBACK=1 to see where."
+        )
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    tokens = list(sys.argv[1:] if argv is None else argv)
+    wants_json = "--json" in tokens
+    # Whatever a user's function prints must not end up inside the JSON.
+    with redirect_stdout(sys.stderr) if wants_json else nullcontext():
+        report = _run([token for token in tokens if token != "--json"])
+    if report is None:
+        return Exit.SUCCESS
+    if wants_json:
+        print(report.as_json())
+    else:
+        failed = report.exit in (Exit.ERROR, Exit.INTERRUPTED)
+        print(printable(report.text), file=sys.stderr if failed else sys.stdout)
+    return report.exit

@@ -1,0 +1,64 @@
+"""What a command hands back, and how it reaches the terminal."""
+
+import json
+import math
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from enum import IntEnum
+from pathlib import PurePath
+from typing import Any
+
+from netident.display import printable
+from netident.parallel import Progress
+
+JSON_VERSION = 1
+
+
+class Exit(IntEnum):
+    """Exit codes, after those of `diff`."""
+
+    SUCCESS = 0
+    DIFFERENT = 1
+    ERROR = 2
+    UNDECIDED = 3
+    INTERRUPTED = 130
+
+
+@dataclass(frozen=True)
+class Report:
+    """A command's result: `text` for people, `data` for `--json`."""
+
+    text: str
+    data: Mapping[str, Any] = field(default_factory=dict)
+    exit: Exit = Exit.SUCCESS
+
+    def as_json(self) -> str:
+        return json.dumps(_plain({"version": JSON_VERSION, "exit_code": self.exit, **self.data}))
+
+
+def _plain(value: Any) -> Any:
+    """Make `value` strict JSON, which has neither arrays nor infinities."""
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    return str(value) if isinstance(value, PurePath) else value
+
+
+@contextmanager
+def show_progress() -> Iterator[Progress]:
+    """A progress callback: a spinner on a terminal, otherwise plain lines on stderr."""
+    if not sys.stderr.isatty():
+        yield lambda line: print(printable(line), file=sys.stderr)
+        return
+    from rich.console import Console
+    from rich.text import Text
+
+    with Console(stderr=True).status("") as status:
+        yield lambda line: status.update(Text(printable(line)))

@@ -1,0 +1,22 @@
+"""Showing results: names that stay text, and pictures in notebooks."""
+
+from importlib.util import find_spec
+from typing import ClassVar
+
+
+def printable(text: str) -> str:
+    """Escape control characters, so that a name from a file cannot drive a terminal or break XML."""
+    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
+
+
+class Drawable:
+    """A result that the function `draw` of `netident.plots.<picture>` turns into a figure."""
+
+    picture: ClassVar[str]
+
+    def _repr_svg_(self) -> str | None:
+        if find_spec("matplotlib") is None:
+            return None
+        from netident.plots import as_svg
+
+        return as_svg(self)

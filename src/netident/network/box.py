@@ -1,0 +1,54 @@
+"""A range for each input."""
+
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from netident.arrays import Floats
+from netident.errors import InputError
+
+
+class Box(NamedTuple):
+    """Finite bounds, each of shape (n_inputs,), with `low <= high`."""
+
+    low: Floats
+    high: Floats
+
+    @property
+    def centre(self) -> Floats:
+        return self.low / 2 + self.high / 2
+
+    @property
+    def radius(self) -> Floats:
+        return self.high / 2 - self.low / 2
+
+    def clip(self, points: Floats) -> Floats:
+        return np.clip(points, self.low, self.high)
+
+    def sample(self, count: int, rng: np.random.Generator) -> Floats:
+        return self.clip(rng.uniform(self.low, self.high, (count, len(self.low))))
+
+
+BoxLike: TypeAlias = Box | tuple[ArrayLike, ArrayLike]
+
+
+def as_box(box: BoxLike, n_inputs: int) -> Box:
+    """Check `(low, high)`, where each is one number or one number per input."""
+    try:
+        low, high = (
+            np.broadcast_to(np.asarray(side, dtype=np.float64).ravel(), n_inputs).copy()
+            for side in box
+        )
+    except (TypeError, ValueError) as error:
+        raise InputError(
+            f"A box is (low, high), each one number or {n_inputs} numbers, one per input."
+        ) from error
+    if not (np.isfinite(low).all() and np.isfinite(high).all()):
+        raise InputError("The bounds of a box must be finite.")
+    if (low > high).any():
+        index = int(np.argmax(low > high))
+        raise InputError(
+            f"The box is empty: input {index} runs from {low[index]} to {high[index]}."
+        )
+    return Box(low, high)

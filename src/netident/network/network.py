@@ -1,0 +1,240 @@
+"""The `Network` type and its evaluation."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from types import MappingProxyType
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from netident.activations import IDENTITY, Activation, ActivationLike, get_activation
+from netident.arrays import Floats, row_batches
+from netident.display import Drawable
+from netident.errors import InputError
+from netident.network.storage import FLOAT64, Precision, Signature
+
+INPUT = -1
+"""The source index of the network's input. Layers are 0, 1, and so on."""
+
+Head: TypeAlias = Literal["softmax", "log_softmax"]
+
+_CACHE_ELEMENTS = 1 << 19
+
+
+def _frozen(values: ArrayLike, ndim: int, what: str) -> Floats:
+    try:
+        if np.iscomplexobj(values):
+            raise TypeError("they are complex")
+        array = np.asarray(values, dtype=np.float64)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{what} must be real numbers: {error}") from error
+    if array.ndim != ndim:
+        raise InputError(f"{what} must have {ndim} dimension(s), but the shape is {array.shape}.")
+    if not np.isfinite(array).all():
+        raise InputError(f"{what} contain NaN or infinity.")
+    if array.flags.writeable or not array.flags.owndata:
+        array = array.copy()
+        array.flags.writeable = False
+    return array
+
+
+@dataclass(frozen=True, eq=False, init=False, repr=False)
+class Layer:
+    """`activation(sum of weights[source] @ values[source] + bias)`.
+
+    Attributes:
+        weights: For each source that the layer reads, a (width, source width) matrix.
+            A source is `INPUT` or the index of an earlier layer.
+    """
+
+    name: str
+    weights: Mapping[int, Floats]
+    bias: Floats
+    activation: Activation
+
+    def __init__(
+        self,
+        name: str,
+        weights: Mapping[int, ArrayLike],
+        bias: ArrayLike,
+        activation: ActivationLike = IDENTITY,
+    ) -> None:
+        blocks = {
+            int(source): _frozen(weights[source], 2, f"The weights of layer {name!r}")
+            for source in sorted(weights)
+        }
+        object.__setattr__(self, "name", name)
+        object.__setattr__(self, "weights", MappingProxyType(blocks))
+        object.__setattr__(self, "bias", _frozen(bias, 1, f"The biases of layer {name!r}"))
+        object.__setattr__(self, "activation", get_activation(activation))
+
+    @property
+    def width(self) -> int:
+        return len(self.bias)
+
+    def preactivation(self, values: Mapping[int, Floats]) -> Floats:
+        """The (n, width) arguments of the activation, from each source's (n, size) values."""
+        if not self.weights:
+            return np.tile(self.bias, (len(values[INPUT]), 1))
+        products = (values[source] @ block.T for source, block in self.weights.items())
+        total = next(products)
+        for product in products:
+            total += product
+        total += self.bias
+        return total
+
+    def __repr__(self) -> str:
+        return f"Layer({self.name!r}, {self.width} {self.activation}, reads {list(self.weights)})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Layer, (self.name, dict(self.weights), self.bias, self.activation)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Network(Drawable):
+    """An immutable graph of dense layers, in topological order. The last layer is the output.
+
+    Attributes:
+        head: A softmax applied across the outputs, after the last layer.
+        precision: The precision in which the weights were stored.
+        signature: Tensor names, shapes and types of the file that it came from.
+    """
+
+    picture = "network"
+
+    n_inputs: int
+    layers: tuple[Layer, ...]
+    head: Head | None = field(default=None, kw_only=True)
+    precision: Precision = field(default=FLOAT64, kw_only=True)
+    signature: Signature | None = field(default=None, kw_only=True)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "layers", tuple(self.layers))
+        if not self.layers:
+            raise InputError("A network needs at least one layer.")
+        if self.head not in (None, "softmax", "log_softmax"):
+            raise InputError(f"The head is 'softmax', 'log_softmax' or None, not {self.head!r}.")
+        for index, layer in enumerate(self.layers):
+            for source, block in layer.weights.items():
+                if not INPUT <= source < index:
+                    raise InputError(f"Layer {layer.name!r} reads {source}, which is not earlier.")
+                if block.shape != (expected := (layer.width, self.size_of(source))):
+                    raise InputError(
+                        f"Layer {layer.name!r} has weights of shape {block.shape}, but its bias "
+                        f"and its source call for {expected} (outputs, inputs)."
+                    )
+
+    @classmethod
+    def from_layers(
+        cls,
+        weights: Sequence[ArrayLike],
+        biases: Sequence[ArrayLike | None] | None,
+        activation: ActivationLike | Sequence[ActivationLike],
+        *,
+        names: Sequence[str] | None = None,
+        head: Head | None = None,
+        precision: Precision = FLOAT64,
+    ) -> Network:
+        """Build a plain chain of layers.
+
+        Args:
+            weights: One (outputs, inputs) matrix per layer.
+            biases: One vector per layer. None stands for zeros.
+            activation: One for all hidden layers, or one for each; the last layer is affine.
+                A list with one more entry activates the last layer too.
+        """
+        count = len(weights)
+        names = names or [f"fc{index + 1}" for index in range(count)]
+        biases = [None] * count if biases is None else biases
+        single = isinstance(activation, str) or not isinstance(activation, Sequence)
+        activations: list[Any] = [activation] * (count - 1) if single else [*activation]  # type: ignore[misc]
+        if len(activations) == count - 1:
+            activations.append(IDENTITY)
+        if not 0 < count == len(biases) == len(names) == len(activations):
+            raise InputError(
+                f"Got {count} weight matrices, {len(biases)} biases, {len(names)} names and "
+                f"{len(activations)} activations. Each layer needs one of each."
+            )
+        layers = []
+        for index, (name, bias) in enumerate(zip(names, biases, strict=True)):
+            block = _frozen(weights[index], 2, f"The weights of layer {name!r}")
+            offsets = np.zeros(len(block)) if bias is None else bias
+            layers.append(Layer(name, {index - 1: block}, offsets, activations[index]))
+        return cls(layers[0].weights[INPUT].shape[1], tuple(layers), head=head, precision=precision)
+
+    @property
+    def hidden(self) -> tuple[Layer, ...]:
+        return self.layers[:-1]
+
+    @property
+    def output(self) -> Layer:
+        return self.layers[-1]
+
+    @property
+    def n_outputs(self) -> int:
+        return self.output.width
+
+    @property
+    def widths(self) -> tuple[int, ...]:
+        return tuple(layer.width for layer in self.hidden)
+
+    @property
+    def n_parameters(self) -> int:
+        blocks = (block for layer in self.layers for block in (layer.bias, *layer.weights.values()))
+        return sum(block.size for block in blocks)
+
+    @property
+    def is_chain(self) -> bool:
+        """Whether each layer reads the one before it and nothing else."""
+        return all(list(layer.weights) == [index - 1] for index, layer in enumerate(self.layers))
+
+    @property
+    def layout(self) -> str:
+        """Sizes from input to output, such as `784-128-10`."""
+        return "-".join(map(str, (self.n_inputs, *self.widths, self.n_outputs)))
+
+    def size_of(self, source: int) -> int:
+        return self.n_inputs if source == INPUT else self.layers[source].width
+
+    def check_rows(self, inputs: ArrayLike) -> Floats:
+        """Return `inputs` as an (n, n_inputs) float64 array, or say why they are not one."""
+        rows = np.asarray(inputs, dtype=np.float64)
+        if rows.ndim != 2 or rows.shape[1] != self.n_inputs:
+            raise InputError(f"Inputs must have shape (n, {self.n_inputs}), not {rows.shape}.")
+        return rows
+
+    def trace(self, inputs: ArrayLike) -> tuple[list[Floats], dict[int, Floats]]:
+        """Every layer's preactivations, and every source's values, before the head."""
+        values = {INPUT: self.check_rows(inputs)}
+        preactivations = []
+        for index, layer in enumerate(self.layers):
+            preactivations.append(layer.preactivation(values))
+            values[index] = layer.activation.value(preactivations[-1])
+        return preactivations, values
+
+    def __call__(self, inputs: ArrayLike) -> Floats:
+        """Map (n, n_inputs) to (n, n_outputs), or one input vector to one output vector."""
+        if np.shape(inputs) == (self.n_inputs,):
+            return self(np.asarray(inputs)[None])[0]
+        rows = self.check_rows(inputs)
+        outputs = np.empty((len(rows), self.n_outputs))
+        widest = max(layer.width for layer in self.layers)
+        for batch in row_batches(len(rows), widest, max(_CACHE_ELEMENTS, 256 * widest)):
+            outputs[batch] = self.trace(rows[batch])[1][len(self.layers) - 1]
+        return apply_head(outputs, self.head)
+
+    def __repr__(self) -> str:
+        kinds = dict.fromkeys(x.activation.spec for x in self.layers if x.activation != IDENTITY)
+        notes = [*(kinds or ["affine"]), *([self.head] if self.head else [])]
+        return f"{self.layout} ({', '.join(notes)}{'' if self.is_chain else ', with skips'})"
+
+
+def apply_head(logits: Floats, head: Head | None) -> Floats:
+    if head is None:
+        return logits
+    shifted = logits - logits.max(axis=1, keepdims=True)
+    log_probabilities = shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True))
+    return np.exp(log_probabilities) if head == "softmax" else log_probabilities
