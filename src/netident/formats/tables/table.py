@@ -1,0 +1,98 @@
+"""The `Table` record: named columns, whose faults are reported when they are asked for."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from netident.arrays import Floats
+from netident.errors import InputError
+
+MAX_CELLS = 50_000_000
+_SHOWN = 5
+
+
+@dataclass(frozen=True, eq=False)
+class Table:
+    """The cells of a file. `numbers` is the way to them, since it checks what it returns.
+
+    Attributes:
+        names: One per column. Without a header they are "1", "2" and so on.
+        cells: Shape (rows, columns); NaN where a cell holds no number.
+        locate: Says where a row is in the file, such as "line 12".
+        quote: The text of the cell at (row, column).
+    """
+
+    source: str
+    names: tuple[str, ...]
+    cells: Floats
+    locate: Callable[[int], str]
+    quote: Callable[[int, int], str]
+
+    def __post_init__(self) -> None:
+        if not self.cells.size:
+            raise InputError(f"{self.source} holds no rows of numbers.")
+
+    def __len__(self) -> int:
+        return len(self.cells)
+
+    def find(self, wanted: str) -> list[int]:
+        """The columns meant by a name in any letter case, an array's name, or a position.
+
+        Positions count from 1, and from the end when negative.
+        """
+        key, folded = wanted.strip().casefold(), [name.casefold() for name in self.names]
+        for names, name in ((self.names, wanted), (folded, key)):
+            matches = [index for index, other in enumerate(names) if other == name]
+            if len(matches) > 1:
+                raise InputError(
+                    f"{self.source} has {len(matches)} columns called {wanted!r}. "
+                    f"Give a position instead, such as {matches[0] + 1}."
+                )
+            if matches:
+                return matches
+        if members := [index for index, name in enumerate(folded) if name.startswith(f"{key}[")]:
+            return members
+        if key.removeprefix("-").isdecimal() and 0 < abs(int(key[:12])) <= len(self.names):
+            return [int(key) - 1 if int(key) > 0 else len(self.names) + int(key)]
+        listed = ", ".join(map(repr, self.names[:20])) + (", ..." if self.names[20:] else "")
+        raise InputError(f"{self.source} has no column {wanted!r}. Its columns are {listed}.")
+
+    def numbers(self, columns: Sequence[int] | None = None) -> Floats:
+        """The (rows, columns) values, or an error that lists the rows with a faulty cell."""
+        chosen = list(range(len(self.names)) if columns is None else columns)
+        values = self.cells[:, chosen]
+        faulty = ~np.isfinite(values)
+        rows = np.flatnonzero(faulty.any(axis=1))
+        if not len(rows):
+            return values
+        faults = [self._fault(int(row), chosen[int(faulty[row].argmax())]) for row in rows[:_SHOWN]]
+        if len(rows) > _SHOWN:
+            faults.append(f"and {len(rows) - _SHOWN:,} more")
+        whole = [self.names[chosen[index]] for index in np.flatnonzero(faulty.all(axis=0))]
+        advice = (
+            f"Column {whole[0]!r} holds no number at all: leave it out."
+            if whole
+            else "Correct or delete them."
+        )
+        raise InputError(
+            f"{self.source}: {len(rows):,} row(s) have a missing or non-numeric cell. {advice}\n  "
+            + "\n  ".join(faults)
+        )
+
+    def _fault(self, row: int, column: int) -> str:
+        text = self.quote(row, column)
+        found = f"{text[:40]!r} is not a finite number" if text else "the cell is empty"
+        return f"{self.locate(row)}, column {self.names[column]!r}: {found}"
+
+
+def check_size(source: object, cells: int) -> None:
+    if cells > MAX_CELLS:
+        raise InputError(
+            f"{source} has {cells:,} cells, past the limit of {MAX_CELLS:,}. Use fewer rows."
+        )
+
+
+def positions(count: int) -> tuple[str, ...]:
+    """The names of columns that have none."""
+    return tuple(str(index + 1) for index in range(count))

@@ -1,0 +1,132 @@
+import duckdb
+import numpy as np
+import pytest
+
+from netident.errors import InputError
+from netident.formats.tables import read_table
+
+VALUES = [[1.5, -2.0, 1234.25], [0.25, 4e-3, 6.0], [7.0, 8.5, -9.0]]
+CLEAN = "a,b,y\n1.5,-2,1234.25\n0.25,4e-3,6\n7,8.5,-9\n"
+GERMAN = CLEAN.replace(",", ";").replace(".", ",")
+HEADLESS = CLEAN.partition("\n")[2]
+
+
+@pytest.fixture
+def read(tmp_path):
+    def run(content, name="table.csv", **options):
+        (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+        return read_table(tmp_path / name, **options)
+
+    return run
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        CLEAN,
+        GERMAN,
+        GERMAN.replace("1234", "1.234"),
+        GERMAN.replace(";", "\t"),
+        "sep=;\n" + GERMAN,
+        "\ufeff" + CLEAN.replace("\n", "\r\n"),
+        CLEAN.replace("\n", "\r"),
+        CLEAN.replace(",", ", "),
+        CLEAN.replace(",", "|"),
+        CLEAN.replace("\n", ",\n"),
+        CLEAN.replace("\n", "\n,,\n\n"),
+        CLEAN.replace("-2", "−2").replace("1234.25", '"1,234.25"'),
+        "# " + CLEAN.replace(",", "   "),
+        "Run 7,,\nExported,2024,\n\n" + CLEAN,
+        ",a,b,y\n0,1.5,-2,1234.25\n1,0.25,4e-3,6\n2,7,8.5,-9\n",
+        'a,b,y\n"1,5",-2,"1234,25"\n"0,25",4e-3,6\n7,"8,5",-9\n',
+    ],
+)
+def test_files_as_people_save_them_read_alike(read, text):
+    table = read(text)
+    assert table.names == ("a", "b", "y")
+    assert table.numbers().tolist() == VALUES
+
+
+@pytest.mark.parametrize("title", ["", "Measurements\n\n", "# rig 2, 3, 4\n"])
+def test_without_a_header_the_first_row_is_kept(read, title):
+    table = read(title + HEADLESS)
+    assert table.names == ("1", "2", "3")
+    assert table.numbers().tolist() == VALUES
+
+
+def test_numbers_as_column_names(read):
+    assert read("0,1,2\n" + HEADLESS).numbers().tolist() == VALUES
+    assert len(read("0,1,2\n" + HEADLESS, header=False)) == 4
+    assert read("400,410,y\n" + HEADLESS, header=True).names == ("400", "410", "y")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (CLEAN + "\n1,,3\n", "line 6, column 'b': the cell is empty"),
+        (CLEAN + "1,2\n", "line 5, column 'y': the cell is empty"),
+        (CLEAN + "1,2,3,4\n", "line 5: 4 cells"),
+        (CLEAN + "1,nan,3\n", "line 5, column 'b': 'nan'"),
+        (CLEAN + "1,1_0,3\n", "line 5, column 'b': '1_0'"),
+        ("1,oops,3\n" + HEADLESS, "line 1, column '2': 'oops'"),
+        ("NA,NA,NA\n" + HEADLESS, "line 1, column '1': 'NA'"),
+        ("1,2\n" + HEADLESS, "line 1, column '3'"),
+        ("a,b,y\nm,s,kg\n" + HEADLESS, "line 2, column 'a': 'm'"),
+        (GERMAN + "1;2.5;3\n", "line 5, column 'b': '2.5'"),
+        ("a;y\n1,234;5\n2,500;6\n", "line 2: '1,234' may have decimals"),
+        ("a,b,y\n", "no rows"),
+        ("\n\n", "empty"),
+        (CLEAN.encode("utf-16"), "not UTF-8"),
+    ],
+)
+def test_faults_are_reported_by_line(read, text, message):
+    with pytest.raises(InputError, match=message):
+        read(text).numbers()
+
+
+def test_the_decimal_mark_can_be_given(read):
+    assert read("a;y\n1,234;5\n", decimal=",").numbers().tolist() == [[1.234, 5]]
+    assert read("a;y\n1,234;5\n", decimal=".").numbers().tolist() == [[1234, 5]]
+
+
+def test_a_text_column_is_a_fault_only_when_asked_for(read):
+    table = read("name,X,y\nfirst try,1,2\nsecond try,3,4\n")
+    assert table.numbers(table.find("x") + table.find("-1")).tolist() == [[1, 2], [3, 4]]
+    with pytest.raises(InputError, match="'name' holds no number"):
+        table.numbers()
+    with pytest.raises(InputError, match="no column 'z'"):
+        table.find("z")
+
+
+def test_numpy_files(tmp_path):
+    values = np.array(VALUES)
+    np.save(tmp_path / "plain.npy", values)
+    np.savez(tmp_path / "named.npz", X=values[:, :2], y=values[:, 2], version=1)
+    np.save(tmp_path / "objects.npy", np.array([{}]))
+    assert read_table(tmp_path / "plain.npy").numbers().tolist() == VALUES
+    named = read_table(tmp_path / "named.npz")
+    assert (named.find("X"), named.find("y"), named.numbers().tolist()) == ([0, 1], [2], VALUES)
+    with pytest.raises(InputError, match="not a readable NumPy file"):
+        read_table(tmp_path / "objects.npy")
+
+
+def test_parquet_files(tmp_path):
+    path = tmp_path / "run[1].parquet"
+    duckdb.sql("from (values (1.5, 2, 1.0), (2.5, 3, null)) t(a, b, y)").write_parquet(str(path))
+    table = read_table(path)
+    assert table.numbers([0, 1]).tolist() == [[1.5, 2], [2.5, 3]]
+    with pytest.raises(InputError, match="row 2, column 'y': the cell is empty"):
+        table.numbers()
+
+
+@pytest.mark.parametrize("name", ["cut.npy", "cut.npz", "cut.parquet"])
+def test_truncated_files_end_in_a_clear_error(tmp_path, read, name):
+    path = tmp_path / name
+    if path.suffix == ".parquet":
+        duckdb.sql("from range(100)").write_parquet(str(path))
+    else:
+        (np.save if path.suffix == ".npy" else np.savez_compressed)(path, np.eye(9))
+    content = path.read_bytes()
+    for length in (0, 5, 60, len(content) - 9):
+        with pytest.raises(InputError, match="not a readable"):
+            read(content[:length], name)
