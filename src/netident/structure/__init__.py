@@ -1,0 +1,1 @@
+"""What is redundant in a network, and what its function determines."""
