@@ -1,0 +1,227 @@
+"""`align`: rearrange one network to sit closest to another, with its function unchanged."""
+
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from netident.arrays import Floats, Ints
+from netident.comparison.assignment import (
+    Moves,
+    anneal,
+    balance,
+    descend,
+    fit_scales,
+    match_forward,
+)
+from netident.comparison.draft import PADDING, Draft, differences, relative_distance
+from netident.display import Drawable
+from netident.errors import InputError
+from netident.network import Network
+
+MAX_WIDTH = 16_384
+"""Assignment weighs every pair of neurons in a layer: 2 GB of scores at this width."""
+
+_COPY = 1e-6
+"""Below this distance there is nothing left for a longer search to find."""
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Alignment(Drawable):
+    """Network B, rearranged to sit closest to A.
+
+    Attributes:
+        network: Computes B's function, up to float64 rounding.
+        reference: A.
+        distance: `|A - B| / sqrt(|A|^2 + |B|^2)` over all weights, with the symmetries taken out
+            of both. 0 for a copy, and 0.5 to 1 for independent training runs.
+        largest_difference: Between a weight or bias of A and its partner in `network`.
+        partners: Per hidden layer and neuron of A, its partner's index in B, or -1.
+        scales: Likewise, the factor on the partner's preactivation; negative for a flip.
+        differences: Likewise, the largest difference in incoming weights and bias; NaN if alone.
+    """
+
+    picture = "alignment"
+
+    network: Network
+    reference: Network
+    distance: float
+    largest_difference: float
+    partners: tuple[Ints, ...]
+    scales: tuple[Floats, ...]
+    differences: tuple[Floats, ...]
+
+    @property
+    def matched(self) -> int:
+        """How many hidden neurons of A have a partner."""
+        return sum(int((partners != PADDING).sum()) for partners in self.partners)
+
+    def __str__(self) -> str:
+        lines = [
+            f"Paired {self.matched} of A's {sum(self.reference.widths)} hidden neurons.",
+            f"distance                   {self.distance:.3g} (0 for a copy, near 1 if unrelated)",
+            f"largest weight difference  {self.largest_difference:.3g}",
+        ]
+        for layer, partners, scales in zip(
+            self.reference.hidden, self.partners, self.scales, strict=True
+        ):
+            paired = partners != PADDING
+            moved = paired & (partners != np.arange(len(partners)))
+            lines.append(
+                f"{layer.name}: {paired.sum()} paired, {moved.sum()} moved, {(scales < 0).sum()} "
+                f"flipped, {(np.abs(np.abs(scales) - 1) > _COPY).sum()} rescaled"
+            )
+        return "\n".join(lines)
+
+
+def check_interfaces(a: Network, b: Network) -> None:
+    """Refuse two things that are not networks with the same numbers of inputs and outputs."""
+    for network in (a, b):
+        if not isinstance(network, Network):
+            raise InputError(
+                f"Expected a Network, not a {type(network).__name__}. Read files with "
+                "netident.load, and live models with from_torch or from_sklearn."
+            )
+    if (a.n_inputs, a.n_outputs) != (b.n_inputs, b.n_outputs):
+        raise InputError(
+            f"A maps {a.n_inputs} inputs to {a.n_outputs} outputs, but B maps {b.n_inputs} to "
+            f"{b.n_outputs}. Select corresponding parts with --layers or --until."
+        )
+
+
+def why_not_alignable(a: Network, b: Network) -> str | None:
+    if len(a.layers) != len(b.layers):
+        return (
+            f"A is {a.layout} and B is {b.layout}. Aligning pairs layer with layer, so both need "
+            "the same depth. Use compare to see whether they are the same function."
+        )
+    if max(a.widths + b.widths, default=0) > MAX_WIDTH:
+        return f"Layers of more than {MAX_WIDTH:,} neurons cannot be aligned. Use compare."
+    return None
+
+
+def align(
+    a: Network, b: Network, *, flip: bool = True, rescale: bool = True, pad: bool = False
+) -> Alignment:
+    """Reorder, flip and rescale the hidden neurons of `b` to sit closest to those of `a`.
+
+    The networks need the same depth, but may differ in width and be merely similar. Neurons of
+    `b` without a partner come last in their layer.
+
+    Args:
+        flip: Use the activations' reflections. A ReLU-like neuron is flipped only onto a near
+            copy, because its linear remainder needs a skip connection.
+        rescale: Use the positive scalings of homogeneous activations.
+        pad: Where `b` is narrower, add zero neurons, so that partners share their positions.
+    """
+    check_interfaces(a, b)
+    if reason := why_not_alignable(a, b):
+        raise InputError(reason)
+    moves = Moves(flip, rescale)
+    ours, theirs = _drafts(a, b, moves)
+    best = match_forward(ours, theirs, moves)
+    distance = relative_distance(ours, best)
+    if distance > _COPY:
+        best, distance = _search(ours, theirs, best, moves)
+    return _conclude(a, b, best, distance, pad=pad)
+
+
+def align_quickly(a: Network, b: Network) -> Alignment:
+    """`align` by incoming weights alone: enough for a rounded, pruned or fine-tuned copy."""
+    moves = Moves(flip=True, rescale=True)
+    ours, theirs = _drafts(a, b, moves)
+    best = match_forward(ours, theirs, moves)
+    return _conclude(a, b, best, relative_distance(ours, best), pad=False)
+
+
+def _drafts(a: Network, b: Network, moves: Moves) -> tuple[Draft, Draft]:
+    widths = list(map(max, a.widths, b.widths))
+    drafts = Draft(a, widths), Draft(b, widths)
+    for draft in drafts if moves.flip else ():
+        draft.centre()
+    return drafts
+
+
+def _search(ours: Draft, theirs: Draft, forward: Draft, moves: Moves) -> tuple[Draft, float]:
+    """The closest arrangement found, and its distance once A's own scales are taken out."""
+
+    def closest(target: Draft, start: Draft, other_start: Draft, fallback: Draft) -> Draft:
+        # With one hidden layer, the first assignment is already the best one.
+        starts = start, anneal(target, other_start, moves) if len(ours.origins) > 1 else other_start
+        found = [
+            fit_scales(target, descend(target, s, moves), moves) for s in dict.fromkeys(starts)
+        ]
+        return min(*found, fallback, key=partial(relative_distance, target))
+
+    level, start = balance(ours, moves), balance(forward, moves)
+    best = closest(level, start, start, _rescaled(forward, level.scales))
+    distance = relative_distance(level, best)
+    if any((scales != 1).any() for scales in level.scales):
+        best = closest(ours, _rescaled(best, [1 / s for s in level.scales]), theirs, forward)
+    return best, distance
+
+
+def _rescaled(draft: Draft, scales: list[Floats]) -> Draft:
+    draft = draft.copy()
+    for layer, factors in enumerate(scales):
+        if draft.network.layers[layer].activation.homogeneous:
+            draft.rescale(layer, factors)
+    return draft
+
+
+def _conclude(a: Network, b: Network, found: Draft, distance: float, *, pad: bool) -> Alignment:
+    """Apply the moves once to B's own weights, so that no rounding piles up."""
+    moved = Draft(b, b.widths)
+    for layer, (origins, scales) in enumerate(zip(found.origins, found.scales, strict=True)):
+        moved.reorder(layer, origins)
+        moved.flip(layer, (scales < 0) & (origins != PADDING))
+        if (np.abs(scales) != 1).any():
+            moved.rescale(layer, np.where(origins != PADDING, np.abs(scales), 1.0))
+    _drop_cancelled_skips(moved, a)
+    gaps = _paired_differences(Draft(a, list(map(len, found.origins))), moved)
+
+    def of_a(arrays: list[np.ndarray]) -> tuple[np.ndarray, ...]:
+        return tuple(array[:width] for array, width in zip(arrays, a.widths, strict=False))
+
+    partners, scales = of_a(moved.origins), of_a(moved.scales)
+    for layer in range(len(a.hidden)):
+        if not pad and not (present := moved.present(layer)).all():
+            moved.reorder(layer, np.flatnonzero(present))
+    return Alignment(
+        network=moved.as_network(),
+        reference=a,
+        distance=distance,
+        largest_difference=float(np.nanmax(np.concatenate([[0.0], *gaps]))),
+        partners=partners,
+        scales=scales,
+        differences=of_a(gaps),
+    )
+
+
+def _drop_cancelled_skips(moved: Draft, a: Network) -> None:
+    """Remove skips that A lacks and that flips have cancelled down to float64 noise."""
+    for index, blocks in enumerate(moved.weights):
+        spare = blocks.keys() - a.layers[index].weights.keys()
+        if not spare or not any((scales < 0).any() for scales in moved.scales[:index]):
+            continue
+        for source in spare:
+            # The largest term that a flip can have added to each entry of the skip.
+            terms = sum(
+                np.abs(blocks[middle]) @ np.abs(moved.weights[middle][source])
+                for middle in blocks
+                if middle > source and source in moved.weights[middle]
+            )
+            if (np.abs(blocks[source]) <= 2.0**-48 * terms).all():
+                del blocks[source]
+
+
+def _paired_differences(a: Draft, b: Draft) -> list[Floats]:
+    """Per layer and neuron, the largest difference on the values that both networks have."""
+    gaps = []
+    for layer in range(len(a.weights)):
+        largest = np.zeros(len(a.biases[layer]))
+        for source, block in differences(a, b, layer).items():
+            shared = True if source is None else a.present(source) & b.present(source)
+            largest = np.maximum(largest, np.abs(block).max(axis=1, initial=0.0, where=shared))
+        gaps.append(np.where(a.present(layer) & b.present(layer), largest, np.nan))
+    return gaps

@@ -1,0 +1,214 @@
+"""Searching for the order, signs and scales that bring one draft closest to another."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from netident.arrays import Bools, Floats, Ints
+from netident.comparison.draft import Draft, inner_products, relative_distance
+
+_OPPOSITE = 0.999
+"""Only neurons this nearly opposite are flipped at the cost of a linear remainder."""
+_MAX_SWEEPS = 100
+_SOFT_SWEEPS = 12
+_SCALE_SWEEPS = 4
+
+
+@dataclass(frozen=True)
+class Moves:
+    """The symmetries in use, besides permutations."""
+
+    flip: bool
+    rescale: bool
+
+    def flips(self, draft: Draft, layer: int) -> bool:
+        return self.flip and draft.is_odd(layer)
+
+    def rescales(self, draft: Draft, layer: int) -> bool:
+        return self.rescale and draft.network.layers[layer].activation.homogeneous
+
+
+def assign(scores: Floats) -> Ints:
+    """The column for each row of a square matrix that maximises the total score."""
+    if not scores.size:
+        return np.arange(0)
+    favourites = scores.argmax(axis=1)
+    if len(np.unique(favourites)) == len(favourites):
+        return favourites
+    from scipy.optimize import linear_sum_assignment
+
+    return linear_sum_assignment(scores, maximize=True)[1]
+
+
+def match_forward(a: Draft, b: Draft, moves: Moves) -> Draft:
+    """Match layer after layer by incoming weights alone, which settles a copy in one pass."""
+    found, has_remainder = _sweep_forward(a, b, moves, remainders=moves.flip)
+    if has_remainder:
+        # Chance opposites must not add skips to a network that is about to be merged.
+        plain, _ = _sweep_forward(a, b, moves, remainders=False)
+        if relative_distance(a, plain) < 2 * relative_distance(a, found):
+            return plain
+    return found
+
+
+def _sweep_forward(a: Draft, b: Draft, moves: Moves, *, remainders: bool) -> tuple[Draft, bool]:
+    b, has_remainder = b.copy(), False
+    for layer in range(len(b.origins)):
+        ours, theirs = _incoming_rows(a, b, layer)
+        norms = [np.sqrt(np.einsum("ij,ij->i", rows, rows)) for rows in (ours, theirs)]
+        divisors = [np.where(norm > 0, norm, 1.0) for norm in norms]
+        if rescales := moves.rescales(b, layer):
+            ours, theirs = ours / divisors[0][:, None], theirs / divisors[1][:, None]
+        products = ours @ theirs.T
+        may_flip: Bools | bool = moves.flips(b, layer)
+        if remainders and not may_flip and b.reflections[layer] is not None:
+            sizes = 1.0 if rescales else (norms[0][:, None] ** 2 + norms[1] ** 2) / 2
+            may_flip = products < -_OPPOSITE * sizes
+        scores = np.where(may_flip, np.abs(products), products) if np.any(may_flip) else products
+        order = assign(scores)
+        pairs = np.arange(len(order)), order
+        flipped = scores[pairs] > products[pairs]
+        has_remainder |= bool(flipped.any()) and not b.is_odd(layer)
+        b.reorder(layer, order)
+        b.flip(layer, flipped)
+        if rescales:
+            both = (norms[0] > 0) & (norms[1][order] > 0)
+            b.rescale(layer, np.where(both, divisors[0] / divisors[1][order], 1.0))
+    return b, has_remainder
+
+
+def _incoming_rows(a: Draft, b: Draft, layer: int) -> tuple[Floats, Floats]:
+    """Each draft's biases, and its weights on the values that both drafts read."""
+    sources = sorted(a.weights[layer].keys() & b.weights[layer].keys())
+    shared = np.concatenate([*(a.present(s) & b.present(s) for s in sources), [True]])
+    ours, theirs = (
+        np.column_stack([*(draft.weights[layer][s] for s in sources), draft.biases[layer]])
+        for draft in (a, b)
+    )
+    return (ours, theirs) if shared.all() else (ours[:, shared], theirs[:, shared])
+
+
+def _scores(a: Draft, b: Draft, layer: int) -> Floats:
+    """Inner products of incoming and outgoing weights, for every pair of neurons."""
+    scores = np.outer(a.biases[layer], b.biases[layer])
+    for source in a.weights[layer].keys() & b.weights[layer].keys():
+        scores += a.weights[layer][source] @ b.weights[layer][source].T
+    for reader in set(a.readers(layer)) & set(b.readers(layer)):
+        scores += a.weights[reader][layer].T @ b.weights[reader][layer]
+    return scores
+
+
+def _move_to_best(b: Draft, layer: int, scores: Floats, flips: bool) -> bool:
+    """Reorder and flip one layer to its best scores, and say whether that gained anything."""
+    gains = np.abs(scores) if flips else scores
+    order = assign(gains)
+    pairs = np.arange(len(order)), order
+    if gains[pairs].sum() - scores.trace() <= 1e-13 * np.abs(gains[pairs]).sum():
+        return False
+    b.reorder(layer, order)
+    b.flip(layer, gains[pairs] > scores[pairs])
+    return True
+
+
+def descend(a: Draft, b: Draft, moves: Moves) -> Draft:
+    """Reassign one layer at a time, as weight matching does, until none can improve."""
+    b, stale = b.copy(), set(range(len(b.origins)))
+    for _ in range(_MAX_SWEEPS):
+        for layer in range(len(b.origins)):
+            if layer in stale and _move_to_best(
+                b, layer, _scores(a, b, layer), moves.flips(b, layer)
+            ):
+                stale.update(b.weights[layer], b.readers(layer))
+            stale.discard(layer)
+    return b
+
+
+def anneal(a: Draft, b: Draft, moves: Moves) -> Draft:
+    """A start for `descend` that no layer's early guess has fixed.
+
+    Every neuron begins spread evenly over all partners, and the spread narrows sweep by sweep,
+    so that evidence from the inputs and from the outputs meets in the middle.
+    """
+    hidden = range(len(b.origins))
+    mixed, scores = b.copy(), {}
+    shares = {layer: np.zeros((len(b.origins[layer]),) * 2) for layer in hidden}
+
+    def mix(layer: int, source: int, *, rows: bool, columns: bool) -> Floats:
+        block = b.weights[layer][source]
+        if rows and layer in shares:
+            block = shares[layer] @ block
+        return block @ shares[source].T if columns and source in shares else block
+
+    for sweep, sharpness in enumerate(np.geomspace(1.0, 8.0, _SOFT_SWEEPS)):
+        for layer in reversed(hidden) if sweep % 2 else hidden:
+            for source in b.weights[layer]:
+                mixed.weights[layer][source] = mix(layer, source, rows=False, columns=True)
+            for reader in b.readers(layer):
+                mixed.weights[reader][layer] = mix(reader, layer, rows=True, columns=False)
+            scores[layer] = _scores(a, mixed, layer)
+            shares[layer] = _soft_assignment(scores[layer], sharpness, moves.flips(b, layer))
+    b = b.copy()
+    for layer in hidden:
+        _move_to_best(b, layer, scores[layer], moves.flips(b, layer))
+    return b
+
+
+def _soft_assignment(scores: Floats, sharpness: float, flips: bool) -> Floats:
+    """Sinkhorn's doubly stochastic stand-in for the best assignment, signed if flips count."""
+    if not scores.any():
+        return np.zeros_like(scores)
+    logits = sharpness * scores / scores.std(where=scores != 0).clip(1e-9 * np.abs(scores).max())
+    shares = np.abs(logits) if flips else logits.copy()
+    shares -= shares.max(axis=1, keepdims=True)
+    shares -= shares.max(axis=0)
+    np.exp(shares, out=shares)
+    columns = np.ones(len(shares))
+    for _ in range(20):
+        rows = 1 / (shares @ columns)
+        columns = 1 / (rows @ shares)
+    shares *= np.outer(rows, columns)
+    return shares * np.tanh(logits) if flips else shares
+
+
+def balance(draft: Draft, moves: Moves) -> Draft:
+    """The rescaling of least norm, which is the same for every rescaled copy."""
+    draft = draft.copy()
+    layers = [layer for layer in range(len(draft.origins)) if moves.rescales(draft, layer)]
+    # Overshooting carries a correction through a deep chain in far fewer sweeps.
+    power = 0.25 * 2 / (1 + np.sin(np.pi / (len(layers) + 1)))
+    for _ in range(_MAX_SWEEPS):
+        largest_step = 0.0
+        for layer in layers:
+            incoming, outgoing = draft.squared_norms(layer)
+            live = (incoming > 0) & (outgoing > 0)
+            steps = np.zeros(len(live))
+            steps[live] = power * (np.log(outgoing[live]) - np.log(incoming[live]))
+            draft.rescale(layer, np.exp(steps))
+            largest_step = max(largest_step, np.abs(steps).max(initial=0.0))
+        if largest_step < 1e-3:
+            break
+    return draft
+
+
+def fit_scales(a: Draft, b: Draft, moves: Moves) -> Draft:
+    """Rescale each neuron towards the least distance from its partner, by Newton's method."""
+    b = b.copy()
+    layers = [layer for layer in range(len(b.origins)) if moves.rescales(b, layer)]
+    for layer in layers * _SCALE_SWEEPS:
+        (own_in, own_out), (cross_in, cross_out) = (
+            b.squared_norms(layer),
+            inner_products(a, b, layer),
+        )
+        # Otherwise the best scale is zero or infinity, or the neuron has no partner.
+        movable = ((own_in > 0) | (cross_out > 0)) & ((own_out > 0) | (cross_in > 0))
+        movable &= a.present(layer)
+        scale = np.ones(len(movable))
+        for _ in range(6):
+            grown, shrunk = own_in * scale**2, own_out / scale**2
+            slope = grown - cross_in * scale - shrunk + cross_out / scale
+            bend = 2 * (grown + shrunk) - cross_in * scale - cross_out / scale
+            bend = np.maximum(bend, grown + shrunk)
+            step = np.divide(-slope, bend, out=np.zeros_like(bend), where=movable & (bend > 0))
+            scale *= np.exp(step.clip(-1, 1))
+        b.rescale(layer, scale)
+    return b
