@@ -20,6 +20,9 @@ REFERENCES = {
     "sigmoid": lambda x: 1 / (1 + mpmath.exp(-x)),
     "elu": lambda x: x if x > 0 else mpmath.expm1(x),
     "isru(3)": lambda x: x / mpmath.sqrt(1 + 3 * x * x),
+    "soft_clipping(1e-6)": lambda x: (
+        mpmath.log((1 + mpmath.exp(1e-6 * x)) / (1 + mpmath.exp(1e-6 * (x - 1)))) / 1e-6
+    ),
     "soft_clipping(5)": lambda x: (
         mpmath.log((1 + mpmath.exp(5 * x)) / (1 + mpmath.exp(5 * (x - 1)))) / 5
     ),
@@ -76,3 +79,10 @@ def test_spec_and_pickle_round_trip(g):
 def test_bad_activations_are_refused(spec):
     with pytest.raises(InputError, match="activation"):
         get_activation(spec)
+
+
+def test_the_derivative_is_monotone_between_inflections_and_breakpoints(g):
+    cuts = np.searchsorted(GRID, sorted([*g.inflections, *g.breakpoints]))
+    for slopes in np.split(g.derivative(GRID), cuts):
+        changes = np.diff(slopes)
+        assert changes.min() >= -1e-15 or changes.max() <= 1e-15

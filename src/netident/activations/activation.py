@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
+from netident.activations.continuation import Continuation
 from netident.arrays import Floats
+from netident.errors import InputError
 
 Elementwise: TypeAlias = Callable[[Floats], Floats]
 
@@ -59,7 +61,14 @@ class Activation:
         breakpoints: Where the function is not analytic.
         piecewise_linear: Whether it is linear between its breakpoints.
         homogeneous: Whether `g(c * x) = c * g(x)` for every `c > 0`.
-        valley: The point of the one interior minimum; None for a non-decreasing function.
+        valley: The point of the one interior minimum, if it falls before it and rises after it.
+        inflections: Where the derivative has an extremum, breakpoints aside; None if unknown.
+        value_error: A bound on the absolute error of `value`, beyond a few rounding errors.
+        continuation: The meromorphic function that extends it to complex arguments.
+        identifiable: Whether the neurons of every clone-free layered network that uses it
+            throughout are linearly independent, of each other and of the constant. Such
+            networks compute the same function only if they are isomorphic (Vlačić and
+            Bölcskei, Theorems 3 and 4). This concerns the ideal function, not its float values.
     """
 
     name: str
@@ -76,8 +85,15 @@ class Activation:
     valley: float | None = None
     reflection: Reflection | None = None
     rescaling: Rescaling | None = None
+    inflections: tuple[float, ...] | None = None
+    value_error: float = 0.0
+    continuation: Continuation | None = None
+    identifiable: bool = False
 
-    def __call__(self, x: ArrayLike) -> Floats:
+    def __call__(self, x: ArrayLike) -> NDArray[Any]:
+        """The values at real or complex arguments; NaN at a pole."""
+        if np.iscomplexobj(x):
+            return self.require_continuation()(np.asarray(x, dtype=np.complex128))
         return self.value(np.asarray(x, dtype=np.float64))
 
     @property
@@ -85,6 +101,16 @@ class Activation:
         """Text from which `get_activation` rebuilds this activation exactly."""
         arguments = ", ".join(f"{key}={value!r}" for key, value in self.parameters)
         return f"{self.name}({arguments})" if arguments else self.name
+
+    @property
+    def portable_spec(self) -> str:
+        """The `spec`, for a file. Raises where no text can rebuild the activation."""
+        return self.spec
+
+    @property
+    def monotone(self) -> bool:
+        """Whether it is known never to decrease."""
+        return self.slopes[0] >= 0
 
     @property
     def lipschitz(self) -> float:
@@ -109,11 +135,25 @@ class Activation:
         return self.tails[0].slope != self.tails[1].slope
 
     def image(self, low: Floats, high: Floats) -> tuple[Floats, Floats]:
-        """The range over each interval `[low, high]`, up to the rounding of `value`."""
-        if self.valley is None:
+        """The range over each interval `[low, high]`, up to the error of `value`.
+
+        Where only the slopes are known, this is an interval that holds the range.
+        """
+        if self.monotone:
             return self.value(low), self.value(high)
+        if self.valley is None:
+            start, length = self.value(low), high - low
+            return start + self.slopes[0] * length, start + self.slopes[1] * length
         lowest = self.value(np.clip(self.valley, low, high))
         return lowest, np.maximum(self.value(low), self.value(high))
+
+    def require_continuation(self) -> Continuation:
+        if self.continuation is None:
+            raise InputError(
+                f"The activation {self.spec} takes real arguments only: complex ones need a "
+                "meromorphic activation (tanh, sigmoid, silu, gelu, or an identifiable one)."
+            )
+        return self.continuation
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Activation) and self.spec == other.spec
@@ -124,7 +164,7 @@ class Activation:
     def __repr__(self) -> str:
         return self.spec
 
-    def __reduce__(self) -> tuple[Callable[[str], Activation], tuple[str]]:
+    def __reduce__(self) -> tuple[Callable[..., Activation], tuple[Any, ...]]:
         # The functions are closures, which pickle cannot send to another process.
         from netident.activations.catalogue import get_activation
 

@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from netident.activations.activation import Activation, Line, Reflection, Rescaling
+from netident.activations.continuation import Complexes, Continuation, PoleColumn
 from netident.arrays import Floats
 from netident.errors import InputError
 
@@ -19,6 +20,7 @@ _FLAT, _DIAGONAL = Line(0.0, 0.0), Line(1.0, 0.0)
 _ODD = Reflection(sign=-1.0)
 _RAMP = Reflection(sign=1.0, slope=-1.0)
 _GELU_GAIN, _GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715
+_LOGISTIC_POLES = PoleColumn(2 * math.pi)
 _MAX_SPEC_LENGTH = 500
 
 
@@ -38,6 +40,14 @@ def _logistic_slope(x: Floats) -> Floats:
 
 def _logistic_bend(x: Floats) -> Floats:
     return -_logistic_slope(x) * np.tanh(x / 2)
+
+
+def _complex_logistic(z: Complexes) -> Complexes:
+    return (1 + np.tanh(z / 2)) / 2
+
+
+def _complex_logistic_slope(z: Complexes) -> Complexes:
+    return (1 - np.tanh(z / 2) ** 2) / 4
 
 
 def _softplus(x: Floats) -> Floats:
@@ -72,6 +82,8 @@ def identity() -> Activation:
         piecewise_linear=True,
         homogeneous=True,
         reflection=_ODD,
+        inflections=(),
+        continuation=Continuation(lambda z: z, np.ones_like),
     )
 
 
@@ -97,6 +109,7 @@ def leaky_relu(slope: float = 0.01) -> Activation:
         homogeneous=True,
         valley=0.0 if slope < 0 else None,
         reflection=Reflection(sign=1.0, slope=-(1 + slope)),
+        inflections=(),
     )
 
 
@@ -111,6 +124,7 @@ def _clip(low: float, high: float, **identity: Any) -> Activation:
         breakpoints=(low, high),
         piecewise_linear=True,
         reflection=Reflection(sign=-1.0, offset=low + high, pivot=low + high),
+        inflections=(),
         **identity,
     )
 
@@ -147,6 +161,7 @@ def elu(alpha: float = 1.0) -> Activation:
         tails=(Line(0.0, -alpha), _DIAGONAL),
         reach=38.0,
         breakpoints=(0.0,),
+        inflections=(),
     )
 
 
@@ -160,6 +175,7 @@ def softplus() -> Activation:
         tails=(_FLAT, _DIAGONAL),
         reach=38.0,
         reflection=_RAMP,
+        inflections=(),
     )
 
 
@@ -174,20 +190,34 @@ def silu() -> Activation:
         reach=42.0,
         valley=-1.2784645427610738,
         reflection=_RAMP,
+        inflections=(-2.3993572805154675, 2.3993572805154675),
+        continuation=Continuation(
+            lambda z: z * _complex_logistic(z),
+            lambda z: _complex_logistic(z) + z * _complex_logistic_slope(z),
+            _LOGISTIC_POLES,
+        ),
     )
 
 
 def gelu() -> Activation:
+    def value(x: Any) -> Any:
+        return x * _normal_cdf(x)
+
+    def derivative(x: Any) -> Any:
+        return _normal_cdf(x) + x * _normal_pdf(x)
+
     return Activation(
         name="gelu",
-        value=lambda x: x * _normal_cdf(x),
-        derivative=lambda x: _normal_cdf(x) + x * _normal_pdf(x),
+        value=value,
+        derivative=derivative,
         second_derivative=lambda x: (2 - x * x) * _normal_pdf(x),
         slopes=(-0.129, 1.129),
         tails=(_FLAT, _DIAGONAL),
         reach=9.0,
         valley=-0.7517915246935645,
         reflection=_RAMP,
+        inflections=(-math.sqrt(2), math.sqrt(2)),
+        continuation=Continuation(value, derivative),
     )
 
 
@@ -214,6 +244,7 @@ def gelu_tanh() -> Activation:
         reach=8.0,
         valley=-0.7524614220710163,
         reflection=_RAMP,
+        inflections=(-1.4185040087908283, 1.4185040087908283),
     )
 
 
@@ -227,6 +258,8 @@ def tanh() -> Activation:
         tails=_levels(-1.0, 1.0),
         reach=19.0,
         reflection=_ODD,
+        inflections=(0.0,),
+        continuation=Continuation(np.tanh, lambda z: 1 - np.tanh(z) ** 2, PoleColumn(math.pi)),
     )
 
 
@@ -241,6 +274,8 @@ def sigmoid() -> Activation:
         reach=38.0,
         reflection=Reflection(sign=-1.0, offset=1.0),
         rescaling=Rescaling(tanh(), outer=0.5, inner=0.5, offset=0.5),
+        inflections=(0.0,),
+        continuation=Continuation(_complex_logistic, _complex_logistic_slope, _LOGISTIC_POLES),
     )
 
 
@@ -253,6 +288,7 @@ def arctan() -> Activation:
         slopes=(0.0, 1.0),
         tails=_levels(-math.pi / 2, math.pi / 2),
         reflection=_ODD,
+        inflections=(0.0,),
     )
 
 
@@ -266,6 +302,7 @@ def softsign() -> Activation:
         tails=_levels(-1.0, 1.0),
         breakpoints=(0.0,),
         reflection=_ODD,
+        inflections=(),
     )
 
 
@@ -283,6 +320,7 @@ def isru(a: float = 1.0) -> Activation:
         tails=_levels(-1 / root, 1 / root),
         reflection=_ODD,
         rescaling=None if a == 1 else Rescaling(isru(), outer=1 / root, inner=root),
+        inflections=(0.0,),
     )
 
 
@@ -293,16 +331,22 @@ def soft_clipping(a: float = 1.0) -> Activation:
     def excess(x: Floats) -> Floats:
         return np.log1p(np.exp(-a * np.abs(x))) / a
 
+    def value(x: Floats) -> Floats:
+        if a < 1:  # The two excesses are about log(2) / a each, and would cancel.
+            return np.log1p(math.expm1(a) * _logistic(a * (x - 1))) / a
+        return np.clip(x, 0, 1) + (excess(x) - excess(x - 1))
+
     return Activation(
         name="soft_clipping",
         parameters=(("a", a),),
-        value=lambda x: np.clip(x, 0, 1) + (excess(x) - excess(x - 1)),
+        value=value,
         derivative=lambda x: _logistic(a * x) - _logistic(a * (x - 1)),
         second_derivative=lambda x: a * (_logistic_slope(a * x) - _logistic_slope(a * (x - 1))),
         slopes=(0.0, math.nextafter(math.tanh(a / 4), 2.0)),
         tails=_levels(0.0, 1.0),
         reach=1 + 38 / a,
         reflection=Reflection(sign=-1.0, offset=1.0, pivot=1.0),
+        inflections=(0.5,),
     )
 
 
@@ -319,7 +363,10 @@ IDENTITY = identity()
 
 
 def get_activation(activation: ActivationLike) -> Activation:
-    """Look up an activation written as `"tanh"`, `"leaky_relu(0.1)"` or `"elu(alpha=2)"`."""
+    """Look up an activation written as `"tanh"`, `"leaky_relu(0.1)"` or `"elu(alpha=2)"`.
+
+    `"identifiable(tanh, epsilon=0.01)"` stands for a call of `identifiable_activation`.
+    """
     if isinstance(activation, Activation):
         return activation
     if not isinstance(activation, str):
@@ -330,6 +377,10 @@ def get_activation(activation: ActivationLike) -> Activation:
 @lru_cache(maxsize=256)
 def _from_spec(spec: str) -> Activation:
     name = spec.partition("(")[0].strip()
+    if name == "identifiable":
+        from netident.activations.identifiable import identifiable_from_spec
+
+        return identifiable_from_spec(spec[:_MAX_SPEC_LENGTH])
     builder = _BUILDERS.get(_ALIASES.get(name, name))
     if builder is None:
         raise InputError(f"Unknown activation {spec[:80]!r}. Known ones: {', '.join(NAMES)}.")

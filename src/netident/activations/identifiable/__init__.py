@@ -1,0 +1,22 @@
+"""The activation under which every clone-free layered network is identifiable."""
+
+from netident.activations.identifiable.construction import (
+    IdentifiableActivation,
+    identifiable_activation,
+    identifiable_from_spec,
+)
+from netident.activations.identifiable.exact import PI, Exact, ExactLike, exact, sqrt
+from netident.activations.identifiable.shifts import Shifts, Witness
+
+__all__ = [
+    "PI",
+    "Exact",
+    "ExactLike",
+    "IdentifiableActivation",
+    "Shifts",
+    "Witness",
+    "exact",
+    "identifiable_activation",
+    "identifiable_from_spec",
+    "sqrt",
+]
