@@ -1,5 +1,7 @@
 """Sums of products in float64 that report their own error, and zero when they made none."""
 
+from typing import Any
+
 import numpy as np
 
 from netident.arrays import Floats, Ints
@@ -84,3 +86,11 @@ def common_factor(rows: Floats) -> Floats:
     mantissas = np.ldexp(np.frexp(rows)[0], 53).astype(np.int64)
     divisors = np.maximum(np.gcd.reduce(mantissas, axis=1), 1)
     return 2 * np.frexp(divisors.astype(np.float64))[0]
+
+
+def exact_matrix(matrix: Floats) -> Any:
+    """A matrix of FLINT rationals with exactly these entries."""
+    from flint import fmpq, fmpq_mat
+
+    entries = [fmpq(*entry.as_integer_ratio()) for entry in matrix.ravel().tolist()]
+    return fmpq_mat(*matrix.shape, entries)
