@@ -1,0 +1,36 @@
+"""`netident convert`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from netident.cli.options import Dtype, ReadOptions
+from netident.cli.report import Report
+from netident.formats import check_model_path, save
+
+
+def run(
+    model: Path,
+    output: Annotated[Path, Parameter(alias="-o")],
+    *,
+    dtype: Dtype = None,
+    read: ReadOptions = ReadOptions(),  # noqa: B008
+) -> Report:
+    """Write a model in another format, with each run of affine steps as one layer.
+
+    Args:
+        model: An ONNX, Keras, safetensors, PyTorch, npz or .nnet file.
+        output: The .onnx, .safetensors, .npz or .nnet file to write.
+    """
+    check_model_path(output)
+    network = read.load(model)
+    save(network, output, dtype=dtype)
+    data = {
+        "output": output,
+        "layout": network.layout,
+        "activations": [layer.activation.spec for layer in network.layers],
+        "head": network.head,
+        "parameters": network.n_parameters,
+    }
+    return Report(f"Wrote {output}: {network}, {network.n_parameters:,} parameters.", data)

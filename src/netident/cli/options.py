@@ -1,0 +1,68 @@
+"""Options that several commands share."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Literal
+
+from cyclopts import Parameter
+
+from netident import formats
+from netident.errors import InputError
+from netident.files import PathLike
+from netident.network import Box, Network, as_box
+
+Dtype = Annotated[
+    Literal["float32", "float64"] | None,
+    Parameter(help="Type of the numbers written. By default no weight loses precision."),
+]
+Plot = Annotated[Path | None, Parameter(help="Draw the result into this .png, .svg or .pdf file.")]
+BoxOption = Annotated[
+    str | None,
+    Parameter(
+        help="Input ranges: LOW:HIGH for all, one per input with commas between, "
+        "or a VNN-LIB file.",
+        allow_leading_hyphen=True,
+    ),
+]
+
+
+@Parameter(name="*", group="Reading models")
+@dataclass(frozen=True, kw_only=True)
+class ReadOptions:
+    """How to read model files. Each option concerns one kind of file only.
+
+    Attributes:
+        activation: For files of weights only: the activation, or one per layer with commas between.
+        layers: For files of weights only: a block's name, or layer names with commas between.
+        raw: For .nnet: leave out the header's clipping and normalisation.
+        until: For ONNX and Keras: the tensor, node or layer to take as the output.
+    """
+
+    activation: str | None = None
+    layers: str | None = None
+    raw: Annotated[bool, Parameter(negative="")] = False
+    until: str | None = None
+
+    def load(self, path: PathLike) -> Network:
+        return formats.load(
+            path, activation=self.activation, layers=self.layers, raw=self.raw, until=self.until
+        )
+
+
+def parse_box(text: str | None, n_inputs: int) -> Box | None:
+    """Read `0:1` (or `0,1`), `0:1,-2:2` with a range per input, or the name of a VNN-LIB file."""
+    if text is None:
+        return None
+    if text.lower().endswith((".vnnlib", ".smt2")) or (len(text) < 256 and Path(text).is_file()):
+        return formats.read_vnnlib(text, n_inputs)
+    ranges = [part.split(":") for part in text.split(",")] if ":" in text else [text.split(",")]
+    try:
+        low, high = zip(*((float(low), float(high)) for low, high in ranges), strict=True)
+    except ValueError as error:
+        raise InputError(
+            f"Cannot read the box {text[:80]!r}. Write LOW:HIGH, one such range per input with "
+            "commas between, or the name of a VNN-LIB file."
+        ) from error
+    if len(ranges) not in (1, n_inputs):
+        raise InputError(f"The box has {len(ranges)} ranges, but the model has {n_inputs} inputs.")
+    return as_box((low, high), n_inputs)

@@ -1,0 +1,20 @@
+"""Networks from and to files and live objects. Reading never runs code from a file."""
+
+from netident.formats.checkpoint.blocks import Block, DenseTensors, list_blocks
+from netident.formats.checkpoint.tensors import Tensors, open_tensors
+from netident.formats.dispatch import check_model_path, load, save
+from netident.formats.nnet import CLIP_LAYER
+from netident.formats.vnnlib import read_vnnlib
+
+__all__ = [
+    "CLIP_LAYER",
+    "Block",
+    "DenseTensors",
+    "Tensors",
+    "check_model_path",
+    "list_blocks",
+    "load",
+    "open_tensors",
+    "read_vnnlib",
+    "save",
+]

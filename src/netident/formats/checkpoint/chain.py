@@ -1,0 +1,190 @@
+"""Building a network from named tensors, which say nothing of activations or of their order."""
+
+import re
+from collections.abc import Sequence
+from itertools import permutations
+
+import numpy as np
+
+from netident.activations import IDENTITY, Activation, ActivationLike, get_activation
+from netident.errors import InputError
+from netident.formats.checkpoint.blocks import (
+    Block,
+    DenseTensors,
+    as_chain,
+    configured_activation,
+    find_blocks,
+    find_layers,
+    natural_order,
+    numbered_family,
+)
+from netident.formats.checkpoint.tensors import Tensors
+from netident.formats.failures import listed
+from netident.formats.limits import MAX_WEIGHTS, check_size
+from netident.formats.tracing import Signal, Tracer, operations
+from netident.formats.tracing.signal import as_floats
+from netident.network import Network
+
+_MAX_REORDERED = 6
+_BATCH_NORM_EPSILON = 1e-5
+_HEADS = ("softmax", "log_softmax")
+
+
+def read_chain(
+    tensors: Tensors,
+    activation: ActivationLike | Sequence[ActivationLike] | None,
+    layers: str | Sequence[str] | None,
+) -> Network:
+    """Each stage is a list of steps that follow one another with no activation between them."""
+    found = find_layers(tensors.shapes)
+    stages = _whole_file(tensors, found) if layers is None else _select(tensors, found, layers)
+    named = [found[step] for stage in stages for step in stage if step in found]
+    chain = as_chain(named, tensors.shapes) if named else None
+    if chain is None:
+        shapes = [f"{layer.name} {list(tensors.shapes[layer.weight])}" for layer in named]
+        raise InputError(
+            f"these layers do not feed one another: {listed(shapes)}. "
+            "Name them in order from input to output."
+        )
+    dense = {layer.name: layer for layer in chain}
+    sizes = [layer.sizes(tensors.shapes) for layer in chain]
+    check_size([sum(a * b for a, b in sizes)], MAX_WEIGHTS, "the network's weights")
+    activations, head = _activations(activation or configured_activation(tensors.path), len(stages))
+
+    tracer = Tracer([[sizes[0][0]]])
+    x = tracer.inputs[0]
+    for stage, function in zip(stages, activations, strict=True):
+        for step in stage:
+            if step in dense:
+                x = _apply_dense(x, dense[step], tensors, tracer)
+            else:
+                x = _apply_batch_norm(x, step, tensors, tracer)
+        x = tracer.activate(x, function, stage[0])
+    if head is not None:
+        x = tracer.softmax(x, [0], "softmax" if head == "softmax" else "log_softmax", head)
+    return tracer.finish([x])
+
+
+def _weights(name: str, tensors: Tensors, tracer: Tracer) -> np.ndarray:
+    array = tracer.stored(tensors[name])
+    if array.dtype.itemsize == 1:
+        raise InputError(
+            f'"{name}" is quantised to {array.dtype}, and its scale is not known. '
+            "Save the weights as floating-point numbers."
+        )
+    return as_floats(array)
+
+
+def _apply_dense(x: Signal, layer: DenseTensors, tensors: Tensors, tracer: Tracer) -> Signal:
+    matrix = _weights(layer.weight, tensors, tracer)
+    x = x.linear(matrix.T if layer.transposed else matrix, layer.name)
+    return x if layer.bias is None else x + _weights(layer.bias, tensors, tracer).ravel()
+
+
+def _apply_batch_norm(x: Signal, name: str, tensors: Tensors, tracer: Tracer) -> Signal:
+    defaults = {"running_mean": 0.0, "running_var": 1.0, "weight": 1.0, "bias": 0.0}
+    mean, variance, gain, bias = (
+        _weights(f"{name}.{key}", tensors, tracer) if f"{name}.{key}" in tensors else default
+        for key, default in defaults.items()
+    )
+    if np.shape(variance) != x.shape:
+        raise InputError(f'"{name}" does not normalise the {x.size} values that reach it.')
+    return operations.normalise(x, mean, variance, _BATCH_NORM_EPSILON, gain, bias)
+
+
+def _activations(
+    given: ActivationLike | Sequence[ActivationLike] | None, count: int
+) -> tuple[list[Activation], str | None]:
+    """One for each of `count` layers, and the head."""
+    if given is None and count > 1:
+        raise InputError(
+            "the file holds weights only, and does not say which activation goes between them. "
+            "Name it with --activation, for example --activation relu."
+        )
+    if isinstance(given, str):
+        given = re.split(r",(?![^()]*\))", given)
+    items = [given] if isinstance(given, Activation) else list(given or [])
+    head = str(items.pop()).strip() if items and str(items[-1]).strip() in _HEADS else None
+    activations = [get_activation(item) for item in items]
+    if len(activations) == 1:
+        activations *= count - 1
+    if len(activations) not in (count - 1, count):
+        raise InputError(
+            f"{len(items)} activations do not fit {count} layers. Give one for all hidden layers, "
+            "one for each, or one more for the output."
+        )
+    return [*activations, IDENTITY][:count], head
+
+
+def _whole_file(tensors: Tensors, found: dict[str, DenseTensors]) -> list[list[str]]:
+    """The layers in order, if they are all that the file holds and their order is plain."""
+    used = {name for layer in found.values() for name in layer.tensors}
+    others = [name for name in tensors if name not in used]
+    if others or not found:
+        raise InputError(_choices(tensors, found, others))
+
+    def chains(names: Sequence[str]) -> bool:
+        return as_chain([found[name] for name in names], tensors.shapes) is not None
+
+    by_number = sorted(found, key=natural_order)
+    if len({numbered_family(name) for name in found}) == 1 and chains(by_number):
+        return [[name] for name in by_number]
+    if tensors.ordered and chains(list(found)):
+        return [[name] for name in found]
+    if len(found) <= _MAX_REORDERED:
+        orders = [order for order in permutations(found) if _fits_as_named(order, found, tensors)]
+        if len(orders) == 1:
+            return [[name] for name in orders[0]]
+    raise InputError(_choices(tensors, found, []))
+
+
+def _fits_as_named(order: Sequence[str], found: dict[str, DenseTensors], tensors: Tensors) -> bool:
+    layers = tuple(found[name] for name in order)
+    return as_chain(layers, tensors.shapes) == layers
+
+
+def _select(
+    tensors: Tensors, found: dict[str, DenseTensors], layers: str | Sequence[str]
+) -> list[list[str]]:
+    names = [name.strip() for name in (layers.split(",") if isinstance(layers, str) else layers)]
+    blocks = find_blocks(tensors)
+    if block := _named_block(",".join(names), blocks, found):
+        if block.refusal:
+            raise InputError(f"the block {block.name} cannot be represented: {block.refusal}.")
+        return [[layer.name] for layer in block.layers]
+    by_weight = {layer.weight: layer.name for layer in found.values()}
+    stages = [[by_weight.get(step, step) for step in name.split("+")] for name in names]
+    for stage in stages:
+        for step in stage:
+            if step not in found and f"{step}.running_var" not in tensors:
+                raise InputError(f'"{step}" is no block or layer here. {_menu(blocks, found)}')
+        if not found.keys() & set(stage):
+            raise InputError(
+                f'join the BatchNorm "{stage[0]}" to the layer on its side of the activation, '
+                "as in fc1+bn1,fc2 or fc1,bn1+fc2."
+            )
+    return stages
+
+
+def _named_block(name: str, blocks: list[Block], found: dict[str, DenseTensors]) -> Block | None:
+    """The block of this name, or the only one under it."""
+    exact = [block for block in blocks if block.name == name.rstrip(".")]
+    under = [block for block in blocks if block.name.startswith(f"{name.rstrip('.')}.")]
+    return exact[0] if exact else under[0] if len(under) == 1 and name not in found else None
+
+
+def _choices(tensors: Tensors, found: dict[str, DenseTensors], others: list[str]) -> str:
+    reason = "the order of its layers is not plain from their names and shapes."
+    if others or not found:
+        reason = f"it holds more than a chain of dense layers: {listed(others, 3) or 'nothing'}."
+    if any(name.endswith(".running_var") for name in others):
+        reason += " Say where each BatchNorm goes, as in --layers fc1+bn1,fc2."
+    return f"{reason} {_menu(find_blocks(tensors), found)}"
+
+
+def _menu(blocks: list[Block], found: dict[str, DenseTensors]) -> str:
+    if blocks:
+        return "Pick a block with --layers:\n  " + listed(list(map(str, blocks)), 200, "\n  ")
+    if found:
+        return f"Name layers in order with --layers, from: {listed(list(found), 40)}."
+    return "No tensor is named like a layer's matrix, such as fc1.weight, dense/kernel or W0."

@@ -1,0 +1,195 @@
+"""The `.nnet` text format: a ReLU chain under a header that clips and normalises."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from itertools import pairwise
+from pathlib import Path
+from typing import TextIO
+
+import numpy as np
+
+from netident.activations import get_activation
+from netident.arrays import Floats
+from netident.errors import InputError
+from netident.formats.limits import MAX_WEIGHTS, check_size
+from netident.formats.records import VERSION
+from netident.formats.tracing import Signal, Tracer
+from netident.formats.tracing.operations import UNBOUNDED
+from netident.formats.tracing.signal import concatenate, rearrange
+from netident.network import INPUT, Layer, Network, Precision
+
+CLIP_LAYER = "header_clip"
+"""The ReLU layer that measures how far each input lies outside the header's bounds."""
+
+_FEWEST_DIGITS = 6
+"""Shorter numbers, such as 0.5, are taken as exact rather than as coarsely rounded."""
+_DIGIT_SAMPLE = 2000
+
+
+class _Lines:
+    """The lines of numbers in a file, and the most significant digits seen among its weights."""
+
+    def __init__(self, file: TextIO) -> None:
+        self._lines = self._split(file)
+        self.number = 0
+        self._sample: list[str] = []
+
+    def _split(self, file: TextIO) -> Iterator[list[str]]:
+        for self.number, line in enumerate(file, 1):  # noqa: B020
+            if fields := line.partition("//")[0].replace(",", " ").split():
+                yield fields
+
+    def numbers(self, what: str, count: int | None = None, *, weights: bool = False) -> list[float]:
+        fields = next(self._lines, None)
+        if fields is None:
+            raise InputError(f"the file ends before {what}. Download or export it again.")
+        if count is not None and len(fields) != count:
+            raise InputError(
+                f"line {self.number} should hold {what}, {count} in all, but has {len(fields)} "
+                "entries. Numbers are separated by commas and have a decimal point."
+            )
+        if weights and len(self._sample) < _DIGIT_SAMPLE:
+            self._sample += fields[:100]
+        try:
+            return list(map(float, fields))
+        except ValueError as error:
+            raise InputError(
+                f"line {self.number} should hold {what}, but {str(error)[:80]}. "
+                "Numbers are separated by commas, and comments start with //."
+            ) from error
+
+    def counts(self, what: str, at_least: int) -> list[int]:
+        numbers = self.numbers(what)[:at_least]
+        if len(numbers) < at_least or not all(x.is_integer() and x > 0 for x in numbers):
+            raise InputError(
+                f"line {self.number} should hold {what}: {at_least} positive integers."
+            )
+        return [int(number) for number in numbers]
+
+    def finish(self) -> Precision:
+        if next(self._lines, None):
+            raise InputError(f"line {self.number} follows the last layer that the header lists.")
+        mantissas = (x.lower().partition("e")[0].replace(".", "") for x in self._sample)
+        return Precision.of_digits(max(_FEWEST_DIGITS, *(len(x.lstrip("+-0")) for x in mantissas)))
+
+
+def read_nnet(path: Path, raw: bool) -> Network:
+    with path.open(encoding="utf-8-sig", errors="replace") as file:
+        lines = _Lines(file)
+        depth, n_inputs, n_outputs = lines.counts("the numbers of layers, inputs and outputs", 3)
+        sizes = lines.counts("the layer sizes", depth + 1)
+        if (sizes[0], sizes[-1]) != (n_inputs, n_outputs):
+            raise InputError(f"the sizes on line {lines.number} contradict the line before.")
+        check_size([sum(a * b for a, b in pairwise(sizes))], MAX_WEIGHTS, "the network's weights")
+        lines.numbers("an unused flag")
+        header = [
+            np.array(lines.numbers(f"the {x}")) for x in ("minima", "maxima", "means", "ranges")
+        ]
+        layers = []
+        for index, (size, width) in enumerate(pairwise(sizes), 1):
+            matrix = [
+                np.array(lines.numbers(f"weights of layer {index}", size, weights=True))
+                for _ in range(width)
+            ]
+            bias = [lines.numbers(f"a bias of layer {index}", 1) for _ in range(width)]
+            layers.append((np.array(matrix), np.ravel(bias)))
+        precision = lines.finish()
+
+    plain = raw or all(line.tolist() == [0] for line in header)
+    tracer = Tracer([[n_inputs]])
+    tracer.precision = precision
+    x = tracer.inputs[0] if plain else _enter(tracer, *header)
+    for index, (weights, offsets) in enumerate(layers, 1):
+        x = tracer.activate(
+            x.linear(weights, f"fc{index}") + offsets, "relu" if index < depth else "identity"
+        )
+    return tracer.finish([x if plain else x * header[3][-1] + header[2][-1]])
+
+
+def _enter(tracer: Tracer, low: Floats, high: Floats, means: Floats, ranges: Floats) -> Signal:
+    """Clip and normalise. Spare entries are skipped; the last mean and range are the output's."""
+    n, x = tracer.n_inputs, tracer.inputs[0]
+    if min(len(low), len(high), len(means) - 1, len(ranges) - 1) < n:
+        raise InputError(
+            f"its header needs {n} minima and maxima, and {n + 1} means and ranges. "
+            "Pass --raw to read the layers without it."
+        )
+    low, high = low[:n], high[:n]
+    if not (low <= high).all() or not ranges[:n].all():
+        raise InputError(
+            "its header has a range of zero, or a minimum above its maximum. "
+            "Pass --raw to read the layers without it."
+        )
+    # As x + relu(low - x) - relu(x - high), clipping adds no rounding inside the bounds.
+    bounds, signs = np.concatenate([low, high]), np.repeat([-1.0, 1.0], n)
+    real = signs * bounds < UNBOUNDED
+    if real.any():
+        twice = rearrange(concatenate([x, x], 0), lambda array: array[real])
+        excess = tracer.activate((twice - bounds[real]) * signs[real], "relu", CLIP_LAYER)
+        sides = concatenate([excess, np.zeros(1)], 0)
+        where = np.where(real, np.cumsum(real) - 1, -1)
+        x = x + rearrange(sides, lambda a: a[where[:n]]) - rearrange(sides, lambda a: a[where[n:]])
+    return (x - means[:n]) / ranges[:n]
+
+
+def write_nnet(network: Network, path: Path, dtype: str | None) -> None:
+    low, high, chain = _split_header(network)
+    relu = get_activation("relu")
+    if not (
+        chain.is_chain
+        and chain.head is None
+        and chain.output.activation.is_identity
+        and all(layer.activation == relu for layer in chain.hidden)
+        and all((chain.n_inputs, *chain.widths, chain.n_outputs))
+    ):
+        raise InputError(
+            f"A .nnet file holds only a chain of ReLU layers with an affine output, and this "
+            f"network is {network}. Write .onnx, .safetensors or .npz instead."
+        )
+    sizes = [chain.n_inputs, *chain.widths, chain.n_outputs]
+    digits = "%.8e," if dtype == "float32" else "%.16e,"
+
+    with path.open("w", encoding="ascii") as file:
+
+        def write(numbers: Iterable[float], style: str = "%r,") -> None:
+            row = tuple(numbers)
+            file.write(style * len(row) % row + "\n")
+
+        file.write(f"// Written by netident, format version {VERSION}\n")
+        write([len(chain.layers), sizes[0], sizes[-1], max(sizes)], "%d,")
+        write(sizes, "%d,")
+        write([0])
+        for line in (low, high, np.zeros(sizes[0] + 1), np.ones(sizes[0] + 1)):
+            write(line.tolist())
+        for index, layer in enumerate(chain.layers):
+            for row in (*layer.weights[index - 1], *layer.bias[:, None]):
+                write(row.tolist(), digits)
+
+
+def _split_header(network: Network) -> tuple[Floats, Floats, Network]:
+    """The bounds and the network behind them, if the first layer does nothing but clip."""
+    bounds = np.outer([-1, 1], np.full(network.n_inputs, np.finfo(np.float64).max))
+    unclipped = bounds[0].copy(), bounds[1].copy(), network
+    if [list(layer.weights) for layer in network.layers[:2]] != [[INPUT], [INPUT, 0]]:
+        return unclipped
+    clip, first, *rest = network.layers
+    picks = clip.weights[INPUT]
+    neurons, inputs = np.nonzero(picks)
+    signs = picks[neurons, inputs]
+    if not (
+        clip.activation == get_activation("relu")
+        and neurons.tolist() == list(range(clip.width))
+        and (np.abs(signs) == 1).all()
+        and len(set(zip(inputs, signs, strict=True))) == clip.width
+        and np.array_equal(first.weights[0], -signs * first.weights[INPUT][:, inputs])
+        and all(min(layer.weights, default=1) >= 1 for layer in rest)
+    ):
+        return unclipped
+    bounds[(signs > 0).astype(int), inputs] = -signs * clip.bias
+    if (bounds[0] > bounds[1]).any():
+        return unclipped
+    layers = [Layer(first.name, {INPUT: first.weights[INPUT]}, first.bias, first.activation)]
+    for layer in rest:
+        blocks = {source - 1: block for source, block in layer.weights.items()}
+        layers.append(Layer(layer.name, blocks, layer.bias, layer.activation))
+    return bounds[0], bounds[1], replace(network, layers=tuple(layers))

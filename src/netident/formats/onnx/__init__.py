@@ -1,0 +1,1 @@
+"""Reading and writing ONNX. Importing these modules imports the `onnx` library."""

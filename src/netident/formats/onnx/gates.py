@@ -1,0 +1,165 @@
+"""Recognising GELU, SiLU and softplus where an exporter spelled them out in primitive nodes.
+
+The nodes are evaluated as algebra on `p(x) + q(x) * gate(r(x))`, for polynomials p, q and r.
+The order in which an exporter multiplies therefore does not matter, and nothing is judged by
+sample values, which could miss a narrow difference.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.polynomial import Polynomial
+
+from netident.formats.onnx.nodes import Node
+from netident.formats.precision import stored_precision
+from netident.formats.tracing import Signal
+from netident.formats.tracing.operations import SOFTPLUS_THRESHOLD
+
+_GATES = ("Erf", "Tanh", "Sigmoid", "Softplus")
+ELEMENTWISE = {*_GATES, "Add", "Sub", "Mul", "Div", "Neg", "Pow", "Identity", "Greater", "Where"}
+_MAX_NODES, _MAX_DEGREE = 24, 4
+_ZERO, _ONE, _X = Polynomial([0.0]), Polynomial([1.0]), Polynomial([0.0, 1.0])
+
+
+class Match(NamedTuple):
+    """`outer * activation(inner * root)`."""
+
+    root: Signal
+    activation: str
+    inner: float
+    outer: float
+
+
+class _OtherFormError(Exception):
+    """The nodes compute something that is not of the gated form."""
+
+
+class _Form(NamedTuple):
+    p: Polynomial
+    q: Polynomial = _ZERO
+    gate: str = ""
+    r: Polynomial = _ZERO
+
+    def plus(self, other: _Form) -> _Form:
+        if self.gate and other.gate:
+            raise _OtherFormError
+        return (self if self.gate else other)._replace(p=self.p + other.p)
+
+    def times(self, other: _Form) -> _Form:
+        gated, plain = (self, other) if self.gate else (other, self)
+        if plain.gate or max(len(gated.p), len(gated.q)) + len(plain.p) > _MAX_DEGREE + 2:
+            raise _OtherFormError
+        return gated._replace(p=gated.p * plain.p, q=gated.q * plain.p)
+
+    def number(self) -> float:
+        if self.gate or self.p.trim().degree():
+            raise _OtherFormError
+        return float(self.p.coef[0])
+
+
+def recognise(
+    last: Node, values: Mapping[str, Any], producers: Mapping[str, Node], order: Mapping[Node, int]
+) -> Match | None:
+    """Walk back from `last` to a tensor on which alone it depends, and name the function."""
+    nodes: list[Node] = []
+    frontier = {last.outputs[0]}
+    while len(nodes) < _MAX_NODES and frontier & producers.keys():
+        name = max(frontier & producers.keys(), key=lambda name: order[producers[name]])
+        node = producers[name]
+        if node.operator not in ELEMENTWISE:
+            return None
+        nodes.append(node)
+        frontier.remove(name)
+        frontier.update(x for x in node.inputs if not isinstance(values.get(x), np.ndarray))
+        if len(frontier) == 1 and isinstance(values.get(root := min(frontier)), Signal):
+            try:
+                return _match(nodes[::-1], root, values)
+            except _OtherFormError:
+                continue
+    return None
+
+
+def _match(nodes: list[Node], root: str, values: Mapping[str, Any]) -> Match:
+    forms, rounding = {root: _Form(_X)}, 0.0
+    for node in nodes:
+        for name in set(node.inputs) - forms.keys():
+            constant = values[name]
+            if constant.size != 1 or constant.ndim > values[root].ndim:
+                raise _OtherFormError
+            forms[name] = _Form(Polynomial([float(constant.item())]))
+            rounding = max(rounding, stored_precision(constant.dtype).relative)
+        forms[node.outputs[0]] = _apply(node.operator, *(forms[name] for name in node.inputs))
+    activation, inner, outer = _name(forms[nodes[-1].outputs[0]], 8 * rounding)
+    return Match(values[root], activation, inner, outer)
+
+
+def _apply(operator: str, a: _Form, *others: _Form) -> _Form:
+    minus = _Form(-_ONE)
+    match operator, others:
+        case "Identity", ():
+            return a
+        case "Neg", ():
+            return a.times(minus)
+        case "Add", (b,):
+            return a.plus(b)
+        case "Sub", (b,):
+            return a.plus(b.times(minus))
+        case "Mul", (b,):
+            return a.times(b)
+        case "Div", (b,) if b.number():
+            return a.times(_Form(_ONE / b.number()))
+        case "Pow", (b,) if b.number() in (2, 3):
+            return a.times(a) if b.number() == 2 else a.times(a).times(a)
+        case "Greater", (b,) if not a.gate and b.number() >= SOFTPLUS_THRESHOLD:
+            return _Form(_ZERO, _ONE, "Greater", a.p)
+        case "Where", (line, curve) if _guards_softplus(a, line, curve):
+            return curve
+        case _, () if operator in _GATES and not a.gate:
+            return _Form(_ZERO, _ONE, operator, a.p)
+    raise _OtherFormError
+
+
+def _guards_softplus(condition: _Form, line: _Form, curve: _Form) -> bool:
+    """PyTorch switches softplus to its asymptote where the two have all but met."""
+    gap = (curve.p + curve.q * curve.r - line.p).coef
+    return (
+        (condition.gate, line.gate, curve.gate) == ("Greater", "", "Softplus")
+        and condition.r == curve.r
+        and np.abs(gap).max() <= 1e-15 * np.abs(line.p.coef).max()
+    )
+
+
+def _coefficients(polynomial: Polynomial, *powers: int) -> list[float]:
+    """Those of the given powers, which must be the only ones present."""
+    if list(np.flatnonzero(polynomial.coef)) != list(powers):
+        raise _OtherFormError
+    return [float(polynomial.coef[power]) for power in powers]
+
+
+def _name(form: _Form, tolerance: float) -> tuple[str, float, float]:
+    if form.gate in ("Softplus", "Sigmoid"):
+        _coefficients(form.p)
+        (inner,) = _coefficients(form.r, 1)
+        if form.gate == "Softplus":
+            return "softplus", inner, _coefficients(form.q, 0)[0]
+        return "silu", inner, _coefficients(form.q, 1)[0] / inner
+    (half,), (gated,) = _coefficients(form.p, 1), _coefficients(form.q, 1)
+    if abs(gated) != abs(half):
+        raise _OtherFormError
+    argument = form.r * (gated / half)  # Both gates are odd.
+    if form.gate == "Erf":
+        activation, inner = "gelu", _coefficients(argument, 1)[0] * math.sqrt(2)
+    elif form.gate == "Tanh":
+        linear, cubic = _coefficients(argument, 1, 3)
+        activation, inner = "gelu_tanh", linear / math.sqrt(2 / math.pi)
+        if not math.isclose(cubic, 0.044715 * linear * inner**2, rel_tol=tolerance):
+            raise _OtherFormError
+    else:
+        raise _OtherFormError
+    inner = 1.0 if math.isclose(inner, 1, rel_tol=tolerance) else inner
+    return activation, inner, 2 * half / inner

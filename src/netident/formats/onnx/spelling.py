@@ -1,0 +1,156 @@
+"""Each activation in ONNX operators for which onnxruntime has kernels.
+
+Where no standard operator serves, the activation becomes a local function of the model, which any
+runtime expands. On reading, a function counts as that activation only if its body is the one
+written here: its name alone proves nothing.
+"""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from netident.activations import Activation, get_activation
+from netident.errors import InputError
+from netident.formats.onnx.builder import OPSET, Builder, Tensor
+
+DOMAIN = "netident"
+
+
+def standard(activation: Activation, x: Tensor) -> Tensor | None:
+    """The activation in the operators that other tools expect, if they run in this type."""
+    op, given = x.op, dict(activation.parameters)
+    match activation.name, op.dtype:
+        case "identity", _:
+            return x
+        case "relu" | "tanh" | "sigmoid", _:
+            return op(activation.name.capitalize(), x)
+        case "clipped_relu" | "clipped_identity", _:
+            return op("Clip", x, *activation.breakpoints)
+        case "softplus" | "softsign", "float32":
+            return op(activation.name.capitalize(), x)
+        case "leaky_relu", "float32":
+            return op("LeakyRelu", x, alpha=given["slope"])
+        case "elu", "float32":
+            return op("Elu", x, alpha=given.get("alpha", 1.0))
+        case "arctan", "float32":
+            return op("Atan", x)
+        case "gelu", "float32":
+            return op("Gelu", x)
+        case "gelu_tanh", "float32":
+            return op("Gelu", x, approximate="tanh")
+        case "silu", "float32":
+            return x * op("Sigmoid", x)
+    return None
+
+
+def as_function(activation: Activation, name: str) -> onnx.FunctionProto:
+    """A function from float64 to float64, accurate to a few roundings."""
+    op = Builder("float64", {"x", "y"})
+    op("Identity", _spell(activation, Tensor(op, "x")), output="y")
+    constants = [helper.make_node("Constant", [], [x.name], value=x) for x in op.initializers]
+    opsets = [helper.make_opsetid("", OPSET)]
+    return helper.make_function(
+        DOMAIN,
+        name,
+        ["x"],
+        ["y"],
+        constants + op.nodes,
+        opsets,
+        doc_string=activation.portable_spec,
+    )
+
+
+def spelled_activation(function: onnx.FunctionProto) -> Activation | None:
+    try:
+        activation = get_activation(function.doc_string)
+        expected = as_function(activation, function.name)
+    except InputError:
+        return None
+    same = (
+        (function.input, function.output) == (expected.input, expected.output)
+        and len(function.node) == len(expected.node)
+        and all(map(_same_node, function.node, expected.node))
+    )
+    return activation if same else None
+
+
+def _same_node(found: onnx.NodeProto, expected: onnx.NodeProto) -> bool:
+    if found == expected:
+        return True
+    if not (found.op_type == expected.op_type == "Constant" and found.output == expected.output):
+        return False
+    # Another machine's exp may round the last bit of a constant the other way.
+    a, b = (numpy_helper.to_array(node.attribute[0].t) for node in (found, expected))
+    return a.shape == b.shape and np.allclose(a, b, rtol=2**-51, atol=0)
+
+
+def _spell(activation: Activation, x: Tensor) -> Tensor:
+    if (result := standard(activation, x)) is not None:
+        return result
+    if activation.name not in _SPELLINGS:
+        raise InputError(f"ONNX cannot express {activation}. Write .safetensors or .npz instead.")
+    return _SPELLINGS[activation.name](x, **dict(activation.parameters))
+
+
+def _excess(x: Tensor) -> Tensor:
+    """`softplus(x) - relu(x)`."""
+    return x.op("Log", 1 + x.op("Exp", -abs(x)))
+
+
+def _elu(x: Tensor, alpha: float = 1.0) -> Tensor:
+    left = x.op("Min", x, 0)
+    expm1 = x.op("Tanh", left * 0.5) * (x.op("Exp", left) + 1)
+    return x.op("Relu", x) + alpha * expm1
+
+
+def _gate(x: Tensor, argument: Tensor) -> Tensor:
+    """`x * sigmoid(argument)`. Spelled with Sigmoid, onnxruntime fuses it to a float32 kernel."""
+    return x / (1 + x.op("Exp", x.op("Min", -argument, 709)))
+
+
+def _gelu(x: Tensor) -> Tensor:
+    """The midpoint rule, with its pole term, on the integral of `exp(-t**2) / (t**2 + z**2)`.
+
+    That gives erfc(z) to within `exp(-(pi / step)**2)`, which is below float64 rounding.
+    """
+    step = 0.5
+    size = x.op("Min", abs(x), 40)
+    z = size * math.sqrt(0.5)
+    square = z * z
+    nodes = [((k + 0.5) * step) ** 2 for k in range(13)]
+    terms = x.op("Sum", *(math.exp(-node) / (square + node) for node in reversed(nodes)))
+    pole = 1 / (1 + x.op("Exp", z * (2 * math.pi / step)))
+    half_erfc = z * (step / math.pi) * x.op("Exp", -square) * terms + pole
+    return x.op("Relu", x) - size * half_erfc
+
+
+def _arctan(x: Tensor) -> Tensor:
+    """Correct the float32 angle by the tangent of its error, which leaves the cube of that."""
+    x = x.op("Clip", x, -1e30, 1e30)
+    angle = x.op("Atan", x.cast("float32")).cast("float64")
+    sine, cosine = x.op("Sin", angle), x.op("Cos", angle)
+    return angle + (x * cosine - sine) / (cosine + x * sine)
+
+
+def _isru(x: Tensor, a: float) -> Tensor:
+    x = x.op("Clip", x, -1e100, 1e100)
+    return x / x.op("Sqrt", 1 + a * x * x)
+
+
+_SPELLINGS: dict[str, Callable[..., Tensor]] = {
+    "leaky_relu": lambda x, slope: x.op("Max" if slope < 1 else "Min", x, slope * x),
+    "elu": _elu,
+    "softplus": lambda x: x.op("Relu", x) + _excess(x),
+    "silu": lambda x: _gate(x, x),
+    "gelu": _gelu,
+    "gelu_tanh": lambda x: _gate(x, 2 * math.sqrt(2 / math.pi) * x * (1 + 0.044715 * x * x)),
+    "arctan": _arctan,
+    "softsign": lambda x: x / (1 + abs(x)),
+    "isru": _isru,
+    "soft_clipping": lambda x, a: (
+        x.op("Clip", x, 0, 1) + (_excess(a * x) - _excess(a * (x - 1))) / a
+    ),
+}

@@ -1,0 +1,81 @@
+"""The precision of weights that were stored, folded or rounded."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from netident.arrays import Floats
+from netident.errors import InputError
+from netident.network import FLOAT32, FLOAT64, Layer, Network, Precision
+from netident.network.storage import PRECISIONS
+
+DTYPES = ("float32", "float64")
+_COARSEST_CLAIM = 1 / 16
+
+
+def stored_precision(dtype: DTypeLike) -> Precision:
+    """Integers are exact, so they count as the finest."""
+    return PRECISIONS.get(np.dtype(dtype).name, FLOAT64)
+
+
+def folded(stored: Precision, factors: int, slack: float) -> Precision:
+    """For weights that are products of `factors` stored numbers, in sums off by up to `slack`."""
+    if factors <= 1 and not slack:
+        return stored
+    if not math.isfinite(slack):
+        raise InputError("its weights contain NaN or infinity, or overflow when combined.")
+    relative = math.expm1(max(factors, 1) * (stored.relative + 2 * FLOAT64.relative))
+    return Precision(f"{stored.name}, folded", relative, stored.absolute + slack)
+
+
+def read_precision(record: Mapping[str, Any]) -> Precision:
+    """The precision that a file of ours states. A wild one would make everything look equal."""
+    precision = Precision(str(record["name"]), float(record["relative"]), float(record["absolute"]))
+    if not (0 <= precision.relative <= _COARSEST_CLAIM and 0 <= precision.absolute < math.inf):
+        raise InputError(f"it states an impossible precision: {precision}.")
+    return precision
+
+
+def shortest_decimal(number: float, dtype: DTypeLike = np.float32) -> float:
+    """0.1 for the float32 nearest to 0.1: the constant that the model's author wrote."""
+    return float(str(np.dtype(dtype).type(number)))
+
+
+def fits_float32(network: Network) -> bool:
+    """Whether float32 holds every weight exactly."""
+    with np.errstate(over="ignore"):
+        return all((array.astype(np.float32) == array).all() for array in _arrays(network))
+
+
+def rounded(network: Network, dtype: str | None) -> Network:
+    """The network as a file of this type will hold it."""
+    if dtype != "float32":
+        return network
+    if fits_float32(network):
+        return replace(network, precision=Precision.coarsest(network.precision, FLOAT32))
+    if any(np.abs(x).max(initial=0) > float(np.finfo(np.float32).max) for x in _arrays(network)):
+        raise InputError("Some weights are too large for float32. Leave out --dtype.")
+    layers = tuple(
+        Layer(
+            layer.name,
+            {source: block.astype(np.float32) for source, block in layer.weights.items()},
+            layer.bias.astype(np.float32),
+            layer.activation,
+        )
+        for layer in network.layers
+    )
+    before, precision = network.precision, FLOAT32
+    if before != FLOAT64:
+        name = Precision.coarsest(before, FLOAT32).name
+        relative, absolute = before.relative + FLOAT32.relative, before.absolute + FLOAT32.absolute
+        precision = Precision(name, relative, absolute)
+    return replace(network, layers=layers, precision=precision)
+
+
+def _arrays(network: Network) -> Iterator[Floats]:
+    for layer in network.layers:
+        yield from (layer.bias, *layer.weights.values())

@@ -1,0 +1,162 @@
+"""Operations that several frameworks share, written once on signals."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+from numpy.typing import ArrayLike, NDArray
+
+from netident.formats.limits import MAX_ENTRIES, check_size
+from netident.formats.tracing.signal import (
+    NotAffineError,
+    Signal,
+    Value,
+    as_floats,
+    concatenate,
+    rearrange,
+)
+from netident.formats.tracing.tracer import Tracer
+
+UNBOUNDED = 3.4e38
+"""Exporters write the largest float32 for "no bound"."""
+SOFTPLUS_THRESHOLD = 20
+"""From here on PyTorch computes softplus as the identity, which is off by at most 2.1e-9."""
+SELU_ALPHA, SELU_GAIN = 1.6732632423543772, 1.0507009873554805
+
+
+def reshape(value: Value, shape: Sequence[int]) -> Value:
+    return rearrange(value, lambda array: array.reshape(shape))
+
+
+def move_axis(value: Value, source: Any, destination: Any) -> Value:
+    return rearrange(value, lambda array: np.moveaxis(array, source, destination))
+
+
+def matmul(a: Value, b: Value, name: str) -> Value:
+    """`a @ b`, with the weights on either side."""
+    if isinstance(a, Signal) and isinstance(b, Signal):
+        raise NotAffineError("it multiplies two computed values.")
+    if isinstance(a, Signal):
+        assert not isinstance(b, Signal)
+        if b.ndim == 1:
+            return rearrange(a.linear(b[None], name), lambda array: array[..., 0])
+        if math.prod(b.shape[:-2]) != 1:
+            raise NotAffineError("it multiplies by a stack of matrices.")
+        result = a.linear(b.reshape(b.shape[-2:]).T, name)
+        return reshape(result, (1,) * (b.ndim - max(a.ndim, 2)) + result.shape)
+    if not isinstance(b, Signal):
+        check_size((*a.shape[:-1], *b.shape[:-2], *b.shape[-1:]), MAX_ENTRIES, "its result")
+        return np.asarray(a @ b)
+    weights = a if a.ndim == 1 else np.swapaxes(a, -1, -2)
+    if b.ndim == 1:
+        return matmul(b, weights, name)
+    product = matmul(move_axis(b, -1, -2), weights, name)
+    return product if a.ndim == 1 else move_axis(product, -1, -2)
+
+
+def total(value: Value, axes: Sequence[int], *, keep: bool, mean: bool) -> Value:
+    """The sum or the mean over some axes."""
+    moved = move_axis(value, axes, range(-len(axes), 0))
+    outer = moved.shape[: value.ndim - len(axes)]
+    count = math.prod(moved.shape[len(outer) :])
+    weights = np.full(count, 1 / count if mean else 1.0)
+    result = matmul(reshape(moved, (*outer, count)), weights, "")
+    return rearrange(result, lambda array: np.expand_dims(array, tuple(axes))) if keep else result
+
+
+def normalise(
+    x: Value, mean: ArrayLike, variance: ArrayLike, epsilon: float, gain: ArrayLike, bias: ArrayLike
+) -> Signal:
+    """Batch normalisation at inference. The statistics must broadcast against `x`."""
+    deviation = np.sqrt(as_floats(variance) + epsilon)
+    return (Signal.of(x) - as_floats(mean)) / deviation * as_floats(gain) + as_floats(bias)
+
+
+def per_channel(values: Any, ndim: int) -> NDArray[Any]:
+    """Shape numbers so that they run along axis 1 of a tensor, and on from there."""
+    return np.reshape(values, np.shape(values) + (1,) * (ndim - 1 - np.ndim(values)))
+
+
+def pad(value: Value, widths: Sequence[tuple[int, int]], fill: float = 0.0) -> Value:
+    for axis, pair in enumerate(widths):
+        if any(pair):
+            shapes = [(*value.shape[:axis], n, *value.shape[axis + 1 :]) for n in pair]
+            before, after = (np.broadcast_to(fill, shape) for shape in shapes)
+            value = concatenate([before, value, after], axis)
+    return value
+
+
+def same_padding(
+    sizes: Sequence[int], kernel: Sequence[int], strides: Sequence[int], dilations: Sequence[int]
+) -> list[tuple[int, int]]:
+    """Padding that leaves `ceil(size / stride)` positions, with any odd one at the end."""
+    totals = [
+        max(0, (-(-size // stride) - 1) * stride + (taps - 1) * dilation + 1 - size)
+        for size, taps, stride, dilation in zip(sizes, kernel, strides, dilations, strict=True)
+    ]
+    return [(amount // 2, amount - amount // 2) for amount in totals]
+
+
+def convolve(
+    x: Value,
+    kernel: NDArray[Any],
+    name: str,
+    *,
+    strides: Sequence[int],
+    dilations: Sequence[int],
+    padding: Sequence[tuple[int, int]],
+    groups: int = 1,
+) -> Value:
+    """Convolve (batch, channels, *space) with (filters, channels / groups, *taps)."""
+    rank = kernel.ndim - 2
+    if x.ndim != kernel.ndim or x.shape[1] != kernel.shape[1] * groups or min(strides) < 1:
+        raise ValueError(f"a kernel of shape {kernel.shape} does not fit values of {x.shape}")
+    spans = [(taps - 1) * gap + 1 for taps, gap in zip(kernel.shape[2:], dilations, strict=True)]
+    steps = tuple(slice(None, None, step) for step in (1, 1, *strides, *dilations))
+
+    def patches(array: NDArray[Any]) -> NDArray[Any]:
+        windows = sliding_window_view(array, spans, tuple(range(2, 2 + rank)))[steps]  # type: ignore[call-overload]
+        check_size(windows.shape, MAX_ENTRIES, "unrolled into a dense layer, it")
+        windows = np.moveaxis(windows, 1, rank + 1)
+        return windows.reshape(*windows.shape[: rank + 1], groups, -1)
+
+    unrolled = rearrange(pad(x, [(0, 0), (0, 0), *padding]), patches)
+    filters = kernel.reshape(groups, len(kernel) // groups, -1)
+    parts = [
+        matmul(rearrange(unrolled, lambda array, g=g: array[..., g, :]), filters[g].T, name)  # type: ignore[misc]
+        for g in range(groups)
+    ]
+    return move_axis(concatenate(parts, -1), -1, 1)
+
+
+def maximum(tracer: Tracer, a: Value, b: Value, name: str) -> Value:
+    if not isinstance(a, Signal):
+        a, b = b, a
+    if not isinstance(b, Signal) and (as_floats(b) <= -UNBOUNDED).all():
+        return a + np.zeros(b.shape)
+    return tracer.activate(a - b, "relu", name) + b
+
+
+def clip(tracer: Tracer, x: Value, low: ArrayLike, high: ArrayLike, name: str) -> Value:
+    low, high = as_floats(low), as_floats(high)
+    if low.size == high.size == 1 and -UNBOUNDED < low.item() < high.item() < UNBOUNDED:
+        if low == -high:
+            return tracer.activate(x, f"clipped_identity({high.item()!r})", name)
+        return tracer.activate(x - low, f"clipped_relu({(high - low).item()!r})", name) + low
+    return -maximum(tracer, -maximum(tracer, x, low, name), -high, name)
+
+
+def parametric_relu(tracer: Tracer, x: Value, slopes: ArrayLike, name: str) -> Value:
+    slopes = as_floats(slopes)
+    if (slopes == slopes.flat[0]).all():
+        return tracer.activate(x, f"leaky_relu({slopes.item(0)!r})", name)
+    sides = tracer.activate(concatenate([reshape(s, (1, *x.shape)) for s in (x, -x)], 0), "relu")
+    above, below = (rearrange(sides, lambda array, k=k: array[k]) for k in range(2))  # type: ignore[misc]
+    return above - below * slopes
+
+
+def stretched(tracer: Tracer, x: Value, activation: str, gain: float, name: str) -> Value:
+    """`activation(gain * x) / gain`."""
+    return tracer.activate(x * gain, activation, name) / gain

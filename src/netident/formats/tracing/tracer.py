@@ -1,0 +1,175 @@
+"""Collecting the layers of a network while a model runs on signals."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from netident.activations import IDENTITY, ActivationLike, get_activation
+from netident.errors import InputError
+from netident.formats.limits import MAX_ENTRIES, MAX_WEIGHTS, check_size
+from netident.formats.precision import folded, stored_precision
+from netident.formats.tracing.affine import Affine, dense
+from netident.formats.tracing.signal import (
+    NO_SAMPLE,
+    MixedSamplesError,
+    NotAffineError,
+    Signal,
+    Value,
+)
+from netident.network import FLOAT64, INPUT, Head, Layer, Network, Precision
+
+_SOURCES: dict[Head, int] = {"softmax": -2, "log_softmax": -3}
+"""What stands for the result of a head, among the sources of a signal."""
+
+
+class Tracer:
+    """Hands out the signals of the inputs, and turns each activation that it meets into a layer.
+
+    Args:
+        shapes: Of the input tensors. Their entries make up a row, in order.
+        batch_axes: For each tensor, the axes that run over samples.
+    """
+
+    def __init__(
+        self, shapes: Sequence[Sequence[int]], batch_axes: Sequence[Sequence[int]] | None = None
+    ) -> None:
+        self.precision: Precision = FLOAT64
+        self._layers: list[tuple[Affine, ActivationLike]] = []
+        self._head: tuple[Affine, Head, str] | None = None
+        self._weights = 0
+
+        tensors = []
+        self.n_inputs, counts = 0, set()
+        for shape, axes in zip(shapes, batch_axes or [()] * len(shapes), strict=True):
+            if min(shape, default=1) < 1:
+                raise InputError(f"an input has the empty shape {list(shape)}.")
+            check_size(shape, MAX_ENTRIES, "an input")
+            batch = [size if axis in axes else 1 for axis, size in enumerate(shape)]
+            own = [1 if axis in axes else size for axis, size in enumerate(shape)]
+            rows = self.n_inputs + np.arange(math.prod(own)).reshape(own)
+            tensors.append(np.broadcast_arrays(rows, np.arange(math.prod(batch)).reshape(batch)))
+            self.n_inputs += rows.size
+            counts.add(math.prod(batch))
+            check_size([self.n_inputs], MAX_ENTRIES, "the input")
+        if len(counts) != 1:
+            raise ValueError("the inputs do not share one batch size")
+        self.n_samples = counts.pop()
+        table = Affine.of_source(INPUT, self.n_inputs)
+        self.inputs = [Signal(table, rows, samples) for rows, samples in tensors]
+
+    def stored(self, weights: Any) -> Any:
+        """Note the type in which the model keeps these weights, and hand them back."""
+        self.precision = Precision.coarsest(self.precision, stored_precision(weights.dtype))
+        return weights
+
+    def activate(self, value: Value, activation: ActivationLike, name: str = "") -> Signal:
+        """Add a layer. It takes the name of its weights, or `name` if it has none."""
+        signal = Signal.of(value)
+        if get_activation(activation).is_identity:
+            return signal
+        table, rows = signal.distinct()
+        self._weights += len(table) * table.n_columns
+        check_size([self._weights], MAX_WEIGHTS, "the network's weights")
+        self._layers.append((replace(table, name=table.name or name), activation))
+        return Signal(Affine.of_source(len(self._layers) - 1, len(table)), rows, signal.samples)
+
+    def softmax(self, value: Value, axes: Sequence[int], head: Head, name: str) -> Signal:
+        signal = Signal.of(value)
+        table, rows = signal.distinct()
+        if self._head is not None:
+            raise InputError(f"it is a second softmax, after {self._head[2]!r}.")
+        if (np.ptp(signal.samples, axis=tuple(axes)) > 0).any():
+            raise MixedSamplesError
+        count = math.prod(signal.shape[axis] for axis in axes)
+        lines = np.moveaxis(rows, axes, range(-len(axes), 0)).reshape(-1, count)
+        if count != len(table) or (lines != np.arange(count)).any():
+            raise InputError("a softmax can only be read where it runs over all outputs at once.")
+        self._head = table, head, name
+        return Signal(Affine.of_source(_SOURCES[head], count), rows, signal.samples)
+
+    def log_of_softmax(self, value: Value) -> Signal:
+        """Stands for a new head. The plain softmax can no longer be an output."""
+        signal = Signal.of(value)
+        if self._head is None or signal.table.whole_source() != _SOURCES["softmax"]:
+            raise NotAffineError("a logarithm can only be read straight after a softmax.")
+        self._head = self._head[0], "log_softmax", self._head[2]
+        return replace(signal, table=Affine.of_source(_SOURCES["log_softmax"], len(signal.table)))
+
+    def batch_axes(self, signal: Signal) -> tuple[int, ...]:
+        """The axes of an output that run over samples."""
+        if self.n_samples == 1:
+            return ()
+        unknown = signal.samples == NO_SAMPLE
+        samples = np.where(unknown, np.nan, signal.samples)
+        axes = (a for a in range(signal.ndim) if (np.diff(samples, axis=a) > 0).any())
+        return tuple(axes) or (0,)
+
+    def of_one_sample(self, value: Value) -> Affine:
+        """The functions in an output, which must be the same for every sample of the batch."""
+        signal = Signal.of(value)
+        axes = self.batch_axes(signal)
+        if signal.size % self.n_samples:
+            raise MixedSamplesError
+        rows, samples = (
+            np.moveaxis(array, axes, range(len(axes))).reshape(self.n_samples, -1)
+            for array in (signal.rows, signal.samples)
+        )
+        own = (samples == np.arange(self.n_samples)[:, None]) | (samples == NO_SAMPLE)
+        if not own.all() or (rows != rows[0]).any():
+            raise MixedSamplesError
+        return signal.table.take(rows[0])
+
+    def finish(self, outputs: Sequence[Value]) -> Network:
+        output = Affine.stack([self.of_one_sample(value) for value in outputs])
+        if not len(output):
+            raise InputError("the model's output is empty.")
+        head = None
+        if self._head is not None and output.whole_source() == _SOURCES[self._head[1]]:
+            output, head, _ = self._head
+        layers = [*self._layers, (output, IDENTITY)]
+        last = output.whole_source()
+        kept = _ancestors(layers, last if last is not None and last >= 0 else len(self._layers))
+        if self._head is not None and any(x < INPUT for k in kept for x in layers[k][0].terms):
+            raise InputError(
+                f"the softmax {self._head[2]!r} is not the last step and the only output. "
+                "Select an earlier tensor with --until."
+            )
+
+        position = {INPUT: INPUT} | {index: new for new, index in enumerate(kept)}
+        tables = [layers[index][0] for index in kept]
+        names = unique_names([table.name or f"fc{k + 1}" for k, table in enumerate(tables)])
+        built = (
+            Layer(
+                name,
+                {position[source]: dense(term) for source, term in table.terms.items()},
+                table.offset + 0.0,  # Clears the sign of a negated zero.
+                layers[index][1],
+            )
+            for name, table, index in zip(names, tables, kept, strict=True)
+        )
+        factors, slack = max(x.factors for x in tables), max(x.slack for x in tables)
+        precision = folded(self.precision, factors, slack)
+        return Network(self.n_inputs, tuple(built), head=head, precision=precision)
+
+
+def unique_names(names: Sequence[str]) -> list[str]:
+    """Add `#2`, `#3` and so on to repeats."""
+    counts: dict[str, int] = {}
+    for name in names:
+        candidate = name
+        while candidate in counts:
+            counts[name] += 1
+            candidate = f"{name}#{counts[name]}"
+        counts[candidate] = 1
+    return list(counts)
+
+
+def _ancestors(layers: Sequence[tuple[Affine, ActivationLike]], last: int) -> list[int]:
+    needed = {last}
+    for index in range(last, -1, -1):
+        if index in needed:
+            needed.update(source for source in layers[index][0].terms if source >= 0)
+    return sorted(needed)
