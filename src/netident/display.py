@@ -5,7 +5,7 @@ from typing import ClassVar
 
 
 def printable(text: str) -> str:
-    """Escape control characters, so that a name from a file cannot drive a terminal or break XML."""
+    """Escape control characters, so that a name from a file cannot drive a terminal."""
     return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
 
 

@@ -14,7 +14,7 @@ from netident.activations import IDENTITY, Activation, ActivationLike, get_activ
 from netident.arrays import Floats, row_batches
 from netident.display import Drawable
 from netident.errors import InputError
-from netident.network.storage import FLOAT64, Precision, Signature
+from netident.network.storage import FLOAT64, PRECISIONS, Precision, Signature
 
 INPUT = -1
 """The source index of the network's input. Layers are 0, 1, and so on."""
@@ -136,7 +136,7 @@ class Network(Drawable):
         *,
         names: Sequence[str] | None = None,
         head: Head | None = None,
-        precision: Precision = FLOAT64,
+        precision: Precision | None = None,
     ) -> Network:
         """Build a plain chain of layers.
 
@@ -145,7 +145,10 @@ class Network(Drawable):
             biases: One vector per layer. None stands for zeros.
             activation: One for all hidden layers, or one for each; the last layer is affine.
                 A list with one more entry activates the last layer too.
+            precision: By default, that of the coarsest array among the weights.
         """
+        dtypes = (str(getattr(block, "dtype", "")).removeprefix("torch.") for block in weights)
+        precision = precision or Precision.coarsest(*(PRECISIONS.get(x, FLOAT64) for x in dtypes))
         count = len(weights)
         names = names or [f"fc{index + 1}" for index in range(count)]
         biases = [None] * count if biases is None else biases

@@ -1,0 +1,5 @@
+"""Asking a function for values: counted, batched, checked and optionally logged."""
+
+from netident.oracle.counting import BudgetSpent, Function, Oracle
+
+__all__ = ["BudgetSpent", "Function", "Oracle"]

@@ -1,0 +1,1 @@
+"""Recovering a network from its values."""

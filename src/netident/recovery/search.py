@@ -1,0 +1,163 @@
+"""The function as the methods see it: inputs and outputs of size one, with known noise."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from netident.activations import Activation
+from netident.arrays import Floats, Ints, row_batches
+from netident.network import INPUT, Box, Layer, Network
+from netident.oracle import Oracle
+from netident.parallel import Progress
+from netident.recovery.heads import PLAIN, OutputMap
+
+
+def radii(points: Floats) -> Floats:
+    """The root mean square of each row, which is near 1 for a standard normal point."""
+    return np.sqrt(np.einsum("...i,...i->...", points, points) / points.shape[-1])
+
+
+@dataclass(kw_only=True)
+class Search:
+    """Methods query this, and build their candidates in its coordinates.
+
+    The oracle receives `centre + input_scale * point`. Its answer, with any final softmax,
+    sigmoid or tanh undone, is divided by `output_scale`.
+
+    Attributes:
+        activation: The caller's, if given; likewise `depth`.
+        box: `[-1, 1]` for every input when the caller gave a box, otherwise None.
+        limits: The caller's box, in the caller's coordinates.
+        noise: Standard deviation of an answer at an ordinary point.
+        noise_growth: Further noise per unit of a point's radius.
+        minus: A network that is subtracted from every answer.
+        best: The best partial candidate, which is returned if the search stops early.
+        failure: The point at which the last candidate failed its check by most.
+        reason: Why the last method gave up, as a sentence for the user.
+    """
+
+    oracle: Oracle
+    rng: np.random.Generator
+    progress: Progress
+    centre: Floats
+    input_scale: Floats
+    output_scale: Floats
+    activation: Activation | None = None
+    depth: int | None = None
+    box: Box | None = None
+    limits: Box | None = None
+    head: OutputMap = PLAIN
+    noise: float = 0.0
+    noise_growth: float = 0.0
+    minus: Network | None = None
+    best: Network | None = None
+    failure: Floats | None = None
+    reason: str = ""
+
+    @property
+    def n_inputs(self) -> int:
+        return self.oracle.n_inputs
+
+    @property
+    def n_outputs(self) -> int:
+        return self.oracle.n_outputs
+
+    @property
+    def tolerance(self) -> float:
+        """The largest error, relative to the outputs' spread, that the final check accepts."""
+        return max(1e-8, min(1000 * self.noise, 1e-4), 8 * self.noise)
+
+    def __call__(self, points: Floats) -> Floats:
+        values = self._ask(len(points), lambda batch: self.to_inputs(points[batch]))
+        return values if self.minus is None else values - self.minus(points)
+
+    def along(
+        self, origins: Floats, directions: Floats, lines: Ints, t: Floats
+    ) -> tuple[Floats, Floats]:
+        """The values at `origins[lines] + t * directions[lines]`, and their noise."""
+        values, noise = np.empty((len(t), self.n_outputs)), np.empty(len(t))
+        for batch in row_batches(len(t), self.n_inputs):
+            points = t[batch, None] * directions[lines[batch]]
+            points += origins[lines[batch]]
+            values[batch] = self(points)
+            noise[batch] = self.noise_at(points, values[batch])
+        return values, noise
+
+    def stepped(self, bases: Floats, steps: Floats) -> Floats:
+        """The (n, n_inputs, n_outputs) values at `bases[j] + steps[j, i] * e_i`."""
+        size = self.n_inputs
+        starts, moved = self.to_inputs(bases), self.to_inputs(bases + steps).ravel()
+
+        def build(batch: slice) -> Floats:
+            index = np.arange(batch.start, batch.stop)
+            rows = starts[index // size]
+            rows[np.arange(len(index)), index % size] = moved[batch]
+            return rows
+
+        values = self._ask(bases.size, build).reshape(len(bases), size, self.n_outputs)
+        if self.minus is not None:
+            for block, base, step in zip(values, bases, steps, strict=True):
+                block -= self.minus(base + np.diag(step))
+        return values
+
+    def _ask(self, count: int, build: Callable[[slice], Floats]) -> Floats:
+        values = self.head.undo(self.oracle.ask(count, build))
+        values /= self.output_scale
+        return values
+
+    def noise_at(self, points: Floats, values: Floats) -> Floats:
+        """The standard deviation of the answers `values` at `points`, one number per row."""
+        noise = np.hypot(self.noise, self.noise_growth * radii(points))
+        if self.head is PLAIN:
+            return noise
+        logits = values if self.minus is None else values + self.minus(points)
+        lost = self.head.noise(logits * self.output_scale) / self.output_scale
+        return noise + lost.max(axis=1)
+
+    def sample(self, count: int) -> Floats:
+        """Ordinary points: uniform in the box, or else standard normal."""
+        if self.box is not None:
+            return self.box.sample(count, self.rng)
+        return self.rng.standard_normal((count, self.n_inputs))
+
+    def to_inputs(self, points: Floats) -> Floats:
+        inputs = points * self.input_scale
+        return inputs if self.limits is None else self.limits.clip(inputs + self.centre)
+
+    def from_afar(self, distance: float) -> Search:
+        """`f(distance * x) / distance`, in which smooth bends shrink to kinks."""
+        return replace(
+            self,
+            input_scale=self.input_scale * distance,
+            output_scale=self.output_scale * distance,
+            noise=self.noise_growth,
+        )
+
+    def residual(self, network: Network, imprecision: float) -> Search:
+        """What `network` leaves unexplained, counting its `imprecision` as noise."""
+        return replace(
+            self,
+            minus=network,
+            noise=self.noise + imprecision,
+            noise_growth=self.noise_growth + imprecision,
+        )
+
+    def restore(self, network: Network) -> Network:
+        """Turn a candidate into a network of the caller's own inputs and outputs."""
+        inverse = 1 / np.where(self.input_scale > 0, self.input_scale, np.inf)
+        layers = []
+        for layer in network.layers:
+            weights, bias = dict(layer.weights), layer.bias
+            if INPUT in weights:
+                weights[INPUT] = weights[INPUT] * inverse
+                bias = bias - weights[INPUT] @ self.centre
+            if layer is network.output:
+                weights = {
+                    key: block * self.output_scale[:, None] for key, block in weights.items()
+                }
+                bias = bias * self.output_scale
+            layers.append(Layer(layer.name, weights, bias, layer.activation))
+        return self.head.attach(Network(network.n_inputs, tuple(layers)))
