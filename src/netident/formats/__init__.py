@@ -3,6 +3,7 @@
 from netident.formats.checkpoint.blocks import Block, DenseTensors, list_blocks
 from netident.formats.checkpoint.tensors import Tensors, open_tensors
 from netident.formats.dispatch import check_model_path, load, save
+from netident.formats.live import from_sklearn, from_torch, to_torch, torch_activation
 from netident.formats.nnet import CLIP_LAYER
 from netident.formats.vnnlib import read_vnnlib
 
@@ -12,9 +13,13 @@ __all__ = [
     "DenseTensors",
     "Tensors",
     "check_model_path",
+    "from_sklearn",
+    "from_torch",
     "list_blocks",
     "load",
     "open_tensors",
     "read_vnnlib",
     "save",
+    "to_torch",
+    "torch_activation",
 ]

@@ -1,6 +1,7 @@
 """Finding dense layers and feed-forward blocks from the names and shapes of tensors."""
 
 import re
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -140,7 +141,9 @@ def find_layers(shapes: Shapes) -> dict[str, DenseTensors]:
 
 def as_chain(layers: Sequence[DenseTensors], shapes: Shapes) -> tuple[DenseTensors, ...] | None:
     """The layers, if each feeds the next: as their names suggest, or else all transposed."""
-    for flip in (False, True):
+    # With no bias to tell, PyTorch's layers in the wrong order would pass for transposed ones.
+    certain = all(layer.bias is None and layer.weight.endswith(".weight") for layer in layers)
+    for flip in (False,) if certain else (False, True):
         chain = tuple(replace(layer, transposed=layer.transposed != flip) for layer in layers)
         sizes = [layer.sizes(shapes) for layer in chain]
         biases_fit = all(
@@ -165,40 +168,60 @@ def numbered_family(name: str) -> str:
 def find_blocks(tensors: Tensors) -> list[Block]:
     shapes, activation = tensors.shapes, configured_activation(tensors.path)
     free = find_layers(shapes)
+    biases = {layer.bias for layer in free.values()}
+    vectors = sorted(
+        name for name, shape in shapes.items() if len(shape) == 1 and name not in biases
+    )
     blocks: dict[str, Block] = {}
 
-    def add(prefix: str, names: Sequence[str], gated: bool) -> None:
-        layers = tuple(free.pop(name) for name in names)
+    def add(prefix: str, layers: tuple[DenseTensors, ...], gated: bool) -> None:
         name = prefix.rstrip("./")
-        name = name if name and name not in blocks else ",".join(names)
-        chain = None if gated else as_chain(layers, shapes)
-        if chain is not None:
-            blocks[name] = Block(name, chain, layout_of(chain, shapes), activation)
-        else:
+        name = name if name and name not in blocks else ",".join(layer.name for layer in layers)
+        if gated:
             layout = layout_of([layers[0], layers[-1]], shapes)
             blocks[name] = Block(name, layers, layout, refusal=_GATED_REASON)
+        else:
+            beside = vectors[
+                bisect_left(vectors, prefix) : bisect_left(vectors, prefix + "\U0010ffff")
+            ]
+            refusal = _intruder(layers, beside, shapes)
+            blocks[name] = Block(name, layers, layout_of(layers, shapes), activation, refusal)
+        for layer in layers:
+            del free[layer.name]
 
     for ends in (*_GATED, *_PLAIN):
         for first in [name for name in free if f".{name}".endswith(f".{ends[0]}")]:
             prefix = first.removesuffix(ends[0])
-            names = [prefix + end for end in ends]
-            if not all(name in free for name in names):
-                continue
-            if (
-                ends == ("w1", "w3", "w2")
-                and shapes[free[names[0]].weight] != shapes[free[names[1]].weight]
-            ):
-                continue
-            # A first matrix of twice the height holds a gate as well, so the two form no chain.
-            add(prefix, names, gated=ends in _GATED)
+            if all(prefix + end in free for end in ends):
+                layers = tuple(free[prefix + end] for end in ends)
+                if ends in _PLAIN and (chain := as_chain(layers, shapes)):
+                    add(prefix, chain, gated=False)
+                elif _is_gated(layers, shapes):
+                    add(prefix, layers, gated=True)
 
     families = defaultdict(list)
     for name in sorted(free, key=natural_order):
-        families[numbered_family(name)].append(name)
-    for family, names in families.items():
-        if len(names) > 1 and as_chain([free[name] for name in names], shapes):
-            add(re.sub(r"[^./]*$", "", family), names, gated=False)
+        families[numbered_family(name)].append(free[name])
+    for family, members in families.items():
+        prefix = re.sub(r"[^./]*$", "", family)
+        if len(members) > 1 and (chain := as_chain(members, shapes)):
+            add(prefix, chain, gated=False)
+        elif len(members) == 2 and _is_gated(members, shapes):
+            add(prefix, tuple(members), gated=True)
     return [blocks[name] for name in sorted(blocks, key=natural_order)]
+
+
+def _is_gated(layers: Sequence[DenseTensors], shapes: Shapes) -> bool:
+    """Whether the last layer has half as many inputs as the ones before it have outputs."""
+    *entries, last = (layer.sizes(shapes) for layer in layers)
+    return len(set(entries)) == 1 and sum(width for _, width in entries) == 2 * last[0]
+
+
+def _intruder(layers: Sequence[DenseTensors], vectors: Sequence[str], shapes: Shapes) -> str | None:
+    """A vector with an entry per hidden neuron may belong to a step between the layers."""
+    hidden = {layer.sizes(shapes)[1] for layer in layers[:-1]}
+    name = next((name for name in vectors if shapes[name][0] in hidden), None)
+    return name and f"{name} seems to act between its layers, as a normalisation would"
 
 
 def configured_activation(checkpoint: Path) -> str | None:

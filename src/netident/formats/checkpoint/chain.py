@@ -15,8 +15,6 @@ from netident.formats.checkpoint.blocks import (
     configured_activation,
     find_blocks,
     find_layers,
-    natural_order,
-    numbered_family,
 )
 from netident.formats.checkpoint.tensors import Tensors
 from netident.formats.failures import listed
@@ -120,22 +118,34 @@ def _whole_file(tensors: Tensors, found: dict[str, DenseTensors]) -> list[list[s
     """The layers in order, if they are all that the file holds and their order is plain."""
     used = {name for layer in found.values() for name in layer.tensors}
     others = [name for name in tensors if name not in used]
+    blocks = find_blocks(tensors)
     if others or not found:
-        raise InputError(_choices(tensors, found, others))
+        reason = (
+            f"it is not just a chain of dense layers: it holds {listed(others, 3) or 'nothing'}."
+        )
+        if any(name.endswith(".running_var") for name in others):
+            reason += " Say where each BatchNorm goes, as in --layers fc1+bn1,fc2."
+        raise InputError(f"{reason} {_menu(blocks, found)}")
+    for block in blocks:
+        _check_loadable(block)
 
-    def chains(names: Sequence[str]) -> bool:
-        return as_chain([found[name] for name in names], tensors.shapes) is not None
+    hints = [tuple(layer.name for layer in x.layers) for x in blocks if len(x.layers) == len(found)]
+    hints += [tuple(found)] if tensors.ordered else []
+    orders = {x for x in hints if as_chain([found[name] for name in x], tensors.shapes)}
+    if len(orders) > 1:
+        orders = {order for order in orders if _fits_as_named(order, found, tensors)}
+    elif not orders and len(found) <= _MAX_REORDERED:
+        orders = {order for order in permutations(found) if _fits_as_named(order, found, tensors)}
+    if len(orders) != 1 and len(found) > 1:
+        raise InputError(
+            f"names and shapes leave the order of its layers open. {_menu(blocks, found)}"
+        )
+    return [[name] for name in min(orders, default=tuple(found))]
 
-    by_number = sorted(found, key=natural_order)
-    if len({numbered_family(name) for name in found}) == 1 and chains(by_number):
-        return [[name] for name in by_number]
-    if tensors.ordered and chains(list(found)):
-        return [[name] for name in found]
-    if len(found) <= _MAX_REORDERED:
-        orders = [order for order in permutations(found) if _fits_as_named(order, found, tensors)]
-        if len(orders) == 1:
-            return [[name] for name in orders[0]]
-    raise InputError(_choices(tensors, found, []))
+
+def _check_loadable(block: Block) -> None:
+    if block.refusal:
+        raise InputError(f"the block {block.name} cannot be represented: {block.refusal}.")
 
 
 def _fits_as_named(order: Sequence[str], found: dict[str, DenseTensors], tensors: Tensors) -> bool:
@@ -149,8 +159,7 @@ def _select(
     names = [name.strip() for name in (layers.split(",") if isinstance(layers, str) else layers)]
     blocks = find_blocks(tensors)
     if block := _named_block(",".join(names), blocks, found):
-        if block.refusal:
-            raise InputError(f"the block {block.name} cannot be represented: {block.refusal}.")
+        _check_loadable(block)
         return [[layer.name] for layer in block.layers]
     by_weight = {layer.weight: layer.name for layer in found.values()}
     stages = [[by_weight.get(step, step) for step in name.split("+")] for name in names]
@@ -173,17 +182,8 @@ def _named_block(name: str, blocks: list[Block], found: dict[str, DenseTensors])
     return exact[0] if exact else under[0] if len(under) == 1 and name not in found else None
 
 
-def _choices(tensors: Tensors, found: dict[str, DenseTensors], others: list[str]) -> str:
-    reason = "the order of its layers is not plain from their names and shapes."
-    if others or not found:
-        reason = f"it holds more than a chain of dense layers: {listed(others, 3) or 'nothing'}."
-    if any(name.endswith(".running_var") for name in others):
-        reason += " Say where each BatchNorm goes, as in --layers fc1+bn1,fc2."
-    return f"{reason} {_menu(find_blocks(tensors), found)}"
-
-
 def _menu(blocks: list[Block], found: dict[str, DenseTensors]) -> str:
-    if blocks:
+    if any(block.refusal is None for block in blocks) or len(blocks) > 1:
         return "Pick a block with --layers:\n  " + listed(list(map(str, blocks)), 200, "\n  ")
     if found:
         return f"Name layers in order with --layers, from: {listed(list(found), 40)}."

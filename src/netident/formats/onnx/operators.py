@@ -348,11 +348,7 @@ OPERATORS["Identity"] = lambda call: call.x
 def _split(call: Call) -> list[Value]:
     axis, count = call.get("axis", 0), len(call.node.outputs)
     sizes = call.integers(1, "split") or [-(-call.x.shape[axis] // count)] * count
-    cuts = np.cumsum(sizes)[:-1]
-    return [
-        rearrange(call.x, lambda array, k=k: np.split(array, cuts, axis)[k])  # type: ignore[misc]
-        for k in range(count)
-    ]
+    return operations.split(call.x, np.cumsum(sizes)[:-1].tolist(), axis)
 
 
 @_handles("Pad")

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -32,6 +33,11 @@ def reshape(value: Value, shape: Sequence[int]) -> Value:
 
 def move_axis(value: Value, source: Any, destination: Any) -> Value:
     return rearrange(value, lambda array: np.moveaxis(array, source, destination))
+
+
+def split(value: Value, cuts: Sequence[int], axis: int) -> list[Value]:
+    parts = np.split(np.arange(value.shape[axis]), cuts)
+    return [rearrange(value, partial(np.take, indices=part, axis=axis)) for part in parts]
 
 
 def matmul(a: Value, b: Value, name: str) -> Value:
@@ -120,14 +126,12 @@ def convolve(
         windows = sliding_window_view(array, spans, tuple(range(2, 2 + rank)))[steps]  # type: ignore[call-overload]
         check_size(windows.shape, MAX_ENTRIES, "unrolled into a dense layer, it")
         windows = np.moveaxis(windows, 1, rank + 1)
-        return windows.reshape(*windows.shape[: rank + 1], groups, -1)
+        return windows.reshape(*windows.shape[: rank + 1], -1)
 
     unrolled = rearrange(pad(x, [(0, 0), (0, 0), *padding]), patches)
     filters = kernel.reshape(groups, len(kernel) // groups, -1)
-    parts = [
-        matmul(rearrange(unrolled, lambda array, g=g: array[..., g, :]), filters[g].T, name)  # type: ignore[misc]
-        for g in range(groups)
-    ]
+    inputs = split(unrolled, range(filters.shape[2], unrolled.shape[-1], filters.shape[2]), -1)
+    parts = [matmul(part, group.T, name) for part, group in zip(inputs, filters, strict=True)]
     return move_axis(concatenate(parts, -1), -1, 1)
 
 
@@ -152,11 +156,15 @@ def parametric_relu(tracer: Tracer, x: Value, slopes: ArrayLike, name: str) -> V
     slopes = as_floats(slopes)
     if (slopes == slopes.flat[0]).all():
         return tracer.activate(x, f"leaky_relu({slopes.item(0)!r})", name)
-    sides = tracer.activate(concatenate([reshape(s, (1, *x.shape)) for s in (x, -x)], 0), "relu")
-    above, below = (rearrange(sides, lambda array, k=k: array[k]) for k in range(2))  # type: ignore[misc]
+    sides = tracer.activate(concatenate([x, -x], -1), "relu", name)
+    above, below = split(sides, x.shape[-1:], -1)
     return above - below * slopes
 
 
 def stretched(tracer: Tracer, x: Value, activation: str, gain: float, name: str) -> Value:
     """`activation(gain * x) / gain`."""
     return tracer.activate(x * gain, activation, name) / gain
+
+
+def selu(tracer: Tracer, x: Value, name: str) -> Value:
+    return tracer.activate(x, f"elu({SELU_ALPHA!r})", name) * SELU_GAIN

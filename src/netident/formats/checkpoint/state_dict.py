@@ -1,0 +1,129 @@
+"""The tensors in a file from `torch.save`, read without PyTorch and without running its pickle."""
+
+import io
+import mmap
+import zipfile
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import ml_dtypes
+import numpy as np
+
+from netident.errors import InputError
+from netident.formats.checkpoint.inert_pickle import Call, read_pickle
+from netident.formats.checkpoint.tensors import Entry
+from netident.formats.limits import MAX_DESCRIPTION_BYTES, MAX_NESTING, MAX_WEIGHTS, check_size
+
+_Storages: TypeAlias = Callable[[str], bytes]
+
+_LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
+_WRAPPERS = ("state_dict.", "model_state_dict.", "model_state.")
+_DTYPES = {
+    f"torch.{kind}Storage": np.dtype(dtype)
+    for kind, dtype in {
+        **{"Double": "<f8", "Float": "<f4", "Half": "<f2", "BFloat16": ml_dtypes.bfloat16},
+        **{"Long": "<i8", "Int": "<i4", "Short": "<i2", "Char": "i1", "Byte": "u1", "Bool": "?"},
+    }.items()
+}
+_NOT_A_STATE_DICT = (
+    "it holds a whole model, and rebuilding that would run code from the file. "
+    "Save model.state_dict() instead, or export the model to ONNX."
+)
+
+
+def open_state_dict(path: Path, start: bytes, files: ExitStack) -> dict[str, Entry]:
+    top, storages = (_open_archive if start.startswith(b"PK") else _open_legacy)(path, files)
+    calls = dict(_tensor_calls(top, "", 0, set()))
+    if not calls:
+        raise InputError(_NOT_A_STATE_DICT)
+    wrapper = next((x for x in _WRAPPERS if all(name.startswith(x) for name in calls)), "")
+    return {
+        name.removeprefix(wrapper): _entry(name, call, storages) for name, call in calls.items()
+    }
+
+
+def _open_archive(path: Path, files: ExitStack) -> tuple[Any, _Storages]:
+    archive = files.enter_context(zipfile.ZipFile(path))
+    members = {info.filename.partition("/")[2]: info for info in archive.infolist()}
+    if "constants.pkl" in members:  # TorchScript.
+        raise InputError(_NOT_A_STATE_DICT)
+
+    def read(name: str, limit: int) -> bytes:
+        check_size([members[name].file_size], limit, f"in bytes, its part {name}")
+        with archive.open(members[name]) as file:
+            return file.read(members[name].file_size)
+
+    if "byteorder" in members and read("byteorder", 16) != b"little":
+        raise InputError("it was saved on a big-endian machine. Save it as safetensors.")
+    top = read_pickle(io.BytesIO(read("data.pkl", MAX_DESCRIPTION_BYTES)))
+    return top, lambda key: read(f"data/{key}", 8 * MAX_WEIGHTS)
+
+
+def _open_legacy(path: Path, files: ExitStack) -> tuple[Any, _Storages]:
+    """Before PyTorch 1.6: five pickles, then each storage after its number of entries."""
+    file = files.enter_context(path.open("rb"))
+    data: Any = files.enter_context(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+    if read_pickle(data) != _LEGACY_MAGIC:
+        raise InputError("it is no file from torch.save.")
+    read_pickle(data)
+    if not read_pickle(data)["little_endian"]:
+        raise InputError("it was saved on a big-endian machine. Save it as safetensors.")
+    storages: list[Call] = []
+    top = read_pickle(data, storages)
+    sizes = {
+        x.arguments[2]: _DTYPES[x.arguments[1]].itemsize
+        for x in storages
+        if x.arguments[0] == "storage"
+    }
+    spans = {}
+    for key in read_pickle(data):
+        length = int.from_bytes(data.read(8), "little") * sizes[key]
+        spans[key] = slice(data.tell(), data.tell() + length)
+        data.seek(length, io.SEEK_CUR)
+    return top, lambda key: data[spans[key]]
+
+
+def _tensor_calls(item: Any, name: str, depth: int, seen: set[int]) -> Iterator[tuple[str, Call]]:
+    """Tensors under their dotted names. An optimiser's state is no part of the model."""
+    check_size([depth], MAX_NESTING, "the nesting of its dictionaries")
+    if isinstance(item, Call) and item.function.startswith("torch._utils._rebuild_parameter"):
+        item = item.arguments[0]
+    if (
+        isinstance(item, Call)
+        and item.function.startswith("torch._")
+        and "rebuild" in item.function
+    ):
+        yield name, item
+    elif isinstance(item, dict | list) and id(item) not in seen:
+        seen.add(id(item))
+        for key, child in item.items() if isinstance(item, dict) else enumerate(item):
+            if not (isinstance(child, dict) and "param_groups" in child):
+                yield from _tensor_calls(
+                    child, f"{name}.{key}" if name else str(key), depth + 1, seen
+                )
+
+
+def _entry(name: str, call: Call, storages: _Storages) -> Entry:
+    def refuse() -> np.ndarray:
+        raise InputError(f'"{name}" is not a plain tensor of real numbers. Save it as one.')
+
+    if call.function != "torch._utils._rebuild_tensor_v2":
+        return Entry((), refuse)
+    storage, offset, shape, strides = call.arguments[:4]
+    _, kind, key = storage.arguments[:3]
+    shape = tuple(map(int, shape))
+    # A seventh argument marks a view whose sign or conjugation has yet to be applied.
+    if kind not in _DTYPES or any(call.arguments[6:]):
+        return Entry(shape, refuse)
+
+    def read() -> np.ndarray:
+        dtype = _DTYPES[kind]
+        steps = [int(stride) * dtype.itemsize for stride in strides]
+        # NumPy checks that the view stays inside the buffer, unless that is empty.
+        if not (buffer := storages(key)):
+            return np.empty(0, dtype).reshape(shape)
+        return np.ndarray(shape, dtype, buffer, int(offset) * dtype.itemsize, steps)
+
+    return Entry(shape, read)

@@ -1,0 +1,1 @@
+"""Reading Keras models without TensorFlow."""
