@@ -40,7 +40,7 @@ class Pieces:
         starts, ends: (k + 1,) the outermost samples of each piece.
         start_values, slopes: (k + 1, n_outputs).
         slope_errors: (k + 1,) standard deviations.
-        kinks: (k,) where neighbouring pieces meet.
+        kinks, kink_errors: (k,) where neighbouring pieces meet, and a bound on its error.
         single: (k,) false where several kinks, or a jump, lie too close to tell apart.
         samples, values: Everything that was asked on this line.
     """
@@ -53,6 +53,7 @@ class Pieces:
     slopes: Floats
     slope_errors: Floats
     kinks: Floats
+    kink_errors: Floats
     single: Bools
     samples: Floats
     values: Floats
@@ -260,7 +261,7 @@ def _split_by_line(
     reading: _Reading, answers: Floats, sigmas: float, origins: Floats, directions: Floats
 ) -> list[Pieces]:
     line, t, _, tolerance, row = reading.samples
-    kinks, _, meet = reading.meetings()
+    kinks, uncertainty, meet = reading.meetings()
     single = meet & (reading.first[1:] - reading.last[:-1] <= 2)
     found = []
     for index, (origin, direction) in enumerate(zip(origins, directions, strict=True)):
@@ -280,6 +281,7 @@ def _split_by_line(
                 slopes=(answers[row[last]] - answers[row[first]]) / length[:, None],
                 slope_errors=np.hypot(tolerance[first], tolerance[last]) / sigmas / length,
                 kinks=kinks[begin : end - 1],
+                kink_errors=uncertainty[begin : end - 1],
                 single=single[begin : end - 1],
                 samples=t[own],
                 values=answers[row[own]],

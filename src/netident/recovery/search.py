@@ -20,6 +20,11 @@ def radii(points: Floats) -> Floats:
     return np.sqrt(np.einsum("...i,...i->...", points, points) / points.shape[-1])
 
 
+def tolerance_for(noise: Floats | float) -> Floats:
+    """The error to accept at this noise: 1e-8 in float64, 1e-4 in float32, 8 sigma beyond."""
+    return np.maximum(np.clip(1000 * noise, 1e-8, 1e-4), 8 * noise)
+
+
 @dataclass(kw_only=True)
 class Search:
     """Methods query this, and build their candidates in its coordinates.
@@ -33,6 +38,7 @@ class Search:
         limits: The caller's box, in the caller's coordinates.
         noise: Standard deviation of an answer at an ordinary point.
         noise_growth: Further noise per unit of a point's radius.
+        rounding: The unit roundoff of the arithmetic behind the answers.
         minus: A network that is subtracted from every answer.
         best: The best partial candidate, which is returned if the search stops early.
         failure: The point at which the last candidate failed its check by most.
@@ -52,6 +58,7 @@ class Search:
     head: OutputMap = PLAIN
     noise: float = 0.0
     noise_growth: float = 0.0
+    rounding: float = 2.0**-53
     minus: Network | None = None
     best: Network | None = None
     failure: Floats | None = None
@@ -68,11 +75,23 @@ class Search:
     @property
     def tolerance(self) -> float:
         """The largest error, relative to the outputs' spread, that the final check accepts."""
-        return max(1e-8, min(1000 * self.noise, 1e-4), 8 * self.noise)
+        return float(tolerance_for(self.noise))
+
+    @property
+    def horizon(self) -> float:
+        """A radius at which biases and bends are lost in the rounding."""
+        return 2.0**64 if self.noise < 1e-10 else 2.0**32
 
     def __call__(self, points: Floats) -> Floats:
-        values = self._ask(len(points), lambda batch: self.to_inputs(points[batch]))
-        return values if self.minus is None else values - self.minus(points)
+        return self.ask(len(points), points.__getitem__)
+
+    def ask(self, count: int, build: Callable[[slice], Floats]) -> Floats:
+        """The values at `count` points that `build` makes one batch at a time."""
+        values = self._answers(count, lambda batch: self.to_inputs(build(batch)))
+        if self.minus is not None:
+            for batch in row_batches(count, self.n_inputs):
+                values[batch] -= self.minus(build(batch))
+        return values
 
     def along(
         self, origins: Floats, directions: Floats, lines: Ints, t: Floats
@@ -97,13 +116,13 @@ class Search:
             rows[np.arange(len(index)), index % size] = moved[batch]
             return rows
 
-        values = self._ask(bases.size, build).reshape(len(bases), size, self.n_outputs)
+        values = self._answers(bases.size, build).reshape(len(bases), size, self.n_outputs)
         if self.minus is not None:
             for block, base, step in zip(values, bases, steps, strict=True):
                 block -= self.minus(base + np.diag(step))
         return values
 
-    def _ask(self, count: int, build: Callable[[slice], Floats]) -> Floats:
+    def _answers(self, count: int, build: Callable[[slice], Floats]) -> Floats:
         values = self.head.undo(self.oracle.ask(count, build))
         values /= self.output_scale
         return values

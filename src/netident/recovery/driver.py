@@ -1,0 +1,209 @@
+"""`recover`: choose the methods that could apply, and accept only what passes the check."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterator
+from concurrent.futures import Executor
+from dataclasses import replace
+
+import numpy as np
+
+from netident.activations import ActivationLike, get_activation
+from netident.arrays import DEFAULT_SEED, Seed
+from netident.errors import InputError, OracleError
+from netident.files import PathLike
+from netident.network import INPUT, Box, BoxLike, Layer, Network, as_box
+from netident.network.outcome import Recovery, Status
+from netident.oracle import BudgetSpent, Function, Oracle
+from netident.oracle.log import open_log
+from netident.parallel import Progress, silent
+from netident.recovery.check import SCALES, Check
+from netident.recovery.methods import Method, methods_for, obstacle
+from netident.recovery.search import Search
+from netident.recovery.shallow.candidate import Candidate
+from netident.recovery.shallow.narrowing import plain_forms
+from netident.recovery.survey import output_maps, survey
+
+MAX_INPUTS = 100_000
+
+
+def recover(
+    function: Function,
+    n_inputs: int,
+    *,
+    activation: ActivationLike | None = None,
+    depth: int | None = None,
+    width: int | None = None,
+    box: BoxLike | None = None,
+    max_queries: int | None = None,
+    log: PathLike | None = None,
+    executor: Executor | None = None,
+    rng: Seed = DEFAULT_SEED,
+    progress: Progress = silent,
+) -> Recovery:
+    """Find the network behind a function, from its values alone.
+
+    Args:
+        function: Maps (n, n_inputs) to (n,) or (n, outputs). A torch module or an onnxruntime
+            session will do.
+        activation: Of the hidden layers. Worked out when left out, as are `depth` and `width`.
+        depth: The number of hidden layers.
+        width: Of the one hidden layer. A result that is any wider is no success.
+        box: `(low, high)`. No query leaves it, and success is claimed on it only. Without a
+            box, queries have entries as large as 1e32.
+        max_queries: Never exceeded. When it runs out, the result holds what was found.
+        log: A file that keeps every answer, from which a later call resumes.
+        executor: Evaluates the batches of queries side by side.
+
+    Raises:
+        OracleError: If the function raises, returns NaN, changes shape or is not deterministic.
+    """
+    n_inputs = _count("n_inputs", n_inputs, 1, MAX_INPUTS)
+    depth = None if depth is None else _count("depth", depth, 1, 64)
+    if width is not None:
+        width, depth = _count("width", width, 0, 1 << 30), depth or 1
+        if depth != 1:
+            raise InputError("A width can be given for one hidden layer only.")
+    limits = None if box is None else as_box(box, n_inputs)
+    given = None if activation is None else get_activation(activation)
+    with open_log(log, n_inputs) as opened:
+        search = Search(
+            oracle=Oracle(
+                function, n_inputs, max_queries=max_queries, executor=executor, log=opened
+            ),
+            rng=np.random.default_rng(rng),
+            progress=progress,
+            centre=np.zeros(n_inputs) if limits is None else limits.centre,
+            input_scale=np.ones(n_inputs) if limits is None else limits.radius,
+            output_scale=np.ones(1),
+            activation=given,
+            depth=depth,
+            box=None if limits is None else Box(-np.ones(n_inputs), np.ones(n_inputs)),
+            limits=limits,
+        )
+        return _Run(search, width).finish()
+
+
+def _count(name: str, value: int, least: int, most: int) -> int:
+    try:
+        if least <= operator.index(value) <= most:
+            return int(value)
+    except TypeError:
+        pass
+    raise InputError(f"{name} must be a whole number from {least} to {most:,}, not {value!r}.")
+
+
+class _Run:
+    def __init__(self, search: Search, width: int | None) -> None:
+        self.start = self.search = search
+        self.width = width
+        self.oracle = search.oracle
+        self.closest: tuple[float, Network] | None = None
+        self.reason = ""
+
+    def finish(self) -> Recovery:
+        try:
+            for self.search, method in self._plan():
+                if result := self._try(method):
+                    return result
+                self.reason = self.reason or self.search.reason
+        except BudgetSpent:
+            if self.search.best is not None:
+                self.closest = np.inf, self.search.restore(self.search.best)
+            found = sum(self.closest[1].widths) if self.closest else 0
+            return self._failure(
+                Status.BUDGET_SPENT,
+                f"Ran out of queries with {found} neurons found, and no check passed. "
+                f"Raise max_queries above {self.oracle.max_queries:,}.",
+            )
+        return self._failure(Status.NO_FIT, f"Found no network that matches. {self.reason}".strip())
+
+    def _plan(self) -> Iterator[tuple[Search, Method]]:
+        """Direct methods under every possible output map first, then the costly ones."""
+        later = []
+        for head in output_maps(self.start):
+            findings = survey(replace(self.start, head=head))
+            direct, costly = methods_for(findings)
+            self.reason = self.reason or obstacle(findings)
+            yield from ((findings.search, method) for method in direct)
+            later += [(findings.search, method) for method in costly]
+        yield from later
+
+    def _try(self, method: Callable[[Search], Iterator[Candidate]]) -> Recovery | None:
+        search = self.search
+        check = Check(search, bounded=search.limits is not None)
+        search.failure = None
+        for candidate in method(search):
+            search.progress(f"Checking {candidate.network.layout} on fresh points")
+            if check.run(candidate.network):
+                return self._success(self._simplest(candidate, check), check)
+            if self.closest is None or check.error < self.closest[0]:
+                self.closest = check.error, search.restore(candidate.network)
+        return None
+
+    def _simplest(self, candidate: Candidate, check: Check) -> Candidate:
+        network, search = candidate.network, self.search
+        if len(network.hidden) != 1 or INPUT not in network.output.weights:
+            return candidate
+        # An error in the skip shows in the outputs, so the checked error bounds it.
+        blur = max(3 * check.error, 100 * search.noise)
+        tolerance = np.sqrt(search.n_outputs) * blur
+        forms = plain_forms(candidate, search.activation, tolerance, bounded=check.bounded)
+        return next((x for x in forms if check.also_passes(x.network)), Candidate(network))
+
+    def _success(self, candidate: Candidate, check: Check) -> Recovery:
+        search = self.search
+        self._confirm_log(candidate.network, check)
+        network = search.restore(candidate.network)
+        if self.width is not None and sum(network.widths) > self.width:
+            self.closest = check.error, network
+            return self._failure(
+                Status.NO_FIT,
+                f"The narrowest match found has {sum(network.widths)} neurons, not {self.width}.",
+            )
+        where = "in the box" if check.bounded else f"at scales from {SCALES[0]:g} to {SCALES[-1]:g}"
+        minimal = candidate.separate and not check.bounded
+        sentences = [f"Recovered. It matches on {check.size:,} fresh points {where}."]
+        if search.noise > 1e-12:
+            sentences.append(f"The answers carry noise of {search.noise:.0e} of their spread.")
+        if network.hidden and INPUT in network.output.weights:
+            cause = "neurons that never switch in the box" if check.bounded else "a linear term"
+            sentences.append(f"A skip from the input stands for {cause}.")
+        if any(x.activation.name == "tanh" for x in network.hidden) and not search.activation:
+            sentences.append("Sigmoid would do as well as tanh, with other weights.")
+        sentences.append(f"The width is {'' if minimal else 'not '}proved minimal.")
+        return Recovery(
+            status=Status.SUCCESS,
+            message=" ".join(sentences),
+            network=network,
+            queries=self.oracle.queries,
+            error=check.error,
+            minimal=minimal,
+        )
+
+    def _confirm_log(self, network: Network, check: Check) -> None:
+        """A check that was replayed from a log says nothing about the function of today."""
+        log = self.oracle.log
+        if log is None or not log.recalled:
+            return
+        asked = self.oracle.queries - log.recalled
+        if asked < check.size and not check.spot_check(network, np.random.default_rng(log.stored)):
+            raise OracleError(
+                "The function no longer gives the answers in the query log. "
+                "Start a new log, or remove this one."
+            )
+
+    def _failure(self, status: Status, message: str) -> Recovery:
+        if self.closest is None and self.search.best is not None:
+            self.closest = np.inf, self.search.restore(self.search.best)
+        shape = max(1, self.oracle.n_outputs), self.oracle.n_inputs
+        zero = Network(shape[1], (Layer("fc1", {INPUT: np.zeros(shape)}, np.zeros(shape[0])),))
+        error, network = self.closest or (np.inf, zero)
+        return Recovery(
+            status=status,
+            message=message,
+            network=network,
+            queries=self.oracle.queries,
+            error=error,
+        )

@@ -1,0 +1,38 @@
+"""Measuring how precisely the function answers."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from netident.arrays import Floats
+from netident.network import FLOAT32, FLOAT64
+
+SITES = 4
+
+# Uneven, so that the rounding errors of the samples do not fall into a pattern.
+_OFFSETS = np.array([-1.0, -0.57, -0.23, 0.11, 0.62, 0.97])
+_MISFIT = np.linalg.svd(np.vander(_OFFSETS, 3))[0][:, 3:].T
+
+
+def rounding_of(values: Floats) -> float:
+    """The unit roundoff of `values`, which may be float32 numbers in a float64 array."""
+    with np.errstate(over="ignore"):
+        single = (values.astype(np.float32) == values).all()
+    # Whole numbers and the like fit float32 whatever computed them.
+    return FLOAT32.relative if single and len(np.unique(values)) > 8 else FLOAT64.relative
+
+
+def measure_noise(
+    function: Callable[[Floats], Floats], sites: Floats, directions: Floats
+) -> Floats:
+    """Each output's standard deviation about a parabola, on a tiny stretch at each site."""
+    for length in (2e-6, 2e-4, 2e-2):
+        points = sites[:, None] + length * _OFFSETS[:, None] * directions[:, None]
+        values = function(points.reshape(-1, sites.shape[1])).reshape(*points.shape[:2], -1)
+        # Coarsely rounded answers repeat along too short a stretch, and so look exact.
+        if (np.diff(values, axis=1) != 0).all(axis=1).any():
+            break
+    scatter = np.mean((_MISFIT @ (values - values[:, :1])) ** 2, axis=1)
+    # A site far above the rest has a kink or a step in it.
+    usual = scatter <= 1000 * np.sort(scatter, axis=0)[-2]
+    return np.sqrt(np.sum(scatter * usual, axis=0) / usual.sum(axis=0))

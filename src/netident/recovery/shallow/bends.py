@@ -1,0 +1,150 @@
+"""One layer of softplus, SiLU, GELU or ELU.
+
+From far away these are kinks, which gives every direction. A look inside each bend, where it is
+alone, then gives the activation, the neuron's scale and its bias.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from netident.activations import NAMES, Activation, get_activation
+from netident.arrays import Floats
+from netident.network import INPUT, Network
+from netident.recovery.search import Search
+from netident.recovery.shallow.candidate import Candidate, one_layer
+from netident.recovery.shallow.isolation import isolate
+from netident.recovery.shallow.kinks import kink_candidates
+from netident.recovery.shallow.profiles import Profile, fit_profile
+from netident.recovery.shallow.settling import settle
+
+_INSIDE = np.array([0.06, -0.7, 1.9])
+_OUTSIDE = np.array([-1.0, -0.5, 0.5, 1.0])
+_WIDENINGS = 4
+_MAX_GROUPS = 64
+_MAX_CANDIDATES = 3
+
+
+class _Bends(NamedTuple):
+    """For each kink: a line across it, where its asymptotes meet, and the gap to them nearby."""
+
+    bases: Floats
+    half_lengths: Floats
+    knees: Floats
+    excess: Floats
+    noise: Floats
+
+
+def bend_candidates(search: Search) -> Iterator[Candidate]:
+    known = (g for g in map(get_activation, NAMES) if g.is_kink and not g.piecewise_linear)
+    activations = [search.activation] if search.activation else list(known)
+    afar = search.from_afar(search.horizon)
+    for _, (outline, separate) in zip(range(_MAX_CANDIDATES), kink_candidates(afar), strict=False):
+        search.best = outline
+        search.progress(f"Reading the bends of {outline.widths[0]} neurons")
+        bends = _look_inside(search, outline)
+        for profiles in _explain(search, outline, bends, activations):
+            search.best = _assemble(outline, profiles)
+            search.best = settle(search, search.best, doubt=0.01 if search.noise < 1e-10 else 1.0)
+            yield Candidate(search.best, separate and search.best.widths == outline.widths)
+        if search.best is outline:
+            search.reason = f"Its bends are not those of {', '.join(map(str, activations))}."
+            return
+    search.reason = afar.reason or "Its bends do not add up to one hidden layer."
+
+
+def _look_inside(search: Search, outline: Network) -> _Bends:
+    normals, jumps = outline.layers[0].weights[INPUT], outline.output.weights[0].T
+    count = len(normals)
+    everything, sizes = np.arange(count), np.linalg.norm(jumps, axis=1)
+    points, margins = isolate(search, normals, np.zeros(count), everything)
+    points *= 2 / np.maximum(margins, 1e-12)[:, None]
+    half_lengths = np.full(count, 1024.0 if search.noise < 1e-10 else 64.0)
+
+    def heights(chosen: np.ndarray, t: Floats) -> tuple[Floats, Floats]:
+        lines = np.repeat(chosen, t.shape[1])
+        values, noise = search.along(points * half_lengths[:, None], normals, lines, t.ravel())
+        projected = np.einsum("ij,ij->i", values, jumps[lines]) / sizes[lines] ** 2
+        return projected.reshape(t.shape), noise.reshape(t.shape).max(axis=1) / sizes[chosen]
+
+    outer, noise, pending = np.zeros((count, 4)), np.zeros(count), everything
+    for attempt in range(_WIDENINGS):
+        half_lengths[pending] *= 8 if attempt else 1
+        outer[pending], noise[pending] = heights(pending, np.outer(half_lengths[pending], _OUTSIDE))
+        rise = outer[:, 3] - outer[:, 2] - outer[:, 1] + outer[:, 0]
+        slack = 20 * noise + search.tolerance * half_lengths / sizes
+        # Until the full change of slope shows, the bend reaches past the line's ends.
+        pending = np.flatnonzero(np.abs(rise - half_lengths / 2) > slack)
+    left, right = (np.diff(outer, axis=1)[:, side] / (half_lengths / 2) for side in (0, 2))
+    at_zero = 2 * outer[:, 1] - outer[:, 0]
+    turns = np.where(right > left, right - left, 1.0)
+    knees = (at_zero - 2 * outer[:, 2] + outer[:, 3]) / turns
+    t = knees[:, None] + _INSIDE
+    inner = heights(everything, t)[0] - at_zero[:, None] - left[:, None] * t
+    excess = inner / turns[:, None] - np.maximum(_INSIDE, 0)
+    return _Bends(points * half_lengths[:, None], half_lengths, knees, excess, 3 * noise)
+
+
+def _knee(g: Activation) -> float:
+    left, right = g.tails
+    return (left.intercept - right.intercept) / (right.slope - left.slope)
+
+
+def _excess(g: Activation, rates: Floats) -> Floats:
+    """The gap between a bend of each rate and its asymptotes, at the offsets `_INSIDE`."""
+    z = rates[..., None] * _INSIDE
+    gap = g.value(z + _knee(g)) - g.tails[0].intercept - np.maximum(z, 0)
+    return gap / np.abs(rates[..., None])
+
+
+def _fit_rates(g: Activation, bends: _Bends) -> tuple[Floats, Floats]:
+    """Each bend's rate, negative for one that faces the other way, and the misfit in tolerances."""
+    grid = np.geomspace(1e-4, 1e2, 200)
+    grid = grid if g.reflection else np.append(grid, -grid)
+    table = _excess(g, grid)
+    rates = grid[np.argmin(np.sum(table**2, axis=1) - 2 * bends.excess @ table.T, axis=1)]
+    for _ in range(5):
+        slope = (_excess(g, rates * 1.0001) - _excess(g, rates * 0.9999)) / 2e-4
+        pull = np.sum(slope * (bends.excess - _excess(g, rates)), axis=1)
+        rates = rates * np.exp(np.clip(pull / (np.sum(slope**2, axis=1) + 1e-30), -0.1, 0.1))
+    misfit = np.abs(bends.excess - _excess(g, rates)).max(axis=1)
+    return rates, misfit / (6 * bends.noise + 1e-8 / np.abs(rates))
+
+
+def _explain(
+    search: Search, outline: Network, bends: _Bends, activations: list[Activation]
+) -> Iterator[list[Profile]]:
+    """One profile per kink, for each activation that the bends leave possible."""
+    normals, jumps = outline.layers[0].weights[INPUT], outline.output.weights[0].T
+    if not len(normals):
+        return
+    fits = {g: _fit_rates(g, bends) for g in activations}
+    fitting = {g: np.count_nonzero(misfit <= 1) for g, (_, misfit) in fits.items()}
+
+    def group(k: int, choices: list[Activation]) -> Profile | None:
+        return fit_profile(search, bends.bases[k], normals[k], bends.half_lengths[k], choices)
+
+    groups: dict[int, Profile] = {}
+    likely = [g for g in activations if fitting[g] >= max(1, 0.9 * max(fitting.values()))]
+    if not likely and len(normals) <= _MAX_GROUPS and (first := group(0, activations)):
+        groups[0], likely = first, [first.activation]
+    for g in sorted(likely, key=lambda g: np.sum(np.log1p(fits[g][1] ** 2))):
+        rates, misfit = fits[g]
+        if len(normals) - fitting[g] > _MAX_GROUPS:
+            continue
+        profiles = []
+        for k, rate in enumerate(rates[:, None]):
+            alone = Profile(g, rate, _knee(g) - rate * bends.knees[k], jumps[k : k + 1] / abs(rate))
+            profiles.append(alone if misfit[k] <= 1 else groups.get(k) or group(k, [g]) or alone)
+        yield profiles
+
+
+def _assemble(outline: Network, profiles: list[Profile]) -> Network:
+    normals = outline.layers[0].weights[INPUT]
+    owner = np.repeat(np.arange(len(profiles)), [len(profile.rates) for profile in profiles])
+    rates, biases, outgoing = map(np.concatenate, list(zip(*profiles, strict=True))[1:])
+    rows = rates[:, None] * normals[owner]
+    # A neuron that faces backward brings a slope on the side where the outline has none.
+    linear = outline.output.weights[INPUT] - outgoing[rates < 0].T @ rows[rates < 0]
+    return one_layer(rows, biases, profiles[0].activation, outgoing.T, outline.output.bias, linear)

@@ -1,0 +1,51 @@
+"""Points on one hyperplane and far from all the others, where its neuron acts alone."""
+
+import numpy as np
+
+from netident.arrays import Floats, Ints
+from netident.recovery.search import Search, radii
+
+_ROUNDS = 8
+_WALL = 0.999
+
+
+def isolate(
+    search: Search, normals: Floats, offsets: Floats, chosen: Ints
+) -> tuple[Floats, Floats]:
+    """For each chosen hyperplane, a point of about ordinary size, and its distance to the rest.
+
+    Each round pushes away the hyperplanes that are too near, by least squares. With no more
+    hyperplanes than inputs, one round puts them all at distance one.
+    """
+    count, size = normals.shape
+    own, rows = normals[chosen], np.arange(len(chosen))
+    left, strengths, right = np.linalg.svd(normals, full_matrices=False)
+    # Damped, since prising nearly parallel hyperplanes apart would take points far away.
+    inverse = (left * (strengths / (strengths**2 + 1e-3))) @ right
+    crowding = max(1.0, count / size)
+    goal = 1.0 if count <= size else 0.5 / crowding
+
+    def onto_own(points: Floats) -> tuple[Floats, Floats]:
+        for _ in range(1 if search.box is None else 30):
+            heights = np.einsum("ij,ij->i", own, points) + offsets[chosen]
+            if search.box is None:
+                return points - heights[:, None] * own, np.zeros(len(own))
+            free = own * ((np.abs(points) < _WALL) | (points * own * heights[:, None] > 0))
+            reach = np.maximum(np.einsum("ij,ij->i", free, own), 1e-9)
+            points = np.clip(points - (heights / reach)[:, None] * free, -_WALL, _WALL)
+        return points, np.abs(np.einsum("ij,ij->i", own, points) + offsets[chosen])
+
+    points = search.sample(len(chosen)) * (0.3 if count <= size else 1.0)
+    best, best_margins, best_scores = points.copy(), np.zeros(len(own)), np.full(len(own), -1.0)
+    for _ in range(_ROUNDS):
+        points, missed = onto_own(points)
+        heights = points @ normals.T + offsets
+        distances = np.abs(heights)
+        distances[rows, chosen] = np.inf
+        margins = np.where(missed < 1e-9, distances.min(axis=1, initial=np.inf), 0.0)
+        scores = np.minimum(margins, 1.0) / np.maximum(radii(points), 1.0)
+        better = scores > best_scores
+        best[better], best_margins[better] = points[better], margins[better]
+        best_scores[better] = scores[better]
+        points = points + crowding * (np.sign(heights) * np.maximum(goal - distances, 0)) @ inverse
+    return best, best_margins

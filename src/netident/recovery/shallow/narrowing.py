@@ -1,0 +1,95 @@
+"""Folding a recovered layer's linear skip into the way its neurons face."""
+
+import time
+from collections.abc import Iterator
+
+import numpy as np
+
+from netident.activations import Activation, get_activation
+from netident.arrays import Floats
+from netident.network import INPUT, Network
+from netident.recovery.shallow.candidate import Candidate, one_layer
+from netident.structure.orientations import Flips
+from netident.structure.subsets import subset_sum
+from netident.structure.width import linear_gain, narrowest
+
+_USUAL_SLOPES = (0.01, 0.1, 0.2, 0.3)
+_MAX_EXPLICIT = 1 << 22
+_SECONDS = 5.0
+
+
+def plain_forms(
+    candidate: Candidate, given: Activation | None, tolerance: float, *, bounded: bool
+) -> Iterator[Candidate]:
+    """The same function without a skip, to within `tolerance` on the skip's weights.
+
+    In a box, a skip that no orientation cancels stays: it is the neurons that never switch.
+    """
+    network, separate = candidate
+    (hidden, output), g = network.layers, network.layers[0].activation
+    rows, outgoing, linear = hidden.weights[INPUT], output.weights[0], output.weights[INPUT]
+    if np.linalg.norm(linear) <= tolerance and given in (None, g):
+        yield Candidate(one_layer(rows, hidden.bias, g, outgoing, output.bias), separate)
+    if not linear_gain(g):
+        return
+
+    def rewritten(h: Activation) -> tuple[Floats, Floats, Floats]:
+        """Outgoing weights, skip and constant once each ReLU is written with a leaky one."""
+        slope = h.tails[0].slope - g.tails[0].slope
+        scaled = outgoing / (1 - slope)
+        return scaled, linear - slope * scaled @ rows, output.bias - slope * scaled @ hidden.bias
+
+    def cancelled(h: Activation) -> Candidate | None:
+        scaled, remainder, constant = rewritten(h)
+        shifts = linear_gain(h) * scaled
+        flipped = (
+            Flips(rows, shifts, remainder, tolerance).cancel(time.monotonic() + _SECONDS).chosen
+        )
+        if flipped is None:
+            return None
+        signs = np.where(flipped, -1.0, 1.0)
+        constant = constant + shifts[:, flipped] @ hidden.bias[flipped]
+        plain = one_layer(rows * signs[:, None], hidden.bias * signs, h, scaled, constant)
+        return Candidate(plain, separate)
+
+    h = given or g
+    if linear_gain(h) and (found := cancelled(h)):
+        yield found
+    if given is None and g.homogeneous:
+        for slope in _leaks(rows, outgoing, linear, tolerance):
+            if found := cancelled(get_activation(f"leaky_relu({slope!r})")):
+                yield found
+    scaled, remainder, constant = rewritten(h)
+    if bounded or not linear_gain(h):
+        yield Candidate(one_layer(rows, hidden.bias, h, scaled, constant, remainder))
+        return
+    wide = narrowest(rows, hidden.bias, scaled, remainder, h, tolerance=tolerance)
+    plain = one_layer(wide.weights, wide.biases, h, wide.outgoing, constant + wide.constant)
+    yield Candidate(plain, separate and wide.minimal)
+
+
+def _leaks(rows: Floats, outgoing: Floats, linear: Floats, tolerance: float) -> list[float]:
+    """Slopes of a leaky ReLU that could account for the linear term, roundest first.
+
+    The odd part of a leaky layer is a signed sum of its kinks, times (1 + slope) / (1 - slope).
+    """
+    odd = 2 * linear + outgoing @ rows
+    flips = Flips(rows, outgoing, odd, tolerance)
+    if not len(rows) or not odd.any():
+        return []
+    if (fit := flips.least_squares()) is not None:
+        signs = -np.sign(fit[0])
+    elif odd.size > 2 and odd.size * len(rows) <= _MAX_EXPLICIT:
+        terms = (outgoing[:, None] * rows.T).reshape(odd.size, -1)
+        across = np.linalg.qr(np.column_stack([odd.ravel(), terms]))[0][:, 1:].T @ terms
+        deadline = time.monotonic() + _SECONDS
+        chosen = subset_sum(across, across.sum(axis=1) / 2, tolerance, deadline).chosen
+        if chosen is None:
+            return list(_USUAL_SLOPES)
+        signs = np.where(chosen, 1.0, -1.0)
+    else:
+        return list(_USUAL_SLOPES)
+    signed = (outgoing * signs) @ rows
+    ratio = abs(np.vdot(odd, signed)) / max(np.vdot(signed, signed), 1e-300)
+    slope = float((ratio - 1) / (ratio + 1))
+    return list(dict.fromkeys([round(slope, 3), slope])) if 1e-6 < slope < 0.999 else []

@@ -1,0 +1,81 @@
+"""Gauss-Newton on the scales and biases, which distance measures worst."""
+
+import numpy as np
+
+from netident.arrays import Floats
+from netident.network import INPUT, Network
+from netident.recovery.search import Search, radii
+from netident.recovery.shallow.candidate import one_layer
+
+_MAX_STEPS = 12
+_DISTANT = 2.5
+
+
+def settle(search: Search, network: Network, doubt: float) -> Network:
+    """Fit each neuron's scale and bias, and the constant, on points near the origin.
+
+    The shape far away stays as it is: a kink keeps its slopes and a step its height.
+
+    Args:
+        doubt: How far off a bias may be. It holds those that the points say little about.
+    """
+    from scipy.linalg import cho_factor, cho_solve
+
+    (hidden, output), g = network.layers, network.layers[0].activation
+    rows, outgoing, linear = hidden.weights[INPUT], output.weights[0], output.weights.get(INPUT)
+    points = _points(search, rows, hidden.bias, outgoing)
+    values = search(points)
+    if linear is not None:
+        values -= points @ linear.T
+    weights = 1 / np.maximum(radii(points), 1.0)[:, None]
+    heights, power = points @ rows.T, float(g.is_kink)
+
+    def centred(columns: Floats) -> Floats:
+        return (columns - np.average(columns, axis=0, weights=weights[:, 0] ** 2)) * weights
+
+    def misfit(scales: Floats, biases: Floats) -> Floats:
+        return values - (g.value(heights * scales + biases) / scales**power) @ outgoing.T
+
+    scales, biases = np.ones(hidden.width), hidden.bias
+    residual = centred(misfit(scales, biases))
+    overlaps = np.tile(outgoing.T @ outgoing, (2, 2))
+    for _ in range(_MAX_STEPS if hidden.width else 0):
+        z = heights * scales + biases
+        slopes = g.derivative(z)
+        by_scale = slopes * (z - biases) - power * g.value(z)
+        columns = centred(np.hstack([by_scale, slopes]) / np.tile(scales**power, 2))
+        gram = (columns.T @ columns) * overlaps
+        gram[np.diag_indices_from(gram)] *= 1 + 1e-12
+        gram[np.diag_indices_from(gram)] += (100 * search.noise / doubt) ** 2
+        pulls = np.sum(columns * np.tile(residual @ outgoing, 2), axis=0)
+        factor = cho_factor(gram.T, overwrite_a=True, check_finite=False)
+        stretch, shift = np.split(
+            np.clip(cho_solve(factor, pulls, check_finite=False), -0.5, 0.5), 2
+        )
+        before = np.linalg.norm(residual)
+        for share in (1.0, 0.3, 0.1):
+            trial = scales * np.exp(share * stretch), biases + share * shift
+            if np.linalg.norm(left := centred(misfit(*trial))) < before:
+                (scales, biases), residual = trial, left
+                break
+        after = np.linalg.norm(residual)
+        # What a step leaves is of second order in its size.
+        if after > 0.7 * before or before * np.abs([stretch, shift]).max() < after / 100:
+            break
+    constant = np.average(misfit(scales, biases), axis=0, weights=weights[:, 0] ** 2)
+    return one_layer(rows * scales[:, None], biases, g, outgoing / scales**power, constant, linear)
+
+
+def _points(search: Search, rows: Floats, biases: Floats, outgoing: Floats) -> Floats:
+    """A few equations per unknown, and a look inside each bend that ordinary points miss."""
+    strengths = np.linalg.eigvalsh(outgoing @ outgoing.T)
+    outputs = max(1.0, strengths.sum() ** 2 / max(np.sum(strengths**2), 1e-300))
+    count = 32 + int(6 * len(rows) / outputs)
+    points = search.sample(count) * np.resize([0.5, 1.0, 1.0, 2.0, 4.0], count)[:, None]
+    lengths = np.linalg.norm(rows, axis=1)
+    distant = np.repeat(np.flatnonzero(np.maximum(np.abs(biases), 0.25) > _DISTANT * lengths), 3)
+    extra, rows = search.sample(len(distant)), rows[distant]
+    moves = (
+        np.resize([-1.0, 0.2, 1.5], len(distant)) - biases[distant] - np.sum(extra * rows, axis=1)
+    )
+    return np.vstack([points, extra + rows * (moves / lengths[distant] ** 2)[:, None]])

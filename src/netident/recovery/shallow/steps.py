@@ -1,0 +1,144 @@
+"""One layer of tanh or sigmoid. From far away these are steps, which bisection finds."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from netident.activations import Activation, get_activation
+from netident.arrays import Floats
+from netident.network import Network
+from netident.recovery.lines import MAX_SAMPLES
+from netident.recovery.search import Search, radii
+from netident.recovery.shallow.candidate import Candidate, one_layer
+from netident.recovery.shallow.edges import Crossings, Ridge, read_steps
+from netident.recovery.shallow.isolation import isolate
+from netident.recovery.shallow.neurons import worth_measuring_again
+from netident.recovery.shallow.settling import settle
+
+_MAX_ROUNDS = 12
+_MAX_IDLE_ROUNDS = 2
+_PILOTS = 3
+
+
+def step_candidates(search: Search) -> Iterator[Candidate]:
+    # A sigmoid network is a tanh network with other weights, so no query can tell them apart.
+    g = search.activation or get_activation("tanh")
+    ridges: list[Ridge] = []
+    idle = 0
+    for attempt in range(_MAX_ROUNDS):
+        crossings = _find_steps(search, ridges, grid=65 if attempt else 17)
+        search.progress(f"Reading {len(crossings.bases)} steps")
+        found = _read_if_promising(search, crossings, g)
+        if not found and not ridges and len(crossings.bases):
+            search.reason = f"Its steps are not those of one layer of {g}."
+            return
+        idle = 0 if found else idle + 1
+        ridges += found
+        search.best = _assemble(search, ridges, g)
+        ridges = _sharpen(search, ridges, g, strict=not found)
+        doubt = 0.01 if search.noise < 1e-10 else 1.0
+        search.best = settle(search, _assemble(search, ridges, g), doubt)
+        if len(found) == len(crossings.bases):
+            yield Candidate(search.best, search.best.widths == (len(ridges),))
+        if idle >= _MAX_IDLE_ROUNDS:
+            break
+    search.reason = "Its steps do not add up to one hidden layer: is it a deeper network?"
+
+
+def _read_if_promising(search: Search, crossings: Crossings, g: Activation) -> list[Ridge]:
+    """Try the tallest few steps first, so that a function of another kind costs little."""
+    order = np.argsort(-radii(crossings.heights))
+    found: list[Ridge] = []
+    for part in np.split(order, [_PILOTS]):
+        if len(part):
+            ridges = read_steps(search, Crossings(*(field[part] for field in crossings)), g)
+            found += [ridge for ridge in ridges if ridge is not None]
+        if not found:
+            break
+    return found
+
+
+def _clearance(search: Search) -> float:
+    """A distance at which a neuron of ordinary scale is saturated."""
+    return -3 * float(np.log(search.noise))
+
+
+def _find_steps(search: Search, known: list[Ridge], grid: int) -> Crossings:
+    """Bisect half a great circle at the horizon, which crosses each hyperplane once."""
+    plane = search.sample(2)
+    normals = np.reshape([ridge.normal for ridge in known], (-1, search.n_inputs))
+    heights = np.reshape([ridge.height for ridge in known], (-1, search.n_outputs))
+    tolerance = 10 * search.noise * np.sqrt(1 + len(known))
+
+    def on_circle(angles: Floats) -> Floats:
+        return np.column_stack([np.cos(angles), np.sin(angles)]) @ plane
+
+    def unexplained(angles: Floats) -> Floats:
+        points = on_circle(angles)
+        return search(search.horizon * points) - (points @ normals.T > 0) @ heights
+
+    angles = np.linspace(0, np.pi, grid)
+    values = unexplained(angles)
+    while True:
+        steps = np.flatnonzero(radii(np.diff(values, axis=0)) > tolerance)
+        # Fine enough that no two steps are likely to share a gap.
+        resolution = max(2.0**-11 / (4 + len(steps) + len(known)) ** 2, 30 * search.noise)
+        wide = steps[angles[steps + 1] - angles[steps] > resolution]
+        if not len(wide) or len(angles) > MAX_SAMPLES:
+            break
+        middles = (angles[wide] + angles[wide + 1]) / 2
+        values = np.insert(values, wide + 1, unexplained(middles), axis=0)
+        angles = np.insert(angles, wide + 1, middles)
+
+    found = (angles[steps] + angles[steps + 1]) / 2
+    rises = values[steps + 1] - values[steps]
+    across = normals @ plane.T
+    everything = np.sort(np.append(found, np.arctan2(-across[:, 0], across[:, 1]) % np.pi))
+    gaps = np.diff(np.concatenate([everything[-1:] - np.pi, everything, everything[:1] + np.pi]))
+    room = np.minimum(gaps[:-1], gaps[1:])[np.searchsorted(everything, found)].clip(max=1.0)
+    # A known neuron's step, slightly misplaced, shows as a pair of steps hard by it.
+    clear = room > 2 * resolution
+    if len(known):
+        doubts = np.array([ridge.error / radii(ridge.height) for ridge in known])
+        distances = np.abs(on_circle(found) @ normals.T) / np.linalg.norm(normals, axis=1)
+        clear &= (distances > 10 * doubts).all(axis=1)
+    found, length = found[clear], _clearance(search)
+    bases = on_circle(found) * (2 * length / room[clear])[:, None]
+    return Crossings(bases, on_circle(found + np.pi / 2), np.full(len(found), length), rises[clear])
+
+
+def _sharpen(search: Search, ridges: list[Ridge], g: Activation, *, strict: bool) -> list[Ridge]:
+    """Read the worst ridges again, as near the origin as the others allow."""
+    errors = np.array([ridge.error for ridge in ridges])
+    cost = search.n_inputs + 30
+    chosen = np.flatnonzero(worth_measuring_again(search, errors, cost, strict=strict))
+    if not len(chosen):
+        return ridges
+    search.progress(f"Measuring {len(chosen)} of {len(ridges)} steps again")
+    normals = np.array([ridge.normal for ridge in ridges])
+    lengths = np.linalg.norm(normals, axis=1)
+    normals /= lengths[:, None]
+    points, margins = isolate(search, normals, np.zeros(len(ridges)), chosen)
+    saturated = (
+        _clearance(search) / 4 / g.slopes[1] * (g.tails[1].intercept - g.tails[0].intercept) / 2
+    )
+    extents = [
+        np.max((saturated + np.abs(shape.biases + shape.rates * offset)) / np.abs(shape.rates))
+        for shape, _, offset, _ in ridges
+    ] / lengths
+    half_lengths = np.maximum(extents[chosen], np.quantile(extents, 0.9))
+    bases = points * (1.5 * half_lengths / np.maximum(margins, 1e-12))[:, None]
+    heights = np.array([ridges[k].height for k in chosen])
+    again = read_steps(search, Crossings(bases, normals[chosen], half_lengths, heights), g)
+    better = {k: new for k, new in zip(chosen, again, strict=True) if new and new.error < errors[k]}
+    return [better.get(k, ridge) for k, ridge in enumerate(ridges)]
+
+
+def _assemble(search: Search, ridges: list[Ridge], g: Activation) -> Network:
+    rows, biases, outgoing = [np.zeros((0, search.n_inputs))], [], [np.zeros((0, search.n_outputs))]
+    for shape, normal, offset, _ in ridges:
+        rows.append(np.outer(shape.rates, normal))
+        biases.extend(shape.biases + shape.rates * offset)
+        outgoing.append(shape.outgoing)
+    constant = np.zeros(search.n_outputs)
+    return one_layer(np.vstack(rows), np.array(biases), g, np.vstack(outgoing).T, constant)

@@ -1,0 +1,214 @@
+"""A first look: the function's scales and noise, and which kind of network it could be."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import Enum, auto
+
+import numpy as np
+
+from netident.arrays import Floats
+from netident.errors import OracleError
+from netident.network import Box
+from netident.recovery.heads import PLAIN, OutputMap, possible_heads
+from netident.recovery.noise import SITES, measure_noise, rounding_of
+from netident.recovery.search import Search
+
+MAX_NOISE = 1e-2
+"""Repeated answers that differ by more than this share of the outputs' spread are refused."""
+
+_ORDINARY_POINTS = 16
+_RADII = 4.0 ** np.arange(-10, 11)
+
+
+class Far(Enum):
+    """How the function looks from far away."""
+
+    KINKS = auto()
+    STEPS = auto()
+    UNSEEN = auto()
+    """A box, or a saturating output, keeps the queries near."""
+    GROWING = auto()
+    RESTLESS = auto()
+
+
+@dataclass(frozen=True)
+class Survey:
+    """Attributes:
+    shallow: False when the far view rules out a single hidden layer.
+    """
+
+    search: Search
+    curved: bool
+    far: Far
+    shallow: bool
+
+
+def output_maps(search: Search) -> list[OutputMap]:
+    """Check that answers repeat, and list the final maps to try undoing, likeliest first."""
+    points = search.sample(_ORDINARY_POINTS)
+    values = search(points)
+    drift = np.abs(search(points[:4]) - values[:4]).max(axis=0)
+    rounding = rounding_of(values)
+    unsteady = drift > np.maximum(
+        3 * MAX_NOISE * values.std(axis=0), 16 * rounding * abs(values[0])
+    )
+    if unsteady.any():
+        raise OracleError(
+            f"The function is not deterministic: asked twice, output {unsteady.argmax()} moved by "
+            f"{drift[unsteady.argmax()]:.3g}, too much to treat as noise. Switch off dropout and "
+            "sampling, or collect a table and use fit."
+        )
+    search.rounding = rounding
+    heads = possible_heads(values, rounding)
+    if heads and search.box is None:
+        far = search(1e6 * points[:4])
+        heads = possible_heads(np.vstack([values, far]), rounding)
+        if np.abs(far - far.round()).max() < 1e-6:
+            return [*heads, PLAIN]
+    if heads and heads[0].name.endswith("softmax"):
+        return [*heads, PLAIN]
+    return [PLAIN, *heads]
+
+
+def survey(search: Search) -> Survey:
+    """Set the scales and noise of `search` in place, and classify the function."""
+    search.progress("Measuring scales and noise")
+    _level_outputs(search)
+    if search.box is not None:
+        return Survey(search, _is_curved(search), Far.UNSEEN, shallow=True)
+
+    unit = _nonlinear_radius(search)
+    boosts = _input_boosts(search, unit)
+    search.input_scale = search.input_scale * boosts
+    if (boosts > 1).any():
+        _level_outputs(search)
+        unit = _nonlinear_radius(search)
+    _zoom(search, unit)
+    if search.head is not PLAIN and _saturates(search, 1e6 * search.sample(8)):
+        _confine(search)
+        return Survey(search, _is_curved(search), Far.UNSEEN, shallow=True)
+
+    curved = _is_curved(search)
+    if not curved and unit < 1:
+        # Kinks have no scale of their own, so go out until the constant term costs no digits.
+        offset = np.abs(search(np.zeros((1, search.n_inputs)))).max()
+        _zoom(search, min(1 / unit, _power_of_two(max(offset / 4, 1.0))))
+    return Survey(search, curved, *_far_view(search))
+
+
+def _power_of_two(scale: Floats | float) -> Floats:
+    """Scaling by a power of two rounds nothing."""
+    return np.exp2(np.round(np.log2(scale)))
+
+
+def _zoom(search: Search, factor: Floats | float) -> None:
+    if factor != 1:
+        search.input_scale = search.input_scale * factor
+        _level_outputs(search)
+
+
+def _level_outputs(search: Search) -> None:
+    """Scale the outputs so that all are equally noisy, and the best has a spread of one."""
+    search.output_scale = np.ones(search.n_outputs)
+    points = search.sample(_ORDINARY_POINTS)
+    values = search(points)
+    clearest = np.argsort(search.head.noise(values).max(axis=1), kind="stable")[:SITES]
+    noise = measure_noise(search, 0.9 * points[clearest], search.sample(SITES))
+    noise = np.maximum(noise, search.rounding * np.sqrt(np.mean(values[clearest] ** 2, axis=0)))
+    spread = values.std(axis=0)
+    varies = spread > 4 * noise
+    if varies.any():
+        relative = np.median(noise[varies] / spread[varies])
+        scale = np.maximum(spread, noise / relative / 2)
+    else:
+        scale = np.abs(values).max(axis=0)
+    search.output_scale = _power_of_two(np.where(scale > 0, scale, scale.max() or 1.0))
+    levels = noise / search.output_scale
+    search.noise = max(float(np.quantile(levels, 0.9)), 2.0**-53)
+
+
+def _nonlinear_radius(search: Search) -> float:
+    """The radius at which biases and bends stop mattering more with each step outward.
+
+    `f(4x) - 4 f(x) + 3 f(0)` grows with `x` up to there, and then levels off.
+    """
+    rays = search.sample(3)
+    points = (_RADII[:, None, None] * rays).reshape(-1, search.n_inputs)
+    values = search(np.vstack([np.zeros(search.n_inputs), points]))
+    values = (values[1:] - values[0]).reshape(len(_RADII), -1)
+    defect = np.sqrt(np.mean((values[1:] - 4 * values[:-1]) ** 2, axis=1))
+    size = np.sqrt(np.mean(values[1:] ** 2, axis=1))
+    clear = defect > 30 * search.noise * (1 + size)
+    level = clear[:-1] & (defect[1:] < 3 * defect[:-1])
+    radius = _RADII[level.argmax()] if level.any() else 1.0
+    return 1.0 if radius == 0.25 else float(radius)
+
+
+def _input_boosts(search: Search, unit: float) -> Floats:
+    """Factors that bring inputs with very small weights up to the others."""
+    size = search.n_inputs
+    site = unit * search.sample(1)
+    effect = np.abs(search.stepped(site, np.full((1, size), unit))[0] - search(site)).max(axis=1)
+    # One slope can be small by chance, so a weak input gets more hearings.
+    for site in unit * search.sample(2):
+        weak = np.flatnonzero(effect <= effect.max() / 32)
+        for signed in (site, -site) if len(weak) else ():
+
+            def moved(batch: slice, base: Floats = signed, axes: Floats = weak) -> Floats:  # type: ignore[assignment]
+                return base + unit * (np.arange(size) == axes[batch, None])
+
+            change = search.ask(len(weak), moved) - search(signed[None])
+            effect[weak] = np.maximum(effect[weak], np.abs(change).max(axis=1))
+    weak = (effect < effect.max() / 32) & (effect > 30 * search.noise * max(1.0, effect.max()))
+    return _power_of_two(np.where(weak, effect.max() / 4 / np.where(weak, effect, 1), 1))
+
+
+def _saturates(search: Search, points: Floats) -> bool:
+    lost = search.noise_at(points, search(points))
+    return bool(np.quantile(lost, 0.75) > np.sqrt(search.noise * search.tolerance))
+
+
+def _confine(search: Search) -> None:
+    """Keep to the largest cube in which the output map can mostly be undone."""
+    corners = np.sign(search.sample(12))
+    radius = 16.0
+    while radius > 2.0**-20 and _saturates(search, radius * corners):
+        radius /= 2
+    search.box = Box(-np.ones(search.n_inputs), np.ones(search.n_inputs))
+    search.input_scale = search.input_scale * radius
+    _level_outputs(search)
+
+
+def _is_curved(search: Search) -> bool:
+    """Whether short stretches bend evenly, as no scattering of kinks does."""
+    spacing = min(3 * search.noise ** (1 / 3), 0.1)
+    sites = 0.8 * search.sample(3)
+    sites = np.vstack([sites, -sites])
+    lines, t = np.divmod(np.arange(5 * len(sites)), 5)
+    values, noise = search.along(sites, search.sample(len(sites)), lines, spacing * (t - 2.0))
+    bends = np.diff(values.reshape(len(sites), 5, -1), 2, axis=1)
+    mean = np.linalg.norm(bends.mean(axis=1), axis=1)
+    scatter = np.linalg.norm(bends - bends.mean(axis=1, keepdims=True), axis=2).max(axis=1)
+    even = (mean > 8 * np.sqrt(search.n_outputs) * noise[::5]) & (scatter < mean / 2)
+    return bool(even.sum() >= (1 if search.noise < 1e-10 else 2))
+
+
+def _far_view(search: Search) -> tuple[Far, bool]:
+    """Far away, one layer of kinks has a linear odd part, and one of steps a constant even part."""
+    first, second = search.sample(2), search.sample(2)
+    rays = np.vstack([first, second, first + second])
+    points = search.horizon * np.vstack([rays, -rays])
+    near, far = search(points), search(3 * points)
+    size, blur = np.abs(near).max(), 100 * search.noise
+
+    if np.abs(far - near).max() <= max(blur, 1e-9) * max(size, 1.0):
+        even = near[:6] + near[6:]
+        return Far.STEPS, bool(np.ptp(even, axis=0).max() <= blur * max(size, 1.0))
+    mismatch = np.sqrt(np.mean((far / 3 - near) ** 2))
+    if mismatch > min(max(blur, 1e-9), 0.1) * size:
+        return Far.GROWING if size > np.sqrt(search.horizon) else Far.RESTLESS, False
+    growth = max(mismatch, search.rounding * np.sqrt(np.mean(near**2)))
+    search.noise_growth = float(growth / search.horizon)
+    odd = (near[:6] - near[6:]).reshape(3, -1)
+    return Far.KINKS, bool(np.abs(odd[0] + odd[1] - odd[2]).max() <= 60 * growth)
