@@ -14,7 +14,13 @@ from netident.comparison.assignment import (
     fit_scales,
     match_forward,
 )
-from netident.comparison.draft import PADDING, Draft, differences, relative_distance
+from netident.comparison.draft import (
+    PADDING,
+    Draft,
+    differences,
+    relative_distance,
+    squared_distance,
+)
 from netident.display import Drawable
 from netident.errors import InputError
 from netident.network import Network
@@ -151,7 +157,7 @@ def _search(ours: Draft, theirs: Draft, forward: Draft, moves: Moves) -> tuple[D
         found = [
             fit_scales(target, descend(target, s, moves), moves) for s in dict.fromkeys(starts)
         ]
-        return min(*found, fallback, key=partial(relative_distance, target))
+        return min(*found, fallback, key=partial(squared_distance, target))
 
     level, start = balance(ours, moves), balance(forward, moves)
     best = closest(level, start, start, _rescaled(forward, level.scales))

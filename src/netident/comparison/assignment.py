@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from netident.arrays import Bools, Floats, Ints
-from netident.comparison.draft import Draft, inner_products, relative_distance
+from netident.comparison.draft import Draft, inner_products, squared_distance
 
 _OPPOSITE = 0.999
 """Only neurons this nearly opposite are flipped at the cost of a linear remainder."""
@@ -46,7 +46,7 @@ def match_forward(a: Draft, b: Draft, moves: Moves) -> Draft:
     if has_remainder:
         # Chance opposites must not add skips to a network that is about to be merged.
         plain, _ = _sweep_forward(a, b, moves, remainders=False)
-        if relative_distance(a, plain) < 2 * relative_distance(a, found):
+        if squared_distance(a, plain) < 4 * squared_distance(a, found):
             return plain
     return found
 

@@ -147,12 +147,14 @@ def differences(a: Draft, b: Draft, layer: int) -> dict[int | None, Floats]:
     return blocks
 
 
+def squared_distance(a: Draft, b: Draft) -> float:
+    """Over all weights and biases."""
+    blocks = (block for k in range(len(a.weights)) for block in differences(a, b, k).values())
+    return sum(float(np.vdot(block, block)) for block in blocks)
+
+
 def relative_distance(a: Draft, b: Draft) -> float:
-    """`|a - b| / sqrt(|a|^2 + |b|^2)` over all weights and biases."""
-    gap = total = 0.0
-    for layer in range(len(a.weights)):
-        gap += sum(float(np.vdot(block, block)) for block in differences(a, b, layer).values())
-        for draft in (a, b):
-            blocks = (draft.biases[layer], *draft.weights[layer].values())
-            total += sum(float(np.vdot(block, block)) for block in blocks)
-    return (gap / total) ** 0.5 if total else 0.0
+    """`|a - b| / sqrt(|a|^2 + |b|^2)`."""
+    weights = [block for blocks in (*a.weights, *b.weights) for block in blocks.values()]
+    total = sum(float(np.vdot(block, block)) for block in (*weights, *a.biases, *b.biases))
+    return (squared_distance(a, b) / total) ** 0.5 if total else 0.0

@@ -1,0 +1,206 @@
+"""Affine forms over atoms, and how a layer's weights combine them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from netident.arrays import Floats, Ints
+from netident.network.intervals import TINY, UNIT
+from netident.structure.arithmetic import two_sum
+
+WORST, INEXACT, TYPICAL = range(3)
+"""The columns of an array of errors.
+
+WORST: a proved bound, to be multiplied by `max(1, |x|_inf)`.
+INEXACT: positive unless the error is exactly zero. Unlike the bound, it cannot underflow.
+TYPICAL: the squared error when signs are random. It judges conditioning and proves nothing.
+"""
+
+
+class Atoms:
+    """What is known of each atom: the inputs, then one per neuron, and last the constant 1.
+
+    Attributes:
+        size: `|atom| <= size * max(1, |x|_inf)`.
+        low, high: Its range over all inputs.
+        typical: Its size on inputs of size one, when signs are random.
+        noise: The square of how far rounding the weights typically moves it.
+    """
+
+    def __init__(self, count: int) -> None:
+        self.one = count
+        self.size, self.typical = np.ones(count + 1), np.ones(count + 1)
+        self.noise = np.zeros(count + 1)
+        self.low, self.high = np.full(count + 1, -np.inf), np.full(count + 1, np.inf)
+        self.low[self.one] = self.high[self.one] = 1.0
+
+
+class Forms(NamedTuple):
+    """Row i stands for `coefficients[i] @ atoms[columns]`, to within `errors[i]`.
+
+    Attributes:
+        columns: Ascending, and ending in the constant.
+        terms: For each coefficient, the sum of the magnitudes that were added up to make it.
+    """
+
+    columns: Ints
+    coefficients: Floats
+    terms: Floats
+    errors: Floats
+
+    def take(self, rows: Ints | slice) -> Forms:
+        return Forms(self.columns, self.coefficients[rows], self.terms[rows], self.errors[rows])
+
+    def over(self, columns: Ints) -> Forms:
+        """The same forms over a superset of their columns."""
+        if len(columns) == len(self.columns):
+            return self
+        coefficients, terms = np.zeros((2, len(self.errors), len(columns)))
+        places = np.searchsorted(columns, self.columns)
+        coefficients[:, places], terms[:, places] = self.coefficients, self.terms
+        return Forms(columns, coefficients, terms, self.errors)
+
+
+def on_common_columns(first: Forms, second: Forms) -> tuple[Forms, Forms]:
+    if np.array_equal(first.columns, second.columns):
+        return first, second
+    columns = np.union1d(first.columns, second.columns)
+    return first.over(columns), second.over(columns)
+
+
+class Remainder(NamedTuple):
+    """The values of `neurons` include `slopes` times the rows of `forms`, one each."""
+
+    neurons: Ints
+    slopes: Floats
+    forms: Forms
+
+
+@dataclass
+class Values:
+    """A layer's values: `gains * atoms + offsets`, plus remainders, to within `errors`."""
+
+    atoms: Ints
+    gains: Floats
+    offsets: Floats
+    errors: Floats
+    remainders: list[Remainder] = field(default_factory=list)
+
+    @staticmethod
+    def of_atoms(first: int, count: int) -> Values:
+        atoms = np.arange(first, first + count)
+        return Values(atoms, np.ones(count), np.zeros(count), np.zeros((count, 3)))
+
+    def add_remainder(self, neurons: Ints, slopes: Floats, forms: Forms) -> None:
+        self.remainders.append(Remainder(neurons, slopes, forms))
+        self.errors[neurons] += scale_errors(forms.errors, slopes)
+
+
+def scale_errors(errors: Floats, factors: Floats | float) -> Floats:
+    scaled = errors.copy()
+    scaled[:, WORST] *= np.abs(factors)
+    scaled[:, TYPICAL] *= np.square(factors)
+    return scaled
+
+
+def is_exact_product(array: Floats, factors: Floats) -> bool:
+    """Whether `array * factors` is certain not to round."""
+    sizes = np.abs(factors)
+    if (sizes == 1).all():
+        return True
+    return bool((np.frexp(sizes)[0] == 0.5).all() and (array * factors / factors == array).all())
+
+
+def combine(
+    weights: Mapping[int, Floats],
+    bias: Floats,
+    values: Mapping[int, Values],
+    atoms: Atoms,
+    floor: float,
+) -> Forms:
+    """The forms of `bias + sum(weights[source] @ values[source])`.
+
+    Args:
+        floor: Added to the magnitude of each weight in `terms`.
+    """
+    used = np.zeros(atoms.one + 1, dtype=bool)
+    used[atoms.one] = True
+    for source in weights:
+        used[values[source].atoms[values[source].gains != 0]] = True
+        for remainder in values[source].remainders:
+            used[remainder.forms.columns] = True
+    total = _Sum(np.flatnonzero(used), bias, floor)
+    for source, block in weights.items():
+        total.add(block, values[source])
+    if total.rounded:
+        summands = 4 + sum(2 * block.shape[1] + 2 for block in weights.values())
+        sizes = atoms.size[total.columns]
+        rounding = UNIT * (total.terms @ sizes) + TINY * sizes.sum()
+        total.errors[:, WORST] += 2 * summands * rounding
+        total.errors[:, INEXACT] = 1
+    return Forms(total.columns, total.coefficients, total.terms, total.errors)
+
+
+class _Sum:
+    """Forms being added up, and whether any operation on them may have rounded."""
+
+    def __init__(self, columns: Ints, bias: Floats, floor: float) -> None:
+        self.columns, self.floor, self.rounded = columns, floor, False
+        self.coefficients = np.zeros((len(bias), len(columns)))
+        self.terms = np.zeros_like(self.coefficients)
+        self.coefficients[:, -1], self.terms[:, -1] = bias, np.abs(bias) + floor
+        self.errors = np.zeros((len(bias), 3))
+        self.filled = np.zeros(len(columns), dtype=bool)
+
+    def add(self, block: Floats, values: Values) -> None:
+        lengths = np.abs(block)
+        if values.errors.any():
+            self._inherit(lengths, values.errors)
+        if self.floor:
+            lengths += self.floor
+        waiting = np.flatnonzero(values.gains)
+        while len(waiting):
+            # Neurons that share an atom take turns, so that each turn touches a column once.
+            atoms, firsts = np.unique(values.atoms[waiting], return_index=True)
+            self._add_columns(atoms, waiting[firsts], block, lengths, values.gains)
+            waiting = np.delete(waiting, firsts) if len(firsts) < len(waiting) else waiting[:0]
+        if values.offsets.any():
+            self.coefficients[:, -1] += block @ values.offsets
+            self.terms[:, -1] += lengths @ np.abs(values.offsets)
+            self.rounded = True
+        for neurons, slopes, forms in values.remainders:
+            places = np.searchsorted(self.columns, forms.columns)
+            self.coefficients[:, places] += (block[:, neurons] * slopes) @ forms.coefficients
+            self.terms[:, places] += (lengths[:, neurons] * np.abs(slopes)) @ forms.terms
+            self.filled[places] = self.rounded = True
+            # A product that underflows here is multiplied by a coefficient afterwards.
+            self.terms[:, places] += TINY / UNIT * forms.terms.max(axis=0)
+
+    def _inherit(self, lengths: Floats, errors: Floats) -> None:
+        inexact = lengths @ (errors[:, INEXACT] > 0) > 0
+        self.errors[:, WORST] += lengths @ errors[:, WORST] + TINY * inexact
+        self.errors[:, INEXACT] += inexact
+        self.errors[:, TYPICAL] += np.square(lengths) @ errors[:, TYPICAL]
+
+    def _add_columns(
+        self, atoms: Ints, neurons: Ints, block: Floats, lengths: Floats, gains: Floats
+    ) -> None:
+        places, gains = np.searchsorted(self.columns, atoms), gains[neurons]
+        if len(neurons) < block.shape[1] or (neurons[1:] < neurons[:-1]).any():
+            block, lengths = block.take(neurons, axis=1), lengths.take(neurons, axis=1)
+        if (gains != 1).any():
+            self.rounded = self.rounded or not is_exact_product(block, gains)
+            block, lengths = block * gains, lengths * np.abs(gains)
+        is_run = places[-1] - places[0] == len(places) - 1
+        where = slice(places[0], places[-1] + 1) if is_run else places
+        if self.filled[where].any():
+            self.coefficients[:, where], lost = two_sum(self.coefficients[:, where], block)
+            self.terms[:, where] += lengths
+            self.rounded = self.rounded or bool(lost.any())
+        else:
+            self.coefficients[:, where], self.terms[:, where] = block, lengths
+        self.filled[where] = True

@@ -1,0 +1,136 @@
+"""A proof of equivalence: a neuron mapping that can be saved, loaded and checked again."""
+
+from __future__ import annotations
+
+import json
+import math
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, get_args
+
+import numpy as np
+
+from netident.comparison.checker.boxes import tighten
+from netident.comparison.checker.replay import fits, replay, unclip
+from netident.comparison.checker.steps import Clones, Linear, Regime, Step
+from netident.comparison.checker.tolerance import Tolerance
+from netident.errors import InputError
+from netident.files import PathLike, atomic_path
+from netident.network import Box, Network, as_box
+
+FORMAT, VERSION = "netident proof", 1
+MAX_BYTES = 1 << 28
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Proof:
+    """Which neurons are clones of which. It holds no weights and no bound: those are re-derived.
+
+    Attributes:
+        swapped: Whether the steps number the layers of B before those of A.
+        unclipped: Whether they refer to the networks with each clip written as two ReLUs.
+        box, atol: For a claim on a box alone, where the steps only guide the bounding.
+        hashes: SHA-256 of the two files, when the proof was made from files.
+    """
+
+    steps: tuple[Step, ...]
+    swapped: bool = False
+    unclipped: bool = False
+    box: Box | None = None
+    atol: float = 0.0
+    hashes: tuple[str, str] | None = None
+
+    def arrange(self, a: Network, b: Network) -> tuple[Network, Network]:
+        """The two networks whose layers the steps number."""
+        first, second = (b, a) if self.swapped else (a, b)
+        return (unclip(first), unclip(second)) if self.unclipped else (first, second)
+
+    def check(self, a: Network, b: Network, *, timeout: float = 60.0) -> float | None:
+        """The bound that the mapping proves for these networks, or None if it proves none.
+
+        Args:
+            timeout: Seconds for bounding a box again. Proofs for all inputs need no limit.
+        """
+        if (a.n_inputs, a.n_outputs) != (b.n_inputs, b.n_outputs):
+            return None
+        first, second = self.arrange(a, b)
+        if self.box is None:
+            finding = replay(first, second, self.steps, Tolerance.between(a, b))
+            return finding.bound if finding is not None and finding.holds else None
+        layers = (*first.layers, *second.layers)
+        if len(self.box.low) != a.n_inputs or not all(fits(step, layers) for step in self.steps):
+            return None
+        clones = [step for step in self.steps if isinstance(step, Clones)]
+        rounds = tighten(first, second, clones, self.box, self.atol, time.monotonic() + timeout)
+        return next((bound for bound, _ in rounds if bound <= self.atol), None)
+
+    def holds_for(self, a: Network, b: Network) -> bool:
+        return self.check(a, b) is not None
+
+    def save(self, path: PathLike) -> None:
+        document = {
+            "format": FORMAT,
+            "version": VERSION,
+            "sha256": self.hashes,
+            "swapped": self.swapped,
+            "unclipped": self.unclipped,
+            "box": self.box,
+            "atol": self.atol,
+            "steps": [step._asdict() for step in self.steps],
+        }
+        with atomic_path(path) as scratch:
+            scratch.write_text(json.dumps(document, default=lambda array: array.tolist()) + "\n")
+
+    @staticmethod
+    def load(path: PathLike) -> Proof:
+        if Path(path).stat().st_size > MAX_BYTES:
+            raise InputError(f"{path} is over {MAX_BYTES >> 20} MB, which is more than any proof.")
+        try:
+            document = json.loads(Path(path).read_bytes())
+            if (document["format"], document["version"]) != (FORMAT, VERSION):
+                raise ValueError(f"this netident reads version {VERSION} of {FORMAT!r} only")
+            return _from_document(document)
+        except (KeyError, TypeError, ValueError, OverflowError, RecursionError) as error:
+            raise InputError(
+                f"{path} is not a proof that can be read ({type(error).__name__}: {error}). "
+                "Write one with compare --proof."
+            ) from error
+
+    def __str__(self) -> str:
+        clones = sum(len(step.neurons) for step in self.steps if isinstance(step, Clones))
+        linear = sum(len(step.neurons) for step in self.steps if isinstance(step, Linear))
+        return f"{clones} neurons mapped onto others" + (f", {linear} never bend" if linear else "")
+
+
+def _from_document(document: dict[str, Any]) -> Proof:
+    box, atol, hashes = document["box"], float(document["atol"]), document["sha256"]
+    if not 0 <= atol < math.inf:
+        raise ValueError("atol must be finite and not negative")
+    if hashes is not None:
+        first, second = hashes
+        hashes = str(first), str(second)
+    return Proof(
+        steps=tuple(map(_step, document["steps"])),
+        swapped=bool(document["swapped"]),
+        unclipped=bool(document["unclipped"]),
+        box=None if box is None else as_box(box, len(box[0]) if len(box) else 0),
+        atol=atol,
+        hashes=hashes,
+    )
+
+
+def _step(fields: dict[str, Any]) -> Step:
+    def whole(key: str, ndim: int) -> Any:
+        array = np.asarray(fields[key]).astype(np.intp, casting="safe")
+        if array.ndim != ndim:
+            raise ValueError(f"{key} has the wrong shape")
+        return array if ndim else int(array)
+
+    if "regime" not in fields:
+        scales = np.asarray(fields["scales"], dtype=np.float64)
+        partners = whole("partner_layer", 0), whole("partners", 1)
+        return Clones(whole("layer", 0), whole("neurons", 1), *partners, scales)
+    if fields["regime"] not in get_args(Regime):
+        raise ValueError("a regime is constant, left or right")
+    return Linear(whole("layer", 0), whole("neurons", 1), fields["regime"])

@@ -1,0 +1,36 @@
+"""What counts as rounding."""
+
+from dataclasses import dataclass
+
+from netident.network import Network, Precision
+
+FLOAT64_NOISE = 2.0**-47
+"""Allowed to any weight, for the arithmetic that made it and the arithmetic that compares it."""
+_FLOAT32_NOISE = 2.0**-20
+"""Converters fold and rescale in float32, which rounds several times before the last."""
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    """A weight `w` may be off by `relative * (|w| + floor)`.
+
+    Attributes:
+        floor: The size below which the storage type loses relative precision.
+        once: The part of `relative` that a single rounding accounts for.
+    """
+
+    name: str
+    relative: float
+    floor: float
+    once: float
+
+    @staticmethod
+    def between(a: Network, b: Network, *, exact: bool = False) -> "Tolerance":
+        """For the coarser of the two precisions, or with `exact` for float64 noise alone."""
+        if exact:
+            return Tolerance("float64", FLOAT64_NOISE, 0.0, 0.0)
+        coarsest = Precision.coarsest(a.precision, b.precision)
+        unit = coarsest.relative
+        relative = 2 * unit + min(14 * unit, _FLOAT32_NOISE) + FLOAT64_NOISE
+        absolute = max(a.precision.absolute, b.precision.absolute)
+        return Tolerance(coarsest.name, relative, absolute / unit if absolute else 0.0, unit)

@@ -1,0 +1,211 @@
+"""`compare`: a proof that two networks are the same function, or an input where they are not."""
+
+import math
+import time
+from dataclasses import dataclass
+from decimal import ROUND_CEILING, Context
+from functools import partial
+
+import numpy as np
+
+from netident.arrays import DEFAULT_SEED, Seed
+from netident.comparison.alignment import check_interfaces
+from netident.comparison.checker.boxes import tighten
+from netident.comparison.checker.proof import Proof
+from netident.comparison.checker.tolerance import Tolerance
+from netident.comparison.hunting import Hunt, glance
+from netident.comparison.leftovers import Leftovers, explain, find_leftovers
+from netident.comparison.proving import guide, prove
+from netident.comparison.verdict import Comparison, Verdict
+from netident.comparison.witness import Referee
+from netident.errors import InputError
+from netident.network import Box, BoxLike, Network, as_box
+from netident.parallel import Progress, silent
+
+DEFAULT_TIMEOUT = 30.0
+
+
+def compare(
+    a: Network,
+    b: Network,
+    *,
+    box: BoxLike | None = None,
+    atol: float | None = None,
+    exact: bool = False,
+    timeout: float = DEFAULT_TIMEOUT,
+    rng: Seed = DEFAULT_SEED,
+    progress: Progress = silent,
+) -> Comparison:
+    """Prove two networks equivalent, or find an input at which they differ.
+
+    By default the question is about all inputs, and differences that come from rounding the
+    weights to the coarser of the two precisions do not count.
+
+    Args:
+        box: Ask about these inputs only.
+        atol: With `box`, the gap that counts as a difference.
+        exact: Take the stored weights as exact, so that any gap at all is a difference.
+        timeout: Seconds for searching and bounding. Matching the weights always runs to its end.
+    """
+    check_interfaces(a, b)
+    _check_options(box, atol, exact, timeout)
+    deadline = time.monotonic() + timeout
+    box = None if box is None else as_box(box, a.n_inputs)
+    question = _Question(a, b, box, atol, Tolerance.between(a, b, exact=exact))
+    rng = np.random.default_rng(rng)
+    referee = Referee(a, b, question.tolerance, box=box, atol=atol)
+
+    bound = math.inf
+    if (proved := prove(a, b, question.tolerance)) is not None:
+        proof, bound = proved[0], question.on_box(proved[1])
+        if bound == 0 or (atol is not None and bound <= atol):
+            return question.equivalent(proof, bound)
+        if atol is None and not exact:
+            # The tolerance is generous to weights that came by cancellation. Make sure of it.
+            doubter = Referee(a, b, question.tolerance, box=box, conditioning=math.inf)
+            glance(doubter, rng)
+            if doubter.witness is None:
+                return question.equivalent(proof, bound)
+            referee.witness = doubter.witness
+
+    leftovers = find_leftovers(a, b, question.tolerance)
+    hunt = Hunt(referee, leftovers.orphans, rng, deadline, progress)
+    if box is not None and not exact:
+        hunt.run(rounds=1)
+        if referee.witness is None:
+            goal = _rounding_level(referee, box, rng) if atol is None else atol
+            steps = guide(a, b, leftovers.steps)
+            for latest, suspects in tighten(a, b, steps, box, goal, deadline):
+                if latest <= goal:
+                    return question.equivalent(Proof(steps=steps, box=box, atol=goal), latest)
+                bound = min(bound, latest)
+                progress(f"The gap on the box is at most {_rounded_up(bound)}")
+                referee.consider(suspects)
+                if referee.witness is not None:
+                    break
+    if referee.witness is None:
+        hunt.run()
+    if referee.witness is None:
+        glance(referee, rng)
+    return question.unproved(referee, leftovers, bound, weights_match=proved is not None)
+
+
+def _check_options(box: BoxLike | None, atol: float | None, exact: bool, timeout: float) -> None:
+    if not 0 <= timeout < math.inf:
+        raise InputError(f"The timeout is a finite number of seconds, not {timeout}.")
+    if atol is None:
+        return
+    if not 0 <= atol < math.inf:
+        raise InputError(f"atol must be finite and not negative, not {atol}.")
+    if box is None:
+        raise InputError(
+            "atol needs a box, because on all inputs a gap can grow without limit. "
+            "Give the ranges of the inputs that matter, as in --box=-1:1."
+        )
+    if exact:
+        raise InputError("exact allows no gap and atol allows one. Give only one of them.")
+
+
+def _rounding_level(referee: Referee, box: Box, rng: np.random.Generator) -> float:
+    """A gap that is rounding anywhere in the box, and small beside the outputs too."""
+    points, network = box.sample(16, rng), referee.networks[0]
+    with np.errstate(all="ignore"):
+        outputs = np.abs(network(points))
+        allowance = referee.allowances(points, outputs.argmax(axis=1)).min()
+        level = min(allowance, referee.tolerance.relative * outputs.max())
+    return float(level) if np.isfinite(level) else 0.0
+
+
+def _rounded_up(bound: float) -> str:
+    """A bound in two digits must still be a bound."""
+    return f"{float(Context(2, ROUND_CEILING).create_decimal(repr(bound))):.2g}"
+
+
+def describe_proof(a: Network, b: Network, bound: float, atol: float | None, on_box: bool) -> str:
+    """The sentence for an EQUIVALENT verdict."""
+    precision = Tolerance.between(a, b).name
+    if bound == 0:
+        folded = any("folded" in network.precision.name for network in (a, b))
+        caveat = " as loaded, with affine steps folded in float64" if folded else ""
+        return f"EQUIVALENT on all inputs, exactly{caveat}."
+    gap = f"No output differs by more than {_rounded_up(bound)}"
+    if not on_box:
+        return f"EQUIVALENT on all inputs, up to rounding ({precision}).\n{gap} * max(1, |x|_inf)."
+    how = f"up to rounding ({precision})" if atol is None else f"to within {atol:g}"
+    return f"EQUIVALENT on the box, {how}.\n{gap} there."
+
+
+@dataclass(frozen=True)
+class _Question:
+    """What was asked, and the answers put into words."""
+
+    a: Network
+    b: Network
+    box: Box | None
+    atol: float | None
+    tolerance: Tolerance
+
+    def on_box(self, bound: float) -> float:
+        if self.box is None or bound == 0:
+            return bound
+        return math.nextafter(bound * float(np.abs(self.box).max(initial=1.0)), math.inf)
+
+    def equivalent(self, proof: Proof, bound: float) -> Comparison:
+        return Comparison(
+            verdict=Verdict.EQUIVALENT,
+            message=describe_proof(self.a, self.b, bound, self.atol, self.box is not None),
+            notes=(f"Proof: {proof}.",),
+            exact=bound == 0,
+            bound=bound,
+            proof=proof,
+            box=self.box,
+            networks=(self.a, self.b),
+        )
+
+    def unproved(
+        self, referee: Referee, leftovers: Leftovers, bound: float, *, weights_match: bool
+    ) -> Comparison:
+        notes = explain(self.a, self.b, leftovers)
+        if weights_match:
+            notes = [f"The weights match up to rounding ({self.tolerance.name})."]
+        result = partial(
+            Comparison,
+            bound=bound,
+            box=self.box,
+            orphans=leftovers.orphans,
+            pairing=leftovers.steps,
+            networks=(self.a, self.b),
+        )
+        limit = f"rounding ({self.tolerance.name})" if self.atol is None else f"{self.atol:g}"
+        if (witness := referee.witness) is not None:
+            message = (
+                f"DIFFERENT: at the witness, output {witness.output} is {witness.values[0]:.9g} in "
+                f"A and {witness.values[1]:.9g} in B.\nThe gap is {witness.gap:.3g}"
+            )
+            if self.atol is not None:
+                message += f", which is over {limit}"
+            elif witness.allowance:
+                message += f", where {limit} explains at most {witness.allowance:.2g}"
+            return result(
+                verdict=Verdict.DIFFERENT,
+                message=message + ".",
+                notes=tuple(notes),
+                witness=witness.point,
+                output=witness.output,
+                gap=witness.gap,
+            )
+        neurons = sum(self.a.widths + self.b.widths)
+        alone = sum(o.layer < len((self.a, self.b)[o.side].hidden) for o in leftovers.orphans)
+        notes.insert(0, f"Matched {neurons - alone} of the two networks' {neurons} hidden neurons.")
+        message = (
+            f"UNDECIDED: found no proof, and no gap that is beyond {limit}.\n"
+            f"The largest gap found is {referee.largest_gap:.3g}"
+        )
+        if self.box is not None and bound < math.inf:
+            message += f", and none on the box is over {_rounded_up(bound)}"
+        return result(
+            verdict=Verdict.UNDECIDED,
+            message=message + ".",
+            notes=tuple(notes),
+            gap=referee.largest_gap,
+        )

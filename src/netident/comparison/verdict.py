@@ -1,0 +1,92 @@
+"""The record that `compare` returns."""
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+from functools import cached_property
+
+import numpy as np
+
+from netident.arrays import Floats
+from netident.comparison.alignment import align_quickly, why_not_alignable
+from netident.comparison.checker.proof import Proof
+from netident.comparison.checker.steps import Step
+from netident.comparison.leftovers import Orphan
+from netident.display import Drawable
+from netident.network import Box, Network
+
+_NEAR_COPY = 1e-4
+
+
+class Verdict(StrEnum):
+    EQUIVALENT = "equivalent"
+    """The gap is proved to be within `bound`."""
+    DIFFERENT = "different"
+    """`witness` was replayed on both networks."""
+    UNDECIDED = "undecided"
+    """Neither was shown."""
+
+
+class HasVerdict:
+    def __bool__(self) -> bool:
+        raise TypeError(
+            "A comparison has three answers, so it is neither true nor false. "
+            "Test `result.verdict is Verdict.EQUIVALENT`."
+        )
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Comparison(HasVerdict, Drawable):
+    """Whether A and B compute the same function.
+
+    Attributes:
+        message: What was shown, in a sentence or two.
+        notes: How the weights differ, in the networks' own layer names.
+        exact: Whether they were proved equal with no error at all.
+        bound: Proved for every output: `|A(x) - B(x)| <= bound * max(1, |x|_inf)` on all inputs,
+            or `<= bound` on the box if one was given. Infinite when nothing was proved.
+        proof: For EQUIVALENT, the neuron mapping.
+        witness: For DIFFERENT, the input, of shape (n_inputs,).
+        output: For DIFFERENT, the index of an output that differs at the witness.
+        gap: Its difference there. For UNDECIDED, the largest difference met anywhere.
+        orphans: The neurons that have no partner.
+        pairing: What was matched, for DIFFERENT and UNDECIDED. It proves nothing.
+    """
+
+    picture = "comparison"
+
+    verdict: Verdict
+    message: str
+    notes: tuple[str, ...] = ()
+    exact: bool = False
+    bound: float = np.inf
+    proof: Proof | None = field(default=None, repr=False)
+    witness: Floats | None = None
+    output: int | None = None
+    gap: float = 0.0
+    box: Box | None = field(default=None, repr=False)
+    orphans: tuple[Orphan, ...] = field(default=(), repr=False)
+    pairing: tuple[Step, ...] = field(default=(), repr=False)
+    networks: tuple[Network, Network] = field(repr=False)
+
+    @cached_property
+    def weight_difference(self) -> float | None:
+        """The largest between partners once B is aligned to A. None if their layouts differ too
+        much for the figure to mean anything.
+        """
+        a, b = self.networks
+        same_layout = a.widths == b.widths
+        if why_not_alignable(a, b) or (self.verdict is Verdict.EQUIVALENT and not same_layout):
+            return None
+        with np.errstate(all="ignore"):
+            difference = align_quickly(a, b).largest_difference
+        return difference if same_layout or 0 < difference < _NEAR_COPY else None
+
+    def __str__(self) -> str:
+        lines = [self.message, *self.notes]
+        if not self.exact and (difference := self.weight_difference) is not None:
+            lines.append(f"Largest weight difference after aligning: {difference:.2g}.")
+        if self.witness is not None:
+            entries = [f"{value:.9g}" for value in self.witness[:12]]
+            more = f", ... ({len(self.witness)} inputs)" if len(self.witness) > 12 else ""
+            lines.append(f"Witness: [{', '.join(entries)}{more}]")
+        return "\n".join(lines)
