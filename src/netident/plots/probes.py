@@ -1,0 +1,93 @@
+"""Probes over the boundaries of the neurons that they are there to cross."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from netident.arrays import Floats
+from netident.network import Network
+from netident.probing import Probes
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+_MAX_LINES, _MAX_POINTS, _MAX_BOUNDARIES = 40, 2000, 160
+_GRID = 120
+_PROBE, _BOUNDARY, _LINE = "tab:red", "tab:blue", "0.7"
+
+
+def draw(result: Probes, figure: Figure) -> None:
+    axes = figure.subplots()
+    n_lines, per_line, n_inputs = result.geometry.shape
+    shown = min(n_lines, _MAX_POINTS if per_line == 1 else _MAX_LINES)
+    stride = -(-per_line // _MAX_POINTS)
+    block = result.geometry.block(slice(0, shown), slice(0, per_line, stride))
+    lines = block.points().reshape(shown, -1, n_inputs)
+    title = repr(result)
+    if block.size < result.size:
+        title += f"\n{block.size:,} of them are shown"
+    axes.set_title(title, fontsize=10)
+    if n_inputs == 1:
+        _draw_graph(axes, result, np.sort(lines.ravel()))
+    else:
+        _draw_plane(axes, result.network, lines)
+    axes.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
+
+
+def _boundaries(network: Network, points: Floats) -> Iterator[Floats]:
+    """For each boundary that `points` cross, the preactivations less its level."""
+    heights = (
+        column - level
+        for layer, values in zip(network.layers, network.trace(points)[0], strict=True)
+        if not layer.activation.is_identity
+        for level in layer.activation.breakpoints or (0.0,)
+        for column in values.T
+    )
+    crossed = (height for height in heights if height.min() < 0 < height.max())
+    return (height for _, height in zip(range(_MAX_BOUNDARIES), crossed, strict=False))
+
+
+def _draw_graph(axes: Axes, result: Probes, inputs: Floats) -> None:
+    axes.set(xlabel="input", ylabel="first output")
+    if result.network is None:
+        inputs, outputs = result.points[:_MAX_POINTS, 0], result.outputs[:_MAX_POINTS, 0]
+    else:
+        outputs = result.network(inputs[:, None])[:, 0]
+        grid = np.union1d(inputs, np.linspace(inputs[0], inputs[-1], _MAX_POINTS))
+        axes.plot(grid, result.network(grid[:, None])[:, 0], color=_LINE, label="network")
+        for height in _boundaries(result.network, grid[:, None]):
+            for index in np.flatnonzero(np.diff(height > 0)):
+                share = height[index] / (height[index] - height[index + 1])
+                place = grid[index] + share * (grid[index + 1] - grid[index])
+                axes.axvline(place, color=_BOUNDARY, linewidth=0.8)
+        axes.plot([], [], color=_BOUNDARY, linewidth=0.8, label="neuron boundaries")
+    axes.scatter(inputs, outputs, s=14, color=_PROBE, zorder=3, label="probes")
+
+
+def _draw_plane(axes: Axes, network: Network | None, lines: Floats) -> None:
+    """Two inputs are drawn as they are; more, on the plane that lies closest to the probes."""
+    points = lines.reshape(-1, lines.shape[2])
+    centre, basis = np.zeros(2), np.eye(2)
+    axes.set(xlabel="input 0", ylabel="input 1")
+    if points.shape[1] > 2:
+        centre = points.mean(axis=0)
+        basis = np.linalg.svd(points - centre, full_matrices=False)[2][:2]
+        axes.set(
+            xlabel="the probes' first principal axis (boundaries as they cut this plane)",
+            ylabel="second principal axis",
+        )
+    flat = (lines - centre) @ basis.T
+    if lines.shape[1] > 1:
+        axes.plot(flat[..., 0].T, flat[..., 1].T, color=_LINE, linewidth=0.7)
+    size = 16 if len(points) < 200 else 4
+    axes.scatter(*flat.reshape(-1, 2).T, s=size, color=_PROBE, zorder=3, label="probes")
+    if network is not None:
+        grid = np.meshgrid(*(np.linspace(*x, _GRID) for x in (axes.get_xlim(), axes.get_ylim())))
+        plane = centre + np.stack(grid, axis=2).reshape(-1, 2) @ basis
+        for height in _boundaries(network, plane):
+            axes.contour(*grid, height.reshape(_GRID, _GRID), [0], colors=_BOUNDARY, linewidths=0.8)
+        axes.plot([], [], color=_BOUNDARY, linewidth=0.8, label="neuron boundaries")

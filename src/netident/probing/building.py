@@ -1,0 +1,193 @@
+"""`probes`: choosing a design that suits a network, and building it."""
+
+from concurrent.futures import Executor
+from dataclasses import replace
+from functools import partial
+from typing import Literal, TypeAlias, get_args
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from netident.activations import get_activation
+from netident.arrays import DEFAULT_SEED, Seed
+from netident.errors import InputError
+from netident.network import Box, BoxLike, Network, as_box
+from netident.parallel import Progress, silent
+from netident.probing import guarantees
+from netident.probing.designs.clouds import place_clouds
+from netident.probing.designs.crossings import FLOAT32_BITS, FLOAT64_BITS
+from netident.probing.designs.feasible_lines import feasible_lines, given_lines
+from netident.probing.designs.frames import Universal
+from netident.probing.designs.kinks import Kinks, find_kinks
+from netident.probing.designs.parallel_lines import parallel_lines
+from netident.probing.designs.region import active_region, input_layer, power_of_two
+from netident.probing.probe_set import Probes, Strength
+from netident.probing.reference import make_reference
+
+DesignName: TypeAlias = Literal[
+    "lines", "compact", "paper", "random", "random-fixed", "universal", "boundaries"
+]
+
+_EAGER_OUTPUTS = 1 << 23
+"""Beyond this many, expected outputs wait until they are asked for."""
+_CROWDED = (
+    "no line was found on which float64 points can separate all the hyperplanes; some nearly "
+    "coincide (reduce can merge such neurons) or lie very far out"
+)
+
+
+def probes(
+    network: Network,
+    *,
+    design: DesignName | None = None,
+    box: BoxLike | None = None,
+    lines: tuple[ArrayLike, ArrayLike] | None = None,
+    rng: Seed = DEFAULT_SEED,
+    executor: Executor | None = None,
+    progress: Progress = silent,
+) -> Probes:
+    """Build inputs that pin `network` down, with its outputs on them and the guarantee.
+
+    Args:
+        design: For one ReLU layer of m neurons on d inputs: `"lines"`, 2(m + 1)(d + 1) points;
+            `"compact"`, (m + 1)(d + 2); or `"paper"`, (2m + 2)md. For analytic activations and r
+            parameters: `"random"`, 2r + 1; `"random-fixed"`, r + 1; or `"universal"`. For any
+            network: `"boundaries"`. The default is the first of these that applies.
+        box: Keep the points inside `(low, high)`. Only random points and boundaries can.
+        lines: `(origins, directions)` for the paper's design, in place of those it would choose.
+    """
+    if not isinstance(network, Network):
+        raise InputError(f"probes takes a Network, not a {type(network).__name__}. Use load.")
+    if design is not None and design not in get_args(DesignName):
+        raise InputError(f"The design is one of {', '.join(get_args(DesignName))}, not {design!r}.")
+    if lines is not None and design != "paper":
+        raise InputError("Only the design 'paper' takes lines.")
+    if box is not None and design in ("lines", "compact", "paper", "universal"):
+        raise InputError(
+            f"The proof of the design {design!r} dictates where its points lie, so it takes no box."
+        )
+    limits = None if box is None else as_box(box, network.n_inputs)
+    progress("placing the points")
+    with np.errstate(all="ignore"):
+        result = _place(network, design, limits, lines, np.random.default_rng(rng))
+        if result.size * network.n_outputs > _EAGER_OUTPUTS or result.design == "universal":
+            return result
+        progress(f"evaluating {result.size:,} points")
+        reference = make_reference(network, result.geometry, executor)
+    if not all(np.isfinite(part).all() for part in reference):
+        raise InputError("The network's values overflow float64 on its probes. Rescale it.")
+    return replace(result, stored=reference)
+
+
+def _place(
+    network: Network,
+    design: DesignName | None,
+    box: Box | None,
+    lines: tuple[ArrayLike, ArrayLike] | None,
+    rng: np.random.Generator,
+) -> Probes:
+    analytic = all(layer.activation.analytic for layer in network.layers)
+    if design == "universal":
+        return _universal(network, rng)
+    if design in ("random", "random-fixed") or (design is None and analytic):
+        if not analytic:
+            raise InputError(f"Random points need analytic activations, and this is {network}.")
+        return _random(network, design or "random", box, rng)
+    if design == "boundaries":
+        return _boundaries(network, "this design was asked for", box, rng)
+
+    kinks = find_kinks(network)
+    if kinks is None:
+        reason = "the network is neither analytic nor one hidden layer of ReLU-like neurons"
+    elif box is not None:
+        reason = "the designs that have one need points wherever the hyperplanes lie, not in a box"
+    elif result := _on_lines(network, kinks, design or "lines", lines, rng):
+        return result
+    else:
+        reason = _CROWDED
+    if design is None:
+        return _boundaries(network, reason, box, rng)
+    if kinks is None:
+        reason = f"it is for one hidden layer of ReLU-like neurons, and this is {network}"
+    raise InputError(f"The design {design!r} cannot be built: {reason}. Leave the design out.")
+
+
+def _record(network: Network) -> partial[Probes]:
+    return partial(Probes, network=network, subject=str(network), n_outputs=network.n_outputs)
+
+
+def _on_lines(
+    network: Network,
+    kinks: Kinks,
+    design: str,
+    lines: tuple[ArrayLike, ArrayLike] | None,
+    rng: np.random.Generator,
+) -> Probes | None:
+    if design == "paper":
+        geometry = feasible_lines(kinks, rng) if lines is None else given_lines(kinks, *lines)
+        bits = FLOAT64_BITS
+    else:
+        geometry, bits = parallel_lines(kinks, rng, compact=design == "compact") or (None, 0)
+    if geometry is None:
+        return None
+    dtype = "float32" if bits == FLOAT32_BITS else "float64"
+    return _record(network)(
+        design=design,
+        geometry=geometry,
+        guarantee=guarantees.one_layer(network, kinks, design, dtype),
+        strength=Strength.PROVED,
+        rival_width=len(kinks),
+        dtype=dtype,
+    )
+
+
+def _random(network: Network, design: str, box: Box | None, rng: np.random.Generator) -> Probes:
+    all_pairs = design == "random"
+    clouds, _ = place_clouds(network, (1 + all_pairs) * network.n_parameters + 1, box, rng)
+    if (clouds.lows == clouds.highs).any():
+        raise InputError(
+            "Random points must vary in every input. Widen the box, or use the design 'boundaries'."
+        )
+    return _record(network)(
+        design=design,
+        geometry=clouds,
+        guarantee=guarantees.random_points(network, all_pairs=all_pairs),
+        strength=Strength.ALMOST_SURE,
+    )
+
+
+def _universal(network: Network, rng: np.random.Generator) -> Probes:
+    activation = network.layers[0].activation
+    if not (
+        network.is_chain
+        and len(network.hidden) == 1
+        and (activation.rescaling.base if activation.rescaling else activation)
+        == get_activation("tanh")
+        and network.output.activation.is_identity
+        and network.head is None
+    ):
+        raise InputError(
+            "The universal design is for one hidden layer of tanh or sigmoid neurons with affine "
+            f"outputs, and this is {network}. Leave the design out."
+        )
+    region = active_region(*input_layer(network))
+    units = power_of_two(np.abs(region.centre) + region.radius)
+    geometry = Universal(network.widths[0], units, int(rng.integers(2**63)))
+    return _record(network)(
+        design="universal",
+        geometry=geometry,
+        guarantee=guarantees.universal(network) if geometry.exact else guarantees.UNREPRESENTABLE,
+        strength=Strength.PROVED if geometry.exact else Strength.NONE,
+        rival_width=network.widths[0] if geometry.exact else None,
+    )
+
+
+def _boundaries(network: Network, reason: str, box: Box | None, rng: np.random.Generator) -> Probes:
+    clouds, unreached = place_clouds(network, 2 * network.n_parameters + 1, box, rng)
+    return _record(network)(
+        design="boundaries",
+        geometry=clouds,
+        guarantee=guarantees.boundaries(reason, unreached, in_box=box is not None),
+        strength=Strength.LOCAL,
+        unreached=unreached,
+    )

@@ -1,0 +1,1 @@
+"""The sets of points, and the checks that their theorems need."""

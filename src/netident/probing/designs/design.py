@@ -1,0 +1,135 @@
+"""Sets of points that are described compactly and produced in blocks."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+
+from netident.arrays import BATCH_ELEMENTS, Floats
+
+
+class Rows(Protocol):
+    """A matrix, which may compute its rows only when they are sliced."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, rows: slice, /) -> Any: ...
+
+
+class Design(ABC):
+    """`n_lines` lines with `per_line` points each, numbered line by line."""
+
+    @property
+    @abstractmethod
+    def shape(self) -> tuple[int, int, int]:
+        """Lines, points on each line, and inputs."""
+
+    @abstractmethod
+    def block(self, lines: slice, along: slice) -> Lines:
+        """Some of the points on some of the lines."""
+
+    @property
+    def size(self) -> int:
+        return self.shape[0] * self.shape[1]
+
+    @property
+    def n_inputs(self) -> int:
+        return self.shape[2]
+
+    def blocks(self, row_size: int, elements: int = BATCH_ELEMENTS) -> Iterator[Lines]:
+        """The points in order, in blocks for which `row_size` numbers a point stay small."""
+        n_lines, per_line, n_inputs = self.shape
+        along = min(per_line, max(1, elements // row_size))
+        step = max(1, elements // max(per_line * row_size, n_inputs))
+        for line in range(0, n_lines, step):
+            for start in range(0, per_line, along):
+                yield self.block(
+                    slice(line, min(line + step, n_lines)),
+                    slice(start, min(start + along, per_line)),
+                )
+
+    def whole(self) -> Lines:
+        return self.block(slice(0, self.shape[0]), slice(0, self.shape[1]))
+
+    def batches(self) -> Iterator[Floats]:
+        return (block.points() for block in self.blocks(self.n_inputs))
+
+    def point(self, index: int) -> Floats:
+        line, along = divmod(index, self.shape[1])
+        return self.block(slice(line, line + 1), slice(along, along + 1)).points()[0]
+
+
+@dataclass(frozen=True, eq=False)
+class Lines(Design):
+    """The points `origins[i] + offsets[i, j] * directions[i]`.
+
+    A matrix with a single row serves every line.
+    """
+
+    origins: Floats
+    directions: Rows
+    offsets: Floats
+
+    @staticmethod
+    def of_points(points: Floats) -> Lines:
+        return Lines(points, np.zeros((1, points.shape[1])), np.zeros((1, 1)))
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        n_lines = max(len(self.origins), len(self.directions), len(self.offsets))
+        return n_lines, self.offsets.shape[1], self.origins.shape[1]
+
+    def block(self, lines: slice, along: slice) -> Lines:
+        origins, directions, offsets = (
+            rows[lines if len(rows) > 1 else slice(1)]
+            for rows in (self.origins, self.directions, self.offsets)
+        )
+        return Lines(origins, directions, offsets[:, along])
+
+    def points(self) -> Floats:
+        return self._spread(self.origins, self.directions[:])
+
+    def project(self, matrix: Floats, shift: Floats) -> Floats:
+        """`points() @ matrix.T + shift`, at the cost of two products a line."""
+        return self._spread(self.origins @ matrix.T + shift, self.directions[:] @ matrix.T)
+
+    def squared(self) -> Lines:
+        """Points whose coordinates are at least half the squares of these."""
+        return Lines(self.origins**2, self.directions[:] ** 2, self.offsets**2)
+
+    def _spread(self, starts: Floats, steps: Floats) -> Floats:
+        rows = np.empty((*self.shape[:2], starts.shape[1]))
+        np.multiply(self.offsets[:, :, None], steps[:, None, :], out=rows)
+        rows += starts[:, None, :]
+        return rows.reshape(-1, starts.shape[1])
+
+
+@dataclass(frozen=True, eq=False)
+class Clouds(Design):
+    """The `anchors`, then `count` independent points, uniform in each box in turn.
+
+    The points follow from the raw PCG64 stream of `seed`, which NumPy promises never to change.
+    """
+
+    anchors: Floats
+    lows: Floats
+    highs: Floats
+    count: int
+    seed: int
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return len(self.anchors) + self.count, 1, self.lows.shape[1]
+
+    def block(self, lines: slice, along: slice) -> Lines:
+        start, stop = (max(0, edge - len(self.anchors)) for edge in (lines.start, lines.stop))
+        stream = np.random.PCG64(self.seed).advance(start * self.n_inputs)
+        shares = (stream.random_raw((stop - start, self.n_inputs)) >> 11) * 2.0**-53
+        boxes = np.arange(start, stop) % len(self.lows)
+        low, high = self.lows[boxes], self.highs[boxes]
+        drawn = np.minimum(low + (high - low) * shares, high)
+        return Lines.of_points(np.vstack([self.anchors[lines], drawn]))

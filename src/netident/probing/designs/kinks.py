@@ -1,0 +1,113 @@
+"""The hyperplanes along which a network with one piecewise linear layer bends."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from fractions import Fraction
+
+import numpy as np
+
+from netident.activations import Activation
+from netident.arrays import Floats
+from netident.network import INPUT, Network
+from netident.probing.designs.region import active_region, power_of_two
+from netident.probing.exact import Exact, as_fractions
+from netident.structure.clones import Symmetry, find_clones
+
+_UNIT_RANGE = (2.0**-80, 2.0**80)
+"""Keeps points within the normal range of float32."""
+
+
+@dataclass(frozen=True, eq=False)
+class Kinks:
+    """The hyperplanes `normals @ x + biases = levels`, across each of which the gradient jumps.
+
+    Attributes:
+        numerators: For each, the numerator of a nonzero jump of one output, per unit of normal.
+        capacity: How many hyperplanes a network of the same shape can have.
+    """
+
+    normals: Floats
+    biases: Floats
+    levels: Floats
+    numerators: Exact
+    capacity: int
+
+    def __len__(self) -> int:
+        return len(self.biases)
+
+    def in_natural_units(self) -> tuple[Kinks, Floats, Floats]:
+        """These hyperplanes with inputs rescaled to vary by about one; the units; the centre."""
+        region = active_region(self.normals, self.biases - self.levels)
+        units = np.clip(power_of_two(region.radius / 2), *_UNIT_RANGE)
+        return replace(self, normals=self.normals * units), units, region.centre / units
+
+
+def is_invertible(activation: Activation) -> bool:
+    return activation.valley is None and (activation.analytic or activation.slopes[0] > 0)
+
+
+def find_kinks(network: Network) -> Kinks | None:
+    """The kinks, in exact arithmetic; None unless the network has just one layer of them.
+
+    Its outputs may pass through an invertible activation or through a softmax, which hides only
+    what all outputs share.
+    """
+    output = network.output
+    if not (
+        is_invertible(output.activation)
+        and (network.head is None or output.activation.is_identity)
+        and all(
+            layer.activation.piecewise_linear and list(layer.weights) == [INPUT]
+            for layer in network.hidden
+        )
+    ):
+        return None
+    planes, bends = [np.zeros((0, network.n_inputs + 2))], []
+    for index, layer in enumerate(network.hidden):
+        outgoing = output.weights.get(index, np.zeros((output.width, layer.width)))
+        for level, jump in _slope_jumps(layer.activation):
+            levels = np.full(layer.width, level)
+            planes.append(np.column_stack([layer.weights[INPUT], layer.bias, levels]))
+            bends.extend(as_fractions(outgoing.T) * jump)
+    rows = np.vstack(planes)
+    kept, numerators = [], []
+    for index, bend in _sum_by_hyperplane(rows, bends).items():
+        visible = bend if network.head is None else bend - bend[0]
+        if visible.any():
+            kept.append(index)
+            numerators.append(max(visible, key=abs).numerator)
+    return Kinks(
+        rows[kept, :-2], rows[kept, -2], rows[kept, -1], np.array(numerators, object), len(rows)
+    )
+
+
+def _slope_jumps(activation: Activation) -> list[tuple[float, Fraction]]:
+    levels = np.array(activation.breakpoints)
+    before, after = (activation.derivative(np.nextafter(levels, x)) for x in (-np.inf, np.inf))
+    return list(zip(levels, as_fractions(after) - as_fractions(before), strict=True))
+
+
+def _sum_by_hyperplane(rows: Floats, bends: list[Exact]) -> dict[int, Exact]:
+    """For the first row on each hyperplane, the sum of all bends there, in the row's units."""
+    sloped = np.flatnonzero(rows[:, :-2].any(axis=1))
+    if not len(sloped):
+        return {}
+    shifted = np.column_stack([rows[sloped, :-2], rows[sloped, -2] - rows[sloped, -1]])
+    keepers = sloped[find_clones(shifted, Symmetry(scales=True, flips=True)).keeper]
+    totals: dict[int, Exact] = {}
+    for index, keeper in zip(sloped.tolist(), keepers.tolist(), strict=True):
+        factor = None if index == keeper else _exact_factor(rows[index], rows[keeper])
+        if factor is None:
+            totals[index] = bends[index]
+        else:
+            totals[keeper] = totals[keeper] + abs(factor) * bends[index]
+    return totals
+
+
+def _exact_factor(row: Floats, keeper: Floats) -> Fraction | None:
+    """The ratio of two parallel rows; None if only rounding made their hyperplanes coincide."""
+    mine, theirs = as_fractions(row), as_fractions(keeper)
+    pivot = np.abs(keeper[:-2]).argmax()
+    factor = mine[pivot] / theirs[pivot]
+    return factor if mine[-2] - mine[-1] == factor * (theirs[-2] - theirs[-1]) else None

@@ -1,0 +1,185 @@
+"""Two designs of d + 1 parallel lines, which pin down a network with one layer of kinks.
+
+A base line crosses all hyperplanes at distinct points. The d lines around it are so near that they
+cross them in the same order. `docs/probes.md` has the proofs.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from netident.arrays import Bools, Floats
+from netident.probing.designs.crossings import (
+    FLOAT32_BITS,
+    FLOAT64_BITS,
+    Crossings,
+    find_crossings,
+    grid_of,
+    pieces_are_sampled,
+    points_are_exact,
+    sample_pieces,
+    snap,
+)
+from netident.probing.designs.design import Lines
+from netident.probing.designs.kinks import Kinks
+from netident.probing.exact import as_integers
+
+_CANDIDATES, _TRIED = 192, 4
+_SPEED = 16
+"""The typical entry of a direction: small, to leave bits for the offsets."""
+_MAX_NUDGES = 40
+
+
+class BaseLine(NamedTuple):
+    origin: Floats
+    direction: Floats
+
+
+def parallel_lines(
+    kinks: Kinks, rng: np.random.Generator, *, compact: bool
+) -> tuple[Lines, int] | None:
+    """A checked design and the bits that its points need; None if floats cannot hold one.
+
+    It has 2(m + 1)(d + 1) points, or (m + 1)(d + 2) if `compact`. One input takes 2(m + 1).
+    """
+    scaled, units, centre = kinks.in_natural_units()
+    bases = list(_base_lines(scaled, centre, rng))
+    for bits in (FLOAT32_BITS, FLOAT64_BITS):
+        for base in bases:
+            lines = _build(scaled, base, bits, rng, compact=compact and len(units) > 1)
+            if lines is not None:
+                directions = lines.directions[:] * units
+                return Lines(lines.origins * units, directions, lines.offsets), bits
+    return None
+
+
+def _base_lines(kinks: Kinks, centre: Floats, rng: np.random.Generator) -> Iterator[BaseLine]:
+    """Lines that cross every hyperplane steeply and far from the others, the best first."""
+    count, n_inputs = kinks.normals.shape
+    lengths = np.linalg.norm(kinks.normals, axis=1)
+    normals, biases = kinks.normals / lengths[:, None], (kinks.biases - kinks.levels) / lengths
+    left, values, right = np.linalg.svd(normals, full_matrices=False)
+    gains = values / (values**2 + 10 ** rng.uniform(-6, 0, (_CANDIDATES, 1)))
+
+    def solve(changes: Floats) -> Floats:
+        return (changes @ left * gains) @ right
+
+    # Entries of one size, so that each weight counts about as much in the outputs as any other.
+    shape = (_CANDIDATES, n_inputs)
+    directions = rng.choice([-1.0, 1.0], shape) * rng.uniform(0.6, 1.4, shape)
+    speeds = directions @ normals.T
+    directions += solve(np.copysign(np.maximum(1 - np.abs(speeds), 0), speeds))
+    directions = np.round(_SPEED * directions)
+    speeds = directions @ normals.T
+    wanted = rng.permuted(np.tile(np.linspace(-1, 1, count), (_CANDIDATES, 1)), axis=1) / _SPEED
+    origins = centre + rng.normal(size=shape) * rng.choice([0.0, 0.3, 1.0], (_CANDIDATES, 1))
+    origins -= solve(origins @ normals.T + biases + wanted * speeds)
+
+    crossings = find_crossings(kinks, origins, directions)
+    gaps = np.diff(crossings.offsets, axis=1, prepend=-np.inf, append=np.inf)
+    room = np.minimum(np.minimum(gaps[:, :-1], gaps[:, 1:]), 1 / _SPEED)
+    scores = (room / crossings.errors).min(axis=1, initial=np.inf) * directions.any(axis=1)
+    for best in np.argsort(-scores)[:_TRIED]:
+        if scores[best] > 1:
+            yield BaseLine(origins[best], directions[best])
+
+
+def _shifts(kinks: Kinks, base: BaseLine, *, compact: bool) -> Floats:
+    """The shifts from the base line to the d lines around it; none if d is 1.
+
+    All but the last follow one axis each, and the last goes back along all those axes, so the base
+    line is a weighted mean of the others. In the compact design the weights are equal.
+    """
+    n_inputs = len(base.origin)
+    if n_inputs == 1:
+        return np.zeros((0, 1))
+    offsets, _, order = (x[0] for x in find_crossings(kinks, *(x[None] for x in base)))
+    drifts = (kinks.normals / (kinks.normals @ base.direction)[:, None])[order]
+
+    def longest(drift: Floats) -> Floats:
+        """How far to shift for no gap to shrink by half, and no crossing to run far."""
+        closing = np.abs(np.diff(drift, axis=0)) / np.diff(offsets)[:, None]
+        running = np.abs(drift) / (np.abs(offsets)[:, None] + 1 / _SPEED)
+        return 0.5 / np.vstack([closing, running]).max(axis=0, initial=0.5)
+
+    axes = np.delete(np.diag(longest(drifts)), np.abs(base.direction).argmax(), axis=0)
+    back = -axes.sum(axis=0)
+    share = longest(drifts @ back[:, None])
+    return np.vstack([axes * share if compact else axes, back * share])
+
+
+def _build(
+    kinks: Kinks, base: BaseLine, bits: int, rng: np.random.Generator, *, compact: bool
+) -> Lines | None:
+    direction = base.direction[None]
+    shifts = np.vstack([np.zeros_like(direction), _shifts(kinks, base, compact=compact)])
+    rough = sample_pieces(find_crossings(kinks, base.origin + shifts, direction), direction)
+    grid = 2 * grid_of(base.origin + shifts, direction, rough, bits).max()
+    shifts = np.sign(shifts) * np.maximum(np.abs(snap(shifts, grid)), grid)
+    if compact:
+        shifts[-1] = -shifts[:-1].sum(axis=0)
+    origins = snap(base.origin, grid) + shifts
+
+    crossings = find_crossings(kinks, origins, direction)
+    offsets = snap(sample_pieces(crossings, direction), grid)
+    if not (
+        (crossings.order == crossings.order[0]).all()
+        and pieces_are_sampled(crossings, offsets).all()
+    ):
+        return None
+    lines = Lines(origins, direction, offsets)
+    if compact:
+        around = Crossings(*(x[1:] for x in crossings))
+        thinned = _thin(kinks, lines.block(slice(1, None), slice(None)), around, grid, rng)
+        if thinned is None:
+            return None
+        # The base line has twice the points of the others, so it is listed as two.
+        offsets = np.vstack([offsets[0].reshape(2, -1), thinned])
+        lines = Lines(np.vstack([origins[:1], origins]), direction, offsets)
+    return lines if points_are_exact(lines.origins, direction, offsets, bits).all() else None
+
+
+def _thin(
+    kinks: Kinks, lines: Lines, crossings: Crossings, grid: float, rng: np.random.Generator
+) -> Floats | None:
+    """One offset just before each crossing and one after the last, with no chord that could lie."""
+    low, high = crossings.offsets - crossings.errors, crossings.offsets + crossings.errors
+    lead = (low[:, 1:] - high[:, :-1]).min(initial=1 / _SPEED) / lines.n_inputs
+    before = snap(crossings.offsets - lead * rng.uniform(0.5, 0.7, low.shape), grid)
+    offsets = np.hstack([before, lines.offsets[:, -1:]])
+    for _ in range(_MAX_NUDGES):
+        doubtful = _chords_are_dyadic(kinks, lines, crossings, offsets, grid)
+        if not doubtful.any():
+            before = offsets[:, :-1]
+            return offsets if ((before < low) & (high - before < 0.99 * lead)).all() else None
+        offsets[:, :-1] -= grid * doubtful
+        if not (high - offsets[:, :-1] < lead).all():
+            break
+    return None
+
+
+def _chords_are_dyadic(
+    kinks: Kinks, lines: Lines, crossings: Crossings, offsets: Floats, grid: float
+) -> Bools:
+    """Whether the chord over each crossing may have a power of two as its slope's denominator.
+
+    The base line fixes a rival's slope jumps, and they are such fractions. A chord with any other
+    slope therefore spans one of the rival's kinks.
+    """
+    order = crossings.order[0]
+    planes = as_integers(np.column_stack([kinks.normals, kinks.biases, kinks.levels])[order])
+    normals, per_unit = planes[:, :-2], max(1, round(1 / grid))
+    origins, steps, direction = (
+        np.round(x).astype(np.int64)
+        for x in (lines.origins * per_unit, offsets * per_unit, lines.directions[:][0])
+    )
+    # The origins differ from the first in few entries, which spares a product of big integers.
+    first = normals @ origins[0].astype(object) + (planes[:, -2] - planes[:, -1]) * per_unit
+    heights = np.tile(first, (len(origins), 1))
+    for line, axis in zip(*np.nonzero(origins - origins[0]), strict=True):
+        heights[line] += normals[:, axis] * int(origins[line, axis] - origins[0, axis])
+    heights += steps[:, :-1].astype(object) * (normals @ direction.astype(object))
+    runs = np.maximum(np.diff(steps, axis=1), 1)
+    odd_parts = (runs // (runs & -runs)).astype(object)
+    return heights * kinks.numerators[order] % odd_parts == 0

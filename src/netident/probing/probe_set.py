@@ -1,0 +1,148 @@
+"""The record that `probes` returns."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from enum import StrEnum
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from netident.arrays import Floats
+from netident.display import Drawable
+from netident.errors import InputError
+from netident.files import PathLike
+from netident.network import Network
+from netident.probing.designs.clouds import Unreached
+from netident.probing.designs.design import Design
+from netident.probing.reference import Reference, make_reference
+
+if TYPE_CHECKING:
+    from netident.probing.sensitivity import Sensitivity
+
+MAX_OUTPUTS = 1 << 26
+"""The most expected values that are held, saved or verified."""
+MAX_COORDINATES = 1 << 28
+"""The most numbers in `Probes.points`. Larger designs are read in batches."""
+
+
+class Strength(StrEnum):
+    PROVED = "proved"
+    """A theorem applies, and its hypotheses were checked on these very points."""
+    ALMOST_SURE = "almost_sure"
+    """A theorem applies to real random points, for which these floats stand in."""
+    LOCAL = "local"
+    """No theorem applies. The points show local uniqueness at most."""
+    NONE = "none"
+    """Floats cannot hold the points, so only the size of the design is known."""
+
+
+@dataclass(frozen=True, eq=False, kw_only=True, repr=False)
+class Probes(Drawable):
+    """Inputs, the outputs expected on them, and what matching those outputs shows.
+
+    Attributes:
+        design: The name of the design.
+        geometry: The points, in compact form.
+        guarantee: In plain words, against which rivals the probes hold and what they assume.
+        rival_width: The most neurons of a rival that the guarantee covers; None if it goes by
+            architecture, or there is none.
+        dtype: The narrowest type that holds every point exactly.
+        subject: A description of the network.
+        unreached: The neurons with a boundary that no two probes lie across.
+        network: None for probes read from a file.
+        stored: The expected values, unless they are left to be computed on first use.
+    """
+
+    picture = "probes"
+
+    design: str
+    geometry: Design
+    guarantee: str
+    strength: Strength
+    rival_width: int | None = None
+    dtype: str = "float64"
+    subject: str
+    n_outputs: int
+    unreached: tuple[Unreached, ...] = ()
+    network: Network | None = None
+    stored: Reference | None = None
+
+    @property
+    def size(self) -> int:
+        """The number of points. Unlike `len`, it may pass 2**63."""
+        return self.geometry.size
+
+    def __len__(self) -> int:
+        return self.size
+
+    @property
+    def n_inputs(self) -> int:
+        return self.geometry.n_inputs
+
+    def batches(self) -> Iterator[Floats]:
+        """The points in order, a few megabytes at a time."""
+        return self.geometry.batches()
+
+    @cached_property
+    def points(self) -> Floats:
+        """All points, of shape (size, n_inputs)."""
+        if self.size * self.n_inputs > MAX_COORDINATES:
+            raise InputError(
+                f"{self.size:,} points of {self.n_inputs} inputs are too many to hold at once. "
+                "Read them with batches()."
+            )
+        points = self.geometry.whole().points()
+        points.flags.writeable = False
+        return points
+
+    @cached_property
+    def reference(self) -> Reference:
+        if self.stored is not None:
+            return self.stored
+        if self.size * self.n_outputs > MAX_OUTPUTS:
+            raise InputError(
+                f"{self.size:,} probes have more than the {MAX_OUTPUTS:,} outputs that can be "
+                "held. Use the default design, or evaluate batches() yourself."
+            )
+        return make_reference(self._original(), self.geometry)
+
+    @property
+    def outputs(self) -> Floats:
+        """The expected outputs, of shape (size, n_outputs)."""
+        return self.reference.outputs
+
+    def sensitivity(self, precision: float = 1e-6) -> Sensitivity:
+        """How far a weight could move, to first order, while outputs stay within `precision`."""
+        from netident.probing.sensitivity import sensitivity
+
+        return sensitivity(self._original(), self.geometry, precision)
+
+    def save(self, path: PathLike) -> None:
+        """Write a probe file, which `load_probes` and `verify` read."""
+        from netident.probing.storage import save_probes
+
+        save_probes(self, path)
+
+    def export_points(self, path: PathLike) -> None:
+        """Write one point a row, as `.npy` or `.csv`."""
+        from netident.probing.storage import export_rows
+
+        export_rows(path, self.batches(), (self.size, self.n_inputs), "x", self.dtype)
+
+    def export_outputs(self, path: PathLike) -> None:
+        """Write one row of expected outputs a point, as `.npy` or `.csv`."""
+        from netident.probing.storage import export_rows
+
+        export_rows(path, [self.outputs], (self.size, self.n_outputs), "y", "float64")
+
+    def _original(self) -> Network:
+        if self.network is None:
+            raise InputError("This needs the network, which a probe file does not hold.")
+        return self.network
+
+    def __repr__(self) -> str:
+        return f"{self.size:,} probes for {self.subject}, design {self.design!r}"
+
+    def __str__(self) -> str:
+        return f"{self!r}.\n{self.guarantee}"

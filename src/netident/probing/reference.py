@@ -1,0 +1,166 @@
+"""What a network outputs on a design, and how far rounding typically moves those outputs.
+
+The worst-case bound of `network.intervals` is thousands of times what any runtime shows on a wide
+layer, and would hide real changes. So `noise` treats rounding errors as independent instead.
+"""
+
+from concurrent.futures import Executor
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from netident.arrays import Floats
+from netident.network import INPUT, Layer, Network
+from netident.network.network import apply_head
+from netident.network.parameters import flatten, unflatten
+from netident.parallel import spread
+from netident.probing.designs.design import Design, Lines
+
+# Variances in squared units of roundoff. One rounding has about 0.18 times the squared value, and
+# the squares of a running sum average a third of the last. Storing a weight and an input and
+# multiplying them round three more times.
+_PER_ADDITION, _PER_PRODUCT = 0.06, 0.75
+_PER_ACTIVATION = 1.0
+_SLOPE_WINDOW = 2.0**-12
+"""Slopes are read this share of the noise to either side, in case rounding crosses a kink."""
+_CACHE_ELEMENTS = 1 << 16
+
+
+class Reference(NamedTuple):
+    """Three arrays of shape (points, outputs).
+
+    Attributes:
+        noise: The standard deviation of rounding errors, in units of roundoff, taken generously.
+        rounded: The outputs once all weights are rounded to float32.
+    """
+
+    outputs: Floats
+    noise: Floats
+    rounded: Floats
+
+
+def evaluate(network: Network, design: Design, executor: Executor | None = None) -> Floats:
+    """`network(points)`, without building the points."""
+    blocks = design.blocks(_widest(network), _block_elements(network, design))
+    return np.vstack(list(spread(partial(_outputs, network), blocks, executor)))
+
+
+def make_reference(network: Network, design: Design, executor: Executor | None = None) -> Reference:
+    blocks = design.blocks(_widest(network), _block_elements(network, design))
+    parts = list(spread(_NoisyPass(network), blocks, executor))
+    outputs, noise = (np.vstack(column) for column in zip(*parts, strict=True))
+    weights = flatten(network)
+    with np.errstate(over="ignore"):
+        single = weights.astype(np.float32)
+    if (single == weights).all() or not np.isfinite(single).all():
+        return Reference(outputs, noise, outputs)
+    return Reference(outputs, noise, evaluate(unflatten(network, single), design, executor))
+
+
+def rounding_noise(network: Network, points: Floats) -> Floats:
+    """`Reference.noise` for given points."""
+    noisy_pass = _NoisyPass(network)
+    blocks = Lines.of_points(points).blocks(_widest(network))
+    return np.vstack([noisy_pass(block)[1] for block in blocks])
+
+
+def _widest(network: Network) -> int:
+    return max(layer.width for layer in network.layers)
+
+
+def _block_elements(network: Network, design: Design) -> int:
+    """Small enough for the cache, but with rows enough to multiply matrices efficiently."""
+    return max(_CACHE_ELEMENTS, 512 * max(_widest(network), design.n_inputs // design.shape[1]))
+
+
+def _preactivation(layer: Layer, block: Lines, values: dict[int, Floats]) -> Floats:
+    if INPUT in layer.weights:
+        total = block.project(layer.weights[INPUT], layer.bias)
+    else:
+        total = np.tile(layer.bias, (block.size, 1))
+    for source, weights in layer.weights.items():
+        if source != INPUT:
+            total += values[source] @ weights.T
+    return total
+
+
+def _outputs(network: Network, block: Lines) -> Floats:
+    values: dict[int, Floats] = {}
+    for index, layer in enumerate(network.layers):
+        values[index] = layer.activation.value(_preactivation(layer, block, values))
+    return apply_head(values[len(network.hidden)], network.head)
+
+
+class _NoisyPass:
+    """A forward pass that carries the variance of rounding errors along."""
+
+    def __init__(self, network: Network) -> None:
+        self.network = network
+        self.squares = [{s: w**2 for s, w in x.weights.items()} for x in network.layers]
+        self.sizes = [{s: np.abs(w) for s, w in x.weights.items()} for x in network.layers]
+
+    def __call__(self, block: Lines) -> tuple[Floats, Floats]:
+        values: dict[int, Floats] = {}
+        variances: dict[int, Floats] = {}
+        for index, layer in enumerate(self.network.layers):
+            total = _preactivation(layer, block, values)
+            variance = self._of_sum(index, block, total, values, variances)
+            values[index] = layer.activation.value(total)
+            variances[index] = self._of_activation(layer, total, values[index], variance)
+        last = len(self.network.hidden)
+        outputs = apply_head(values[last], self.network.head)
+        return outputs, np.sqrt(self._of_head(values[last], variances[last]))
+
+    def _of_sum(
+        self,
+        index: int,
+        block: Lines,
+        total: Floats,
+        values: dict[int, Floats],
+        variances: dict[int, Floats],
+    ) -> Floats:
+        layer = self.network.layers[index]
+        rate = _PER_ADDITION * sum(map(self.network.size_of, layer.weights)) + _PER_PRODUCT
+        variance = np.square(total)
+        if INPUT in layer.weights:
+            variance += block.squared().project(self.squares[index][INPUT], layer.bias**2)
+            # Terms of one sign may come first and pile up. Lines have entries of random signs.
+            if not block.directions[:].any():
+                variance += np.square(np.abs(block.origins) @ self.sizes[index][INPUT].T / 2)
+        else:
+            variance += layer.bias**2
+        variance *= rate
+        for source in layer.weights.keys() - {INPUT}:
+            squares, sizes = self.squares[index][source].T, self.sizes[index][source].T
+            variance += variances[source] @ squares + rate * (np.square(values[source]) @ squares)
+            variance += rate * np.square(np.abs(values[source]) @ sizes / 2)
+        return variance
+
+    def _of_activation(
+        self, layer: Layer, total: Floats, value: Floats, variance: Floats
+    ) -> Floats:
+        activation = layer.activation
+        # With one layer, ignoring which neurons are off costs little. With many, it compounds.
+        if activation.is_identity or (activation.homogeneous and len(self.network.hidden) == 1):
+            return variance if activation.lipschitz == 1 else variance * activation.lipschitz**2
+        window = _SLOPE_WINDOW * np.sqrt(variance)
+        slopes = (np.square(activation.derivative(total + x)) for x in (window, -window))
+        variance = variance * np.maximum(*slopes)
+        if not activation.piecewise_linear:
+            # Runtimes approximate these to an absolute error, times the argument in a product.
+            size = np.abs(total) if activation.is_kink else np.abs(value)
+            variance += _PER_ACTIVATION * np.square(1 + size)
+        return variance
+
+    def _of_head(self, logits: Floats, variance: Floats) -> Floats:
+        if self.network.head is None:
+            return variance
+        logarithms = apply_head(logits, "log_softmax")
+        shares = np.exp(logarithms)
+        variance = variance + np.square(logarithms) + _PER_ACTIVATION
+        variance += (shares * variance).sum(axis=1, keepdims=True)
+        variance += _PER_ADDITION * logits.shape[1]
+        if self.network.head == "log_softmax":
+            return variance
+        return variance * np.square(shares) + _PER_ACTIVATION

@@ -1,0 +1,213 @@
+"""Probe files, and plain exports for test rigs in other languages."""
+
+import json
+import math
+import zipfile
+import zlib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+from netident.arrays import Floats, row_batches
+from netident.errors import InputError
+from netident.files import PathLike, atomic_path, check_destination
+from netident.probing.designs.clouds import Unreached
+from netident.probing.designs.design import Clouds, Design, Lines, Rows
+from netident.probing.probe_set import Probes, Strength
+from netident.probing.reference import Reference
+
+FORMAT, VERSION = "netident-probes", 1
+MAX_FILE_BYTES = 1 << 31
+"""The most that the arrays of a probe file may take once unpacked."""
+MAX_EXPORTED = 1 << 32
+EXPORT_SUFFIXES = (".npy", ".csv")
+
+
+def check_distinct(inputs: Iterable[Path | None], outputs: Iterable[Path | None]) -> None:
+    """Refuse to write over an input, or to write two results to one file."""
+    taken = {path.resolve() for path in filter(None, inputs)}
+    for path in filter(None, outputs):
+        if path.resolve() in taken:
+            raise InputError(
+                f"{path} is named twice, so it would be overwritten. Use another name."
+            )
+        taken.add(path.resolve())
+
+
+def check_probe_path(path: PathLike) -> None:
+    if check_destination(path).suffix.lower() in EXPORT_SUFFIXES:
+        raise InputError(
+            f"{path} would be a probe file under a table's name. Name it like model.probes, or "
+            "export a table with --points or export_points."
+        )
+
+
+def check_export_path(path: PathLike) -> None:
+    if check_destination(path).suffix.lower() not in EXPORT_SUFFIXES:
+        raise InputError(f"Cannot export to {path}: name a file ending in .npy or .csv.")
+
+
+def save_probes(probes: Probes, path: PathLike) -> None:
+    check_probe_path(path)
+    header: dict[str, Any] = {
+        "format": FORMAT,
+        "version": VERSION,
+        "design": probes.design,
+        "guarantee": probes.guarantee,
+        "strength": probes.strength,
+        "rival_width": probes.rival_width,
+        "dtype": probes.dtype,
+        "subject": probes.subject,
+        "unreached": [neuron._asdict() for neuron in probes.unreached],
+    }
+    outputs, noise, rounded = probes.reference
+    arrays: dict[str, Rows] = {"outputs": outputs, "noise": noise}
+    if rounded is not outputs:
+        arrays["rounded"] = rounded
+    geometry = probes.geometry
+    if isinstance(geometry, Clouds):
+        header |= {"geometry": "clouds", "count": geometry.count, "seed": str(geometry.seed)}
+        arrays |= {"anchors": geometry.anchors, "lows": geometry.lows, "highs": geometry.highs}
+    else:
+        lines = geometry if isinstance(geometry, Lines) else geometry.whole()
+        header["geometry"] = "lines"
+        arrays |= {name: getattr(lines, name) for name in ("origins", "directions", "offsets")}
+    shapes = {name: (len(rows), rows[:1].shape[1]) for name, rows in arrays.items()}
+    _check_bytes(path, 8 * sum(map(math.prod, shapes.values())))
+
+    with atomic_path(path) as scratch, zipfile.ZipFile(scratch, "w") as archive:
+        archive.writestr(zipfile.ZipInfo("header.json"), json.dumps(header, indent=1))
+        for name, rows in arrays.items():
+            member = zipfile.ZipInfo(f"{name}.npy")
+            # The geometry has few bits and many repeats. Outputs do not compress.
+            if name in ("origins", "offsets") and math.prod(shapes[name]) <= 1 << 24:
+                member.compress_type = zipfile.ZIP_DEFLATED
+            with archive.open(member, "w", force_zip64=True) as file:
+                batches = (rows[batch] for batch in row_batches(*shapes[name]))
+                _write_npy(file, batches, shapes[name], "float64")
+
+
+def load_probes(path: PathLike) -> Probes:
+    """Read a file written by `Probes.save`."""
+    if not Path(path).is_file():
+        raise InputError(f"There is no file {path}.")
+    try:
+        with zipfile.ZipFile(path) as archive:
+            _check_bytes(path, sum(member.file_size for member in archive.infolist()))
+            header = json.loads(archive.read("header.json"))
+            if header["format"] != FORMAT:
+                raise ValueError("it has another format")
+            if header["version"] != VERSION:
+                raise InputError(
+                    f"{path} has version {header['version']!r} of the probe format, and this "
+                    f"netident reads version {VERSION}. Upgrade netident, or build the probes again."
+                )
+            names = [name for name in archive.namelist() if name.endswith(".npy")]
+            arrays = {name.removesuffix(".npy"): _read_npy(archive, name) for name in names}
+        return _assemble(header, arrays)
+    except InputError:
+        raise
+    except (
+        zipfile.BadZipFile,
+        zlib.error,
+        EOFError,
+        KeyError,
+        RuntimeError,
+        TypeError,
+        ValueError,
+    ) as error:
+        raise InputError(
+            f"{path} is not a probe file, or is damaged ({error}). "
+            "Make one with: netident probes MODEL -o model.probes"
+        ) from error
+
+
+def _check_bytes(path: PathLike, size: int) -> None:
+    if size > MAX_FILE_BYTES:
+        raise InputError(
+            f"{path} takes {size:,} bytes unpacked, past the limit of {MAX_FILE_BYTES:,}. "
+            "Use a smaller design."
+        )
+
+
+def _read_npy(archive: zipfile.ZipFile, name: str) -> Floats:
+    with archive.open(name) as file:
+        np.lib.format.read_magic(file)
+        shape, by_column, dtype = np.lib.format.read_array_header_1_0(file)
+        if by_column or dtype != "<f8" or len(shape) != 2:
+            raise ValueError(f"{name} is not a float64 matrix")
+        array = np.frombuffer(file.read(), dtype).reshape(shape)
+    if not np.isfinite(array).all():
+        raise ValueError(f"{name} holds NaN or infinity")
+    return array
+
+
+def _assemble(header: Mapping[str, Any], arrays: Mapping[str, Floats]) -> Probes:
+    geometry = _geometry(header, arrays)
+    outputs = arrays["outputs"]
+    reference = Reference(outputs, arrays["noise"], arrays.get("rounded", outputs))
+    if not outputs.size or {x.shape for x in reference} != {(geometry.size, outputs.shape[1])}:
+        raise ValueError("its outputs do not match its points")
+    return Probes(
+        design=str(header["design"]),
+        geometry=geometry,
+        guarantee=str(header["guarantee"]),
+        strength=Strength(header["strength"]),
+        rival_width=None if header["rival_width"] is None else int(header["rival_width"]),
+        dtype="float32" if header["dtype"] == "float32" else "float64",
+        subject=str(header["subject"]),
+        n_outputs=outputs.shape[1],
+        unreached=tuple(Unreached(**neuron) for neuron in header["unreached"]),
+        stored=reference,
+    )
+
+
+def _geometry(header: Mapping[str, Any], arrays: Mapping[str, Floats]) -> Design:
+    geometry: Design
+    if header["geometry"] == "clouds":
+        anchors, lows, highs = (arrays[name] for name in ("anchors", "lows", "highs"))
+        geometry = Clouds(anchors, lows, highs, int(header["count"]), int(header["seed"]))
+        fits = lows.size and lows.shape == highs.shape and anchors.shape[1] == lows.shape[1]
+        fits = fits and min(geometry.count, geometry.seed) >= 0
+    else:
+        origins, directions, offsets = (arrays[x] for x in ("origins", "directions", "offsets"))
+        geometry = Lines(origins, directions, offsets)
+        fits = {len(origins), len(directions), len(offsets)} <= {1, geometry.shape[0]}
+        fits = fits and origins.size and origins.shape[1] == directions.shape[1]
+    if not fits:
+        raise ValueError("the shapes of its arrays do not match")
+    return geometry
+
+
+def export_rows(
+    path: PathLike, batches: Iterable[Floats], shape: tuple[int, int], prefix: str, dtype: str
+) -> None:
+    """Write a matrix as it arrives. Either format gives back every value exactly."""
+    check_export_path(path)
+    if math.prod(shape) > MAX_EXPORTED:
+        raise InputError(
+            f"That is {math.prod(shape):,} numbers, past the limit of {MAX_EXPORTED:,} for an "
+            "export. Use a smaller design."
+        )
+    with atomic_path(path) as scratch, scratch.open("wb") as file:
+        if scratch.suffix.lower() == ".npy":
+            _write_npy(file, batches, shape, dtype)
+            return
+        file.write(",".join(f"{prefix}{index}" for index in range(shape[1])).encode() + b"\n")
+        for batch in batches:
+            # Points on parallel lines repeat few values, and printing is what takes the time.
+            values, positions = np.unique(batch, return_inverse=True)
+            numerals = np.array(list(map(repr, values.tolist())), dtype=object)[positions]
+            file.writelines((",".join(row) + "\n").encode() for row in numerals.tolist())
+
+
+def _write_npy(
+    file: IO[bytes], batches: Iterable[Floats], shape: tuple[int, int], dtype: str
+) -> None:
+    stored = np.dtype(dtype).newbyteorder("<")
+    header = {"descr": stored.str, "fortran_order": False, "shape": shape}
+    np.lib.format.write_array_header_1_0(file, header)
+    for batch in batches:
+        file.write(batch.astype(stored).tobytes())

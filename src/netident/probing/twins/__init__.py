@@ -1,0 +1,1 @@
+"""Networks that agree on given points and differ elsewhere."""

@@ -1,0 +1,95 @@
+"""Judging a would-be twin: does it agree on the points, and where does it differ most?"""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from netident.arrays import Floats
+from netident.network import INPUT, Box, Network
+from netident.network.derivatives import pull_back
+from netident.network.intervals import UNIT, forward_error
+from netident.probing.designs.region import input_layer
+from netident.probing.reference import rounding_noise
+from netident.probing.tolerance import DEVIATIONS
+
+_SAMPLES, _AIMED, _CLIMBERS = 256, 128, 16
+_CLIMB_STEPS = (2.0, 2.0, *(0.5**k for k in range(10)))
+_CONTRAST = 1e4
+"""A twin differs at its witness by this many times what it may differ on the points."""
+
+
+class Candidate(NamedTuple):
+    """A network, and how far it is from the original at `witness`."""
+
+    network: Network
+    witness: Floats
+    gap: float
+
+
+@dataclass(frozen=True, eq=False)
+class Task:
+    """A network, the points on which a twin must agree with it, and where to look for a gap."""
+
+    network: Network
+    points: Floats
+    box: Box
+    rng: np.random.Generator
+
+    @cached_property
+    def outputs(self) -> Floats:
+        return self.network(self.points)
+
+    @cached_property
+    def tolerance(self) -> Floats:
+        """For each output, what counts as agreement: the rounding of two float64 evaluations."""
+        return (
+            2 * DEVIATIONS * UNIT * rounding_noise(self.network, self.points).max(axis=0) + 1e-300
+        )
+
+    def misfit(self, other: Network) -> float:
+        """The largest difference on the points, in tolerances."""
+        ratios = np.abs(other(self.points) - self.outputs) / self.tolerance
+        return float(np.nan_to_num(ratios, nan=np.inf).max())
+
+    def is_twin(self, candidate: Candidate) -> bool:
+        witness = candidate.witness[None]
+        rounding = forward_error(self.network, witness) + forward_error(candidate.network, witness)
+        gaps = np.abs(candidate.network(witness) - self.network(witness))
+        clear = gaps > np.maximum(_CONTRAST * self.tolerance, 100 * rounding)
+        return bool(clear.any()) and self.misfit(candidate.network) <= 1
+
+    def lookouts(self, network: Network) -> Floats:
+        """Places where gaps tend to peak: corners of the box, and the first layer's kinks."""
+        box, inside = self.box, self.box.sample(_SAMPLES, self.rng)
+        weights, biases = input_layer(network)
+        aimed = self.rng.permutation(np.flatnonzero(weights.any(axis=1)))[:_AIMED]
+        weights, biases, starts = weights[aimed], biases[aimed], inside[: len(aimed)]
+        steps = weights * box.radius**2
+        distances = ((starts * weights).sum(axis=1) + biases) / (steps * weights).sum(axis=1)
+        on_kinks = starts - np.nan_to_num(distances[:, None] * steps)
+        nudges = 1e-9 * np.sign(weights) * box.radius
+        signs = np.sign(np.vstack([inside - box.centre, weights, -weights]))
+        corners = box.centre + signs * box.radius
+        return box.clip(np.vstack([inside, corners, on_kinks + nudges, on_kinks - nudges]))
+
+    def widest_gap(self, other: Network, *hints: Floats) -> Candidate:
+        """Climb the difference between the networks from the best lookouts and `hints`."""
+        points = np.vstack([*hints, self.lookouts(self.network), self.lookouts(other)])
+        points = points[np.argsort(-self._gaps(other, points))[:_CLIMBERS]]
+        gaps = self._gaps(other, points)
+        for step in _CLIMB_STEPS:
+            differences = other(points) - self.network(points)
+            largest = np.abs(differences) == np.abs(differences).max(axis=1, keepdims=True)
+            seed = np.sign(differences) * largest
+            mine, theirs = (pull_back(x, points, seed)[0][INPUT] for x in (other, self.network))
+            moved = self.box.clip(points + step * self.box.radius * np.sign(mine - theirs))
+            better = (moved_gaps := self._gaps(other, moved)) > gaps
+            points[better], gaps[better] = moved[better], moved_gaps[better]
+        witness = points[gaps.argmax()]
+        return Candidate(other, witness, float(self._gaps(other, witness[None])[0]))
+
+    def _gaps(self, other: Network, points: Floats) -> Floats:
+        gaps = np.abs(other(points) - self.network(points)).max(axis=1)
+        return np.where(np.isfinite(gaps), gaps, 0.0)

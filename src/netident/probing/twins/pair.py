@@ -1,0 +1,115 @@
+"""Xia and Xu's Theorem 2.2: two irreducible ReLU networks that no given points tell apart."""
+
+from dataclasses import dataclass
+from fractions import Fraction
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from netident.arrays import Floats
+from netident.errors import InputError
+from netident.network import INPUT, Network
+from netident.probing.designs.kinks import find_kinks
+from netident.probing.designs.region import power_of_two
+from netident.probing.exact import Exact, as_fractions
+from netident.probing.guarantees import counted
+from netident.probing.twins.search import check_points, describe_point
+
+MAX_WIDTH = 100_000
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class TwinPair:
+    """Two irreducible networks of one width, exactly equal on the points and not at `witness`.
+
+    Attributes:
+        gap: The exact difference at `witness`.
+        agreement: The largest difference on the points in float64, which is rounding alone.
+    """
+
+    first: Network
+    second: Network
+    witness: Floats
+    gap: Fraction
+    agreement: float
+    n_points: int
+
+    def __str__(self) -> str:
+        return (
+            f"Two irreducible {self.first} networks agree on all {counted(self.n_points, 'point')} "
+            f"in exact arithmetic (to {self.agreement:.0e} in float64), and differ by "
+            f"{float(self.gap):.3g} at the witness.\nwitness  {describe_point(self.witness)}"
+        )
+
+
+def twin_pair(points: ArrayLike, width: int) -> TwinPair:
+    """Build two different irreducible networks of `width` ReLU neurons that agree on `points`.
+
+    Each has two hyperplanes that open like scissors about a cut between the points, one pair
+    twice as wide as the other. Outside the blades, the two neurons add up to the same function.
+    """
+    rows = check_points(points, None)
+    if rows.shape[1] < 2 or not isinstance(width, int | np.integer) or not 2 <= width <= MAX_WIDTH:
+        raise InputError(
+            f"The pair needs at least 2 inputs and a width from 2 to {MAX_WIDTH:,}, not "
+            f"{rows.shape[1]} and {width!r}."
+        )
+    axis, cut = _widest_cut(rows)
+    spans = np.abs(rows).max(axis=0)
+    across = int(np.where(np.arange(len(spans)) == axis, -1, spans).argmax())
+    reach = float(spans[across]) or 1.0
+    distances = np.abs(rows[:, axis] - cut)
+    with np.errstate(over="ignore", divide="ignore"):
+        opening = min((distances / np.abs(rows[:, across])).min(), distances.max() / reach, 1e100)
+    # Powers of two keep every weight, and so the cancellation, exact.
+    wide = float(power_of_two(np.array(opening))) / 4
+    networks = []
+    for tilt in (wide / 2, wide):
+        weights, biases = np.zeros((width, rows.shape[1])), np.full(width, -cut)
+        weights[:2, axis], weights[:2, across], weights[2:, across] = 1, (tilt, -tilt), 1
+        biases[2:] = reach * np.linspace(-1, 1, width)[1:-1]
+        networks.append(Network.from_layers([weights, np.ones((1, width))], [biases, None], "relu"))
+    witness = np.zeros(rows.shape[1])
+    witness[axis], witness[across] = cut, reach
+
+    first, second = networks
+    differences = _exact_difference(first, second, np.vstack([witness, rows]))
+    irreducible = all(len(find_kinks(network) or ()) == width for network in networks)
+    if not differences[0] or differences[1:].any() or not irreducible:
+        raise InputError("float64 cannot hold the pair for points of such sizes. Rescale them.")
+    return TwinPair(
+        first=first,
+        second=second,
+        witness=witness,
+        gap=abs(differences[0]),
+        agreement=float(np.abs(first(rows) - second(rows)).max()),
+        n_points=len(rows),
+    )
+
+
+def _widest_cut(points: Floats) -> tuple[int, float]:
+    """An input and a value of it that no point has: in the widest gap, relative to its range."""
+    ordered = np.sort(points, axis=0)
+    ranges = ordered[-1] - ordered[0]
+    sizes = np.abs(points).max(axis=0)
+    gaps = np.diff(ordered, axis=0)
+    shares = np.where(gaps > 1e-9 * sizes, gaps / np.where(ranges > 0, ranges, 1), 0)
+    if not shares.any():
+        return 0, 2 * float(sizes[0]) + 1
+    row, axis = np.unravel_index(shares.argmax(), shares.shape)
+    return int(axis), float(ordered[row : row + 2, axis].mean())
+
+
+def _exact_difference(first: Network, second: Network, points: Floats) -> Exact:
+    """`first - second` in rationals, for sums of ReLUs. Neurons that both share cancel."""
+    mine, theirs = (
+        np.column_stack([x.weights[INPUT], x.bias]) for x in (first.layers[0], second.layers[0])
+    )
+    differing = (mine != theirs).any(axis=1)
+    used = (mine[differing] != 0).any(axis=0) | (theirs[differing] != 0).any(axis=0)
+    inputs = as_fractions(np.column_stack([points, np.ones(len(points))])[:, used])
+    left, right = (
+        np.maximum(inputs @ as_fractions(rows[differing][:, used]).T, 0).sum(axis=1)
+        for rows in (mine, theirs)
+    )
+    return left - right

@@ -1,0 +1,205 @@
+"""`twin`: a network that passes the same tests as a given one, and is another function."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from netident.arrays import DEFAULT_SEED, Floats, Seed
+from netident.errors import InputError
+from netident.network import FLOAT64, Box, BoxLike, Network, as_box
+from netident.network.parameters import unflatten
+from netident.parallel import Progress, silent
+from netident.probing.guarantees import counted, listing
+from netident.probing.twins.gaps import Candidate, Task
+from netident.probing.twins.slack import Slack, Unknowns
+from netident.probing.twins.spare import with_extra_neuron, with_idle_neuron, with_moved_kink
+from netident.probing.twins.stretching import Stretcher
+
+_WIDENINGS = (1.0, 4.0, 256.0)
+_ON_KINK = 1e-12
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Twin:
+    """A network that agrees with another on some points and differs at `witness`.
+
+    Attributes:
+        network: Of the same shape as the original. None, like `witness`, if none was found.
+        gap: The largest difference of an output at `witness`.
+        agreement: The largest difference on the points, which is float64 rounding.
+        loose: The hidden neurons whose weights the points were found not to determine.
+        locally_unique: Whether the points determine the weights among nearby ones, up to
+            rescaling neurons. A distant twin may still exist.
+        wider: If `network` is None, the twin with one more neuron.
+    """
+
+    message: str
+    network: Network | None = None
+    witness: Floats | None = None
+    gap: float = 0.0
+    agreement: float = 0.0
+    loose: tuple[str, ...] = ()
+    locally_unique: bool = False
+    wider: Twin | None = None
+
+    def __str__(self) -> str:
+        lines = [self.message]
+        if self.witness is not None:
+            lines.append(f"witness  {describe_point(self.witness)}")
+        if self.loose:
+            lines.append(f"loose    {counted(len(self.loose), 'neuron')}: {listing(self.loose)}")
+        return "\n".join([*lines, *([str(self.wider)] if self.wider else [])])
+
+
+def describe_point(point: Floats) -> str:
+    return np.array2string(point, threshold=8, max_line_width=200, separator=", ")
+
+
+def check_points(points: ArrayLike, n_inputs: int | None) -> Floats:
+    try:
+        if np.iscomplexobj(points):
+            raise TypeError("they are complex")
+        rows = np.asarray(points, dtype=np.float64)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"The points must be an array of real numbers: {error}") from error
+    if rows.ndim == 1 and n_inputs == 1:
+        rows = rows[:, None]
+    if rows.ndim != 2 or not rows.size or n_inputs not in (None, rows.shape[1]):
+        raise InputError(
+            f"The points must have shape (n, {n_inputs or 'inputs'}) with n > 0, not {rows.shape}."
+        )
+    if not (np.abs(rows) < 1e100).all():
+        row = int((np.abs(rows) < 1e100).all(axis=1).argmin())
+        raise InputError(f"Point {row} holds NaN, infinity or a number beyond 1e100.")
+    return rows
+
+
+def twin(
+    network: Network,
+    points: ArrayLike,
+    *,
+    box: BoxLike | None = None,
+    rng: Seed = DEFAULT_SEED,
+    progress: Progress = silent,
+) -> Twin:
+    """Build a network, no wider, that agrees with `network` on `points` and differs elsewhere.
+
+    Args:
+        box: Where the witness must lie. By default it is sought within the range of the points,
+            and further out only if there is none.
+    """
+    if not isinstance(network, Network):
+        raise InputError(
+            f"twin takes a Network, not a {type(network).__name__}. For points alone, use twin_pair."
+        )
+    rows = np.unique(check_points(points, network.n_inputs), axis=0)
+    region = _range_of(rows) if box is None else as_box(box, network.n_inputs)
+    generator = np.random.default_rng(rng)
+    # A twin rounded to the original's precision would no longer agree.
+    network = replace(network, precision=FLOAT64)
+    tasks = [Task(network, rows, _widened(region, x), generator) for x in _WIDENINGS]
+    with np.errstate(all="ignore"):
+        if not np.isfinite(tasks[0].tolerance).all():
+            raise InputError("The network's values overflow float64 on these points.")
+        progress("finding the weights that the points leave free")
+        slack = Slack(network, rows, Unknowns(network, rows, generator))
+        loose = _loose_neurons(slack)
+        for task in tasks if box is None else tasks[:1]:
+            if found := _search(task, slack, progress):
+                return replace(_record(task, *found), loose=loose)
+        unique, reason = _explain_absence(slack)
+        progress("adding a neuron")
+        extra = next(filter(None, map(with_extra_neuron, tasks)), None)
+        wider = extra and _record(tasks[0], extra, "A twin with one more neuron", unlimited=True)
+    return Twin(message=reason, loose=loose, locally_unique=unique, wider=wider)
+
+
+def _range_of(points: Floats) -> Box:
+    """The bounding box. An input that never varies gets the typical range of the others."""
+    box = Box(points.min(axis=0), points.max(axis=0))
+    varying = box.radius[box.radius > 0]
+    usual = np.median(varying) if len(varying) else max(1.0, np.abs(points).max())
+    padding = np.where(box.radius > 0, 0.0, usual)
+    return Box(box.low - padding, box.high + padding)
+
+
+def _widened(box: Box, factor: float) -> Box:
+    padding = (factor - 1) * (box.radius if box.radius.any() else 1.0)
+    return Box(box.low - padding, box.high + padding)
+
+
+def _search(task: Task, slack: Slack, progress: Progress) -> tuple[Candidate, str, bool] | None:
+    title = "A twin of the same shape"
+    if found := with_idle_neuron(task):
+        return found, title, True
+    candidates = [*with_moved_kink(task), Stretcher(task, slack, progress).run()]
+    best = max(filter(None, candidates), key=lambda candidate: candidate.gap, default=None)
+    return best and (best, title, False)
+
+
+def _record(task: Task, found: Candidate, title: str, unlimited: bool) -> Twin:
+    agreement = float(np.abs(found.network(task.points) - task.outputs).max())
+    message = (
+        f"{title} agrees on all {counted(len(task.points), 'distinct point')} "
+        f"{f'to {agreement:.0e}' if agreement else 'exactly'}, and differs by {found.gap:.3g} at the "
+        f"witness. The outputs on the points span {np.ptp(task.outputs, axis=0).max():.3g}."
+    )
+    if unlimited:
+        message += " One of its neurons is idle on the points, so they set no limit to the gap."
+    return Twin(
+        message=message,
+        network=found.network,
+        witness=found.witness,
+        gap=found.gap,
+        agreement=agreement,
+    )
+
+
+def _loose_neurons(slack: Slack) -> tuple[str, ...]:
+    network, unknowns = slack.network, slack.unknowns
+    moving = unknowns.embed(slack.moving.astype(np.float64))
+    if slack.rank == slack.equations:
+        # The unknowns can make up for any change of the parameters that were left out.
+        moving += unknowns.left_out
+    marks = unflatten(network, moving)
+    names = []
+    for index, layer in enumerate(marks.hidden):
+        readout = marks.output.weights.get(index, np.zeros((0, layer.width)))
+        rows = np.column_stack([*layer.weights.values(), layer.bias, readout.T])
+        loose = rows.any(axis=1) | unknowns.starved[index]
+        names += [f"{layer.name}[{neuron}]" for neuron in np.flatnonzero(loose)]
+    return tuple(names)
+
+
+def _explain_absence(slack: Slack) -> tuple[bool, str]:
+    """Whether local uniqueness was shown, and what can be said."""
+    network, points, unknowns = slack.network, slack.points, slack.unknowns
+    opening, closing = "No twin of the same shape was found", "Nothing is shown either way."
+    if slack.freedom:
+        return False, (
+            f"{opening}, though the weights are free, or nearly so, in "
+            f"{counted(slack.freedom, 'direction')}. {closing}"
+        )
+    if unknowns.left_out.any():
+        return False, (
+            f"{opening}, but only {len(unknowns):,} of the {network.n_parameters:,} parameters "
+            f"could be examined together. {closing}"
+        )
+    on_kink = np.zeros(len(points), dtype=bool)
+    for layer, heights in zip(network.layers, network.trace(points)[0], strict=True):
+        for level in layer.activation.breakpoints:
+            on_kink |= (np.abs(heights - level) <= _ON_KINK * np.abs(heights).max(axis=0)).any(
+                axis=1
+            )
+    if on_kink.all() or (on_kink.any() and Slack(network, points[~on_kink], unknowns).freedom):
+        return False, (
+            f"{opening}, but the weights are held only with the help of "
+            f"{counted(int(on_kink.sum()), 'point')} on kinks, where derivatives prove nothing. {closing}"
+        )
+    return True, (
+        "There is no twin of the same shape nearby: the outputs on the points have full rank in the "
+        "weights. This shows local uniqueness only; a distant twin may exist."
+    )

@@ -1,0 +1,142 @@
+"""Moving a network along its slack, as far as the points allow.
+
+Each step is the best one for the linearised problem: no output on the points changes, and no point
+crosses a kink. For one ReLU layer with one output that problem is exact. Otherwise Newton's method
+leads back to the outputs. It also lets later steps carry points across kinks.
+"""
+
+import numpy as np
+
+from netident.arrays import Floats
+from netident.network import Network
+from netident.network.parameters import flatten, unflatten
+from netident.parallel import Progress
+from netident.probing.twins.gaps import Candidate, Task
+from netident.probing.twins.slack import Slack
+from netident.probing.twins.walls import Walls
+
+_MAX_WORK, _FEWEST_FACTORINGS, _MOST_FACTORINGS = 6e10, 8, 150
+_MAX_STEPS, _NEWTON_STEPS = 24, 12
+_SHARES = (1.0, 0.3, 0.1, 0.02, 2e-3, 1e-4, 1e-6)
+_UNWALLED_SHARES = (1.0, 0.25, 0.05)
+"""Of the way already come."""
+_LEAST_GAIN = 1.05
+_FIRST_AIMS = 3
+MAX_MOVE = 4.0
+"""Times the norm of the weights: the limit where the points set none."""
+
+
+class Stretcher:
+    """Searches for a twin of the same shape, within a fixed amount of work."""
+
+    def __init__(self, task: Task, slack: Slack, progress: Progress) -> None:
+        self.task, self.slack, self.progress = task, slack, progress
+        self.unknowns = slack.unknowns
+        self.factorings_left = np.clip(
+            _MAX_WORK // slack.work, _FEWEST_FACTORINGS, _MOST_FACTORINGS
+        )
+        self.origin = flatten(task.network)
+        self.size = float(np.linalg.norm(self.origin)) or 1.0
+
+    def run(self) -> Candidate | None:
+        best, slack = self._climb(None, self.slack, walled=True)
+        if any(layer.activation.piecewise_linear for layer in self.task.network.hidden):
+            best, _ = self._climb(best, slack, walled=False)
+        return best
+
+    def _climb(
+        self, best: Candidate | None, slack: Slack, *, walled: bool
+    ) -> tuple[Candidate | None, Slack]:
+        """Step while the gap grows. Unless `walled`, points may cross kinks."""
+        shares: tuple[float, ...] = _SHARES
+        if best and not walled:
+            travelled = np.linalg.norm(flatten(best.network) - self.origin) / (MAX_MOVE * self.size)
+            shares = tuple(share * float(travelled) for share in _UNWALLED_SHARES)
+        for _ in range(_MAX_STEPS):
+            if best and slack.network is not best.network:
+                refactored = self._factor(best.network)
+                if refactored is None:
+                    break
+                slack = refactored
+            move = self._best_move(slack, best, walled=walled)
+            if move is None:
+                break
+            found, shares = self._advance(slack, move, best, shares)
+            if found is None:
+                break
+            previous, best = best, found
+            if previous and best.gap < _LEAST_GAIN * previous.gap:
+                break
+        if best:
+            self.progress(f"found a twin that differs by {best.gap:.3g}")
+        return best, slack
+
+    def _factor(self, network: Network) -> Slack | None:
+        if self.factorings_left <= 0:
+            return None
+        self.factorings_left -= 1
+        return Slack(network, self.task.points, self.unknowns)
+
+    def _moved(self, network: Network, move: Floats) -> Network:
+        return unflatten(network, flatten(network) + self.unknowns.embed(move))
+
+    def _best_move(self, slack: Slack, best: Candidate | None, *, walled: bool) -> Floats | None:
+        """The move that widens the gap at `best.witness`, or at first the best of a few aims."""
+        task, network = self.task, slack.network
+        room = MAX_MOVE * self.size - np.linalg.norm(flatten(network) - self.origin)
+        if not slack.freedom or room < 0.01 * self.size:
+            return None
+        places = task.lookouts(network) if best is None else best.witness[None]
+        if best is None:
+            differences = task.rng.normal(size=(len(places), network.n_outputs))
+        else:
+            differences = network(places) - task.network(places)
+            differences[np.abs(differences) < np.abs(differences).max()] = 0
+        gradients = self.unknowns.gradients(network, places, differences)
+        aims = gradients @ slack.basis
+        gains = np.linalg.norm(aims, axis=1)
+        gains[gains < 1e-9 * np.linalg.norm(gradients, axis=1)] = 0
+        chosen = [row for row in np.argsort(-gains)[:_FIRST_AIMS] if gains[row] > 0]
+        signs = (1, -1) if best is None else (1,)
+        wishes = [sign * room * aims[row] / gains[row] for row in chosen for sign in signs]
+        walls = Walls(slack, task.rng, aims[chosen])
+        moves = [walls.nearest(wish) if walled else slack.basis @ wish for wish in wishes]
+        if len(moves) <= 1:
+            return next(iter(moves), None)
+        return max(moves, key=lambda move: task.widest_gap(self._moved(network, move), places).gap)
+
+    def _advance(
+        self, slack: Slack, move: Floats, best: Candidate | None, shares: tuple[float, ...]
+    ) -> tuple[Candidate | None, tuple[float, ...]]:
+        """The longest share of `move` that gives a better twin, and the shares to try next."""
+        for position, share in enumerate(shares):
+            network = self._restore(slack, self._moved(slack.network, share * move))
+            if network is None:
+                continue
+            found = self.task.widest_gap(network, *([] if best is None else [best.witness]))
+            if found.gap > (best.gap if best else 0) and self.task.is_twin(found):
+                return found, shares[position:]
+        return None, shares
+
+    def _restore(self, slack: Slack, network: Network) -> Network | None:
+        """Newton's method back to the outputs, factoring afresh only when progress slows."""
+        task, misfit, fresh = self.task, self.task.misfit(network), False
+        for _ in range(_NEWTON_STEPS):
+            if misfit <= 0.25 or not np.isfinite(misfit):
+                break
+            move = slack.move_for(task.outputs - network(task.points))
+            sane = np.linalg.norm(move) < MAX_MOVE * self.size
+            corrected = self._moved(network, move) if sane else network
+            gain = misfit / max(task.misfit(corrected), 1e-9)
+            if gain > 1:
+                network, misfit = corrected, task.misfit(corrected)
+            # A chord step that fails outright shows a step too long to be worth a factoring.
+            if gain < (1.5 if fresh else 0.01) or not sane:
+                break
+            fresh = gain < 30 and misfit > 1
+            if fresh:
+                refactored = self._factor(network)
+                if refactored is None:
+                    break
+                slack = refactored
+        return network if misfit <= 1 else None

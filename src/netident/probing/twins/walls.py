@@ -1,0 +1,103 @@
+"""How far weights can move before a point crosses a kink."""
+
+import numpy as np
+
+from netident.arrays import Floats
+from netident.network import INPUT
+from netident.network.derivatives import backpropagate
+from netident.network.parameters import unflatten
+from netident.probing.twins.slack import Slack
+
+_MAX_DIRECTIONS = 200
+_MAX_CUT_ROUNDS = 40
+_KEPT_DISTANCE = 1e-3
+"""The share of its distance from a kink that a point keeps."""
+
+
+class Walls:
+    """The moves within the slack under which no point crosses a kink, to first order.
+
+    Of the many walls, only those that some answer has run into are ever built.
+    """
+
+    def __init__(self, slack: Slack, rng: np.random.Generator, aims: Floats) -> None:
+        self.network, self.points, self.unknowns = slack.network, slack.points, slack.unknowns
+        self.preactivations, self.values = self.network.trace(self.points)
+        self.kinks = [
+            (index, np.where(heights > level, 1.0, -1.0), np.abs(heights - level))
+            for index, heights in enumerate(self.preactivations)
+            if self.network.layers[index].activation.piecewise_linear
+            for level in self.network.layers[index].activation.breakpoints
+        ]
+        self.span = np.eye(slack.freedom)
+        if slack.freedom > _MAX_DIRECTIONS:
+            others = rng.normal(size=(slack.freedom, _MAX_DIRECTIONS))
+            self.span = np.linalg.qr(np.hstack([aims.T, others]))[0]
+        self.basis = slack.basis @ self.span
+
+    def nearest(self, wish: Floats) -> Floats:
+        """The allowed move nearest to a far `wish`, which is about the furthest in its direction."""
+        wish = wish @ self.span
+        normals, distances, answer = np.zeros((0, len(wish))), np.zeros(0), wish
+        for _ in range(_MAX_CUT_ROUNDS):
+            new_normals, new_distances, _ = self._hit(self.basis @ answer)
+            if not len(new_distances):
+                break
+            near = distances - normals @ answer < 0.5 * distances + 1e-12
+            normals = np.vstack([normals[near], new_normals])
+            distances = np.append(distances[near], new_distances)
+            answer = _project(wish, normals, distances)
+        else:
+            answer = answer * self._hit(self.basis @ answer)[2]
+        return self.basis @ answer
+
+    def _hit(self, move: Floats) -> tuple[Floats, Floats, float]:
+        """The first walls that `move` passes, as unit normals and distances; the share that fits."""
+        changes = self._changes(move)
+        normals, distances, fitting = [np.zeros((0, self.basis.shape[1]))], [np.zeros(0)], 1.0
+        for layer, sides, room in self.kinks:
+            approach = -sides * changes[layer]
+            slop = 1e-11 * np.abs(approach).max()
+            rows, neurons = np.nonzero(approach > (1 - _KEPT_DISTANCE / 2) * room + slop)
+            shares = (1 - _KEPT_DISTANCE) * room[rows, neurons] / approach[rows, neurons]
+            first = np.argsort(shares)[: 2 * self.basis.shape[1] + 8]
+            rows, neurons, fitting = rows[first], neurons[first], shares.min(initial=fitting)
+            seed = np.zeros((len(rows), room.shape[1]))
+            seed[np.arange(len(rows)), neurons] = -sides[rows, neurons]
+            gradients = backpropagate(
+                self.network, [z[rows] for z in self.preactivations], layer, seed
+            )
+            values = {source: value[rows] for source, value in self.values.items()}
+            walls = self.unknowns.derivatives(self.network, gradients, values) @ self.basis
+            lengths = np.linalg.norm(walls, axis=1)
+            normals.append(walls / lengths[:, None])
+            distances.append((1 - _KEPT_DISTANCE) * room[rows, neurons] / lengths)
+        return np.vstack(normals), np.concatenate(distances), fitting
+
+    def _changes(self, move: Floats) -> list[Floats]:
+        """The derivative of every layer's preactivations along `move`."""
+        tangent = unflatten(self.network, self.unknowns.embed(move))
+        changes: list[Floats] = []
+        for layer, moved in zip(self.network.layers, tangent.layers, strict=True):
+            change = moved.preactivation(self.values)
+            for source in layer.weights.keys() - {INPUT}:
+                slopes = self.network.layers[source].activation.derivative(
+                    self.preactivations[source]
+                )
+                change += (slopes * changes[source]) @ layer.weights[source].T
+            changes.append(change)
+        return changes
+
+
+def _project(point: Floats, normals: Floats, distances: Floats) -> Floats:
+    """The nearest point with `normals @ x <= distances`, by Lawson and Hanson's reduction."""
+    from scipy.optimize import nnls
+
+    scale = np.linalg.norm(point)
+    system = np.vstack([-normals.T, (normals @ point - distances) / scale])
+    goal = np.eye(len(system))[-1]
+    try:
+        residual = system @ nnls(system, goal, maxiter=20 * sum(system.shape))[0] - goal
+    except RuntimeError:
+        return np.zeros_like(point)
+    return point - scale * residual[:-1] / residual[-1]

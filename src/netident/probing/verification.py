@@ -1,0 +1,275 @@
+"""`verify`: whether a deployed copy gives the expected outputs on its probes."""
+
+import math
+import os
+from collections.abc import Iterator
+from concurrent.futures import Executor
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from netident.arrays import Floats
+from netident.errors import InputError
+from netident.files import PathLike
+from netident.network import FLOAT32, FLOAT64, Network
+from netident.oracle import Function, Oracle
+from netident.parallel import Progress, silent
+from netident.probing.probe_set import Probes
+from netident.probing.reference import evaluate
+from netident.probing.storage import load_probes
+from netident.probing.tolerance import (
+    Format,
+    format_of_network,
+    format_of_values,
+    named_precision,
+    sample,
+)
+
+_CLEAR = 4.0
+"""A probe fails when it is off by this many tolerances. Less may be an unusual runtime."""
+_TOO_COARSE = 0.05
+"""Of the spread of the outputs. Matching within a larger tolerance says too little to pass."""
+_REPORTS = 10
+
+
+class Outcome(StrEnum):
+    PASSED = "passed"
+    FAILED = "failed"
+    UNDECIDED = "undecided"
+
+
+@dataclass(frozen=True, eq=False)
+class WorstProbe:
+    """The value that is furthest out, in tolerances. `index` and `output` count from 0."""
+
+    index: int
+    output: int
+    point: Floats
+    expected: float
+    observed: float
+    tolerance: float
+
+    @property
+    def deviation(self) -> float:
+        return abs(self.observed - self.expected)
+
+    def __str__(self) -> str:
+        return (
+            f"Worst: probe {self.index}, output {self.output} (from 0): expected "
+            f"{self.expected!r}, got {self.observed!r}, off by {self.deviation:.1e} against a "
+            f"tolerance of {self.tolerance:.1e}."
+        )
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Verification:
+    """The result of `verify`. It is true only when the outcome is `PASSED`.
+
+    Attributes:
+        precision: What the tolerance allows for, such as `float32`.
+        checked: Probes that had all their outputs.
+        outside: Probes that are off by more than their tolerance.
+    """
+
+    outcome: Outcome
+    message: str
+    guarantee: str
+    worst: WorstProbe
+    precision: str
+    checked: int
+    outside: int
+
+    @property
+    def passed(self) -> bool:
+        return self.outcome is Outcome.PASSED
+
+    def __bool__(self) -> bool:
+        return self.passed
+
+    def __str__(self) -> str:
+        return f"{self.message}\n{self.worst}\nWhat a match shows: {self.guarantee}"
+
+
+class _Standard(NamedTuple):
+    """One way in which outputs may be right. `inferred` ones were guessed from the outputs."""
+
+    name: str
+    expected: Floats
+    tolerance: Floats
+    inferred: bool = False
+
+    def ratios(self, observed: Floats) -> Floats:
+        """Deviations in tolerances; zero where there is no value."""
+        with np.errstate(over="ignore"):
+            deviations = np.abs(observed - self.expected)
+            return np.where(np.isfinite(observed), deviations / (self.tolerance + 1e-300), 0.0)
+
+
+def verify(
+    probes: Probes | PathLike,
+    source: Network | Function | ArrayLike,
+    *,
+    precision: str | None = None,
+    atol: float | None = None,
+    executor: Executor | None = None,
+    progress: Progress = silent,
+) -> Verification:
+    """Run `probes` against a copy of their network, or check outputs recorded from one.
+
+    Args:
+        source: A network, a function of input rows, or the (probes, outputs) recorded values.
+        precision: The arithmetic of the copy: float64, float32, float16 or bfloat16. By default
+            it is read off the outputs, or off a network's weights.
+        atol: A fixed tolerance, in place of the one that follows from the precision.
+    """
+    if atol is not None and (precision is not None or not 0 <= atol < math.inf):
+        raise InputError("Give either a precision or a finite atol of at least 0.")
+    if precision is not None:
+        named_precision(precision)
+    if isinstance(probes, str | os.PathLike):
+        probes = load_probes(probes)
+    reference = probes.reference
+    observed = _observe(probes, source, executor, progress)
+    recorded = len(observed)
+    missing = np.full((probes.size - recorded, probes.n_outputs), np.nan)
+    observed = np.vstack([observed, missing])
+    if not np.isfinite(observed).any():
+        raise InputError("The outputs hold no finite number.")
+
+    if atol is None:
+        standards = _standards(probes, source, observed, precision)
+    else:
+        standards = iter([_Standard("given", reference.outputs, np.full_like(observed, atol))])
+    scored = []
+    for standard in standards:
+        scored.append((standard.ratios(observed).max(), standard))
+        if scored[-1][0] <= 1:
+            break
+    ratio, standard = min(scored, key=lambda entry: entry[0])
+    if recorded < probes.size and ratio > 1:
+        raise InputError(
+            f"There are {recorded:,} rows of outputs for {probes.size:,} probes, and they do not "
+            "match the first probes. Record one row for each probe, in order."
+        )
+    return _judge(probes, observed, standard, clear=_CLEAR if atol is None else 1.0)
+
+
+def _observe(probes: Probes, source: Any, executor: Executor | None, progress: Progress) -> Floats:
+    if isinstance(source, Network):
+        if source.n_inputs != probes.n_inputs:
+            raise InputError(
+                f"The probes are for {probes.subject}, but the source is {source}: their inputs "
+                "differ."
+            )
+        progress(f"running {probes.size:,} probes")
+        with np.errstate(all="ignore"):
+            observed = evaluate(source, probes.geometry, executor)
+    elif isinstance(source, str | os.PathLike):
+        raise InputError(f"Read {source} first: a model with load, a table with read_outputs.")
+    elif isinstance(source, list | tuple) or hasattr(source, "__array__"):
+        observed = _as_rows(source, probes.size)
+    else:
+        oracle, parts = Oracle(source, probes.n_inputs, executor=executor), []
+        for batch in probes.batches():
+            done = oracle.queries
+            parts.append(oracle.ask(len(batch), batch.__getitem__))
+            if oracle.queries * _REPORTS // probes.size > done * _REPORTS // probes.size:
+                progress(f"ran {oracle.queries:,} of {probes.size:,} probes")
+        observed = np.vstack(parts)
+    if observed.shape[1] != probes.n_outputs:
+        raise InputError(
+            f"The probes are for {probes.subject}, but the source gives {observed.shape[1]} "
+            f"output(s) a probe, not {probes.n_outputs}."
+        )
+    return observed
+
+
+def _as_rows(values: ArrayLike, size: int) -> Floats:
+    try:
+        if np.iscomplexobj(values):
+            raise TypeError("they are complex")
+        rows = np.asarray(values).astype(np.float64)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"Recorded outputs must be real numbers: {error}") from error
+    if rows.ndim not in (1, 2) or not rows.size or len(rows) > size:
+        raise InputError(
+            f"Recorded outputs have one row for each of the {size:,} probes, but their shape is "
+            f"{rows.shape}."
+        )
+    return rows.reshape(len(rows), -1)
+
+
+def _standards(
+    probes: Probes, source: Any, observed: Floats, precision: str | None
+) -> Iterator[_Standard]:
+    """What to hold the outputs against, the strictest first."""
+    outputs, noise, rounded = probes.reference
+
+    def standards_for(form: Format, *, inferred: bool) -> Iterator[_Standard]:
+        tolerance = form.tolerance(noise, outputs)
+        yield _Standard(str(form), outputs, tolerance, inferred)
+        if precision is None and form.arithmetic == FLOAT64 and rounded is not outputs:
+            yield _Standard(f"{form} on float32 weights", rounded, tolerance, inferred)
+
+    strict = list(standards_for(Format(FLOAT64), inferred=False))
+    yield from strict
+    if isinstance(source, Network):
+        form = format_of_network(source)
+    else:
+        # Exact outputs can be short numbers by chance, so those that deviate get an equal say.
+        deviating = observed[strict[0].ratios(observed) > 1]
+        form = format_of_values(
+            np.append(sample(observed[np.isfinite(observed)]), sample(deviating))
+        )
+    if precision is not None:
+        form = form._replace(arithmetic=named_precision(precision))
+    yield from standards_for(form, inferred=precision is None)
+
+
+def _judge(probes: Probes, observed: Floats, standard: _Standard, *, clear: float) -> Verification:
+    ratios, present = standard.ratios(observed), np.isfinite(observed)
+    place = np.unravel_index(np.where(present, ratios, -1).argmax(), ratios.shape)
+    index, output = map(int, place)
+    values = (float(x[place]) for x in (standard.expected, observed, standard.tolerance))
+    worst = WorstProbe(index, output, probes.geometry.point(index), *values)
+    checked, outside = int(present.all(axis=1).sum()), int((ratios > 1).any(axis=1).sum())
+    tolerance = f"the tolerance ({standard.name})"
+    spread = standard.expected.std(axis=0).max() or np.abs(standard.expected).max()
+
+    outcome = Outcome.UNDECIDED
+    if ratios[place] > clear:
+        outcome = Outcome.FAILED
+        message = f"{outside:,} of {probes.size:,} probes are off by more than {tolerance}."
+        single = Format(FLOAT32).tolerance(probes.reference.noise, standard.expected)
+        if standard.name.startswith(FLOAT64.name) and _within(observed, standard, single):
+            message += " float32 arithmetic could explain that; if the copy uses it, say so with precision."
+    elif outside:
+        message = (
+            f"{outside:,} of {probes.size:,} probes are just outside {tolerance}. That may be a "
+            "tiny change, or a runtime that rounds unusually badly."
+        )
+    elif checked < probes.size:
+        message = f"Only {checked:,} of {probes.size:,} probes have finite outputs. Those match."
+    elif standard.inferred and np.median(standard.tolerance) > _TOO_COARSE * spread:
+        message = (
+            f"All probes match, but {tolerance} is too coarse for that to mean much. Record more "
+            "digits, or accept it by giving precision or atol."
+        )
+    else:
+        outcome, message = Outcome.PASSED, f"All {probes.size:,} probes match within {tolerance}."
+    return Verification(
+        outcome=outcome,
+        message=f"{outcome.capitalize()}. {message}",
+        guarantee=probes.guarantee,
+        worst=worst,
+        precision=standard.name,
+        checked=checked,
+        outside=outside,
+    )
+
+
+def _within(observed: Floats, standard: _Standard, tolerance: Floats) -> bool:
+    return bool(standard._replace(tolerance=tolerance).ratios(observed).max() <= 1)
