@@ -33,6 +33,11 @@ def two_product(a: Floats, b: Floats) -> tuple[Floats, Floats]:
     return product, lost
 
 
+def underflow(product: Floats, factor: Floats) -> Floats:
+    """What `two_product` may miss in a tiny product of `factor` and a number other than zero."""
+    return TINY * ((np.abs(product) < _UNDERFLOW) & (factor != 0))
+
+
 class Accumulator:
     """An array of running sums, kept to twice the working precision."""
 
@@ -47,8 +52,7 @@ class Accumulator:
         self._total[where], spilled = two_sum(self._total[where], product)
         spilled, first = two_sum(spilled, low)
         self._carry[where], second = two_sum(self._carry[where], spilled)
-        underflow = (np.abs(product) < _UNDERFLOW) & (a != 0) & (b != 0)
-        self._lost[where] += np.abs(first) + np.abs(second) + TINY * underflow
+        self._lost[where] += np.abs(first) + np.abs(second) + underflow(product, a) * (b != 0)
 
     def result(self) -> tuple[Floats, Floats]:
         """The sums, and a bound on the error of each."""

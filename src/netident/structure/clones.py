@@ -79,7 +79,7 @@ def normalise(rows: Floats, symmetry: Symmetry) -> tuple[Floats, Floats]:
         largest = _nonzero(np.abs(rows).max(axis=1))
         scales = largest * _nonzero(np.linalg.norm(rows / largest[:, None], axis=1))
     if symmetry.flips:
-        scales = np.where(rows @ _directions(rows.shape[1])[:, 0] < 0, -scales, scales)
+        scales = np.where(rows @ generic_directions(rows.shape[1])[:, 0] < 0, -scales, scales)
     return rows / scales[:, None], scales
 
 
@@ -119,7 +119,7 @@ def _nonzero(values: Floats) -> Floats:
 
 
 @lru_cache(maxsize=16)
-def _directions(size: int) -> Floats:
+def generic_directions(size: int) -> Floats:
     return np.random.default_rng(size).uniform(-1, 1, (size, _DENSE_KEYS))
 
 
@@ -127,7 +127,7 @@ def _keys(rows: Floats, symmetry: Symmetry, slack: Floats | None) -> tuple[Float
     """Numbers (keys, n) on which clones agree to within the sum of their radii."""
     size = rows.shape[1]
     columns = np.unique(np.linspace(0, size - 1, _COLUMN_KEYS).astype(int))
-    keys = np.vstack([(rows @ _directions(size)).T, rows[:, columns].T])
+    keys = np.vstack([(rows @ generic_directions(size)).T, rows[:, columns].T])
     lengths = np.abs(rows).sum(axis=1)
     radii = np.tile(
         4 * (size + 2) * (UNIT * (lengths + symmetry.pivot) + 2.0**-1074), (len(keys), 1)

@@ -20,7 +20,7 @@ from netident.activations import Activation
 from netident.arrays import Floats, Ints
 from netident.errors import InputError
 from netident.network import INPUT, Layer, Network, Precision
-from netident.network.intervals import UNIT, Interval, magnitude, round_up
+from netident.network.intervals import UNIT, Interval, activate, affine_bounds, magnitude, round_up
 from netident.structure.arithmetic import add_product, add_rows
 from netident.structure.steps import Neuron, Step
 
@@ -58,7 +58,7 @@ class Sheet:
     @property
     def sources(self) -> list[int]:
         """The input and the layers that this one reads."""
-        return sorted(source for source in self.blocks if source >= INPUT)
+        return sorted(s for s, block in self.blocks.items() if s >= INPUT and block.shape[1])
 
 
 class Draft:
@@ -127,17 +127,38 @@ class Draft:
         return np.hstack([self.block(blocks, source, sheet.width) for source in sources])
 
     def extent(self, blocks: Mapping[int, Floats], height: int) -> Floats:
-        """A bound on `|sum(blocks[s] @ values[s])|`."""
+        """A bound on `sum(|blocks[s]| @ |values[s]|)`."""
         total = sum(
             (np.abs(block) @ self.sizes[s] for s, block in blocks.items()), np.zeros(height)
         )
         return round_up(total, sum(block.shape[1] + 1 for block in blocks.values()))
 
+    def range_of(self, source: int) -> Interval:
+        if source == BIAS:
+            return Interval(np.ones(1), np.ones(1))
+        return self.ranges.get(source) or Interval(-self.sizes[source], self.sizes[source])
+
+    def enclose(self, blocks: Mapping[int, Floats], height: int) -> Interval:
+        """Bounds on `sum(blocks[s] @ values[s])` over the box."""
+        return affine_bounds(blocks, np.zeros(height), {s: self.range_of(s) for s in blocks})
+
+    def span(self, blocks: Mapping[int, Floats], height: int) -> Floats:
+        """Like `extent`, but on a box terms may cancel."""
+        extent = self.extent(blocks, height)
+        return np.fmin(extent, self.enclose(blocks, height).magnitude) if self.ranges else extent
+
     def measure(self, index: int) -> None:
         """Bound a layer's values afresh: rewrites upstream may have cancelled large terms."""
         sheet = self.sheets[index]
-        sizes = magnitude(sheet.activation, self.extent(sheet.blocks, sheet.width) + sheet.drift)
-        self.sizes[index] = np.fmin(sizes, self.ranges[index].magnitude) if self.ranges else sizes
+        if self.ranges:
+            low, high = self.enclose(sheet.blocks, sheet.width)
+            drift = sheet.drift + 4 * UNIT * np.maximum(np.abs(low), np.abs(high))
+            fresh = activate(sheet.activation, Interval(low - drift, high + drift))
+            self.ranges[index] = fresh.meet(self.ranges[index])
+            self.sizes[index] = self.ranges[index].magnitude
+        else:
+            reach = self.extent(sheet.blocks, sheet.width) + sheet.drift
+            self.sizes[index] = magnitude(sheet.activation, reach)
 
     def forget_range(self, index: int, positions: Ints) -> None:
         """Measure neurons whose values have changed."""
@@ -254,46 +275,6 @@ class Draft:
                 arrays[index] = np.hstack([arrays[index], np.zeros((reader.width, count))])
         self.measure(index)
         return np.arange(sheet.width - count, sheet.width)
-
-    def _reach(self, own: Sequence[Floats]) -> Floats:
-        """Carry errors in the preactivations to the outputs, before the head."""
-        errors: dict[int, Floats] = {}
-        for index, sheet in enumerate(self.sheets):
-            total = own[index]
-            for source in sheet.sources:
-                if source != INPUT and errors[source].any():
-                    total = total + np.abs(sheet.blocks[source]) @ errors[source]
-            terms = sum(block.shape[1] + 1 for block in sheet.blocks.values())
-            errors[index] = round_up(sheet.activation.lipschitz * total, terms)
-        return errors[len(self.sheets) - 1]
-
-    def gap(self) -> Floats:
-        """For each output, a bound on its distance from the original's, before the head."""
-        ghosts = ({s: b for s, b in sheet.blocks.items() if s < BIAS} for sheet in self.sheets)
-        own = [self.extent(g, s.width) + s.drift for g, s in zip(ghosts, self.sheets, strict=True)]
-        gap = self._reach(own)
-        return np.where(np.isnan(gap), np.inf, gap)
-
-    def rounding(self, index: int) -> Floats:
-        """How far rounding a layer's weights to storage could move its preactivations."""
-        sheet, precision = self.sheets[index], self.precision or self.original.precision
-        real = {source: block for source, block in sheet.blocks.items() if source >= BIAS}
-        return precision.relative * self.extent(real, sheet.width)
-
-    def allowance(self) -> Floats:
-        """The bound that `gap` would give for rounding every weight to storage."""
-        return self._reach([self.rounding(index) for index in range(len(self.sheets))])
-
-    def influence(self, index: int, seed: Floats) -> Floats:
-        """A bound on how much each neuron's value can move `seed @ |outputs|`."""
-        pulls = {len(self.sheets) - 1: seed}
-        for later in range(len(self.sheets) - 1, index, -1):
-            sheet = self.sheets[later]
-            pull = sheet.activation.lipschitz * pulls.get(later, np.zeros(sheet.width))
-            for source in sheet.sources:
-                if source >= index:
-                    pulls[source] = pulls.get(source, 0.0) + pull @ np.abs(sheet.blocks[source])
-        return pulls.get(index, np.zeros(self.sheets[index].width))
 
     def layer_numbers(self) -> dict[int, int]:
         """The number that each source has in `network()`, which leaves out empty layers."""

@@ -8,18 +8,13 @@ import numpy as np
 
 from netident.arrays import Bools, Floats, Ints
 from netident.network import Network, Precision
-from netident.network.intervals import TINY, UNIT, evaluation_error, head_lipschitz
-from netident.structure.arithmetic import common_factor, two_product, two_sum
+from netident.network.intervals import evaluation_error
+from netident.structure.arithmetic import common_factor, two_product
 from netident.structure.clones import Symmetry, find_clones
 from netident.structure.draft import BIAS, Draft
+from netident.structure.gaps import bound, influence, rounding_budget
+from netident.structure.rewrites import Pairs, absorb, fold, mismatch, rescale
 from netident.structure.steps import FoldConstant, MergeClones, RemoveDead, Step
-
-CANCELLATION = 16
-"""How much more rounding may have moved a network than it would move the reduced one.
-
-Without this limit, two huge neurons one bit apart, with opposite outgoing weights, would pass
-for clones although their difference is a real function.
-"""
 
 
 class Destinations(NamedTuple):
@@ -38,9 +33,11 @@ class Destinations(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Merged:
-    """Attributes:
-    destinations: One entry for each original layer.
-    bound: No output moves by more than `bound * max(1, largest |input|)`.
+    """A network without clones.
+
+    Attributes:
+        destinations: One entry for each original layer.
+        bound: No output moves by more than `bound * max(1, largest |input|)`.
     """
 
     network: Network
@@ -72,30 +69,25 @@ def merge_clones(
     with np.errstate(all="ignore"):
         draft = Draft(network, precision)
         simplify(draft, symmetries=symmetries, linear=linear, prune=prune)
-        bound = float(draft.gap().max(initial=0.0)) * head_lipschitz(network)
-    return Merged(draft.network(), _destinations(draft), tuple(draft.steps), bound)
+        return Merged(draft.network(), _destinations(draft), tuple(draft.steps), bound(draft))
 
 
 def simplify(
     draft: Draft, *, symmetries: bool = True, linear: bool = False, prune: bool = True
 ) -> None:
     """Sweep the layers until nothing changes. Every sweep but the last removes a neuron."""
-    done = -1
-    while done < len(draft.steps):
-        done = len(draft.steps)
+    settled = -1
+    while settled < len(draft.steps):
         for index in reversed(draft.hidden) if prune else ():
             drop_dead(draft, index)
-        swept = len(draft.steps)
+        settled = len(draft.steps)
         for index in draft.hidden:
-            draft.measure(index)
+            if draft.steps:
+                draft.measure(index)
             if prune:
                 fold_constants(draft, index)
-            activation = draft.sheets[index].activation
-            merge_layer(
-                draft, index, Symmetry.of(activation, linear=linear) if symmetries else Symmetry()
-            )
-        if swept == len(draft.steps):
-            return
+            symmetry = Symmetry.of(draft.sheets[index].activation, linear=linear)
+            merge_layer(draft, index, symmetry if symmetries else Symmetry())
 
 
 def _commit(
@@ -111,42 +103,48 @@ def _commit(
     if not exact.all():
         trial = draft.copy()
         rewrite(trial, chosen)
-        seed = output_weights(draft)
-        costs = np.where(exact, 0.0, draft.influence(index, seed)[positions] * errors)
-        budget = min(_rounding(draft, index, seed), CANCELLATION * _rounding(trial, index, seed))
+        costs = np.where(exact, 0.0, influence(draft)[index][positions] * errors)
         order = np.argsort(costs, kind="stable")
-        affordable = np.cumsum(costs[order]) <= budget
+        affordable = np.cumsum(costs[order]) <= rounding_budget(draft, trial, index)
         if affordable.all():
-            return draft.adopt(trial)
+            draft.adopt(trial)
+            return
         chosen = np.sort(order[affordable | exact[order]])
     if len(chosen):
         rewrite(draft, chosen)
-    return None
 
 
-def output_weights(draft: Draft) -> Floats:
-    """Weights that make large and small outputs count alike."""
-    return 1 / np.maximum(draft.sizes[len(draft.hidden)], 2.0**-400)
+def unread(draft: Draft, index: int) -> tuple[Bools, Bools]:
+    """Which neurons nothing reads: up to rounding, and exactly."""
+    nearly, exactly = np.ones((2, draft.sheets[index].width), dtype=bool)
+    for reader in draft.readers(index):
+        weights = reader.blocks[index]
+        zero = ~weights.any(axis=0)
+        if reader is draft.sheets[-1] and draft.original.head and reader.activation.is_identity:
+            # A softmax ignores what is added to all its inputs alike.
+            zero = (weights == weights[:1]).all(axis=0)
+        exactly &= zero
+        nearly &= (
+            zero | (np.abs(weights) <= reader.slack[index]).all(axis=0) if reader.slack else zero
+        )
+    return nearly, exactly
 
 
-def _rounding(draft: Draft, index: int, seed: Floats) -> float:
-    """How far rounding the weights into a layer, and the biases after it, could move the outputs."""
-    total = 0.0
-    for later, sheet in enumerate(draft.sheets[index:], index):
-        if later == index or index in sheet.blocks:
-            pull = seed if later == len(draft.hidden) else draft.influence(later, seed)
-            total += sheet.activation.lipschitz * float(pull @ draft.rounding(later))
-    return total / 2
+def unfed(draft: Draft, index: int) -> tuple[Bools, Bools]:
+    """Which neurons read nothing: up to rounding, and exactly."""
+    sheet = draft.sheets[index]
+    nearly, exactly = np.ones((2, sheet.width), dtype=bool)
+    for source in sheet.sources:
+        weights = sheet.blocks[source]
+        zero = ~weights.any(axis=1)
+        exactly &= zero
+        nearly &= (np.abs(weights) <= sheet.slack[source]).all(axis=1) if sheet.slack else zero
+    return nearly, exactly
 
 
 def drop_dead(draft: Draft, index: int) -> None:
-    unread = np.ones(draft.sheets[index].width, dtype=bool)
-    exact = unread.copy()
-    for reader in draft.readers(index):
-        weights = reader.blocks[index]
-        exact &= ~weights.any(axis=0)
-        unread &= (np.abs(weights) <= reader.slack[index]).all(axis=0) if reader.slack else exact
-    positions = np.flatnonzero(unread)
+    nearly, exact = unread(draft, index)
+    positions = np.flatnonzero(nearly)
     errors, exact = np.where(exact, 0.0, draft.sizes[index])[positions], exact[positions]
 
     def rewrite(draft: Draft, chosen: Ints) -> None:
@@ -158,26 +156,11 @@ def drop_dead(draft: Draft, index: int) -> None:
     _commit(draft, index, positions, errors, exact, rewrite)
 
 
-def fold(
-    draft: Draft, index: int, positions: Ints, values: Floats, errors: Floats, spread: Floats
-) -> None:
-    """Replace neurons by constants, from which they differ by at most `errors`."""
-    draft.redirect(index, positions, BIAS, np.zeros_like(positions), values, spread)
-    draft.haunt(index, positions, errors)
-    draft.remove(index, positions)
-
-
 def fold_constants(draft: Draft, index: int) -> None:
-    sheet = draft.sheets[index]
-    constant = np.ones(sheet.width, dtype=bool)
-    exact = constant.copy()
-    for source in sheet.sources:
-        weights = sheet.blocks[source]
-        exact &= ~weights.any(axis=1)
-        constant &= (np.abs(weights) <= sheet.slack[source]).all(axis=1) if sheet.slack else exact
-    positions = np.flatnonzero(constant)
-    if not len(positions):
+    nearly, exact = unfed(draft, index)
+    if not nearly.any():
         return
+    sheet, positions = draft.sheets[index], np.flatnonzero(nearly)
     exact, activation = exact[positions], sheet.activation
     values = activation(sheet.blocks[BIAS][positions, 0])
     varying = {source: block[positions] for source, block in sheet.blocks.items() if source != BIAS}
@@ -191,20 +174,6 @@ def fold_constants(draft: Draft, index: int) -> None:
         fold(draft, index, positions[chosen], values[chosen], errors[chosen], spread[chosen])
 
     _commit(draft, index, positions, errors, exact, rewrite)
-
-
-class Pairs(NamedTuple):
-    """Neurons of one layer, each with the earlier neuron that it is a clone of."""
-
-    copies: Ints
-    layers: Ints
-    keepers: Ints
-    scale: Floats
-    spread: Floats
-    exact: Bools
-
-    def take(self, chosen: Ints | Bools) -> "Pairs":
-        return Pairs(*(field[chosen] for field in self))  # type: ignore[arg-type]
 
 
 def clone_pairs(draft: Draft, index: int, symmetry: Symmetry) -> Pairs:
@@ -228,146 +197,54 @@ def clone_pairs(draft: Draft, index: int, symmetry: Symmetry) -> Pairs:
     clones = find_clones(stack(False), symmetry, stack(True) if sheet.slack else None)
     layers = np.repeat(list(members), [len(kept) for kept in members.values()])
     positions = np.concatenate(list(members.values()))
-    copies = clones.copies[layers[clones.copies] == index]
-    keepers = clones.keeper[copies]
-    return Pairs(
-        positions[copies], layers[keepers], positions[keepers],
-        clones.scale[copies], clones.spread[copies], clones.exact[copies],
-    )  # fmt: skip
+    keepers = layers[clones.keeper], positions[clones.keeper]
+    pairs = Pairs(positions, *keepers, clones.scale, clones.spread, clones.exact)
+    return pairs.take(clones.copies[layers[clones.copies] == index])
+
+
+def clone_steps(draft: Draft, index: int, pairs: Pairs) -> list[MergeClones]:
+    """The pairs in terms of the original neurons."""
+    steps = []
+    for layer, here in pairs.by_layer():
+        now = pairs.take(here)
+        stretch = draft.sheets[index].stretch[now.copies] / draft.sheets[layer].stretch[now.keepers]
+        kept, removed = draft.neurons(layer, now.keepers), draft.neurons(index, now.copies)
+        steps += map(MergeClones, kept, removed, (now.scale * stretch).tolist(), now.exact.tolist())
+    return steps
 
 
 def merge_layer(draft: Draft, index: int, symmetry: Symmetry) -> None:
     pairs = clone_pairs(draft, index, symmetry)
     if not len(pairs.copies):
         return
-    if symmetry.scales and _make_ratios_exact(draft, index, pairs):
+    if symmetry.scales and _make_ratios_exact(draft, index, pairs.take(pairs.exact)):
         pairs = clone_pairs(draft, index, symmetry)
     errors = mismatch(draft, index, pairs)
 
     def rewrite(draft: Draft, chosen: Ints) -> None:
-        now = pairs.take(chosen)
-        kept = [
-            draft.neurons(i, np.array([k]))[0]
-            for i, k in zip(now.layers.tolist(), now.keepers, strict=True)
-        ]
-        removed = draft.neurons(index, now.copies)
-        scales = now.scale * _stretch(draft, index, now)
-        draft.steps += map(MergeClones, kept, removed, scales.tolist(), now.exact.tolist())
-        absorb(draft, index, now, errors[chosen])
+        draft.steps += clone_steps(draft, index, pairs.take(chosen))
+        absorb(draft, index, pairs.take(chosen), errors[chosen])
 
     _commit(draft, index, pairs.copies, errors, pairs.exact, rewrite)
 
 
-def _stretch(draft: Draft, index: int, pairs: Pairs) -> Floats:
-    """The factor from the ratio of two rows now to the ratio of their originals."""
-    ratios = draft.sheets[index].stretch[pairs.copies]
-    for layer in np.unique(pairs.layers):
-        here = pairs.layers == layer
-        ratios[here] /= draft.sheets[layer].stretch[pairs.keepers[here]]
-    return ratios
-
-
 def _make_ratios_exact(draft: Draft, index: int, pairs: Pairs) -> bool:
     """Divide keepers by their common factor where a ratio, such as 5/3, is not a float."""
-    changed = False
-    for layer in np.unique(pairs.layers[pairs.exact]).tolist():
-        here = pairs.take(pairs.exact & (pairs.layers == layer))
-        sheet = draft.sheets[layer]
-        rows = draft.rows(layer, [*sheet.sources, BIAS])[here.keepers]
-        largest = np.abs(rows).max(axis=1)
-        copied = np.abs(draft.rows(index, [*draft.sheets[index].sources, BIAS])[here.copies]).max(
-            axis=1
+    pairs = pairs.take(np.abs(np.frexp(pairs.scale)[0]) != 0.5)
+    sources, changed = [*draft.sheets[index].sources, BIAS], False
+    for layer, here in pairs.by_layer():
+        now = pairs.take(here)
+        kept, copied = (
+            draft.rows(layer, sources)[now.keepers],
+            draft.rows(index, sources)[now.copies],
         )
-        product, lost = two_product(np.abs(here.scale), largest)
-        inexact = (product != copied) | (lost != 0)
-        keepers, first = np.unique(here.keepers[inexact], return_index=True)
+        product, lost = two_product(np.abs(now.scale), np.abs(kept).max(axis=1))
+        inexact = (product != np.abs(copied).max(axis=1)) | (lost != 0)
+        keepers, first = np.unique(now.keepers[inexact], return_index=True)
         if len(keepers):
-            rescale(draft, layer, keepers, common_factor(rows[inexact][first]))
+            rescale(draft, layer, keepers, common_factor(kept[inexact][first]))
             changed = True
     return changed
-
-
-def rescale(draft: Draft, index: int, positions: Ints, factors: Floats) -> None:
-    """Divide rows of a homogeneous layer by positive `factors`, and multiply what they feed."""
-    sheet = draft.sheets[index]
-    divisors = np.ones(sheet.width)
-    divisors[positions] = factors
-    drift = sheet.drift.copy()
-    for source, block in sheet.blocks.items():
-        sheet.blocks[source] = block / divisors[:, None]
-        product, lost = two_product(sheet.blocks[source][positions], factors[:, None])
-        drift[positions] += draft.extent(
-            {source: (block[positions] - product) - lost}, len(factors)
-        )
-    sheet.slack = {source: block / divisors[:, None] for source, block in sheet.slack.items()}
-    sheet.drift, sheet.stretch = drift / divisors * (1 + 16 * UNIT), sheet.stretch * divisors
-    draft.forget_range(index, positions)
-    for reader in draft.readers(index):
-        block = reader.blocks[index].copy()
-        block[:, positions], lost = two_product(block[:, positions], factors)
-        draft.update(reader, index, block, np.abs(lost) @ draft.sizes[index][positions])
-        if reader.slack:
-            reader.slack[index] = reader.slack[index] * divisors
-
-
-def mismatch(draft: Draft, index: int, pairs: Pairs) -> Floats:
-    """A bound on how far each copy's value is from what its keeper makes of it."""
-    sheet = draft.sheets[index]
-    reflection = sheet.activation.reflection
-    errors = sheet.drift[pairs.copies]
-    for layer in np.unique(pairs.layers).tolist():
-        here = pairs.layers == layer
-        now, other = pairs.take(here), draft.sheets[layer]
-        errors[here] += np.abs(now.scale) * other.drift[now.keepers]
-        for source in sheet.blocks.keys() | other.blocks.keys():
-            copied = draft.block(sheet.blocks, source, sheet.width)[now.copies]
-            kept = draft.block(other.blocks, source, other.width)[now.keepers]
-            product, low = two_product(kept, now.scale[:, None])
-            residual, lost = two_sum(copied, -product)
-            if source == BIAS and reflection is not None:
-                residual = residual - reflection.pivot * (now.scale[:, None] < 0)
-            underflow = TINY * ((np.abs(product) < 2.0**-960) & (kept != 0))
-            errors[here] += draft.extent(
-                {source: np.abs(residual) + np.abs(lost - low) + underflow}, len(kept)
-            )
-    return sheet.activation.lipschitz * errors
-
-
-def absorb(draft: Draft, index: int, pairs: Pairs, errors: Floats) -> None:
-    """Replace each copy by its keeper."""
-    activation = draft.sheets[index].activation
-    factors, flipped = np.abs(pairs.scale), pairs.scale < 0
-    if flipped.any():
-        assert activation.reflection is not None
-        sign, slope, offset, pivot = activation.reflection
-        factors = np.where(flipped, sign * factors, factors)
-        positions = pairs.copies[flipped]
-        ones = np.ones(len(positions))
-        if offset or slope * pivot:
-            draft.redirect(
-                index, positions, BIAS, 0 * positions, (offset + slope * pivot) * ones, 0 * ones
-            )
-        if slope:
-            draft.bypass(index, positions, -slope * ones)
-        errors = errors + flipped * reflection_error(draft, index)[pairs.copies]
-    for layer in np.unique(pairs.layers).tolist():
-        here = pairs.layers == layer
-        now = pairs.take(here)
-        draft.redirect(index, now.copies, layer, now.keepers, factors[here], now.spread)
-    draft.haunt(index, pairs.copies, errors)
-    draft.remove(index, pairs.copies)
-
-
-def reflection_error(draft: Draft, index: int) -> Floats:
-    """How far the reflection is off for each neuron, since its slope is a rounded sum."""
-    sheet = draft.sheets[index]
-    left, right = (np.array(tail.slope) for tail in sheet.activation.tails)
-    lost = abs(float(two_sum(left, right)[1]))
-    return (
-        lost * (draft.extent(sheet.blocks, sheet.width) + sheet.drift)
-        if lost
-        else np.zeros(sheet.width)
-    )
 
 
 def _destinations(draft: Draft) -> tuple[Destinations, ...]:

@@ -79,6 +79,16 @@ class Flips:
         pulls = np.einsum("ij,ij->i", self.shifts.T @ self.remainder, normals)
         return -scales * cho_solve((factor, False), pulls, check_finite=False), factor
 
+    def are_independent(self) -> bool:
+        """Whether the terms are linearly independent, by a margin beyond rounding."""
+        from scipy.linalg.lapack import dtrtri
+
+        if (fit := self.least_squares()) is None or self.lengths.min() <= 16 * UNIT * self.size:
+            return False
+        count = len(self.lengths)
+        blur = count * sum_error(np.array(4.0), count + sum(self.remainder.shape))
+        return bool(blur * np.sum(dtrtri(fit[1])[0] ** 2) < 1)
+
     def cancel(self, deadline: float, *, thorough: bool = True) -> Outcome:
         """Find flips that leave no remainder."""
         if self.cancels(nothing := np.zeros(len(self.normals), dtype=bool)):

@@ -1,5 +1,6 @@
 """What a reduction did, in the original network's layer names and positions."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
@@ -19,10 +20,13 @@ def _caveat(exact: bool) -> str:
     return "" if exact else ", up to rounding"
 
 
-def describe_scale(scale: float) -> str:
-    if abs(scale) == 1:
-        return "a copy" if scale > 0 else "the opposite"
-    return f"a {scale:.6g} times multiple" if scale > 0 else f"a {-scale:.6g} times opposite"
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def list_some(items: Sequence[object], most: int = 6) -> str:
+    rest = f" and {len(items) - most:,} more" if len(items) > most else ""
+    return ", ".join(map(str, items[:most])) + rest
 
 
 @dataclass(frozen=True)
@@ -34,8 +38,19 @@ class MergeClones:
     scale: float
     exact: bool
 
+    @property
+    def kind(self) -> str:
+        return "opposite" if self.scale < 0 else "copy" if self.scale == 1 else "scaled"
+
+    @property
+    def relation(self) -> str:
+        words = {1.0: "a copy of", -1.0: "the opposite of"}
+        return (
+            f"{words.get(self.scale, f'{self.scale:.7g} times')} {self.kept}{_caveat(self.exact)}"
+        )
+
     def __str__(self) -> str:
-        return f"merged {self.removed}, {describe_scale(self.scale)} of {self.kept}{_caveat(self.exact)}"
+        return f"merged {self.removed}, {self.relation}"
 
 
 @dataclass(frozen=True)
@@ -61,4 +76,81 @@ class RemoveDead:
         return f"removed {self.removed}, which no output depends on{_caveat(self.exact)}"
 
 
-Step: TypeAlias = MergeClones | FoldConstant | RemoveDead
+@dataclass(frozen=True)
+class CollectRemainder:
+    """The linear terms left by a layer's opposite neurons were put back into the layer.
+
+    Attributes:
+        flipped: Neurons turned to face the other way.
+        doubled: Neurons that were given an opposite twin.
+        pairs: New pairs of opposite neurons.
+    """
+
+    layer: str
+    flipped: tuple[Neuron, ...]
+    doubled: tuple[Neuron, ...]
+    pairs: int
+    exact: bool
+
+    def __str__(self) -> str:
+        parts = [f"flipping {list_some(self.flipped)}"] * bool(self.flipped)
+        parts += [f"adding the opposite of {list_some(self.doubled)}"] * bool(self.doubled)
+        parts += [f"adding {count(self.pairs, 'opposite pair')}"] * bool(self.pairs)
+        how = f"was restored by {' and '.join(parts)}" if parts else "cancelled"
+        return f"the linear term of {self.layer} {how}{_caveat(self.exact)}"
+
+
+@dataclass(frozen=True)
+class RemoveFlat:
+    """On the whole box the neuron is within `error` of `value`."""
+
+    removed: Neuron
+    value: float
+    error: float = 0.0
+
+    def __str__(self) -> str:
+        if self.error:
+            return f"removed {self.removed}, within {self.error:.2g} of {self.value:.6g} on the box"
+        state = f"always {self.value:.6g}" if self.value else "always off"
+        return f"removed {self.removed}, {state} on the box"
+
+
+@dataclass(frozen=True)
+class FoldLinear:
+    """These neurons are linear on the box. `carriers` new ones pass on what they computed."""
+
+    removed: tuple[Neuron, ...]
+    carriers: int
+
+    def __str__(self) -> str:
+        target = count(self.carriers, "neuron") if self.carriers else "their readers"
+        return f"folded {list_some(self.removed)}, linear on the box, into {target}"
+
+
+@dataclass(frozen=True)
+class MergeNear:
+    """On the whole box, `kept` stands in for `removed` to within `error`."""
+
+    kept: Neuron
+    removed: Neuron
+    scale: float
+    error: float
+
+    def __str__(self) -> str:
+        return f"merged {self.removed} into {self.kept}, within {self.error:.2g} on the box"
+
+
+Step: TypeAlias = (
+    MergeClones | FoldConstant | RemoveDead | CollectRemainder | RemoveFlat | FoldLinear | MergeNear
+)
+
+
+def as_record(finding: object) -> dict[str, object]:
+    """The fields of a step or a finding, with neurons by name."""
+
+    def plain(value: object) -> object:
+        if isinstance(value, Neuron):
+            return str(value)
+        return list(map(plain, value)) if isinstance(value, tuple) else value
+
+    return {name: plain(value) for name, value in vars(finding).items()}

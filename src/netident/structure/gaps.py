@@ -1,0 +1,99 @@
+"""How far a draft's outputs may be from the original's, and how far rounding would move them."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from netident.arrays import Floats
+from netident.network import INPUT, Box, Network, Precision
+from netident.network.intervals import head_lipschitz, linear_bounds, round_up, value_bounds
+from netident.structure.draft import BIAS, Draft
+
+CANCELLATION = 16
+"""How much more rounding may have moved a network than it would move the reduced one.
+
+Without this limit, two huge neurons one bit apart, with opposite outgoing weights, would pass
+for clones although their difference is a real function.
+"""
+
+
+def _reach(draft: Draft, own: Sequence[Floats]) -> Floats:
+    """Carry errors in the preactivations to the outputs, before the head."""
+    errors: dict[int, Floats] = {}
+    for index, sheet in enumerate(draft.sheets):
+        total = own[index]
+        for source in sheet.sources:
+            if source != INPUT and errors[source].any():
+                total = total + np.abs(sheet.blocks[source]) @ errors[source]
+        terms = sum(block.shape[1] + 1 for block in sheet.blocks.values())
+        errors[index] = round_up(sheet.activation.lipschitz * total, terms)
+    return errors[len(draft.hidden)]
+
+
+def gap(draft: Draft) -> Floats:
+    """For each output, a bound on its distance from the original's, before the head."""
+    own = []
+    for sheet in draft.sheets:
+        ghosts = {source: block for source, block in sheet.blocks.items() if source < BIAS}
+        own.append(draft.extent(ghosts, sheet.width) + sheet.drift)
+    return np.nan_to_num(_reach(draft, own), nan=np.inf, posinf=np.inf)
+
+
+def bound(draft: Draft) -> float:
+    """No output moves further than this."""
+    return float(gap(draft).max(initial=0.0)) * head_lipschitz(draft.original)
+
+
+def storage_bound(network: Network, stored: Network, box: Box | None) -> float:
+    """`bound` between a network and a copy of it whose weights were rounded."""
+    with np.errstate(all="ignore"):
+        ranges = None if box is None else value_bounds(network, box, linear_bounds(network, box))
+        draft = Draft(network, ranges=ranges)
+        for sheet, copy in zip(draft.sheets, Draft(stored).sheets, strict=True):
+            changes = {s: block - copy.blocks[s] for s, block in sheet.blocks.items()}
+            sheet.blocks, sheet.drift = copy.blocks, draft.extent(changes, sheet.width)
+        return bound(draft)
+
+
+def _rounding(draft: Draft, index: int, precision: Precision) -> Floats:
+    """How far rounding a layer's weights could move its preactivations."""
+    sheet = draft.sheets[index]
+    real = {source: block for source, block in sheet.blocks.items() if source >= BIAS}
+    return precision.relative * draft.extent(real, sheet.width)
+
+
+def allowance(draft: Draft, precision: Precision) -> Floats:
+    """What `gap` would be if every weight were rounded once to this precision."""
+    return _reach(draft, [_rounding(draft, index, precision) for index in range(len(draft.sheets))])
+
+
+def influence(draft: Draft, weights: Floats | None = None) -> list[Floats]:
+    """For each layer, a bound on how much each neuron's value moves a weighted sum of outputs.
+
+    The default weights make large and small outputs count alike.
+    """
+    if weights is None:
+        weights = 1 / np.maximum(draft.sizes[len(draft.hidden)], 2.0**-400)
+    pulls = [*(np.zeros(draft.sheets[index].width) for index in draft.hidden), weights]
+    for sheet, pull in zip(draft.sheets[::-1], pulls[::-1], strict=True):
+        for source in set(sheet.sources) - {INPUT}:
+            pulls[source] += sheet.activation.lipschitz * (pull @ np.abs(sheet.blocks[source]))
+    return pulls
+
+
+def rounding_budget(before: Draft, after: Draft, index: int) -> float:
+    """What a rewrite of one layer may cost, in units of `influence(before)`."""
+    precision = before.precision or before.original.precision
+    weights = 1 / np.maximum(before.sizes[len(before.hidden)], 2.0**-400)
+
+    def movement(draft: Draft) -> float:
+        pulls = influence(draft, weights)
+        moved = (
+            sheet.activation.lipschitz * float(pulls[later] @ _rounding(draft, later, precision))
+            for later, sheet in enumerate(draft.sheets)
+            if later == index or index in sheet.blocks
+        )
+        # Each layer is counted twice over the whole network: for itself, and as a reader.
+        return sum(moved) / 2
+
+    return min(movement(before), CANCELLATION * movement(after))

@@ -1,0 +1,255 @@
+"""`reduce`: the smallest copy of a network that can be found, with a proved bound on its gap."""
+
+import math
+import time
+from collections.abc import Mapping
+from concurrent.futures import Executor
+from dataclasses import dataclass
+
+import numpy as np
+
+from netident.arrays import DEFAULT_SEED, Seed
+from netident.errors import InputError, NetidentError
+from netident.network import Box, BoxLike, Network, Precision, as_box
+from netident.network.intervals import Interval, forward_error, value_bounds
+from netident.parallel import Progress, silent
+from netident.structure.canonical import canonicalise
+from netident.structure.draft import Draft
+from netident.structure.gaps import CANCELLATION, allowance, bound, gap
+from netident.structure.merging import simplify
+from netident.structure.minimality import least_width
+from netident.structure.near import approximate
+from netident.structure.remainders import collect_remainder
+from netident.structure.stability import prove_bounds
+from netident.structure.stable import remove_stable
+from netident.structure.steps import Step, count
+from netident.structure.theorems import deep_theorem
+
+_SEARCH_SECONDS = 2.0
+"""For each subset-sum search, however long the timeout is."""
+_CHECK_POINTS = 24
+_LISTED_STEPS = 20
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Reduction:
+    """A smaller network, and how it was reached.
+
+    Attributes:
+        bound: Proved: no output moves by more than `bound * max(1, largest |input|)`, or on a
+            box by more than `bound`. Zero when not even a float64 operation rounded.
+        observed: The largest output difference met in a check on a few inputs.
+        least_neurons: Proved: no network of the same kind with fewer hidden neurons computes
+            exactly the original's function, or exactly that of `network`. None if unknown.
+        undecided: Neurons never seen to switch on the box, but not proved not to in time.
+    """
+
+    original: Network
+    network: Network
+    steps: tuple[Step, ...]
+    bound: float
+    observed: float
+    least_neurons: int | None
+    box: Box | None = None
+    undecided: int = 0
+
+    @property
+    def neurons(self) -> int:
+        return sum(self.network.widths)
+
+    @property
+    def minimal(self) -> bool:
+        """True only when proved."""
+        return self.least_neurons == self.neurons
+
+    def describe(self, most_steps: int | None = _LISTED_STEPS) -> str:
+        before, after = self.original, self.network
+        lines = [f"  {step}" for step in self.steps[:most_steps]]
+        if len(lines) < len(self.steps):
+            lines.append(f"  and {count(len(self.steps) - len(lines), 'more step')}")
+        if self.steps:
+            title = (
+                f"{before.layout} -> {after.layout}: {sum(before.widths):,} -> "
+                f"{count(self.neurons, 'hidden neuron')}, {before.n_parameters:,} -> "
+                f"{count(after.n_parameters, 'parameter')}."
+            )
+        else:
+            title = f"Found nothing to remove from {before}."
+        if self.network is not self.original:
+            lines.append(describe_bound(self.bound, self.observed, self.box))
+        lines.append(self._minimality())
+        if self.undecided:
+            lines.append(
+                f"{count(self.undecided, 'neuron')} never switched on the box, but stayed for "
+                "want of a proof. A longer timeout or a smaller box may find one."
+            )
+        return "\n".join([title, *lines])
+
+    def _minimality(self) -> str:
+        if self.minimal:
+            return "The number of hidden neurons is proved minimal."
+        if self.least_neurons is None:
+            return "A smaller network may exist: no theorem settles this case."
+        return f"The minimal width is between {self.least_neurons:,} and {self.neurons:,}."
+
+    def __str__(self) -> str:
+        return self.describe()
+
+
+def describe_bound(bound: float, observed: float, box: Box | None) -> str:
+    if not bound:
+        return f"The function is exactly the same{'' if box is None else ' on the box'}."
+    scope = " * max(1, largest |input|)" if box is None else " on the box"
+    # Printing three digits must not round a bound down.
+    return f"Outputs move by at most {bound * 1.005:.2e}{scope}; a check met {observed:.1e}."
+
+
+def reduce(
+    network: Network,
+    *,
+    exact: bool = False,
+    box: BoxLike | None = None,
+    atol: float | None = None,
+    canonical: bool = False,
+    timeout: float = 10.0,
+    rng: Seed = DEFAULT_SEED,
+    executor: Executor | None = None,
+    progress: Progress = silent,
+) -> Reduction:
+    """Remove every neuron that can be shown to be redundant.
+
+    Args:
+        exact: Do not merge neurons that differ by the rounding of the stored weights.
+        box: Keep the function only here, which frees the neurons that never switch.
+        atol: With a box, also merge near-clones while the proved bound stays within this.
+        canonical: Give the neurons one order, sign and scale.
+        timeout: Seconds for the subset-sum searches and integer programs together.
+        executor: Runs the integer programs.
+    """
+    check_request(network, timeout)
+    if atol is not None and (box is None or not 0 < atol < math.inf):
+        raise InputError("atol must be a positive number, and needs a box on which it holds.")
+    rng, deadline = np.random.default_rng(rng), time.monotonic() + timeout
+    box = None if box is None else as_box(box, network.n_inputs)
+    with np.errstate(all="ignore"):
+        bounds, ranges, undecided = [], None, 0
+        if box is not None:
+            bounds, undecided = prove_bounds(network, box, deadline, rng, executor, progress)
+            ranges = value_bounds(network, box, bounds)
+            deadline = max(deadline, time.monotonic() + min(timeout, _SEARCH_SECONDS))
+        draft = _shrink(network, None if exact else network.precision, bounds, ranges, deadline)
+        if draft.precision is not None and not _is_within_rounding(draft, ranges, atol):
+            draft = _shrink(network, None, bounds, ranges, deadline)
+        if atol is not None:
+            approximate(draft, atol * (1 - 1e-6))
+        lossless = not bound(draft)
+        if canonical:
+            canonicalise(draft)
+        changed = bool(draft.steps) or canonical
+        reduced, moved = (draft.network(), bound(draft)) if changed else (network, 0.0)
+    return Reduction(
+        original=network,
+        network=reduced,
+        steps=tuple(draft.steps),
+        bound=moved,
+        observed=check_against(network, reduced, moved, box, rng) if changed else 0.0,
+        least_neurons=_least_neurons(network, reduced, lossless, deadline, box is not None),
+        box=box,
+        undecided=undecided,
+    )
+
+
+def check_request(network: Network, timeout: float) -> None:
+    if not isinstance(network, Network):
+        raise InputError(
+            f"Expected a Network, not a {type(network).__name__}. Use netident.load for a file, "
+            "and netident.from_torch or netident.from_sklearn for a live model."
+        )
+    if not timeout >= 0:
+        raise InputError(f"The timeout is a number of seconds, zero or more, not {timeout}.")
+
+
+def _search_deadline(deadline: float) -> float:
+    return min(deadline, time.monotonic() + _SEARCH_SECONDS)
+
+
+def _shrink(
+    network: Network,
+    precision: Precision | None,
+    bounds: list[Interval],
+    ranges: Mapping[int, Interval] | None,
+    deadline: float,
+) -> Draft:
+    draft = Draft(network, precision, ranges)
+    for index, interval in enumerate(bounds[:-1]):
+        remove_stable(draft, index, interval)
+    settled = -1
+    # Every round but the last makes the network narrower.
+    while settled < len(draft.steps):
+        simplify(draft)
+        settled = len(draft.steps)
+        for index in draft.hidden:
+            collect_remainder(draft, index, _search_deadline(deadline))
+    return draft
+
+
+def _is_within_rounding(
+    draft: Draft, ranges: Mapping[int, Interval] | None, atol: float | None
+) -> bool:
+    """Whether all rounded steps together move each output no more than rounding could."""
+    if all(getattr(step, "exact", True) for step in draft.steps):
+        return True
+    if atol is not None:
+        return bound(draft) <= atol
+    precision = draft.original.precision
+    before = allowance(Draft(draft.original, ranges=ranges), precision)
+    return bool(
+        (gap(draft) <= np.minimum(before, CANCELLATION * allowance(draft, precision))).all()
+    )
+
+
+def _least_neurons(
+    original: Network, reduced: Network, lossless: bool, deadline: float, on_box: bool
+) -> int | None:
+    """After rounding the two are different functions, so the bound must hold for both."""
+    neurons = sum(reduced.widths)
+    if not neurons:
+        return 0
+    if on_box:
+        return None
+    if len(reduced.hidden) > 1:
+        return neurons if lossless and deep_theorem(reduced) else None
+    subjects = (
+        [reduced]
+        if lossless and len(original.hidden) > 1 or original is reduced
+        else [reduced, original]
+    )
+    floors = [least_width(x, _search_deadline(deadline), enough=neurons) for x in subjects]
+    known = [floor for floor in floors if floor is not None]
+    return min(neurons, *known) if len(known) == len(floors) else None
+
+
+def check_against(
+    original: Network, copy: Network, bound: float, box: Box | None, rng: np.random.Generator
+) -> float:
+    """Run both networks, and raise if they differ by more than `bound`.
+
+    Returns the largest gap, in the units of `bound`.
+    """
+    if box is None:
+        scales = np.geomspace(0.03, 100, _CHECK_POINTS)[:, None]
+        points = scales * rng.normal(size=(_CHECK_POINTS, original.n_inputs))
+        units = np.abs(points).max(axis=1, keepdims=True, initial=1.0)
+    else:
+        points, units = box.sample(_CHECK_POINTS, rng), np.ones((1, 1))
+        points[::2] = np.where(points[::2] > box.centre, box.high, box.low)
+    with np.errstate(all="ignore"):
+        gaps, limits = np.abs(original(points) - copy(points)), bound * units
+        if (gaps > limits).any():
+            limits = limits + forward_error(original, points) + forward_error(copy, points)
+    if (gaps > limits).any():
+        raise NetidentError(
+            f"The reduced network is {np.nanmax(gaps):.3g} from the original, beyond its proved "
+            "bound. This is a fault in netident, and nothing was written."
+        )
+    return float(np.nanmax(gaps / units, initial=0.0))

@@ -1,0 +1,62 @@
+"""Removing the neurons that stay on one linear piece over a whole box."""
+
+import numpy as np
+
+from netident.arrays import Floats
+from netident.network.intervals import UNIT, Interval
+from netident.structure.draft import BIAS, Draft
+from netident.structure.remainders import Skips
+from netident.structure.rewrites import add_constants, carry, fold
+from netident.structure.stability import GRAZE, Pieces
+from netident.structure.steps import FoldLinear, RemoveFlat
+
+
+def remove_stable(draft: Draft, index: int, bounds: Interval) -> None:
+    """Remove a layer's flat neurons, and its linear ones where that needs no new skip.
+
+    Args:
+        bounds: On the layer's preactivations. No neuron of the layer may have been removed yet.
+    """
+    sheet = draft.sheets[index]
+    if not sheet.activation.piecewise_linear:
+        return
+    pieces = Pieces.around(sheet.activation, bounds.low / 2 + bounds.high / 2)
+    overshoot = np.maximum(np.maximum(pieces.low - bounds.low, bounds.high - pieces.high), 0)
+    stable = np.isfinite(bounds.magnitude) & (overshoot <= GRAZE * bounds.magnitude)
+    errors = (sheet.activation.slopes[1] - sheet.activation.slopes[0]) * overshoot * (1 + 8 * UNIT)
+    flat = np.flatnonzero(stable & (pieces.slope == 0))
+    draft.steps += map(RemoveFlat, draft.neurons(index, flat), pieces.intercept[flat].tolist())
+    fold(draft, index, flat, pieces.intercept[flat], errors[flat])
+
+    stable, errors, slope, intercept = (np.delete(x, flat) for x in (stable, errors, *pieces[2:]))
+    linear = np.flatnonzero(stable)
+    skips = Skips.missing(draft, index)
+    carriers = 0
+    if skips.readers and not stable.all():
+        carriers = min(skips.weights(draft).shape)
+        if not sheet.activation.homogeneous:
+            return
+    if len(linear) <= carriers:
+        return
+    before = draft.copy()
+    draft.steps.append(FoldLinear(tuple(draft.neurons(index, linear)), carriers))
+    draft.bypass(index, linear, slope[linear])
+    add_constants(draft, index, linear, intercept[linear])
+    draft.haunt(index, linear, errors[linear])
+    draft.remove(index, linear)
+    if carriers:
+        _carry_on_box(draft, skips, skips.weights(draft) - skips.weights(before))
+        skips.cut(before, draft)
+
+
+def _carry_on_box(draft: Draft, skips: Skips, linear: Floats) -> None:
+    """Pass a linear map through neurons that are shifted to be always on."""
+    readers, sources = linear.shape
+    outgoing, rows = (linear, np.eye(sources)) if sources <= readers else (np.eye(readers), linear)
+    blocks = skips.by_source(draft, rows)
+    low, high = draft.enclose(blocks, len(rows))
+    # The room to spare keeps them on after their weights are stored in float32.
+    blocks[BIAS] = (2.0**-10 * np.maximum(high - low, np.abs(low)) - low)[:, None]
+    slope = draft.sheets[skips.index].activation.tails[1].slope
+    positions = draft.append(skips.index, blocks)
+    carry(draft, skips.index, positions, skips.by_reader(draft, outgoing / slope), slope)
