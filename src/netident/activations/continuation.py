@@ -79,10 +79,13 @@ class Continuation:
     derivative: Callable[[Complexes], Complexes]
     poles: PoleColumn | None = None
 
+    def at_pole(self, z: Complexes, size: Floats) -> Bools:
+        """Where `z` is a pole, to within the rounding of a number of this size."""
+        if self.poles is None:
+            return np.zeros(z.shape, dtype=bool)
+        return np.abs(z - self.poles.nearest(z)) <= _POLE_RTOL * size
+
     def __call__(self, z: Complexes) -> Complexes:
-        """The values, with NaN where `z` is a pole to within its own rounding."""
+        """The values, with NaN at the poles."""
         with np.errstate(all="ignore"):
-            if self.poles is None:
-                return self.value(z)
-            at_pole = np.abs(z - self.poles.nearest(z)) <= _POLE_RTOL * np.abs(z)
-            return np.where(at_pole, np.nan, self.value(z))
+            return np.where(self.at_pole(z, np.abs(z)), np.nan, self.value(z))

@@ -5,12 +5,13 @@ from __future__ import annotations
 import ast
 import math
 import operator
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from fractions import Fraction
 from numbers import Rational, Real
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from netident.errors import InputError
 
@@ -54,31 +55,31 @@ class Exact:
             return None
         return self.terms[0][1] if self.terms else Fraction(0)
 
-    def ball(self) -> Any:
-        """A python-flint interval around the number, at flint's current precision."""
-        from flint import arb
+    def approximate(self, bits: int) -> Fraction:
+        """A fraction with a relative error below `2**-bits`, however much the terms cancel."""
+        if (rational := self.rational) is not None:
+            return rational
+        from flint import arb, ctx
 
-        return sum(
-            (
-                arb(q.numerator) / q.denominator * arb(radicand).sqrt() * arb.pi() ** power
-                for (radicand, power), q in self.terms
-            ),
-            arb(0),
-        )
+        precision = bits + 32
+        while precision <= _MAX_PRECISION_BITS:
+            with ctx.workprec(precision):
+                ball = sum(
+                    arb(q.numerator) / q.denominator * arb(radicand).sqrt() * arb.pi() ** power
+                    for (radicand, power), q in self.terms
+                )
+                if ball.rel_accuracy_bits() > bits:
+                    mantissa, exponent = map(int, ball.mid().man_exp())
+                    if abs(exponent) <= 4 * _MAX_PRECISION_BITS:
+                        return mantissa * Fraction(2) ** exponent
+            precision *= 4
+        raise InputError("An exact number is too large, too small, or cancels too far to evaluate.")
 
     def __float__(self) -> float:
-        """The nearest float, however much the terms cancel."""
-        if (rational := self.rational) is not None:
-            return float(rational)
-        from flint import ctx
-
-        bits = 128
-        while bits <= _MAX_PRECISION_BITS:
-            with ctx.workprec(bits):
-                if (ball := self.ball()).rel_accuracy_bits() > 100:
-                    return float(ball)
-            bits *= 4
-        raise InputError(f"The terms of {self} cancel too far to give it a float value.")
+        fraction = self.approximate(100)
+        if abs(fraction) > sys.float_info.max:
+            raise InputError("An exact number is too large for a float64.")
+        return float(fraction)
 
     def __add__(self, other: ExactLike) -> Exact:
         return Exact.sum_of(self.terms + exact(other).terms)

@@ -21,10 +21,10 @@ WINDOW = math.ceil(19 / GAIN) + 1
 CORE = 32
 """Beyond `|k| = CORE`, the nudges and the shifts' offsets are below 2**-64 of their scale."""
 
-_NEIGHBOURS = np.arange(-WINDOW, WINDOW + 1.0)
+NEIGHBOURS = np.arange(-WINDOW, WINDOW + 1.0)
 _EDGES = np.arange(-WINDOW - 0.5, WINDOW + 1)
-_CORE_INDICES = np.arange(-CORE, CORE + 1.0)
-_FAR = 1e150
+CORE_INDICES = np.arange(-CORE, CORE + 1.0)
+FAR = 1e150
 _CACHE_ELEMENTS = 1 << 15
 
 
@@ -70,7 +70,7 @@ class Series:
     @property
     def limits(self) -> tuple[float, float]:
         left, right = self.target.limits
-        return left, right + float(self._core_nudges.sum())
+        return left, right + float(self.core_nudges.sum())
 
     def increments(self, k: Floats) -> Floats:
         return self.target(self.beta * (k + 0.5)) - self.target(self.beta * (k - 0.5))
@@ -96,33 +96,33 @@ class Series:
         flat = points.ravel()
         sums = np.full_like(flat, np.nan)
         (finite,) = np.nonzero(np.isfinite(flat))
-        for batch in row_batches(len(finite), len(_NEIGHBOURS), _CACHE_ELEMENTS):
+        for batch in row_batches(len(finite), len(NEIGHBOURS), _CACHE_ELEMENTS):
             sums[finite[batch]] = self._sum(flat[finite[batch]], order)
         sums[flat == -np.inf], sums[flat == np.inf] = (0, 0) if order else self.limits
         return sums.reshape(points.shape)[()]
 
     @cached_property
-    def _core_nudges(self) -> Floats:
-        return self.nudges(_CORE_INDICES)
+    def core_nudges(self) -> Floats:
+        return self.nudges(CORE_INDICES)
 
     def _sum(self, x: NDArray[Any], order: int) -> NDArray[Any]:
-        t = np.clip(x.real, -_FAR, _FAR) / self.beta
+        t = np.clip(x.real, -FAR, FAR) / self.beta
         centre = np.rint(t)
         if np.iscomplexobj(x):
             t = t + 1j * x.imag / self.beta
         levels = self.target(self.beta * (centre[:, None] + _EDGES))
-        distances = (t - centre)[:, None] - _NEIGHBOURS
+        distances = (t - centre)[:, None] - NEIGHBOURS
         (near,) = np.nonzero(np.abs(centre) <= WINDOW + CORE)
-        distances[near] -= offsets(centre[near, None] + _NEIGHBOURS)
+        distances[near] -= offsets(centre[near, None] + NEIGHBOURS)
         terms = _step(distances, order)
         if order == 0:
             # Whole steps up to the centre telescope to one value of the target, so what is
             # summed is small and so is its rounding error.
             terms[:, : WINDOW + 1] -= 1
         sums = np.einsum("ij,ij->i", np.diff(levels), terms)
-        nudged = np.where((centre > 0) & (order == 0), self._core_nudges.sum(), np.zeros_like(t))
-        core_terms = _step(t[near, None] - _CORE_INDICES - offsets(_CORE_INDICES), order)
-        nudged[near] = np.einsum("j,ij->i", self._core_nudges, core_terms)
+        nudged = np.where((centre > 0) & (order == 0), self.core_nudges.sum(), np.zeros_like(t))
+        core_terms = _step(t[near, None] - CORE_INDICES - offsets(CORE_INDICES), order)
+        nudged[near] = np.einsum("j,ij->i", self.core_nudges, core_terms)
         sums += nudged
         return sums * self.alpha**order if order else sums + levels[:, WINDOW + 1]
 
