@@ -1,0 +1,73 @@
+"""Points on the surface where a modelled neuron is zero. Nothing here asks the oracle."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from netident.arrays import Floats, Ints
+from netident.recovery.deep_relu.sketch import Neuron, Sketch
+from netident.recovery.deep_relu.view import FAR, View, size
+
+NEWTON_STEPS = 8
+
+
+def _dot(a: Floats, b: Floats) -> Floats:
+    return np.einsum("nd,nd->n", a, b)[:, None]
+
+
+class Crossings(NamedTuple):
+    """For each point, a neuron of the sketch and the value that it should take there."""
+
+    neurons: Ints
+    values: Floats
+
+
+def project(
+    view: View, sketch: Sketch, neuron: Neuron, starts: Floats, crossings: Crossings | None = None
+) -> tuple[Floats, Ints]:
+    """Move each start onto the surface, and onto its crossing too, by Newton's method.
+
+    Returns:
+        The points that arrived, and the indices of their starts.
+    """
+    points = view.confine(starts).copy()
+    arrived = np.zeros(len(points), dtype=bool)
+    moving = np.arange(len(points))
+    for _ in range(NEWTON_STEPS):
+        at = points[moving]
+        values = sketch.values(at)
+        heights, normals = sketch.evaluate(neuron, at, values)
+        misfit = np.abs(heights)
+        # Coordinates near a wall move less.
+        ease = view.room(at) if view.bounded else 1.0
+        steepness = _dot(normals, ease * normals) + 1e-12
+        step = -heights[:, None] * ease * normals / steepness
+        if crossings is not None:
+            chosen = np.eye(sketch.count)[crossings.neurons[moving]]
+            excess = _dot(values, chosen) - crossings.values[moving, None]
+            across = sketch.gradients(values, chosen)
+            along = ease * (across - normals * _dot(across, ease * normals) / steepness)
+            step -= along * (excess + _dot(across, step)) / (_dot(across, along) + 1e-12)
+            misfit += np.abs(excess[:, 0])
+        done = misfit < 1e-9 * size(at)
+        points[moving] = view.confine(at + step)
+        arrived[moving[done]] = True
+        moving = moving[~done & (size(at) < 100 * FAR)]
+        if not len(moving):
+            break
+    kept = np.flatnonzero(arrived & (size(points) < 10 * FAR))
+    return points[kept], kept
+
+
+def scatter(view: View, anchors: Floats, count: int) -> Floats:
+    """Starting points at all distances from the anchors, and a quarter from anywhere."""
+    rng = view.rng
+    near = anchors[rng.integers(len(anchors), size=count)]
+    distances = 10 ** rng.uniform(-2.5, 0.3, count) * size(near)
+    near = near + distances[:, None] * rng.normal(size=near.shape) / (3 if view.bounded else 1)
+    if not view.bounded:
+        # Far out a surface is nearly a cone, so rescaling stays close to it.
+        rescaled = rng.random(count) < 0.4
+        sizes = FAR ** (rng.random(count) ** 2) / size(near)
+        near *= np.where(rescaled, sizes, 1.0)[:, None]
+    return np.vstack([near, view.sample(count // 3)])
