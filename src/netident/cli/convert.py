@@ -15,7 +15,7 @@ def run(
     output: Annotated[Path, Parameter(alias="-o")],
     *,
     dtype: Dtype = None,
-    read: ReadOptions = ReadOptions(),  # noqa: B008
+    read: ReadOptions = ReadOptions(),
 ) -> Report:
     """Write a model in another format, with each run of affine steps as one layer.
 

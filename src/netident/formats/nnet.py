@@ -35,8 +35,13 @@ class _Lines:
         self._sample: list[str] = []
 
     def _split(self, file: TextIO) -> Iterator[list[str]]:
-        for self.number, line in enumerate(file, 1):  # noqa: B020
+        previous = ""
+        for self.number, line in enumerate(file, 1):
             if fields := line.partition("//")[0].replace(",", " ").split():
+                # Where lines end in commas, a file that stops on a digit may have lost others.
+                if line[-1] not in "\n," and "," in previous[-2:]:
+                    raise InputError(f"line {self.number} has no final comma. It may be cut short.")
+                previous = line
                 yield fields
 
     def numbers(self, what: str, count: int | None = None, *, weights: bool = False) -> list[float]:
@@ -109,19 +114,19 @@ def read_nnet(path: Path, raw: bool) -> Network:
 def _enter(tracer: Tracer, low: Floats, high: Floats, means: Floats, ranges: Floats) -> Signal:
     """Clip and normalise. Spare entries are skipped; the last mean and range are the output's."""
     n, x = tracer.n_inputs, tracer.inputs[0]
+    problem = None
     if min(len(low), len(high), len(means) - 1, len(ranges) - 1) < n:
-        raise InputError(
-            f"its header needs {n} minima and maxima, and {n + 1} means and ranges. "
-            "Pass --raw to read the layers without it."
-        )
-    low, high = low[:n], high[:n]
-    if not (low <= high).all() or not ranges[:n].all():
-        raise InputError(
-            "its header has a range of zero, or a minimum above its maximum. "
-            "Pass --raw to read the layers without it."
-        )
+        problem = f"needs {n} minima and maxima, and {n + 1} means and ranges"
+    elif len(low) != len(high):
+        problem = f"has {len(low)} minima but {len(high)} maxima"
+    elif len(means) != len(ranges):
+        problem = f"has {len(means)} means but {len(ranges)} ranges"
+    elif not (low[:n] <= high[:n]).all() or not ranges[:n].all():
+        problem = "has a range of zero, or a minimum above its maximum"
+    if problem:
+        raise InputError(f"its header {problem}. Pass --raw to read the layers without it.")
     # As x + relu(low - x) - relu(x - high), clipping adds no rounding inside the bounds.
-    bounds, signs = np.concatenate([low, high]), np.repeat([-1.0, 1.0], n)
+    bounds, signs = np.concatenate([low[:n], high[:n]]), np.repeat([-1.0, 1.0], n)
     real = signs * bounds < UNBOUNDED
     if real.any():
         twice = rearrange(concatenate([x, x], 0), lambda array: array[real])

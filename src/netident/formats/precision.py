@@ -27,7 +27,7 @@ def folded(stored: Precision, factors: int, slack: float) -> Precision:
     if factors <= 1 and not slack:
         return stored
     if not math.isfinite(slack):
-        raise InputError("its weights contain NaN or infinity, or overflow when combined.")
+        raise InputError("its weights overflow when they are combined.")
     relative = math.expm1(max(factors, 1) * (stored.relative + 2 * FLOAT64.relative))
     return Precision(f"{stored.name}, folded", relative, stored.absolute + slack)
 
@@ -40,15 +40,17 @@ def read_precision(record: Mapping[str, Any]) -> Precision:
     return precision
 
 
-def shortest_decimal(number: float, dtype: DTypeLike = np.float32) -> float:
-    """0.1 for the float32 nearest to 0.1: the constant that the model's author wrote."""
-    return float(str(np.dtype(dtype).type(number)))
+def shortest_decimal(number: float) -> float:
+    """0.1 for the float32 nearest to 0.1, as the model's author wrote it. Others are unchanged."""
+    with np.errstate(over="ignore"):
+        single = np.float32(number)
+    return float(str(single)) if float(single) == number else number
 
 
 def fits_float32(network: Network) -> bool:
     """Whether float32 holds every weight exactly."""
     with np.errstate(over="ignore"):
-        return all((array.astype(np.float32) == array).all() for array in _arrays(network))
+        return all((array.astype(np.float32) == array).all() for array in weight_arrays(network))
 
 
 def rounded(network: Network, dtype: str | None) -> Network:
@@ -57,7 +59,8 @@ def rounded(network: Network, dtype: str | None) -> Network:
         return network
     if fits_float32(network):
         return replace(network, precision=Precision.coarsest(network.precision, FLOAT32))
-    if any(np.abs(x).max(initial=0) > float(np.finfo(np.float32).max) for x in _arrays(network)):
+    largest = max(np.abs(array).max(initial=0) for array in weight_arrays(network))
+    if largest > float(np.finfo(np.float32).max):
         raise InputError("Some weights are too large for float32. Leave out --dtype.")
     layers = tuple(
         Layer(
@@ -76,6 +79,6 @@ def rounded(network: Network, dtype: str | None) -> Network:
     return replace(network, layers=layers, precision=precision)
 
 
-def _arrays(network: Network) -> Iterator[Floats]:
+def weight_arrays(network: Network) -> Iterator[Floats]:
     for layer in network.layers:
         yield from (layer.bias, *layer.weights.values())

@@ -15,6 +15,7 @@ from netident.formats.limits import MAX_DESCRIPTION_BYTES, MAX_NESTING, check_si
 from netident.network import Box, as_box
 
 _INPUT = re.compile(r"X_(\d+)", re.IGNORECASE)
+_OTHER_NAME = re.compile(r"(?!Y_\d+$|(and|or|not|true|false)$)[A-Z_].*", re.IGNORECASE)
 _SIDES = {
     "<=": (False, True),
     "<": (False, True),
@@ -76,6 +77,8 @@ def _parse(text: str) -> list[Any]:
 def _bounds(condition: Any) -> Iterator[tuple[int, float, float]]:
     """(input, lower, upper) for each bound that the condition sets."""
     if not _mentions_input(condition):
+        if unknown := [word for word in _words(condition) if _OTHER_NAME.fullmatch(word)]:
+            raise InputError(f"{unknown[0][:40]} is neither an input X_i nor an output Y_i.")
         return
     match condition:
         case ["and", *parts]:
@@ -109,10 +112,12 @@ def _check_index(index: int, n_inputs: int) -> None:
         raise InputError(f"it has an input X_{index}, but the model has only {n_inputs} inputs.")
 
 
+def _words(term: Any) -> list[str]:
+    return [word for part in term for word in _words(part)] if isinstance(term, list) else [term]
+
+
 def _mentions_input(term: Any) -> bool:
-    if isinstance(term, list):
-        return any(map(_mentions_input, term))
-    return _input_index(term) is not None
+    return any(_INPUT.fullmatch(word) for word in _words(term))
 
 
 def _number(term: Any) -> float:

@@ -48,7 +48,9 @@ _CONFIG_KEYS = (
 _CONFIG_NAMES = {
     **{name: name for name in ("relu", "gelu", "silu", "tanh", "sigmoid", "leaky_relu")},
     **dict.fromkeys(("gelu_new", "gelu_fast", "gelu_pytorch_tanh", "gelu_accurate"), "gelu_tanh"),
-    **{"gelu_python": "gelu", "swish": "silu", "relu6": "clipped_relu(6)"},
+    "gelu_python": "gelu",
+    "swish": "silu",
+    "relu6": "clipped_relu(6)",
 }
 
 

@@ -23,8 +23,16 @@ _WRAPPERS = ("state_dict.", "model_state_dict.", "model_state.")
 _DTYPES = {
     f"torch.{kind}Storage": np.dtype(dtype)
     for kind, dtype in {
-        **{"Double": "<f8", "Float": "<f4", "Half": "<f2", "BFloat16": ml_dtypes.bfloat16},
-        **{"Long": "<i8", "Int": "<i4", "Short": "<i2", "Char": "i1", "Byte": "u1", "Bool": "?"},
+        "Double": "<f8",
+        "Float": "<f4",
+        "Half": "<f2",
+        "BFloat16": ml_dtypes.bfloat16,
+        "Long": "<i8",
+        "Int": "<i4",
+        "Short": "<i2",
+        "Char": "i1",
+        "Byte": "u1",
+        "Bool": "?",
     }.items()
 }
 _NOT_A_STATE_DICT = (

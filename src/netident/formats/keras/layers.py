@@ -16,11 +16,9 @@ from netident.formats.tracing.signal import as_floats, concatenate, rearrange
 _ACTIVATIONS = {
     **{name: name for name in ("linear", "relu", "elu", "gelu", "silu", "swish", "tanh")},
     **{name: name for name in ("sigmoid", "softplus", "softsign")},
-    **{
-        "relu6": "clipped_relu(6)",
-        "leaky_relu": "leaky_relu(0.2)",
-        "hard_tanh": "clipped_identity",
-    },
+    "relu6": "clipped_relu(6)",
+    "leaky_relu": "leaky_relu(0.2)",
+    "hard_tanh": "clipped_identity",
 }
 _IDLE_AT_INFERENCE = (
     *("Identity", "Dropout", "AlphaDropout", "GaussianDropout", "GaussianNoise"),
@@ -61,10 +59,7 @@ class Use:
     def parameter(self, *keys: str) -> float:
         """A constant of an activation, which Keras 2 rounds to float32 before it saves it."""
         number = float(next(self.config[key] for key in keys if key in self.config))
-        single = number == float(np.float32(number)) and "float64" not in str(
-            self.config.get("dtype")
-        )
-        return shortest_decimal(number) if single else number
+        return number if "float64" in str(self.config.get("dtype")) else shortest_decimal(number)
 
     def along(self, numbers: Any) -> np.ndarray:
         """Shape statistics so that they run along the layer's axes."""
@@ -149,7 +144,7 @@ def _relu(use: Use) -> Value:
 
 def _flatten(use: Use) -> Value:
     x = operations.move_axis(use.x, 1, -1) if use.channels_first else use.x
-    return operations.reshape(x, (1, -1))
+    return operations.reshape(x, (x.shape[0], -1))
 
 
 def _merge(combine: Callable[[Any, Any], Any]) -> Callable[[Use], Value]:
@@ -168,8 +163,11 @@ def _tensorflow_operation(use: Use) -> Value:
 
 
 _OPERATIONS = {
-    **{"__operators__.add": "Add", "math.add": "Add", "math.subtract": "Subtract"},
-    **{"math.multiply": "Multiply", "math.truediv": "TrueDivide"},
+    "__operators__.add": "Add",
+    "math.add": "Add",
+    "math.subtract": "Subtract",
+    "math.multiply": "Multiply",
+    "math.truediv": "TrueDivide",
 }
 _LAYERS: dict[str, Callable[[Use], Value]] = {
     **dict.fromkeys(_IDLE_AT_INFERENCE, lambda use: use.x),
@@ -191,7 +189,7 @@ _LAYERS: dict[str, Callable[[Use], Value]] = {
         use.x, np.ravel(use.config.get("axis", -1)).tolist(), "softmax", use.name
     ),
     "Flatten": _flatten,
-    "Reshape": lambda use: operations.reshape(use.x, (1, *use.config["target_shape"])),
+    "Reshape": lambda use: operations.reshape(use.x, (use.x.shape[0], *use.config["target_shape"])),
     "Permute": lambda use: rearrange(use.x, lambda array: array.transpose(0, *use.config["dims"])),
     "Concatenate": lambda use: concatenate(use.values, use.config["axis"]),
     "Add": _merge(operator.add),

@@ -82,7 +82,7 @@ def _trace(model: Config, weights: Weights, until: str | None) -> Network:
     shapes = _input_shapes(model)
     if any(None in shape[1:] for shape in shapes):
         raise InputError("an input has a size that is left open. Save the model with fixed sizes.")
-    tracer = Tracer([[1, *shape[1:]] for shape in shapes])
+    tracer = Tracer([[2, *shape[1:]] for shape in shapes], [[0]] * len(shapes))
     return tracer.finish(_Run(tracer).model(model, weights, tracer.inputs, 0, until))
 
 

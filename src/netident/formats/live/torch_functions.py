@@ -13,7 +13,9 @@ from netident.formats.tracing.signal import concatenate, rearrange
 
 _PLAIN = {
     **{name: name for name in ("tanh", "sigmoid", "softsign", "arctan", "relu", "silu")},
-    **{"atan": "arctan", "relu6": "clipped_relu(6)", "abs": "leaky_relu(-1)"},
+    "atan": "arctan",
+    "relu6": "clipped_relu(6)",
+    "abs": "leaky_relu(-1)",
 }
 _UNCHANGED = ("contiguous", "clone", "detach", "float", "double")
 _DROPOUTS = ("dropout", "dropout1d", "dropout2d", "alpha_dropout")

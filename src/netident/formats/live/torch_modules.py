@@ -12,8 +12,14 @@ from netident.errors import InputError
 from netident.network import INPUT, Network
 
 _NATIVE: dict[str, Callable[..., Any]] = {
-    **{"identity": nn.Identity, "relu": nn.ReLU, "tanh": nn.Tanh, "sigmoid": nn.Sigmoid},
-    **{"elu": nn.ELU, "silu": nn.SiLU, "gelu": nn.GELU, "softsign": nn.Softsign},
+    "identity": nn.Identity,
+    "relu": nn.ReLU,
+    "tanh": nn.Tanh,
+    "sigmoid": nn.Sigmoid,
+    "elu": nn.ELU,
+    "silu": nn.SiLU,
+    "gelu": nn.GELU,
+    "softsign": nn.Softsign,
     "leaky_relu": lambda slope: nn.LeakyReLU(slope),
     "gelu_tanh": lambda: nn.GELU("tanh"),
     "softplus": lambda: nn.Softplus(threshold=40),  # The default of 20 is too early for float64.

@@ -12,6 +12,7 @@ import ml_dtypes
 import numpy as np
 import torch
 
+from netident.arrays import DEFAULT_SEED, Floats
 from netident.errors import InputError
 from netident.formats.live.torch_functions import Functions
 from netident.formats.tracing import Signal, Tracer
@@ -19,6 +20,8 @@ from netident.network import Network
 
 _BATCH = 3
 """More than one sample, so that mixing them shows."""
+_AGREEMENT = 1e-2
+"""Loose, because the check is for a wrong path and must pass any rounding."""
 _VIEWS = {
     *("view", "reshape", "flatten", "unflatten", "permute", "transpose", "t", "squeeze"),
     *("unsqueeze", "getitem", "split", "chunk", "detach"),
@@ -56,12 +59,35 @@ def read_module(module: Any, input_shape: Any) -> Network:
                 f"{run.where} cannot be followed on inputs of shape {list(map(tuple, shapes))}: "
                 f"{error}. Give input_shape, or export the model to ONNX."
             ) from error
-    outputs = result if isinstance(result, tuple | list) else [result]
-    if not all(isinstance(output, _Symbol) for output in outputs):
+        outputs = _as_list(result)
+        if not all(isinstance(output, _Symbol) for output in outputs):
+            raise InputError("The module must return tensors that are made from its input.")
+        network = tracer.finish([run.unwrap(output) for output in outputs])
+        _check_against(module, shapes, network)
+    return network
+
+
+def _as_list(result: Any) -> Sequence[Any]:
+    return result if isinstance(result, tuple | list) else [result]
+
+
+def _check_against(module: Any, shapes: Sequence[Sequence[int]], network: Network) -> None:
+    """Python code can tell a symbol from a tensor, and take another path for it."""
+    like = next(module.parameters(), torch.zeros(1))
+    rng = np.random.default_rng(DEFAULT_SEED)
+    inputs = [torch.as_tensor(rng.normal(size=(_BATCH, *shape))).to(like) for shape in shapes]
+
+    def rows(tensors: Sequence[Any]) -> Floats:
+        return np.hstack([x.reshape(_BATCH, -1).to("cpu", torch.float64).numpy() for x in tensors])
+
+    ours = network(rows(inputs))
+    theirs = rows(_as_list(module(*inputs)))
+    allowed = max(_AGREEMENT, 32 * torch.finfo(like.dtype).eps) * max(1, np.abs(ours).max())
+    if theirs.shape != ours.shape or np.abs(theirs - ours).max() > allowed:
         raise InputError(
-            "The module must return a tensor, or a tuple of them, made from its input."
+            "The module gives other values on tensors than on netident's symbols. "
+            "Export it to ONNX, and load that."
         )
-    return tracer.finish([run.unwrap(output) for output in outputs])
 
 
 @contextmanager
@@ -164,7 +190,9 @@ class _Symbol:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
-        return self.run.call("t", self) if name == "T" else partial(self.run.call, name, self)
+        if name == "T":
+            return self.run.call("t", self)
+        return partial(self.run.call, name, self)
 
     @property
     def shape(self) -> Any:

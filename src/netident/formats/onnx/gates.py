@@ -1,4 +1,4 @@
-"""Recognising GELU, SiLU and softplus where an exporter spelled them out in primitive nodes.
+"""Recognising activations that an exporter spelled out: GELU, SiLU, softplus and softsign.
 
 The nodes are evaluated as algebra on `p(x) + q(x) * gate(r(x))`, for polynomials p, q and r.
 The order in which an exporter multiplies therefore does not matter, and nothing is judged by
@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,7 +19,7 @@ from netident.formats.precision import stored_precision
 from netident.formats.tracing import Signal
 from netident.formats.tracing.operations import SOFTPLUS_THRESHOLD
 
-_GATES = ("Erf", "Tanh", "Sigmoid", "Softplus")
+_GATES = ("Erf", "Tanh", "Sigmoid", "Softplus", "Abs")
 ELEMENTWISE = {*_GATES, "Add", "Sub", "Mul", "Div", "Neg", "Pow", "Identity", "Greater", "Where"}
 _MAX_NODES, _MAX_DEGREE = 24, 4
 _ZERO, _ONE, _X = Polynomial([0.0]), Polynomial([1.0]), Polynomial([0.0, 1.0])
@@ -111,6 +110,8 @@ def _apply(operator: str, a: _Form, *others: _Form) -> _Form:
             return a.plus(b.times(minus))
         case "Mul", (b,):
             return a.times(b)
+        case "Div", (b,) if b.gate == "Abs" and not a.gate:
+            return _softsign(a, b)
         case "Div", (b,) if b.number():
             return a.times(_Form(_ONE / b.number()))
         case "Pow", (b,) if b.number() in (2, 3):
@@ -122,6 +123,15 @@ def _apply(operator: str, a: _Form, *others: _Form) -> _Form:
         case _, () if operator in _GATES and not a.gate:
             return _Form(_ZERO, _ONE, operator, a.p)
     raise _OtherFormError
+
+
+def _softsign(top: _Form, bottom: _Form) -> _Form:
+    """`a * x / (p + q * abs(r * x))`."""
+    (a,), (r,) = _coefficients(top.p, 1), _coefficients(bottom.r, 1)
+    (p,), (q,) = _coefficients(bottom.p, 0), _coefficients(bottom.q, 0)
+    if p * q <= 0:
+        raise _OtherFormError
+    return _Form(_ZERO, _ONE * a / (q * abs(r)), "Softsign", _X * q * abs(r) / p)
 
 
 def _guards_softplus(condition: _Form, line: _Form, curve: _Form) -> bool:
@@ -142,11 +152,11 @@ def _coefficients(polynomial: Polynomial, *powers: int) -> list[float]:
 
 
 def _name(form: _Form, tolerance: float) -> tuple[str, float, float]:
-    if form.gate in ("Softplus", "Sigmoid"):
+    if form.gate in ("Softplus", "Softsign", "Sigmoid"):
         _coefficients(form.p)
         (inner,) = _coefficients(form.r, 1)
-        if form.gate == "Softplus":
-            return "softplus", inner, _coefficients(form.q, 0)[0]
+        if form.gate != "Sigmoid":
+            return form.gate.lower(), inner, _coefficients(form.q, 0)[0]
         return "silu", inner, _coefficients(form.q, 1)[0] / inner
     (half,), (gated,) = _coefficients(form.p, 1), _coefficients(form.q, 1)
     if abs(gated) != abs(half):

@@ -30,7 +30,7 @@ class Node:
 
 
 def all_nodes(model: onnx.ModelProto) -> list[Node]:
-    functions = {(f.domain, f.name, f.overload): f for f in model.functions}
+    functions = {(f.domain, f.name, f.overload): f for f in model.functions if f.domain}
     spelled = {key: spelled_activation(f) for key, f in functions.items() if f.domain == DOMAIN}
     steps = 0
 

@@ -17,7 +17,7 @@ from netident.formats.onnx import gates
 from netident.formats.onnx.classifier import split_classifier
 from netident.formats.onnx.nodes import Node, all_nodes, needed_for, producers_of
 from netident.formats.onnx.operators import Call, evaluate
-from netident.formats.precision import read_precision
+from netident.formats.precision import read_precision, weight_arrays
 from netident.formats.records import METADATA_KEY, check_version
 from netident.formats.tracing import MixedSamplesError, NotAffineError, Signal, Tracer
 from netident.network import Network, Port, Precision, Signature
@@ -50,15 +50,23 @@ def read_onnx(path: Path, until: str | None) -> Network:
     # A batch of several samples shows whether the graph keeps them apart.
     if any(free):
         try:
-            return graph.trace(2, free)
+            network = graph.trace(2, free)
         except _MisfitError:  # Declared free, but the graph only runs on one sample.
             return graph.trace(1, free)
+        if graph.reads_shapes and not _same_weights(network, graph.trace(3, free)):
+            raise InputError(f"its values depend on the size of the batch. {_NEXT_STEP}")
+        return network
     if len(leading) == 1 and leading != {1}:
         try:
             return graph.trace(1, [[0]] * len(ports))
         except (_MisfitError, MixedSamplesError):  # The first axis is part of the one sample.
             pass
     return graph.trace(1, free)
+
+
+def _same_weights(a: Network, b: Network) -> bool:
+    first, second = ([x.tobytes() for x in weight_arrays(network)] for network in (a, b))
+    return first == second
 
 
 class _Graph:
@@ -91,6 +99,7 @@ class _Graph:
         else:
             self._outputs = [self._find(name.strip()) for name in until.split(",")]
         self._nodes = needed_for(self._outputs, self._producers)
+        self.reads_shapes = any(node.operator in ("Shape", "Size") for node in self._nodes)
         used = {name for node in self._nodes for name in node.inputs}
         self.inputs = [_input_port(x) for x in inputs if until is None or x.name in used]
         if not self.inputs:
@@ -163,7 +172,7 @@ class _Graph:
         if name not in values:
             if (constant := self._constant(name)) is None:
                 raise InputError(f'{reader} needs the tensor "{name}", which nothing provides.')
-            values[name] = tracer.stored(constant)
+            values[name] = _noted(constant, tracer)
         return values[name]
 
     def _run(
@@ -198,10 +207,10 @@ class _Graph:
         if tensors:
             arrays = {key: self._array(tensor) for key, tensor in tensors.items()}
             node = replace(node, attributes={**node.attributes, **arrays})
-        double = all(port.dtype == "float64" for port in self.inputs)
+        double = any(port.dtype == "float64" for port in self.inputs)
         result = evaluate(Call(node, arguments, self.opset, tracer, double))
         results = result if node.operator == "Split" else [result]
-        return [x if isinstance(x, Signal) else tracer.stored(np.asarray(x)) for x in results]
+        return [x if isinstance(x, Signal) else _noted(np.asarray(x), tracer) for x in results]
 
     def _output_port(self, name: str, signal: Signal, tracer: Tracer) -> Port:
         """The declared port, with sizes from the trace wherever the file leaves them open."""
@@ -221,6 +230,11 @@ class _Graph:
             return traced
         record = check_version(json.loads(self._metadata[METADATA_KEY]))
         return Precision.coarsest(read_precision(record["precision"]), traced)
+
+
+def _noted(constant: np.ndarray, tracer: Tracer) -> np.ndarray:
+    """Exporters leave plain numbers such as 0.5 in float32 whatever the model's type."""
+    return tracer.stored(constant) if constant.ndim else constant
 
 
 def _port(info: onnx.ValueInfoProto) -> Port:

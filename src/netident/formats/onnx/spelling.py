@@ -13,6 +13,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from netident.activations import Activation, get_activation
+from netident.activations.identifiable import IdentifiableActivation, series, shifts
 from netident.errors import InputError
 from netident.formats.onnx.builder import OPSET, Builder, Tensor
 
@@ -48,6 +49,7 @@ def standard(activation: Activation, x: Tensor) -> Tensor | None:
 
 def as_function(activation: Activation, name: str) -> onnx.FunctionProto:
     """A function from float64 to float64, accurate to a few roundings."""
+    spec = activation.portable_spec
     op = Builder("float64", {"x", "y"})
     op("Identity", _spell(activation, Tensor(op, "x")), output="y")
     constants = [helper.make_node("Constant", [], [x.name], value=x) for x in op.initializers]
@@ -59,7 +61,7 @@ def as_function(activation: Activation, name: str) -> onnx.FunctionProto:
         ["y"],
         constants + op.nodes,
         opsets,
-        doc_string=activation.portable_spec,
+        doc_string=spec,
     )
 
 
@@ -80,24 +82,39 @@ def spelled_activation(function: onnx.FunctionProto) -> Activation | None:
 def _same_node(found: onnx.NodeProto, expected: onnx.NodeProto) -> bool:
     if found == expected:
         return True
-    if not (found.op_type == expected.op_type == "Constant" and found.output == expected.output):
+    outline = found.domain, found.op_type, found.output, [x.name for x in found.attribute]
+    if outline != ("", "Constant", expected.output, ["value"]) or expected.op_type != "Constant":
         return False
     # Another machine's exp may round the last bit of a constant the other way.
     a, b = (numpy_helper.to_array(node.attribute[0].t) for node in (found, expected))
-    return a.shape == b.shape and np.allclose(a, b, rtol=2**-51, atol=0)
+    return (a.shape, a.dtype) == (b.shape, b.dtype) and np.allclose(a, b, rtol=2**-50, atol=0)
 
 
 def _spell(activation: Activation, x: Tensor) -> Tensor:
     if (result := standard(activation, x)) is not None:
         return result
+    if isinstance(activation, IdentifiableActivation):
+        return _identifiable(x, activation.series)
     if activation.name not in _SPELLINGS:
         raise InputError(f"ONNX cannot express {activation}. Write .safetensors or .npz instead.")
     return _SPELLINGS[activation.name](x, **dict(activation.parameters))
 
 
+def _log1p(x: Tensor) -> Tensor:
+    """The second term restores what rounding `1 + x` has lost."""
+    total = 1 + x
+    return x.op("Log", total) + (x - (total - 1)) / total
+
+
 def _excess(x: Tensor) -> Tensor:
     """`softplus(x) - relu(x)`."""
-    return x.op("Log", 1 + x.op("Exp", -abs(x)))
+    return _log1p(x.op("Exp", -abs(x)))
+
+
+def _soft_clipping(x: Tensor, a: float) -> Tensor:
+    if a < 1:  # The two excesses would cancel.
+        return _log1p(math.expm1(a) * x.op("Sigmoid", a * (x - 1))) / a
+    return x.op("Clip", x, 0, 1) + (_excess(a * x) - _excess(a * (x - 1))) / a
 
 
 def _elu(x: Tensor, alpha: float = 1.0) -> Tensor:
@@ -140,6 +157,25 @@ def _isru(x: Tensor, a: float) -> Tensor:
     return x / x.op("Sqrt", 1 + a * x * x)
 
 
+def _identifiable(x: Tensor, terms: series.Series) -> Tensor:
+    """The steps near `x`, along a new last axis. Those further left add up to the target."""
+    op, target, last = x.op, get_activation(terms.target.spec), x.op.integers([-1])
+
+    def level(k: Tensor) -> Tensor:
+        return _spell(target, terms.beta * k)
+
+    t = op("Unsqueeze", op("Clip", x, -series.FAR, series.FAR) / terms.beta, last)
+    centre = op("Round", t)
+    k = centre + series.NEIGHBOURS
+    rank = op("Min", 2 * abs(k) + op("Clip", 1 + -k, 0, 1), 100)
+    distances = (t - centre) - series.NEIGHBOURS - op("Exp", rank * -math.log(math.pi))
+    steps = (op("Tanh", series.GAIN * distances) + np.where(series.NEIGHBOURS > 0, 1, -1)) * 0.5
+    core = series.CORE_INDICES + shifts.offsets(series.CORE_INDICES)
+    nudges = (op("Tanh", series.GAIN * (t - core)) + 1) * (terms.core_nudges / 2)
+    total = op("ReduceSum", (level(k + 0.5) - level(k - 0.5)) * steps, last)
+    return op("Squeeze", total + op("ReduceSum", nudges, last) + level(centre + 0.5), last)
+
+
 _SPELLINGS: dict[str, Callable[..., Tensor]] = {
     "leaky_relu": lambda x, slope: x.op("Max" if slope < 1 else "Min", x, slope * x),
     "elu": _elu,
@@ -150,7 +186,5 @@ _SPELLINGS: dict[str, Callable[..., Tensor]] = {
     "arctan": _arctan,
     "softsign": lambda x: x / (1 + abs(x)),
     "isru": _isru,
-    "soft_clipping": lambda x, a: (
-        x.op("Clip", x, 0, 1) + (_excess(a * x) - _excess(a * (x - 1))) / a
-    ),
+    "soft_clipping": _soft_clipping,
 }

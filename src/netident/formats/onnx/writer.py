@@ -63,9 +63,8 @@ def _lossless_dtype(network: Network, ports: Ports) -> str:
     narrow = all(port.dtype != "float64" for port in ports.inputs + ports.outputs)
     constants = [value for layer in network.layers for _, value in layer.activation.parameters]
     with np.errstate(over="ignore"):
-        short = all(
-            value in (shortest_decimal(value), float(np.float32(value))) for value in constants
-        )
+        singles = [float(np.float32(value)) for value in constants]
+    short = all(a in (b, shortest_decimal(b)) for a, b in zip(constants, singles, strict=True))
     return "float32" if narrow and short and fits_float32(network) else "float64"
 
 

@@ -39,20 +39,21 @@ class Affine:
     """The vector `sum of terms[source] @ values[source] + offset`.
 
     Attributes:
+        slack: For each row, a bound on what float64 sums have added to any coefficient's error.
         factors: The most stored numbers that were multiplied to give one coefficient.
-        slack: A bound on what float64 sums have added to the error of any coefficient.
         name: That of the last weight matrix applied.
     """
 
     terms: Mapping[int, Term]
     offset: Floats
+    slack: Floats
     factors: int = 0
-    slack: float = 0.0
     name: str = ""
 
     @staticmethod
     def of_source(source: int, width: int) -> Affine:
-        return Affine({source: Picks(np.arange(width), np.ones(width), width)}, np.zeros(width))
+        identity = Picks(np.arange(width), np.ones(width), width)
+        return Affine({source: identity}, np.zeros(width), np.zeros(width))
 
     @staticmethod
     def stack(parts: Sequence[Affine]) -> Affine:
@@ -62,8 +63,8 @@ class Affine:
         return Affine(
             {source: _stack_terms(parts, source) for source in sources},
             np.concatenate([part.offset for part in parts]),
+            np.concatenate([part.slack for part in parts]),
             max(part.factors for part in parts),
-            max(part.slack for part in parts),
             "+".join(dict.fromkeys(part.name for part in parts if part.name))[:200],
         )
 
@@ -87,7 +88,7 @@ class Affine:
                 terms[source] = term[rows]
             elif term.scale[rows].any():
                 terms[source] = Picks(term.columns[rows], term.scale[rows], term.width)
-        return replace(self, terms=terms, offset=self.offset[rows])
+        return replace(self, terms=terms, offset=self.offset[rows], slack=self.slack[rows])
 
     def scaled(self, gains: Floats) -> Affine:
         terms = {
@@ -98,24 +99,24 @@ class Affine:
         }
         powers_of_two = np.isin(np.frexp(gains)[0], (-0.5, 0, 0.5)).all()
         factors = self.factors + (not powers_of_two)
-        return Affine(terms, self.offset * gains, factors, self.slack * _peak(gains), self.name)
+        return Affine(terms, self.offset * gains, self.slack * np.abs(gains), factors, self.name)
 
     def plus(self, other: Affine) -> Affine:
         terms = {**self.terms, **other.terms}
-        summed: list[Term] = []
+        pairs: list[tuple[Term, Term]] = [(self.offset[:, None], other.offset[:, None])]
         for source in self.terms.keys() & other.terms.keys():
-            summed += self.terms[source], other.terms[source]
-            terms[source] = _add_terms(self.terms[source], other.terms[source])
-        if self.offset.any() and other.offset.any():
-            summed += self.offset, other.offset
-        factors = max(self.factors, other.factors)
-        slack = self.slack + other.slack + 2 * _sum_error(summed, 2, factors)
-        return Affine(terms, self.offset + other.offset, factors, slack, self.name or other.name)
+            pairs.append((self.terms[source], other.terms[source]))
+            terms[source] = _add_terms(*pairs[-1])
+        factors, slack = max(self.factors, other.factors), self.slack + other.slack
+        for pair in pairs:
+            a, b = map(_row_peaks, pair)
+            slack += _sum_error(2, factors) * np.where((a > 0) & (b > 0), a + b, 0)
+        return Affine(terms, self.offset + other.offset, slack, factors, self.name or other.name)
 
     def mapped(self, matrix: Floats, name: str) -> Affine:
         """`matrix @ self`."""
         terms: dict[int, Term] = {}
-        summed: list[Term] = [self.offset]
+        summed: list[Term] = [self.offset[:, None]]
         for source, term in self.terms.items():
             check_size((len(matrix), _width(term)), MAX_WEIGHTS, "a weight matrix")
             if not isinstance(term, Picks):
@@ -132,10 +133,10 @@ class Affine:
                 else:
                     np.add.at(block.T, columns, products.T)
                     summed.append(term)
-        slack = self.slack + _sum_error(summed, len(self), self.factors)
-        if slack:
-            slack *= _peak(np.abs(matrix).sum(axis=1))
-        return Affine(terms, matrix @ self.offset, self.factors + 1, slack, name)
+        peaks = np.max([_row_peaks(term) for term in summed], axis=0)
+        slack = self.slack + _sum_error(len(self), self.factors) * peaks
+        slack = np.abs(matrix) @ slack if slack.any() else np.zeros(len(matrix))
+        return Affine(terms, matrix @ self.offset, slack, self.factors + 1, name)
 
     @property
     def n_columns(self) -> int:
@@ -146,13 +147,13 @@ def _width(term: Term) -> int:
     return term.width if isinstance(term, Picks) else term.shape[1]
 
 
-def _peak(term: Term) -> float:
-    return float(np.abs(term.scale if isinstance(term, Picks) else term).max(initial=0.0))
+def _row_peaks(term: Term) -> Floats:
+    return np.abs(term.scale) if isinstance(term, Picks) else np.abs(term).max(axis=1, initial=0)
 
 
-def _sum_error(summed: Sequence[Term], count: int, factors: int) -> float:
-    """The error of a sum of `count` such numbers, per unit of the weights that they carry."""
-    return (count + 2 * factors + 1) * FLOAT64.relative * max(map(_peak, summed), default=0.0)
+def _sum_error(count: int, factors: int) -> float:
+    """The error of a sum of `count` products, relative to the sum of their sizes."""
+    return (count + 2 * factors + 1) * FLOAT64.relative
 
 
 def _is_range(indices: Ints, count: int) -> bool:

@@ -48,7 +48,7 @@ class Signal:
         if isinstance(value, Signal):
             return value
         numbers, rows = _distinct_numbers(value)
-        table = Affine({}, numbers, factors=int(numbers.any()))
+        table = Affine({}, numbers, np.zeros_like(numbers), factors=int(numbers.any()))
         return Signal(table, rows, np.full(rows.shape, NO_SAMPLE))
 
     @property

@@ -150,9 +150,10 @@ class Tracer:
             )
             for name, table, index in zip(names, tables, kept, strict=True)
         )
-        factors, slack = max(x.factors for x in tables), max(x.slack for x in tables)
-        precision = folded(self.precision, factors, slack)
-        return Network(self.n_inputs, tuple(built), head=head, precision=precision)
+        network = Network(self.n_inputs, tuple(built), head=head)
+        factors = max(table.factors for table in tables)
+        slack = float(max(table.slack.max(initial=0) for table in tables))
+        return replace(network, precision=folded(self.precision, factors, slack))
 
 
 def unique_names(names: Sequence[str]) -> list[str]:

@@ -1,0 +1,22 @@
+"""What each ONNX operator does to signals and constants."""
+
+from typing import Any
+
+# Importing a group of operators enters them in the table.
+from netident.formats.onnx.operators import activations, arithmetic, movement  # noqa: F401
+from netident.formats.onnx.operators.call import OPERATORS, Call, check_broadcast
+from netident.formats.onnx.operators.constants import ON_CONSTANTS
+from netident.formats.tracing import NotAffineError, Signal
+
+__all__ = ["Call", "evaluate"]
+
+
+def evaluate(call: Call) -> Any:
+    """The node's result, or a list of them."""
+    name = call.node.operator
+    if name in ON_CONSTANTS and not any(isinstance(value, Signal) for value in call.values):
+        check_broadcast(call.values)
+        return ON_CONSTANTS[name](*call.values)
+    if name not in OPERATORS:
+        raise NotAffineError("it is neither affine nor an activation that netident knows.")
+    return OPERATORS[name](call)

@@ -1,0 +1,77 @@
+"""Operators that become a layer or a head."""
+
+import functools
+
+import numpy as np
+
+from netident.formats.onnx.nodes import ACTIVATION
+from netident.formats.onnx.operators.call import OPERATORS, Call, handles
+from netident.formats.tracing import Signal, Value, operations
+
+_PLAIN = {
+    **{name: name.lower() for name in ("Relu", "Tanh", "Sigmoid", "Softplus", "Softsign")},
+    "Atan": "arctan",
+    "Abs": "leaky_relu(-1)",
+    "com.microsoft.Gelu": "gelu",
+}
+OPERATORS.update(
+    {name: functools.partial(Call.activate, activation=x) for name, x in _PLAIN.items()}
+)
+OPERATORS.update(
+    {
+        ACTIVATION: lambda call: call.activate(call.get("activation")),
+        "LeakyRelu": lambda call: call.activate(f"leaky_relu({call.parameter('alpha', 0.01)!r})"),
+        "Elu": lambda call: call.activate(f"elu({call.parameter('alpha', 1)!r})"),
+        "Gelu": lambda call: call.activate(
+            {"none": "gelu", "tanh": "gelu_tanh"}[call.get("approximate", "none")]
+        ),
+        "Selu": lambda call: (
+            call.activate(f"elu({call.parameter('alpha', operations.SELU_ALPHA)!r})")
+            * call.get("gamma", operations.SELU_GAIN)
+        ),
+        "Celu": lambda call: operations.stretched(
+            call.tracer, call.x, "elu", 1 / call.get("alpha", 1.0), call.name
+        ),
+        "Swish": lambda call: operations.stretched(
+            call.tracer, call.x, "silu", call.get("alpha", 1.0), call.name
+        ),
+        "HardSigmoid": lambda call: operations.clip(
+            call.tracer, call.x * call.get("alpha", 0.2) + call.get("beta", 0.5), 0, 1, call.name
+        ),
+    }
+)
+
+
+@handles("Clip")
+def _clip(call: Call) -> Value:
+    bounds = call.constant(1, "min", -np.inf), call.constant(2, "max", np.inf)
+    low, high = (call.as_written(np.asarray(bound).item()) for bound in bounds)
+    return operations.clip(call.tracer, call.x, low, high, call.name)
+
+
+@handles("PRelu")
+def _parametric_relu(call: Call) -> Value:
+    slopes = call.constant(1)
+    if call.opset < 7 and slopes.ndim == 1:
+        slopes = operations.per_channel(slopes, call.x.ndim)
+    return operations.parametric_relu(call.tracer, call.x, slopes, call.name)
+
+
+@handles("Max", "Min")
+def _extreme(call: Call) -> Value:
+    sign = 1.0 if call.node.operator == "Max" else -1.0
+    larger = functools.partial(operations.maximum, call.tracer, name=call.name)
+    values = sorted(call.values, key=lambda value: not isinstance(value, Signal))
+    return functools.reduce(larger, [value * sign for value in values]) * sign
+
+
+@handles("Softmax", "LogSoftmax")
+def _softmax(call: Call) -> Value:
+    axis = range(call.x.ndim)[call.get("axis", -1 if call.opset >= 13 or call.x.ndim < 2 else 1)]
+    axes = [axis] if call.opset >= 13 else list(range(axis, call.x.ndim))
+    if call.node.operator == "Softmax":
+        return call.tracer.softmax(call.x, axes, "softmax", call.name)
+    return call.tracer.softmax(call.x, axes, "log_softmax", call.name)
+
+
+OPERATORS["Log"] = lambda call: call.tracer.log_of_softmax(call.x)

@@ -1,0 +1,62 @@
+"""Operators on types, shapes and constants."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import onnx
+
+from netident.formats.limits import MAX_ENTRIES, check_size
+from netident.formats.onnx.operators.call import OPERATORS, Call, handles
+from netident.formats.tracing import NotAffineError, Signal, Value
+from netident.network.storage import PRECISIONS
+
+ON_CONSTANTS: dict[str, Callable[..., Any]] = {
+    **{name: getattr(np, name.lower()) for name in ("Sqrt", "Exp", "Log", "Reciprocal", "Abs")},
+    **{name: getattr(np, name.lower()) for name in ("Floor", "Ceil", "Equal", "Greater", "Less")},
+    "Not": np.logical_not,
+    "Where": np.where,
+    "Pow": lambda a, b: np.power(a, b).astype(a.dtype),
+    "Max": lambda *values: functools.reduce(np.maximum, values),
+    "Min": lambda *values: functools.reduce(np.minimum, values),
+}
+"""Elementwise operators, for where none of their inputs depends on the data."""
+
+
+@handles("Cast", "CastLike")
+def _cast(call: Call) -> Value:
+    if call.node.operator == "Cast":
+        dtype = onnx.helper.tensor_dtype_to_np_dtype(call.get("to"))
+    elif isinstance(like := call.values[1], Signal):
+        dtype = np.dtype(np.float64 if call.double else np.float32)
+    else:
+        dtype = like.dtype
+    if not isinstance(call.x, Signal):
+        return call.x.astype(dtype)
+    if dtype.name not in PRECISIONS:
+        raise NotAffineError(f"it rounds computed values to {dtype.name}.")
+    return call.x
+
+
+OPERATORS["Shape"] = lambda call: np.int64(call.x.shape[call.get("start") : call.get("end")])
+OPERATORS["Size"] = lambda call: np.int64(call.x.size)
+
+
+@handles("Constant")
+def _constant(call: Call) -> Any:
+    ((key, value),) = call.node.attributes.items()
+    return np.float32(value) if key.startswith("value_float") else value
+
+
+@handles("ConstantOfShape")
+def _constant_of_shape(call: Call) -> Value:
+    check_size(call.integers(0), MAX_ENTRIES, "its result")
+    return np.full(call.integers(0), call.get("value", np.zeros(1, np.float32)).ravel()[0])
+
+
+@handles("Range")
+def _range(call: Call) -> Value:
+    start, stop, step = (call.constant(position).item() for position in range(3))
+    check_size([(stop - start) // step], MAX_ENTRIES, "its result")
+    return np.arange(start, stop, step, dtype=call.constant(0).dtype)

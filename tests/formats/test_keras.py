@@ -1,0 +1,119 @@
+import h5py
+import numpy as np
+import pytest
+from scipy.signal import correlate
+from scipy.special import softmax
+
+from netident.errors import InputError
+from netident.formats import load
+from netident.formats.precision import weight_arrays
+from tests.support.keras_files import layer, write_keras, write_named_weights
+
+RNG = np.random.default_rng(0)
+A, B, C = (RNG.normal(size=shape).astype("f4") for shape in [(4, 4), (8, 3), (4, 2)])
+GAIN, SHIFT, MEAN, VARIANCE = RNG.uniform(0.5, 2, (4, 4)).astype("f4")
+X = RNG.normal(size=(9, 4))
+
+both_layouts = pytest.mark.parametrize("name", ["model.h5", "model.keras"])
+
+
+@both_layouts
+def test_a_functional_model_with_skips(name, tmp_path):
+    statistics = [GAIN, SHIFT, MEAN, VARIANCE]
+    layers = [
+        layer("Flatten", "flat", "x"),
+        layer("Dense", "first", "flat", weights=[A, SHIFT], activation="linear"),
+        layer("BatchNormalization", "norm", "first", weights=statistics, axis=[1], epsilon=1e-3),
+        layer("LeakyReLU", "leak", "norm", alpha=float(np.float32(0.3))),
+        layer("Dropout", "drop", "leak", rate=0.5),
+        layer("Subtract", "skip", "drop", "flat"),
+        layer("Concatenate", "both", "skip", "first", axis=-1),
+        layer("Dense", "last", "both", weights=[B], use_bias=False, activation="softmax"),
+    ]
+    path = write_keras(tmp_path / name, [2, 2], layers)
+    first = X @ A + SHIFT
+    z = (first - MEAN) / np.sqrt(VARIANCE.astype(float) + 1e-3) * GAIN + SHIFT
+    expected = softmax(np.hstack([np.maximum(z, 0.3 * z) - X, first]) @ B, axis=1)
+    network = load(path)
+    np.testing.assert_allclose(network(X), expected, atol=1e-13)
+    assert [x.name for x in network.layers] == ["first", "last"]
+    assert network.precision.name == "float32, folded"
+    np.testing.assert_allclose(load(path, until="norm")(X), z, atol=1e-13)
+
+
+@both_layouts
+def test_a_long_sequential_model_keeps_its_order(name, tmp_path):
+    layers = [
+        layer("Dense", f"d{k}", weights=[A / k, SHIFT], activation="tanh") for k in range(1, 13)
+    ]
+    expected = X
+    for k in range(1, 13):
+        expected = np.tanh(expected @ (A / k) + SHIFT)
+    network = load(write_keras(tmp_path / name, [4], layers, sequential=True))
+    np.testing.assert_allclose(network(X), expected, atol=1e-13)
+
+
+def test_a_convolution_has_its_channels_last(tmp_path):
+    kernel, settings = (
+        A.reshape(2, 2, 4),
+        {"strides": [1], "dilation_rate": [1], "padding": "valid"},
+    )
+    layers = [layer("Conv1D", "conv", weights=[kernel, SHIFT], **settings)]
+    network = load(write_keras(tmp_path / "model.keras", [3, 2], layers, sequential=True))
+    x = np.arange(6.0).reshape(3, 2)
+    expected = np.hstack([correlate(x, kernel[..., k], "valid") for k in range(4)]) + SHIFT
+    np.testing.assert_allclose(network(x.ravel()), expected.ravel(), atol=1e-6)
+
+
+def test_weights_alone_take_an_activation(tmp_path):
+    layers = [layer("Dense", "z", weights=[A, SHIFT]), layer("Dense", "a", weights=[C, SHIFT[:2]])]
+    write_keras(tmp_path / "new.weights.h5", [4], layers, sequential=True)
+    with h5py.File(tmp_path / "old.h5", "w") as file:
+        write_named_weights(file, layers)
+    for name in ("new.weights.h5", "old.h5"):
+        with pytest.raises(InputError, match="--activation"):
+            load(tmp_path / name)
+        found = load(tmp_path / name, activation="tanh")(X)
+        np.testing.assert_allclose(found, np.tanh(X @ A + SHIFT) @ C + SHIFT[:2], atol=1e-13)
+    write_keras(tmp_path / "skip.weights.h5", [4], [*layers, layer("Add", "sum")], sequential=True)
+    with pytest.raises(InputError, match="Save the whole model"):
+        load(tmp_path / "skip.weights.h5", activation="tanh")
+
+
+@both_layouts
+@pytest.mark.parametrize(
+    ("odd", "message"),
+    [
+        (layer("Lambda", "odd", "x", function="..."), r"\(Lambda\).*--until"),
+        (layer("Multiply", "odd", "x", "x"), "multiplies two computed values"),
+        (layer("Activation", "odd", "x", activation="mish"), "mish"),
+        (layer("Concatenate", "odd", "x", "x", axis=0), "mixes the samples"),
+        (layer("Dense", "odd", "x", weights=[A, SHIFT, GAIN]), "Quantised"),
+        (layer("Dense", "odd", "x", weights=[A * np.nan, SHIFT]), "'odd' contain NaN"),
+    ],
+)
+def test_other_layers_are_refused(name, odd, message, tmp_path):
+    with pytest.raises(InputError, match=message):
+        load(write_keras(tmp_path / name, [4], [odd]))
+
+
+def test_weights_in_another_file_are_not_read(tmp_path):
+    path = write_keras(tmp_path / "model.h5", [4], [layer("Dense", "d", "x", weights=[A, SHIFT])])
+    (tmp_path / "private").write_bytes(bytes(16))
+    with h5py.File(path, "a") as file:
+        del file["model_weights/d/d/bias:0"]
+        outside = [(str(tmp_path / "private"), 0, 16)]
+        file.create_dataset("model_weights/d/d/bias:0", (4,), "f4", external=outside)
+    with pytest.raises(InputError, match="refers to another file"):
+        load(path)
+
+
+def test_the_reference_models(shared):
+    models = shared / "models"
+    keras, exported = (load(models / f"mnist_sigmoid.{suffix}") for suffix in ("h5", "onnx"))
+    assert all(map(np.array_equal, weight_arrays(keras), weight_arrays(exported)))
+    # Outputs of Keras 3.16 itself.
+    assert load(models / "omlt_131_sigmoid.keras")([0.5]) == pytest.approx([0.48349488], rel=1e-5)
+    assert load(models / "omlt_big.keras")([0.5]) == pytest.approx([7.747038e-05], rel=1e-5)
+    found = load(models / "mlperf_ad01_bn.h5")(np.linspace(-40, 0, 640))[::300]
+    assert found == pytest.approx([-47.96593, -22.853838, -13.958698], rel=1e-5)

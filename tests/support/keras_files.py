@@ -1,0 +1,76 @@
+"""Files laid out as Keras 2 and Keras 3 write them, made without Keras."""
+
+import io
+import json
+import re
+import zipfile
+from collections import Counter
+
+import h5py
+
+
+def layer(kind, name, *sources, weights=(), **config):
+    return {"kind": kind, "name": name, "sources": sources, "weights": weights, "config": config}
+
+
+def write_keras(path, shape, layers, *, sequential=False):
+    """The input is named `x`, and the last layer is the output. The suffix picks the layout."""
+    new = path.suffix == ".keras" or path.name.endswith(".weights.h5")
+    entry = layer(
+        "InputLayer", "x", **{"batch_shape" if new else "batch_input_shape": [None, *shape]}
+    )
+    config = {"layers": [_describe(x, new, sequential) for x in (entry, *layers)]}
+    if not sequential:
+        config |= {"input_layers": [["x", 0, 0]], "output_layers": [[layers[-1]["name"], 0, 0]]}
+    model = json.dumps(
+        {"class_name": "Sequential" if sequential else "Functional", "config": config}
+    )
+    buffer = io.BytesIO()
+    with h5py.File(buffer, "w") as file:
+        if new:
+            _numbered(file, layers)
+        else:
+            file.attrs["model_config"] = model
+            write_named_weights(file.create_group("model_weights"), layers)
+    if path.suffix == ".keras":
+        with zipfile.ZipFile(path, "w") as archive:
+            archive.writestr("config.json", model)
+            archive.writestr("model.weights.h5", buffer.getvalue())
+    else:
+        path.write_bytes(buffer.getvalue())
+    return path
+
+
+def write_named_weights(root, layers):
+    root.attrs["layer_names"] = [x["name"].encode() for x in layers]
+    for x in layers:
+        group = root.create_group(x["name"])
+        kinds = (
+            ["gamma", "beta", "mean", "variance"] if len(x["weights"]) > 2 else ["kernel", "bias"]
+        )
+        names = [f"{x['name']}/{kind}:0" for kind in kinds[: len(x["weights"])]]
+        group.attrs["weight_names"] = [name.encode() for name in names]
+        for name, array in zip(names, x["weights"], strict=True):
+            group[name] = array
+
+
+def _numbered(file, layers):
+    counts = Counter()
+    for x in layers:
+        kind = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", x["kind"]).lower()
+        group = file.create_group(f"layers/{kind}{f'_{counts[kind]}' if counts[kind] else ''}/vars")
+        counts[kind] += 1
+        for index, array in enumerate(x["weights"]):
+            group[str(index)] = array
+
+
+def _describe(x, new, sequential):
+    entry = {"class_name": x["kind"], "config": {"name": x["name"], **x["config"]}}
+    if sequential:
+        return entry
+    tensors = [
+        {"class_name": "__keras_tensor__", "config": {"keras_history": [source, 0, 0]}}
+        for source in x["sources"]
+    ]
+    call = {"args": [tensors], "kwargs": {}} if new else [[s, 0, 0, {}] for s in x["sources"]]
+    return entry | {"name": x["name"], "inbound_nodes": [call] if x["sources"] else []}
