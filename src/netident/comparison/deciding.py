@@ -62,7 +62,7 @@ def compare(
             return question.equivalent(proof, bound)
         if atol is None and not exact:
             # The tolerance is generous to weights that came by cancellation. Make sure of it.
-            doubter = Referee(a, b, question.tolerance, box=box, conditioning=math.inf)
+            doubter = Referee(a, b, question.tolerance, box=box, generous=True)
             glance(doubter, rng)
             if doubter.witness is None:
                 return question.equivalent(proof, bound)

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator, Sequence
+from itertools import pairwise
 
 import numpy as np
 
@@ -66,10 +67,10 @@ class Hunt:
         """Boxes of growing size: cubes, and the first layer's own scales where those are others."""
         count = self.referee.networks[0].n_inputs
         natural = _natural_box(self.referee.networks[0])
-        for radius in _RADII:
+        for smaller, radius in pairwise((0.0, *_RADII)):
             yield Box(np.full(count, -radius), np.full(count, radius))
-            if natural is not None and radius < 100:
-                reach = radius * natural.radius
+            if natural is not None and 0 < smaller < 100:
+                reach = smaller * natural.radius
                 yield Box(natural.centre - reach, natural.centre + reach)
 
     def _candidates(self, region: Box, effort: int) -> Iterator[Floats]:

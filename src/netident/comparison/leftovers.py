@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from netident.arrays import Bools
+from netident.comparison.checker.outputs import conclude
 from netident.comparison.checker.steps import Clones, Step
 from netident.comparison.checker.tolerance import Tolerance
 from netident.comparison.matching import Matcher
@@ -43,7 +44,7 @@ def find_leftovers(a: Network, b: Network, tolerance: Tolerance) -> Leftovers:
     matcher = _Overlooking(a, b, tolerance)
     matcher.run()
     with np.errstate(all="ignore"):
-        outputs_agree = matcher.ledger.conclude().agree
+        outputs_agree = conclude(matcher.ledger).agree
     lonely = [alone & live for alone, live in zip(matcher.alone(), matcher.live(), strict=True)]
     orphans = [
         Orphan(
@@ -71,6 +72,9 @@ class _Overlooking(Matcher):
             # With most of a layer unknown, anything would seem to match.
             if alone[layer].sum() <= max(2, len(alone[layer]) / 2) and alone[layer].any():
                 self.ledger.atoms.typical[entry.first_atom + np.flatnonzero(alone[layer])] = 0
+                if entry.activation.is_step:
+                    # What a saturated neuron adds to the next layer may sit in its biases instead.
+                    self.ledger.atoms.typical[self.ledger.atoms.one] = 0
                 self.forget_keys()
 
     def _across(self) -> Iterator[Clones]:

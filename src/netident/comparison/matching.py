@@ -71,7 +71,7 @@ class Matcher:
         entry, atoms = self.ledger.entries[index], self.ledger.atoms
         columns, coefficients, terms, _ = entry.forms
         typical = atoms.typical[columns]
-        noise = self.ledger.tolerance.relative * (terms @ typical) + 2.0**-60 * entry.typical
+        noise = self.ledger.tolerance.relative * (terms @ typical) + 2.0**-48 * entry.typical
         lengths, varying = np.abs(coefficients), np.append(typical[:-1], 0.0)
         spread = lengths @ varying
         candidates: dict[Regime, Bools] = {"constant": spread <= noise}
@@ -149,6 +149,7 @@ class Matcher:
         base, _, inner, shift, _ = rescaling_of(entry.activation)
         sketch = inner * (coefficients @ directions)
         bias = inner * coefficients[:, -1] + shift - Symmetry.of(base).pivot / 2
+        bias *= atoms.typical[atoms.one]
         length = np.sqrt(np.einsum("ij,ij->i", sketch, sketch)) + _UNDERFLOW
         key = np.empty((len(bias), _SKETCH + 2))
         key[:, :_SKETCH] = sketch / length[:, None]

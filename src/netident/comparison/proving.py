@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from netident.comparison.alignment import align_quickly, why_not_alignable
-from netident.comparison.checker.ledger import Finding
+from netident.comparison.checker.outputs import Finding
 from netident.comparison.checker.proof import Proof
 from netident.comparison.checker.replay import finish, is_clip
 from netident.comparison.checker.steps import Clones, Step

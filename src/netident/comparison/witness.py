@@ -6,6 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
+from netident.activations import Activation
 from netident.arrays import Floats, Ints
 from netident.comparison.checker.boxes import MAX_ENCLOSURE
 from netident.comparison.checker.rational import evaluate_exactly
@@ -15,7 +16,7 @@ from netident.network import INPUT, Box, Network
 from netident.network.intervals import UNIT, forward_error, head_lipschitz
 from netident.network.network import apply_head
 
-CONDITIONING = 16
+CONDITIONING = 64
 """The worse-conditioned network's rounding counts for at most this many times the other's."""
 
 _FINALISTS = 6
@@ -48,6 +49,7 @@ class Referee:
     Args:
         atol: The gap to beat. Without it, that is what rounding the weights could cause.
         box: Candidates are moved into it.
+        generous: Put as much down to rounding as a proof would.
     """
 
     def __init__(
@@ -58,10 +60,10 @@ class Referee:
         *,
         box: Box | None = None,
         atol: float | None = None,
-        conditioning: float = CONDITIONING,
+        generous: bool = False,
     ) -> None:
         self.networks, self.tolerance, self.box, self.atol = (a, b), tolerance, box, atol
-        self.conditioning = conditioning
+        self.generous = generous
         self.witness: Witness | None = None
         self.largest_gap = 0.0
 
@@ -105,14 +107,19 @@ class Referee:
     def allowances(self, points: Floats, outputs: Ints) -> Floats:
         if self.atol is not None:
             return np.full(len(points), self.atol)
-        if not self.tolerance.once:
+        if not self.tolerance.stored:
             return np.zeros(len(points))
-        ours, theirs = (each.at(points, outputs) for each in self._sensitivities)
-        return np.fmin(ours + theirs, self.conditioning * np.minimum(ours, theirs))
+        allowances = np.add(*(each.at(points, outputs) for each in self._sensitivities))
+        if self.generous:
+            return allowances
+        # Which network is better conditioned must not hang on which neurons happen to be off.
+        ours, theirs = (each.at(points, outputs, steepest=True) for each in self._sensitivities)
+        return np.minimum(allowances, CONDITIONING * np.minimum(ours, theirs))
 
     @cached_property
-    def _sensitivities(self) -> list["_Sensitivity"]:
-        return [_Sensitivity(network, self.tolerance) for network in self.networks]
+    def _sensitivities(self) -> list["Sensitivity"]:
+        unit = self.tolerance.relative if self.generous else self.tolerance.stored
+        return [Sensitivity(network, unit, self.tolerance.floor) for network in self.networks]
 
     def _replay(self, point: Floats, output: int, allowance: float) -> tuple[float, float] | None:
         """Both values, if their gap exceeds `allowance` whatever our own arithmetic did."""
@@ -142,17 +149,24 @@ def _error_by_enclosure(network: Network, rows: Floats) -> Floats:
     return (error + np.abs(values - network(rows))) * (1 + 8 * UNIT)
 
 
-class _Sensitivity:
-    """To first order, the most that moving every weight by the tolerance moves an output."""
+def _slopes_near(activation: Activation, z: Floats, shift: Floats) -> Floats:
+    """The steepest slope close by, since rounding may switch on a neuron that is only just off."""
+    slopes = activation.derivative(z + np.multiply.outer([0, -_KINK_BAND, _KINK_BAND], shift))
+    return np.take_along_axis(slopes, np.abs(slopes).argmax(axis=0)[None], axis=0)[0]
 
-    def __init__(self, network: Network, tolerance: Tolerance) -> None:
-        self.network, self.tolerance = network, tolerance
+
+class Sensitivity:
+    """To first order, the most that moving each weight by `unit * (|w| + floor)` does."""
+
+    def __init__(self, network: Network, unit: float, floor: float) -> None:
+        self.network, self.unit, self.floor = network, unit, floor
         self.lengths = [
             {source: np.abs(block).T for source, block in layer.weights.items()}
             for layer in network.layers
         ]
 
-    def at(self, points: Floats, outputs: Ints) -> Floats:
+    def at(self, points: Floats, outputs: Ints, *, steepest: bool = False) -> Floats:
+        """With `steepest`, as if every neuron were on the steepest part of its activation."""
         network, last = self.network, len(self.network.hidden)
         preactivations, values = network.trace(points)
         rows, seed = np.arange(len(points)), np.zeros((len(points), network.n_outputs))
@@ -163,25 +177,26 @@ class _Sensitivity:
             seed, own = seed - apply_head(values[last], "softmax"), own + 1
             if network.head == "softmax":
                 seed *= apply_head(values[last], "softmax")[rows, outputs, None]
-        gradients, total = {last: seed}, self.tolerance.once * own
+        gradients, total = {last: seed}, self.unit * own
         for index in range(last, -1, -1):
             if index not in gradients:
                 continue
             layer, shift = network.layers[index], self._shift(index, values)
-            # Rounding may switch on a neuron that is only just off.
-            nearby = preactivations[index] + np.multiply.outer([0, -_KINK_BAND, _KINK_BAND], shift)
-            slopes = layer.activation.derivative(nearby)
-            steepest = np.take_along_axis(slopes, np.abs(slopes).argmax(axis=0)[None], axis=0)[0]
-            gradient = gradients[index] * steepest
+            activation = layer.activation
+            gradient = gradients[index] * (
+                activation.lipschitz
+                if steepest
+                else _slopes_near(activation, preactivations[index], shift)
+            )
             total = total + (np.abs(gradient) * shift).sum(axis=1)
             for source in layer.weights.keys() - {INPUT}:
                 gradients[source] = gradients.get(source, 0.0) + gradient @ layer.weights[source]
         return total
 
     def _shift(self, index: int, values: dict[int, Floats]) -> Floats:
-        floor = self.tolerance.floor
+        floor = self.floor
         size = np.tile(np.abs(self.network.layers[index].bias) + floor, (len(values[INPUT]), 1))
         for source, lengths in self.lengths[index].items():
             magnitudes = np.abs(values[source])
             size += magnitudes @ lengths + floor * magnitudes.sum(axis=1, keepdims=True)
-        return (self.tolerance.relative - self.tolerance.once) * size
+        return self.unit * size

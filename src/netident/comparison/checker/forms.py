@@ -115,6 +115,27 @@ def is_exact_product(array: Floats, factors: Floats) -> bool:
     return bool((np.frexp(sizes)[0] == 0.5).all() and (array * factors / factors == array).all())
 
 
+def subtract(
+    ours: Forms, theirs: Forms, scales: Floats | float = 1.0, shifts: Floats | float = 0.0
+) -> Forms:
+    """The forms of `ours - (scales * theirs + shifts)`. Their errors leave out the rounding of
+    this last subtraction, which is nothing wherever it gives zero.
+    """
+    ours, theirs = on_common_columns(ours, theirs)
+    errors = ours.errors + scale_errors(theirs.errors, scales)
+    coefficients, terms = theirs.coefficients, theirs.terms
+    if np.any(scales != 1):
+        factors = np.asarray(scales)[..., None]
+        errors[:, INEXACT] += not is_exact_product(coefficients, factors)
+        coefficients, terms = factors * coefficients, np.abs(factors) * terms
+    coefficients, terms = ours.coefficients - coefficients, ours.terms + terms
+    if np.any(shifts):
+        coefficients[:, -1] -= shifts
+        terms[:, -1] += np.abs(shifts)
+        errors[:, INEXACT] = 1
+    return Forms(ours.columns, coefficients, terms, errors)
+
+
 def combine(
     weights: Mapping[int, Floats],
     bias: Floats,

@@ -129,12 +129,11 @@ def as_floats(identity: Identity, sizes: Floats) -> Floats:
 @lru_cache(maxsize=256)
 def value_range(activation: Activation) -> tuple[float, float]:
     """Bounds on the activation over the whole line; infinite where none is known."""
-    if activation.slopes[0] < 0:
+    if not activation.monotone:
         return -math.inf, math.inf
     left, right = activation.tails
     # A level that was rounded, such as pi / 2, may lie a hair inside the true one.
     margin = 1.0 if activation.piecewise_linear else 1 + 2.0**-50
-    return (
-        -math.inf if left.slope else min(left.intercept, left.intercept * margin),
-        math.inf if right.slope else max(right.intercept, right.intercept * margin),
-    )
+    low = min(left.intercept, left.intercept * margin) - activation.value_error
+    high = max(right.intercept, right.intercept * margin) + activation.value_error
+    return -math.inf if left.slope else low, math.inf if right.slope else high

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
 
 import numpy as np
 
@@ -17,46 +16,23 @@ from netident.comparison.checker.forms import (
     Forms,
     Values,
     combine,
-    is_exact_product,
-    on_common_columns,
     scale_errors,
+    subtract,
 )
 from netident.comparison.checker.identities import Identity, as_floats, relate, value_range
 from netident.comparison.checker.steps import Clones, Linear, Step
-from netident.comparison.checker.tolerance import FLOAT64_NOISE, Tolerance
+from netident.comparison.checker.tolerance import Tolerance
 from netident.network import INPUT, Layer, Network
-from netident.network.intervals import TINY, UNIT, evaluation_error, head_lipschitz, magnitude
+from netident.network.intervals import TINY, UNIT, evaluation_error, magnitude
 
-CONDITIONING = 4
-"""How many times more than rounding the merged network the leftovers may move an output."""
-
-_NEGLIGIBLE = 2.0**-70
-"""A term this far below its neuron's size is noise, as are weights that decayed to underflow."""
-_CACHE_ELEMENTS = 1 << 15
+_NEGLIGIBLE = 2.0**-50
+"""A term this far below its neuron's size is lost in any float64 sum."""
+_UNDERFLOW = 1e-280
+_MAX_EXPONENT = 800
+"""Of a scale, so that its products with an identity's constants cannot underflow."""
+CACHE_ELEMENTS = 1 << 15
 _OWN_ROUNDING = 16 * UNIT
 """Covers forming one residual, and the rounded constants of an identity."""
-_BOUND_ROUNDING = 1 + 2.0**-20
-"""Bounds are sums of products of non-negative numbers, so their own rounding is relative."""
-
-
-class Finding(NamedTuple):
-    """What the outputs came to.
-
-    Attributes:
-        bound: `|A(x) - B(x)| <= bound * max(1, |x|_inf)`, whether or not the forms agree.
-        agree: Whether every coefficient of the outputs agrees to within the tolerance.
-        stable: Whether the leftovers move no output much more than rounding the merged network.
-        noise_only: Whether the leftovers are so small that float64 arithmetic may have made them.
-    """
-
-    bound: float
-    agree: bool
-    stable: bool
-    noise_only: bool = False
-
-    @property
-    def holds(self) -> bool:
-        return self.agree and self.stable and bool(np.isfinite(self.bound))
 
 
 @dataclass(eq=False)
@@ -91,7 +67,7 @@ class Entry:
 
 
 class Ledger:
-    """Call `open` for each of `layers` in turn, `apply` steps to it, and at last `conclude`."""
+    """Call `open` for each of `layers` in turn, and `apply` steps to it."""
 
     def __init__(self, first: Network, second: Network, tolerance: Tolerance) -> None:
         self.networks, self.tolerance = (first, second), tolerance
@@ -110,7 +86,7 @@ class Ledger:
             for source in layer.weights
         }
         forms = combine(layer.weights, layer.bias, values, self.atoms, self.tolerance.floor)
-        entry = self._enter(forms, layer.activation, self._next_atom)
+        entry = self.enter(forms, layer.activation, self._next_atom)
         self._next_atom += layer.width
         self.entries.append(entry)
         if layer.activation.is_identity:
@@ -121,17 +97,22 @@ class Ledger:
             self._describe_atoms(entry)
         return entry
 
-    def _enter(self, forms: Forms, activation: Activation, first_atom: int) -> Entry:
+    def enter(self, forms: Forms, activation: Activation, first_atom: int = 0) -> Entry:
         count, atoms, columns = len(forms.errors), self.atoms, forms.columns
         squares = np.square(forms.coefficients)
         typical_squares = np.square(atoms.typical[columns])
         energy = squares @ typical_squares + self.tolerance.floor**2 * typical_squares.sum()
+        typical = np.sqrt(energy)
+        if (tiny := energy < _UNDERFLOW).any():
+            typical[tiny] = np.abs(forms.coefficients[tiny]) @ atoms.typical[columns]
+        # After an overflow nothing may be excused as small, and NaN fails every comparison.
+        typical[np.isinf(energy)] = energy[np.isinf(energy)] = np.nan
         return Entry(
             activation,
             first_atom,
             forms,
             reach=forms.terms @ atoms.size[columns] + forms.errors[:, WORST] + TINY,
-            typical=np.sqrt(energy),
+            typical=typical,
             noise=self.tolerance.relative**2 * energy + squares @ atoms.noise[columns],
             values=Values.of_atoms(first_atom, count),
             standing=np.ones(count, dtype=bool),
@@ -165,7 +146,7 @@ class Ledger:
         if isinstance(step, Linear):
             return accepted if not accepted.any() else self._straighten(entry, step, accepted)
         target = self.entries[step.partner_layer]
-        accepted &= target.standing[step.partners] & (np.abs(step.scales) > 0)
+        accepted &= target.standing[step.partners] & (np.abs(np.log2(np.abs(step.scales))) < _MAX_EXPONENT)
         if target is entry:
             accepted &= ~np.isin(step.partners, step.neurons)
         for flipped in (False, True):
@@ -182,12 +163,10 @@ class Ledger:
         sizes = np.abs(step.scales) if entry.activation.homogeneous else np.ones(len(step.scales))
         numbers = as_floats(identity, sizes)
         accepted, errors = np.empty(len(sizes), dtype=bool), np.empty((len(sizes), 3))
-        for rows in row_batches(len(sizes), len(entry.forms.columns), _CACHE_ELEMENTS):
+        for rows in row_batches(len(sizes), len(entry.forms.columns), CACHE_ELEMENTS):
             ours = entry.forms.take(step.neurons[rows])
-            residual = self._subtract(
-                ours, target.forms.take(step.partners[rows]), *numbers[:2, rows]
-            )
-            accepted[rows], errors[rows] = self._judge(
+            residual = subtract(ours, target.forms.take(step.partners[rows]), *numbers[:2, rows])
+            accepted[rows], errors[rows] = self.judge(
                 residual,
                 entry.typical[step.neurons[rows]],
                 None if target is entry else (target, step.partners[rows], numbers[0, rows]),
@@ -196,8 +175,7 @@ class Ledger:
         scales, shifts, gains, slopes, offsets = numbers[:, accepted]
         atoms = target.first_atom + partners
         errors = scale_errors(errors[accepted], entry.activation.lipschitz)
-        plain = identity.exact and identity.gain in (1, -1) and identity.slope in (0, 1, -1)
-        if not plain or any(identity.mismatch) or float(identity.offset) != identity.offset:
+        if not identity.exact or any(float(number) != number for number in identity[:5]):
             errors[:, INEXACT] = 1
         parts = np.abs(gains) * self.atoms.size[atoms] + np.abs(slopes) * target.reach[partners]
         rate, constant = identity.mismatch
@@ -216,22 +194,7 @@ class Ledger:
             values.add_remainder(neurons, slopes, target.forms.take(partners))
         return accepted
 
-    def _subtract(self, ours: Forms, theirs: Forms, scales: Floats, shifts: Floats) -> Forms:
-        """The forms of `ours - (scales * theirs + shifts)`."""
-        ours, theirs = on_common_columns(ours, theirs)
-        factors = scales[:, None]
-        coefficients = ours.coefficients - factors * theirs.coefficients
-        terms = ours.terms + np.abs(factors) * theirs.terms
-        errors = ours.errors + scale_errors(theirs.errors, scales)
-        if shifts.any():
-            coefficients[:, -1] -= shifts
-            terms[:, -1] += np.abs(shifts)
-        # A difference that comes out as zero is zero, provided that nothing rounded before it.
-        if shifts.any() or not is_exact_product(theirs.coefficients, factors):
-            errors[:, INEXACT] = 1
-        return Forms(ours.columns, coefficients, terms, errors)
-
-    def _judge(
+    def judge(
         self, residual: Forms, typical: Floats, peers: tuple[Entry, Ints, Floats] | None = None
     ) -> tuple[Bools, Floats]:
         """Which forms are zero up to rounding, and the errors of taking them for zero.
@@ -283,7 +246,7 @@ class Ledger:
             offsets, own_error = np.full(len(neurons), intercept), np.zeros(len(neurons))
         else:
             return np.zeros_like(accepted)
-        holds, errors = self._judge(forms._replace(coefficients=excess), entry.typical[neurons])
+        holds, errors = self.judge(forms._replace(coefficients=excess), entry.typical[neurons])
         errors = scale_errors(errors, activation.lipschitz + abs(slope))
         errors[:, WORST] += own_error
         errors[:, INEXACT] += own_error > 0
@@ -308,64 +271,3 @@ class Ledger:
         excess = np.where(unbounded, signed, 0.0)
         excess[:, -1] = np.minimum(lowest - edge, 0.0)
         return excess
-
-    def conclude(self) -> Finding:
-        """Compare the outputs, once every layer has been opened."""
-        first, second = self.networks
-        if first.head != second.head:
-            return Finding(np.inf, agree=False, stable=False)
-        ends = self.entries[len(first.layers) - 1], self.entries[-1]
-        activated = not all(entry.activation.is_identity for entry in ends)
-        bounds, agree, stable, noise_only = [0.0], True, True, True
-        float64_share = (FLOAT64_NOISE / self.tolerance.relative) ** 2
-        count = first.n_outputs
-        for batch in row_batches(count, 1, 256 if activated else max(count, 1)):
-            # A softmax sees only the differences between its inputs, so output 0 goes along.
-            rows = np.arange(batch.start, batch.stop)
-            rows = np.append(0, rows) if first.head and batch.start else rows
-            ours, theirs = (self._outputs(entry, rows) for entry in ends)
-            accepted, errors, noise = self._compare_outputs(ours, theirs, shift=bool(first.head))
-            agree &= bool(accepted.all())
-            stable &= bool((errors[:, TYPICAL] <= CONDITIONING**2 * noise).all())
-            noise_only &= bool((errors[:, TYPICAL] <= float64_share * noise).all())
-            bounds.append(np.max(np.where(errors[:, INEXACT] > 0, errors[:, WORST] + TINY, 0.0)))
-        bound = float(np.max(bounds)) * head_lipschitz(first) * _BOUND_ROUNDING
-        return Finding(np.inf if np.isnan(bound) else bound, agree, stable, noise_only)
-
-    def _outputs(self, entry: Entry, rows: Ints) -> Entry:
-        """An entry whose forms are the values of some neurons of `entry`."""
-        if entry.activation.is_identity and len(rows) == len(entry.reach):
-            return entry
-        if entry.activation.is_identity:
-            return self._enter(entry.forms.take(rows), entry.activation, 0)
-        picks = np.zeros((len(rows), len(entry.reach)))
-        picks[np.arange(len(rows)), rows] = 1
-        forms = combine({0: picks}, np.zeros(len(rows)), {0: entry.values}, self.atoms, 0.0)
-        return self._enter(forms, entry.activation, 0)
-
-    def _compare_outputs(
-        self, ours: Entry, theirs: Entry, *, shift: bool
-    ) -> tuple[Bools, Floats, Floats]:
-        count = len(ours.reach)
-        accepted, errors = np.empty(count, dtype=bool), np.empty((count, 3))
-        noise, typical = np.minimum(ours.noise, theirs.noise), ours.typical
-
-        def subtract(rows: slice) -> Forms:
-            ones = np.ones(rows.stop - rows.start)
-            return self._subtract(theirs.forms.take(rows), ours.forms.take(rows), ones, 0 * ones)
-
-        for rows in row_batches(count, len(ours.forms.columns), _CACHE_ELEMENTS):
-            residual = subtract(rows)
-            if shift:
-                common = subtract(slice(0, 1))
-                errors_of_both = residual.errors + common.errors
-                errors_of_both[:, INEXACT] += common.coefficients.any()
-                residual = Forms(
-                    residual.columns,
-                    residual.coefficients - common.coefficients,
-                    residual.terms + common.terms,
-                    errors_of_both,
-                )
-            peers = ours, np.arange(rows.start, rows.stop), np.ones(rows.stop - rows.start)
-            accepted[rows], errors[rows] = self._judge(residual, typical[rows], peers)
-        return accepted, errors, noise + noise[0] if shift else noise

@@ -6,7 +6,8 @@ from dataclasses import replace
 import numpy as np
 
 from netident.activations import IDENTITY
-from netident.comparison.checker.ledger import Finding, Ledger
+from netident.comparison.checker.ledger import Ledger
+from netident.comparison.checker.outputs import Finding, conclude
 from netident.comparison.checker.rational import is_exact
 from netident.comparison.checker.steps import Clones, Step
 from netident.comparison.checker.tolerance import Tolerance
@@ -30,7 +31,7 @@ def replay(
 
 def finish(ledger: Ledger, steps: Sequence[Step]) -> Finding:
     """The ledger's conclusion, with a bound of zero wherever exact arithmetic can show it."""
-    finding = ledger.conclude()
+    finding = conclude(ledger)
     promising = finding.agree and (finding.noise_only or not finding.stable)
     if finding.bound > 0 and promising and is_exact(*ledger.networks, steps):
         return Finding(0.0, agree=True, stable=True)

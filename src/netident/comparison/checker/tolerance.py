@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from netident.network import Network, Precision
+from netident.network import FLOAT32, Network, Precision
 
 FLOAT64_NOISE = 2.0**-47
 """Allowed to any weight, for the arithmetic that made it and the arithmetic that compares it."""
@@ -16,13 +16,13 @@ class Tolerance:
 
     Attributes:
         floor: The size below which the storage type loses relative precision.
-        once: The part of `relative` that a single rounding accounts for.
+        stored: Less than `relative`: what storing a weight, rather than computing it, explains.
     """
 
     name: str
     relative: float
     floor: float
-    once: float
+    stored: float
 
     @staticmethod
     def between(a: Network, b: Network, *, exact: bool = False) -> "Tolerance":
@@ -33,4 +33,5 @@ class Tolerance:
         unit = coarsest.relative
         relative = 2 * unit + min(14 * unit, _FLOAT32_NOISE) + FLOAT64_NOISE
         absolute = max(a.precision.absolute, b.precision.absolute)
-        return Tolerance(coarsest.name, relative, absolute / unit if absolute else 0.0, unit)
+        stored = unit + min(unit, FLOAT32.relative) + FLOAT64_NOISE
+        return Tolerance(coarsest.name, relative, absolute / unit if absolute else 0.0, stored)
