@@ -1,0 +1,97 @@
+"""Levenberg-Marquardt steps, each followed by quasi-Newton steps that reuse its factorisation."""
+
+from dataclasses import dataclass
+
+from netident.fitting.chain import Chain
+from netident.fitting.device import Array, Solver
+from netident.fitting.objective import Objective, Point
+
+_ROUNDING_LOSS = 1e-31
+_LEAST_DAMPING, _MOST_DAMPING = 1e-16, 1e2
+# Above this damping the rounding of a float32 matrix does no harm. Gradients stay in float64.
+_FLOAT32_DAMPING = 3e-6
+_FOLLOW_UPS = 8
+# Shares of a step to try, and what accepting each does to the damping.
+_BACKTRACKING = ((1.0, 0.25), (0.4, 1.5), (0.15, 3.0))
+
+
+@dataclass
+class Descent:
+    """The state that carries over from one run of steps to the next.
+
+    Attributes:
+        work: Multiplications left to spend. It bounds a search alike on every machine.
+        converged: Whether the last run stopped for want of progress.
+    """
+
+    work: float
+    damping: float = 1e-3
+    converged: bool = False
+
+    def run(self, objective: Objective, steps: int, least_gain: float = 0.0) -> Chain:
+        """Take up to `steps` steps, until one gains less than `least_gain`.
+
+        With no `least_gain`, stop when two steps in a row gain under a thousandth of the loss.
+        """
+        point, idle = objective.start(), 0
+        for _ in range(steps):
+            self.work -= objective.step_cost()
+            before = point.loss
+            point = self._step(objective, point)
+            slow = before - point.loss < (least_gain or 1e-3 * before)
+            idle = idle + 1 if slow else 0
+            self.converged = idle >= 2 or point.loss == before or point.loss < _ROUNDING_LOSS
+            if self.converged:
+                break
+        return objective.chain_at(point)
+
+    def _step(self, objective: Objective, point: Point) -> Point:
+        xp, gradient = objective.xp, objective.gradient(point)
+        self.damping = min(max(self.damping, _LEAST_DAMPING), _MOST_DAMPING)
+        dtype = xp.float32 if self.damping > _FLOAT32_DAMPING else xp.float64
+        curvature = objective.curvature(point, dtype)
+        for attempt in range(6):
+            if solver := objective.device.factor(curvature, point.stiffness + self.damping):
+                solve = _in_float64(xp, solver, dtype)
+                if found := _backtrack(objective, point, -solve(gradient)):
+                    self.damping *= found[1]
+                    return _follow_up(objective, point, found[0], gradient, solve)
+            self.damping *= 5 * 2**attempt
+        return point
+
+
+def _in_float64(xp: Array, solver: Solver, dtype: object) -> Solver:
+    return lambda vector: xp.astype(solver(xp.astype(vector, dtype)), xp.float64)
+
+
+def _backtrack(objective: Objective, point: Point, step: Array) -> tuple[Point, float] | None:
+    for share, damping_factor in _BACKTRACKING:
+        trial = objective.at(point.vector + share * step)
+        if trial.loss < point.loss:
+            return trial, damping_factor
+    return None
+
+
+def _follow_up(
+    objective: Objective, previous: Point, point: Point, gradient: Array, solve: Solver
+) -> Point:
+    """L-BFGS from `point`, preconditioned by `solve`. A step costs two passes over the rows."""
+    history: list[tuple[Array, Array, float]] = []
+    for _ in range(_FOLLOW_UPS):
+        move, change = point.vector - previous.vector, -gradient
+        gradient = objective.gradient(point)
+        change = change + gradient
+        if (bend := float(move @ change)) > 0:
+            history.append((move, change, bend))
+        direction, shares = gradient, []
+        for move, change, bend in reversed(history):
+            shares.append((move @ direction) / bend)
+            direction = direction - shares[-1] * change
+        direction = solve(direction)
+        for move, change, bend in history:
+            direction = direction + (shares.pop() - (change @ direction) / bend) * move
+        found = _backtrack(objective, point, -direction)
+        if found is None:
+            break
+        previous, point = point, found[0]
+    return point

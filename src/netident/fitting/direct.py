@@ -1,0 +1,68 @@
+"""Fitting without judging, for callers that check the result themselves."""
+
+from dataclasses import replace
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from netident.activations import ActivationLike, get_activation
+from netident.arrays import DEFAULT_SEED, Floats, Seed
+from netident.fitting.chain import Chain, Units, base_of
+from netident.fitting.descent import Descent
+from netident.fitting.search import EXACT, Rows, Search
+from netident.network import Network
+from netident.network.parameters import flatten, unflatten
+from netident.parallel import Progress, silent
+
+WORK_UNIT = 1e11
+"""The multiplications that an effort of one allows: about a second on one core."""
+
+
+def standard_rows(units: Units, inputs: Floats, targets: Floats, noise: ArrayLike | None) -> Rows:
+    stated = 0.0 if noise is None else np.asarray(noise) / units.output_scale
+    # Outputs far from zero carry the rounding of their offset.
+    rounding = EXACT + 1e-15 * np.abs(units.output_mean) / units.output_scale
+    return Rows(units.inputs(inputs), units.targets(targets), np.maximum(stated, rounding))
+
+
+def polish(network: Network, inputs: Floats, targets: Floats, *, max_steps: int = 50) -> Network:
+    """Fit the weights of a plain chain to (n, n_inputs) and (n, n_outputs) rows, from where they are."""
+    units = Units.of(inputs, targets, decorrelate=False)
+    rows = standard_rows(units, inputs, targets, None)
+    search = Search(rows, Descent(np.inf), np.random.default_rng(DEFAULT_SEED))
+    chain = Chain.of(network)
+    start = units.standard(chain).rewritten([*map(base_of, chain.activations)])
+    fitted = units.original(search.polish(start, rows, max_steps).rewritten(chain.activations))
+    return replace(unflatten(network, flatten(fitted.network)), precision=fitted.network.precision)
+
+
+def grow_fit_prune(
+    inputs: Floats,
+    targets: Floats,
+    activation: ActivationLike,
+    *,
+    depth: int = 1,
+    start: Network | None = None,
+    noise: ArrayLike | None = None,
+    effort: float = 10.0,
+    rng: Seed = DEFAULT_SEED,
+    progress: Progress = silent,
+) -> Network:
+    """The smallest network that one search finds for the rows. It may not explain them.
+
+    Args:
+        start: A chain with this activation to go on from; its depth replaces `depth`.
+        noise: The standard deviation of the targets' noise, for all outputs or for each.
+            Without it the search ends when the residuals show no pattern.
+        effort: A bound on the work, in units of `WORK_UNIT`.
+    """
+    generator, wanted = np.random.default_rng(rng), get_activation(activation)
+    units, order = Units.of(inputs, targets), generator.permutation(len(inputs))
+    rows = standard_rows(units, inputs[order], targets[order], noise)
+    first = None
+    if start is not None:
+        depth = len(start.widths)
+        first = units.standard(Chain.of(start)).rewritten([base_of(wanted)] * depth)
+    search = Search(rows, Descent(effort * WORK_UNIT), generator, progress=progress)
+    found = search.run(base_of(wanted), depth, first)
+    return units.original(found.rewritten([wanted] * depth)).network

@@ -1,0 +1,92 @@
+"""A fitted network's tangent model: what the rows determine, and what noise would do to it."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from netident.arrays import Bools, Floats, row_batches
+from netident.network import Network
+from netident.network.parameters import parameter_jacobian, split
+
+# A combination of parameters that moves the outputs by less than this is lost in rounding.
+_RIDGE = 1e-12
+_BATCH_ELEMENTS = 1 << 23
+
+
+class Linearised:
+    """Weighted least squares in the parameters of `network`, around their fitted values.
+
+    Attributes:
+        weights: What each output's residual is multiplied by.
+        root: A (parameters, parameters) matrix that makes the Jacobian's columns orthonormal.
+        residuals: Weighted, of shape (rows, outputs).
+        leverage: The share of each value's own noise that the fit absorbs.
+    """
+
+    def __init__(self, network: Network, inputs: Floats, targets: Floats, weights: Floats) -> None:
+        from scipy.linalg import lapack
+
+        self.network, self.inputs, self.weights = network, inputs, weights
+        self.residuals = (targets - network(inputs)) * weights
+        self._ridge = _RIDGE * np.sqrt(len(inputs)) * weights.min()
+        size = network.n_parameters
+        triangle = np.asfortranarray(self._ridge * np.eye(size))
+        # A QR factorisation, batch by batch: the normal equations would lose half the digits.
+        for block in self._constrained_jacobian():
+            triangle = lapack.dtpqrt(0, min(size, 64), triangle, block, overwrite_a=True)[0]
+        self.root = lapack.dtrtri(triangle)[0]
+        self.leverage = np.minimum(self.leverage_at(inputs), 1 - 1e-6)
+
+    @property
+    def noise(self) -> Floats:
+        """Residuals, enlarged by what the fit absorbed: an estimate of each value's noise."""
+        return self.residuals / np.sqrt(1 - self.leverage)
+
+    @property
+    def free(self) -> Bools:
+        """The parameters that can change without any effect on the rows."""
+        return np.linalg.norm(self.root, axis=1) * self._ridge > 1e-2
+
+    def leverage_at(self, inputs: Floats) -> Floats:
+        """The variance of each prediction, over that of the noise."""
+        return np.concatenate(
+            [((block @ self.root) ** 2).sum(axis=1) for _, block in self._jacobian(inputs)]
+        ).reshape(len(inputs), -1)
+
+    def covariance_root(self) -> Floats:
+        """A matrix `C` such that `C Cᵀ` is the parameters' covariance, even under uneven noise."""
+        noise, middle = self.noise, np.zeros_like(self.root)
+        for batch, block in self._jacobian(self.inputs):
+            scores = (block @ self.root) * noise[batch].reshape(-1, 1)
+            middle += scores.T @ scores
+        floor = 1e-9 * middle.diagonal().max() + (1e-16 * self.weights.min()) ** 2
+        return self.root @ np.linalg.cholesky(middle + floor * np.eye(len(middle)))
+
+    def refit(self, values: Floats) -> Floats:
+        """What fitting would leave of each of the (rows, outputs, draws) sets of residuals."""
+        draws = values.shape[2]
+        pull = sum(
+            (block @ self.root).T @ values[batch].reshape(-1, draws)
+            for batch, block in self._jacobian(self.inputs)
+        )
+        shift = self.root @ pull
+        absorbed = np.concatenate([block @ shift for _, block in self._jacobian(self.inputs)])
+        return values - absorbed.reshape(values.shape)
+
+    def _jacobian(self, inputs: Floats) -> Iterator[tuple[slice, Floats]]:
+        size = self.network.n_parameters
+        for batch in row_batches(len(inputs), size * len(self.weights), _BATCH_ELEMENTS):
+            block = parameter_jacobian(self.network, inputs[batch]) * self.weights[:, None]
+            yield batch, block.reshape(-1, size)
+
+    def _constrained_jacobian(self) -> Iterator[Floats]:
+        """The Jacobian, then a row for each homogeneous neuron that holds its length fixed."""
+        yield from (block for _, block in self._jacobian(self.inputs))
+        for index, layer in enumerate(self.network.hidden):
+            if layer.activation.homogeneous:
+                rows, neurons = np.zeros((layer.width, len(self))), np.arange(layer.width)
+                split(self.network, rows)[index][neurons, neurons, :-1] = layer.weights[index - 1]
+                yield rows * np.sqrt(len(self.inputs))
+
+    def __len__(self) -> int:
+        return self.network.n_parameters

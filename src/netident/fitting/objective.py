@@ -1,0 +1,148 @@
+"""Penalised least squares for a chain, written against the array API.
+
+Rows of the table are columns here, so that each parameter's row of the Jacobian is contiguous.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from netident.arrays import Floats, row_batches
+from netident.fitting.chain import Chain, with_ones
+from netident.fitting.device import Array, Device
+
+# Rounds off the penalty's corner at zero.
+_SOFTENING = 1e-8
+
+
+class Point(NamedTuple):
+    """The objective at one parameter vector.
+
+    Attributes:
+        values: What each layer reads, with a last row of ones.
+        stiffness: The diagonal of the quadratic that touches the penalty here from above.
+    """
+
+    vector: Array
+    matrices: list[Array]
+    preactivations: list[Array]
+    values: list[Array]
+    residuals: Array
+    stiffness: Array
+    loss: float
+
+
+class Objective:
+    """`mean over rows of |residual|² / 2 + penalty * sum over neurons of (|in| + |out|)`.
+
+    `in` holds a neuron's incoming weights and bias, and `out` its outgoing weights. Norms that
+    are not squared drive spare neurons to zero, and make two clones dearer than one neuron.
+    """
+
+    def __init__(
+        self, chain: Chain, inputs: Floats, targets: Floats, penalty: float, device: Device
+    ) -> None:
+        self.chain, self.penalty, self.device, self.xp = chain, penalty, device, device.xp
+        self.inputs = device.put(np.ascontiguousarray(with_ones(inputs).T))
+        self.targets = device.put(np.ascontiguousarray(targets.T))
+        self.n_rows, self.n_outputs = targets.shape
+
+    def start(self) -> Point:
+        return self.at(self._join([self.device.put(matrix) for matrix in self.chain.matrices]))
+
+    def chain_at(self, point: Point) -> Chain:
+        return self.chain.with_matrices(0, *map(self.device.get, point.matrices))
+
+    def at(self, vector: Array) -> Point:
+        xp, matrices, start = self.xp, [], 0
+        for template in self.chain.matrices:
+            matrices.append(xp.reshape(vector[start : start + template.size], template.shape))
+            start += template.size
+        preactivations, values = [], [self.inputs]
+        for matrix, activation in zip(matrices, self.chain.activations, strict=False):
+            preactivations.append(matrix @ values[-1])
+            activated = self.device.apply(activation.value, preactivations[-1])
+            values.append(xp.concat([activated, self.inputs[-1:]]))
+        residuals = matrices[-1] @ values[-1] - self.targets
+        norms, stiffness = self._penalty(matrices)
+        loss = float(xp.sum(residuals * residuals)) / (2 * self.n_rows) + self.penalty * norms
+        return Point(vector, matrices, preactivations, values, residuals, stiffness, loss)
+
+    def gradient(self, point: Point) -> Array:
+        pulled = self._pull_back(point, self._slopes(point), point.residuals / self.n_rows)
+        blocks = [seed @ read.T for seed, read in zip(pulled, point.values, strict=True)]
+        return self._join(blocks) + point.stiffness * point.vector
+
+    def curvature(self, point: Point, dtype: object) -> Array:
+        """The Gauss-Newton matrix `JᵀJ / rows` of the residuals."""
+        xp, slopes = self.xp, self._slopes(point)
+        if len(slopes) <= 1 < self.n_outputs:
+            return self._shallow_curvature(point, slopes, dtype)
+        units = self.device.put(np.eye(self.n_outputs))
+        seeds = (units[:, k : k + 1] * self.inputs[-1:] for k in range(self.n_outputs))
+        pulled = (self._pull_back(point, slopes, seed) for seed in seeds)
+        return xp.asarray(sum(self._gram(seed, point.values, dtype) for seed in pulled))
+
+    def step_cost(self) -> float:
+        """Multiplications in one step, with an allowance for elementwise work and overhead."""
+        size, shallow = self.chain.size, len(self.chain.widths) <= 1
+        gram = self.n_rows * size**2 * (1 if shallow else self.n_outputs)
+        elementwise = self.n_rows * (sum(self.chain.widths) + self.n_outputs)
+        return gram + size**3 + 8e3 * elementwise + 1e8
+
+    def _shallow_curvature(self, point: Point, slopes: list[Array], dtype: object) -> Array:
+        """With one hidden layer each parameter moves the outputs in one fixed direction.
+
+        So the rows are summed once, however many outputs there are.
+        """
+        xp, last = self.xp, self.device.get(point.matrices[-1])
+        fan_in, read = self.inputs.shape[0], last.shape[1]
+        hidden = (read - 1) * fan_in if slopes else 0
+        order = np.r_[:hidden, np.tile(hidden + np.arange(read), self.n_outputs)]
+        directions = np.c_[
+            np.repeat(last[:, :-1], fan_in if slopes else 0, axis=1),
+            np.repeat(np.eye(self.n_outputs), read, axis=1),
+        ]
+        gram = self._gram([*slopes, self.inputs[-1:]], point.values, dtype)
+        index, moves = self.device.put(order), xp.astype(self.device.put(directions), dtype)
+        return xp.take(xp.take(gram, index, axis=0), index, axis=1) * (moves.T @ moves)
+
+    def _gram(self, seeds: Sequence[Array], values: Sequence[Array], dtype: object) -> Array:
+        xp, total = self.xp, 0.0
+        for batch in row_batches(self.n_rows, self.chain.size, 1 << 23):
+            blocks = (
+                xp.astype(seed[:, None, batch], dtype) * xp.astype(read[None, :, batch], dtype)
+                for seed, read in zip(seeds, values, strict=True)
+            )
+            jacobian = xp.concat([xp.reshape(block, (-1, block.shape[2])) for block in blocks])
+            total = total + jacobian @ jacobian.T
+        return total / self.n_rows
+
+    def _slopes(self, point: Point) -> list[Array]:
+        pairs = zip(self.chain.activations, point.preactivations, strict=True)
+        return [self.device.apply(activation.derivative, z) for activation, z in pairs]
+
+    def _pull_back(self, point: Point, slopes: list[Array], seed: Array) -> list[Array]:
+        """The gradient of `sum(seed * outputs)` with respect to each layer's preactivations."""
+        pulled = [seed]
+        for matrix, slope in zip(point.matrices[:0:-1], slopes[::-1], strict=True):
+            weights = matrix[:, :-1].T
+            # A product over one term is slow in BLAS.
+            spread = weights * pulled[0] if weights.shape[1] == 1 else weights @ pulled[0]
+            pulled.insert(0, spread * slope)
+        return pulled
+
+    def _penalty(self, matrices: list[Array]) -> tuple[float, Array]:
+        xp, total = self.xp, 0.0
+        stiffness = [xp.zeros_like(matrix) for matrix in matrices]
+        for index in range(len(matrices) - 1 if self.penalty else 0):
+            incoming = xp.sqrt(xp.sum(matrices[index] ** 2, axis=1) + _SOFTENING)
+            outgoing = xp.sqrt(xp.sum(matrices[index + 1][:, :-1] ** 2, axis=0) + _SOFTENING)
+            stiffness[index] += self.penalty / incoming[:, None]
+            stiffness[index + 1][:, :-1] += self.penalty / outgoing
+            total += float(xp.sum(incoming + outgoing))
+        return total, self._join(stiffness)
+
+    def _join(self, matrices: Sequence[Array]) -> Array:
+        return self.xp.concat([self.xp.reshape(matrix, (-1,)) for matrix in matrices])

@@ -1,0 +1,185 @@
+"""Grow, fit, prune: finding a chain's widths and weights from rows.
+
+Each stage adds neurons and fits under a penalty that empties the spare ones. Lifting the penalty
+then shows how well the survivors do. The next stage lowers it, so that weaker neurons survive,
+until the rows are explained or the penalty is as low as their noise allows.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from netident.activations import Activation
+from netident.arrays import Floats
+from netident.fitting import surgery
+from netident.fitting.chain import Chain
+from netident.fitting.descent import Descent
+from netident.fitting.device import Device
+from netident.fitting.objective import Objective
+from netident.fitting.residuals import PATTERN_LIMIT, pattern_score
+from netident.parallel import Progress, silent
+
+EXACT = 1e-13
+"""Residuals of this size, in standard units, are the rounding of float64."""
+
+MAX_PARAMETERS = 8_000
+
+_FIRST_WIDTH, _GROWTH, _LEAST_GROWTH = 16, 0.7, 4
+# A higher first penalty starves deep layers, and the first layer then imitates them.
+_FIRST_PENALTY, _PENALTY_DROP = 1e-5, 6
+_MAX_STAGES, _PATIENCE, _ROUNDS = 40, 2, 25
+_LEAST_ROWS = 1_500
+
+
+@dataclass(frozen=True, eq=False)
+class Rows:
+    """Shuffled rows in standard units.
+
+    Attributes:
+        floor: For each output, a residual so small that there is no gain in going below it.
+    """
+
+    inputs: Floats
+    targets: Floats
+    floor: Floats
+
+    def __len__(self) -> int:
+        return len(self.inputs)
+
+    def first(self, count: int) -> Rows:
+        return Rows(self.inputs[:count], self.targets[:count], self.floor)
+
+    def misfit(self, chain: Chain) -> Floats:
+        """Each output's root mean square residual."""
+        return np.sqrt(((chain.network(self.inputs) - self.targets) ** 2).mean(axis=0))
+
+    def variance(self, chain: Chain) -> float:
+        """The geometric mean over the outputs of the mean squared residual."""
+        return float(np.exp(2 * np.log(np.maximum(self.misfit(chain), self.floor)).mean()))
+
+    def weights(self, chain: Chain) -> Floats:
+        """Factors of at most one that even out the noise of the outputs."""
+        noise = np.maximum(self.misfit(chain), self.floor)
+        return np.maximum(noise.min() / noise, 1e-2)
+
+    def score(self, chain: Chain) -> float:
+        """Schwarz's criterion: lower is better, and each parameter must earn its place."""
+        count = self.targets.size
+        # Dividing by the degrees of freedom keeps a fit through every row from winning.
+        freedom = max(count - chain.size, 1) / count
+        return count * np.log(self.variance(chain) / freedom) + chain.size * (np.log(count) - 1)
+
+    def explained_by(self, chain: Chain) -> bool:
+        return bool((self.misfit(chain) <= self.floor).all())
+
+
+@dataclass
+class Search:
+    """One search from one random start, within `descent.work`."""
+
+    rows: Rows
+    descent: Descent
+    rng: np.random.Generator
+    device: Device = field(default_factory=Device)
+    progress: Progress = silent
+
+    def run(self, activation: Activation, depth: int, start: Chain | None = None) -> Chain:
+        sizes = self.rows.inputs.shape[1], self.rows.targets.shape[1]
+        chain = start or surgery.empty_chain(*sizes, activation, depth)
+        if not depth:
+            return self.polish(chain, self.rows)
+        best, penalty, count, idle = None, _FIRST_PENALTY, _LEAST_ROWS, 0
+        if start:
+            best = chain = self.trim(self.polish(start, self.rows), self.rows)
+            penalty = min(penalty, self.rows.variance(chain) / 10)
+        for _ in range(_MAX_STAGES):
+            if best and (
+                self.rows.explained_by(best) or idle >= _PATIENCE or self.descent.work < 0
+            ):
+                break
+            grown = self._grow(chain, penalty)
+            count = max(count, grown.size, 6 * grown.size // sizes[1])
+            rows = self.rows.first(count)
+            chain = self._sparsify(grown, rows, penalty)
+            roomy = all(a - b >= 2 for a, b in zip(grown.widths, chain.widths, strict=True))
+            released = self.polish(chain, rows, steps=8 if roomy else 2)
+            # A fall this steep means that the penalty was all that kept the fit from the rows.
+            collapsed = rows.variance(released) < rows.variance(chain) / 30
+            noise_penalty = self._noise_penalty(released, rows)
+            noisy = penalty < 2 * noise_penalty
+            if collapsed or (noisy and roomy):
+                released = self.trim(released, rows)
+            self.progress(f"{released.network}: residual {rows.variance(released) ** 0.5:.1e}")
+            if best is None or self.rows.score(released) < self.rows.score(best) - 2:
+                best, idle = released, 0
+                if collapsed and self._is_noise(best, rows):
+                    break
+            elif len(rows) == len(self.rows) or not noisy:
+                idle += 1 if noisy else 0.5
+            if noisy:
+                count *= 4
+            lower = min(penalty / (_PENALTY_DROP if roomy else 1), rows.variance(released) / 10)
+            penalty = max(lower, self._noise_penalty(released, self.rows.first(count)))
+        assert best
+        return self.trim(self.polish(best, self.rows), self.rows, tries=2)
+
+    def polish(self, chain: Chain, rows: Rows, steps: int = 30) -> Chain:
+        """Least squares with no penalty, and with each output weighted by its own noise."""
+        weights, last = rows.weights(chain), len(chain.widths)
+        weighted = chain.with_matrices(last, chain.matrices[-1] * weights[:, None])
+        self.descent.damping = min(rows.variance(chain), 1e-3)
+        objective = Objective(weighted, rows.inputs, rows.targets * weights, 0.0, self.device)
+        fitted = self.descent.run(objective, steps)
+        return fitted.with_matrices(last, fitted.matrices[-1] / weights[:, None])
+
+    def trim(self, chain: Chain, rows: Rows, tries: int = 1) -> Chain:
+        """Remove neurons for as long as a refit shows that they did not earn their place."""
+        for layer, activation in enumerate(chain.activations):
+            if activation.reflection and activation.reflection.slope:
+                allowance = 30 * rows.variance(chain) * chain.matrices[layer].shape[1] / len(rows)
+                turned = surgery.reoriented(chain, layer, rows.inputs, allowance + 1e-10)
+                chain = min(chain, self.polish(turned, rows, steps=10), key=rows.score)
+            rank = 0
+            while rank < tries and rank + 1 < chain.widths[layer]:
+                smaller = surgery.without_weakest(chain, layer, rows.inputs, rank)
+                smaller = self.polish(smaller, rows, steps=10)
+                if rows.score(smaller) < rows.score(chain):
+                    chain, rank = smaller, 0
+                else:
+                    rank += tries if rows.variance(smaller) > 100 * rows.variance(chain) else 1
+        return chain
+
+    def _grow(self, chain: Chain, penalty: float) -> Chain:
+        """Add neurons, but fewer where the parameters would outnumber the values."""
+        limit = min(MAX_PARAMETERS, 0.8 * self.rows.targets.size)
+        wanted = [max(_LEAST_GROWTH, _GROWTH * w) if w else _FIRST_WIDTH for w in chain.widths]
+        strength = min(0.15, 40 * penalty**0.5)
+        for share in 0.7 ** np.arange(16):
+            counts = [max(int(share * n), not w) for n, w in zip(wanted, chain.widths, strict=True)]
+            grown = surgery.grow(chain, counts, strength, self.rng)
+            if grown.size <= limit:
+                break
+        return grown
+
+    def _sparsify(self, chain: Chain, rows: Rows, penalty: float) -> Chain:
+        self.descent.damping = max(30 * penalty, 1e-9)
+        for _ in range(_ROUNDS):
+            objective = Objective(chain, rows.inputs, rows.targets, penalty, self.device)
+            fitted = self.descent.run(objective, 2, least_gain=0.02 * penalty)
+            chain = surgery.prune(fitted, rows.inputs, penalty)
+            if (self.descent.converged and chain.size == fitted.size) or self.descent.work < 0:
+                break
+        return chain
+
+    def _noise_penalty(self, chain: Chain, rows: Rows) -> float:
+        """The penalty below which neurons would live on the residuals if those were noise."""
+        freedom = max(len(rows) - chain.size / rows.targets.shape[1], 0.1 * len(rows))
+        return 0.2 * (chain.matrices[0].shape[1] + 1) * rows.variance(chain) / freedom
+
+    def _is_noise(self, chain: Chain, rows: Rows) -> bool:
+        return rows.explained_by(chain) or (
+            pattern_score(chain.network, rows.inputs, rows.targets, rows.weights(chain), self.rng)
+            < PATTERN_LIMIT
+        )
