@@ -38,7 +38,7 @@ class Alignment(Drawable):
 
     Attributes:
         network: Computes B's function, up to float64 rounding.
-        reference: A.
+        reference, original: A, and B as it was.
         distance: `|A - B| / sqrt(|A|^2 + |B|^2)` over all weights, with the symmetries taken out
             of both. 0 for a copy, and 0.5 to 1 for independent training runs.
         largest_difference: Between a weight or bias of A and its partner in `network`.
@@ -51,6 +51,7 @@ class Alignment(Drawable):
 
     network: Network
     reference: Network
+    original: Network
     distance: float
     largest_difference: float
     partners: tuple[Ints, ...]
@@ -196,6 +197,7 @@ def _conclude(a: Network, b: Network, found: Draft, distance: float, *, pad: boo
     return Alignment(
         network=moved.as_network(),
         reference=a,
+        original=b,
         distance=distance,
         largest_difference=float(np.nanmax(np.concatenate([[0.0], *gaps]))),
         partners=partners,

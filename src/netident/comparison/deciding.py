@@ -49,7 +49,7 @@ def compare(
     """
     check_interfaces(a, b)
     _check_options(box, atol, exact, timeout)
-    deadline = time.monotonic() + timeout
+    deadline, progress = time.monotonic() + timeout, _once_a_second(progress)
     box = None if box is None else as_box(box, a.n_inputs)
     question = _Question(a, b, box, atol, Tolerance.between(a, b, exact=exact))
     rng = np.random.default_rng(rng)
@@ -88,6 +88,18 @@ def compare(
     if referee.witness is None:
         glance(referee, rng)
     return question.unproved(referee, leftovers, bound, weights_match=proved is not None)
+
+
+def _once_a_second(progress: Progress) -> Progress:
+    last = time.monotonic()
+
+    def report(line: str) -> None:
+        nonlocal last
+        if time.monotonic() >= last + 1:
+            last = time.monotonic()
+            progress(line)
+
+    return report
 
 
 def _check_options(box: BoxLike | None, atol: float | None, exact: bool, timeout: float) -> None:

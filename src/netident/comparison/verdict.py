@@ -70,12 +70,13 @@ class Comparison(HasVerdict, Drawable):
 
     @cached_property
     def weight_difference(self) -> float | None:
-        """The largest between partners once B is aligned to A. None if their layouts differ too
-        much for the figure to mean anything.
+        """The largest between partners once B is aligned to A. None where the figure would say
+        nothing: after an exact proof, or between layouts that differ too much.
         """
         a, b = self.networks
         same_layout = a.widths == b.widths
-        if why_not_alignable(a, b) or (self.verdict is Verdict.EQUIVALENT and not same_layout):
+        is_settled = self.exact or (self.verdict is Verdict.EQUIVALENT and not same_layout)
+        if is_settled or why_not_alignable(a, b):
             return None
         with np.errstate(all="ignore"):
             difference = align_quickly(a, b).largest_difference
@@ -83,7 +84,7 @@ class Comparison(HasVerdict, Drawable):
 
     def __str__(self) -> str:
         lines = [self.message, *self.notes]
-        if not self.exact and (difference := self.weight_difference) is not None:
+        if (difference := self.weight_difference) is not None:
             lines.append(f"Largest weight difference after aligning: {difference:.2g}.")
         if self.witness is not None:
             entries = [f"{value:.9g}" for value in self.witness[:12]]

@@ -146,7 +146,9 @@ class Ledger:
         if isinstance(step, Linear):
             return accepted if not accepted.any() else self._straighten(entry, step, accepted)
         target = self.entries[step.partner_layer]
-        accepted &= target.standing[step.partners] & (np.abs(np.log2(np.abs(step.scales))) < _MAX_EXPONENT)
+        accepted &= target.standing[step.partners] & (
+            np.abs(np.log2(np.abs(step.scales))) < _MAX_EXPONENT
+        )
         if target is entry:
             accepted &= ~np.isin(step.partners, step.neurons)
         for flipped in (False, True):

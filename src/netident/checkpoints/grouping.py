@@ -1,0 +1,211 @@
+"""Sorting many model files into groups that compute the same function.
+
+A few outputs, each with the most that rounding could move it, tell most files apart. Only files
+that they leave together are compared, each with the first file of a group, and every witness found
+joins the inputs that tell files apart.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Executor
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from netident import formats
+from netident.arrays import DEFAULT_SEED, Bools, Floats, Ints, Seed
+from netident.checkpoints.outcome import Outcome
+from netident.comparison import Verdict, compare
+from netident.comparison.checker.tolerance import Tolerance
+from netident.comparison.deciding import DEFAULT_TIMEOUT
+from netident.comparison.verdict import HasVerdict
+from netident.comparison.witness import Sensitivity
+from netident.errors import InputError
+from netident.files import PathLike
+from netident.network import Network
+from netident.network.intervals import forward_error
+from netident.parallel import Progress, silent, spread
+
+Reader: TypeAlias = Callable[[Path], Network]
+
+_PROBES = 16
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Grouping(HasVerdict):
+    """Files by function.
+
+    Attributes:
+        groups: Each file is proved equivalent to the first of its group.
+        undecided: Pairs of first files that were shown neither equivalent nor different.
+            Every other pair of them differs in size, or beyond rounding at some input.
+        comparisons: How many pairs were compared.
+    """
+
+    groups: tuple[tuple[Path, ...], ...]
+    undecided: tuple[tuple[Path, Path], ...]
+    comparisons: int
+
+    @property
+    def verdict(self) -> Verdict:
+        """On whether all the files are one function."""
+        if len(self.groups) == 1:
+            return Verdict.EQUIVALENT
+        pairs = len(self.groups) * (len(self.groups) - 1) // 2
+        return Verdict.DIFFERENT if len(self.undecided) < pairs else Verdict.UNDECIDED
+
+    def __str__(self) -> str:
+        files = sum(map(len, self.groups))
+        lines = [f"Files: {files}. Groups: {len(self.groups)}. Pairs compared: {self.comparisons}."]
+        for number, group in enumerate(self.groups, 1):
+            lines += [f"Group {number}:", *(f"  {path}" for path in group)]
+        lines += [f"UNDECIDED: {a} and {b} may be the same function." for a, b in self.undecided]
+        return "\n".join(lines)
+
+
+class _Fingerprint(NamedTuple):
+    """Output values, how far a relative change of 1 in the weights moves them, and their error."""
+
+    shape: tuple[int, int]
+    unit: float
+    readings: Floats
+
+
+def group_files(
+    paths: Iterable[PathLike],
+    *,
+    read: Reader = formats.load,
+    exact: bool = False,
+    timeout: float = DEFAULT_TIMEOUT,
+    rng: Seed = DEFAULT_SEED,
+    executor: Executor | None = None,
+    progress: Progress = silent,
+) -> Grouping:
+    """Group model files by the function that they compute, without comparing every pair.
+
+    Args:
+        read: Loads one file, as in `functools.partial(netident.load, activation="relu")`.
+        timeout: For each pair that is compared.
+        executor: Its workers must be able to read the files under the same paths.
+    """
+    given = [Path(path) for path in paths]
+    if not given:
+        raise InputError("There are no files to group.")
+    files = [path.absolute() for path in given]
+    seed = int(np.random.default_rng(rng).integers(2**63))
+    sorter = _Sorter(files, read, executor, progress, exact=exact, timeout=timeout, rng=seed)
+    sorter.run()
+    return Grouping(
+        groups=tuple(tuple(given[k] for k in group) for _, group in sorted(sorter.groups.items())),
+        undecided=tuple((given[a], given[b]) for a, b in sorter.undecided if b in sorter.groups),
+        comparisons=len(sorter.tried),
+    )
+
+
+class _Sorter:
+    """Works in rounds, whose comparisons are independent of one another."""
+
+    def __init__(
+        self,
+        files: Sequence[Path],
+        read: Reader,
+        executor: Executor | None,
+        progress: Progress,
+        **options: Any,
+    ) -> None:
+        self.files, self.read, self.options = files, read, options
+        self.executor, self.progress = executor, progress
+        self.groups: dict[int, list[int]] = {}
+        self.tried: set[tuple[int, int]] = set()
+        self.undecided: list[tuple[int, int]] = []
+        self.prints = list(spread(partial(_first_look, read, options["rng"]), files, executor))
+
+    def run(self) -> None:
+        by_shape = defaultdict(list)
+        for index, fingerprint in enumerate(self.prints):
+            by_shape[fingerprint.shape].append(index)
+        for waiting in by_shape.values():
+            leaders: list[int] = []
+            while pairs := self._pair_up(waiting, leaders):
+                waiting = self._settle(pairs, leaders)
+
+    def _pair_up(self, waiting: Sequence[int], leaders: list[int]) -> list[tuple[int, int]]:
+        """Each file with a leader that it may equal. A file that can equal none becomes one."""
+        pairs = []
+        readings = np.stack([self.prints[k].readings for k in (*leaders, *waiting)])
+        units = np.array([self.prints[k].unit for k in (*leaders, *waiting)])
+        for index in waiting:
+            count, own = len(leaders), self.prints[index]
+            alike = np.flatnonzero(~_are_apart(readings[:count], units[:count], own))
+            leader = next(
+                (leaders[k] for k in alike if (leaders[k], index) not in self.tried), None
+            )
+            if leader is None:
+                readings[count], units[count], self.groups[index] = own.readings, own.unit, [index]
+                leaders.append(index)
+            else:
+                pairs.append((leader, index))
+        return pairs
+
+    def _settle(self, pairs: Sequence[tuple[int, int]], leaders: Sequence[int]) -> list[int]:
+        """Compare the pairs, and return the files that are still without a group."""
+        jobs = [(self.files[leader], self.files[index]) for leader, index in pairs]
+        outcomes = spread(partial(_compare, self.read, **self.options), jobs, self.executor)
+        waiting, witnesses = [], {}
+        for (leader, index), outcome in zip(pairs, outcomes, strict=True):
+            self.tried.add((leader, index))
+            self.progress(f"{self.files[index].name}, {self.files[leader].name}: {outcome.verdict}")
+            if outcome.verdict is Verdict.EQUIVALENT:
+                self.groups[leader].append(index)
+                continue
+            waiting.append(index)
+            if outcome.witness is None:
+                self.undecided.append((leader, index))
+            else:
+                witnesses[outcome.output, outcome.witness.tobytes()] = outcome.witness
+        if witnesses:
+            points, outputs = np.array([*witnesses.values()]), np.array([k for k, _ in witnesses])
+            self._look_again([*leaders, *waiting], points, outputs)
+        return waiting
+
+    def _look_again(self, indices: Sequence[int], points: Floats, outputs: Ints) -> None:
+        job, files = partial(_look, self.read, points, outputs), [self.files[k] for k in indices]
+        for index, more in zip(indices, spread(job, files, self.executor), strict=True):
+            readings = np.hstack([self.prints[index].readings, more.readings])
+            self.prints[index] = more._replace(readings=readings)
+
+
+def _are_apart(readings: Floats, units: Floats, own: _Fingerprint) -> Bools:
+    with np.errstate(all="ignore"):
+        gaps, sums = np.abs(readings[:, 0] - own.readings[0]), readings + own.readings
+        return (gaps > np.maximum(units, own.unit)[:, None] * sums[:, 1] + sums[:, 2]).any(axis=1)
+
+
+def _first_look(read: Reader, seed: int, path: Path) -> _Fingerprint:
+    network = read(path)
+    points = np.random.default_rng(seed).normal(size=(_PROBES, network.n_inputs))
+    points *= np.geomspace(0.1, 10, _PROBES)[:, None]
+    outputs = np.linspace(0, network.n_outputs - 1, _PROBES).round().astype(np.intp)
+    return _fingerprint(network, points, outputs)
+
+
+def _look(read: Reader, points: Floats, outputs: Ints, path: Path) -> _Fingerprint:
+    return _fingerprint(read(path), points, outputs)
+
+
+def _fingerprint(network: Network, points: Floats, outputs: Ints) -> _Fingerprint:
+    tolerance, chosen = Tolerance.between(network, network), (np.arange(len(points)), outputs)
+    with np.errstate(all="ignore"):
+        sensitivity = Sensitivity(network, tolerance.relative, tolerance.floor)
+        moves = sensitivity.at(points, outputs) / tolerance.relative
+        readings = np.stack(
+            [network(points)[chosen], moves, forward_error(network, points)[chosen]]
+        )
+    return _Fingerprint((network.n_inputs, network.n_outputs), tolerance.relative, readings)
+
+
+def _compare(read: Reader, paths: tuple[Path, Path], **options: Any) -> Outcome:
+    return Outcome.of(compare(read(paths[0]), read(paths[1]), **options))

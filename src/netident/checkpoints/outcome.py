@@ -1,0 +1,35 @@
+"""A comparison without its networks, small enough to keep by the hundred and to send back."""
+
+from dataclasses import dataclass, fields
+from typing import Any
+
+import numpy as np
+
+from netident.arrays import Floats
+from netident.comparison import Comparison, Verdict
+from netident.comparison.verdict import HasVerdict
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Outcome(HasVerdict):
+    """The fields mean what they do in `Comparison`."""
+
+    verdict: Verdict
+    message: str
+    notes: tuple[str, ...] = ()
+    exact: bool = False
+    bound: float = np.inf
+    witness: Floats | None = None
+    output: int | None = None
+    gap: float = 0.0
+
+    @staticmethod
+    def of(comparison: Comparison) -> "Outcome":
+        return Outcome(**{field.name: getattr(comparison, field.name) for field in fields(Outcome)})
+
+    def as_dict(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in fields(self)}
+
+    def __str__(self) -> str:
+        notes = () if self.verdict is Verdict.EQUIVALENT else self.notes
+        return " ".join([self.message.replace("\n", " "), *notes])

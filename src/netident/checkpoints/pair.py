@@ -1,0 +1,57 @@
+"""What only the files can add to a comparison of two networks."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from netident.comparison import Comparison, Proof, Verdict, compare
+from netident.errors import InputError
+from netident.files import PathLike
+from netident.formats import load, open_tensors
+
+
+def file_hash(path: PathLike) -> str:
+    """SHA-256 of a model file, or of the file of weights that a model folder stands for."""
+    if Path(path).is_dir():
+        with open_tensors(path) as tensors:
+            path = tensors.path
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def tie_to_files(proof: Proof, a: PathLike, b: PathLike) -> Proof:
+    return replace(proof, hashes=(file_hash(a), file_hash(b)))
+
+
+def in_proof_order(proof: Proof, a: Path, b: Path) -> tuple[Path, Path]:
+    """The two files in the order that the proof has them. Other files are refused."""
+    hashes = file_hash(a), file_hash(b)
+    if proof.hashes in (None, hashes):
+        return a, b
+    if proof.hashes == hashes[::-1]:
+        return b, a
+    strangers = [
+        str(path)
+        for path, own in zip((a, b), hashes, strict=True)
+        if own not in (proof.hashes or ())
+    ]
+    raise InputError(
+        f"The proof was made for other files: the SHA-256 of {' and '.join(strangers) or b} "
+        "is not the one that it records. Run compare with --proof to make a new one."
+    )
+
+
+def blame_header(comparison: Comparison, paths: Sequence[Path | None]) -> Comparison:
+    """Say so if the networks differ only by the clipping and normalisation of a .nnet header."""
+    has_header = [path is not None and path.suffix.lower() == ".nnet" for path in paths]
+    if comparison.verdict is Verdict.EQUIVALENT or not any(has_header):
+        return comparison
+    a, b = (
+        load(path, raw=True) if path and header else network
+        for path, header, network in zip(paths, has_header, comparison.networks, strict=True)
+    )
+    if compare(a, b, timeout=0).verdict is not Verdict.EQUIVALENT:
+        return comparison
+    note = "Only the .nnet header differs, which clips and normalises; see --raw."
+    return replace(comparison, notes=(note,))

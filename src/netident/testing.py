@@ -1,0 +1,34 @@
+"""Assertions for other people's test suites."""
+
+import os
+from pathlib import Path
+
+from netident.checkpoints.pair import blame_header
+from netident.comparison import Comparison, Verdict, compare
+from netident.comparison.deciding import DEFAULT_TIMEOUT
+from netident.display import printable
+from netident.files import PathLike
+from netident.formats import load
+from netident.network import BoxLike, Network
+
+
+def assert_equivalent(
+    a: Network | PathLike,
+    b: Network | PathLike,
+    *,
+    box: BoxLike | None = None,
+    atol: float | None = None,
+    exact: bool = False,
+    timeout: float = DEFAULT_TIMEOUT,
+) -> Comparison:
+    """Fail, with the explanation, unless two networks or model files are proved equivalent.
+
+    UNDECIDED fails too. The options are those of `netident.compare`.
+    """
+    __tracebackhide__ = True  # pytest then points at the caller.
+    paths = [Path(x) if isinstance(x, str | os.PathLike) else None for x in (a, b)]
+    first, second = (load(x) if isinstance(x, str | os.PathLike) else x for x in (a, b))
+    comparison = compare(first, second, box=box, atol=atol, exact=exact, timeout=timeout)
+    if comparison.verdict is not Verdict.EQUIVALENT:
+        raise AssertionError(printable(str(blame_header(comparison, paths))))
+    return comparison
