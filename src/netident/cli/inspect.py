@@ -18,10 +18,10 @@ def run(
     model: Path,
     *,
     near: float = 0.01,
-    timeout: float = 5.0,
+    timeout: float = 10.0,
     full: Annotated[bool, Parameter(negative="")] = False,
     plot: Plot = None,
-    read: ReadOptions = ReadOptions(),  # noqa: B008
+    read: ReadOptions = ReadOptions(),
 ) -> Report:
     """Say what is redundant in a model, and whether its function determines its weights.
 

@@ -36,7 +36,7 @@ def run(
     dtype: Dtype = None,
     seed: int = DEFAULT_SEED,
     scheduler: Scheduler = None,
-    read: ReadOptions = ReadOptions(),  # noqa: B008
+    read: ReadOptions = ReadOptions(),
 ) -> Report:
     """Write the smallest copy of a model that can be shown to compute the same function.
 

@@ -19,7 +19,7 @@ UNIT = 2.0**-53
 TINY = 2.0**-1000
 """More than everything that one sum can lose to underflow."""
 
-_LIBRARY_ULPS = 64
+LIBRARY_ULPS = 64
 """Allowed for each smooth activation. NumPy's and SciPy's functions stay within a few."""
 _RELAXATION_POINTS = 33
 
@@ -54,7 +54,7 @@ def evaluation_error(activation: Activation, values: Floats) -> Floats:
     # Formulas may cancel terms as large as the tails, or as the bend is wide.
     bend = activation.reach / 32 if np.isfinite(activation.reach) else 0.0
     floor = max(1.0, bend, *(abs(tail.intercept) for tail in activation.tails))
-    return _LIBRARY_ULPS * UNIT * (np.abs(values) + floor) + activation.value_error
+    return LIBRARY_ULPS * UNIT * (np.abs(values) + floor) + activation.value_error
 
 
 def activate(activation: Activation, interval: Interval) -> Interval:
@@ -237,7 +237,7 @@ def _forward_error(network: Network, rows: Floats, coarseness: float) -> Floats:
         return error
     worst = error.max(axis=1, keepdims=True)
     spread = np.abs(apply_head(logits, "log_softmax")) + 4 * worst
-    own = coarseness * UNIT * (8 * spread + 4 * network.n_outputs + _LIBRARY_ULPS)
+    own = coarseness * UNIT * (8 * spread + 4 * network.n_outputs + LIBRARY_ULPS)
     return head_lipschitz(network) * worst + own
 
 

@@ -68,7 +68,7 @@ def draw(result: Network | Inspection, figure: Figure) -> None:
 
 
 def _choose(width: int, source: int, marked: dict[str, list[Neuron]]) -> Ints:
-    """Marked neurons of every kind first, two at a time to keep pairs whole; then an even spread."""
+    """Marked neurons of each kind, two at a time to keep pairs whole; then an even spread."""
     turns = [
         (turn // 2, neuron.position)
         for neurons in marked.values()
@@ -88,7 +88,6 @@ def _draw_edges(
 ) -> None:
     from matplotlib.collections import LineCollection
 
-    steps = np.array([0.0, 1.0])
     for index, layer in enumerate(network.layers):
         for source, whole in layer.weights.items():
             block = whole[np.ix_(shown[index], shown[source])]
@@ -97,12 +96,10 @@ def _draw_edges(
             if not len(rows):
                 continue
             weights, skips = block[rows, columns], index - source > 1
-            y = np.outer(heights[source][columns], 1 - steps) + np.outer(
-                heights[index][rows], steps
-            )
-            x = np.broadcast_to(source + (index - source) * steps, y.shape)
+            starts = np.column_stack([np.full(len(rows), source), heights[source][columns]])
+            ends = np.column_stack([np.full(len(rows), index), heights[index][rows]])
             lines = LineCollection(
-                list(np.stack([x, y], axis=-1)),
+                list(np.stack([starts, ends], axis=1)),
                 colors=np.where(weights > 0, _POSITIVE, _NEGATIVE),
                 linewidths=0.2 + np.abs(weights) / np.abs(weights).max(),
                 linestyles="dotted" if skips else "solid",

@@ -65,8 +65,10 @@ def add_rows(base: Floats, targets: Ints, rows: Floats, factors: Floats) -> tupl
     order = np.argsort(targets, kind="stable")
     turns = np.arange(len(order)) - np.searchsorted(targets[order], targets[order])
     sums = Accumulator(base)
-    for turn in range(turns.max(initial=-1) + 1):
-        now = order[turns == turn]
+    # Each turn takes one row of every target that has any left.
+    for now in np.split(
+        order[np.argsort(turns, kind="stable")], np.cumsum(np.bincount(turns))[:-1]
+    ):
         sums.add(rows[now], factors[now, None], targets[now])
     return sums.result()
 

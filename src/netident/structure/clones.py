@@ -16,7 +16,7 @@ from netident.structure.arithmetic import common_factor, two_sum
 
 _DENSE_KEYS, _COLUMN_KEYS = 4, 12
 _WIDEST_WINDOW = 256
-"""In median windows. One row that is mostly rounding noise must not widen every search."""
+"""In typical windows. One row that is mostly rounding noise must not widen every search."""
 
 
 class Symmetry(NamedTuple):
@@ -133,21 +133,19 @@ def _keys(rows: Floats, symmetry: Symmetry, slack: Floats | None) -> tuple[Float
         4 * (size + 2) * (UNIT * (lengths + symmetry.pivot) + 2.0**-1074), (len(keys), 1)
     )
     if slack is not None:
-        radii[:_DENSE_KEYS] += slack.sum(axis=1)
+        shares = slack.sum(axis=1) / _nonzero(lengths)
+        radii[0] += np.minimum(shares, _WIDEST_WINDOW * np.median(shares)) * lengths
+        radii[1:_DENSE_KEYS] += slack.sum(axis=1)
         radii[_DENSE_KEYS:] += slack[:, columns].T
     if symmetry.scales:
         keys /= _nonzero(lengths)
-        radii = (radii + np.abs(keys) * radii[0]) / _nonzero(
-            np.maximum(lengths - radii[0], lengths / 4)
-        )
+        shortest = np.maximum(lengths - radii[0], lengths / 4)
+        radii = (radii + np.abs(keys) * radii[0]) / _nonzero(shortest)
     return (np.abs(keys) if symmetry.flips else keys), radii
 
 
 def _windows(key: Floats, radius: Floats) -> tuple[Ints, Ints, Ints]:
     """An order of the rows, and for each row the stretch of it that may hold its clones."""
-    relative = radius / _nonzero(np.abs(key) + radius)
-    cap = _WIDEST_WINDOW * np.median(relative) * np.maximum(np.abs(key), np.median(np.abs(key)))
-    radius = np.minimum(radius, np.maximum(cap, np.median(radius)))
     order = np.argsort(key - radius, kind="stable")
     starts = np.searchsorted(np.maximum.accumulate((key + radius)[order]), key - radius)
     return order, starts, np.searchsorted((key - radius)[order], key + radius, "right") - starts
@@ -205,6 +203,11 @@ def match_rows(
     return Matches(matched, scale, spread, exact)
 
 
+def _is_moderate(scale: Floats) -> Bools:
+    """Whether outgoing weights can be multiplied by this without overflow or underflow."""
+    return (np.abs(scale) > 2.0**-500) & (np.abs(scale) < 2.0**500)
+
+
 def _exact_ratio(a: Floats, b: Floats, symmetry: Symmetry) -> tuple[Floats, Bools]:
     if not symmetry.scales:
         same = (a == b).all(axis=1)
@@ -215,8 +218,7 @@ def _exact_ratio(a: Floats, b: Floats, symmetry: Symmetry) -> tuple[Floats, Bool
     with np.errstate(all="ignore"):
         scale = np.where(a[largest] == 0, 1.0, b[largest] / a[largest])
         exact = (np.abs(b - scale[:, None] * a) <= 4 * UNIT * np.abs(b)).all(axis=1)
-        exact &= (np.abs(scale) > 2.0**-500) & (np.abs(scale) < 2.0**500)
-    exact &= (scale > 0) | symmetry.flips
+    exact &= _is_moderate(scale) & ((scale > 0) | symmetry.flips)
     likely = np.flatnonzero(exact)
     a, b = (side[likely] / common_factor(side[likely])[:, None] for side in (a, b))
     (a_digits, a_powers), (b_digits, b_powers) = np.frexp(a), np.frexp(b)
@@ -245,4 +247,4 @@ def _rounded_ratio(
             spread = np.maximum(high - size, size - low)
         scale = (sign * size)[:, None]
         matched = (np.abs(b - scale * a) <= b_slack + np.abs(scale) * a_slack).all(axis=1)
-    return matched & (size > 0) & (spread < size), sign * size, spread
+    return matched & _is_moderate(size) & (spread < size), sign * size, spread

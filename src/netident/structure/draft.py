@@ -19,7 +19,7 @@ import numpy as np
 from netident.activations import Activation
 from netident.arrays import Floats, Ints
 from netident.errors import InputError
-from netident.network import INPUT, Layer, Network, Precision
+from netident.network import FLOAT32, INPUT, Layer, Network, Precision
 from netident.network.intervals import UNIT, Interval, activate, affine_bounds, magnitude, round_up
 from netident.structure.arithmetic import add_product, add_rows
 from netident.structure.steps import Neuron, Step
@@ -88,8 +88,9 @@ class Draft:
         blocks = {**layer.weights, BIAS: layer.bias[:, None]}
         slack = {}
         if self.precision is not None:
-            # Room for two roundings to storage, and for the arithmetic between them.
-            relative = 2 * self.precision.relative + 4 * UNIT
+            # Room for storage, for one earlier pass through float32 or finer, and for arithmetic.
+            stored = self.precision.relative
+            relative = stored + min(stored, FLOAT32.relative) + 4 * UNIT
             slack = {
                 s: relative * np.abs(w) + 2 * self.precision.absolute for s, w in blocks.items()
             }

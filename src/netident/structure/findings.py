@@ -49,29 +49,29 @@ class Findings:
 
 def find(network: Network, near: float) -> Findings:
     fed, read = _connected(network)
-    rounded, exact = Draft(network, network.precision), Draft(network)
+    draft = Draft(network, network.precision)
     constant, dead, clones, mergeable, copies, near_clones = [], [], [], [], [], []
 
-    def groups(draft: Draft, index: int, symmetry: Symmetry) -> list[MergeClones]:
-        pairs = clone_pairs(draft, index, symmetry)
+    def groups(index: int, symmetry: Symmetry, exact: bool = True) -> list[MergeClones]:
+        pairs = clone_pairs(draft, index, symmetry, exact=exact)
         return clone_steps(draft, index, pairs.take(fed[index][pairs.copies]))
 
     for index, layer in enumerate(network.hidden):
-        constant += exact.neurons(index, np.flatnonzero(~fed[index]))
-        dead += exact.neurons(index, np.flatnonzero(~read[index]))
+        constant += draft.neurons(index, np.flatnonzero(~fed[index]))
+        dead += draft.neurons(index, np.flatnonzero(~read[index]))
         symmetry = Symmetry.of(layer.activation)
-        found = groups(rounded, index, symmetry)
+        found = groups(index, symmetry, exact=False)
         if found:
             # A group that holds up to rounding may hide exact pairs among its members.
-            found = list({x.removed: x for x in (*found, *groups(exact, index, symmetry))}.values())
-            mergeable += groups(exact, index, Symmetry.of(layer.activation, linear=False))
-            copies += groups(exact, index, Symmetry())
+            found = list({x.removed: x for x in (*found, *groups(index, symmetry))}.values())
+            mergeable += groups(index, Symmetry.of(layer.activation, linear=False))
+            copies += groups(index, Symmetry())
         clones += sorted(found, key=lambda clone: clone.removed)
         distinct = fed[index].copy()
         distinct[[clone.removed.position for clone in found]] = False
-        near_clones += _near_clones(exact, index, distinct, near)
+        near_clones += _near_clones(draft, index, distinct, near)
     if not network.output.activation.is_identity:
-        copies += groups(exact, len(network.hidden), Symmetry())
+        copies += groups(len(network.hidden), Symmetry())
     return Findings(
         constant=tuple(constant),
         dead=tuple(dead),

@@ -6,7 +6,14 @@ import numpy as np
 
 from netident.arrays import Floats
 from netident.network import INPUT, Box, Network, Precision
-from netident.network.intervals import head_lipschitz, linear_bounds, round_up, value_bounds
+from netident.network.intervals import (
+    LIBRARY_ULPS,
+    UNIT,
+    head_lipschitz,
+    linear_bounds,
+    round_up,
+    value_bounds,
+)
 from netident.structure.draft import BIAS, Draft
 
 CANCELLATION = 16
@@ -56,15 +63,20 @@ def storage_bound(network: Network, stored: Network, box: Box | None) -> float:
 
 
 def _rounding(draft: Draft, index: int, precision: Precision) -> Floats:
-    """How far rounding a layer's weights could move its preactivations."""
+    """How far rounding a layer's weights and sums could move its preactivations."""
     sheet = draft.sheets[index]
     real = {source: block for source, block in sheet.blocks.items() if source >= BIAS}
-    return precision.relative * draft.extent(real, sheet.width)
+    terms = sum(block.shape[1] for block in real.values()) + LIBRARY_ULPS
+    return (precision.relative + terms * UNIT) * draft.extent(real, sheet.width)
 
 
 def allowance(draft: Draft, precision: Precision) -> Floats:
     """What `gap` would be if every weight were rounded once to this precision."""
     return _reach(draft, [_rounding(draft, index, precision) for index in range(len(draft.sheets))])
+
+
+def _output_weights(draft: Draft) -> Floats:
+    return 1 / np.maximum(draft.sizes[len(draft.hidden)], 2.0**-400)
 
 
 def influence(draft: Draft, weights: Floats | None = None) -> list[Floats]:
@@ -73,7 +85,7 @@ def influence(draft: Draft, weights: Floats | None = None) -> list[Floats]:
     The default weights make large and small outputs count alike.
     """
     if weights is None:
-        weights = 1 / np.maximum(draft.sizes[len(draft.hidden)], 2.0**-400)
+        weights = _output_weights(draft)
     pulls = [*(np.zeros(draft.sheets[index].width) for index in draft.hidden), weights]
     for sheet, pull in zip(draft.sheets[::-1], pulls[::-1], strict=True):
         for source in set(sheet.sources) - {INPUT}:
@@ -84,7 +96,7 @@ def influence(draft: Draft, weights: Floats | None = None) -> list[Floats]:
 def rounding_budget(before: Draft, after: Draft, index: int) -> float:
     """What a rewrite of one layer may cost, in units of `influence(before)`."""
     precision = before.precision or before.original.precision
-    weights = 1 / np.maximum(before.sizes[len(before.hidden)], 2.0**-400)
+    weights = _output_weights(before)
 
     def movement(draft: Draft) -> float:
         pulls = influence(draft, weights)

@@ -8,7 +8,7 @@ from netident.arrays import Bools
 from netident.network import Network
 from netident.structure.arithmetic import exact_matrix
 from netident.structure.kinks import Kinks, has_skip, is_shallow, kinks
-from netident.structure.minimality import is_well_scaled, least_width
+from netident.structure.minimality import least_width
 from netident.structure.orientations import Flips
 from netident.structure.steps import Neuron, list_some
 from netident.structure.theorems import (
@@ -18,6 +18,7 @@ from netident.structure.theorems import (
     is_clip,
     is_relu_like,
     is_tanh_like,
+    is_well_scaled,
     outputs_reveal_sums,
 )
 
@@ -76,6 +77,8 @@ def _why_unknown(network: Network) -> str:
     activations = {layer.activation for layer in network.hidden}
     if not outputs_reveal_sums(network):
         return f"the output activation, {network.output.activation}, hides part of the last layer"
+    if not is_well_scaled(network):
+        return "some weights are beyond 1e60 or below 1e-60"
     if len(activations) > 1:
         return "no theorem covers a mix of activations"
     (activation,) = activations
@@ -96,7 +99,7 @@ def _by_flips(network: Network, form: Kinks, deadline: float) -> Identifiability
     )
     if not form.gain or has_skip(network):
         return Identifiability(True, "its kinks are distinct, and flips are symmetries", theorem)
-    flipped, refuted = _cancelling_set(form, deadline) if is_well_scaled(network) else (None, False)
+    flipped, refuted = _cancelling_set(form, deadline)
     if refuted:
         reason = "its kinks are distinct, and no set of them has linear terms that cancel"
         return Identifiability(True, reason, theorem)
@@ -105,12 +108,12 @@ def _by_flips(network: Network, form: Kinks, deadline: float) -> Identifiability
         if not (terms * exact_matrix(form.normals[flipped])).rank():
             neurons = [Neuron(0, layer.name, k) for k in np.flatnonzero(flipped).tolist()]
             return Identifiability(False, f"{list_some(neurons)} can be flipped together", theorem)
-    reason = "all is fixed but that a set of neurons whose linear terms cancel could be flipped"
-    return Identifiability(None, f"{reason}, and the search for one did not finish", theorem)
+    reason = "the kinks are fixed, but a set of them whose linear terms cancel might be flipped"
+    return Identifiability(None, reason, theorem)
 
 
 def _cancelling_set(form: Kinks, deadline: float) -> tuple[Bools | None, bool]:
-    """A non-empty set of flips that leaves no linear term, or whether there is proved to be none."""
+    """Some flips that leave no linear term, or whether there are proved to be none."""
     flips, count = form.flips, len(form.neurons)
     if flips.are_independent():
         return None, True

@@ -15,7 +15,7 @@ from netident.structure.conditions import Condition, fefferman, sussmann, vlacic
 from netident.structure.findings import Findings, find
 from netident.structure.identifiability import Identifiability, identifiability
 from netident.structure.reduction import Reduction, check_request, reduce
-from netident.structure.steps import count
+from netident.structure.steps import are_exact, count
 
 _LISTED = 8
 
@@ -154,7 +154,7 @@ def _listing(items: Sequence[object], most: int | None) -> list[str]:
     return lines or ["none"]
 
 
-def inspect(network: Network, *, near: float = 0.01, timeout: float = 5.0) -> Inspection:
+def inspect(network: Network, *, near: float = 0.01, timeout: float = 10.0) -> Inspection:
     """Find redundant neurons, and test the conditions of the identifiability theorems.
 
     Args:
@@ -167,7 +167,7 @@ def inspect(network: Network, *, near: float = 0.01, timeout: float = 5.0) -> In
         raise InputError(f"near is a relative distance from 0 up to 1, not {near}.")
     deadline = time.monotonic() + timeout
     reduction = strict = reduce(network, timeout=timeout / 3)
-    if not all(getattr(step, "exact", True) for step in reduction.steps):
+    if not are_exact(reduction.steps):
         strict = reduce(network, exact=True, timeout=timeout / 3)
     with np.errstate(all="ignore"):
         findings = find(network, near)

@@ -97,8 +97,11 @@ def _commit(
     errors: Floats,
     exact: Bools,
     rewrite: Callable[[Draft, Ints], None],
-) -> None:
-    """Apply `rewrite` to the exact candidates, and to as many others as rounding can explain."""
+) -> bool:
+    """Apply `rewrite` to the exact candidates, and to as many others as rounding can explain.
+
+    Returns whether that was all of them.
+    """
     chosen = np.arange(len(positions))
     if not exact.all():
         trial = draft.copy()
@@ -108,10 +111,11 @@ def _commit(
         affordable = np.cumsum(costs[order]) <= rounding_budget(draft, trial, index)
         if affordable.all():
             draft.adopt(trial)
-            return
+            return True
         chosen = np.sort(order[affordable | exact[order]])
     if len(chosen):
         rewrite(draft, chosen)
+    return len(chosen) == len(positions)
 
 
 def unread(draft: Draft, index: int) -> tuple[Bools, Bools]:
@@ -176,7 +180,7 @@ def fold_constants(draft: Draft, index: int) -> None:
     _commit(draft, index, positions, errors, exact, rewrite)
 
 
-def clone_pairs(draft: Draft, index: int, symmetry: Symmetry) -> Pairs:
+def clone_pairs(draft: Draft, index: int, symmetry: Symmetry, *, exact: bool = False) -> Pairs:
     """The clones that a layer's neurons have in it, or in earlier layers with the same sources."""
     sheet = draft.sheets[index]
     members = {}
@@ -194,7 +198,7 @@ def clone_pairs(draft: Draft, index: int, symmetry: Symmetry) -> Pairs:
             return parts[0]
         return np.vstack([part[kept] for part, kept in zip(parts, members.values(), strict=True)])
 
-    clones = find_clones(stack(False), symmetry, stack(True) if sheet.slack else None)
+    clones = find_clones(stack(False), symmetry, stack(True) if sheet.slack and not exact else None)
     layers = np.repeat(list(members), [len(kept) for kept in members.values()])
     positions = np.concatenate(list(members.values()))
     keepers = layers[clones.keeper], positions[clones.keeper]
@@ -213,19 +217,21 @@ def clone_steps(draft: Draft, index: int, pairs: Pairs) -> list[MergeClones]:
     return steps
 
 
-def merge_layer(draft: Draft, index: int, symmetry: Symmetry) -> None:
-    pairs = clone_pairs(draft, index, symmetry)
+def merge_layer(draft: Draft, index: int, symmetry: Symmetry, *, exact: bool = False) -> None:
+    pairs = clone_pairs(draft, index, symmetry, exact=exact)
     if not len(pairs.copies):
         return
     if symmetry.scales and _make_ratios_exact(draft, index, pairs.take(pairs.exact)):
-        pairs = clone_pairs(draft, index, symmetry)
+        pairs = clone_pairs(draft, index, symmetry, exact=exact)
     errors = mismatch(draft, index, pairs)
 
     def rewrite(draft: Draft, chosen: Ints) -> None:
         draft.steps += clone_steps(draft, index, pairs.take(chosen))
         absorb(draft, index, pairs.take(chosen), errors[chosen])
 
-    _commit(draft, index, pairs.copies, errors, pairs.exact, rewrite)
+    if not _commit(draft, index, pairs.copies, errors, pairs.exact, rewrite):
+        # Two neurons that were too far from their keeper may be exact clones of each other.
+        merge_layer(draft, index, symmetry, exact=True)
 
 
 def _make_ratios_exact(draft: Draft, index: int, pairs: Pairs) -> bool:

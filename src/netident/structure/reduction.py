@@ -22,11 +22,11 @@ from netident.structure.near import approximate
 from netident.structure.remainders import collect_remainder
 from netident.structure.stability import prove_bounds
 from netident.structure.stable import remove_stable
-from netident.structure.steps import Step, count
+from netident.structure.steps import Step, are_exact, count
 from netident.structure.theorems import deep_theorem
 
 _SEARCH_SECONDS = 2.0
-"""For each subset-sum search, however long the timeout is."""
+"""Kept for the subset-sum searches, when integer programs have used up the timeout."""
 _CHECK_POINTS = 24
 _LISTED_STEPS = 20
 
@@ -142,7 +142,6 @@ def reduce(
             draft = _shrink(network, None, bounds, ranges, deadline)
         if atol is not None:
             approximate(draft, atol * (1 - 1e-6))
-        lossless = not bound(draft)
         if canonical:
             canonicalise(draft)
         changed = bool(draft.steps) or canonical
@@ -153,7 +152,7 @@ def reduce(
         steps=tuple(draft.steps),
         bound=moved,
         observed=check_against(network, reduced, moved, box, rng) if changed else 0.0,
-        least_neurons=_least_neurons(network, reduced, lossless, deadline, box is not None),
+        least_neurons=_least_neurons(network, reduced, not moved, deadline, box is not None),
         box=box,
         undecided=undecided,
     )
@@ -167,10 +166,6 @@ def check_request(network: Network, timeout: float) -> None:
         )
     if not timeout >= 0:
         raise InputError(f"The timeout is a number of seconds, zero or more, not {timeout}.")
-
-
-def _search_deadline(deadline: float) -> float:
-    return min(deadline, time.monotonic() + _SEARCH_SECONDS)
 
 
 def _shrink(
@@ -189,7 +184,7 @@ def _shrink(
         simplify(draft)
         settled = len(draft.steps)
         for index in draft.hidden:
-            collect_remainder(draft, index, _search_deadline(deadline))
+            collect_remainder(draft, index, deadline)
     return draft
 
 
@@ -197,7 +192,7 @@ def _is_within_rounding(
     draft: Draft, ranges: Mapping[int, Interval] | None, atol: float | None
 ) -> bool:
     """Whether all rounded steps together move each output no more than rounding could."""
-    if all(getattr(step, "exact", True) for step in draft.steps):
+    if are_exact(draft.steps):
         return True
     if atol is not None:
         return bound(draft) <= atol
@@ -219,12 +214,8 @@ def _least_neurons(
         return None
     if len(reduced.hidden) > 1:
         return neurons if lossless and deep_theorem(reduced) else None
-    subjects = (
-        [reduced]
-        if lossless and len(original.hidden) > 1 or original is reduced
-        else [reduced, original]
-    )
-    floors = [least_width(x, _search_deadline(deadline), enough=neurons) for x in subjects]
+    subjects = [reduced] if lossless else [reduced, original]
+    floors = [least_width(x, deadline, enough=neurons) for x in subjects]
     known = [floor for floor in floors if floor is not None]
     return min(neurons, *known) if len(known) == len(floors) else None
 

@@ -17,8 +17,11 @@ from netident.structure.gaps import influence, rounding_budget
 from netident.structure.merging import drop_dead, merge_layer
 from netident.structure.orientations import Flips
 from netident.structure.rewrites import Pairs, absorb, add_pairs, cut_skip, flip, mismatch
-from netident.structure.steps import CollectRemainder, MergeClones
+from netident.structure.steps import CollectRemainder, MergeClones, are_exact
 from netident.structure.width import Plan, factorise, linear_gain, search
+
+_MAX_LABELLED = 1 << 16
+"""Weights up to which a step that need not be exact is tested for being so."""
 
 
 @dataclass(frozen=True)
@@ -79,22 +82,22 @@ def collect_remainder(draft: Draft, index: int, deadline: float) -> None:
     if not skips.readers:
         draft.adopt(merged)
         return
-    rewritten = []
+    spare, trials = sheet.width - merged.sheets[index].width, []
 
     def accept(plan: Plan) -> bool:
-        if merged.sheets[index].width + plan.extra >= sheet.width:
+        if plan.extra >= spare:
             return False
-        exact = all(step.exact for step in merges) and _is_exact(draft, merged, skips, merges, plan)
+        exact = _is_exact(draft, merged, skips, merges, plan)
         if not exact and draft.precision is None:
             return False
         trial, cost = _apply(draft, merged, skips, plan, exact)
-        if exact or cost <= rounding_budget(draft, trial, index):
-            rewritten.append(trial)
-        return bool(rewritten)
+        affordable = exact or cost <= rounding_budget(draft, trial, index)
+        trials.extend([trial] * affordable)
+        return affordable
 
-    plan, _ = search(_weighted_flips(draft, merged, skips), deadline, accept)
-    if rewritten or accept(plan):
-        draft.adopt(rewritten[-1])
+    plan, _ = search(_weighted_flips(draft, merged, skips), deadline, accept, below=spare)
+    if trials or accept(plan):
+        draft.adopt(trials[-1])
 
 
 def _weighted_flips(draft: Draft, merged: Draft, skips: Skips) -> Flips:
@@ -123,11 +126,15 @@ def _scales(sizes: Floats) -> Floats:
 def _is_exact(
     draft: Draft, merged: Draft, skips: Skips, merges: list[MergeClones], plan: Plan
 ) -> bool:
-    """Whether the plan leaves nothing at all of the remainder, in rational arithmetic."""
+    """Whether the plan is shown to leave nothing of the remainder, in rational arithmetic."""
+    if not are_exact(merged.steps[len(draft.steps) :]):
+        return False
     index, outgoing = skips.index, skips.outgoing(draft)
     normals = draft.rows(index, skips.sources)
     if plan.pairs >= min(len(outgoing), normals.shape[1]):
         return True
+    if draft.precision is not None and outgoing.size + normals.size > _MAX_LABELLED:
+        return False
     # The remainder is what the neurons leave that end up facing the other way.
     flipped = set(merged.neurons(index, np.flatnonzero(plan.flipped)))
     everyone = draft.neurons(index, np.arange(len(normals)))

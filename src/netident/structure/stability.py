@@ -86,7 +86,9 @@ def prove_bounds(
     ]
     if questions and np.count_nonzero(box.radius) <= _MAX_SPLIT_INPUTS:
         progress(f"splitting the box for {len(questions)} neurons")
-        bounds = _split(network, box, bounds, questions, (time.monotonic() + deadline) / 2)
+        bounds, questions = _split(
+            network, box, bounds, questions, (time.monotonic() + deadline) / 2
+        )
     switched = set()
     for index, layer in enumerate(network.hidden):
         questions = [question for question in questions if question.is_open(bounds)]
@@ -161,10 +163,13 @@ def _split(
     network: Network,
     box: Box,
     bounds: list[Interval],
-    questions: Sequence[_Question],
+    questions: list[_Question],
     deadline: float,
-) -> list[Interval]:
-    """The hull of the bounds on parts of the box, halving the part with most open questions."""
+) -> tuple[list[Interval], list[_Question]]:
+    """The hull of the bounds on parts of the box, halving the part with most open questions.
+
+    Also returns the questions that the centre of no part has answered with a no.
+    """
     reads = (x.weights[INPUT] for x in network.layers if INPUT in x.weights)
     pull = sum(np.abs(block).sum(axis=0) for block in reads)
     parts = [(-len(questions), 0, box, bounds)]
@@ -172,8 +177,14 @@ def _split(
         if not parts[0][0] or time.monotonic() > deadline:
             break
         _, _, whole, outer = heapq.heappop(parts)
-        cut = np.arange(network.n_inputs) == np.argmax(pull * whole.radius)
         centre = whole.clip(whole.centre)
+        seen = network.trace(centre[None])[0]
+        switched = {q[:2] for q in questions if q.sign * seen[q.layer][0, q.position] > q.level}
+        questions = [question for question in questions if question[:2] not in switched]
+        if not any(question.is_open(outer) for question in questions):
+            heapq.heappush(parts, (0, 2 * serial, whole, outer))
+            continue
+        cut = np.arange(network.n_inputs) == np.argmax(pull * whole.radius)
         halves = (
             Box(whole.low, np.where(cut, centre, whole.high)),
             Box(np.where(cut, centre, whole.low), whole.high),
@@ -182,7 +193,8 @@ def _split(
             inner = list(map(Interval.meet, linear_bounds(network, half), outer))
             left = sum(question.is_open(inner) for question in questions)
             heapq.heappush(parts, (-left, 2 * serial + side, half, inner))
-    return [
+    hull = [
         Interval(np.min([x.low for x in layer], axis=0), np.max([x.high for x in layer], axis=0))
         for layer in zip(*(part[3] for part in parts), strict=True)
     ]
+    return hull, questions

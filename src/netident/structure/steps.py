@@ -145,6 +145,11 @@ Step: TypeAlias = (
 )
 
 
+def are_exact(steps: Sequence[Step]) -> bool:
+    """Whether no step relied on the rounding of the stored weights."""
+    return all(getattr(step, "exact", True) for step in steps)
+
+
 def as_record(finding: object) -> dict[str, object]:
     """The fields of a step or a finding, with neurons by name."""
 

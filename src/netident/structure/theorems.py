@@ -46,7 +46,7 @@ def deep_theorem(network: Network) -> str | None:
     It further needs a network without clones, constant neurons or dead ones.
     """
     activations = {layer.activation for layer in network.hidden}
-    if len(activations) != 1:
+    if len(activations) != 1 or not is_well_scaled(network):
         return None
     (activation,) = activations
     last = network.output.activation
@@ -62,6 +62,16 @@ def outputs_reveal_sums(network: Network) -> bool:
     """Whether the outputs fix the last preactivations, up to the shift that a softmax ignores."""
     activation = network.output.activation
     return activation.is_identity or (network.head is None and is_injective(activation))
+
+
+def is_well_scaled(network: Network) -> bool:
+    """Whether all rows are so far from overflow and underflow that no search misses a clone."""
+    for layer in network.layers:
+        for block in (*layer.weights.values(), layer.bias[None]):
+            largest = np.abs(block).max(axis=1, initial=0.0)
+            if ((largest > 1e60) | ((largest > 0) & (largest < 1e-60))).any():
+                return False
+    return True
 
 
 def is_layered(network: Network, depth: int) -> bool:

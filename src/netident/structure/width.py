@@ -6,6 +6,7 @@ one. So the least width is n plus the least `doubled + 2 * pairs` over all orien
 for one output is 0, 1 or 2.
 """
 
+import sys
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -50,7 +51,7 @@ class Narrowest:
 
     Attributes:
         carriers: Shape (doubled + pairs, d): the normals of the doubled kinks, then the pairs'.
-        carried: Shape (p, doubled + pairs). `carried @ carriers` is the remainder left by the flips.
+        carried: Shape (p, doubled + pairs). `carried @ carriers` is what the flips leave.
         residual: The part of that remainder which was dropped as within the tolerance.
         fewest_extra: Proved: no layer with fewer extra neurons comes within the tolerance.
         minimal: Proved: no narrower layer with this activation computes the same function.
@@ -85,7 +86,6 @@ def narrowest(
     *,
     tolerance: float,
     seconds: float = 2.0,
-    accept: Callable[[Plan], bool] = lambda _: True,
 ) -> Narrowest:
     """Write `outgoing @ g(normals @ x + offsets) + remainder @ x` with the fewest neurons found.
 
@@ -93,13 +93,12 @@ def narrowest(
         normals: Shape (n, d), with `offsets` (n,), `outgoing` (p, n) and `remainder` (p, d).
         tolerance: A remainder of this Frobenius norm counts as zero.
         seconds: After this long, start no further search.
-        accept: A further test that a plan must pass, such as one in exact arithmetic.
     """
     gain = linear_gain(activation)
     if not gain:
         raise InputError(f"Pairs of {activation} neurons cannot make a linear term.")
     flips = Flips(normals, gain * outgoing, remainder, tolerance)
-    plan, fewest = search(flips, time.monotonic() + seconds, accept)
+    plan, fewest = search(flips, time.monotonic() + seconds)
     signs = np.where(plan.flipped, -1.0, 1.0)
     weights, biases = signs[:, None] * normals, signs * offsets
     left = flips.left_by(plan.flipped)
@@ -185,21 +184,32 @@ def _ranks(matrices: Floats, tolerance: float) -> Ints:
 
 
 def search(
-    flips: Flips, deadline: float, accept: Callable[[Plan], bool] = lambda _: True
+    flips: Flips,
+    deadline: float,
+    accept: Callable[[Plan], bool] = lambda _: True,
+    *,
+    below: int = sys.maxsize,
 ) -> tuple[Plan, int]:
-    """The best plan found, and a proved lower bound on the extra neurons of any plan."""
+    """The best plan found, and a proved lower bound on the extra neurons of any plan.
+
+    Args:
+        accept: A further test that a plan must pass, such as one in exact arithmetic.
+        below: Only plans with fewer extra neurons than this are of interest.
+    """
     nothing = np.zeros(0, dtype=np.intp)
+    always = Plan(np.zeros(len(flips.normals), dtype=bool), nothing, min(flips.remainder.shape))
     outcome = flips.cancel(deadline)
     if outcome.chosen is not None and accept(plan := Plan(outcome.chosen, nothing, 0)):
         return plan, 0
+    if below <= 1:
+        return always, int(outcome.refuted)
     plans = sorted(_guesses(flips), key=lambda plan: (plan.extra, plan.flipped.sum()))
-    always = Plan(np.zeros(len(flips.normals), dtype=bool), nothing, min(flips.remainder.shape))
     best = next((plan for plan in plans if plan.extra < always.extra and accept(plan)), always)
     fewest = max(int(outcome.refuted), _unreachable(flips))
     count = len(flips.normals)
     work = _ATTEMPT_OVERHEAD + count**2 * (count + sum(flips.remainder.shape))
     attempts = _MAX_WORK // (work + 8e3 * count**2 * (count > flips.remainder.size > 1))
-    for level in range(max(fewest, 1), best.extra):
+    for level in range(max(fewest, 1), min(best.extra, below)):
         refuted = True
         for pairs in range(level // 2 + 1):
             for doubled in map(np.array, combinations(range(count), level - 2 * pairs)):
