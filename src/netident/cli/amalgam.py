@@ -1,0 +1,78 @@
+"""`netident amalgam`."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from netident.cli.options import Dtype, Plot, ReadOptions
+from netident.cli.report import Report
+from netident.errors import InputError
+from netident.formats import check_model_path, save
+from netident.formats.tracing.tracer import unique_names
+from netident.graph import amalgam
+from netident.network import Network, Signature
+from netident.plots import check_plot_path
+from netident.plots import plot as draw
+
+
+def run(
+    *models: Path,
+    output: Annotated[Path | None, Parameter(alias="-o")] = None,
+    dtype: Dtype = None,
+    plot: Plot = None,
+    read: ReadOptions = ReadOptions(),
+) -> Report:
+    """Merge models into one that computes shared neurons once.
+
+    Its outputs are those of each model in turn. Neurons are shared when their activation, bias
+    and incoming weights are exactly equal, in any order.
+
+    Args:
+        models: Two or more model files that take the same inputs.
+        output: The .onnx, .safetensors or .npz file to write. Without it, only report.
+    """
+    if len(models) < 2:
+        raise InputError("Name two or more models to merge, and the file to write after -o.")
+    check_model_path(output)
+    check_plot_path(plot)
+    networks = [read.load(path) for path in models]
+    result = amalgam(networks)
+    lines = [str(result)]
+    for path, columns in zip(models, result.columns, strict=True):
+        lines.append(f"{path}: outputs {columns.start} to {columns.stop - 1}")
+    if output is not None:
+        save(replace(result.network, signature=_signature(models, networks)), output, dtype=dtype)
+        lines.append(f"Wrote {output}" + (", rounded to float32." if dtype == "float32" else "."))
+    if plot is not None:
+        draw(result, plot)
+    data = {
+        "output": output,
+        "layout": result.network.layout,
+        "neurons_before": result.neurons_before,
+        "neurons_after": result.neurons_after,
+        "bound": result.bound,
+        "models": [
+            {"path": path, "outputs": [columns.start, columns.stop], "embedding": embedding}
+            for path, columns, embedding in zip(
+                models, result.columns, result.embeddings, strict=True
+            )
+        ],
+    }
+    return Report("\n".join(lines), data)
+
+
+def _signature(paths: Sequence[Path], networks: Sequence[Network]) -> Signature | None:
+    """The input tensors of the first model, and every output tensor under its file's name."""
+    signatures = [network.signature for network in networks if network.signature]
+    if len(signatures) < len(networks):
+        return None
+    stems = unique_names([path.stem for path in paths])
+    outputs = (
+        replace(port, name=f"{stem}.{port.name}")
+        for stem, signature in zip(stems, signatures, strict=True)
+        for port in signature.outputs
+    )
+    return Signature(signatures[0].inputs, tuple(outputs))

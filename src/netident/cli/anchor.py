@@ -1,0 +1,77 @@
+"""`netident anchor`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from netident.cli.options import Dtype, ReadOptions
+from netident.cli.report import Exit, Report
+from netident.errors import InputError
+from netident.formats import check_model_path, save
+from netident.graph import anchor, anchor_clone_free
+
+_SYNTAX = "Write POSITION=VALUE, with inputs counted from 0, as in: 0=1.5 3=-2"
+
+
+def run(
+    model: Path,
+    *values: str,
+    output: Annotated[Path | None, Parameter(alias="-o")] = None,
+    search: int | None = None,
+    drop_constant_outputs: Annotated[bool, Parameter(negative="")] = False,
+    dtype: Dtype = None,
+    read: ReadOptions = ReadOptions(),
+) -> Report:
+    """Fix inputs of a model and remove the neurons that become constant.
+
+    The new model takes the other inputs, in their old order, as one row per sample.
+
+    Args:
+        model: An ONNX, Keras, safetensors, PyTorch, npz or .nnet file.
+        values: POSITION=VALUE for each input to fix, counted from 0, as in 0=1.5 3=-2.
+        output: The .onnx, .safetensors, .npz or .nnet file to write. Without it, only report.
+        search: In place of values: find a value of this input that creates no clones.
+            If none is found, nothing is written and the exit code is 3.
+        drop_constant_outputs: Remove outputs that become constant, which moves the later ones.
+    """
+    if bool(values) == (search is not None):
+        raise InputError(f"Give either values or --search POSITION. {_SYNTAX}")
+    check_model_path(output)
+    fixed = _parse(values)
+    network, keep = read.load(model), not drop_constant_outputs
+    if search is None:
+        result = anchor(network, fixed, keep_outputs=keep)
+    else:
+        result = anchor_clone_free(network, search, keep_outputs=keep)
+    lines, failed = [str(result)], search is not None and not result.clone_free
+    if failed:
+        output = None
+        lines.append("Every value tried created clones, so nothing was written.")
+    elif output is not None:
+        save(result.network, output, dtype=dtype)
+        lines.append(f"Wrote {output}.")
+    data = {
+        "output": output,
+        "layout": result.network.layout,
+        "values": result.values,
+        "removed": result.removed,
+        "outputs": result.outputs,
+        "constant_outputs": result.constant_outputs,
+        "clones": result.clones,
+    }
+    return Report("\n".join(lines), data, Exit.UNDECIDED if failed else Exit.SUCCESS)
+
+
+def _parse(values: tuple[str, ...]) -> dict[object, float]:
+    fixed: dict[object, float] = {}
+    for text in (part for value in values for part in value.split(",") if part.strip()):
+        name, _, number = text.partition("=")
+        try:
+            position, value = int(name.strip().removeprefix("x[").removesuffix("]")), float(number)
+        except ValueError:
+            raise InputError(f"Cannot read {text[:80]!r}. {_SYNTAX}") from None
+        if position in fixed:
+            raise InputError(f"Input {position} is given twice.")
+        fixed[position] = value
+    return fixed

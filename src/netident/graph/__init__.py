@@ -1,0 +1,5 @@
+"""Networks as graphs of neurons: the constructions of Vlačić and Bölcskei."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
