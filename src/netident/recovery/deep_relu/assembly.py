@@ -1,165 +1,127 @@
-"""From a sketch to a `Network`: choose signs and the slope, then solve for the weights.
+"""From a sketch to a `Network`.
 
-Any choice of signs can compute the function, given skip connections. The right one needs none.
+With skip connections, any signs and any slope can compute the function. The right ones need none,
+except to stand for neurons that never switch.
 """
 
-from typing import NamedTuple
+from collections.abc import Iterator
 
 import numpy as np
-from numpy.linalg import lstsq, norm
 
-from netident.activations import IDENTITY, Activation, get_activation
+from netident.activations import Activation
 from netident.arrays import Bools, Floats, Ints
 from netident.network import INPUT, Layer, Network
-from netident.recovery.deep_relu.sketch import Sketch, hinges, with_ones
+from netident.recovery.deep_relu.answers import Answers
+from netident.recovery.deep_relu.signs import Readers, beyond_span, orient
+from netident.recovery.deep_relu.sketch import Sketch, with_ones
 from netident.recovery.deep_relu.view import View, size
 
-NEGLIGIBLE = 1e-7
 
-
-class Answers(NamedTuple):
-    """Queried points, the function's values, and the misfit that each can be allowed."""
-
-    points: Floats
-    values: Floats
-    tolerances: Floats
-
-    def misfit(self, predictions: Floats) -> Floats:
-        """At each point, in units of its tolerance."""
-        return norm(predictions - self.values, axis=1) / self.tolerances
-
-    def regress(self, features: Floats) -> Floats:
-        weights = 1 / self.tolerances[:, None]
-        return lstsq(features * weights, self.values * weights, rcond=1e-11)[0]
-
-
-def _unsigned_rows(sketch: Sketch) -> Floats:
-    """Each preactivation as a linear function of (inputs, 1, absolute preactivations)."""
-    rows = np.hstack([sketch.affine, sketch.bends / 2])
+def with_skips(sketch: Sketch, answers: Answers, activation: Activation) -> Network:
+    """The sketch as it stands, with the readout that suits the answers best."""
+    slope, dimension = activation.tails[0].slope, sketch.dimension
+    # Each row is a preactivation in terms of (inputs, 1, activations).
+    rows = np.hstack([sketch.affine, sketch.bends / (1 - slope)])
+    linear = sketch.bends * ((sketch.sides > 0) + slope / (1 - slope))
     for level in sketch.levels[1:]:
-        rows[level] -= (sketch.bends * sketch.sides / 2)[level] @ rows
-    return rows
+        rows[level] -= linear[level] @ rows
+    features = np.hstack([with_ones(answers.points), activation(sketch.values(answers.points))])
+    blocks = [*(rows[level] for level in sketch.levels), answers.regress(features).T]
+    layers = []
+    for depth, block in enumerate(blocks):
+        weights = {k: block[:, dimension + 1 + x] for k, x in enumerate(sketch.levels[:depth])}
+        weights[INPUT] = block[:, :dimension]
+        kind = activation if depth < len(sketch.levels) else "identity"
+        layers.append(Layer(f"fc{depth + 1}", weights, block[:, dimension], kind))
+    return Network(dimension, tuple(layers))
 
 
-def _beyond_span(vectors: Floats, rows: Floats) -> Floats:
-    """The part of each vector that the rows cannot explain."""
-    if not rows.size:
-        return vectors
-    _, strengths, basis = np.linalg.svd(rows, full_matrices=False)
-    basis = basis[strengths > NEGLIGIBLE]
-    return vectors - vectors @ basis.T @ basis
-
-
-def _tilts(rows: Floats, readers: Floats, unreached: Bools, level: Ints, dimension: int) -> Floats:
-    """Solve for `t` such that the next layer reads only `|z| + t * z` of this one.
-
-    For a leaky ReLU with a given slope, `t` is the neuron's sign times `(1 + slope) / (1 - slope)`.
-
-    Args:
-        readers: The unsigned rows of the next layer.
-        unreached: For each reader, the hinges that its surface never crossed.
-    """
-    columns = dimension + 1 + level
-    earlier = np.ones(rows.shape[1], dtype=bool)
-    earlier[[dimension, *columns]] = False
-    own, outgoing, rest = rows[level][:, earlier], readers[:, columns], readers[:, earlier]
-    absolutes = np.eye(rows.shape[1])[dimension + 1 :, earlier]
-    complete = ~unreached.any(axis=1)
-    # Neurons that are always on add terms of their own, which only mixtures of readers escape.
-    stray = _beyond_span(rest[complete], own).T
-    mixtures = _beyond_span(np.eye(complete.sum()), stray)
-    equations = [(own.T * a, b) for a, b in zip(mixtures @ outgoing[complete], mixtures @ rest[complete], strict=True)]
-    for a, b, unknown in zip(outgoing[~complete], rest[~complete], unreached[~complete], strict=True):
-        doubtful = np.vstack([rows[unknown][:, earlier], absolutes[unknown]])
-        equations.append((_beyond_span(own, doubtful).T * a, _beyond_span(b, doubtful)))
-    matrix, targets = (np.concatenate(part) for part in zip(*equations, strict=True))
-    return lstsq(matrix, targets, rcond=1e-9)[0]
-
-
-def _activation(tilts: list[Floats]) -> Activation:
-    """The leaky ReLU on which the tilts of some layer agree; otherwise plain ReLU."""
-    for layer in tilts:
-        tilt = np.median(np.abs(layer))
-        if tilt > NEGLIGIBLE and np.sum(np.abs(np.abs(layer) - tilt) < NEGLIGIBLE) > max(1, len(layer) / 2):
-            slope = round(float((tilt - 1) / (tilt + 1)), 10)
-            return get_activation(f"leaky_relu({slope + 0.0!r})")
-    return get_activation("relu")
-
-
-def _read(sources: dict[int, Floats], targets: Answers, chain: bool) -> tuple[dict[int, Floats], Floats]:
-    """Weights and biases that give the targets, from as few of the latest sources as will do."""
-    order = list(sources)
-    for first in range(len(order) - 1 if chain else 0, -1, -1):
-        used = order[first:]
-        features = with_ones(np.hstack([sources[source] for source in used]))
-        solution = targets.regress(features)
-        if targets.misfit(features @ solution).max() < 1:
-            break
-    ends = np.cumsum([sources[source].shape[1] for source in used])
-    *blocks, bias = np.split(solution, ends)
-    return {source: block.T for source, block in zip(used, blocks, strict=True)}, bias[0]
-
-
-def assemble(
+def layered(
     sketch: Sketch,
     unreached: Bools,
-    anchors: Floats,
+    kinks: Floats,
     answers: Answers,
     activation: Activation | None,
-    *,
-    chain: bool,
 ) -> Network:
-    """A network of the view's coordinates.
+    """The same function with as few skips as could be found. It has to be checked again.
+
+    A neuron of the sketch is only known on the near side of the hinges that it never crossed.
+    So each layer is solved anew from the one before, on the points where it is known.
 
     Args:
-        unreached: For each neuron, the hinges that its surface never crossed.
-        anchors: Points that lie beyond every hinge that was measured.
-        chain: Avoid skip connections where the sketch allows it, using the freedom that
-            unreached hinges leave. Otherwise keep exactly the sketch's preactivations.
+        unreached: For each neuron, those hinges.
+        kinks: Points that lie beyond every hinge that was measured.
     """
-    rows = _unsigned_rows(sketch)
-    points = np.vstack([answers.points, anchors])
-    values, asked = sketch.values(points), slice(len(answers.points))
-    outputs = answers.regress(np.hstack([with_ones(answers.points), np.abs(values[asked])])).T
-    outputs /= norm(outputs, axis=1, keepdims=True) + 1e-300
-    readers = [(rows[level], unreached[level]) for level in sketch.levels[1:]]
-    readers.append((outputs, np.zeros((len(outputs), sketch.count), dtype=bool)))
-    depth_of = np.zeros(sketch.count, dtype=int)
-    for depth, level in enumerate(sketch.levels):
-        depth_of[level] = depth
-    tilts = [
-        _tilts(rows, reader, unknown & (depth_of <= depth), level, sketch.dimension)
-        for depth, (level, (reader, unknown)) in enumerate(zip(sketch.levels, readers))
-    ]
-    activation = activation or _activation(tilts)
-    orientation = np.sign((1 + activation.tails[0].slope) / (1 - activation.tails[0].slope)) or 1.0
+    points = np.vstack([answers.points, kinks])
+    values, asked = sketch.values(points), np.arange(len(answers.points))
+
+    def targets(depth: int) -> Iterator[tuple[Ints, Ints, Answers]]:
+        """The layer's neurons in groups, each with its rows of `points` and its values there."""
+        if depth == len(sketch.levels):
+            yield np.arange(answers.values.shape[1]), asked, answers
+            return
+        level = sketch.levels[depth]
+        near_sides = unreached[level] * sketch.sides[level]
+        for sides in np.unique(near_sides, axis=0):
+            members = np.flatnonzero((near_sides == sides).all(axis=1))
+            rows = np.flatnonzero((values * sides >= 0).all(axis=1))
+            tolerance = max(1e-9, 1e3 * sketch.errors[level[members]].max()) * size(points[rows])
+            known = values[np.ix_(rows, level[members])]
+            yield members, rows, Answers(points[rows], known, tolerance)
 
     sources, layers = {INPUT: points}, []
-    for depth, level in enumerate(sketch.levels):
-        weights = {source: np.zeros((len(level), x.shape[1])) for source, x in sources.items()}
-        bias = np.zeros(len(level))
-        for row, (index, tilt) in enumerate(zip(level, tilts[depth], strict=True)):
-            unknown = unreached[index] & (depth_of < depth) & chain
-            valid = ~hinges(values, sketch.sides[index])[:, unknown].any(axis=1)
-            target = np.copysign(1.0, orientation * tilt) * values[valid, index, None]
-            tolerance = max(1e-10, 1e3 * sketch.errors[index]) * size(points[valid])
-            blocks, offset = _read(
-                {source: x[valid] for source, x in sources.items()},
-                Answers(points[valid], target, tolerance),
-                chain,
-            )
-            bias[row] = offset[0]
-            for source, block in blocks.items():
-                weights[source][row] = block[0]
-        weights = {source: block for source, block in weights.items() if block.any()}
-        layers.append(Layer(f"fc{depth + 1}", weights, bias, activation))
-        sources[depth] = activation(layers[-1].preactivation(sources))
-    weights, bias = _read({source: x[asked] for source, x in sources.items()}, answers, chain)
-    return Network(sketch.dimension, (*layers, Layer(f"fc{len(layers) + 1}", weights, bias, IDENTITY)))
+    for depth in range(len(sketch.levels) + 1):
+        layer = _solve_layer(f"fc{depth + 1}", sources, list(targets(depth)))
+        if depth < len(sketch.levels):
+            unsigned = layer.preactivation(sources)
+            earlier = with_ones(np.hstack(list(sources.values())))
+            groups = [_readers(unsigned[x], earlier[x], y) for _, x, y in targets(depth + 1)]
+            signs, activation = orient(groups, activation)
+            weights = {source: signs[:, None] * x for source, x in layer.weights.items()}
+            layer = Layer(layer.name, weights, signs * layer.bias, activation)
+            sources[depth] = activation(signs * unsigned)
+        layers.append(layer)
+    return Network(sketch.dimension, tuple(layers))
+
+
+def _solve_layer(
+    name: str, sources: dict[int, Floats], groups: list[tuple[Ints, Ints, Answers]]
+) -> Layer:
+    """An affine layer that gives the targets, from as few of the latest sources as will do."""
+    width = sum(len(members) for members, *_ in groups)
+    weights: dict[int, Floats] = {}
+    bias = np.zeros(width)
+    for members, rows, targets in groups:
+        for count in range(1, len(sources) + 1):
+            used = {source: sources[source][rows] for source in list(sources)[-count:]}
+            features = with_ones(np.hstack(list(used.values())))
+            solution = targets.regress(features)
+            if targets.misfit(features @ solution).max() < 1:
+                break
+        *blocks, (bias[members],) = np.split(
+            solution, np.cumsum([x.shape[1] for x in used.values()])
+        )
+        for source, block in zip(used, blocks, strict=True):
+            weights.setdefault(source, np.zeros((width, len(block))))[members] = block.T
+    return Layer(name, weights, bias)
+
+
+def _readers(preactivations: Floats, earlier: Floats, targets: Answers) -> Readers:
+    """Split what some neurons read of a layer into its absolute values and a remainder."""
+    switches = (preactivations > 0).any(axis=0) & (preactivations < 0).any(axis=0)
+    absolutes = np.abs(preactivations) * switches
+    outgoing = targets.regress(np.hstack([absolutes, earlier]))[: len(switches)]
+    remainders = targets.values - absolutes @ outgoing
+    scale = 1 / (size(targets.points)[:, None] * np.sqrt(len(earlier)))
+    # A neuron that keeps one sign on these points may be read in any amount.
+    free = with_ones(preactivations[:, ~switches]) * scale
+    return Readers(
+        beyond_span(preactivations * scale, free), outgoing, beyond_span(remainders * scale, free)
+    )
 
 
 def lift(network: Network, view: View) -> Network:
-    """The same network, reading the function's own inputs."""
+    """The same network in the search's coordinates."""
     layers = []
     for layer in network.layers:
         weights = {key: view.expand(x) if key == INPUT else x for key, x in layer.weights.items()}

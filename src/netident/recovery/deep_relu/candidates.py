@@ -4,99 +4,105 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from netident.activations import get_activation
 from netident.arrays import Floats
 from netident.network import Network
-from netident.recovery.deep_relu.assembly import Answers, assemble, lift
+from netident.recovery.deep_relu.answers import Answers
+from netident.recovery.deep_relu.assembly import layered, lift, with_skips
+from netident.recovery.deep_relu.atlas import Atlas
 from netident.recovery.deep_relu.hunting import corner_points
-from netident.recovery.deep_relu.measuring import restrict_to_span
+from netident.recovery.deep_relu.measuring import kinks_on_line, restrict_to_span
 from netident.recovery.deep_relu.surface import scatter
-from netident.recovery.deep_relu.survey import Survey
 from netident.recovery.deep_relu.view import View, size
-from netident.recovery.lines import CurvedError, find_kinks
+from netident.recovery.lines import CurvedError
 from netident.recovery.search import Search
 
 MAX_NOISE = 1e-11
-MAX_SAMPLES_PER_LINE = 8000
-MAX_IDLE_LINES = 16
+MAX_NEURONS = 1000
+MAX_IDLE_LINES = 24
+"""Lines in a row that raise the number of neurons to no new height."""
+AUDIT_EVERY = 6
+HIDDEN_SHARE = 0.3
+"""Once the strict search stalls, a surface may go unseen at this share of its points."""
 
 
 def deep_relu_candidates(search: Search) -> Iterator[Network]:
-    if search.noise > MAX_NOISE:
-        search.reason = "Deep ReLU networks need answers with float64 precision."
-        return
-    try:
-        yield from _candidates(search)
-    except CurvedError:
-        search.reason = "The function is not piecewise linear."
+    """Networks of ReLU or leaky ReLU layers that match every point asked, hard ones included.
+
+    Keeps `search.best` up to date, and sets `search.reason` when it gives up.
+    """
+    if search.activation and not search.activation.homogeneous:
+        search.reason = f"Deep networks of {search.activation} are not supported."
+    elif search.noise > MAX_NOISE:
+        search.reason = "A deep ReLU network can only be recovered from float64 answers."
+    else:
+        try:
+            yield from _Recovery(search)
+        except CurvedError:
+            search.reason = "Its kinks are too many, or it is not piecewise linear."
+        else:
+            search.reason = (
+                "It is piecewise linear, but some kinks lie on no neuron that was found."
+            )
 
 
-def _corners(view: View, start: Floats, towards: Floats, reach: float) -> Floats:
-    """The two ends of a line and the kinks between them, in order."""
-    direction = towards - start
-    direction *= size(start) / np.sqrt(np.mean(direction**2))
-    low, high = -reach, reach
-    if view.bounded:
-        with np.errstate(divide="ignore"):
-            walls = np.sort((np.array([[-1.0], [1.0]]) - start) / direction, axis=0)
-        low, high = walls[0].max(), walls[1].min()
-    origins, directions = view.expand(start[None]), view.expand(direction[None])
-    (line,) = find_kinks(view.search, origins, directions, low, high, max_samples=MAX_SAMPLES_PER_LINE)
-    return start + np.array([low, *line.kinks, high])[:, None] * direction
+class _Recovery:
+    def __init__(self, search: Search) -> None:
+        self.search, view = search, View(search)
+        # This line comes first because it turns a curved function away cheaply.
+        corners = kinks_on_line(view, *view.confine(search.sample(2)), reach=100.0)
+        self.view = view = view if view.bounded else restrict_to_span(view)
+        self.first_corners = view.contract(corners)
+        self.atlas = Atlas(view)
+        self.answers = Answers.ask(view, view.sample(50 + 2 * view.dimension))
 
+    def __iter__(self) -> Iterator[Network]:
+        corners, most, idle = self.first_corners, 0, 0
+        while idle < MAX_IDLE_LINES and most < MAX_NEURONS:
+            known = self.atlas.sketch.count
+            hint = self.atlas.study(corners)
+            self._ask_around(corners, known)
+            idle = 0 if self.atlas.sketch.count > most else idle + 1
+            most = max(most, self.atlas.sketch.count)
+            if idle % AUDIT_EVERY == AUDIT_EVERY - 1:
+                self.atlas.tolerance = HIDDEN_SHARE if idle > AUDIT_EVERY else self.atlas.tolerance
+                self.atlas.audit()
 
-def _observe(view: View, points: Floats, answers: Answers | None = None) -> Answers:
-    values, noise = view.ask(points)
-    new = Answers(points, values, np.maximum(1e-9 * size(points), 1e3 * noise))
-    return new if answers is None else Answers(*map(np.concatenate, zip(answers, new, strict=True)))
+            network = self._assemble()
+            if self._explains_all(network):
+                self._ask(corner_points(self.view, network))
+                if self._explains_all(network):
+                    yield lift(network, self.view)
+                    if self.search.failure is not None:
+                        self._ask(self.view.contract(self.search.failure[None]))
+                    idle += AUDIT_EVERY
+            corners = hint if hint is not None else self._line_through_misfit(network, idle)
 
+    def _ask(self, points: Floats) -> None:
+        self.answers = self.answers.joined(Answers.ask(self.view, points))
 
-def _candidates(search: Search) -> Iterator[Network]:
-    view = View(search)
-    corners = _corners(view, *view.confine(search.sample(2)), 100.0)
-    if not view.bounded:
-        view = restrict_to_span(view)
-    corners = view.contract(corners)
-    survey = Survey(view)
-    answers = _observe(view, view.sample(50 + 2 * view.dimension))
-    idle = 0
-    while idle < MAX_IDLE_LINES:
-        known = survey.sketch.count
-        survey.study(corners)
-        idle = 0 if survey.sketch.count > known else idle + 1
-        fresh = [(corners[1:] + corners[:-1]) / 2, view.sample(2 * max(1, survey.sketch.count - known))]
-        fresh += [view.confine(scatter(view, t.points, 6)) for t in survey.evidence[known:]]
-        answers = _observe(view, np.vstack(fresh), answers)
-        if idle and idle % 4 == 0:
-            survey.tolerance = 0.3 * (idle > 4)
-            survey.extend(survey.unreached.any(axis=1))
+    def _ask_around(self, corners: Floats, known: int) -> None:
+        """Ask in every piece of the line, and on both sides of each new neuron's surface."""
+        new = self.atlas.evidence[known:]
+        beside = [scatter(self.view, evidence.points, 8) for evidence in new]
+        self._ask(self.view.confine(np.vstack([(corners[1:] + corners[:-1]) / 2, *beside])))
 
-        for hunt in range(6):
-            network, misfit = _best_network(survey, answers)
-            search.best = lift(network, view)
-            search.progress(f"{network} idle {idle} leads {len(survey._leads)} unreached {survey.unreached.sum()} misfit {misfit.max():.1e} q {search.oracle.queries}")
-            if misfit.max() >= 1:
-                break
-            count = len(answers.points)
-            answers = _observe(view, np.vstack([corner_points(view, network), view.sample(200)]), answers)
-            misfit = answers.misfit(network(answers.points))
-            if misfit.max() < 1:
-                yield search.best
-                answers = _observe(view, view.contract(search.failure[None]), answers)
-                idle += 4
-        suspect = view.rng.choice(np.argsort(misfit)[-1 - 2 * idle :])
-        start = answers.points[suspect]
-        corners = _corners(view, start, view.confine(view.contract(search.sample(1))[0] * (1 if view.bounded else size(start))), 5.0)
-    search.reason = "No deep ReLU network was found to explain every kink."
+    def _explains_all(self, network: Network) -> bool:
+        return bool(self.answers.misfit(network(self.answers.points)).max() < 1)
 
+    def _assemble(self) -> Network:
+        atlas, activation = self.atlas, self.search.activation
+        network = with_skips(atlas.sketch, self.answers, activation or get_activation("relu"))
+        if self._explains_all(network):
+            plain = layered(atlas.sketch, atlas.unreached, atlas.kinks, self.answers, activation)
+            network = plain if self._explains_all(plain) else network
+        self.search.best = lift(network, self.view)
+        self.search.progress(f"Traced {atlas.sketch.count} neurons: {self.search.best.layout}")
+        return network
 
-def _best_network(survey: Survey, answers: Answers) -> tuple[Network, Floats]:
-    for chain in (False, True):
-        network = assemble(survey.sketch, survey.unreached, survey.kinks, answers, survey.view.search.activation, chain=chain)
-        misfit = answers.misfit(network(answers.points))
-        if not chain:
-            plain = network, misfit
-            if misfit.max() >= 1 and not survey.unreached.any():
-                break
-        elif misfit.max() < 1:
-            return network, misfit
-    return plain
+    def _line_through_misfit(self, network: Network, idle: int) -> Floats:
+        """The corners of a line through one of the worst points, which a missed neuron cuts off."""
+        view, misfit = self.view, self.answers.misfit(network(self.answers.points))
+        start = self.answers.points[view.rng.choice(np.argsort(misfit)[-1 - idle :])]
+        towards = view.contract(self.search.sample(1)[0]) * (1.0 if view.bounded else size(start))
+        return kinks_on_line(view, start, towards, reach=5.0)

@@ -8,9 +8,32 @@ from numpy.linalg import norm
 
 from netident.arrays import Bools, Floats
 from netident.recovery.deep_relu.view import FAR, View, size
+from netident.recovery.lines import find_kinks
+from netident.recovery.search import radii
 
+MAX_SAMPLES_PER_LINE = 8000
 SIGNIFICANT = 30.0
 """A difference of this many standard deviations is not rounding."""
+
+
+def kinks_between(view: View, start: Floats, end: Floats) -> Floats:
+    """The corners of a segment: its start, its kinks in order, and its end."""
+    return _corners(view, start, end - start, 0.0, 1.0)
+
+
+def kinks_on_line(view: View, start: Floats, towards: Floats, *, reach: float) -> Floats:
+    """The corners of a line, from wall to wall, or out to `reach` times the size of `start`."""
+    direction = (towards - start) * size(start) / radii(towards - start)
+    if not view.bounded:
+        return _corners(view, start, direction, -reach, reach)
+    walls = np.sort((np.array([[-1.0], [1.0]]) - start) / direction, axis=0)
+    return _corners(view, start, direction, walls[0].max(), walls[1].min())
+
+
+def _corners(view: View, origin: Floats, direction: Floats, low: float, high: float) -> Floats:
+    line = view.expand(origin[None]), view.expand(direction[None]), low, high
+    (pieces,) = find_kinks(view.search, *line, max_samples=MAX_SAMPLES_PER_LINE)
+    return origin + np.array([low, *pieces.kinks, high])[:, None] * direction
 
 
 class Slope(NamedTuple):

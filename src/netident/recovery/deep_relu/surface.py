@@ -31,6 +31,7 @@ def project(
         The points that arrived, and the indices of their starts.
     """
     points = view.confine(starts).copy()
+    limits = 10 * np.maximum(size(points), FAR)
     arrived = np.zeros(len(points), dtype=bool)
     moving = np.arange(len(points))
     for _ in range(NEWTON_STEPS):
@@ -52,10 +53,10 @@ def project(
         done = misfit < 1e-9 * size(at)
         points[moving] = view.confine(at + step)
         arrived[moving[done]] = True
-        moving = moving[~done & (size(at) < 100 * FAR)]
+        moving = moving[~done & (size(at) < limits[moving])]
         if not len(moving):
             break
-    kept = np.flatnonzero(arrived & (size(points) < 10 * FAR))
+    kept = np.flatnonzero(arrived & (size(points) < limits))
     return points[kept], kept
 
 

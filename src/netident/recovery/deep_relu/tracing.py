@@ -8,6 +8,7 @@ known is not where it was predicted.
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 from numpy.linalg import norm
@@ -33,8 +34,20 @@ PATIENCE = 3
 """Rounds without a crossing, after which the open hinges count as out of the surface's reach."""
 
 
-def trace(view: View, sketch: Sketch, evidence: Evidence, tolerance: float) -> Evidence | None:
-    """Evidence that covers the whole surface, or None if the known neurons cannot explain it.
+LONG_RUN = 6
+
+
+class Stray(NamedTuple):
+    """A surface that held for long and then strayed: an unknown neuron lies between the points."""
+
+    found: Floats
+    missed: Floats
+
+
+def trace(
+    view: View, sketch: Sketch, evidence: Evidence, tolerance: float
+) -> Evidence | Stray | None:
+    """Evidence that covers the whole surface, if the known neurons explain it.
 
     Args:
         tolerance: The share of predictions that may fail. In a sparse network a neuron has no
@@ -46,13 +59,14 @@ def trace(view: View, sketch: Sketch, evidence: Evidence, tolerance: float) -> E
 class _Tracer:
     def __init__(self, view: View, sketch: Sketch, evidence: Evidence, tolerance: float) -> None:
         self.view, self.sketch, self.evidence, self.tolerance = view, sketch, evidence, tolerance
-        self.hits = self.misses = 0
+        self.hits = 0
+        self.misses = np.empty((0, view.dimension))
 
     @property
     def refuted(self) -> bool:
-        return self.misses > self.tolerance * (self.hits + self.misses)
+        return len(self.misses) > self.tolerance * (self.hits + len(self.misses))
 
-    def run(self) -> Evidence | None:
+    def run(self) -> Evidence | Stray | None:
         idle = 0
         for _ in range(MAX_ROUNDS):
             was_open, fit = self.evidence.open.sum(), self.evidence.fit(self.sketch)
@@ -64,13 +78,19 @@ class _Tracer:
             goal = 5 * fit.neuron.error if covered else max(ROUGH, 30 * fit.neuron.error)
             precise = self._confirm(fit, pool, goal, spot_check=covered or not idle)
             if self.refuted:
-                return None
+                return self._stray()
             if self.evidence.open.any():
                 self._cross(np.vstack([pool, self.evidence.points]))
             idle = 0 if self.evidence.open.sum() < was_open else idle + 1
             if covered and idle and (precise or idle > 2 * PATIENCE):
                 return self.evidence.pruned(self.sketch) if self.hits >= SPOT_CHECKS else None
         return None
+
+    def _stray(self) -> Stray | None:
+        if self.hits < LONG_RUN * len(self.misses):
+            return None
+        points, missed = self.evidence.points, self.misses[0]
+        return Stray(points[norm(points - missed, axis=1).argmin()], missed)
 
     def _leap(self, fit: Fit, pool: Floats) -> None:
         """Try the guess that open hinges are zero: one hit clears all that it lies beyond."""
@@ -108,14 +128,14 @@ class _Tracer:
         self._score(kinks, misses)
         return len(kinks) < SPOT_CHECKS
 
-    def _score(self, kinks: Floats, misses: int) -> None:
+    def _score(self, kinks: Floats, misses: Floats) -> None:
         self.hits += len(kinks)
-        self.misses += misses
+        self.misses = np.vstack([self.misses, misses])
 
     def _test(
         self, fit: Fit, points: Floats, choose: Callable[[Floats], Ints]
-    ) -> tuple[Floats, int]:
-        """Look for the surface at points chosen by their spread; return the hits, count misses."""
+    ) -> tuple[Floats, Floats]:
+        """Look for the surface at points chosen by their spread; return the hits and misses."""
         values = self.sketch.values(points)
         heights, normals = self.sketch.evaluate(fit.neuron, points, values)
         spread = fit.spread(points, values)
@@ -125,14 +145,14 @@ class _Tracer:
         usable = np.flatnonzero(clear & (brackets < WIDEST_BRACKET))
         chosen = usable[choose(spread[usable])] if len(usable) else usable
         if not len(chosen):
-            return points[:0], 0
+            return points[:0], points[:0]
         points, steps = points[chosen], steps[chosen]
         rises = dots(normals[chosen], steps)
         kinks, exact, errors = self._locate(fit, points, steps, rises)
         surprise = np.abs(heights[chosen] + kinks.offsets * rises)
         hit = kinks.found & (surprise < SIGNIFICANT * (errors + doubt[chosen] * size(points)))
         self.evidence = self.evidence.adding(exact[hit], errors[hit])
-        return exact[hit], int(np.sum(kinks.absent | (kinks.found & ~hit)))
+        return exact[hit], points[kinks.absent | (kinks.found & ~hit)]
 
     def _cross(self, anchors: Floats) -> None:
         """Measure each open hinge that can be reached without passing another."""
@@ -146,7 +166,9 @@ class _Tracer:
         across /= norm(across, axis=1, keepdims=True) + 1e-12
         # Moving parallel to the crossed neuron's surface avoids its own kink.
         directions = normals - across * dots(across, normals)[:, None]
-        steps, usable = self._steps(points, directions, CROSSING_BRACKET * self._jitter(len(points)))
+        steps, usable = self._steps(
+            points, directions, CROSSING_BRACKET * self._jitter(len(points))
+        )
         rises = dots(normals, steps)
         doubt = norm(fit.spread(points, values), axis=1) * size(points)
         usable &= (self.evidence.beyond(values).sum(axis=1) == 1) & (rises > depths)

@@ -69,6 +69,7 @@ class View:
         if self.bounded:
             uniform = self.rng.uniform(-1, 1, (count, self.dimension))
             return self.confine(np.sign(uniform) * np.abs(uniform) ** (1 - stretch))
+        stretch[1::8] *= -0.5
         return self.rng.normal(size=(count, self.dimension)) * FAR**stretch
 
     def directions(self, count: int) -> Floats:

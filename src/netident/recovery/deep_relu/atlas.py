@@ -7,9 +7,15 @@ import numpy as np
 
 from netident.arrays import Bools, Floats
 from netident.recovery.deep_relu.evidence import Evidence
-from netident.recovery.deep_relu.measuring import Facet, Slope, measure_facet, measure_slope
+from netident.recovery.deep_relu.measuring import (
+    Facet,
+    Slope,
+    kinks_between,
+    measure_facet,
+    measure_slope,
+)
 from netident.recovery.deep_relu.sketch import Neuron, Sketch
-from netident.recovery.deep_relu.tracing import trace
+from netident.recovery.deep_relu.tracing import Stray, trace
 from netident.recovery.deep_relu.view import View, size
 
 MAX_TRIES = 10
@@ -22,9 +28,10 @@ class _Lead:
 
     facet: Facet
     tries: set[tuple[int, int]] = field(default_factory=set)
+    followed: bool = False
 
 
-class Survey:
+class Atlas:
     """The neurons found so far, the evidence for each, and the facets still unexplained."""
 
     def __init__(self, view: View) -> None:
@@ -34,9 +41,33 @@ class Survey:
         self.sketch = Sketch(view.dimension, [])
         self._leads: list[_Lead] = []
 
-    def study(self, corners: Floats) -> None:
-        """Follow up the kinks of one segment, which are given in order between its two ends."""
+    def study(self, corners: Floats) -> Floats | None:
+        """Follow up the kinks of one segment, which are given in order between its two ends.
 
+        Returns:
+            The corners of a segment that is worth studying next, if one turned up.
+        """
+        self._take_leads(corners)
+        while attempt := self._next_try():
+            lead, level = attempt
+            start = Evidence.of(lead.facet, level, self.sketch)
+            outcome = trace(self.view, self.sketch, start, self.tolerance)
+            if isinstance(outcome, Evidence):
+                self._add(outcome)
+            elif outcome and not lead.followed and level + 1 >= len(self.sketch.levels):
+                lead.followed = True
+                return self._across(outcome)
+        return None
+
+    def _across(self, stray: Stray) -> Floats:
+        """The corners of a segment across the unknown neuron that made a surface stray."""
+        ends = np.array([stray.found, stray.missed + 0.3 * (stray.missed - stray.found)])
+        # Both ends are close to the surface, on which kinks are hard to tell apart.
+        ends += 0.03 * np.linalg.norm(ends[1] - ends[0]) * self.view.directions(2)
+        start, end = self.view.confine(ends)
+        return kinks_between(self.view, start, end)
+
+    def _take_leads(self, corners: Floats) -> None:
         @cache
         def slope(piece: int) -> Slope | None:
             start, end = corners[piece], corners[piece + 1]
@@ -48,15 +79,11 @@ class Survey:
             if (before := slope(index)) and (after := slope(index + 1)):
                 facet = measure_facet(self.view, corners[index + 1], before, after)
                 self._leads += [_Lead(facet)] if facet else []
-        while chosen := self._next_try():
-            evidence = trace(self.view, self.sketch, Evidence.of(*chosen, self.sketch), self.tolerance)
-            if evidence:
-                self._add(evidence)
 
     def _explains(self, points: Floats) -> Bools:
         return _vanishes(self.sketch.values(points), points).any(axis=1)
 
-    def _next_try(self) -> tuple[Facet, int] | None:
+    def _next_try(self) -> tuple[_Lead, int] | None:
         """The lowest level comes first, so that a surface never bends at one that is incomplete."""
         points = np.reshape([lead.facet.point for lead in self._leads], (-1, self.view.dimension))
         self._leads = [
@@ -69,7 +96,7 @@ class Survey:
             for lead in self._leads:
                 if attempt not in lead.tries:
                     lead.tries.add(attempt)
-                    return lead.facet, level
+                    return lead, level
         return None
 
     def _add(self, found: Evidence) -> None:
@@ -90,7 +117,7 @@ class Survey:
         ]
         self.sketch = Sketch(self.view.dimension, self.neurons)
         # A neuron that rarely switches can be found after the neurons that read it.
-        self.extend(np.array([evidence.open[-1] for evidence in self.evidence]))
+        self._retrace(np.array([evidence.open[-1] for evidence in self.evidence]))
         # An earlier neuron may prove to have been only a part of this one.
         parts = np.array(
             [
@@ -100,17 +127,28 @@ class Survey:
         )
         parts[-1] = False
         if parts.any():
-            self.forget(parts)
+            self._forget(parts)
 
-    def extend(self, chosen: Bools) -> None:
-        """Try again to cross the open hinges of the chosen neurons."""
+    def audit(self) -> None:
+        """Test every surface again, and start afresh on those that fail."""
+        self._forget(self._retrace(np.ones(self.sketch.count, dtype=bool)))
+        for lead in self._leads:
+            lead.tries.clear()
+
+    def _retrace(self, chosen: Bools) -> Bools:
+        """Test the chosen neurons and try to cross their open hinges; return those that fail."""
+        failed = np.zeros_like(chosen)
         for index in sorted(np.flatnonzero(chosen), key=lambda index: self.neurons[index].level):
-            if evidence := trace(self.view, self.sketch, self.evidence[index], self.tolerance):
-                self.evidence[index] = evidence
-                self.neurons[index] = evidence.fit(self.sketch).neuron
+            outcome = trace(self.view, self.sketch, self.evidence[index], self.tolerance)
+            if isinstance(outcome, Evidence):
+                self.evidence[index] = outcome
+                self.neurons[index] = outcome.fit(self.sketch).neuron
                 self.sketch = Sketch(self.view.dimension, self.neurons)
+            else:
+                failed[index] = True
+        return failed
 
-    def forget(self, chosen: Bools) -> None:
+    def _forget(self, chosen: Bools) -> None:
         """Drop the chosen neurons and those that depend on them, keeping their facets as leads."""
         dropped = self.sketch.downstream(chosen)
         kept = np.flatnonzero(~dropped)
