@@ -80,7 +80,7 @@ def xia_xu(
     admissible = _unless(source, "admissible", _degeneracies(findings) + _exact(findings.mergeable))
     if narrower is not None:
         return [admissible, Condition(source, "irreducible", False, f"width {narrower} is enough")]
-    detail = "" if minimal else "the search for a narrower network did not finish"
+    detail = "" if minimal else "no narrower network was found, and none ruled out"
     return [admissible, Condition(source, "irreducible", minimal or None, detail)]
 
 
@@ -138,7 +138,7 @@ def _ratios(network: Network) -> tuple[bool | None, str]:
                     misses = _distances(np.abs(sides[0] / sides[1]), limit)
                 where = np.unravel_index(misses.argmin(), misses.shape)
                 if misses[where] < closest[0]:
-                    rows = (row, where[1])[:: -1 if where[0] else 1]
+                    rows = (row, int(where[1]))[:: -1 if where[0] else 1]
                     names = [Neuron(index, layer.name, k) for k in rows]
                     weights = (
                         f"weight {columns.start + where[2]} of {names[0]} over that of {names[1]}"

@@ -284,7 +284,7 @@ class Draft:
 
     def network(self) -> Network:
         numbers = self.layer_numbers()
-        layers = []
+        layers: list[Layer] = []
         for sheet in (self.sheets[index] for index in numbers if index != INPUT):
             weights = {numbers[s]: sheet.blocks[s] for s in sheet.sources if sheet.blocks[s].any()}
             if not weights and not layers:

@@ -28,33 +28,30 @@ class SymmetryGroup:
         permuted: The width of each hidden layer, whose neurons can be put in any order.
         flips: Neurons whose sign can be flipped.
         scalings: Neurons that can be scaled by a positive number.
-        mixings: Further dimensions from changing the basis of a linear hidden layer.
         shifts: Dimensions from adding the same to every input of a softmax.
     """
 
     permuted: tuple[int, ...]
     flips: int
     scalings: int
-    mixings: int
     shifts: int
 
     @staticmethod
     def of(network: Network) -> "SymmetryGroup":
-        flips = scalings = mixings = 0
+        flips = scalings = 0
         for index, layer in enumerate(network.hidden):
             readers = (later for later in network.layers if index in later.weights)
             skipped = all(layer.weights.keys() <= later.weights.keys() for later in readers)
             symmetry = Symmetry.of(layer.activation, linear=skipped)
             flips += symmetry.flips * layer.width
             scalings += symmetry.scales * layer.width
-            mixings += layer.activation.is_identity * layer.width**2
         shifts = 1 + sum(map(network.size_of, network.output.weights))
         softmax = network.head is not None and network.output.activation.is_identity
-        return SymmetryGroup(network.widths, flips, scalings, mixings, shifts * softmax)
+        return SymmetryGroup(network.widths, flips, scalings, shifts * softmax)
 
     @property
     def dimension(self) -> int:
-        return self.scalings + self.mixings + self.shifts
+        return self.scalings + self.shifts
 
     @property
     def log10_order(self) -> float:
@@ -66,12 +63,8 @@ class SymmetryGroup:
         digits = self.log10_order
         order = f"about 10^{digits:.0f}" if digits > 9 else f"{round(10**digits):,}"
         parts = [" x ".join(f"S{width}" for width in self.permuted) or "no permutations"]
-        continuous = (
-            (self.scalings, "scaling"),
-            (self.mixings, "linear mixing"),
-            (self.shifts, "softmax shift"),
-        )
-        parts += [count(n, noun) for n, noun in ((self.flips, "sign flip"), *continuous) if n]
+        others = {"sign flip": self.flips, "scaling": self.scalings, "softmax shift": self.shifts}
+        parts += [count(number, noun) for noun, number in others.items() if number]
         return f"{', '.join(parts)}; discrete order {order}"
 
 

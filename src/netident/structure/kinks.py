@@ -5,7 +5,7 @@ from fractions import Fraction
 
 import numpy as np
 
-from netident.arrays import Bools, Floats, Ints
+from netident.arrays import Floats, Ints
 from netident.network import INPUT, Network
 from netident.network.intervals import UNIT, sum_error
 from netident.structure.arithmetic import add_rows
@@ -77,7 +77,7 @@ def kinks(network: Network) -> Kinks:
         errors = (errors + errors[:, :1]) * (1 + 4 * UNIT)
 
     leaders = varying & (clones.keeper == np.arange(layer.width))
-    alive: Bools = (np.abs(sums) > errors).any(axis=1)
+    alive = np.any(np.abs(sums) > errors, axis=1)
     for leader in np.flatnonzero(leaders & ~alive & errors.any(axis=1)):
         group = np.flatnonzero(clones.keeper == leader)
         sizes = np.abs(rows[group]).max(axis=1) if symmetry.scales else np.ones(len(group))

@@ -208,7 +208,7 @@ def clone_pairs(draft: Draft, index: int, symmetry: Symmetry, *, exact: bool = F
 
 def clone_steps(draft: Draft, index: int, pairs: Pairs) -> list[MergeClones]:
     """The pairs in terms of the original neurons."""
-    steps = []
+    steps: list[MergeClones] = []
     for layer, here in pairs.by_layer():
         now = pairs.take(here)
         stretch = draft.sheets[index].stretch[now.copies] / draft.sheets[layer].stretch[now.keepers]

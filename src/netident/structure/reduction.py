@@ -95,6 +95,8 @@ class Reduction:
     def __str__(self) -> str:
         return self.describe()
 
+    __repr__ = __str__
+
 
 def describe_bound(bound: float, observed: float, box: Box | None) -> str:
     if not bound:
@@ -132,7 +134,8 @@ def reduce(
     rng, deadline = np.random.default_rng(rng), time.monotonic() + timeout
     box = None if box is None else as_box(box, network.n_inputs)
     with np.errstate(all="ignore"):
-        bounds, ranges, undecided = [], None, 0
+        bounds: list[Interval] = []
+        ranges, undecided = None, 0
         if box is not None:
             bounds, undecided = prove_bounds(network, box, deadline, rng, executor, progress)
             ranges = value_bounds(network, box, bounds)

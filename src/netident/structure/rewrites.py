@@ -112,7 +112,7 @@ def flip(draft: Draft, index: int, positions: Ints, pivot: float = 0.0) -> None:
     signs, outgoing = np.ones(sheet.width), np.ones(sheet.width)
     signs[positions], outgoing[positions] = -1.0, _reflect(draft, index, positions)
     sheet.blocks = {source: block * signs[:, None] for source, block in sheet.blocks.items()}
-    biases, lost = two_sum(sheet.blocks[BIAS], pivot * (signs < 0)[:, None])
+    biases, lost = two_sum(sheet.blocks[BIAS], np.where(signs < 0, pivot, 0.0)[:, None])
     draft.update(sheet, BIAS, biases, np.abs(lost[:, 0]))
     sheet.stretch = sheet.stretch * signs
     for reader in draft.readers(index):
@@ -131,17 +131,14 @@ def mismatch(draft: Draft, index: int, pairs: Pairs) -> Floats:
         for source in sheet.blocks.keys() | other.blocks.keys():
             copied = draft.block(sheet.blocks, source, sheet.width)[now.copies]
             kept = draft.block(other.blocks, source, other.width)[now.keepers]
-            if (np.abs(now.scale) == 1).all():
-                product, low = kept * now.scale[:, None], 0.0
-            else:
-                product, lost = two_product(kept, now.scale[:, None])
-                low = np.abs(lost) + underflow(product, kept)
+            product, low = kept * now.scale[:, None], np.zeros(1)
+            if (np.abs(now.scale) != 1).any():
+                low = np.abs(two_product(kept, now.scale[:, None])[1]) + underflow(product, kept)
             residuals[source], lost = two_sum(copied, -product)
             rounded[source] = np.abs(lost) + low
         if reflection is not None:
-            residuals[BIAS], lost = two_sum(
-                residuals[BIAS], -reflection.pivot * (now.scale < 0)[:, None]
-            )
+            shifts = np.where(now.scale < 0, reflection.pivot, 0.0)[:, None]
+            residuals[BIAS], lost = two_sum(residuals[BIAS], -shifts)
             rounded[BIAS] += np.abs(lost)
         errors[here] += draft.span(residuals, len(now.scale)) + draft.extent(
             rounded, len(now.scale)

@@ -28,7 +28,8 @@ def remove_stable(draft: Draft, index: int, bounds: Interval) -> None:
     draft.steps += map(RemoveFlat, draft.neurons(index, flat), pieces.intercept[flat].tolist())
     fold(draft, index, flat, pieces.intercept[flat], errors[flat])
 
-    stable, errors, slope, intercept = (np.delete(x, flat) for x in (stable, errors, *pieces[2:]))
+    stable, errors = np.delete(stable, flat), np.delete(errors, flat)
+    slope, intercept = np.delete(pieces.slope, flat), np.delete(pieces.intercept, flat)
     linear = np.flatnonzero(stable)
     skips = Skips.missing(draft, index)
     carriers = 0

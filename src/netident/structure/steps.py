@@ -10,10 +10,8 @@ class Neuron(NamedTuple):
     name: str
     position: int
 
-    def __str__(self) -> str:
+    def __repr__(self) -> str:
         return f"{self.name}[{self.position}]"
-
-    __repr__ = __str__
 
 
 def _caveat(exact: bool) -> str:

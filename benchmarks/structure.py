@@ -1,0 +1,130 @@
+"""`reduce`, `inspect` and the minimal width solver."""
+
+import time
+from functools import partial
+
+import numpy as np
+
+import netident as ni
+from benchmarks.harness import Case, command, require, shared
+from netident.structure.width import narrowest
+from tests.support.disguises import plant_removable, shuffle, store
+from tests.support.networks import random_network
+
+MILLION = (784, 700, 700, 10)
+
+
+def acas():
+    return ni.load(shared("models/acas_1_1.onnx"))
+
+
+def planted_file(folder, layout):
+    """A float32 file with 8 removable neurons in each layer. No layout means ACAS Xu."""
+    network = acas() if layout is None else random_network(layout, rng=7)
+    path = folder / f"{network.layout}.onnx"
+    ni.save(store(shuffle(plant_removable(network, 7), 7)), path, dtype="float32")
+    return path, sum(network.widths)
+
+
+def load_and_reduce(layout, folder):
+    path, neurons = planted_file(folder, layout)
+
+    def job():
+        result = ni.reduce(ni.load(path))
+        if result.neurons != neurons:
+            raise RuntimeError(f"{result.neurons} neurons are left, not {neurons}")
+        return {"neurons": result.neurons}
+
+    return job
+
+
+def with_onnxslim(layout, folder):
+    onnx, onnxslim = require("onnx"), require("onnxslim")
+    path, _ = planted_file(folder, layout)
+
+    def neurons(model):
+        onnx.save(model, folder / "slim.onnx")
+        return sum(ni.load(folder / "slim.onnx").widths)
+
+    return lambda: {"neurons": partial(neurons, onnxslim.slim(str(path)))}
+
+
+def from_the_command_line(verb, layout, folder):
+    path, _ = planted_file(folder, layout)
+    return command(verb, path, *(["-o", folder / "out.onnx"] if verb == "reduce" else []))
+
+
+def ten_times_the_width(width, folder):
+    jobs = [load_and_reduce((100, size, 10), folder) for size in (width, 10 * width)]
+
+    def fastest(job):
+        seconds = []
+        for _ in range(5):
+            start = time.perf_counter()
+            job()
+            seconds.append(time.perf_counter() - start)
+        return min(seconds)
+
+    return lambda: {"time_ratio": fastest(jobs[1]) / fastest(jobs[0])}
+
+
+def inspect(layout, folder):
+    network = ni.load(planted_file(folder, layout)[0])
+    return lambda: {"clones": len(ni.inspect(network).clones)}
+
+
+def on_a_box(name, radius, atol, folder):
+    network = ni.load(shared(f"models/{name}"))
+
+    def job():
+        result = ni.reduce(network, box=(-radius, radius), atol=atol)
+        return {"before": sum(network.widths), "neurons": result.neurons, "bound": result.bound}
+
+    return job
+
+
+def orient(inputs, width, outputs, folder):
+    rng = np.random.default_rng(11)
+    normals, outgoing = rng.normal(size=(width, inputs)), rng.normal(size=(outputs, width))
+    flipped, offsets = rng.random(width) < 0.5, rng.normal(size=width)
+    remainder = -outgoing[:, flipped] @ normals[flipped]
+    normals *= 1 + 1e-10 * rng.normal(size=normals.shape)
+    tolerance, relu = 1e-9 * np.sqrt(inputs * width * outputs), ni.get_activation("relu")
+
+    def job():
+        found = narrowest(normals, offsets, outgoing, remainder, relu, tolerance=tolerance)
+        return {"extra_neurons": found.extra}
+
+    return job
+
+
+def cases():
+    for name, layout, targets in (
+        ("ACAS Xu with 48 planted neurons", None, {"neurons": 300}),
+        ("a million weights", MILLION, {"seconds": 0.2}),
+    ):
+        rivals = {"onnxslim": partial(with_onnxslim, layout)}
+        yield Case(f"load and reduce {name}", partial(load_and_reduce, layout), targets, rivals)
+        yield Case(f"inspect {name}", partial(inspect, layout))
+        for verb in ("reduce", "inspect"):
+            yield Case(f"netident {verb}, {name}", partial(from_the_command_line, verb, layout))
+    for width in (1000, 10_000):
+        name = f"reduce 100-{10 * width}-10 against 100-{width}-10"
+        yield Case(name, partial(ten_times_the_width, width), {"time_ratio": 15}, repeats=1)
+    for model, radius, atol in (
+        ("acas_1_1.onnx", 0.05, None),
+        ("mlperf_ad01_bn.h5", 1.0, None),
+        ("cersyve_robot_dog.onnx", 1.0, 0.01),
+    ):
+        name = f"reduce {model} on [-{radius}, {radius}]" + (f" to {atol}" if atol else "")
+        yield Case(name, partial(on_a_box, model, radius, atol), repeats=1, slow=atol is None)
+    for layout in (
+        (784, 128, 1),
+        (512, 2048, 512),
+        (561, 500, 6),
+        (30, 128, 2),
+        (20, 100, 1),
+        (1, 100, 1),
+    ):
+        name = "orient the kinks of " + "-".join(map(str, layout))
+        yield Case(name, partial(orient, *layout), {"extra_neurons": 0, "seconds": 1})
