@@ -10,6 +10,7 @@ import numpy as np
 from netident.arrays import Floats
 from netident.network import Network
 from netident.probing import Probes
+from netident.probing.designs.design import Part
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -22,20 +23,26 @@ _PROBE, _BOUNDARY, _LINE = "tab:red", "tab:blue", "0.7"
 
 def draw(result: Probes, figure: Figure) -> None:
     axes = figure.subplots()
-    n_lines, per_line, n_inputs = result.geometry.shape
-    shown = min(n_lines, _MAX_POINTS if per_line == 1 else _MAX_LINES)
-    stride = -(-per_line // _MAX_POINTS)
-    block = result.geometry.block(slice(0, shown), slice(0, per_line, stride))
-    lines = block.points().reshape(shown, -1, n_inputs)
+    # The last part of the default design lies so far out that it would squash the rest.
+    parts = [_some_of(part) for part in result.geometry.parts[:2]]
+    points = np.vstack([lines.reshape(-1, result.n_inputs) for lines in parts])
     title = repr(result)
-    if block.size < result.size:
-        title += f"\n{block.size:,} of them are shown"
+    if len(points) < result.size:
+        title += f"\n{len(points):,} of them are shown"
     axes.set_title(title, fontsize=10)
-    if n_inputs == 1:
-        _draw_graph(axes, result, np.sort(lines.ravel()))
+    if result.n_inputs == 1:
+        _draw_graph(axes, result, np.sort(points.ravel()))
     else:
-        _draw_plane(axes, result.network, lines)
+        _draw_plane(axes, result.network, points, parts)
     axes.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
+
+
+def _some_of(part: Part) -> Floats:
+    """Shape (lines, points, inputs)."""
+    n_lines, per_line, n_inputs = part.shape
+    shown = min(n_lines, _MAX_POINTS if per_line == 1 else _MAX_LINES)
+    block = part.block(slice(0, shown), slice(0, per_line, -(-per_line // _MAX_POINTS)))
+    return block.points().reshape(shown, -1, n_inputs)
 
 
 def _boundaries(network: Network, points: Floats) -> Iterator[Floats]:
@@ -68,9 +75,8 @@ def _draw_graph(axes: Axes, result: Probes, inputs: Floats) -> None:
     axes.scatter(inputs, outputs, s=14, color=_PROBE, zorder=3, label="probes")
 
 
-def _draw_plane(axes: Axes, network: Network | None, lines: Floats) -> None:
+def _draw_plane(axes: Axes, network: Network | None, points: Floats, parts: list[Floats]) -> None:
     """Two inputs are drawn as they are; more, on the plane that lies closest to the probes."""
-    points = lines.reshape(-1, lines.shape[2])
     centre, basis = np.zeros(2), np.eye(2)
     axes.set(xlabel="input 0", ylabel="input 1")
     if points.shape[1] > 2:
@@ -80,11 +86,11 @@ def _draw_plane(axes: Axes, network: Network | None, lines: Floats) -> None:
             xlabel="the probes' first principal axis (boundaries as they cut this plane)",
             ylabel="second principal axis",
         )
-    flat = (lines - centre) @ basis.T
-    if lines.shape[1] > 1:
-        axes.plot(flat[..., 0].T, flat[..., 1].T, color=_LINE, linewidth=0.7)
+    for lines in parts:
+        if lines.shape[1] > 1:
+            axes.plot(*((lines - centre) @ basis.T).T, color=_LINE, linewidth=0.7)
     size = 16 if len(points) < 200 else 4
-    axes.scatter(*flat.reshape(-1, 2).T, s=size, color=_PROBE, zorder=3, label="probes")
+    axes.scatter(*((points - centre) @ basis.T).T, s=size, color=_PROBE, zorder=3, label="probes")
     if network is not None:
         grid = np.meshgrid(*(np.linspace(*x, _GRID) for x in (axes.get_xlim(), axes.get_ylim())))
         plane = centre + np.stack(grid, axis=2).reshape(-1, 2) @ basis

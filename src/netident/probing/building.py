@@ -16,6 +16,7 @@ from netident.parallel import Progress, silent
 from netident.probing import guarantees
 from netident.probing.designs.clouds import place_clouds
 from netident.probing.designs.crossings import FLOAT32_BITS, FLOAT64_BITS
+from netident.probing.designs.design import Clouds, Design
 from netident.probing.designs.feasible_lines import feasible_lines, given_lines
 from netident.probing.designs.frames import Universal
 from netident.probing.designs.kinks import Kinks, find_kinks
@@ -73,10 +74,7 @@ def probes(
         if result.size * network.n_outputs > _EAGER_OUTPUTS or result.design == "universal":
             return result
         progress(f"evaluating {result.size:,} points")
-        reference = make_reference(network, result.geometry, executor)
-    if not all(np.isfinite(part).all() for part in reference):
-        raise InputError("The network's values overflow float64 on its probes. Rescale it.")
-    return replace(result, stored=reference)
+        return replace(result, stored=make_reference(network, result.geometry, executor))
 
 
 def _place(
@@ -124,8 +122,8 @@ def _on_lines(
     rng: np.random.Generator,
 ) -> Probes | None:
     if design == "paper":
-        geometry = feasible_lines(kinks, rng) if lines is None else given_lines(kinks, *lines)
-        bits = FLOAT64_BITS
+        part = feasible_lines(kinks, rng) if lines is None else given_lines(kinks, *lines)
+        geometry, bits = part and Design(part), FLOAT64_BITS
     else:
         geometry, bits = parallel_lines(kinks, rng, compact=design == "compact") or (None, 0)
     if geometry is None:
@@ -143,14 +141,14 @@ def _on_lines(
 
 def _random(network: Network, design: str, box: Box | None, rng: np.random.Generator) -> Probes:
     all_pairs = design == "random"
-    clouds, _ = place_clouds(network, (1 + all_pairs) * network.n_parameters + 1, box, rng)
-    if (clouds.lows == clouds.highs).any():
+    geometry, _ = place_clouds(network, (1 + all_pairs) * network.n_parameters + 1, box, rng)
+    if any(isinstance(x, Clouds) and (x.lows == x.highs).any() for x in geometry.parts):
         raise InputError(
             "Random points must vary in every input. Widen the box, or use the design 'boundaries'."
         )
     return _record(network)(
         design=design,
-        geometry=clouds,
+        geometry=geometry,
         guarantee=guarantees.random_points(network, all_pairs=all_pairs),
         strength=Strength.ALMOST_SURE,
     )
@@ -172,21 +170,21 @@ def _universal(network: Network, rng: np.random.Generator) -> Probes:
         )
     region = active_region(*input_layer(network))
     units = power_of_two(np.abs(region.centre) + region.radius)
-    geometry = Universal(network.widths[0], units, int(rng.integers(2**63)))
+    part = Universal(network.widths[0], units, int(rng.integers(2**63)))
     return _record(network)(
         design="universal",
-        geometry=geometry,
-        guarantee=guarantees.universal(network) if geometry.exact else guarantees.UNREPRESENTABLE,
-        strength=Strength.PROVED if geometry.exact else Strength.NONE,
-        rival_width=network.widths[0] if geometry.exact else None,
+        geometry=Design(part),
+        guarantee=guarantees.universal(network) if part.exact else guarantees.UNREPRESENTABLE,
+        strength=Strength.PROVED if part.exact else Strength.NONE,
+        rival_width=network.widths[0] if part.exact else None,
     )
 
 
 def _boundaries(network: Network, reason: str, box: Box | None, rng: np.random.Generator) -> Probes:
-    clouds, unreached = place_clouds(network, 2 * network.n_parameters + 1, box, rng)
+    geometry, unreached = place_clouds(network, 2 * network.n_parameters + 1, box, rng)
     return _record(network)(
         design="boundaries",
-        geometry=clouds,
+        geometry=geometry,
         guarantee=guarantees.boundaries(reason, unreached, in_box=box is not None),
         strength=Strength.LOCAL,
         unreached=unreached,

@@ -23,8 +23,9 @@ def counted(number: int, noun: str) -> str:
 
 def one_layer(network: Network, kinks: Kinks, design: str, dtype: str) -> str:
     plain = network.head is None and network.output.activation.is_identity
+    neurons = counted(len(kinks), "ReLU or leaky ReLU neuron")
     sentences = [
-        f"Any network with one hidden layer of at most {counted(len(kinks), 'ReLU or leaky ReLU neuron')}"
+        f"Any network with one hidden layer of at most {neurons}"
         f"{'' if plain else ' and the same output function'}, with or without a linear skip, that "
         "gives these outputs is the same function on all inputs.",
         "A rival with more neurons can pass any finite set, and so can a deeper one.",
@@ -37,12 +38,13 @@ def one_layer(network: Network, kinks: Kinks, design: str, dtype: str) -> str:
     if design == "compact":
         sentences.append("This design's proof has no margin for rounding at all.")
     if dtype != "float32":
-        sentences.append("The points must be fed as float64; float32 would move them.")
+        sentences.append("The points must be fed as float64, since float32 may move them.")
     return " ".join(sentences)
 
 
 def _spare_neurons(network: Network, kinks: Kinks) -> str:
-    counts = f"This network bends along {counted(len(kinks), 'hyperplane')} but has room for {kinks.capacity:,}"
+    hyperplanes = counted(len(kinks), "hyperplane")
+    counts = f"This network bends along {hyperplanes} but has room for {kinks.capacity:,}"
     # A spare leaky neuron cannot be switched off, so the argument covers plain ReLU only.
     if all(x.activation.homogeneous and x.activation.tails[0].slope == 0 for x in network.hidden):
         return (

@@ -92,7 +92,7 @@ class Probes(Drawable):
                 f"{self.size:,} points of {self.n_inputs} inputs are too many to hold at once. "
                 "Read them with batches()."
             )
-        points = self.geometry.whole().points()
+        points = self.geometry.points()
         points.flags.writeable = False
         return points
 

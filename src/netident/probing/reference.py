@@ -4,6 +4,7 @@ The worst-case bound of `network.intervals` is thousands of times what any runti
 layer, and would hide real changes. So `noise` treats rounding errors as independent instead.
 """
 
+from collections.abc import Iterator
 from concurrent.futures import Executor
 from functools import partial
 from typing import NamedTuple
@@ -11,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from netident.arrays import Floats
+from netident.errors import InputError
 from netident.network import INPUT, Layer, Network
 from netident.network.network import apply_head
 from netident.network.parameters import flatten, unflatten
@@ -24,6 +26,8 @@ _PER_ADDITION, _PER_PRODUCT = 0.06, 0.75
 _PER_ACTIVATION = 1.0
 _SLOPE_WINDOW = 2.0**-12
 """Slopes are read this share of the noise to either side, in case rounding crosses a kink."""
+_SMALLEST = 1e-120
+"""Below this, squares of rounding errors underflow."""
 _CACHE_ELEMENTS = 1 << 16
 
 
@@ -42,14 +46,26 @@ class Reference(NamedTuple):
 
 def evaluate(network: Network, design: Design, executor: Executor | None = None) -> Floats:
     """`network(points)`, without building the points."""
-    blocks = design.blocks(_widest(network), _block_elements(network, design))
+    blocks = _blocks(network, design)
     return np.vstack(list(spread(partial(_outputs, network), blocks, executor)))
 
 
+def evaluate_noisily(
+    network: Network, design: Design, executor: Executor | None = None
+) -> tuple[Floats, Floats]:
+    """`Reference.outputs` and `Reference.noise`."""
+    with np.errstate(all="ignore"):
+        outputs, noise = zip(
+            *spread(_NoisyPass(network), _blocks(network, design), executor), strict=True
+        )
+    return np.vstack(outputs), np.vstack(noise)
+
+
 def make_reference(network: Network, design: Design, executor: Executor | None = None) -> Reference:
-    blocks = design.blocks(_widest(network), _block_elements(network, design))
-    parts = list(spread(_NoisyPass(network), blocks, executor))
-    outputs, noise = (np.vstack(column) for column in zip(*parts, strict=True))
+    outputs, noise = evaluate_noisily(network, design, executor)
+    largest = np.abs(outputs).max()
+    if not np.isfinite(noise + outputs).all() or 0 < largest < _SMALLEST:
+        raise InputError("The network's values are too large or too small to test. Rescale it.")
     weights = flatten(network)
     with np.errstate(over="ignore"):
         single = weights.astype(np.float32)
@@ -58,20 +74,12 @@ def make_reference(network: Network, design: Design, executor: Executor | None =
     return Reference(outputs, noise, evaluate(unflatten(network, single), design, executor))
 
 
-def rounding_noise(network: Network, points: Floats) -> Floats:
-    """`Reference.noise` for given points."""
-    noisy_pass = _NoisyPass(network)
-    blocks = Lines.of_points(points).blocks(_widest(network))
-    return np.vstack([noisy_pass(block)[1] for block in blocks])
-
-
-def _widest(network: Network) -> int:
-    return max(layer.width for layer in network.layers)
-
-
-def _block_elements(network: Network, design: Design) -> int:
+def _blocks(network: Network, design: Design) -> Iterator[Lines]:
     """Small enough for the cache, but with rows enough to multiply matrices efficiently."""
-    return max(_CACHE_ELEMENTS, 512 * max(_widest(network), design.n_inputs // design.shape[1]))
+    widest = max(layer.width for layer in network.layers)
+    for part in design.parts:
+        row_size = max(widest, part.n_inputs // part.shape[1])
+        yield from part.blocks(widest, max(_CACHE_ELEMENTS, 512 * row_size))
 
 
 def _preactivation(layer: Layer, block: Lines, values: dict[int, Floats]) -> Floats:

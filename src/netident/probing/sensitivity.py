@@ -63,7 +63,7 @@ def sensitivity(network: Network, design: Design, precision: float) -> Sensitivi
     equations, unknowns = design.size * network.n_outputs, network.n_parameters
     lower, upper = np.zeros(unknowns), None
     if equations * unknowns <= _MAX_DENSE_ENTRIES and equations * unknowns**2 <= _MAX_DENSE_WORK:
-        lower, upper = _from_jacobian(network, design.whole().points())
+        lower, upper = _from_jacobian(network, design.points())
     else:
         upper = _from_parallel_lines(network, design)
     if upper is None and equations * unknowns <= _MAX_PASS_WORK and equations <= _MAX_PASS_ROWS:
@@ -108,10 +108,10 @@ def _from_parallel_lines(network: Network, design: Design) -> Floats | None:
     A small move changes each piece of each line by an affine function. Its slope shows on the base
     line, and its jump at a crossing is the neuron's move there, times the outgoing weight.
     """
-    hidden = network.layers[0]
+    hidden, base = network.layers[0], design.parts[0]
     if not (
-        isinstance(design, Lines)
-        and len(design.directions) == 1
+        isinstance(base, Lines)
+        and base.shape[:2] == (1, 2 * hidden.width + 2)
         and network.is_chain
         and network.widths == (hidden.width,)
         and hidden.activation.homogeneous
@@ -120,24 +120,21 @@ def _from_parallel_lines(network: Network, design: Design) -> Floats | None:
         and network.head is None
     ):
         return None
-    origins, direction, offsets = design.origins, design.directions[:][0], design.offsets
-    base = offsets[0]
-    compact = len(origins) > 1 and (origins[0] == origins[1]).all()
-    if compact:
-        origins, base, offsets = origins[1:], offsets[:2].ravel(), offsets[1:]
-    if len(base) != 2 * hidden.width + 2:
-        return None
+    parts = [part.whole() for part in design.parts[:2]]
+    origins, direction = np.vstack([x.origins for x in parts]), base.directions[:][0]
+    samples = base.offsets[0]
+    before, after = samples[None, 1:-1:2], samples[None, 2::2]
+    for around in parts[1:]:
+        step = 1 if around.shape[1] == hidden.width + 1 else 2
+        before = np.vstack([before, around.offsets[:, :-1:step]])
+        after = np.vstack([after, around.offsets[:, 1::step]])
 
     weights, outgoing = hidden.weights[INPUT], np.abs(network.output.weights[0])
     speeds = weights @ direction
     crossings = -(origins @ weights.T + hidden.bias) / speeds
     order = np.argsort(crossings[0])
     crossings, speeds, outgoing = crossings[:, order], np.abs(speeds[order]), outgoing[:, order]
-    before, after = (offsets[:, :-1], offsets[:, 1:]) if compact else _around(offsets)
-    before, after = (
-        np.vstack([x, y[1:]]) for x, y in zip(_around(base), (before, after), strict=True)
-    )
-    slopes = 2 / (base[1::2] - base[::2])
+    slopes = 2 / (samples[1::2] - samples[::2])
     jumps = 2 + slopes[:-1] * (crossings - before) + slopes[1:] * (after - crossings)
     bends = slopes[:-1] + slopes[1:]
 
@@ -156,16 +153,11 @@ def _from_parallel_lines(network: Network, design: Design) -> Floats | None:
 
     others = bends * (1 + outgoing * kink / gains) / (kink * speeds)
     others[outgoing.argmax(axis=0), np.arange(hidden.width)] = 0
-    first = (jumps[0] + bends * (crossings[0] - base[0])).sum()
+    first = (jumps[0] + bends * (crossings[0] - samples[0])).sum()
     constant = np.full((network.n_outputs, 1), 1 + first * hidden.activation.lipschitz / kink)
     unsorted = np.argsort(order)
     readout = np.hstack([others[:, unsorted], constant])
     return np.concatenate([incoming.T[unsorted].ravel(), readout.ravel()])
-
-
-def _around(offsets: Floats) -> tuple[Floats, Floats]:
-    """The samples next to each crossing, on lines with two samples in each piece."""
-    return offsets[..., 1:-1:2], offsets[..., 2::2]
 
 
 def _one_at_a_time(network: Network, design: Design) -> Floats:

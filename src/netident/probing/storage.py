@@ -14,7 +14,7 @@ from netident.arrays import Floats, row_batches
 from netident.errors import InputError
 from netident.files import PathLike, atomic_path, check_destination
 from netident.probing.designs.clouds import Unreached
-from netident.probing.designs.design import Clouds, Design, Lines, Rows
+from netident.probing.designs.design import Clouds, Design, Lines, Part, Rows
 from netident.probing.probe_set import Probes, Strength
 from netident.probing.reference import Reference
 
@@ -23,6 +23,7 @@ MAX_FILE_BYTES = 1 << 31
 """The most that the arrays of a probe file may take once unpacked."""
 MAX_EXPORTED = 1 << 32
 EXPORT_SUFFIXES = (".npy", ".csv")
+_ARRAYS = {"lines": ("origins", "directions", "offsets"), "clouds": ("lows", "highs")}
 
 
 def check_distinct(inputs: Iterable[Path | None], outputs: Iterable[Path | None]) -> None:
@@ -66,14 +67,14 @@ def save_probes(probes: Probes, path: PathLike) -> None:
     arrays: dict[str, Rows] = {"outputs": outputs, "noise": noise}
     if rounded is not outputs:
         arrays["rounded"] = rounded
-    geometry = probes.geometry
-    if isinstance(geometry, Clouds):
-        header |= {"geometry": "clouds", "count": geometry.count, "seed": str(geometry.seed)}
-        arrays |= {"anchors": geometry.anchors, "lows": geometry.lows, "highs": geometry.highs}
-    else:
-        lines = geometry if isinstance(geometry, Lines) else geometry.whole()
-        header["geometry"] = "lines"
-        arrays |= {name: getattr(lines, name) for name in ("origins", "directions", "offsets")}
+    header["parts"] = []
+    for index, part in enumerate(probes.geometry.parts):
+        if isinstance(part, Clouds):
+            kind, entry = "clouds", {"count": part.count, "seed": str(part.seed)}
+        else:
+            kind, entry, part = "lines", {}, part if isinstance(part, Lines) else part.whole()
+        header["parts"].append({"kind": kind, **entry})
+        arrays |= {f"{name}_{index}": getattr(part, name) for name in _ARRAYS[kind]}
     shapes = {name: (len(rows), rows[:1].shape[1]) for name, rows in arrays.items()}
     _check_bytes(path, 8 * sum(map(math.prod, shapes.values())))
 
@@ -82,7 +83,7 @@ def save_probes(probes: Probes, path: PathLike) -> None:
         for name, rows in arrays.items():
             member = zipfile.ZipInfo(f"{name}.npy")
             # The geometry has few bits and many repeats. Outputs do not compress.
-            if name in ("origins", "offsets") and math.prod(shapes[name]) <= 1 << 24:
+            if name.startswith(_ARRAYS["lines"]) and math.prod(shapes[name]) <= 1 << 24:
                 member.compress_type = zipfile.ZIP_DEFLATED
             with archive.open(member, "w", force_zip64=True) as file:
                 batches = (rows[batch] for batch in row_batches(*shapes[name]))
@@ -102,7 +103,7 @@ def load_probes(path: PathLike) -> Probes:
             if header["version"] != VERSION:
                 raise InputError(
                     f"{path} has version {header['version']!r} of the probe format, and this "
-                    f"netident reads version {VERSION}. Upgrade netident, or build the probes again."
+                    f"netident reads version {VERSION}. Upgrade it, or build the probes again."
                 )
             names = [name for name in archive.namelist() if name.endswith(".npy")]
             arrays = {name.removesuffix(".npy"): _read_npy(archive, name) for name in names}
@@ -145,11 +146,16 @@ def _read_npy(archive: zipfile.ZipFile, name: str) -> Floats:
 
 
 def _assemble(header: Mapping[str, Any], arrays: Mapping[str, Floats]) -> Probes:
-    geometry = _geometry(header, arrays)
+    parts = [_part(entry, index, arrays) for index, entry in enumerate(header["parts"])]
+    if len({part.n_inputs for part in parts}) != 1:
+        raise ValueError("its parts do not match")
+    geometry = Design(*parts)
     outputs = arrays["outputs"]
     reference = Reference(outputs, arrays["noise"], arrays.get("rounded", outputs))
     if not outputs.size or {x.shape for x in reference} != {(geometry.size, outputs.shape[1])}:
         raise ValueError("its outputs do not match its points")
+    if (reference.noise < 0).any():
+        raise ValueError("its noise is negative")
     return Probes(
         design=str(header["design"]),
         geometry=geometry,
@@ -164,21 +170,18 @@ def _assemble(header: Mapping[str, Any], arrays: Mapping[str, Floats]) -> Probes
     )
 
 
-def _geometry(header: Mapping[str, Any], arrays: Mapping[str, Floats]) -> Design:
-    geometry: Design
-    if header["geometry"] == "clouds":
-        anchors, lows, highs = (arrays[name] for name in ("anchors", "lows", "highs"))
-        geometry = Clouds(anchors, lows, highs, int(header["count"]), int(header["seed"]))
-        fits = lows.size and lows.shape == highs.shape and anchors.shape[1] == lows.shape[1]
-        fits = fits and min(geometry.count, geometry.seed) >= 0
+def _part(entry: Mapping[str, Any], index: int, arrays: Mapping[str, Floats]) -> Part:
+    first, second, *rest = matrices = [arrays[f"{x}_{index}"] for x in _ARRAYS[entry["kind"]]]
+    part: Part
+    if entry["kind"] == "clouds":
+        part = Clouds(first, second, int(entry["count"]), int(entry["seed"]))
+        fits = len(first) == len(second) and min(part.count, part.seed + 1) > 0
     else:
-        origins, directions, offsets = (arrays[x] for x in ("origins", "directions", "offsets"))
-        geometry = Lines(origins, directions, offsets)
-        fits = {len(origins), len(directions), len(offsets)} <= {1, geometry.shape[0]}
-        fits = fits and origins.size and origins.shape[1] == directions.shape[1]
-    if not fits:
+        part = Lines(first, second, *rest)
+        fits = set(map(len, matrices)) <= {1, part.shape[0]}
+    if not (fits and all(x.size for x in matrices) and first.shape[1] == second.shape[1]):
         raise ValueError("the shapes of its arrays do not match")
-    return geometry
+    return part
 
 
 def export_rows(

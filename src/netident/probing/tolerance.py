@@ -14,7 +14,8 @@ from netident.network.storage import BFLOAT16, FLOAT16, PRECISIONS
 DEVIATIONS = 8.0
 """The tolerance, in standard deviations of rounding noise."""
 _SAMPLE = 2000
-_FULL_DIGITS = 17
+_FULL_DIGITS, _FEWEST_PRINTED = 17, 5
+_COARSE_SHARE, _FINE_SHARE = 0.05, 1e-3
 
 
 class Text(NamedTuple):
@@ -23,9 +24,13 @@ class Text(NamedTuple):
     digits: int = _FULL_DIGITS
     decimals: int = 400
 
+    @property
+    def rounds(self) -> bool:
+        return self.digits < _FULL_DIGITS
+
     def rounding(self, values: Floats) -> Floats:
         """How far printing may have moved each value, in either `%g` or `%f` style."""
-        if self.digits >= _FULL_DIGITS:
+        if not self.rounds:
             return np.zeros_like(values)
         magnitudes = np.floor(np.log10(np.maximum(np.abs(values), 1e-280)))
         return 0.5 * 10.0 ** np.maximum(magnitudes + 1 - self.digits, -self.decimals)
@@ -44,8 +49,22 @@ class Format(NamedTuple):
         return DEVIATIONS * self.arithmetic.relative * noise + floor + self.text.rounding(values)
 
     def __str__(self) -> str:
-        printed = f", printed to {self.text.digits} digits" * (self.text.digits < _FULL_DIGITS)
+        printed = f", printed to {self.text.digits} digits" * self.text.rounds
         return self.arithmetic.name + printed
+
+
+def is_too_coarse(tolerance: Floats, expected: Floats) -> bool:
+    """Whether the usual tolerance is a good share of the usual spread of the outputs."""
+    spread = np.ptp(np.quantile(expected, [0.25, 0.75], axis=0), axis=0).max()
+    # Saturated outputs barely vary on most probes, and constant ones never do.
+    swing = np.ptp(expected, axis=0).max() or np.abs(expected).max()
+    return bool(np.median(tolerance) > max(_COARSE_SHARE * spread, _FINE_SHARE * swing))
+
+
+def last_digit_rounding(value: float) -> float:
+    """Half a unit of the last digit; a number of few digits is taken to have dropped zeros."""
+    text = _text(np.array([value]))
+    return float(Text(max(text.digits, _FEWEST_PRINTED)).rounding(np.array(value)))
 
 
 def named_precision(name: str) -> Precision:

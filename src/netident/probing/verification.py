@@ -17,21 +17,22 @@ from netident.files import PathLike
 from netident.network import FLOAT32, FLOAT64, Network
 from netident.oracle import Function, Oracle
 from netident.parallel import Progress, silent
+from netident.probing.designs.design import Design
 from netident.probing.probe_set import Probes
-from netident.probing.reference import evaluate
+from netident.probing.reference import evaluate, evaluate_noisily
 from netident.probing.storage import load_probes
 from netident.probing.tolerance import (
     Format,
     format_of_network,
     format_of_values,
+    is_too_coarse,
+    last_digit_rounding,
     named_precision,
     sample,
 )
 
 _CLEAR = 4.0
 """A probe fails when it is off by this many tolerances. Less may be an unusual runtime."""
-_TOO_COARSE = 0.05
-"""Of the spread of the outputs. Matching within a larger tolerance says too little to pass."""
 _REPORTS = 10
 
 
@@ -100,6 +101,7 @@ class _Standard(NamedTuple):
     expected: Floats
     tolerance: Floats
     inferred: bool = False
+    printed: bool = False
 
     def ratios(self, observed: Floats) -> Floats:
         """Deviations in tolerances; zero where there is no value."""
@@ -143,18 +145,15 @@ def verify(
         standards = _standards(probes, source, observed, precision)
     else:
         standards = iter([_Standard("given", reference.outputs, np.full_like(observed, atol))])
-    scored = []
-    for standard in standards:
-        scored.append((standard.ratios(observed).max(), standard))
-        if scored[-1][0] <= 1:
-            break
-    ratio, standard = min(scored, key=lambda entry: entry[0])
-    if recorded < probes.size and ratio > 1:
+    clear = _CLEAR if atol is None else 1.0
+    with np.errstate(all="ignore"):
+        standard = _closest(standards, observed, clear)
+    if recorded < probes.size and standard.ratios(observed).max() > 1:
         raise InputError(
             f"There are {recorded:,} rows of outputs for {probes.size:,} probes, and they do not "
             "match the first probes. Record one row for each probe, in order."
         )
-    return _judge(probes, observed, standard, clear=_CLEAR if atol is None else 1.0)
+    return _judge(probes, observed, standard, clear)
 
 
 def _observe(probes: Probes, source: Any, executor: Executor | None, progress: Progress) -> Floats:
@@ -210,14 +209,21 @@ def _standards(
 
     def standards_for(form: Format, *, inferred: bool) -> Iterator[_Standard]:
         tolerance = form.tolerance(noise, outputs)
-        yield _Standard(str(form), outputs, tolerance, inferred)
+        yield _Standard(str(form), outputs, tolerance, inferred, form.text.rounds)
         if precision is None and form.arithmetic == FLOAT64 and rounded is not outputs:
-            yield _Standard(f"{form} on float32 weights", rounded, tolerance, inferred)
+            yield _Standard(
+                f"{form} on float32 weights", rounded, tolerance, inferred, form.text.rounds
+            )
 
     strict = list(standards_for(Format(FLOAT64), inferred=False))
     yield from strict
     if isinstance(source, Network):
         form = format_of_network(source)
+        # An equal function that cancels large terms rounds more than the original does.
+        worst = int(strict[0].ratios(observed).max(axis=1).argmax())
+        _, own = evaluate_noisily(source, Design(probes.geometry.single(worst)))
+        if (own > 1.5 * noise[worst]).any():
+            noise = np.fmax(noise, evaluate_noisily(source, probes.geometry)[1])
     else:
         # Exact outputs can be short numbers by chance, so those that deviate get an equal say.
         deviating = observed[strict[0].ratios(observed) > 1]
@@ -229,23 +235,38 @@ def _standards(
     yield from standards_for(form, inferred=precision is None)
 
 
-def _judge(probes: Probes, observed: Floats, standard: _Standard, *, clear: float) -> Verification:
+def _closest(standards: Iterator[_Standard], observed: Floats, clear: float) -> _Standard:
+    """The first standard that is met, or else the one that the fewest values miss."""
+    misses = []
+    for standard in standards:
+        ratios = standard.ratios(observed)
+        if ratios.max() <= 1:
+            return standard
+        misses.append(((ratios.max() > clear, (ratios > 1).sum(), ratios.max()), standard))
+    return min(misses, key=lambda miss: miss[0])[1]
+
+
+def _judge(probes: Probes, observed: Floats, standard: _Standard, clear: float) -> Verification:
     ratios, present = standard.ratios(observed), np.isfinite(observed)
     place = np.unravel_index(np.where(present, ratios, -1).argmax(), ratios.shape)
     index, output = map(int, place)
     values = (float(x[place]) for x in (standard.expected, observed, standard.tolerance))
-    worst = WorstProbe(index, output, probes.geometry.point(index), *values)
+    worst = WorstProbe(index, output, probes.geometry.single(index).points()[0], *values)
     checked, outside = int(present.all(axis=1).sum()), int((ratios > 1).any(axis=1).sum())
     tolerance = f"the tolerance ({standard.name})"
-    spread = standard.expected.std(axis=0).max() or np.abs(standard.expected).max()
 
     outcome = Outcome.UNDECIDED
-    if ratios[place] > clear:
+    if standard.printed and outside and _lost_in_print(observed, standard, ratios):
+        message = (
+            f"{outside:,} of {probes.size:,} probes are outside {tolerance}, but were printed to "
+            "fewer digits than the rest. Record all with the same digits."
+        )
+    elif ratios[place] > clear:
         outcome = Outcome.FAILED
         message = f"{outside:,} of {probes.size:,} probes are off by more than {tolerance}."
         single = Format(FLOAT32).tolerance(probes.reference.noise, standard.expected)
         if standard.name.startswith(FLOAT64.name) and _within(observed, standard, single):
-            message += " float32 arithmetic could explain that; if the copy uses it, say so with precision."
+            message += " float32 arithmetic could explain that; if the copy uses it, set precision."
     elif outside:
         message = (
             f"{outside:,} of {probes.size:,} probes are just outside {tolerance}. That may be a "
@@ -253,7 +274,7 @@ def _judge(probes: Probes, observed: Floats, standard: _Standard, *, clear: floa
         )
     elif checked < probes.size:
         message = f"Only {checked:,} of {probes.size:,} probes have finite outputs. Those match."
-    elif standard.inferred and np.median(standard.tolerance) > _TOO_COARSE * spread:
+    elif standard.inferred and is_too_coarse(standard.tolerance, standard.expected):
         message = (
             f"All probes match, but {tolerance} is too coarse for that to mean much. Record more "
             "digits, or accept it by giving precision or atol."
@@ -269,6 +290,14 @@ def _judge(probes: Probes, observed: Floats, standard: _Standard, *, clear: floa
         checked=checked,
         outside=outside,
     )
+
+
+def _lost_in_print(observed: Floats, standard: _Standard, ratios: Floats) -> bool:
+    """Whether each value's own last digit explains it. Spreadsheets print to a fixed width."""
+    outside = ratios > 1
+    excess = (np.abs(observed - standard.expected) - standard.tolerance)[outside]
+    pairs = zip(excess.tolist(), observed[outside].tolist(), strict=True)
+    return all(amount <= last_digit_rounding(value) for amount, value in pairs)
 
 
 def _within(observed: Floats, standard: _Standard, tolerance: Floats) -> bool:

@@ -20,8 +20,8 @@ class Rows(Protocol):
     def __getitem__(self, rows: slice, /) -> Any: ...
 
 
-class Design(ABC):
-    """`n_lines` lines with `per_line` points each, numbered line by line."""
+class Part(ABC):
+    """Lines with equally many points on each, numbered line by line."""
 
     @property
     @abstractmethod
@@ -55,16 +55,9 @@ class Design(ABC):
     def whole(self) -> Lines:
         return self.block(slice(0, self.shape[0]), slice(0, self.shape[1]))
 
-    def batches(self) -> Iterator[Floats]:
-        return (block.points() for block in self.blocks(self.n_inputs))
-
-    def point(self, index: int) -> Floats:
-        line, along = divmod(index, self.shape[1])
-        return self.block(slice(line, line + 1), slice(along, along + 1)).points()[0]
-
 
 @dataclass(frozen=True, eq=False)
-class Lines(Design):
+class Lines(Part):
     """The points `origins[i] + offsets[i, j] * directions[i]`.
 
     A matrix with a single row serves every line.
@@ -109,13 +102,12 @@ class Lines(Design):
 
 
 @dataclass(frozen=True, eq=False)
-class Clouds(Design):
-    """The `anchors`, then `count` independent points, uniform in each box in turn.
+class Clouds(Part):
+    """`count` independent points, uniform in each box in turn.
 
     The points follow from the raw PCG64 stream of `seed`, which NumPy promises never to change.
     """
 
-    anchors: Floats
     lows: Floats
     highs: Floats
     count: int
@@ -123,13 +115,44 @@ class Clouds(Design):
 
     @property
     def shape(self) -> tuple[int, int, int]:
-        return len(self.anchors) + self.count, 1, self.lows.shape[1]
+        return self.count, 1, self.lows.shape[1]
 
     def block(self, lines: slice, along: slice) -> Lines:
-        start, stop = (max(0, edge - len(self.anchors)) for edge in (lines.start, lines.stop))
+        start, stop = lines.start, lines.stop
         stream = np.random.PCG64(self.seed).advance(start * self.n_inputs)
         shares = (stream.random_raw((stop - start, self.n_inputs)) >> 11) * 2.0**-53
         boxes = np.arange(start, stop) % len(self.lows)
         low, high = self.lows[boxes], self.highs[boxes]
-        drawn = np.minimum(low + (high - low) * shares, high)
-        return Lines.of_points(np.vstack([self.anchors[lines], drawn]))
+        return Lines.of_points(np.minimum(low + (high - low) * shares, high))
+
+
+class Design:
+    """The points of some parts, one after another."""
+
+    def __init__(self, *parts: Part) -> None:
+        self.parts = parts
+        self.size = sum(part.size for part in parts)
+        self.n_inputs = parts[0].n_inputs
+
+    def blocks(self, row_size: int, elements: int = BATCH_ELEMENTS) -> Iterator[Lines]:
+        for part in self.parts:
+            yield from part.blocks(row_size, elements)
+
+    def batches(self) -> Iterator[Floats]:
+        return (block.points() for block in self.blocks(self.n_inputs))
+
+    def points(self) -> Floats:
+        points, start = np.empty((self.size, self.n_inputs)), 0
+        for batch in self.batches():
+            points[start : start + len(batch)] = batch
+            start += len(batch)
+        return points
+
+    def single(self, index: int) -> Lines:
+        """The block that holds just one point."""
+        for part in self.parts:
+            if index < part.size:
+                line, along = divmod(index, part.shape[1])
+                return part.block(slice(line, line + 1), slice(along, along + 1))
+            index -= part.size
+        raise IndexError(index)

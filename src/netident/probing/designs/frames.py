@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 
 from netident.arrays import DEFAULT_SEED, Floats, Ints, Seed
 from netident.errors import InputError
-from netident.probing.designs.design import Design, Lines, Rows
+from netident.probing.designs.design import Lines, Part, Rows
 from netident.probing.exact import as_integers
 
 _MAX_VECTORS = 1 << 26
@@ -97,7 +97,7 @@ def separating_vector(vectors: ArrayLike, frame: Rows | None = None) -> Floats:
 
 
 @dataclass(frozen=True, eq=False)
-class Universal(Design):
+class Universal(Part):
     """`4**width` points on each line of a full spark frame. Nothing is built until it is read.
 
     Attributes:

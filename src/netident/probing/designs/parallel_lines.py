@@ -21,8 +21,9 @@ from netident.probing.designs.crossings import (
     sample_pieces,
     snap,
 )
-from netident.probing.designs.design import Lines
+from netident.probing.designs.design import Design, Lines
 from netident.probing.designs.kinks import Kinks
+from netident.probing.designs.region import power_of_two
 from netident.probing.exact import as_integers
 
 _CANDIDATES, _TRIED = 192, 4
@@ -38,7 +39,7 @@ class BaseLine(NamedTuple):
 
 def parallel_lines(
     kinks: Kinks, rng: np.random.Generator, *, compact: bool
-) -> tuple[Lines, int] | None:
+) -> tuple[Design, int] | None:
     """A checked design and the bits that its points need; None if floats cannot hold one.
 
     It has 2(m + 1)(d + 1) points, or (m + 1)(d + 2) if `compact`. One input takes 2(m + 1).
@@ -47,10 +48,11 @@ def parallel_lines(
     bases = list(_base_lines(scaled, centre, rng))
     for bits in (FLOAT32_BITS, FLOAT64_BITS):
         for base in bases:
-            lines = _build(scaled, base, bits, rng, compact=compact and len(units) > 1)
-            if lines is not None:
-                directions = lines.directions[:] * units
-                return Lines(lines.origins * units, directions, lines.offsets), bits
+            if parts := _build(scaled, base, bits, rng, compact=compact or not len(kinks)):
+                rescaled = (
+                    Lines(x.origins * units, x.directions[:] * units, x.offsets) for x in parts
+                )
+                return Design(*rescaled), bits
     return None
 
 
@@ -79,9 +81,12 @@ def _base_lines(kinks: Kinks, centre: Floats, rng: np.random.Generator) -> Itera
     crossings = find_crossings(kinks, origins, directions)
     gaps = np.diff(crossings.offsets, axis=1, prepend=-np.inf, append=np.inf)
     room = np.minimum(np.minimum(gaps[:, :-1], gaps[:, 1:]), 1 / _SPEED)
-    scores = (room / crossings.errors).min(axis=1, initial=np.inf) * directions.any(axis=1)
+    room *= np.abs(np.take_along_axis(speeds, crossings.order, 1))
+    origin_sizes, speed = (np.linalg.norm(x, axis=1, keepdims=True) for x in (origins, directions))
+    sizes = np.sqrt(n_inputs) + origin_sizes + speed * np.abs(crossings.offsets)
+    scores = (room / sizes).min(axis=1, initial=1.0) * directions.any(axis=1)
     for best in np.argsort(-scores)[:_TRIED]:
-        if scores[best] > 1:
+        if scores[best] > 0:
             yield BaseLine(origins[best], directions[best])
 
 
@@ -111,7 +116,8 @@ def _shifts(kinks: Kinks, base: BaseLine, *, compact: bool) -> Floats:
 
 def _build(
     kinks: Kinks, base: BaseLine, bits: int, rng: np.random.Generator, *, compact: bool
-) -> Lines | None:
+) -> list[Lines] | None:
+    """The base line, the lines around it, and for the default design the lines far out."""
     direction = base.direction[None]
     shifts = np.vstack([np.zeros_like(direction), _shifts(kinks, base, compact=compact)])
     rough = sample_pieces(find_crossings(kinks, base.origin + shifts, direction), direction)
@@ -128,16 +134,31 @@ def _build(
         and pieces_are_sampled(crossings, offsets).all()
     ):
         return None
-    lines = Lines(origins, direction, offsets)
-    if compact:
+    parts = [Lines(origins[:1], direction, offsets[:1])]
+    if len(origins) > 1 and compact:
         around = Crossings(*(x[1:] for x in crossings))
-        thinned = _thin(kinks, lines.block(slice(1, None), slice(None)), around, grid, rng)
+        thinned = _thin(kinks, Lines(origins[1:], direction, offsets[1:]), around, grid, rng)
         if thinned is None:
             return None
-        # The base line has twice the points of the others, so it is listed as two.
-        offsets = np.vstack([offsets[0].reshape(2, -1), thinned])
-        lines = Lines(np.vstack([origins[:1], origins]), direction, offsets)
-    return lines if points_are_exact(lines.origins, direction, offsets, bits).all() else None
+        parts.append(Lines(origins[1:], direction, thinned))
+    elif len(origins) > 1:
+        # The base line gives the slopes of the outer pieces, so one sample on each will do.
+        parts += [Lines(origins[1:], direction, offsets[1:, 1:-1]), _far_out(parts[0])]
+    exact = (points_are_exact(x.origins, direction, x.offsets, bits).all() for x in parts)
+    return parts if all(exact) else None
+
+
+def _far_out(base: Lines) -> Lines:
+    """The two ends of the base line, moved far along each axis. The proof needs none of these.
+
+    One input then outweighs all others in the sums, so that a tiny change of one of its weights
+    stands out from their rounding. Every neuron is active at one of the ends.
+    """
+    ends = base.offsets[:, [0, -1]]
+    size = np.abs(Lines(base.origins, base.directions, ends).points()).max()
+    origins = base.origins + power_of_two(size * np.sqrt(base.n_inputs)) * np.eye(base.n_inputs)
+    grid = 2 * grid_of(origins, base.directions[:], ends, FLOAT32_BITS).max()
+    return Lines(snap(origins, grid), base.directions, snap(ends, grid))
 
 
 def _thin(

@@ -10,8 +10,9 @@ from netident.arrays import Floats
 from netident.network import INPUT, Box, Network
 from netident.network.derivatives import pull_back
 from netident.network.intervals import UNIT, forward_error
+from netident.probing.designs.design import Design, Lines
 from netident.probing.designs.region import input_layer
-from netident.probing.reference import rounding_noise
+from netident.probing.reference import evaluate_noisily
 from netident.probing.tolerance import DEVIATIONS
 
 _SAMPLES, _AIMED, _CLIMBERS = 256, 128, 16
@@ -44,9 +45,8 @@ class Task:
     @cached_property
     def tolerance(self) -> Floats:
         """For each output, what counts as agreement: the rounding of two float64 evaluations."""
-        return (
-            2 * DEVIATIONS * UNIT * rounding_noise(self.network, self.points).max(axis=0) + 1e-300
-        )
+        _, noise = evaluate_noisily(self.network, Design(Lines.of_points(self.points)))
+        return 2 * DEVIATIONS * UNIT * noise.max(axis=0) + 1e-300
 
     def misfit(self, other: Network) -> float:
         """The largest difference on the points, in tolerances."""

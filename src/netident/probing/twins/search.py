@@ -93,7 +93,7 @@ def twin(
     """
     if not isinstance(network, Network):
         raise InputError(
-            f"twin takes a Network, not a {type(network).__name__}. For points alone, use twin_pair."
+            f"twin takes a Network, not a {type(network).__name__}. See also twin_pair."
         )
     rows = np.unique(check_points(points, network.n_inputs), axis=0)
     region = _range_of(rows) if box is None else as_box(box, network.n_inputs)
@@ -144,8 +144,9 @@ def _record(task: Task, found: Candidate, title: str, unlimited: bool) -> Twin:
     agreement = float(np.abs(found.network(task.points) - task.outputs).max())
     message = (
         f"{title} agrees on all {counted(len(task.points), 'distinct point')} "
-        f"{f'to {agreement:.0e}' if agreement else 'exactly'}, and differs by {found.gap:.3g} at the "
-        f"witness. The outputs on the points span {np.ptp(task.outputs, axis=0).max():.3g}."
+        f"{f'to {agreement:.0e}' if agreement else 'exactly'}, and differs by "
+        f"{found.gap:.3g} at the witness. The outputs on the points span "
+        f"{np.ptp(task.outputs, axis=0).max():.3g}."
     )
     if unlimited:
         message += " One of its neurons is idle on the points, so they set no limit to the gap."
@@ -178,10 +179,10 @@ def _explain_absence(slack: Slack) -> tuple[bool, str]:
     """Whether local uniqueness was shown, and what can be said."""
     network, points, unknowns = slack.network, slack.points, slack.unknowns
     opening, closing = "No twin of the same shape was found", "Nothing is shown either way."
-    if slack.freedom:
+    if not slack.is_rigid:
         return False, (
             f"{opening}, though the weights are free, or nearly so, in "
-            f"{counted(slack.freedom, 'direction')}. {closing}"
+            f"{counted(slack.freedom or 1, 'direction')}. {closing}"
         )
     if unknowns.left_out.any():
         return False, (
@@ -194,12 +195,13 @@ def _explain_absence(slack: Slack) -> tuple[bool, str]:
             on_kink |= (np.abs(heights - level) <= _ON_KINK * np.abs(heights).max(axis=0)).any(
                 axis=1
             )
-    if on_kink.all() or (on_kink.any() and Slack(network, points[~on_kink], unknowns).freedom):
+    if on_kink.all() or (on_kink.any() and not Slack(network, points[~on_kink], unknowns).is_rigid):
         return False, (
             f"{opening}, but the weights are held only with the help of "
-            f"{counted(int(on_kink.sum()), 'point')} on kinks, where derivatives prove nothing. {closing}"
+            f"{counted(int(on_kink.sum()), 'point')} on kinks, where derivatives prove nothing. "
+            f"{closing}"
         )
     return True, (
-        "There is no twin of the same shape nearby: the outputs on the points have full rank in the "
-        "weights. This shows local uniqueness only; a distant twin may exist."
+        "There is no twin of the same shape nearby: the outputs on the points have full rank in "
+        "the weights. This shows local uniqueness only; a distant twin may exist."
     )

@@ -1,4 +1,4 @@
-"""The moves of a network's weights that leave its outputs on some points unchanged, to first order."""
+"""The moves of the weights that leave the outputs on some points unchanged, to first order."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
-from netident.arrays import Bools, Floats, Ints, row_batches
+from netident.arrays import DEFAULT_SEED, Bools, Floats, Ints, row_batches
 from netident.network import Network
 from netident.network.derivatives import pull_back
 from netident.network.parameters import split
@@ -16,6 +16,8 @@ from netident.probing.gauge import movable_parameters
 MAX_UNKNOWNS = 3200
 _MIN_UNKNOWNS = 800
 _MAX_WORK = 2e11
+_KEPT = 1 << 23
+"""The most entries of the Jacobian that are held at once."""
 _QR_WORK = 5e8
 """Systems this small are factored directly. Larger ones go through their faster Gram matrix."""
 _QR_CUTOFF, _GRAM_CUTOFF = 1e-11, 1e-11
@@ -84,7 +86,7 @@ class Slack:
 
     Attributes:
         rank: Its numerical rank, with all columns scaled to one length.
-        work: About how many operations the factoring took.
+        work: About how many operations the factoring and `basis` take.
     """
 
     def __init__(self, network: Network, points: Floats, unknowns: Unknowns) -> None:
@@ -94,31 +96,44 @@ class Slack:
         self.equations = len(points) * network.n_outputs
         self.work = max(self.equations, len(unknowns)) * len(unknowns) ** 2
         self._jacobian = None
+        self._kept = list(self._compute()) if self.equations * len(unknowns) <= _KEPT else None
         if self.work <= _QR_WORK:
-            jacobian = np.vstack([rows for _, rows in self._batches()])
+            jacobian = np.vstack([rows for _, rows in self._kept or self._compute()])
             self._lengths = _positive(np.linalg.norm(jacobian, axis=0))
             self._jacobian = jacobian / self._lengths
             self._triangle, self._order = qr(self._jacobian, mode="raw", pivoting=True)[1:]
             self.rank = int((np.abs(np.diag(self._triangle)) > _QR_CUTOFF).sum())
         else:
             gram = np.zeros((len(unknowns), len(unknowns)))
-            for _, rows in self._batches():
+            for _, rows in self._kept or self._compute():
                 gram += rows.T @ rows
             self._lengths = _positive(np.sqrt(np.diag(gram)))
             gram /= self._lengths
             gram /= self._lengths[:, None]
             self._triangle, order, rank, _ = lapack.dpstrf(gram.T, _GRAM_CUTOFF, overwrite_a=True)
             self._order, self.rank = order - 1, min(rank, self.equations)
+        self.work += 4 * len(unknowns) * self.freedom**2
 
-    def _batches(self) -> Iterator[tuple[slice, Floats]]:
+    def _compute(self) -> Iterator[tuple[slice, Floats]]:
         size, seeds = len(self.unknowns), np.eye(self.network.n_outputs)[:, None, :]
-        for batch in row_batches(len(self.points), len(seeds) * size, 1 << 23):
+        for batch in row_batches(len(self.points), len(seeds) * size, _KEPT):
             rows = self.unknowns.gradients(self.network, self.points[batch], seeds)
             yield batch, rows.swapaxes(0, 1).reshape(-1, size)
 
     @property
     def freedom(self) -> int:
         return len(self.unknowns) - self.rank
+
+    @property
+    def is_rigid(self) -> bool:
+        """Whether the least singular value is clearly above rounding, which pivots can miss."""
+        if self.freedom:
+            return False
+        vector = np.random.default_rng(DEFAULT_SEED).normal(size=self.rank)
+        for _ in range(8):
+            vector = self._solve(self._solve(vector / np.linalg.norm(vector), transposed=True))
+        cutoff = _GRAM_CUTOFF if self._jacobian is None else _QR_CUTOFF**2
+        return bool(np.linalg.norm(vector) * cutoff < 1)
 
     def _solve(self, right: Floats, *, transposed: bool = False) -> Floats:
         from scipy.linalg import solve_triangular
@@ -147,7 +162,7 @@ class Slack:
         """A short move of the unknowns that changes the (points, outputs) values by `changes`."""
         if self._jacobian is not None:
             return np.linalg.lstsq(self._jacobian, changes.ravel(), rcond=1e-14)[0] / self._lengths
-        pulled = sum(changes[batch].ravel() @ rows for batch, rows in self._batches())
+        pulled = sum(changes[batch].ravel() @ rows for batch, rows in self._kept or self._compute())
         basic, move = self._order[: self.rank], np.zeros(len(self.unknowns))
         move[basic] = self._solve(self._solve((pulled / self._lengths)[basic], transposed=True))
         move /= self._lengths

@@ -50,7 +50,7 @@ def with_moved_kink(task: Task) -> Iterator[Candidate]:
 
 
 def with_extra_neuron(task: Task) -> Candidate | None:
-    """Add a neuron that is off on all points: to the last hidden layer, or else a ReLU beside it."""
+    """Add a neuron that is off on all points: to the last hidden layer, or a ReLU beside it."""
     network = task.network
     *hidden, output = network.layers
     last = len(hidden) - 1

@@ -15,7 +15,7 @@ from netident.probing.twins.gaps import Candidate, Task
 from netident.probing.twins.slack import Slack
 from netident.probing.twins.walls import Walls
 
-_MAX_WORK, _FEWEST_FACTORINGS, _MOST_FACTORINGS = 6e10, 8, 150
+_MAX_WORK, _FEWEST_FACTORINGS, _MOST_FACTORINGS = 6e10, 3, 150
 _MAX_STEPS, _NEWTON_STEPS = 24, 12
 _SHARES = (1.0, 0.3, 0.1, 0.02, 2e-3, 1e-4, 1e-6)
 _UNWALLED_SHARES = (1.0, 0.25, 0.05)

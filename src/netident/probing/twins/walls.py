@@ -36,7 +36,7 @@ class Walls:
         self.basis = slack.basis @ self.span
 
     def nearest(self, wish: Floats) -> Floats:
-        """The allowed move nearest to a far `wish`, which is about the furthest in its direction."""
+        """The allowed move nearest to a far `wish`, so about the furthest in its direction."""
         wish = wish @ self.span
         normals, distances, answer = np.zeros((0, len(wish))), np.zeros(0), wish
         for _ in range(_MAX_CUT_ROUNDS):
@@ -52,7 +52,7 @@ class Walls:
         return self.basis @ answer
 
     def _hit(self, move: Floats) -> tuple[Floats, Floats, float]:
-        """The first walls that `move` passes, as unit normals and distances; the share that fits."""
+        """The first walls that `move` passes, as normals and distances; the share that fits."""
         changes = self._changes(move)
         normals, distances, fitting = [np.zeros((0, self.basis.shape[1]))], [np.zeros(0)], 1.0
         for layer, sides, room in self.kinks:
