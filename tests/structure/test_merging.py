@@ -93,6 +93,12 @@ def test_the_bound_holds_in_exact_arithmetic(activation):
                 assert result.bound < 1e-4
 
 
+def test_copies_stored_in_bfloat16_merge_and_distinct_neurons_stay():
+    network = random_network((30, 60, 40, 2))
+    stored = store(disguise(network), ml_dtypes.bfloat16, BFLOAT16)
+    assert ni.reduce(stored).network.widths == network.widths
+
+
 def test_exact_forbids_clones_up_to_rounding():
     stored = store(rescale(split(random_network((4, 6, 1)))))
     assert ni.reduce(stored).neurons == 6

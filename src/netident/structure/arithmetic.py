@@ -4,12 +4,22 @@ from typing import Any
 
 import numpy as np
 
-from netident.arrays import Floats, Ints
+from netident.arrays import Floats, Ints, row_batches
 from netident.network.intervals import TINY, UNIT, sum_error
+
+CACHE_ELEMENTS = 1 << 16
 
 _SPLITTER = 2.0**27 + 1
 _UNDERFLOW = 2.0**-960
 _MAX_COMPENSATED_PRODUCTS = 1 << 21
+
+
+def abs_product(matrix: Floats, vector: Floats) -> Floats:
+    """`|matrix| @ vector`, in pieces that stay in the processor's cache."""
+    if matrix.size <= CACHE_ELEMENTS:
+        return np.abs(matrix) @ vector
+    batches = row_batches(*matrix.shape, CACHE_ELEMENTS)
+    return np.concatenate([np.abs(matrix[batch]) @ vector for batch in batches])
 
 
 def two_sum(a: Floats, b: Floats) -> tuple[Floats, Floats]:

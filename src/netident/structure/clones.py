@@ -12,7 +12,7 @@ import numpy as np
 from netident.activations import Activation
 from netident.arrays import BATCH_ELEMENTS, Bools, Floats, Ints, row_batches
 from netident.network.intervals import UNIT
-from netident.structure.arithmetic import common_factor, two_sum
+from netident.structure.arithmetic import CACHE_ELEMENTS, common_factor, two_sum
 
 _DENSE_KEYS, _COLUMN_KEYS = 4, 12
 _WIDEST_WINDOW = 256
@@ -95,7 +95,11 @@ def find_clones(rows: Floats, symmetry: Symmetry, slack: Floats | None = None) -
     clones = Clones(np.arange(count), np.ones(count), np.zeros(count), np.ones(count, dtype=bool))
     if count < 2:
         return clones
-    keys, radii = _keys(symmetry.centre(rows), symmetry, slack)
+    parts = [
+        _keys(symmetry.centre(rows[batch]), symmetry, None if slack is None else slack[batch])
+        for batch in row_batches(*rows.shape, 2 * CACHE_ELEMENTS)
+    ]
+    keys, radii = map(np.hstack, zip(*parts, strict=True))
     order, starts, sizes = _windows(keys[0], radii[0])
     waiting = np.flatnonzero(sizes > 1)
     while len(waiting):
@@ -146,9 +150,12 @@ def _keys(rows: Floats, symmetry: Symmetry, slack: Floats | None) -> tuple[Float
 
 def _windows(key: Floats, radius: Floats) -> tuple[Ints, Ints, Ints]:
     """An order of the rows, and for each row the stretch of it that may hold its clones."""
-    order = np.argsort(key - radius, kind="stable")
-    starts = np.searchsorted(np.maximum.accumulate((key + radius)[order]), key - radius)
-    return order, starts, np.searchsorted((key - radius)[order], key + radius, "right") - starts
+    order = np.argsort(key - radius)
+    low, high = (key - radius)[order], (key + radius)[order]
+    starts, stops = np.empty((2, len(key)), dtype=np.intp)
+    starts[order] = np.searchsorted(np.maximum.accumulate(high), low)
+    stops[order] = np.searchsorted(low, high, "right")
+    return order, starts, stops - starts
 
 
 def _settle(
@@ -165,7 +172,7 @@ def _settle(
         undecided[second] = True
         ready = np.flatnonzero(~undecided[first])
         tried = ready[np.unique(second[ready], return_index=True)[1]]
-        for batch in row_batches(len(tried), rows.shape[1], BATCH_ELEMENTS // 32):
+        for batch in row_batches(len(tried), rows.shape[1], CACHE_ELEMENTS):
             keepers, copies = first[tried[batch]], second[tried[batch]]
             found = match_rows(rows, keepers, copies, symmetry, slack)
             hits = copies[found.matched]

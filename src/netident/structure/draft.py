@@ -10,7 +10,7 @@ Sizes and errors are in units of `max(1, largest |input|)`, or absolute when the
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, replace
 
@@ -21,7 +21,7 @@ from netident.arrays import Floats, Ints
 from netident.errors import InputError
 from netident.network import FLOAT32, INPUT, Layer, Network, Precision
 from netident.network.intervals import UNIT, Interval, activate, affine_bounds, magnitude, round_up
-from netident.structure.arithmetic import add_product, add_rows
+from netident.structure.arithmetic import abs_product, add_product, add_rows
 from netident.structure.steps import Neuron, Step
 
 BIAS = -2
@@ -42,6 +42,7 @@ class Sheet:
         issued: How many ids have been given out.
     """
 
+    index: int
     name: str
     activation: Activation
     blocks: dict[int, Floats]
@@ -76,15 +77,20 @@ class Draft:
         ranges: Mapping[int, Interval] | None = None,
     ) -> None:
         self.original, self.precision = network, precision
-        self.sheets = [self._sheet(layer) for layer in network.layers]
+        self.sheets = [self._sheet(index, layer) for index, layer in enumerate(network.layers)]
         self.steps: list[Step] = []
+        self._last_ghost = BIAS
+        self._reading: dict[int, tuple[int, ...]] = {}
+        for index, layer in enumerate(network.layers):
+            for source in layer.weights:
+                self._reading[source] = (*self._reading.get(source, ()), index)
         self.ranges = dict(ranges or {})
         inputs = self.ranges[INPUT].magnitude if ranges else np.ones(network.n_inputs)
         self.sizes = {BIAS: np.ones(1), INPUT: inputs}
         for index in range(len(self.sheets)):
             self.measure(index)
 
-    def _sheet(self, layer: Layer) -> Sheet:
+    def _sheet(self, index: int, layer: Layer) -> Sheet:
         blocks = {**layer.weights, BIAS: layer.bias[:, None]}
         slack = {}
         if self.precision is not None:
@@ -96,12 +102,13 @@ class Draft:
             }
         width = layer.width
         ids, drift, stretch = np.arange(width), np.zeros(width), np.ones(width)
-        return Sheet(layer.name, layer.activation, blocks, slack, ids, drift, stretch, width)
+        return Sheet(index, layer.name, layer.activation, blocks, slack, ids, drift, stretch, width)
 
     def copy(self) -> Draft:
         other = copy(self)
         other.sheets = [replace(s, blocks=dict(s.blocks), slack=dict(s.slack)) for s in self.sheets]
         other.steps, other.sizes, other.ranges = [*self.steps], {**self.sizes}, {**self.ranges}
+        other._reading = {**self._reading}
         return other
 
     def adopt(self, trial: Draft) -> None:
@@ -115,8 +122,10 @@ class Draft:
         sheet = self.sheets[index]
         return [Neuron(index, sheet.name, position) for position in sheet.ids[positions].tolist()]
 
-    def readers(self, source: int) -> Iterator[Sheet]:
-        return (sheet for sheet in self.sheets[source + 1 :] if source in sheet.blocks)
+    def readers(self, source: int) -> list[Sheet]:
+        """The layers that read a source, in order."""
+        sheets = (self.sheets[index] for index in self._reading.get(source, ()))
+        return [sheet for sheet in sheets if source in sheet.blocks]
 
     def block(self, blocks: Mapping[int, Floats], source: int, height: int) -> Floats:
         return blocks[source] if source in blocks else np.zeros((height, len(self.sizes[source])))
@@ -130,7 +139,7 @@ class Draft:
     def extent(self, blocks: Mapping[int, Floats], height: int) -> Floats:
         """A bound on `sum(|blocks[s]| @ |values[s]|)`."""
         total = sum(
-            (np.abs(block) @ self.sizes[s] for s, block in blocks.items()), np.zeros(height)
+            (abs_product(block, self.sizes[s]) for s, block in blocks.items()), np.zeros(height)
         )
         return round_up(total, sum(block.shape[1] + 1 for block in blocks.values()))
 
@@ -173,6 +182,8 @@ class Draft:
         """Set a block whose computation may have moved the preactivations by `drift`."""
         if not np.isfinite(block).all():
             raise InputError(f"The weights of layer {sheet.name!r} are too large to add up.")
+        if source >= INPUT and source not in sheet.blocks:
+            self._reading[source] = tuple(sorted({*self._reading.get(source, ()), sheet.index}))
         sheet.blocks[source] = block
         sheet.drift = round_up(sheet.drift + drift, block.shape[1] + 1)
 
@@ -231,7 +242,7 @@ class Draft:
         """Record that what stands in for some neurons may differ from them by `errors`."""
         positions, errors = positions[errors != 0], errors[errors != 0]
         if len(positions):
-            ghost = min(self.sizes) - 1
+            ghost = self._last_ghost = self._last_ghost - 1
             self.sizes[ghost] = round_up(errors, 8)
             for reader in self.readers(index):
                 reader.blocks[ghost] = reader.blocks[index][:, positions]

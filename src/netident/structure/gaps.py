@@ -14,6 +14,7 @@ from netident.network.intervals import (
     round_up,
     value_bounds,
 )
+from netident.structure.arithmetic import abs_product
 from netident.structure.draft import BIAS, Draft
 
 CANCELLATION = 16
@@ -31,7 +32,7 @@ def _reach(draft: Draft, own: Sequence[Floats]) -> Floats:
         total = own[index]
         for source in sheet.sources:
             if source != INPUT and errors[source].any():
-                total = total + np.abs(sheet.blocks[source]) @ errors[source]
+                total = total + abs_product(sheet.blocks[source], errors[source])
         terms = sum(block.shape[1] + 1 for block in sheet.blocks.values())
         errors[index] = round_up(sheet.activation.lipschitz * total, terms)
     return errors[len(draft.hidden)]
@@ -101,9 +102,9 @@ def rounding_budget(before: Draft, after: Draft, index: int) -> float:
     def movement(draft: Draft) -> float:
         pulls = influence(draft, weights)
         moved = (
-            sheet.activation.lipschitz * float(pulls[later] @ _rounding(draft, later, precision))
-            for later, sheet in enumerate(draft.sheets)
-            if later == index or index in sheet.blocks
+            sheet.activation.lipschitz
+            * float(pulls[sheet.index] @ _rounding(draft, sheet.index, precision))
+            for sheet in (draft.sheets[index], *draft.readers(index))
         )
         # Each layer is counted twice over the whole network: for itself, and as a reader.
         return sum(moved) / 2

@@ -118,6 +118,13 @@ def _commit(
     return len(chosen) == len(positions)
 
 
+def _negligible(rows: Floats, slack: Floats) -> Bools:
+    """Which rows are within their slack of zero. The first entry rules out nearly all."""
+    small = (np.abs(rows[:, :1]) <= slack[:, :1]).all(axis=1)
+    small[small] = (np.abs(rows[small]) <= slack[small]).all(axis=1)
+    return small
+
+
 def unread(draft: Draft, index: int) -> tuple[Bools, Bools]:
     """Which neurons nothing reads: up to rounding, and exactly."""
     nearly, exactly = np.ones((2, draft.sheets[index].width), dtype=bool)
@@ -128,9 +135,7 @@ def unread(draft: Draft, index: int) -> tuple[Bools, Bools]:
             # A softmax ignores what is added to all its inputs alike.
             zero = (weights == weights[:1]).all(axis=0)
         exactly &= zero
-        nearly &= (
-            zero | (np.abs(weights) <= reader.slack[index]).all(axis=0) if reader.slack else zero
-        )
+        nearly &= zero | _negligible(weights.T, reader.slack[index].T) if reader.slack else zero
     return nearly, exactly
 
 
@@ -142,7 +147,7 @@ def unfed(draft: Draft, index: int) -> tuple[Bools, Bools]:
         weights = sheet.blocks[source]
         zero = ~weights.any(axis=1)
         exactly &= zero
-        nearly &= (np.abs(weights) <= sheet.slack[source]).all(axis=1) if sheet.slack else zero
+        nearly &= _negligible(weights, sheet.slack[source]) if sheet.slack else zero
     return nearly, exactly
 
 
@@ -184,8 +189,10 @@ def clone_pairs(draft: Draft, index: int, symmetry: Symmetry, *, exact: bool = F
     """The clones that a layer's neurons have in it, or in earlier layers with the same sources."""
     sheet = draft.sheets[index]
     members = {}
-    for earlier, other in enumerate(draft.sheets[:index]):
-        if other.activation == sheet.activation and set(other.sources) & set(sheet.sources):
+    siblings = {other.index for source in sheet.sources for other in draft.readers(source)}
+    for earlier in sorted(siblings):
+        other = draft.sheets[earlier]
+        if earlier < index and other.activation == sheet.activation:
             reads_more = np.zeros(other.width, dtype=bool)
             for source in set(other.sources) - set(sheet.sources):
                 reads_more |= other.blocks[source].any(axis=1)

@@ -14,7 +14,7 @@ from netident.structure.arithmetic import exact_matrix
 from netident.structure.clones import Symmetry
 from netident.structure.draft import BIAS, Draft
 from netident.structure.gaps import influence, rounding_budget
-from netident.structure.merging import drop_dead, merge_layer
+from netident.structure.merging import clone_pairs, drop_dead, merge_layer
 from netident.structure.orientations import Flips
 from netident.structure.rewrites import Pairs, absorb, add_pairs, cut_skip, flip, mismatch
 from netident.structure.steps import CollectRemainder, MergeClones, are_exact
@@ -36,9 +36,9 @@ class Skips:
     def missing(draft: Draft, index: int) -> "Skips":
         sources = draft.sheets[index].sources
         readers = [
-            later
-            for later, sheet in enumerate(draft.sheets)
-            if index in sheet.blocks and sheet.width and not set(sources) <= set(sheet.sources)
+            sheet.index
+            for sheet in draft.readers(index)
+            if sheet.width and not set(sources) <= set(sheet.sources)
         ]
         return Skips(index, sources, readers)
 
@@ -70,10 +70,11 @@ class Skips:
 def collect_remainder(draft: Draft, index: int, deadline: float) -> None:
     """Rewrite a layer that has opposite neurons, if that makes it narrower."""
     sheet = draft.sheets[index]
-    if not linear_gain(sheet.activation):
+    symmetry = Symmetry.of(sheet.activation)
+    if not linear_gain(sheet.activation) or not len(clone_pairs(draft, index, symmetry).copies):
         return
     merged = draft.copy()
-    merge_layer(merged, index, Symmetry.of(sheet.activation))
+    merge_layer(merged, index, symmetry)
     merges = [step for step in merged.steps[len(draft.steps) :] if isinstance(step, MergeClones)]
     if not merges:
         return
