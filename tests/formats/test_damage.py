@@ -25,26 +25,42 @@ def path(request, tmp_path):
     return path
 
 
+def trials(path):
+    """Each Keras file costs a process."""
+    return 4 if path.suffix in (".h5", ".keras") else 60
+
+
 def test_a_truncated_file_is_refused_or_has_lost_nothing(path):
     whole, x = path.read_bytes(), np.ones(3)
     expected = load(path, activation="relu")(x)
-    for length in {*range(0, len(whole), len(whole) // 40), *range(len(whole) - 20, len(whole))}:
+    for length in np.linspace(0, len(whole) - 1, trials(path), dtype=int):
         path.write_bytes(whole[:length])
         with suppress(InputError):
             assert (load(path, activation="relu")(x) == expected).all()
 
 
 def test_changed_bytes_raise_no_other_error(path):
-    whole, rng, refused = np.frombuffer(path.read_bytes(), np.uint8), np.random.default_rng(0), 0
-    for _ in range(40):
+    whole, rng, messages = np.frombuffer(path.read_bytes(), np.uint8), np.random.default_rng(0), []
+    for _ in range(trials(path)):
         damaged = whole.copy()
         damaged[rng.integers(len(whole), size=4)] = rng.integers(256, size=4)
         path.write_bytes(damaged.tobytes())
         try:
             load(path, activation="relu")
         except InputError as error:
-            refused += str(error).startswith(f"{path}: ")
-    assert refused
+            messages.append(str(error))
+    assert messages or path.suffix == ".h5"  # It is mostly padding.
+    assert all(message.startswith(f"{path}: ") for message in messages)
+
+
+def test_damage_that_stops_the_hdf5_library(tmp_path):
+    path = write_keras(tmp_path / "model.h5", [3], [layer("Flatten", "flat", "x")])
+    content = bytearray(path.read_bytes())
+    heap = content.index(b"GCOL") + 16
+    content[heap : heap + 600] = bytes(600)
+    path.write_bytes(content)
+    with pytest.raises(InputError, match="damaged"):
+        load(path)
 
 
 @pytest.mark.parametrize("suffix", SUFFIXES)

@@ -65,6 +65,15 @@ def test_a_convolution_has_its_channels_last(tmp_path):
     np.testing.assert_allclose(network(x.ravel()), expected.ravel(), atol=1e-6)
 
 
+def test_numbers_that_keras_wraps(tmp_path):
+    cap, zero = ({"class_name": "__numpy__", "config": {"value": x}} for x in (6.0, 0.0))
+    relu = layer("ReLU", "r", "x", max_value=cap, negative_slope=zero, threshold=zero)
+    assert (
+        str(load(write_keras(tmp_path / "model.keras", [4], [relu])))
+        == "4-4 (clipped_relu(cap=6.0))"
+    )
+
+
 def test_weights_alone_take_an_activation(tmp_path):
     layers = [layer("Dense", "z", weights=[A, SHIFT]), layer("Dense", "a", weights=[C, SHIFT[:2]])]
     write_keras(tmp_path / "new.weights.h5", [4], layers, sequential=True)

@@ -70,6 +70,12 @@ def test_what_we_write_reads_back_exactly(tmp_path):
     np.testing.assert_allclose(evaluate(tmp_path / "model.nnet", X), network(X), atol=1e-13)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_what_we_write_remembers_its_precision(dtype, tmp_path):
+    save(random_network((2, 3, 1)), tmp_path / "model.nnet", dtype=dtype)
+    assert load(tmp_path / "model.nnet").precision.name == dtype
+
+
 @pytest.mark.parametrize(
     ("header", "body", "message"),
     [

@@ -114,8 +114,11 @@ GRAPHS = {
         name: around(f"h = {name}(z)")
         for name in ("Selu", "Celu<alpha=2.0>", "HardSigmoid", "Abs", "Atan", "Elu<alpha=0.3>")
     },
+    "an activation of weights": around("p = Softplus(a) h = Mul(z, p)"),
     "prelu": around("h = PRelu(z, a)"),
     "clip": around("h = Clip(z, low, high)", low=-0.5, high=2.0),
+    "a distant bound": around("h = Clip(z, low, high)", low=-1e30, high=0.5),
+    "distant bounds": around("h = Min(z, high)", high=[1e30, np.inf, 0.0, 1.0, -1.0]),
     "clip from above": around('h = Clip(z, "", high)', high=0.5),
     "max and min": around("n = Mul(z, a) m = Max(zero, z, n) h = Min(m, a)", zero=0.0),
     "quantised weights": (
@@ -289,6 +292,23 @@ def test_unsorted_nodes_listed_weights_and_external_data(tmp_path):
     (tmp_path / "w").unlink()
     with pytest.raises(InputError, match="separate data file"):
         load(tmp_path / "x.onnx")
+
+
+def test_external_data_stays_in_the_models_folder(tmp_path):
+    (tmp_path / "inner").mkdir()
+    (tmp_path / "private").write_bytes(bytes(16))
+    (tmp_path / "inner" / "link").symlink_to(tmp_path / "private")
+    path = write_model(tmp_path / "inner" / "model.onnx", ROWS, "y = Add(x, a)", a=(4,))
+    for location in ("../private", str(tmp_path / "private"), "link"):
+        model = onnx.load(path, load_external_data=False)
+        tensor = model.graph.initializer[0]
+        tensor.ClearField("raw_data")
+        tensor.ClearField("external_data")
+        tensor.data_location = onnx.TensorProto.EXTERNAL
+        tensor.external_data.add(key="location", value=location)
+        path.write_bytes(model.SerializeToString())
+        with pytest.raises(InputError, match="separate data file"):
+            load(path)
 
 
 def test_local_functions_are_expanded_but_not_for_ever(tmp_path):

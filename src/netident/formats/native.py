@@ -1,13 +1,15 @@
 """Our own safetensors and npz files, which hold any network exactly."""
 
 import json
-from collections.abc import Mapping
+import math
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from netident.formats.checkpoint.tensors import Tensors
+from netident.formats.limits import MAX_STEPS, MAX_WEIGHTS, check_size
 from netident.formats.precision import fits_float32, read_precision
 from netident.formats.records import METADATA_KEY, VERSION, check_version, read_signature
 from netident.formats.tracing.tracer import unique_names
@@ -27,8 +29,13 @@ def write_safetensors(network: Network, path: Path, dtype: str | None) -> None:
     path.write_bytes(save(tensors, {METADATA_KEY: description}))
 
 
-def read_native(description: str, tensors: Mapping[str, np.ndarray]) -> Network:
+def read_native(description: str, tensors: Tensors) -> Network:
     record = check_version(json.loads(description))
+    keys = [
+        key for layer in record["layers"] for key in (layer["bias"], *layer["weights"].values())
+    ]
+    check_size([len(record["layers"])], MAX_STEPS, "its list of layers")
+    check_size([sum(math.prod(tensors.shapes[key]) for key in keys)], MAX_WEIGHTS, "its weights")
     layers = tuple(
         Layer(
             str(layer["name"]),
@@ -56,7 +63,8 @@ def _describe(network: Network, dtype: str | None) -> tuple[dict[str, Any], str]
     stems = [
         "".join(c if c.isalnum() or c in "._-" else "_" for c in x.name) for x in network.layers
     ]
-    tensors, layers = {}, []
+    tensors: dict[str, np.ndarray] = {}
+    layers = []
     for layer, stem in zip(network.layers, unique_names(stems), strict=True):
         keys = {source: weight_key(stem, source, max(layer.weights)) for source in layer.weights}
         tensors |= {keys[source]: block for source, block in layer.weights.items()}

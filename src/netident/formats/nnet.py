@@ -12,7 +12,7 @@ from netident.activations import get_activation
 from netident.arrays import Floats
 from netident.errors import InputError
 from netident.formats.limits import MAX_WEIGHTS, check_size
-from netident.formats.records import VERSION
+from netident.formats.records import METADATA_KEY, stamp, stamped_precision
 from netident.formats.tracing import Signal, Tracer
 from netident.formats.tracing.operations import UNBOUNDED
 from netident.formats.tracing.signal import concatenate, rearrange
@@ -23,7 +23,7 @@ CLIP_LAYER = "header_clip"
 
 _FEWEST_DIGITS = 6
 """Shorter numbers, such as 0.5, are taken as exact rather than as coarsely rounded."""
-_DIGIT_SAMPLE = 2000
+_STAMP = f"// {METADATA_KEY}: "
 
 
 class _Lines:
@@ -33,11 +33,14 @@ class _Lines:
         self._lines = self._split(file)
         self.number = 0
         self._sample: list[str] = []
+        self._stamp: str | None = None
 
     def _split(self, file: TextIO) -> Iterator[list[str]]:
         previous = ""
         for self.number, line in enumerate(file, 1):
-            if fields := line.partition("//")[0].replace(",", " ").split():
+            if line.startswith(_STAMP):
+                self._stamp = line.removeprefix(_STAMP)
+            elif fields := line.partition("//")[0].replace(",", " ").split():
                 # Where lines end in commas, a file that stops on a digit may have lost others.
                 if line[-1] not in "\n," and "," in previous[-2:]:
                     raise InputError(f"line {self.number} has no final comma. It may be cut short.")
@@ -53,8 +56,8 @@ class _Lines:
                 f"line {self.number} should hold {what}, {count} in all, but has {len(fields)} "
                 "entries. Numbers are separated by commas and have a decimal point."
             )
-        if weights and len(self._sample) < _DIGIT_SAMPLE:
-            self._sample += fields[:100]
+        if weights:
+            self._sample += fields[0], fields[-1], max(fields, key=len)
         try:
             return list(map(float, fields))
         except ValueError as error:
@@ -75,7 +78,8 @@ class _Lines:
         if next(self._lines, None):
             raise InputError(f"line {self.number} follows the last layer that the header lists.")
         mantissas = (x.lower().partition("e")[0].replace(".", "") for x in self._sample)
-        return Precision.of_digits(max(_FEWEST_DIGITS, *(len(x.lstrip("+-0")) for x in mantissas)))
+        digits = max(_FEWEST_DIGITS, *(len(x.lstrip("+-0")) for x in mantissas))
+        return stamped_precision(self._stamp, Precision.of_digits(digits))
 
 
 def read_nnet(path: Path, raw: bool) -> Network:
@@ -152,7 +156,6 @@ def write_nnet(network: Network, path: Path, dtype: str | None) -> None:
             f"network is {network}. Write .onnx, .safetensors or .npz instead."
         )
     sizes = [chain.n_inputs, *chain.widths, chain.n_outputs]
-    digits = "%.8e," if dtype == "float32" else "%.16e,"
 
     with path.open("w", encoding="ascii") as file:
 
@@ -160,7 +163,7 @@ def write_nnet(network: Network, path: Path, dtype: str | None) -> None:
             row = tuple(numbers)
             file.write(style * len(row) % row + "\n")
 
-        file.write(f"// Written by netident, format version {VERSION}\n")
+        file.write(f"{_STAMP}{stamp(network.precision)}\n")
         write([len(chain.layers), sizes[0], sizes[-1], max(sizes)], "%d,")
         write(sizes, "%d,")
         write([0])
@@ -168,7 +171,7 @@ def write_nnet(network: Network, path: Path, dtype: str | None) -> None:
             write(line.tolist())
         for index, layer in enumerate(chain.layers):
             for row in (*layer.weights[index - 1], *layer.bias[:, None]):
-                write(row.tolist(), digits)
+                write(row.tolist(), "%.16e,")
 
 
 def _split_header(network: Network) -> tuple[Floats, Floats, Network]:

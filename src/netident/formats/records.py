@@ -1,11 +1,14 @@
 """What our own files say about a network, beside its weights."""
 
+import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from netident.errors import InputError
-from netident.network import Port, Signature
+from netident.formats.precision import read_precision
+from netident.network import Port, Precision, Signature
+from netident.network.storage import PRECISIONS
 
 METADATA_KEY = "netident"
 VERSION = 1
@@ -41,6 +44,18 @@ def check_version(record: Mapping[str, Any]) -> Mapping[str, Any]:
     return record
 
 
+def stamp(precision: Precision) -> str:
+    """For formats that describe the graph themselves: what they would otherwise forget."""
+    return json.dumps({"version": VERSION, "precision": asdict(precision)})
+
+
+def stamped_precision(text: str | None, found: Precision) -> Precision:
+    """Weights may once have been stored more coarsely than they are now."""
+    if text is None:
+        return found
+    return Precision.coarsest(read_precision(check_version(json.loads(text))["precision"]), found)
+
+
 def read_signature(record: Mapping[str, Any] | None) -> Signature | None:
     """The inverse of `dataclasses.asdict`, after a trip through JSON."""
     if record is None:
@@ -49,6 +64,8 @@ def read_signature(record: Mapping[str, Any] | None) -> Signature | None:
         tuple(Port(port["name"], tuple(port["shape"]), port["dtype"]) for port in record[side])
         for side in ("inputs", "outputs")
     )
+    if not (inputs and outputs and all(port.dtype in PRECISIONS for port in inputs + outputs)):
+        raise ValueError("its inputs or outputs are misdescribed")
     signature = Signature(inputs, outputs)
     if labels := record.get("labels"):
         signature = Labels(**labels | {"classes": tuple(labels["classes"])}).around(signature)

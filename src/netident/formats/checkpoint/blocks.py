@@ -17,7 +17,9 @@ Shapes: TypeAlias = Mapping[str, tuple[int, ...]]
 
 # A matrix is `fc1.weight` or `dense/kernel:0`, or else `W0`, `weights_1` or `coefs_0`.
 _KIND_LAST = re.compile(r"(?:(.*)([./_]))?(weights?|kernel|w)(:\d+)?", re.IGNORECASE)
-_KIND_FIRST = re.compile(r"(.*[./])?(weights?|kernel|coefs?|w)(_?\d+|_[a-z]+)", re.IGNORECASE)
+_KIND_FIRST = re.compile(
+    r"(.*[./])?(weights?|kernel|coefs?|w)(_?\d+|_(?:in|out|hid)[a-z]*)", re.IGNORECASE
+)
 _BIAS_WORDS = ("bias", "biases", "b", "B", "intercepts", "intercept")
 _INPUTS_FIRST = re.compile(r"kernel|coef|arr_|vars/")
 

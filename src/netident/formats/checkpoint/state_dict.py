@@ -14,7 +14,13 @@ import numpy as np
 from netident.errors import InputError
 from netident.formats.checkpoint.inert_pickle import Call, read_pickle
 from netident.formats.checkpoint.tensors import Entry
-from netident.formats.limits import MAX_DESCRIPTION_BYTES, MAX_NESTING, MAX_WEIGHTS, check_size
+from netident.formats.limits import (
+    MAX_DESCRIPTION_BYTES,
+    MAX_FILE_BYTES,
+    MAX_NESTING,
+    check_size,
+    read_member,
+)
 
 _Storages: TypeAlias = Callable[[str], bytes]
 
@@ -54,19 +60,17 @@ def open_state_dict(path: Path, start: bytes, files: ExitStack) -> dict[str, Ent
 
 def _open_archive(path: Path, files: ExitStack) -> tuple[Any, _Storages]:
     archive = files.enter_context(zipfile.ZipFile(path))
-    members = {info.filename.partition("/")[2]: info for info in archive.infolist()}
+    members = {name.partition("/")[2]: name for name in archive.namelist()}
     if "constants.pkl" in members:  # TorchScript.
         raise InputError(_NOT_A_STATE_DICT)
 
     def read(name: str, limit: int) -> bytes:
-        check_size([members[name].file_size], limit, f"in bytes, its part {name}")
-        with archive.open(members[name]) as file:
-            return file.read(members[name].file_size)
+        return read_member(archive, members[name], limit)
 
     if "byteorder" in members and read("byteorder", 16) != b"little":
         raise InputError("it was saved on a big-endian machine. Save it as safetensors.")
     top = read_pickle(io.BytesIO(read("data.pkl", MAX_DESCRIPTION_BYTES)))
-    return top, lambda key: read(f"data/{key}", 8 * MAX_WEIGHTS)
+    return top, lambda key: read(f"data/{key}", MAX_FILE_BYTES)
 
 
 def _open_legacy(path: Path, files: ExitStack) -> tuple[Any, _Storages]:

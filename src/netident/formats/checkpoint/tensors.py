@@ -13,7 +13,7 @@ import numpy as np
 from netident.errors import InputError
 from netident.files import PathLike
 from netident.formats.failures import first_bytes, reading
-from netident.formats.limits import MAX_DESCRIPTION_BYTES, MAX_WEIGHTS, check_size
+from netident.formats.limits import MAX_DESCRIPTION_BYTES, MAX_FILE_BYTES, MAX_WEIGHTS, check_size
 from netident.formats.records import METADATA_KEY
 
 TORCH_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".tar")
@@ -120,6 +120,7 @@ def _open_npz(path: Path, files: ExitStack) -> Tensors:
     archive = files.enter_context(zipfile.ZipFile(path))
 
     def read(member: str) -> np.ndarray:
+        check_size([archive.getinfo(member).file_size], MAX_FILE_BYTES, f"in bytes, {member}")
         with archive.open(member) as file:
             return np.lib.format.read_array(file, allow_pickle=False)
 

@@ -76,7 +76,7 @@ def apply_layer(layer: Mapping[str, Any], use: Use) -> Value:
 
 
 def _activate(use: Use, x: Value) -> Value:
-    activation = use.config.get("activation") or "linear"
+    activation: Any = use.config.get("activation") or "linear"
     if isinstance(activation, dict) and isinstance(activation["config"], dict):
         return apply_layer(activation, replace(use, config=activation["config"], values=[x]))
     if isinstance(activation, dict) and str(activation.get("module")).startswith("keras"):
@@ -151,6 +151,8 @@ def _merge(combine: Callable[[Any, Any], Any]) -> Callable[[Use], Value]:
     def merge(use: Use) -> Value:
         if len({value.ndim for value in use.values if not isinstance(value, np.ndarray)}) > 1:
             raise InputError("it merges tensors of different ranks.")
+        if len(use.values) > 2 and any(isinstance(value, np.ndarray) for value in use.values):
+            raise InputError("it takes a constant as a nested list.")
         return functools.reduce(combine, use.values)
 
     return merge

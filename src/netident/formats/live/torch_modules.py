@@ -92,7 +92,7 @@ def activation_module(activation: Activation) -> Any:
 
 def build_module(network: Network, dtype: Any) -> Any:
     if network.is_chain:
-        steps = []
+        steps: list[Any] = []
         for index, layer in enumerate(network.layers):
             steps += _linear(network, index), activation_module(layer.activation)
         steps.append(_head(network))

@@ -225,5 +225,5 @@ class _Symbol:
     __matmul__, __rmatmul__ = _operator("matmul"), _operator("matmul", reflected=True)
     __neg__, __abs__, __getitem__ = _operator("neg"), _operator("abs"), _operator("getitem")
     # Left alone, these would compare identities, and a mask would silently be one truth value.
-    __eq__, __ne__ = _operator("eq"), _operator("ne")  # type: ignore[assignment]
+    __eq__, __ne__ = _operator("eq"), _operator("ne")
     __hash__ = object.__hash__

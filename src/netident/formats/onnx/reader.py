@@ -1,6 +1,5 @@
 """Reading an ONNX model: its ports, and a run of its graph on signals."""
 
-import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,19 +11,18 @@ from onnx import numpy_helper
 
 from netident.errors import InputError
 from netident.formats.failures import listed
-from netident.formats.limits import MAX_WEIGHTS, check_size
+from netident.formats.limits import MAX_FILE_BYTES, MAX_TRACED, MAX_WEIGHTS, check_size
 from netident.formats.onnx import gates
 from netident.formats.onnx.classifier import split_classifier
 from netident.formats.onnx.nodes import Node, all_nodes, needed_for, producers_of
 from netident.formats.onnx.operators import Call, evaluate
-from netident.formats.precision import read_precision, weight_arrays
-from netident.formats.records import METADATA_KEY, check_version
+from netident.formats.precision import weight_arrays
+from netident.formats.records import METADATA_KEY, stamped_precision
 from netident.formats.tracing import MixedSamplesError, NotAffineError, Signal, Tracer
-from netident.network import Network, Port, Precision, Signature
+from netident.network import Network, Port, Signature
 from netident.network.storage import PRECISIONS
 
 _OLDEST_OPSET = 6
-_MAX_FILE_BYTES = 1 << 31
 _NEXT_STEP = "Select an earlier tensor with --until."
 
 
@@ -40,7 +38,7 @@ class _Refusal:
 
 
 def read_onnx(path: Path, until: str | None) -> Network:
-    check_size([path.stat().st_size], _MAX_FILE_BYTES, "in bytes, the file")
+    check_size([path.stat().st_size], MAX_FILE_BYTES, "in bytes, the file")
     model = onnx.load(path, format="protobuf", load_external_data=False)
     graph = _Graph(model, path.parent, until)
     ports = graph.inputs
@@ -146,10 +144,15 @@ class _Graph:
         values: dict[str, Any] = {"": None}
         values.update(zip((port.name for port in self.inputs), tracer.inputs, strict=True))
         order = {node: index for index, node in enumerate(self._nodes)}
+        traced = constant = 0
         for node in self._nodes:
             for name in node.inputs:
                 self._look_up(name, values, tracer, str(node))
             results = self._run(node, values, tracer, order)
+            traced += sum(x.size for x in results if isinstance(x, Signal))
+            constant += sum(x.size for x in results if isinstance(x, np.ndarray))
+            check_size([traced], MAX_TRACED, f"the values computed up to {node}")
+            check_size([constant], 2 * MAX_WEIGHTS, f"the constants computed up to {node}")
             for name, result in zip(node.outputs, results, strict=False):
                 if name:
                     values[name] = result
@@ -166,7 +169,8 @@ class _Graph:
         signature = Signature(tuple(self.inputs), ports)
         if self._classifier is not None:
             signature = self._classifier.around(signature)
-        return replace(network, signature=signature, precision=self._precision(network.precision))
+        precision = stamped_precision(self._metadata.get(METADATA_KEY), network.precision)
+        return replace(network, signature=signature, precision=precision)
 
     def _look_up(self, name: str, values: dict[str, Any], tracer: Tracer, reader: str) -> Any:
         if name not in values:
@@ -223,13 +227,6 @@ class _Graph:
             for axis in tracer.batch_axes(signal) or ([0] if opens_free else []):
                 shape[axis] = None if isinstance(known[axis], int) else known[axis]
         return Port(name, tuple(shape), dtype)
-
-    def _precision(self, traced: Precision) -> Precision:
-        """A file of ours remembers if its weights were once stored more coarsely."""
-        if METADATA_KEY not in self._metadata:
-            return traced
-        record = check_version(json.loads(self._metadata[METADATA_KEY]))
-        return Precision.coarsest(read_precision(record["precision"]), traced)
 
 
 def _noted(constant: np.ndarray, tracer: Tracer) -> np.ndarray:

@@ -1,7 +1,5 @@
 """Writing a network as an ONNX model that onnxruntime runs."""
 
-import json
-from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
@@ -10,16 +8,17 @@ from onnx import helper
 
 from netident.activations import Activation
 from netident.errors import InputError
+from netident.formats.limits import MAX_FILE_BYTES
 from netident.formats.native import weight_key
 from netident.formats.onnx import spelling
 from netident.formats.onnx.builder import IR_VERSION, OPSET, Builder, Tensor
 from netident.formats.onnx.ports import ML_DOMAIN, Ports, value_info
 from netident.formats.precision import fits_float32, shortest_decimal
-from netident.formats.records import METADATA_KEY, VERSION
+from netident.formats.records import METADATA_KEY, VERSION, stamp
 from netident.formats.tracing.tracer import unique_names
 from netident.network import INPUT, Layer, Network
 
-_MAX_BYTES = (1 << 31) - (1 << 24)
+_MAX_BYTES = MAX_FILE_BYTES - (1 << 24)
 _VERSIONS = {"": OPSET, ML_DOMAIN: 1, spelling.DOMAIN: VERSION}
 
 
@@ -53,8 +52,7 @@ def write_onnx(network: Network, path: Path, dtype: str | None) -> None:
         producer_name="netident",
     )
     model.graph.initializer.extend(op.initializers)
-    record = {"version": VERSION, "precision": asdict(network.precision)}
-    helper.set_model_props(model, {METADATA_KEY: json.dumps(record)})
+    helper.set_model_props(model, {METADATA_KEY: stamp(network.precision)})
     path.write_bytes(model.SerializeToString())
 
 

@@ -22,6 +22,8 @@ from netident.formats.tracing.tracer import Tracer
 
 UNBOUNDED = 3.4e38
 """Exporters write the largest float32 for "no bound"."""
+_DISTANT = 1e3
+"""Adding a bound larger than this, and taking it away again, would cost ordinary values digits."""
 SOFTPLUS_THRESHOLD = 20
 """From here on PyTorch computes softplus as the identity, which is off by at most 2.1e-9."""
 SELU_ALPHA, SELU_GAIN = 1.6732632423543772, 1.0507009873554805
@@ -123,7 +125,7 @@ def convolve(
     steps = tuple(slice(None, None, step) for step in (1, 1, *strides, *dilations))
 
     def patches(array: NDArray[Any]) -> NDArray[Any]:
-        windows = sliding_window_view(array, spans, tuple(range(2, 2 + rank)))[steps]  # type: ignore[call-overload]
+        windows = sliding_window_view(array, spans, tuple(range(2, 2 + rank)))[steps]
         check_size(windows.shape, MAX_ENTRIES, "unrolled into a dense layer, it")
         windows = np.moveaxis(windows, 1, rank + 1)
         return windows.reshape(*windows.shape[: rank + 1], -1)
@@ -140,6 +142,8 @@ def maximum(tracer: Tracer, a: Value, b: Value, name: str) -> Value:
         a, b = b, a
     if not isinstance(b, Signal) and (as_floats(b) <= -UNBOUNDED).all():
         return a + np.zeros(b.shape)
+    if not isinstance(b, Signal) and (as_floats(b) < -_DISTANT).any():
+        return a + tracer.activate(np.maximum(as_floats(b), -UNBOUNDED) - a, "relu", name)
     return tracer.activate(a - b, "relu", name) + b
 
 
@@ -148,7 +152,8 @@ def clip(tracer: Tracer, x: Value, low: ArrayLike, high: ArrayLike, name: str) -
     if low.size == high.size == 1 and -UNBOUNDED < low.item() < high.item() < UNBOUNDED:
         if low == -high:
             return tracer.activate(x, f"clipped_identity({high.item()!r})", name)
-        return tracer.activate(x - low, f"clipped_relu({(high - low).item()!r})", name) + low
+        if low.item() >= -_DISTANT:
+            return tracer.activate(x - low, f"clipped_relu({(high - low).item()!r})", name) + low
     return -maximum(tracer, -maximum(tracer, x, low, name), -high, name)
 
 

@@ -43,7 +43,8 @@ OPERATORS["MatMul"] = lambda call: operations.matmul(call.x, call.values[1], cal
 
 @handles("Gemm")
 def _gemm(call: Call) -> Value:
-    a, b, c = (*call.values, None)[:3]
+    a, b = call.values[:2]
+    c = call.values[2] if len(call.values) > 2 else None
     if a.ndim > 2:  # Early exporters relied on Caffe2, which flattens here.
         a = operations.reshape(a, (a.shape[0], -1))
     if b.ndim > 2:

@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from netident.activations import get_activation
 from netident.formats.limits import MAX_ENTRIES, check_size
 from netident.formats.onnx.nodes import Node
 from netident.formats.precision import shortest_decimal
@@ -58,7 +59,9 @@ class Call:
     def parameter(self, attribute: str, default: float) -> float:
         return self.as_written(self.get(attribute, float(np.float32(default))))
 
-    def activate(self, activation: Any) -> Signal:
+    def activate(self, activation: Any) -> Value:
+        if not isinstance(self.x, Signal):
+            return get_activation(activation)(self.x).astype(self.x.dtype)
         return self.tracer.activate(self.x, activation, self.name)
 
     @property

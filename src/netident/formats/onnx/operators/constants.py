@@ -39,7 +39,9 @@ def _cast(call: Call) -> Value:
     return call.x
 
 
-OPERATORS["Shape"] = lambda call: np.int64(call.x.shape[call.get("start") : call.get("end")])
+OPERATORS["Shape"] = lambda call: np.array(call.x.shape, np.int64)[
+    call.get("start") : call.get("end")
+]
 OPERATORS["Size"] = lambda call: np.int64(call.x.size)
 
 
