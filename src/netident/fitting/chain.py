@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from netident.activations import Activation
-from netident.arrays import Floats
+from netident.arrays import Bools, Floats
 from netident.errors import InputError
 from netident.network import Network
 from netident.network.parameters import flatten, split
@@ -48,6 +48,12 @@ class Chain:
     @property
     def size(self) -> int:
         return sum(matrix.size for matrix in self.matrices)
+
+    @property
+    def n_free(self) -> int:
+        """The parameters, less the scale of each homogeneous neuron."""
+        pairs = zip(self.widths, self.activations, strict=True)
+        return self.size - sum(width for width, activation in pairs if activation.homogeneous)
 
     def with_matrices(self, start: int, *matrices: Floats) -> Chain:
         """A copy in which the layers from `start` on are `matrices`."""
@@ -90,10 +96,12 @@ class Units:
     Attributes:
         encoder: Maps (inputs, 1) to (standard inputs, 1), as a matrix acting on columns.
         decoder: Its inverse, on the span of the rows.
+        redundant: The inputs that are constant, or affine functions of the others.
     """
 
     encoder: Floats
     decoder: Floats
+    redundant: Bools
     output_mean: Floats
     output_scale: Floats
 
@@ -108,9 +116,9 @@ class Units:
             kept = spread > _RANK_TOLERANCE
             forward = axes[kept] / spread[kept, None] / scale
             backward = (axes[kept] * spread[kept, None] * scale).T
-        return Units(
-            _affine(forward, -forward @ mean), _affine(backward, mean), *_centre_and_spread(targets)
-        )
+        redundant = np.einsum("ij,ji->i", backward, forward) < 1 - 1e-9
+        maps = _affine(forward, -forward @ mean), _affine(backward, mean)
+        return Units(*maps, redundant, *_centre_and_spread(targets))
 
     def inputs(self, inputs: Floats) -> Floats:
         return (inputs - self.decoder[:-1, -1]) @ self.encoder[:-1, :-1].T

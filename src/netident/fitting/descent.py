@@ -6,11 +6,14 @@ from netident.fitting.chain import Chain
 from netident.fitting.device import Array, Solver
 from netident.fitting.objective import Objective, Point
 
-_ROUNDING_LOSS = 1e-31
+WORK_UNIT = 1e11
+"""The multiplications that an effort of one allows: about a second on one core."""
+
+_ROUNDING_LOSS, _NEGLIGIBLE = 1e-31, 1e-6
 _LEAST_DAMPING, _MOST_DAMPING = 1e-16, 1e2
 # Above this damping the rounding of a float32 matrix does no harm. Gradients stay in float64.
 _FLOAT32_DAMPING = 3e-6
-_FOLLOW_UPS = 8
+_CORRECTIONS, _FOLLOW_UPS = 3, 8
 # Shares of a step to try, and what accepting each does to the damping.
 _BACKTRACKING = ((1.0, 0.25), (0.4, 1.5), (0.15, 3.0))
 
@@ -28,17 +31,16 @@ class Descent:
     damping: float = 1e-3
     converged: bool = False
 
-    def run(self, objective: Objective, steps: int, least_gain: float = 0.0) -> Chain:
-        """Take up to `steps` steps, until one gains less than `least_gain`.
-
-        With no `least_gain`, stop when two steps in a row gain under a thousandth of the loss.
-        """
+    def run(
+        self, objective: Objective, steps: int, least_gain: float = 0.0, least_share: float = 0.0
+    ) -> Chain:
+        """Take up to `steps` steps, until two in a row gain too little, or too small a share."""
         point, idle = objective.start(), 0
         for _ in range(steps):
             self.work -= objective.step_cost()
             before = point.loss
             point = self._step(objective, point)
-            slow = before - point.loss < (least_gain or 1e-3 * before)
+            slow = before - point.loss < least_gain + least_share * before
             idle = idle + 1 if slow else 0
             self.converged = idle >= 2 or point.loss == before or point.loss < _ROUNDING_LOSS
             if self.converged:
@@ -53,22 +55,48 @@ class Descent:
         for attempt in range(6):
             if solver := objective.device.factor(curvature, point.stiffness + self.damping):
                 solve = _in_float64(xp, solver, dtype)
-                if found := _backtrack(objective, point, -solve(gradient)):
-                    self.damping *= found[1]
-                    return _follow_up(objective, point, found[0], gradient, solve)
+                step = -solve(gradient)
+                for share, damping_factor in _BACKTRACKING:
+                    trial = self._along_the_valley(objective, point, step, share, solve)
+                    if trial.loss < point.loss:
+                        self.damping *= damping_factor
+                        return _follow_up(objective, point, trial, gradient, solve)
             self.damping *= 5 * 2**attempt
         return point
+
+    def _along_the_valley(
+        self, objective: Objective, point: Point, step: Array, share: float, solve: Solver
+    ) -> Point:
+        """Take `step`, and correct it for the bend of the valley that it runs along.
+
+        The corrections bring the residuals back to what the tangent model promised.
+        """
+        trial = objective.at(point.vector + share * step)
+        for _ in range(_CORRECTIONS):
+            if trial.loss < point.loss:
+                break
+            moved = trial.vector - point.vector
+            slope = objective.gradient(
+                point._replace(residuals=trial.residuals, vector=trial.vector)
+            )
+            corrected = objective.at(
+                trial.vector - solve(slope + self.damping * moved) - (1 - share) * step
+            )
+            if not corrected.loss < trial.loss:
+                break
+            trial = corrected
+        return trial
 
 
 def _in_float64(xp: Array, solver: Solver, dtype: object) -> Solver:
     return lambda vector: xp.astype(solver(xp.astype(vector, dtype)), xp.float64)
 
 
-def _backtrack(objective: Objective, point: Point, step: Array) -> tuple[Point, float] | None:
-    for share, damping_factor in _BACKTRACKING:
+def _backtrack(objective: Objective, point: Point, step: Array) -> Point | None:
+    for share, _ in _BACKTRACKING:
         trial = objective.at(point.vector + share * step)
         if trial.loss < point.loss:
-            return trial, damping_factor
+            return trial
     return None
 
 
@@ -93,5 +121,7 @@ def _follow_up(
         found = _backtrack(objective, point, -direction)
         if found is None:
             break
-        previous, point = point, found[0]
+        previous, point = point, found
+        if previous.loss - point.loss < _NEGLIGIBLE * point.loss:
+            break
     return point

@@ -8,14 +8,11 @@ from numpy.typing import ArrayLike
 from netident.activations import ActivationLike, get_activation
 from netident.arrays import DEFAULT_SEED, Floats, Seed
 from netident.fitting.chain import Chain, Units, base_of
-from netident.fitting.descent import Descent
+from netident.fitting.descent import WORK_UNIT, Descent
 from netident.fitting.search import EXACT, Rows, Search
 from netident.network import Network
 from netident.network.parameters import flatten, unflatten
 from netident.parallel import Progress, silent
-
-WORK_UNIT = 1e11
-"""The multiplications that an effort of one allows: about a second on one core."""
 
 
 def standard_rows(units: Units, inputs: Floats, targets: Floats, noise: ArrayLike | None) -> Rows:

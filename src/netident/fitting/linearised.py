@@ -35,7 +35,8 @@ class Linearised:
         for block in self._constrained_jacobian():
             triangle = lapack.dtpqrt(0, min(size, 64), triangle, block, overwrite_a=True)[0]
         self.root = lapack.dtrtri(triangle)[0]
-        self.leverage = np.minimum(self.leverage_at(inputs), 1 - 1e-6)
+        leverage = [((block @ self.root) ** 2).sum(axis=1) for _, block in self._jacobian()]
+        self.leverage = np.minimum(np.concatenate(leverage), 1 - 1e-6).reshape(targets.shape)
 
     @property
     def noise(self) -> Floats:
@@ -47,16 +48,10 @@ class Linearised:
         """The parameters that can change without any effect on the rows."""
         return np.linalg.norm(self.root, axis=1) * self._ridge > 1e-2
 
-    def leverage_at(self, inputs: Floats) -> Floats:
-        """The variance of each prediction, over that of the noise."""
-        return np.concatenate(
-            [((block @ self.root) ** 2).sum(axis=1) for _, block in self._jacobian(inputs)]
-        ).reshape(len(inputs), -1)
-
     def covariance_root(self) -> Floats:
         """A matrix `C` such that `C Cᵀ` is the parameters' covariance, even under uneven noise."""
         noise, middle = self.noise, np.zeros_like(self.root)
-        for batch, block in self._jacobian(self.inputs):
+        for batch, block in self._jacobian():
             scores = (block @ self.root) * noise[batch].reshape(-1, 1)
             middle += scores.T @ scores
         floor = 1e-9 * middle.diagonal().max() + (1e-16 * self.weights.min()) ** 2
@@ -67,26 +62,24 @@ class Linearised:
         draws = values.shape[2]
         pull = sum(
             (block @ self.root).T @ values[batch].reshape(-1, draws)
-            for batch, block in self._jacobian(self.inputs)
+            for batch, block in self._jacobian()
         )
         shift = self.root @ pull
-        absorbed = np.concatenate([block @ shift for _, block in self._jacobian(self.inputs)])
+        absorbed = np.concatenate([block @ shift for _, block in self._jacobian()])
         return values - absorbed.reshape(values.shape)
 
-    def _jacobian(self, inputs: Floats) -> Iterator[tuple[slice, Floats]]:
+    def _jacobian(self) -> Iterator[tuple[slice, Floats]]:
         size = self.network.n_parameters
-        for batch in row_batches(len(inputs), size * len(self.weights), _BATCH_ELEMENTS):
-            block = parameter_jacobian(self.network, inputs[batch]) * self.weights[:, None]
+        for batch in row_batches(len(self.inputs), size * len(self.weights), _BATCH_ELEMENTS):
+            block = parameter_jacobian(self.network, self.inputs[batch]) * self.weights[:, None]
             yield batch, block.reshape(-1, size)
 
     def _constrained_jacobian(self) -> Iterator[Floats]:
         """The Jacobian, then a row for each homogeneous neuron that holds its length fixed."""
-        yield from (block for _, block in self._jacobian(self.inputs))
+        yield from (block for _, block in self._jacobian())
         for index, layer in enumerate(self.network.hidden):
             if layer.activation.homogeneous:
-                rows, neurons = np.zeros((layer.width, len(self))), np.arange(layer.width)
+                rows = np.zeros((layer.width, self.network.n_parameters))
+                neurons = np.arange(layer.width)
                 split(self.network, rows)[index][neurons, neurons, :-1] = layer.weights[index - 1]
                 yield rows * np.sqrt(len(self.inputs))
-
-    def __len__(self) -> int:
-        return self.network.n_parameters

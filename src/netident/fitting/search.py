@@ -66,10 +66,10 @@ class Rows:
 
     def score(self, chain: Chain) -> float:
         """Schwarz's criterion: lower is better, and each parameter must earn its place."""
-        count = self.targets.size
+        count, size = self.targets.size, chain.n_free
         # Dividing by the degrees of freedom keeps a fit through every row from winning.
-        freedom = max(count - chain.size, 1) / count
-        return count * np.log(self.variance(chain) / freedom) + chain.size * (np.log(count) - 1)
+        freedom = max(count - size, 1) / count
+        return count * np.log(self.variance(chain) / freedom) + size * (np.log(count) - 1)
 
     def explained_by(self, chain: Chain) -> bool:
         return bool((self.misfit(chain) <= self.floor).all())
@@ -104,13 +104,14 @@ class Search:
             rows = self.rows.first(count)
             chain = self._sparsify(grown, rows, penalty)
             roomy = all(a - b >= 2 for a, b in zip(grown.widths, chain.widths, strict=True))
-            released = self.polish(chain, rows, steps=8 if roomy else 2)
+            released = self.polish(chain, rows, steps=30 if roomy else 2, hasty=True)
+            if roomy:
+                released = self._reorient(released, rows)
+            noisy = penalty < 2 * self._noise_penalty(released, rows)
             # A fall this steep means that the penalty was all that kept the fit from the rows.
             collapsed = rows.variance(released) < rows.variance(chain) / 30
-            noise_penalty = self._noise_penalty(released, rows)
-            noisy = penalty < 2 * noise_penalty
-            if collapsed or (noisy and roomy):
-                released = self.trim(released, rows)
+            if collapsed or noisy:
+                released = chain = self.trim(released, rows)
             self.progress(f"{released.network}: residual {rows.variance(released) ** 0.5:.1e}")
             if best is None or self.rows.score(released) < self.rows.score(best) - 2:
                 best, idle = released, 0
@@ -123,32 +124,41 @@ class Search:
             lower = min(penalty / (_PENALTY_DROP if roomy else 1), rows.variance(released) / 10)
             penalty = max(lower, self._noise_penalty(released, self.rows.first(count)))
         assert best
-        return self.trim(self.polish(best, self.rows), self.rows, tries=2)
+        if self.descent.work < 0:
+            return self.polish(best, self.rows, hasty=True)
+        return self.polish(self.trim(self.polish(best, self.rows), self.rows, tries=2), self.rows)
 
-    def polish(self, chain: Chain, rows: Rows, steps: int = 30) -> Chain:
+    def polish(self, chain: Chain, rows: Rows, steps: int = 60, hasty: bool = False) -> Chain:
         """Least squares with no penalty, and with each output weighted by its own noise."""
         weights, last = rows.weights(chain), len(chain.widths)
         weighted = chain.with_matrices(last, chain.matrices[-1] * weights[:, None])
         self.descent.damping = min(rows.variance(chain), 1e-3)
         objective = Objective(weighted, rows.inputs, rows.targets * weights, 0.0, self.device)
-        fitted = self.descent.run(objective, steps)
+        fitted = self.descent.run(
+            objective, steps, least_share=0.1 if hasty else 1 / rows.targets.size
+        )
         return fitted.with_matrices(last, fitted.matrices[-1] / weights[:, None])
 
     def trim(self, chain: Chain, rows: Rows, tries: int = 1) -> Chain:
         """Remove neurons for as long as a refit shows that they did not earn their place."""
-        for layer, activation in enumerate(chain.activations):
-            if activation.reflection and activation.reflection.slope:
-                allowance = 30 * rows.variance(chain) * chain.matrices[layer].shape[1] / len(rows)
-                turned = surgery.reoriented(chain, layer, rows.inputs, allowance + 1e-10)
-                chain = min(chain, self.polish(turned, rows, steps=10), key=rows.score)
+        for layer in range(len(chain.widths)):
             rank = 0
-            while rank < tries and rank + 1 < chain.widths[layer]:
+            while rank < min(tries, chain.widths[layer] - 1):
                 smaller = surgery.without_weakest(chain, layer, rows.inputs, rank)
-                smaller = self.polish(smaller, rows, steps=10)
+                smaller = self.polish(smaller, rows, steps=30, hasty=True)
                 if rows.score(smaller) < rows.score(chain):
                     chain, rank = smaller, 0
                 else:
                     rank += tries if rows.variance(smaller) > 100 * rows.variance(chain) else 1
+        return chain
+
+    def _reorient(self, chain: Chain, rows: Rows) -> Chain:
+        for layer, activation in enumerate(chain.activations):
+            if activation.reflection and activation.reflection.slope:
+                for share in (3.0, 30 * chain.matrices[layer].shape[1] / len(rows)):
+                    allowance = share * rows.variance(chain) + 1e-10
+                    turned = surgery.reoriented(chain, layer, rows.inputs, allowance)
+                    chain = min(chain, self.polish(turned, rows, 30, hasty=True), key=rows.score)
         return chain
 
     def _grow(self, chain: Chain, penalty: float) -> Chain:
@@ -176,7 +186,7 @@ class Search:
     def _noise_penalty(self, chain: Chain, rows: Rows) -> float:
         """The penalty below which neurons would live on the residuals if those were noise."""
         freedom = max(len(rows) - chain.size / rows.targets.shape[1], 0.1 * len(rows))
-        return 0.2 * (chain.matrices[0].shape[1] + 1) * rows.variance(chain) / freedom
+        return 1.0 * (chain.matrices[0].shape[1] + 1) * rows.variance(chain) / freedom
 
     def _is_noise(self, chain: Chain, rows: Rows) -> bool:
         return rows.explained_by(chain) or (

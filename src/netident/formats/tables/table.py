@@ -36,6 +36,11 @@ class Table:
     def __len__(self) -> int:
         return len(self.cells)
 
+    def has(self, name: str) -> bool:
+        """Whether a column or an array has this name, in any letter case."""
+        key = name.strip().casefold()
+        return any(f"{other.casefold()}[".startswith(f"{key}[") for other in self.names)
+
     def find(self, wanted: str) -> list[int]:
         """The columns meant by a name in any letter case, an array's name, or a position.
 

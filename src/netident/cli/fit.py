@@ -1,0 +1,169 @@
+"""`netident fit`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+from cyclopts import Parameter
+
+from netident.arrays import DEFAULT_SEED
+from netident.cli.cluster import Scheduler, connect
+from netident.cli.options import Dtype, Plot
+from netident.cli.report import Exit, Report, show_progress
+from netident.errors import InputError
+from netident.fitting import Fit, fit
+from netident.formats import check_model_path, save
+from netident.formats.tables import DecimalMark, Table, read_table
+from netident.plots import check_plot_path, plot
+
+Columns = Annotated[list[str] | None, Parameter(negative="", allow_leading_hyphen=True)]
+
+_MOST_PRINTED = 200
+
+
+def run(
+    table: Path,
+    *,
+    target: Columns = None,
+    inputs: Columns = None,
+    ignore: Columns = None,
+    activation: str | None = None,
+    depth: int | None = None,
+    noise: float | None = None,
+    output: Annotated[Path | None, Parameter(alias="-o")] = None,
+    dtype: Dtype = None,
+    picture: Annotated[Plot, Parameter(name="--plot")] = None,
+    decimal: DecimalMark | None = None,
+    header: bool | None = None,
+    effort: float = 1.0,
+    seed: int = DEFAULT_SEED,
+    device: str | None = None,
+    scheduler: Scheduler = None,
+) -> Report:
+    """Find the smallest network that explains a table down to its noise.
+
+    Columns are given by name or by position from 1, with commas between.
+
+    Args:
+        table: A CSV, TSV, Parquet, .npy or .npz file.
+        target: The output columns. By default the column y, or else the last one.
+        inputs: The input columns. By default all the others.
+        ignore: Columns to leave out, such as names and dates.
+        activation: By default the common ones are tried.
+        depth: The number of hidden layers. By default none to three are tried.
+        noise: The standard deviation of the noise in the targets, if you know it.
+        output: Write the network to this file, if the fit succeeds.
+        decimal: The decimal mark of a text file, where its numbers leave that open.
+        header: Whether a text file has column names, where those look like numbers.
+        effort: Multiplies the work that each search may spend.
+        seed: Chooses the held-out rows and the random starts.
+        device: A torch device for the fitting loop, such as cuda.
+    """
+    if output is not None:
+        check_model_path(output)
+        if output.exists() and table.exists() and output.samefile(table):
+            raise InputError(f"Writing to {output} would replace the table. Name another file.")
+    check_plot_path(picture)
+    if seed < 0:
+        raise InputError("The seed must not be negative.")
+    data = read_table(table, decimal=decimal, header=header)
+    read, written = _choose_columns(data, inputs, target, ignore)
+    values = data.numbers(read + written)
+    with connect(scheduler) as executor, show_progress() as progress:
+        result = fit(
+            *np.hsplit(values, [len(read)]),
+            activation=activation,
+            depth=depth,
+            noise=noise,
+            effort=effort,
+            rng=seed,
+            executor=executor,
+            device=device,
+            progress=progress,
+            locate=data.locate,
+        )
+    names = [data.names[i] for i in read], [data.names[i] for i in written]
+    lines = [
+        str(result),
+        f"inputs        {_listed(names[0])}",
+        f"targets       {_listed(names[1])}",
+    ]
+    if result.success:
+        lines += ["", *_weight_lines(result, *names)]
+    if output is not None and result.success:
+        save(result.network, output, dtype=dtype)
+        lines.append(f"Wrote {output}.")
+    elif output is not None:
+        lines.append(f"Nothing was written to {output}. --json gives the best network found.")
+    if picture is not None:
+        plot(result, picture)
+    described = _describe(result) | {"inputs": names[0], "targets": names[1]}
+    described["output"] = output if result.success else None
+    return Report("\n".join(lines), described, Exit.SUCCESS if result.success else Exit.UNDECIDED)
+
+
+def _choose_columns(
+    table: Table, inputs: list[str] | None, target: list[str] | None, ignore: list[str] | None
+) -> tuple[list[int], list[int]]:
+    def find(options: list[str] | None) -> list[int]:
+        names = [
+            n for text in options or () for n in ([text] if table.has(text) else text.split(","))
+        ]
+        return list(dict.fromkeys(index for name in names for index in table.find(name)))
+
+    ignored = find(ignore)
+    rest = [index for index in range(len(table.names)) if index not in ignored]
+    written = find(target or (["y"] if table.has("y") else None)) or rest[-1:]
+    read = [index for index in find(inputs) if index in rest] if inputs else rest
+    if inputs and (both := set(read) & set(written)):
+        raise InputError(f"Column {table.names[min(both)]!r} is both an input and a target.")
+    read = [index for index in read if index not in written]
+    if not read:
+        raise InputError(f"{table.source} has no column left as an input, beside the target.")
+    return read, written
+
+
+def _listed(names: list[str]) -> str:
+    return ", ".join(names if len(names) <= 12 else [*names[:10], "...", names[-1]])
+
+
+def _weight_lines(result: Fit, inputs: list[str], targets: list[str]) -> list[str]:
+    """One line per parameter: the neuron, what it reads, the weight and its standard error."""
+    network = result.network
+    if network.n_parameters > _MOST_PRINTED:
+        return ["--json lists the weights with their standard errors."]
+    neurons = [[f"{x.name}[{i}]" for i in range(x.width)] for x in network.hidden] + [targets]
+    rows = [("neuron", "reads", "weight", "standard error")]
+    for index, (layer, sources) in enumerate(zip(network.layers, [inputs, *neurons], strict=False)):
+        weights = np.c_[layer.weights[index - 1], layer.bias]
+        errors = np.c_[result.weight_errors[index], result.bias_errors[index]]
+        for (i, j), weight in np.ndenumerate(weights):
+            source = sources[j] if j < len(sources) else "(bias)"
+            rows.append((neurons[index][i], source, f"{weight:.6g}", f"{errors[i, j]:.1e}"))
+    a, b, c, d = (max(map(len, column)) for column in zip(*rows, strict=True))
+    return [f"{row[0]:{a}}  {row[1]:{b}}  {row[2]:>{c}}  {row[3]:>{d}}" for row in rows]
+
+
+def _describe(result: Fit) -> dict[str, Any]:
+    return {
+        "status": result.status,
+        "success": result.success,
+        "message": result.message,
+        "layout": result.network.layout,
+        "rows": result.queries,
+        "held_out": len(result.held_out),
+        "error": result.error,
+        "noise": result.noise,
+        "undetermined": result.undetermined,
+        "layers": [
+            {
+                "name": layer.name,
+                "activation": layer.activation.spec,
+                "weights": layer.weights[index - 1],
+                "weight_errors": result.weight_errors[index],
+                "bias": layer.bias,
+                "bias_errors": result.bias_errors[index],
+            }
+            for index, layer in enumerate(result.network.layers)
+        ],
+    }

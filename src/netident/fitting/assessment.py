@@ -1,0 +1,191 @@
+"""Whether a fit explains its rows down to their noise, and whether they determine it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from netident.arrays import Bools, Floats
+from netident.fitting.chain import Chain
+from netident.fitting.linearised import Linearised
+from netident.fitting.residuals import PATTERN_LIMIT, pattern_score, rows_to_see_misfit
+from netident.fitting.search import Rows
+from netident.fitting.uncertainty import undetermined_neurons
+from netident.network import Network
+from netident.network.outcome import Status
+
+# All in standard deviations of an output.
+_EXACT_CHECK = 1e-9
+_FAINT_NOISE = 1e-3
+_MOST_NOISE = 1 / 3
+# In standard deviations of the noise, and of a mean of squares.
+_OUTLIER_LIMIT, _CHANCE_LIMIT = 10.0, 4.0
+
+
+class Objection(NamedTuple):
+    """Why a fit is no success, as a sentence with a next step."""
+
+    status: Status
+    reason: str
+
+
+@dataclass(frozen=True, eq=False)
+class Assessment:
+    """What the fitted rows say about a chain, all in standard units.
+
+    Attributes:
+        stated: Whether `rows.floor` is noise that the caller vouches for.
+        origin: Each output's zero, since rounding to significant digits grows away from there.
+    """
+
+    chain: Chain
+    rows: Rows
+    stated: bool
+    origin: Floats
+    seed: int
+
+    @cached_property
+    def model(self) -> Linearised:
+        return Linearised(*self._problem)
+
+    @cached_property
+    def covariance_root(self) -> Floats:
+        return self.model.covariance_root()
+
+    @cached_property
+    def undetermined(self) -> list[Bools]:
+        return undetermined_neurons(self.model, self.covariance_root)
+
+    @cached_property
+    def noise(self) -> Floats:
+        """Each output's standard deviation of noise, if its residuals are noise."""
+        return self.rows.misfit(self.chain) / np.sqrt(1 - self.model.leverage.mean(axis=0))
+
+    @property
+    def exact(self) -> bool:
+        return bool((self.rows.misfit(self.chain) < _EXACT_CHECK / 100).all())
+
+    @cached_property
+    def patterned(self) -> bool:
+        generator = np.random.default_rng(self.seed)
+        return not self.exact and pattern_score(*self._problem, generator) > PATTERN_LIMIT
+
+    @property
+    def explains(self) -> bool:
+        """Whether nothing is left in the residuals for a better fit to find."""
+        if self.stated and not self.exact:
+            margin = np.sqrt(1 + _CHANCE_LIMIT * np.sqrt(2 / len(self.rows)))
+            return bool((self.noise <= margin * self.rows.floor).all())
+        return not self.patterned
+
+    @property
+    def n_undetermined(self) -> int:
+        return sum(int(layer.sum()) for layer in self.undetermined)
+
+    @property
+    def mostly_determined(self) -> bool:
+        return 2 * self.n_undetermined <= sum(self.chain.widths)
+
+    def distances(self, residuals: Floats, targets: Floats) -> Floats:
+        """How far each row lies from the fit, in units of the noise of the ordinary rows."""
+        squares = np.sort((self.model.noise / self.model.weights) ** 2, axis=0)
+        ordinary = np.sqrt(squares[: max(1, int(0.98 * len(squares)))].mean(axis=0))
+        noise = np.maximum(np.maximum(ordinary, self.rows.floor), _EXACT_CHECK / _OUTLIER_LIMIT)
+        magnitudes = np.abs(targets - self.origin) / np.hypot(1, self.origin)
+        return (np.abs(residuals) / noise / np.maximum(magnitudes, 1)).max(axis=1)
+
+    def objection(self, held_out: Floats, farthest: tuple[str, float]) -> Objection | None:
+        """The first reason not to call the fit a success.
+
+        Args:
+            held_out: The residuals on rows that played no part in the fit.
+            farthest: The name of the row with the largest of the `distances`, and that distance.
+        """
+        return self._unexplained(held_out, farthest) or self._unsupported()
+
+    def _unexplained(self, held_out: Floats, farthest: tuple[str, float]) -> Objection | None:
+        cramped = self.rows.targets.size < 6 * self.chain.size
+        if not self.explains:
+            fault = (
+                "exceed the stated noise" if self.stated else "follow a pattern: they are no noise"
+            )
+            left = f"The residuals, {self.noise.max():.1e} of the output's spread, {fault}."
+            if cramped:
+                return Objection(
+                    Status.TOO_FEW_ROWS,
+                    f"{left} There are too few rows to look for a larger network. Add rows.",
+                )
+            return Objection(
+                Status.NO_FIT,
+                f"{left} The data may be no such network. Try another activation or depth, or "
+                "more effort.",
+            )
+        if (excess := self._held_out_excess(held_out)) > 1:
+            return Objection(
+                Status.TOO_FEW_ROWS,
+                f"The network does {excess:.3g} times worse on held-out rows than noise would "
+                "explain. Add rows.",
+            )
+        if farthest[1] > _OUTLIER_LIMIT:
+            return Objection(
+                Status.NO_FIT,
+                f"The value at {farthest[0]} lies {farthest[1]:.3g} times the noise from the fit. "
+                "It is an outlier, or shows something that the network lacks. Check that row.",
+            )
+        return None
+
+    def _unsupported(self) -> Objection | None:
+        """Cases where the rows raise no objection only because they could not."""
+        values, level = self.rows.targets.size, self.noise.max()
+        if not self.exact and values < 2 * self.chain.size + 30:
+            return Objection(
+                Status.TOO_FEW_ROWS,
+                f"{values:,} fitted values cannot tell noise from the misfit of "
+                f"{self.chain.size:,} parameters. Add rows.",
+            )
+        if not self.mostly_determined:
+            return Objection(
+                Status.TOO_FEW_ROWS,
+                f"The network matches the rows, but they leave {self.n_undetermined} of its "
+                f"{sum(self.chain.widths)} neurons undetermined. Either there are too few rows for "
+                "their noise, or it only approximates a function that is no such network.",
+            )
+        if self.stated or level < _FAINT_NOISE:
+            return None
+        advice = "If you know that the noise is this large, state it with the option noise."
+        if level > _MOST_NOISE:
+            return Objection(
+                Status.NO_FIT, f"{level:.0%} of the output's spread is unexplained. {advice}"
+            )
+        if len(self.rows) < (needed := rows_to_see_misfit(self.rows.inputs.shape[1])):
+            return Objection(
+                Status.TOO_FEW_ROWS,
+                f"Residuals of {level:.1e} of the output's spread may be noise or misfit: with "
+                f"this many inputs it takes {needed + needed // 9:,} rows to tell. {advice}",
+            )
+        return None
+
+    def _held_out_excess(self, held_out: Floats) -> float:
+        """The held-out error over the most that noise, estimation and chance account for."""
+        if self.exact and not self.stated:
+            return float(np.abs(held_out).max() / _EXACT_CHECK)
+        share = min(self.model.leverage.mean(), 0.5)
+        squares = self.model.noise**2 + np.finfo(float).tiny
+        scatter = np.clip((squares / squares.mean(axis=0)).std(axis=0), np.sqrt(2), 4)
+        chance = 1 + _CHANCE_LIMIT * scatter / np.sqrt(len(held_out))
+        noise = self.rows.floor if self.stated else self.noise
+        allowed = noise * np.sqrt((1 + 2 * share / (1 - share)) * chance)
+        error = np.sqrt((held_out**2).mean(axis=0))
+        return float((error / np.maximum(allowed, _EXACT_CHECK / 10)).max())
+
+    @property
+    def _problem(self) -> tuple[Network, Floats, Floats, Floats]:
+        return (
+            self.chain.network,
+            self.rows.inputs,
+            self.rows.targets,
+            self.rows.weights(self.chain),
+        )

@@ -1,0 +1,139 @@
+"""Many searches, in waves: over activations and depths at first, then on what did best.
+
+What is tried depends only on results that come earlier in the order of trying, so the outcome is
+the same for any number of workers.
+"""
+
+import importlib
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Executor
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import cycle, islice
+from typing import NamedTuple
+
+import numpy as np
+
+from netident.activations import Activation, get_activation
+from netident.fitting.assessment import Assessment
+from netident.fitting.chain import Chain, base_of
+from netident.fitting.descent import WORK_UNIT, Descent
+from netident.fitting.device import open_device
+from netident.fitting.search import Rows, Search
+from netident.parallel import Progress, silent, spread
+
+COMMON_ACTIVATIONS = ("tanh", "relu", "gelu", "silu", "softplus", "elu")
+DEPTHS = (1, 2, 3)
+# No rival family is likely to come as close by approximation.
+_DECISIVE_VARIANCE = 1e-12
+
+
+class Attempt(NamedTuple):
+    activation: Activation
+    depth: int
+    effort: float
+    start: Chain | None = None
+
+
+class Found(NamedTuple):
+    score: float
+    attempt: Attempt
+    chain: Chain
+
+
+def one_thread() -> AbstractContextManager[object]:
+    """BLAS rounds differently on more threads, and a search magnifies the difference."""
+    from threadpoolctl import threadpool_limits
+
+    importlib.import_module("scipy.linalg")  # Only libraries that are loaded can be limited.
+    return threadpool_limits(1)
+
+
+def _search(rows: Rows, device: str | None, progress: Progress, task: tuple[Attempt, int]) -> Found:
+    attempt, seed = task
+    descent, rng = Descent(attempt.effort * WORK_UNIT), np.random.default_rng(seed)
+    with one_thread():
+        search = Search(rows, descent, rng, open_device(device), progress)
+        chain = search.run(base_of(attempt.activation), attempt.depth, attempt.start)
+        return Found(rows.score(chain), attempt, chain)
+
+
+@dataclass
+class Restarts:
+    rows: Rows
+    assess: Callable[[Chain], Assessment]
+    rng: np.random.Generator
+    effort: float
+    executor: Executor | None
+    device: str | None
+    progress: Progress
+    found: list[Found] = field(default_factory=list)
+    _assessed: dict[Chain, Assessment] = field(default_factory=dict)
+
+    def run(
+        self, activation: Activation | None, depth: int | None
+    ) -> tuple[Activation, Assessment]:
+        """The best fit. Nothing here looks at held-out rows."""
+        activations = [activation] if activation else [*map(get_activation, COMMON_ACTIVATIONS)]
+        for wave in self._waves(activations, depth):
+            self._try(wave)
+            if self._decided:
+                break
+        return self.found[0].attempt.activation, self._leader
+
+    @property
+    def _leader(self) -> Assessment:
+        chain = self.found[0].chain
+        if chain not in self._assessed:
+            self._assessed = {chain: self.assess(chain)}
+        return self._assessed[chain]
+
+    @property
+    def _decided(self) -> bool:
+        close = self.rows.variance(self.found[0].chain) < _DECISIVE_VARIANCE
+        return close and self._leader.explains and not self._leader.n_undetermined
+
+    def _waves(self, activations: list[Activation], depth: int | None) -> Iterator[list[Attempt]]:
+        if depth == 0:
+            yield [Attempt(activations[0], 0, 1)]
+            return
+        depths = DEPTHS if depth is None else (depth,)
+        affine = [Attempt(activations[0], 0, 1)] if depth is None else []
+        yield [*affine, Attempt(activations[0], depths[0], 1.5)]
+        # Once the rows are explained only a smaller network can win, and that is soon found.
+        effort = 0.25 if self._leader.explains and self._leader.mostly_determined else 0.7
+        yield [Attempt(activation, depths[0], effort) for activation in activations[1:]]
+        if self._leader.explains and self._leader.mostly_determined:
+            if self._leader.n_undetermined:
+                yield [self.found[0].attempt._replace(effort=1.5)] * 2
+            return
+        yield self._spread_over(self._best_activations()[:2], depths[:2][::-1], 4, effort=3)
+        if not self._leader.explains:
+            yield self._spread_over(self._best_activations()[:1], depths[::-1], 3, effort=6)
+        if not self._leader.explains:
+            yield [self.found[0].attempt._replace(effort=30, start=self.found[0].chain)]
+
+    def _best_activations(self) -> list[Activation]:
+        return list(dict.fromkeys(found.attempt.activation for found in self.found))
+
+    @staticmethod
+    def _spread_over(
+        activations: Sequence[Activation], depths: Sequence[int], count: int, effort: float
+    ) -> list[Attempt]:
+        attempts = [Attempt(one, depth, effort) for depth in depths for one in activations]
+        return list(islice(cycle(attempts), count))
+
+    def _try(self, wave: list[Attempt]) -> None:
+        seeds = self.rng.integers(1 << 62, size=len(wave)).tolist()
+        attempts = [attempt._replace(effort=attempt.effort * self.effort) for attempt in wave]
+        search = partial(
+            _search, self.rows, self.device, silent if self.executor else self.progress
+        )
+        results = spread(search, zip(attempts, seeds, strict=True), self.executor)
+        for found in results:
+            self.progress(f"search {len(self.found) + 1} ended at {found.chain.network}")
+            self.found.append(found)
+            self.found.sort(key=lambda one: one.score)
+            if self._decided:
+                return

@@ -1,0 +1,163 @@
+"""`fit`: the smallest network that explains a table, with a verdict and standard errors."""
+
+from collections.abc import Callable
+from concurrent.futures import Executor
+from functools import partial
+from numbers import Integral, Real
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from netident.activations import Activation, ActivationLike, get_activation
+from netident.arrays import DEFAULT_SEED, Floats, Ints, Seed
+from netident.errors import InputError
+from netident.fitting.assessment import Assessment
+from netident.fitting.chain import Chain, Units
+from netident.fitting.device import open_device
+from netident.fitting.direct import standard_rows
+from netident.fitting.restarts import Restarts, one_thread
+from netident.fitting.result import Fit
+from netident.fitting.sample import LEAST_HELD_OUT, checked_noise, checked_table, hold_out
+from netident.fitting.uncertainty import canonical, presented, standard_errors
+from netident.network import Network
+from netident.network.outcome import Status
+from netident.parallel import Progress, silent
+
+MAX_DEPTH = 8
+
+
+def fit(
+    X: ArrayLike,
+    y: ArrayLike,
+    *,
+    activation: ActivationLike | None = None,
+    depth: int | None = None,
+    noise: ArrayLike | None = None,
+    effort: float = 1.0,
+    rng: Seed = DEFAULT_SEED,
+    executor: Executor | None = None,
+    device: str | None = None,
+    progress: Progress = silent,
+    locate: Callable[[int], str] = "index {}".format,
+) -> Fit:
+    """Find the smallest network that explains `y` as a function of `X`, down to its noise.
+
+    Args:
+        X: Shape (rows, inputs). Columns may be unscaled and correlated.
+        y: Shape (rows,) or (rows, outputs).
+        activation: Left out, the common ones are tried. Sigmoid is then reported as tanh.
+        depth: The number of hidden layers. Left out, none to three are tried.
+        noise: The standard deviation of the noise in `y`, if known: one number, or one for each
+            output. Left out, residuals count as noise only if they show no pattern.
+        effort: Multiplies the work that each search may spend.
+        executor: Runs the searches side by side. The result does not depend on it.
+        device: A torch device for the fitting loop, such as "cuda". None is NumPy.
+        locate: Turns a row's index into the words that a message names it by.
+    """
+    inputs, targets = checked_table(X, y)
+    stated = checked_noise(noise, targets.shape[1])
+    wanted = _checked_options(activation, depth, effort)
+    open_device(device)
+    generator = np.random.default_rng(rng)
+    fitted, held = hold_out(inputs, targets, generator)
+    if len(fitted) < LEAST_HELD_OUT or not np.ptp(inputs[fitted], axis=0).any():
+        return _without_search(inputs, targets)
+    with one_thread():
+        units = Units.of(inputs[fitted], targets[fitted])
+        rows = standard_rows(units, inputs[fitted], targets[fitted], stated)
+        origin, seed = units.targets(np.zeros(1)), int(generator.integers(1 << 62))
+
+        def assess(chain: Chain) -> Assessment:
+            return Assessment(canonical(chain, units), rows, stated is not None, origin, seed)
+
+        restarts = Restarts(rows, assess, generator, effort, executor, device, progress)
+        chosen, assessment = restarts.run(wanted, depth)
+        return _judge(assessment, chosen, units, inputs, targets, held, locate)
+
+
+def _checked_options(
+    activation: ActivationLike | None, depth: int | None, effort: float
+) -> Activation | None:
+    if depth is not None and not (isinstance(depth, Integral) and 0 <= depth <= MAX_DEPTH):
+        raise InputError(f"depth counts hidden layers, from 0 to {MAX_DEPTH}; got {depth!r}.")
+    if not (isinstance(effort, Real) and 0 < effort < np.inf):
+        raise InputError(f"effort is a positive number, not {effort!r}.")
+    wanted = None if activation is None else get_activation(activation)
+    if wanted and wanted.is_identity:
+        raise InputError("Hidden layers without an activation add nothing. Use depth 0.")
+    return wanted
+
+
+def _judge(
+    assessment: Assessment,
+    activation: Activation,
+    units: Units,
+    inputs: Floats,
+    targets: Floats,
+    held: Ints,
+    locate: Callable[[int], str],
+) -> Fit:
+    """Check the network as the caller will get it, in the table's own units."""
+    present = partial(presented, units=units, activation=activation)
+    network = present(assessment.chain).network
+    predictions = network(inputs)
+    residuals = (targets - predictions) / units.output_scale
+    distances = assessment.distances(residuals, units.targets(targets))
+    farthest = locate(int(distances.argmax())), float(distances.max())
+    objection = assessment.objection(residuals[held], farthest)
+    errors = standard_errors(assessment.model, assessment.covariance_root, units, present)
+    return Fit(
+        status=objection.status if objection else Status.SUCCESS,
+        message=objection.reason if objection else _success_message(assessment, units),
+        network=network,
+        queries=len(inputs),
+        error=float(np.abs(residuals[held]).max()),
+        noise=assessment.noise * units.output_scale,
+        weight_errors=tuple(matrix[:, :-1] for matrix in errors),
+        bias_errors=tuple(matrix[:, -1] for matrix in errors),
+        undetermined=tuple(
+            f"{layer.name}[{neuron}]"
+            for layer, loose in zip(network.hidden, assessment.undetermined, strict=True)
+            for neuron in np.flatnonzero(loose)
+        ),
+        held_out=held,
+        predictions=predictions[held],
+        residuals=targets[held] - predictions[held],
+    )
+
+
+def _success_message(assessment: Assessment, units: Units) -> str:
+    if assessment.exact:
+        sentences = ["The network explains the table to rounding, held-out rows included."]
+    else:
+        sentences = ["The network explains the table down to its noise, held-out rows included."]
+    if assessment.patterned:
+        sentences.append(
+            "The residuals are within the stated noise but follow a pattern, so the weights may "
+            "be further off than their standard errors say."
+        )
+    if count := int(units.redundant.sum()):
+        sentences.append(
+            f"{count} input(s) are constant or follow from the others, which leaves the weights "
+            "on them and the first biases open."
+        )
+    return " ".join(sentences)
+
+
+def _without_search(inputs: Floats, targets: Floats) -> Fit:
+    weights = np.zeros((targets.shape[1], inputs.shape[1]))
+    return Fit(
+        status=Status.TOO_FEW_ROWS,
+        message=f"It takes {2 * LEAST_HELD_OUT} rows with different inputs to fit and check "
+        "anything. Add rows.",
+        network=Network.from_layers([weights], [targets.mean(axis=0)], []),
+        queries=len(inputs),
+        error=np.inf,
+        noise=targets.std(axis=0),
+        weight_errors=(weights + np.inf,),
+        bias_errors=(np.full(len(weights), np.inf),),
+        undetermined=(),
+        held_out=np.arange(0),
+        predictions=targets[:0],
+        residuals=targets[:0],
+    )
