@@ -115,6 +115,14 @@ def test_huge_neurons_one_bit_apart_are_a_real_function(activation):
     assert (result.neurons, result.bound) == (3, 0)
 
 
+@pytest.mark.parametrize(("other", "neurons"), [(4, 1), (0.1, 2)])
+def test_what_a_cancelling_pair_leaves_is_judged_against_the_rest(other, neurons):
+    outgoing = [[other, 20, np.nextafter(np.float32(-20), np.float32(0))]]
+    weights = [[[1, 2], [2, 1], [2, 1]], outgoing]
+    network = Network.from_layers(weights, None, "relu", precision=FLOAT32)
+    assert ni.reduce(network).neurons == neurons
+
+
 def test_what_huge_exact_clones_leave_is_not_flushed_away():
     rows, outgoing = [[1, 2], [1, 2], [3, 1]], [[2.0**24, 1 - 2.0**24, 1]]
     result = ni.reduce(Network.from_layers([rows, outgoing], None, "relu", precision=FLOAT32))

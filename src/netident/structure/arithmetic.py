@@ -18,7 +18,7 @@ def abs_product(matrix: Floats, vector: Floats) -> Floats:
     """`|matrix| @ vector`, in pieces that stay in the processor's cache."""
     if matrix.size <= CACHE_ELEMENTS:
         return np.abs(matrix) @ vector
-    batches = row_batches(*matrix.shape, CACHE_ELEMENTS)
+    batches = row_batches(len(matrix), len(vector), CACHE_ELEMENTS)
     return np.concatenate([np.abs(matrix[batch]) @ vector for batch in batches])
 
 

@@ -97,7 +97,7 @@ def find_clones(rows: Floats, symmetry: Symmetry, slack: Floats | None = None) -
         return clones
     parts = [
         _keys(symmetry.centre(rows[batch]), symmetry, None if slack is None else slack[batch])
-        for batch in row_batches(*rows.shape, 2 * CACHE_ELEMENTS)
+        for batch in row_batches(count, rows.shape[1], 2 * CACHE_ELEMENTS)
     ]
     keys, radii = map(np.hstack, zip(*parts, strict=True))
     order, starts, sizes = _windows(keys[0], radii[0])

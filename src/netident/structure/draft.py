@@ -89,6 +89,10 @@ class Draft:
         self.sizes = {BIAS: np.ones(1), INPUT: inputs}
         for index in range(len(self.sheets)):
             self.measure(index)
+        self.start = self.copy()
+        """The draft before any rewrite."""
+        for sheet in self.start.sheets:
+            sheet.slack = {}
 
     def _sheet(self, index: int, layer: Layer) -> Sheet:
         blocks = {**layer.weights, BIAS: layer.bias[:, None]}

@@ -109,4 +109,4 @@ def rounding_budget(before: Draft, after: Draft, index: int) -> float:
         # Each layer is counted twice over the whole network: for itself, and as a reader.
         return sum(moved) / 2
 
-    return min(movement(before), CANCELLATION * movement(after))
+    return min(movement(before.start), CANCELLATION * movement(after))

@@ -120,7 +120,7 @@ def _commit(
 
 def _negligible(rows: Floats, slack: Floats) -> Bools:
     """Which rows are within their slack of zero. The first entry rules out nearly all."""
-    small = (np.abs(rows[:, :1]) <= slack[:, :1]).all(axis=1)
+    small = np.all(np.abs(rows[:, :1]) <= slack[:, :1], axis=1)
     small[small] = (np.abs(rows[small]) <= slack[small]).all(axis=1)
     return small
 

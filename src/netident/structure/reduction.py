@@ -141,7 +141,7 @@ def reduce(
             ranges = value_bounds(network, box, bounds)
             deadline = max(deadline, time.monotonic() + min(timeout, _SEARCH_SECONDS))
         draft = _shrink(network, None if exact else network.precision, bounds, ranges, deadline)
-        if draft.precision is not None and not _is_within_rounding(draft, ranges, atol):
+        if draft.precision is not None and not _is_within_rounding(draft, atol):
             draft = _shrink(network, None, bounds, ranges, deadline)
         if atol is not None:
             approximate(draft, atol * (1 - 1e-6))
@@ -191,16 +191,14 @@ def _shrink(
     return draft
 
 
-def _is_within_rounding(
-    draft: Draft, ranges: Mapping[int, Interval] | None, atol: float | None
-) -> bool:
+def _is_within_rounding(draft: Draft, atol: float | None) -> bool:
     """Whether all rounded steps together move each output no more than rounding could."""
     if are_exact(draft.steps):
         return True
     if atol is not None:
         return bound(draft) <= atol
     precision = draft.original.precision
-    before = allowance(Draft(draft.original, ranges=ranges), precision)
+    before = allowance(draft.start, precision)
     return bool(
         (gap(draft) <= np.minimum(before, CANCELLATION * allowance(draft, precision))).all()
     )
