@@ -146,9 +146,8 @@ class _Run:
         network, search = candidate.network, self.search
         if len(network.hidden) != 1 or INPUT not in network.output.weights:
             return candidate
-        # An error in the skip shows in the outputs, so the checked error bounds it.
-        blur = max(3 * check.error, 100 * search.noise)
-        tolerance = np.sqrt(search.n_outputs) * blur
+        # A skip that the check would not notice counts as none.
+        tolerance = np.sqrt(search.n_outputs) * search.tolerance / 4
         forms = plain_forms(candidate, search.activation, tolerance, bounded=check.bounded)
         return next((x for x in forms if check.also_passes(x.network)), Candidate(network))
 

@@ -11,7 +11,7 @@ from netident.recovery.search import Search
 Straighten: TypeAlias = Callable[[Ints, Floats], Floats]
 """Given indices of points and (n, k, n_outputs) values near them, values that are linear."""
 
-_CHECKS = 2
+_CHECKS = 1
 _CHECK_LENGTH = 0.3
 _ATTEMPTS = 4
 

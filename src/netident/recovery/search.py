@@ -21,8 +21,8 @@ def radii(points: Floats) -> Floats:
 
 
 def tolerance_for(noise: Floats | float) -> Floats:
-    """The error to accept at this noise: 1e-8 in float64, 1e-4 in float32, 8 sigma beyond."""
-    return np.maximum(np.clip(1000 * noise, 1e-8, 1e-4), 8 * noise)
+    """The error to accept at this noise: 1e-7 in float64, 1e-4 in float32, 8 sigma beyond."""
+    return np.maximum(np.clip(1000 * noise, 1e-7, 1e-4), 8 * noise)
 
 
 @dataclass(kw_only=True)

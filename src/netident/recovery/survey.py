@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 
 import numpy as np
@@ -72,7 +72,8 @@ def output_maps(search: Search) -> list[OutputMap]:
 
 
 def survey(search: Search) -> Survey:
-    """Set the scales and noise of `search` in place, and classify the function."""
+    """Classify the function, in a search with scales and noise that suit it."""
+    search = replace(search)
     search.progress("Measuring scales and noise")
     _level_outputs(search)
     if search.box is not None:
@@ -84,6 +85,7 @@ def survey(search: Search) -> Survey:
     if (boosts > 1).any():
         _level_outputs(search)
         unit = _nonlinear_radius(search)
+    unzoomed = replace(search)
     _zoom(search, unit)
     if search.head is not PLAIN and _saturates(search, 1e6 * search.sample(8)):
         _confine(search)
@@ -92,8 +94,11 @@ def survey(search: Search) -> Survey:
     curved = _is_curved(search)
     if not curved and unit < 1:
         # Kinks have no scale of their own, so go out until the constant term costs no digits.
-        offset = np.abs(search(np.zeros((1, search.n_inputs)))).max()
-        _zoom(search, min(1 / unit, _power_of_two(max(offset / 4, 1.0))))
+        outward = max(256.0, np.abs(search(np.zeros((1, search.n_inputs)))).max())
+        if outward * unit >= 1:
+            search = unzoomed
+        else:
+            _zoom(search, _power_of_two(outward))
     return Survey(search, curved, *_far_view(search))
 
 
@@ -142,7 +147,7 @@ def _nonlinear_radius(search: Search) -> float:
     clear = defect > 30 * search.noise * (1 + size)
     level = clear[:-1] & (defect[1:] < 3 * defect[:-1])
     radius = _RADII[level.argmax()] if level.any() else 1.0
-    return 1.0 if radius == 0.25 else float(radius)
+    return 1.0 if 1 / 16 <= radius <= 1 else float(radius)
 
 
 def _input_boosts(search: Search, unit: float) -> Floats:
@@ -151,7 +156,7 @@ def _input_boosts(search: Search, unit: float) -> Floats:
     site = unit * search.sample(1)
     effect = np.abs(search.stepped(site, np.full((1, size), unit))[0] - search(site)).max(axis=1)
     # One slope can be small by chance, so a weak input gets more hearings.
-    for site in unit * search.sample(2):
+    for site in unit * np.array([[3.0], [12.0]]) * search.sample(2):
         weak = np.flatnonzero(effect <= effect.max() / 32)
         for signed in (site, -site) if len(weak) else ():
 
@@ -160,7 +165,7 @@ def _input_boosts(search: Search, unit: float) -> Floats:
 
             change = search.ask(len(weak), moved) - search(signed[None])
             effect[weak] = np.maximum(effect[weak], np.abs(change).max(axis=1))
-    weak = (effect < effect.max() / 32) & (effect > 30 * search.noise * max(1.0, effect.max()))
+    weak = (effect < effect.max() / 128) & (effect > 30 * search.noise * max(1.0, effect.max()))
     return _power_of_two(np.where(weak, effect.max() / 4 / np.where(weak, effect, 1), 1))
 
 

@@ -21,17 +21,22 @@ from netident.recovery.shallow.settling import settle
 
 _INSIDE = np.array([0.06, -0.7, 1.9])
 _OUTSIDE = np.array([-1.0, -0.5, 0.5, 1.0])
-_WIDENINGS = 4
+_WIDENINGS = 8
+_NARROWINGS = 6
 _MAX_GROUPS = 64
 _MAX_CANDIDATES = 3
 
 
 class _Bends(NamedTuple):
-    """For each kink: a line across it, where its asymptotes meet, and the gap to them nearby."""
+    """For each kink: a line across it, where its asymptotes meet, and the gap to them nearby.
+
+    The gap `excess` and its `noise` are in `units`, as are the offsets at which it was taken.
+    """
 
     bases: Floats
     half_lengths: Floats
     knees: Floats
+    units: Floats
     excess: Floats
     noise: Floats
 
@@ -80,10 +85,16 @@ def _look_inside(search: Search, outline: Network) -> _Bends:
     at_zero = 2 * outer[:, 1] - outer[:, 0]
     turns = np.where(right > left, right - left, 1.0)
     knees = (at_zero - 2 * outer[:, 2] + outer[:, 3]) / turns
-    t = knees[:, None] + _INSIDE
-    inner = heights(everything, t)[0] - at_zero[:, None] - left[:, None] * t
-    excess = inner / turns[:, None] - np.maximum(_INSIDE, 0)
-    return _Bends(points * half_lengths[:, None], half_lengths, knees, excess, 3 * noise)
+    units, excess, pending = np.ones(count), np.zeros((count, len(_INSIDE))), everything
+    for attempt in range(_NARROWINGS):
+        units[pending] /= 6 if attempt else 1
+        t = knees[:, None] + units[:, None] * _INSIDE
+        inner = heights(pending, t[pending])[0] - (at_zero[:, None] + left[:, None] * t)[pending]
+        excess[pending] = inner / (turns * units)[pending, None] - np.maximum(_INSIDE, 0)
+        # A sharp bend is over before the outer two offsets.
+        pending = np.flatnonzero((np.abs(excess[:, 1:]).max(axis=1) < 0.01) & (units > 1e4 * noise))
+    bases = points * half_lengths[:, None]
+    return _Bends(bases, half_lengths, knees, units, excess, 3 * noise / units)
 
 
 def _knee(g: Activation) -> float:
@@ -109,7 +120,7 @@ def _fit_rates(g: Activation, bends: _Bends) -> tuple[Floats, Floats]:
         pull = np.sum(slope * (bends.excess - _excess(g, rates)), axis=1)
         rates = rates * np.exp(np.clip(pull / (np.sum(slope**2, axis=1) + 1e-30), -0.1, 0.1))
     misfit = np.abs(bends.excess - _excess(g, rates)).max(axis=1)
-    return rates, misfit / (6 * bends.noise + 1e-8 / np.abs(rates))
+    return rates / bends.units, misfit / (6 * bends.noise + 1e-8 / np.abs(rates))
 
 
 def _explain(

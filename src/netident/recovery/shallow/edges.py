@@ -13,7 +13,6 @@ from netident.recovery.jacobians import measure_jacobians
 from netident.recovery.search import Search, radii
 from netident.recovery.shallow.profiles import Profile, fit_profile
 
-_WIDENINGS = 5
 _BISECTIONS = 60
 _MAX_GROUPS = 64
 _CHECK_SHARES = np.array([0.07, 0.96])
@@ -100,7 +99,7 @@ class _Reader:
         """Move each line outward until both its ends are level. Returns those that get there."""
         pending = everything = np.arange(len(self.bases))
         tolerance = 12 * self.search.noise
-        for attempt in range(_WIDENINGS):
+        for attempt in range(12 if self.search.noise < 1e-10 else 3):
             if attempt:
                 self.bases[pending] *= 4
                 self.half_lengths[pending] *= 4

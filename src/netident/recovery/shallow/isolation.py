@@ -4,6 +4,7 @@ import numpy as np
 
 from netident.arrays import Floats, Ints
 from netident.recovery.search import Search, radii
+from netident.recovery.shallow.neurons import Neurons
 
 _ROUNDS = 8
 _WALL = 0.999
@@ -49,3 +50,25 @@ def isolate(
         best_scores[better] = scores[better]
         points = points + crowding * (np.sign(heights) * np.maximum(goal - distances, 0)) @ inverse
     return best, best_margins
+
+
+def widen(search: Search, neurons: Neurons, points: Floats, left: Ints, right: Ints) -> Floats:
+    """Move each point away from its two nearest hyperplanes, without crossing any other."""
+    heights, rows = neurons.heights(points), np.arange(len(points))
+    away = sum(np.sign(heights[rows, side, None]) * neurons.normals[side] for side in (left, right))
+    approach = -np.sign(heights) * (away @ neurons.normals.T)
+    limits = np.divide(np.abs(heights), approach, np.full_like(heights, np.inf), where=approach > 0)
+    moved = points + np.minimum(limits.min(axis=1) / 2, radii(points) / 4)[:, None] * away
+    if search.box is None:
+        return moved
+    return np.where((np.abs(moved) < 1).all(axis=1, keepdims=True), moved, points)
+
+
+def safe_steps(search: Search, neurons: Neurons, points: Floats) -> Floats:
+    """From each point, a long step along each input that reaches no known hyperplane."""
+    doubt = np.minimum(neurons.errors / np.maximum(neurons.sizes, 1e-300), 1.0)[:, None]
+    rates = np.abs(neurons.normals) + (3 * doubt + 0.01) / np.sqrt(search.n_inputs)
+    distances = np.maximum(np.abs(neurons.heights(points)), 1e-300)
+    steps = np.array([0.7 / (rates / row[:, None]).max(axis=0) for row in distances])
+    longest = np.sqrt(search.n_inputs) * np.maximum(radii(points), 1.0)[:, None]
+    return np.clip(steps, 1e-14 * longest, longest)

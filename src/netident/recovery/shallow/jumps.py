@@ -1,4 +1,4 @@
-"""Reading neurons from the jumps of the Jacobian across their hyperplanes."""
+"""Reading neurons from the jumps of the Jacobian across the kinks of one line."""
 
 from itertools import pairwise
 
@@ -8,52 +8,106 @@ from netident.arrays import Bools, Floats, Ints
 from netident.recovery.jacobians import Jacobians, measure_jacobians
 from netident.recovery.lines import Pieces, halfway
 from netident.recovery.search import Search, radii
-from netident.recovery.shallow.isolation import isolate
-from netident.recovery.shallow.neurons import Neurons
+from netident.recovery.shallow.isolation import safe_steps, widen
+from netident.recovery.shallow.neurons import Neurons, goal, worst
 
 _INDEPENDENCE = 0.05
 """The least sine between a kink's outgoing weights and those of the others in its group."""
 
 
 def read_line(search: Search, pieces: Pieces, wanted: Bools) -> tuple[Neurons, Jacobians]:
-    """Measure the `wanted` kinks of a line.
+    """Measure the `wanted` kinks of a line, and return the Jacobians that this took too.
 
     The line has given each kink's outgoing weights. Where those are independent, one pair of
     Jacobians serves a whole group of kinks, and least squares tells the neurons apart.
     """
-    centres, clearances = _piece_centres(pieces)
-    groups = _groups(pieces, wanted, clearances / np.hypot(1, centres))
-    cuts = np.unique(groups) if groups else np.argmin(np.abs(centres), keepdims=True)
-    # A weight is about 1 / sqrt(n_inputs) of its row, so one input can take a longer step.
-    stretch = 0.1 * max(1.0, np.sqrt(search.n_inputs) / 4) * radii(pieces.direction)
-    jacobians = measure_jacobians(
-        search, pieces.at(centres[cuts]), stretch * clearances[cuts, None]
-    )
+    reading = _Reading(search, pieces, wanted)
+    neurons = reading.solve()
+    # Off the line, only hyperplanes that are known can be avoided.
+    if wanted.all() and search.noise < 1e-10 and neurons.total_error > goal(search):
+        reading.revisit_narrow_pieces(neurons)
+        neurons = reading.solve()
+    return neurons[np.isfinite(neurons.errors)], reading.jacobians
 
-    jumps, direction = pieces.jumps, pieces.direction
-    jump_errors = np.hypot(pieces.slope_errors[:-1], pieces.slope_errors[1:])
-    rows, errors = np.zeros((len(jumps), search.n_inputs)), np.full(len(jumps), np.inf)
-    for start, end in groups:
-        before, after = np.searchsorted(cuts, [start, end])
-        change = jacobians.matrices[after] - jacobians.matrices[before]
-        sizes = np.linalg.norm(jumps[start:end], axis=1)
-        units = jumps[start:end] / sizes[:, None]
-        covariance = np.linalg.inv(units @ units.T)
-        found = covariance @ (units @ change) / sizes[:, None]
-        # The line's long pieces know the slopes along it better than the Jacobians do.
-        found += np.outer(1 - found @ direction, direction / (direction @ direction))
-        blur = np.hypot(jacobians.errors[before], jacobians.errors[after])
-        if search.n_outputs > 1:
-            misread = jump_errors[start:end] * np.linalg.norm(found, axis=1)
-            blur = np.hypot(blur, np.linalg.norm(misread))
-        else:
-            misread = np.zeros(1)
-        rows[start:end] = found
-        errors[start:end] = np.hypot(
-            blur * np.sqrt(np.diag(covariance) / search.n_outputs), misread
+
+class _Reading:
+    def __init__(self, search: Search, pieces: Pieces, wanted: Bools) -> None:
+        self.search, self.pieces = search, pieces
+        self.slopes, self.slope_errors = pieces.slopes.copy(), pieces.slope_errors.copy()
+        self.centres, clearances = _piece_centres(pieces)
+        distances = np.hypot(1, self.centres)
+        self.groups = _groups(pieces, wanted, clearances / distances)
+        self.cuts = np.unique(self.groups) if self.groups else np.argmin(distances, keepdims=True)
+        # A weight is about 1 / sqrt(n_inputs) of its row, so one input can take a longer step.
+        stretch = 0.1 * max(1.0, np.sqrt(search.n_inputs) / 4) * radii(pieces.direction)
+        # A step longer than the goal calls for only risks crossing a hyperplane.
+        enough = 40 * search.noise * np.sqrt(search.n_inputs * len(clearances)) / goal(search)
+        longest = stretch * clearances
+        steps = np.clip(search.n_outputs * enough * distances, longest / 8, longest)
+        self.jacobians = measure_jacobians(
+            search, pieces.at(self.centres[self.cuts]), steps[self.cuts, None]
         )
-    neurons = Neurons.through(pieces.at(pieces.kinks), rows, jumps, errors)
-    return neurons[np.isfinite(errors)], jacobians
+
+    def solve(self) -> Neurons:
+        search, jacobians, direction = self.search, self.jacobians, self.pieces.direction
+        jumps = np.diff(self.slopes, axis=0)
+        jump_errors = np.hypot(self.slope_errors[:-1], self.slope_errors[1:])
+        rows, errors = np.zeros((len(jumps), search.n_inputs)), np.full(len(jumps), np.inf)
+        for start, end in self.groups:
+            before, after = np.searchsorted(self.cuts, [start, end])
+            change = jacobians.matrices[after] - jacobians.matrices[before]
+            sizes = np.linalg.norm(jumps[start:end], axis=1)
+            units = jumps[start:end] / sizes[:, None]
+            covariance = np.linalg.inv(units @ units.T)
+            found = covariance @ (units @ change) / sizes[:, None]
+            # The line's long pieces know the slopes along it better than the Jacobians do.
+            found += np.outer(1 - found @ direction, direction / (direction @ direction))
+            misread = jump_errors[start:end] * np.linalg.norm(found, axis=1) * (jumps.shape[1] > 1)
+            blur = np.linalg.norm([*jacobians.errors[[before, after]], *misread])
+            rows[start:end] = found
+            errors[start:end] = np.hypot(
+                blur * np.sqrt(covariance.diagonal() / len(change)), misread
+            )
+        return Neurons.through(self.pieces.at(self.pieces.kinks), rows, jumps, errors)
+
+    def revisit_narrow_pieces(self, neurons: Neurons) -> None:
+        """A narrow piece costs digits, but off the line its cell opens into a wedge."""
+        search, inner = self.search, np.arange(1, len(neurons))
+        errors = np.where(np.isin(self.cuts, inner), self.jacobians.errors, 0.0)
+        affordable = 2 + len(self.cuts) // 16
+        cuts = worst(errors, goal(search) / np.sqrt(2))[:affordable]
+        narrow = self.cuts[cuts]
+        if search.n_outputs > 1:
+            blurred = inner[worst(self.slope_errors[inner] / np.hypot(1, self.centres[inner]), 0)]
+            narrow = np.union1d(narrow, blurred[: len(inner) // 4])
+        if not len(narrow):
+            return
+        points = widen(search, neurons, self.pieces.at(self.centres[narrow]), narrow - 1, narrow)
+        self._measure_slopes(neurons, narrow, points)
+        if len(cuts):
+            points = points[[np.flatnonzero(narrow == piece)[0] for piece in self.cuts[cuts]]]
+            again = measure_jacobians(search, points, safe_steps(search, neurons, points))
+            shift = radii(np.linalg.norm(again.matrices - self.jacobians.matrices[cuts], axis=2))
+            trusted = (again.errors < errors[cuts]) & (shift < 10 * errors[cuts])
+            for old, new in zip(self.jacobians, again, strict=True):
+                old[cuts[trusted]] = new[trusted]
+
+    def _measure_slopes(self, neurons: Neurons, narrow: Ints, points: Floats) -> None:
+        search, direction = self.search, self.pieces.direction
+        rates = np.abs(neurons.normals @ direction)
+        reach = 0.8 * np.min(np.abs(neurons.heights(points)) / np.maximum(rates, 1e-300), axis=1)
+        if search.box is not None:
+            room = (1 - np.abs(points)) / np.maximum(np.abs(direction), 1e-300)
+            reach = np.minimum(reach, room.min(axis=1))
+        reach = np.maximum(reach, 1e-300)
+        lines, directions = np.tile(np.arange(len(points)), 2), np.tile(direction, (len(points), 1))
+        values, noise = search.along(points, directions, lines, np.append(-reach, reach))
+        slopes = np.subtract(*np.split(values, 2)[::-1]) / (2 * reach[:, None])
+        errors, before = np.hypot(*np.split(noise, 2)) / (2 * reach), self.slope_errors[narrow]
+        trusted = errors < before
+        trusted[trusted] = radii((slopes - self.slopes[narrow])[trusted]) < 8 * before[trusted]
+        self.slopes[narrow[trusted]] = slopes[trusted]
+        self.slope_errors[narrow[trusted]] = errors[trusted]
 
 
 def _piece_centres(pieces: Pieces) -> tuple[Floats, Floats]:
@@ -73,52 +127,17 @@ def _groups(pieces: Pieces, wanted: Bools, quality: Floats) -> list[tuple[int, i
     """Runs of kinks with independent outgoing weights, each ending in a wide piece."""
     jumps = pieces.jumps
     units = jumps / np.maximum(np.linalg.norm(jumps, axis=1), 1e-300)[:, None]
-    capacity = jumps.shape[1] - jumps.shape[1] // 8
+    # Near-square groups are badly conditioned, the more so the larger they are.
+    capacity = min(jumps.shape[1], 4 + int(0.55 * jumps.shape[1]))
     groups = []
     edges = np.flatnonzero(np.diff(wanted, prepend=False, append=False))
     for start, stop in list(pairwise(edges))[::2]:
         while start < stop:
-            sines = np.abs(
-                np.linalg.qr(units[start : min(stop, start + capacity)].T, "r").diagonal()
-            )
-            most = max(1, int(np.argmin(np.append(sines, 0) > _INDEPENDENCE)))
+            triangle = np.linalg.qr(units[start : min(stop, start + capacity)].T, "r")
+            independent = np.append(np.abs(triangle.diagonal()) > _INDEPENDENCE, False)
+            most = max(1, int(np.argmin(independent)))
             least = most if start + most == stop else max(1, int(0.75 * most))
             end = start + least + int(np.argmax(quality[start + least : start + most + 1]))
             groups.append((start, end))
             start = end
     return groups
-
-
-def measure_again(search: Search, neurons: Neurons, chosen: Ints) -> tuple[Neurons, Jacobians]:
-    """Measure each chosen neuron alone, by long steps on both sides of its hyperplane.
-
-    A neuron that is not there comes back no larger than its error.
-    """
-    normals = neurons.normals
-    points, margins = isolate(search, normals, neurons.offsets, chosen)
-    reach = np.minimum(margins / 2, np.maximum(radii(points), 1.0))
-    if search.box is not None:
-        reach = np.minimum(reach, 0.25)
-    across = np.maximum(reach, 1e-12)[:, None] * normals[chosen]
-    sides = np.concatenate([points - across, points + across])
-    if search.box is not None:
-        sides = search.box.clip(sides)
-
-    doubt = np.minimum(neurons.errors / neurons.sizes, 1.0)[:, None]
-    rates = np.abs(normals) + (3 * doubt + 0.01) / np.sqrt(search.n_inputs)
-    distances = np.maximum(np.abs(sides @ normals.T + neurons.offsets), 1e-300)
-    steps = np.array([0.7 / (rates / row[:, None]).max(axis=0) for row in distances])
-    longest = np.sqrt(search.n_inputs) * np.maximum(radii(sides), 1.0)[:, None]
-    jacobians = measure_jacobians(search, sides, np.clip(steps, 1e-14 * longest, longest))
-
-    (below, above), values, matrices, errors = (np.split(part, 2) for part in jacobians)
-    change = matrices[1] - matrices[0]
-    outgoing = np.einsum("kpd,kd->kp", change, normals[chosen])
-    outgoing /= np.maximum(np.linalg.norm(outgoing, axis=1), 1e-300)[:, None]
-    rows = np.einsum("kp,kpd->kd", outgoing, change)
-    # The two affine maps meet on the hyperplane.
-    gap = values[1] - values[0] - np.einsum("kpd,kd->kp", matrices[0], above - below)
-    height = np.einsum("kp,kp->k", outgoing, gap) / np.maximum(np.sum(rows**2, axis=1), 1e-300)
-    return Neurons.through(
-        above - height[:, None] * rows, rows, outgoing, np.hypot(*errors)
-    ), jacobians

@@ -10,7 +10,8 @@ from netident.recovery.jacobians import Jacobians
 from netident.recovery.lines import CurvedError, Pieces, find_kinks
 from netident.recovery.search import Search, radii
 from netident.recovery.shallow.candidate import Candidate
-from netident.recovery.shallow.jumps import measure_again, read_line
+from netident.recovery.shallow.jumps import read_line
+from netident.recovery.shallow.pairs import measure_again
 from netident.recovery.shallow.neurons import Neurons, worth_measuring_again
 
 _MAX_ROUNDS = 12
@@ -34,6 +35,7 @@ class _Rounds:
         self.neurons = Neurons(
             np.zeros((0, search.n_inputs)), nothing, np.zeros((0, search.n_outputs)), nothing
         )
+        (self.at_origin,) = search(np.zeros((1, search.n_inputs)))
         self.anchor: Jacobians | None = None
         self.fresh = np.zeros(0, dtype=bool)
         """Neurons that have not yet been measured alone."""
@@ -58,7 +60,7 @@ class _Rounds:
 
     def _network(self) -> Network:
         assert self.anchor is not None
-        return self.neurons.network(self.anchor)
+        return self.neurons.network(self.anchor, self.at_origin)
 
     def _offer_anchor(self, offered: Jacobians) -> None:
         """Keep the Jacobian that tells the most about the affine part near the origin."""

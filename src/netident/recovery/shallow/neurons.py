@@ -59,23 +59,34 @@ class Neurons:
     def total_error(self) -> float:
         return float(np.linalg.norm(self.errors))
 
-    def network(self, anchor: Jacobians) -> Network:
-        """Add the affine part that matches the function around the one point of `anchor`."""
-        (point,), (value,), (matrix,), _ = anchor
-        heights = self.normals @ point + self.offsets
-        linear = matrix - (self.outgoing.T * (heights > 0)) @ self.normals
-        constant = value - self.outgoing.T @ np.maximum(heights, 0) - linear @ point
+    def heights(self, points: Floats) -> Floats:
+        """The signed distance of each point from each hyperplane."""
+        return points @ self.normals.T + self.offsets
+
+    def network(self, anchor: Jacobians, at_origin: Floats) -> Network:
+        """Add the affine part that matches the one Jacobian of `anchor` and the value at zero."""
+        active = self.heights(anchor.points[0]) > 0
+        linear = anchor.matrices[0] - self.outgoing[active].T @ self.normals[active]
+        constant = at_origin - np.maximum(self.offsets, 0) @ self.outgoing
         relu = get_activation("relu")
         return one_layer(self.normals, self.offsets, relu, self.outgoing.T, constant, linear)
 
 
-def worth_measuring_again(search: Search, errors: Floats, cost: int, *, strict: bool) -> Bools:
-    """The worst neurons: as many as the check needs, and more while that adds few queries."""
+def goal(search: Search) -> float:
+    """A total error of measurement that is not worth further queries."""
+    return max(4e-10, 100 * search.noise)
+
+
+def worst(errors: Floats, allowed: float) -> Ints:
+    """The fewest entries, largest first, without which the rest add up to at most `allowed`."""
     order = np.argsort(errors)
     totals = np.sqrt(np.cumsum(np.minimum(errors[order], 1e100) ** 2))
-    needed = np.count_nonzero(totals > search.tolerance / (30 if strict else 6))
-    wanted = np.count_nonzero(totals > max(search.tolerance / 100, 100 * search.noise))
-    count = max(needed, min(wanted, max(1, search.oracle.queries // 10 // cost)))
+    return order[totals > allowed][::-1]
+
+
+def worth_measuring_again(search: Search, errors: Floats, cost: int, *, strict: bool) -> Bools:
+    """The worst neurons: as many as the check needs, and more while that adds few queries."""
     chosen = np.zeros(len(errors), dtype=bool)
-    chosen[order[len(order) - count :]] = True
+    chosen[worst(errors, search.tolerance / (30 if strict else 6))] = True
+    chosen[worst(errors, 1.5 * goal(search))[: search.oracle.queries // 20 // cost]] = True
     return chosen

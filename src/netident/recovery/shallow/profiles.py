@@ -6,21 +6,24 @@ Far away, parallel smooth neurons look like one. So do all neurons of a network 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from netident.activations import Activation
 from netident.arrays import Floats
-from netident.recovery.search import Search
+from netident.recovery.search import Search, radii
 
 MAX_PARALLEL = 24
 
-_FIRST_SAMPLES = 97
-_REFINEMENTS = 6
-_ADDED_SAMPLES = 24
-_TRIES = 3
+_FIRST_SAMPLES = 65
+_REFINEMENTS = 8
+_ADDED_SAMPLES = 16
+_STARTS = 24
+_BEAM = 4
+_MAX_COMPONENTS = 6
+_RIDGE = 1e-10
+_AT_NOISE = 4.0
 
 
 class Profile(NamedTuple):
@@ -40,25 +43,27 @@ def fit_profile(
     activations: Sequence[Activation],
     noise: float = 0.0,
 ) -> Profile | None:
-    """The fewest neurons that explain the function on `base + t * tangent` down to its noise.
+    """The fewest neurons found that explain the function on `base + t * tangent` to its noise.
 
     Args:
         noise: Of the values, where that is more than the search expects.
     """
     t, values, expected = _sample(search, base, tangent, half_length)
-    fits = [_Fit(g, t, values, np.hypot(expected, noise)) for g in activations]
-    states = [fit.solve(np.zeros(0)) for fit in fits]
-    for count in range(MAX_PARALLEL):
-        states = [fit.grow(state) for fit, state in zip(fits, states, strict=True)]
-        order = np.argsort([state.misfit for state in states])
-        if states[order[0]].misfit <= 2:
-            return fits[order[0]].prune(states[order[0]])
+    weights = 1 / np.hypot(expected, noise)
+    values = (values - values[np.abs(t).argmin()]) * weights[:, None]
+    fits = [_Fit(g, t, values, weights, search.rng) for g in activations]
+    history = []
+    for count in range(1, MAX_PARALLEL + 1):
+        for fit in fits:
+            fit.grow()
+            if fit.misfit <= _AT_NOISE:
+                return fit.pruned()
         # Wrong activations fall behind as neurons are added.
-        kept = order[: max(2, len(activations) - count // 2)]
-        fits, states = [fits[i] for i in kept], [states[i] for i in kept]
-    best = min(range(len(fits)), key=lambda i: states[i].misfit)
-    close = states[best].misfit * expected.min() <= search.tolerance / 10
-    return fits[best].prune(states[best]) if close else None
+        fits = sorted(fits, key=lambda fit: fit.misfit)[: max(2, len(activations) - count // 3)]
+        history.append(fits[0].misfit)
+        if count > 4 and history[-1] > history[-4] / 2:
+            break
+    return fits[0].pruned() if fits[0].misfit <= weights.max() * search.tolerance / 100 else None
 
 
 def _sample(
@@ -82,107 +87,113 @@ def _sample(
     return t, values, noise
 
 
-class _State(NamedTuple):
-    """Rates then biases, the best outgoing weights for them, and what is left, in sigmas."""
-
-    shape: Floats
-    outgoing: Floats
-    basis: Floats
-    residual: Floats
-
-    @property
-    def misfit(self) -> float:
-        return float(np.sqrt(np.mean(self.residual**2)))
-
-
-@dataclass(frozen=True)
 class _Fit:
-    """Variable projection: only rates and biases are searched, the rest is a linear solve."""
+    """A beam search over growing sets of neurons, all refined in one batch.
 
-    activation: Activation
-    t: Floats
-    values: Floats
-    noise: Floats
+    A shape is an (n, 3) array of log rates, centres and signs. Outgoing weights are not
+    searched, since a linear solve gives them.
+    """
 
-    def _columns(self, rates: Floats, biases: Floats) -> Floats:
-        return self.activation.value(np.outer(self.t, rates) + biases) / self.noise[:, None]
+    def __init__(
+        self, g: Activation, t: Floats, values: Floats, weights: Floats, rng: np.random.Generator
+    ) -> None:
+        self.g, self.t, self.values, self.weights, self.rng = g, t, values, weights, rng
+        left, strengths, _ = np.linalg.svd(values, full_matrices=False)
+        self.targets = (left * strengths)[:, :_MAX_COMPONENTS]
+        self.beam = np.zeros((1, 0, 3))
+        self.misfit = np.inf
 
-    def solve(self, shape: Floats) -> _State:
-        affine = np.vander(self.t, 2 if self.activation.is_kink else 1) / self.noise[:, None]
-        design = np.hstack([self._columns(*np.split(shape, 2)), affine])
-        lengths = np.maximum(np.linalg.norm(design, axis=0), 1e-300)
-        basis, strengths, back = np.linalg.svd(design / lengths, full_matrices=False)
-        # Nearly dependent neurons would need huge weights that cancel.
-        kept = strengths > 1e-9 * strengths[0]
-        basis, target = basis[:, kept], self.values / self.noise[:, None]
-        along = basis.T @ target
-        weights = (back[kept].T / strengths[kept]) @ along / lengths[:, None]
-        return _State(shape, weights[: len(shape) // 2], basis, target - basis @ along)
+    def _design(self, shapes: Floats, rows: slice) -> tuple[Floats, Floats, Floats]:
+        """Preactivations, and the weighted columns scaled to unit length, with those lengths."""
+        t, weights = self.t[rows], self.weights[rows, None]
+        log_rates, centres, signs = np.moveaxis(shapes[:, None], -1, 0)
+        z = (t[:, None] - centres) * (signs * np.exp(log_rates))
+        affine = np.vander(t, 2 if self.g.is_kink else 1)
+        columns = np.concatenate([self.g.value(z), np.tile(affine, (len(z), 1, 1))], 2) * weights
+        lengths = np.maximum(np.linalg.norm(columns, axis=1, keepdims=True), 1e-100)
+        return z, columns / lengths, lengths
 
-    def _jacobian(self, state: _State) -> Floats:
-        rates, biases = np.split(state.shape, 2)
-        slopes = self.activation.derivative(np.outer(self.t, rates) + biases) / self.noise[:, None]
-        slopes = np.hstack([slopes * self.t[:, None], slopes])
-        slopes -= state.basis @ (state.basis.T @ slopes)
-        return -(slopes[:, None] * np.tile(state.outgoing.T, 2)).reshape(-1, len(state.shape))
+    def _project(self, shapes: Floats, rows: slice, targets: Floats) -> tuple[Floats, ...]:
+        """Each shape's residual, its derivative by log rates and centres, and outgoing weights."""
+        count, targets = shapes.shape[1], targets[rows]
+        z, columns, lengths = self._design(shapes, rows)
+        # A slight ridge keeps neurons from pairing up with huge weights that cancel.
+        ridge = np.tile(_RIDGE * np.eye(columns.shape[2]), (len(z), 1, 1))
+        basis, triangle = np.linalg.qr(np.concatenate([columns, ridge], axis=1))
+        basis = basis[:, : len(targets)]
+        along = basis.mT @ targets
+        outgoing = (np.linalg.solve(triangle, along) / lengths.mT)[:, :count]
+        slopes = self.g.derivative(z) * self.weights[rows, None]
+        rates = shapes[:, None, :, 2] * np.exp(shapes[:, None, :, 0])
+        moves = np.concatenate([slopes * z, -slopes * np.sign(rates)], axis=2)
+        moves -= basis @ (basis.mT @ moves)
+        jacobian = moves[:, :, None] * np.tile(outgoing.mT, 2)[:, None]
+        residual = (targets - basis @ along).reshape(len(z), -1)
+        return residual, jacobian.reshape(len(z), -1, 2 * count), outgoing
 
-    def descend(self, shape: Floats, evaluations: int) -> _State:
-        from scipy.optimize import least_squares
-
-        latest = self.solve(shape)
-
-        def state_at(x: Floats) -> _State:
-            nonlocal latest
-            if not np.array_equal(x, latest.shape):
-                latest = self.solve(x.copy())
-            return latest
-
-        if not len(shape):
-            return latest
-        found = least_squares(
-            lambda x: state_at(x).residual.ravel(),
-            shape,
-            lambda x: self._jacobian(state_at(x)),
-            method="lm",
-            x_scale=1.0,
-            ftol=1e-4,
-            xtol=1e-15,
-            max_nfev=evaluations,
-        )
-        return state_at(found.x)
-
-    def grow(self, state: _State) -> _State:
-        """Add the neuron that helps most, trying a few unlike starts."""
-        centres = self.t[1:-1:4]
-        spacing = np.gradient(self.t)[1:-1:4]
-        signs = [1.0] if self.activation.reflection else [1.0, -1.0]
-        rates = np.concatenate([s / (spacing * 2.5**k) for s in signs for k in range(6)])
-        biases = -rates * np.resize(centres, len(rates))
-        columns = self._columns(rates, biases)
-        lengths = np.linalg.norm(columns, axis=0)
-        columns -= state.basis @ (state.basis.T @ columns)
-        columns /= np.linalg.norm(columns, axis=0) + 1e-8 * lengths + 1e-300
-        gains = np.linalg.norm(columns.T @ state.residual, axis=1)
-        tried = []
-        for _ in range(_TRIES):
-            pick = gains.argmax()
-            gains[np.abs(columns.T @ columns[:, pick]) > 0.7] = 0
-            start = np.insert(state.shape, [0, len(state.shape) // 2], [rates[pick], biases[pick]])
-            tried.append(self.descend(start, 30))
-            if tried[-1].misfit <= 2:
+    def _descend(self, shapes: Floats, steps: int, rows: slice) -> tuple[Floats, Floats]:
+        """Levenberg-Marquardt on all `shapes` at once. Returns them best first, with misfits."""
+        shapes, count = shapes.copy(), shapes.shape[1]
+        residual, jacobian, _ = self._project(shapes, rows, self.targets)
+        misfits, damping = radii(residual), np.ones(len(shapes))
+        for _ in range(steps):
+            # Damping in step with the residual fades just as fast as convergence allows.
+            brake = (damping * misfits)[:, None, None] * np.eye(2 * count, 2 * count + 1)
+            system = np.concatenate([jacobian, residual[..., None]], axis=2)
+            triangle = np.linalg.qr(np.concatenate([system, brake + 1e-100], axis=1), "r")[:, :-1]
+            step = np.linalg.solve(triangle[..., :-1], triangle[..., -1:])[..., 0].clip(-1, 1)
+            trial = shapes.copy()
+            trial[..., 1] += step[:, count:] * np.exp(-shapes[..., 0])
+            trial[..., 0] = np.clip(trial[..., 0] + step[:, :count], -np.log(self.t[-1]), 12)
+            left, derivative, _ = self._project(trial, rows, self.targets)
+            better = radii(left) < misfits
+            shapes[better], residual[better] = trial[better], left[better]
+            jacobian[better] = derivative[better]
+            gain, misfits = misfits / np.maximum(radii(residual), 1e-30), radii(residual) + 1e-30
+            damping *= np.where(better, 0.4, 5.0)
+            if ((damping > 1e5) | (better & (gain < 1.0003))).all() or misfits.min() < 0.3:
                 break
-        return self.descend(min(tried, key=lambda trial: trial.misfit).shape, 100)
+        order = np.argsort(misfits)
+        return shapes[order], misfits[order]
 
-    def prune(self, state: _State) -> Profile:
+    def _refine(self, starts: Floats) -> tuple[Floats, float]:
+        shapes, _ = self._descend(starts, 12, slice(None, None, 3))
+        shapes, _ = self._descend(shapes[:_BEAM], 40, slice(None, None, 2))
+        shapes[:1], (misfit,) = self._descend(shapes[:1], 150, slice(None))
+        return shapes, float(misfit)
+
+    def _random_neurons(self, count: int) -> Floats:
+        """Neurons for each start, placed where the best shape so far leaves most unexplained."""
+        if self.beam.shape[1]:
+            residual = self._project(self.beam[:1], slice(None), self.targets)[0]
+            unexplained = radii(residual.reshape(len(self.t), -1)) / self.weights
+        else:
+            unexplained = radii(self.targets) / self.weights
+        gaps = np.diff(self.t)
+        bends = np.abs(np.diff(np.diff(unexplained) / gaps)) + 1e-300
+        where = 1 + self.rng.choice(len(bends), (_STARTS, count), p=bends / bends.sum())
+        log_rates = -np.log(gaps[where]) - self.rng.uniform(1, 4, where.shape)
+        signs = self.rng.choice([1.0] if self.g.reflection else [1.0, -1.0], where.shape)
+        return np.stack([log_rates, self.t[where], signs], axis=2)
+
+    def grow(self) -> None:
+        count = self.beam.shape[1]
+        starts = self._random_neurons(count + 1)
+        # Most starts keep the neurons of a good shape; some give up one or more of them.
+        kept = self.beam[np.arange(_STARTS) % len(self.beam)]
+        keep = self.rng.random((_STARTS, count)) > np.linspace(-0.6, 0.8, _STARTS)[:, None]
+        starts[:, :count][keep] = kept[keep]
+        self.beam, self.misfit = self._refine(starts)
+
+    def pruned(self) -> Profile:
         """Drop neurons for as long as the others can make up for them."""
-        allowed = max(2.0, state.misfit)
-        while count := len(state.shape) // 2:
-            without = (np.delete(state.shape, [k, k + count]) for k in range(count))
-            starts = sorted(map(self.solve, without), key=lambda trial: trial.misfit)
-            trials = (self.descend(start.shape, 100) for start in starts[:_TRIES])
-            smaller = next((trial for trial in trials if trial.misfit <= allowed), None)
-            if smaller is None:
+        shape = self.beam[0]
+        while len(shape) > 1:
+            without = np.array([np.delete(shape, k, axis=0) for k in range(len(shape))])
+            smaller, misfit = self._refine(without)
+            if misfit > max(_AT_NOISE, self.misfit):
                 break
-            state = smaller
-        rates, biases = np.split(state.shape, 2)
-        return Profile(self.activation, rates, biases, state.outgoing)
+            shape = smaller[0]
+        rates = shape[:, 2] * np.exp(shape[:, 0])
+        outgoing = self._project(shape[None], slice(None), self.values)[2][0]
+        return Profile(self.g, rates, -rates * shape[:, 1], outgoing)

@@ -62,7 +62,8 @@ def settle(search: Search, network: Network, doubt: float) -> Network:
         # What a step leaves is of second order in its size.
         if after > 0.7 * before or before * np.abs([stretch, shift]).max() < after / 100:
             break
-    constant = np.average(misfit(scales, biases), axis=0, weights=weights[:, 0] ** 2)
+    left = misfit(scales, biases)
+    constant = left[0] + np.average(left - left[0], axis=0, weights=weights[:, 0] ** 2)
     return one_layer(rows * scales[:, None], biases, g, outgoing / scales**power, constant, linear)
 
 
