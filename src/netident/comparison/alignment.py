@@ -184,7 +184,6 @@ def _conclude(a: Network, b: Network, found: Draft, distance: float, *, pad: boo
         moved.flip(layer, (scales < 0) & (origins != PADDING))
         if (np.abs(scales) != 1).any():
             moved.rescale(layer, np.where(origins != PADDING, np.abs(scales), 1.0))
-    _drop_cancelled_skips(moved, a)
     gaps = _paired_differences(Draft(a, list(map(len, found.origins))), moved)
 
     def of_a(arrays: list[np.ndarray]) -> tuple[np.ndarray, ...]:
@@ -204,23 +203,6 @@ def _conclude(a: Network, b: Network, found: Draft, distance: float, *, pad: boo
         scales=scales,
         differences=of_a(gaps),
     )
-
-
-def _drop_cancelled_skips(moved: Draft, a: Network) -> None:
-    """Remove skips that A lacks and that flips have cancelled down to float64 noise."""
-    for index, blocks in enumerate(moved.weights):
-        spare = blocks.keys() - a.layers[index].weights.keys()
-        if not spare or not any((scales < 0).any() for scales in moved.scales[:index]):
-            continue
-        for source in spare:
-            # The largest term that a flip can have added to each entry of the skip.
-            terms = sum(
-                np.abs(blocks[middle]) @ np.abs(moved.weights[middle][source])
-                for middle in blocks
-                if middle > source and source in moved.weights[middle]
-            )
-            if (np.abs(blocks[source]) <= 2.0**-48 * terms).all():
-                del blocks[source]
 
 
 def _paired_differences(a: Draft, b: Draft) -> list[Floats]:

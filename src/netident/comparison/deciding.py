@@ -10,12 +10,12 @@ import numpy as np
 
 from netident.arrays import DEFAULT_SEED, Seed
 from netident.comparison.alignment import check_interfaces
-from netident.comparison.checker.boxes import tighten
 from netident.comparison.checker.proof import Proof
 from netident.comparison.checker.tolerance import Tolerance
-from netident.comparison.hunting import Hunt, glance
+from netident.comparison.hunting import ROUNDS, Hunt, glance
 from netident.comparison.leftovers import Leftovers, explain, find_leftovers
-from netident.comparison.proving import guide, prove
+from netident.comparison.proving import prove
+from netident.comparison.resemblance import pair_on_box
 from netident.comparison.verdict import Comparison, Verdict
 from netident.comparison.witness import Referee
 from netident.errors import InputError
@@ -23,6 +23,9 @@ from netident.network import Box, BoxLike, Network, as_box
 from netident.parallel import Progress, silent
 
 DEFAULT_TIMEOUT = 30.0
+
+_FINEST_LEVEL = 2.0**-36
+"""Bounding in float64 cannot get much closer than this share of the outputs."""
 
 
 def compare(
@@ -57,34 +60,31 @@ def compare(
 
     bound = math.inf
     if (proved := prove(a, b, question.tolerance)) is not None:
-        proof, bound = proved[0], question.on_box(proved[1])
+        proof, finding = proved
+        bound = question.on_box(finding.bound)
         if bound == 0 or (atol is not None and bound <= atol):
             return question.equivalent(proof, bound)
         if atol is None and not exact:
-            # The tolerance is generous to weights that came by cancellation. Make sure of it.
+            # A weight that passed by being small beside its neighbours may yet matter somewhere.
             doubter = Referee(a, b, question.tolerance, box=box, generous=True)
-            glance(doubter, rng)
+            if finding.has_excused:
+                glance(doubter, rng)
             if doubter.witness is None:
                 return question.equivalent(proof, bound)
             referee.witness = doubter.witness
 
     leftovers = find_leftovers(a, b, question.tolerance)
     hunt = Hunt(referee, leftovers.orphans, rng, deadline, progress)
-    if box is not None and not exact:
-        hunt.run(rounds=1)
+    if box is None or exact:
+        hunt.run()
+    else:
+        hunt.run(until=1)
         if referee.witness is None:
             goal = _rounding_level(referee, box, rng) if atol is None else atol
-            steps = guide(a, b, leftovers.steps)
-            for latest, suspects in tighten(a, b, steps, box, goal, deadline):
-                if latest <= goal:
-                    return question.equivalent(Proof(steps=steps, box=box, atol=goal), latest)
-                bound = min(bound, latest)
-                progress(f"The gap on the box is at most {_rounded_up(bound)}")
-                referee.consider(suspects)
-                if referee.witness is not None:
-                    break
-    if referee.witness is None:
-        hunt.run()
+            claim = pair_on_box(a, b, box, goal, rng)
+            bound = min(bound, _bound_on_box(claim, hunt, timeout))
+            if bound <= goal and referee.witness is None:
+                return question.equivalent(claim, bound)
     if referee.witness is None:
         glance(referee, rng)
     return question.unproved(referee, leftovers, bound, weights_match=proved is not None)
@@ -118,6 +118,22 @@ def _check_options(box: BoxLike | None, atol: float | None, exact: bool, timeout
         raise InputError("exact allows no gap and atol allows one. Give only one of them.")
 
 
+def _bound_on_box(claim: Proof, hunt: Hunt, timeout: float) -> float:
+    """Tighten the bound until it is met or refuted, with a harder hunt if that takes a while."""
+    referee, bound = hunt.referee, math.inf
+    for bound, suspects in claim.rounds(*referee.networks, hunt.deadline):
+        if bound <= claim.atol:
+            return bound
+        hunt.progress(f"The gap on the box is at most {_rounded_up(bound)}")
+        referee.consider(suspects)
+        if referee.witness is None and time.monotonic() > hunt.deadline - 0.9 * timeout:
+            hunt.run(until=ROUNDS - 1)
+        if referee.witness is not None:
+            return bound
+    hunt.run()
+    return bound
+
+
 def _rounding_level(referee: Referee, box: Box, rng: np.random.Generator) -> float:
     """A gap that is rounding anywhere in the box, and small beside the outputs too."""
     points, network = box.sample(16, rng), referee.networks[0]
@@ -125,6 +141,7 @@ def _rounding_level(referee: Referee, box: Box, rng: np.random.Generator) -> flo
         outputs = np.abs(network(points))
         allowance = referee.allowances(points, outputs.argmax(axis=1)).min()
         level = min(allowance, referee.tolerance.relative * outputs.max())
+        level = max(level, _FINEST_LEVEL * outputs.max())
     return float(level) if np.isfinite(level) else 0.0
 
 
@@ -163,9 +180,10 @@ class _Question:
         return math.nextafter(bound * float(np.abs(self.box).max(initial=1.0)), math.inf)
 
     def equivalent(self, proof: Proof, bound: float) -> Comparison:
+        atol = self.atol if proof.box is None else proof.atol
         return Comparison(
             verdict=Verdict.EQUIVALENT,
-            message=describe_proof(self.a, self.b, bound, self.atol, self.box is not None),
+            message=describe_proof(self.a, self.b, bound, atol, self.box is not None),
             notes=(f"Proof: {proof}.",),
             exact=bound == 0,
             bound=bound,

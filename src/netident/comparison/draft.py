@@ -84,7 +84,10 @@ class Draft:
             shift = outgoing @ (slope * self.biases[layer][chosen] + offset)
             self.biases[reader] = self.biases[reader] + shift
             for source, block in self.weights[layer].items() if slope else ():
-                blocks[source] = blocks.get(source, 0.0) + slope * outgoing @ block[chosen]
+                added = slope * outgoing @ block[chosen]
+                blocks[source] = blocks.get(source, 0.0) + added
+                if _has_cancelled(blocks[source], added):
+                    del blocks[source]
         self._multiply(layer, np.where(chosen, -1.0, 1.0), np.where(chosen, sign, 1.0))
         self.biases[layer] = self.biases[layer] + pivot * chosen
 
@@ -125,6 +128,12 @@ class Draft:
         self.scales[layer] = self.scales[layer] * incoming
         for reader in self.readers(layer):
             self.weights[reader][layer] = self.weights[reader][layer] * outgoing
+
+
+def _has_cancelled(total: Floats, added: Floats) -> bool:
+    """Whether a sum is only float64 noise, beside both the rows and the columns of a term."""
+    rows, columns = (np.abs(added).max(axis, keepdims=True, initial=0.0) for axis in (1, 0))
+    return bool((np.abs(total) <= 2.0**-44 * np.minimum(rows, columns)).all())
 
 
 def inner_products(a: Draft, b: Draft, layer: int) -> tuple[Floats, Floats]:

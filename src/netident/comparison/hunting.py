@@ -15,7 +15,7 @@ from netident.network.derivatives import backpropagate, pull_back
 from netident.parallel import Progress
 
 _RADII = (1.0, 4.0, 32.0, 1e3, 1e6)
-_ROUNDS = 4
+ROUNDS = 4
 _MAX_ORPHANS = 24
 _STEPS = 24
 _WORK = 1 << 24
@@ -44,13 +44,17 @@ class Hunt:
         progress: Progress,
     ) -> None:
         self.referee, self.rng, self.deadline, self.progress = referee, rng, deadline, progress
-        self.orphans = orphans[:_MAX_ORPHANS]
+        # Among a crowd of orphans no single one is much of a lead.
+        self.orphans = orphans if len(orphans) <= _MAX_ORPHANS else orphans[: _MAX_ORPHANS // 4]
+        self.rounds_done = 0
         weights = sum(network.n_parameters for network in referee.networks)
         self.batch = int(np.clip(_WORK // weights, 8, 64))
 
-    def run(self, rounds: int = _ROUNDS) -> None:
+    def run(self, until: int = ROUNDS) -> None:
+        """Each round tries twice as hard as the one before, and the last uses integer programs."""
         regions = [self.referee.box] if self.referee.box else list(self._regions())
-        for effort in range(rounds):
+        while self.rounds_done < until and self.referee.witness is None:
+            effort, self.rounds_done = self.rounds_done, self.rounds_done + 1
             for number, region in enumerate(regions):
                 self.progress(f"Searching for a witness: round {effort + 1}, region {number + 1}")
                 for points in self._candidates(region, effort):
@@ -60,8 +64,6 @@ class Hunt:
                 # A faint witness of ordinary size is better than a clear one far away.
                 if self.referee.witness is not None and number > 0:
                     return
-            if self.referee.witness is not None:
-                return
 
     def _regions(self) -> Iterator[Box]:
         """Boxes of growing size: cubes, and the first layer's own scales where those are others."""
@@ -87,7 +89,7 @@ class Hunt:
         with np.errstate(all="ignore"):
             gaps = np.nan_to_num(np.abs(a(points) - b(points)).max(axis=1), posinf=0.0)
         yield self._climb(self._gap, points[np.argsort(-gaps)[:count]], region, steps)
-        if effort == _ROUNDS - 1:
+        if effort == ROUNDS - 1:
             yield from self._solve_for_orphans(region)
 
     def _sample(self, region: Box, count: int) -> Floats:

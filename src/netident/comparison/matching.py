@@ -6,7 +6,7 @@ import numpy as np
 
 from netident.arrays import Bools, Floats, Ints, row_batches
 from netident.comparison.checker.forms import on_common_columns
-from netident.comparison.checker.identities import relate, rescaling_of
+from netident.comparison.checker.identities import relate, standardise
 from netident.comparison.checker.ledger import Entry, Ledger
 from netident.comparison.checker.steps import Clones, Linear, Regime, Step
 from netident.comparison.checker.tolerance import Tolerance
@@ -146,15 +146,15 @@ class Matcher:
         columns, coefficients = entry.forms.columns, entry.forms.coefficients
         directions = _directions(atoms.one + 1)[columns] * atoms.typical[columns, None]
         directions[-1] = 0
-        base, _, inner, shift, _ = rescaling_of(entry.activation)
+        inner, shift = standardise(entry.activation)
         sketch = inner * (coefficients @ directions)
-        bias = inner * coefficients[:, -1] + shift - Symmetry.of(base).pivot / 2
+        bias = inner * coefficients[:, -1] + shift
         bias *= atoms.typical[atoms.one]
         length = np.sqrt(np.einsum("ij,ij->i", sketch, sketch)) + _UNDERFLOW
         key = np.empty((len(bias), _SKETCH + 2))
         key[:, :_SKETCH] = sketch / length[:, None]
         key[:, -2] = np.arcsinh(bias / length) / 4
-        key[:, -1] = 0.0 if base.homogeneous else np.log(length + np.abs(bias)) / 4
+        key[:, -1] = 0.0 if entry.activation.homogeneous else np.log(length + np.abs(bias)) / 4
         key[~np.isfinite(key)] = 0.0
         self._keys[index] = key
         return key

@@ -5,11 +5,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from netident.comparison.alignment import align_quickly, why_not_alignable
 from netident.comparison.checker.outputs import Finding
 from netident.comparison.checker.proof import Proof
 from netident.comparison.checker.replay import finish, is_clip
-from netident.comparison.checker.steps import Clones, Step
+from netident.comparison.checker.steps import Step
 from netident.comparison.checker.tolerance import Tolerance
 from netident.comparison.matching import Matcher
 from netident.network import Network
@@ -17,8 +16,8 @@ from netident.network import Network
 _MAX_UNCLIPPED_WIDTH = 2048
 
 
-def prove(a: Network, b: Network, tolerance: Tolerance) -> tuple[Proof, float] | None:
-    """A proof for all inputs and its bound, with a bound of zero if any way gives one."""
+def prove(a: Network, b: Network, tolerance: Tolerance) -> tuple[Proof, Finding] | None:
+    """A proof for all inputs and what it shows, with a bound of zero if any way gives one."""
     for form in _forms(a, b):
         first, second = form.arrange(a, b)
         steps, finding = _attempt(first, second, tolerance, simplify=True)
@@ -30,7 +29,7 @@ def prove(a: Network, b: Network, tolerance: Tolerance) -> tuple[Proof, float] |
             if plain.holds and (plain.bound == 0 or not finding.agree):
                 steps, finding = plain_steps, plain
         if finding.holds:
-            return replace(form, steps=steps), finding.bound
+            return replace(form, steps=steps), finding
     return None
 
 
@@ -50,22 +49,3 @@ def _attempt(
     matcher.run()
     with np.errstate(all="ignore"):
         return tuple(matcher.steps), finish(matcher.ledger, matcher.steps)
-
-
-def guide(a: Network, b: Network, steps: tuple[Step, ...]) -> tuple[Clones, ...]:
-    """Partners for bounding on a box: the clones in `steps`, and for the rest the most similar."""
-    clones = [
-        step for step in steps if isinstance(step, Clones) and step.partner_layer < step.layer
-    ]
-    if why_not_alignable(a, b):
-        return tuple(clones)
-    alignment = align_quickly(a, b)
-    pairs = [*zip(alignment.partners, alignment.scales, strict=True)]
-    pairs.append((np.arange(a.n_outputs), np.ones(a.n_outputs)))
-    for index, (neurons, scales) in enumerate(pairs):
-        layer = len(a.layers) + index
-        taken = [neuron for step in clones if step.layer == layer for neuron in step.neurons]
-        partners = np.flatnonzero((neurons >= 0) & ~np.isin(neurons, taken))
-        if len(partners) and not b.layers[index].activation.is_identity:
-            clones.append(Clones(layer, neurons[partners], index, partners, 1 / scales[partners]))
-    return tuple(clones)

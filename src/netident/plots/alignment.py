@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from netident.comparison import Alignment
-from netident.plots.matching import Links, Neurons, draw_matching
+from netident.plots.matching import Links, Neurons, draw_matching, short_name
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -25,7 +25,7 @@ def draw(result: Alignment, figure: Figure) -> None:
         differences = result.differences[index][paired]
         right.scatter(index + np.linspace(-0.3, 0.3, len(paired)), np.sort(differences), s=6)
     draw_matching(left, (result.reference, result.original), links, alone)
-    names = [layer.name[-14:] for layer in result.reference.hidden]
+    names = [short_name(layer) for layer in result.reference.hidden]
     right.set_xticks(range(len(names)), names, rotation=60, ha="right", fontsize=8)
     right.set_ylabel("largest difference in a pair's incoming weights")
     right.set_ylim(bottom=0)

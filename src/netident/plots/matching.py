@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from netident.arrays import Bools, Ints
-from netident.network import Network
+from netident.display import printable
+from netident.network import Layer, Network
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -33,6 +34,10 @@ class Links(NamedTuple):
     flipped: Bools
 
 
+def short_name(layer: Layer) -> str:
+    return printable(layer.name if len(layer.name) <= _MAX_NAME else f"…{layer.name[-_MAX_NAME:]}")
+
+
 def draw_matching(
     axes: Axes, networks: Sequence[Network], links: Iterable[Links], alone: Iterable[Neurons]
 ) -> None:
@@ -53,8 +58,7 @@ def draw_matching(
                     across, down, s=np.clip(300 / layer.width, 1, 16), color=_NEURON, zorder=3
                 )
                 ticks.append(across[0])
-                name = layer.name if len(layer.name) <= _MAX_NAME else f"…{layer.name[-_MAX_NAME:]}"
-                labels.append(f"{'AB'[side]}: {name} ({layer.width})")
+                labels.append(f"{'AB'[side]}: {short_name(layer)} ({layer.width})")
     legend = {}
     for start, end, flipped in links:
         (x0, y0), (x1, y1) = place(start), place(end)

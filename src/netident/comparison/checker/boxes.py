@@ -15,7 +15,7 @@ from netident.network.intervals import Interval, head_lipschitz
 MAX_ENCLOSURE = 1 << 27
 """Numbers held for one box, which is 1 GB."""
 
-_BATCH_ELEMENTS = 1 << 22
+_BATCH_ELEMENTS = 1 << 23
 _MAX_BATCH = 512
 _MAX_OPEN_ELEMENTS = 1 << 24
 _MAX_PROGRAM_NEURONS = 400
@@ -29,6 +29,10 @@ class Round(NamedTuple):
     suspects: Floats
 
 
+def can_enclose(first: Network, second: Network, box: Box) -> bool:
+    return enclosure_size((first, second), int((box.radius > 0).sum())) <= MAX_ENCLOSURE
+
+
 def tighten(
     first: Network, second: Network, steps: Sequence[Clones], box: Box, atol: float, deadline: float
 ) -> Iterator[Round]:
@@ -37,9 +41,9 @@ def tighten(
     Args:
         deadline: On the clock of `time.monotonic`. The first round is always run.
     """
-    size = enclosure_size((first, second), int((box.radius > 0).sum()))
-    if size > MAX_ENCLOSURE:
+    if not can_enclose(first, second, box):
         return
+    size = enclosure_size((first, second), int((box.radius > 0).sum()))
     batch = int(np.clip(_BATCH_ELEMENTS // size, 1, _MAX_BATCH))
     # Halving settles few inputs fastest; with many, the integer program must get its turn early.
     share = 1.0 if not _suits_a_program(first, second) else 0.5 if first.n_inputs <= 8 else 0.05
@@ -51,7 +55,7 @@ def tighten(
         if time.monotonic() > handover:
             break
     if bound > atol and share < 1:
-        yield from _solve_programs(first, second, box, atol, bound, deadline)
+        yield from solve_programs(first, second, box, atol, bound, deadline)
 
 
 def _halve(
@@ -91,12 +95,12 @@ def _bound_boxes(
     with np.errstate(all="ignore"):
         enclosure = Enclosure(boxes)
         ours, theirs = enclosure.run(first), enclosure.run(second, steps)
-        gap = weighted_sum([(1.0, theirs), (-1.0, ours)], 0.0)
+        gap = weighted_sum([(1.0, theirs), (-1.0, ours)])
         bounds = _bound_gap(first, second, ours, theirs, gap)
         rows, varying = np.arange(len(bounds)), enclosure.varying
         worst = gap.interval.magnitude.argmax(axis=1)
         lean = np.zeros((len(rows), len(varying)))
-        lean[:, : gap.generators.shape[1]] = gap.generators[rows, : len(varying), worst]
+        lean[:, : gap.symbols] = gap.generators[rows, worst, : len(varying)]
         directions, blame = np.zeros((2, *boxes.low.shape))
         directions[:, varying] = (
             np.sign(lean) * np.where(gap.centre[rows, worst] < 0, -1, 1)[:, None]
@@ -120,13 +124,9 @@ def _bound_gap(
     apart = np.maximum(a.high - b.low, b.high - a.low).max(axis=1) * (1 + _HEAD_ROUNDING)
     if first.head != second.head:
         return apart
-    shifted = _less_first(gap).interval.magnitude.max(axis=1)
+    less_first = weighted_sum([(1.0, gap), (-1.0, gap.take(slice(None), slice(1)))])
+    shifted = less_first.interval.magnitude.max(axis=1)
     return np.fmin(apart, head_lipschitz(first) * np.minimum(direct, shifted))
-
-
-def _less_first(outputs: Zonotope) -> Zonotope:
-    firsts = outputs.take(np.zeros(outputs.centre.shape[1], dtype=np.intp))
-    return weighted_sum([(1.0, outputs), (-1.0, firsts)], 0.0)
 
 
 def _through_head(logits: Zonotope, head: Head | None) -> Interval:
@@ -169,7 +169,7 @@ def side_by_side(first: Network, second: Network) -> Network:
     return Network(first.n_inputs, (*first.layers, *moved, gap))
 
 
-def _solve_programs(
+def solve_programs(
     first: Network, second: Network, box: Box, atol: float, bound: float, deadline: float
 ) -> Iterator[Round]:
     from netident.structure.programs import Program

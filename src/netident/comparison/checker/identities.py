@@ -90,13 +90,19 @@ def _between_kinks(own: Activation, other: Activation, flipped: bool) -> Identit
     return inner._replace(gain=gain * inner.gain, slope=slope)
 
 
-def rescaling_of(activation: Activation) -> Rescaling:
+def standardise(activation: Activation) -> tuple[float, float]:
+    """`(a, b)` such that clones share `a * z + b`, up to sign and, if homogeneous, scale."""
+    base, _, inner, shift, _ = _rescaling_of(activation)
+    return inner, shift - (base.reflection.pivot / 2 if base.reflection else 0.0)
+
+
+def _rescaling_of(activation: Activation) -> Rescaling:
     return activation.rescaling or Rescaling(activation, outer=1.0, inner=1.0)
 
 
 def _through_base(own: Activation, other: Activation, flipped: bool) -> Identity | None:
     """Both are rescalings of one function, as tanh and sigmoid are."""
-    (base, *ours), (other_base, *theirs) = rescaling_of(own), rescaling_of(other)
+    (base, *ours), (other_base, *theirs) = _rescaling_of(own), _rescaling_of(other)
     middle = _reflection(base, flipped) if base == other_base else None
     if middle is None or middle.slope:
         return None

@@ -67,7 +67,11 @@ class Entry:
 
 
 class Ledger:
-    """Call `open` for each of `layers` in turn, and `apply` steps to it."""
+    """Call `open` for each of `layers` in turn, and `apply` steps to it.
+
+    Attributes:
+        has_excused: Whether any weight has passed only by being small beside its neighbours.
+    """
 
     def __init__(self, first: Network, second: Network, tolerance: Tolerance) -> None:
         self.networks, self.tolerance = (first, second), tolerance
@@ -76,6 +80,7 @@ class Ledger:
         self.entries: list[Entry] = []
         self._inputs = Values.of_atoms(0, first.n_inputs)
         self._next_atom = first.n_inputs
+        self.has_excused = False
 
     def open(self) -> Entry:
         """Write the next layer over the atoms, with all its neurons standing."""
@@ -216,6 +221,7 @@ class Ledger:
                 allowance = self._cancellation(peers[0], peers[1][rows], columns)
                 excused |= gaps[rows] <= allowance * np.abs(peers[2][rows, None])
             accepted[rows] = (within[rows] | excused).all(axis=1)
+            self.has_excused |= bool(accepted[rows].any())
         errors = residual.errors.copy()
         inexact = (errors[:, INEXACT] > 0) | gaps.any(axis=1)
         rounding = _OWN_ROUNDING * (residual.terms @ sizes) + TINY * sizes.sum()

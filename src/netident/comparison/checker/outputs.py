@@ -31,12 +31,14 @@ class Finding(NamedTuple):
         stable: Whether the leftovers move no output much more than rounding would move it in the
             better-conditioned network.
         noise_only: Whether the leftovers are so small that float64 arithmetic may have made them.
+        has_excused: As in the ledger.
     """
 
     bound: float
     agree: bool
     stable: bool
     noise_only: bool = False
+    has_excused: bool = False
 
     @property
     def holds(self) -> bool:
@@ -64,7 +66,8 @@ def conclude(ledger: Ledger) -> Finding:
         stable = within(CONDITIONING**2 * stored.clip(noise, _MOST_CANCELLATION**2 * noise))
     worst = np.where(errors[:, INEXACT] > 0, errors[:, WORST] + TINY, 0.0).max(initial=0.0)
     bound = np.inf if np.isnan(worst) else float(worst) * head_lipschitz(first) * _BOUND_ROUNDING
-    return Finding(bound, agree, stable, within((FLOAT64_NOISE / relative) ** 2 * noise))
+    noise_only = within((FLOAT64_NOISE / relative) ** 2 * noise)
+    return Finding(bound, agree, stable, noise_only, ledger.has_excused)
 
 
 def _residuals(ledger: Ledger) -> Iterator[tuple[Ints, Forms, Entry, Ints, Floats]]:

@@ -5,13 +5,14 @@ from __future__ import annotations
 import json
 import math
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, get_args
 
 import numpy as np
 
-from netident.comparison.checker.boxes import tighten
+from netident.comparison.checker.boxes import Round, tighten
 from netident.comparison.checker.replay import fits, replay, unclip
 from netident.comparison.checker.steps import Clones, Linear, Regime, Step
 from netident.comparison.checker.tolerance import Tolerance
@@ -54,16 +55,20 @@ class Proof:
         """
         if (a.n_inputs, a.n_outputs) != (b.n_inputs, b.n_outputs):
             return None
+        if self.box is not None:
+            rounds = self.rounds(a, b, time.monotonic() + timeout)
+            return next((bound for bound, _ in rounds if bound <= self.atol), None)
+        finding = replay(*self.arrange(a, b), self.steps, Tolerance.between(a, b))
+        return finding.bound if finding is not None and finding.holds else None
+
+    def rounds(self, a: Network, b: Network, deadline: float) -> Iterator[Round]:
+        """Ever tighter bounds on the box."""
         first, second = self.arrange(a, b)
-        if self.box is None:
-            finding = replay(first, second, self.steps, Tolerance.between(a, b))
-            return finding.bound if finding is not None and finding.holds else None
         layers = (*first.layers, *second.layers)
-        if len(self.box.low) != a.n_inputs or not all(fits(step, layers) for step in self.steps):
-            return None
-        clones = [step for step in self.steps if isinstance(step, Clones)]
-        rounds = tighten(first, second, clones, self.box, self.atol, time.monotonic() + timeout)
-        return next((bound for bound, _ in rounds if bound <= self.atol), None)
+        if self.box is None or len(self.box.low) != a.n_inputs:
+            return
+        clones = [step for step in self.steps if isinstance(step, Clones) and fits(step, layers)]
+        yield from tighten(first, second, clones, self.box, self.atol, deadline)
 
     def holds_for(self, a: Network, b: Network) -> bool:
         return self.check(a, b) is not None

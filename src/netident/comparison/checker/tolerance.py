@@ -6,7 +6,7 @@ from netident.network import FLOAT32, Network, Precision
 
 FLOAT64_NOISE = 2.0**-47
 """Allowed to any weight, for the arithmetic that made it and the arithmetic that compares it."""
-_FLOAT32_NOISE = 2.0**-20
+FLOAT32_NOISE = 2.0**-20
 """Converters fold and rescale in float32, which rounds several times before the last."""
 
 
@@ -31,7 +31,7 @@ class Tolerance:
             return Tolerance("float64", FLOAT64_NOISE, 0.0, 0.0)
         coarsest = Precision.coarsest(a.precision, b.precision)
         unit = coarsest.relative
-        relative = 2 * unit + min(14 * unit, _FLOAT32_NOISE) + FLOAT64_NOISE
+        relative = 2 * unit + min(14 * unit, FLOAT32_NOISE) + FLOAT64_NOISE
         absolute = max(a.precision.absolute, b.precision.absolute)
         stored = unit + min(unit, FLOAT32.relative) + FLOAT64_NOISE
         return Tolerance(coarsest.name, relative, absolute / unit if absolute else 0.0, stored)

@@ -8,7 +8,8 @@ preactivations, so that what they have in common cancels.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -16,54 +17,58 @@ from netident.activations import Activation
 from netident.arrays import Floats, Ints
 from netident.comparison.checker.identities import as_floats, relate
 from netident.comparison.checker.steps import Clones
+from netident.comparison.checker.tolerance import FLOAT32_NOISE
 from netident.network import INPUT, Box, Layer, Network
 from netident.network.intervals import TINY, UNIT, Interval, activate, evaluation_error, sum_error
 
 _OWN_ROUNDING = 16 * UNIT
 _WORTH_A_SYMBOL = 1e-6
 """Slack below this share of a neuron's radius stays an interval, which costs no column."""
-_PARAMETER_ROUNDING = 2.0**-20
 
 
-class Zonotope(NamedTuple):
-    """Values within `slack` of `centre + symbols @ generators`, for symbols in [-1, 1].
+@dataclass(frozen=True, eq=False)
+class Zonotope:
+    """Values within `slack` of `centre + generators @ symbols`, for symbols in [-1, 1].
 
     Attributes:
-        centre, slack: Shape (boxes, neurons).
-        generators: Shape (boxes, symbols, neurons). The inputs' symbols come first.
+        centre, slack: Of one shape, such as (boxes, neurons).
+        generators: With one more axis, for the symbols. Those of the inputs come first.
     """
 
     centre: Floats
     generators: Floats
     slack: Floats
 
-    @property
+    @cached_property
     def radius(self) -> Floats:
-        total = np.abs(self.generators).sum(axis=1) + self.slack
-        return total + sum_error(total + np.abs(self.centre), self.generators.shape[1] + 2)
+        total = np.abs(self.generators) @ np.ones(self.symbols) + self.slack
+        return total + sum_error(total + np.abs(self.centre), self.symbols + 2)
+
+    @property
+    def symbols(self) -> int:
+        return self.generators.shape[-1]
 
     @property
     def interval(self) -> Interval:
-        radius = self.radius
-        return Interval(self.centre - radius, self.centre + radius)
+        return Interval(self.centre - self.radius, self.centre + self.radius)
 
-    def take(self, neurons: Ints) -> Zonotope:
-        return Zonotope(*(part[..., neurons] for part in self))
+    def take(self, boxes: Ints | slice, neurons: Ints | slice) -> Zonotope:
+        places = boxes, neurons
+        return Zonotope(self.centre[places], self.generators[places], self.slack[places])
 
 
 def weighted_sum(
-    parts: Sequence[tuple[Floats | float, Zonotope]], offset: Floats | float
+    parts: Sequence[tuple[Floats | float, Zonotope]], offset: Floats | float = 0.0
 ) -> Zonotope:
-    """`offset + sum(factor * zonotope)`, with one factor for each box and neuron."""
-    boxes, count = parts[0][1].centre.shape
-    centre, slack = np.zeros((2, boxes, count))
-    generators = np.zeros((boxes, max(part.generators.shape[1] for _, part in parts), count))
+    """`offset + sum(factor * zonotope)`. Factors may differ from entry to entry."""
+    shape = parts[0][1].centre.shape
+    centre, slack = np.zeros((2, *shape))
+    generators = np.zeros((*shape, max(part.symbols for _, part in parts)))
     for factor, part in parts:
-        factors = np.broadcast_to(factor, centre.shape)
-        centre += factors * part.centre
-        generators[:, : part.generators.shape[1]] += factors[:, None] * part.generators
+        centre += factor * part.centre
+        generators[..., : part.symbols] += np.asarray(factor)[..., None] * part.generators
         size = np.abs(part.centre) + part.radius
-        slack += np.abs(factors) * (part.slack + _OWN_ROUNDING * size)
+        slack += np.abs(factor) * (part.slack + _OWN_ROUNDING * size)
     return Zonotope(centre + offset, generators, slack + _OWN_ROUNDING * np.abs(offset) + TINY)
 
 
@@ -104,7 +109,7 @@ def relax(activation: Activation, z: Zonotope) -> Zonotope:
         spread = np.where(flat, (image.high - image.low) / 2, spread)
     line = weighted_sum([(slope, z)], offset)
     rounding = _OWN_ROUNDING * (activation.lipschitz * bounds.magnitude + spread)
-    return line._replace(slack=line.slack + spread + rounding)
+    return replace(line, slack=line.slack + spread + rounding)
 
 
 class Enclosure:
@@ -118,8 +123,8 @@ class Enclosure:
         centre, radius = boxes.centre, boxes.radius
         self.varying = np.flatnonzero(radius.any(axis=0))
         self.symbols = len(self.varying)
-        generators = np.zeros((len(centre), self.symbols, centre.shape[1]))
-        generators[:, np.arange(self.symbols), self.varying] = radius[:, self.varying]
+        generators = np.zeros((*centre.shape, self.symbols))
+        generators[:, self.varying, np.arange(self.symbols)] = radius[:, self.varying]
         slack = np.where(boxes.low == boxes.high, 0.0, _OWN_ROUNDING * (np.abs(centre) + radius))
         self.inputs = Zonotope(centre, generators, slack + TINY)
         self.blame = np.zeros((len(centre), self.symbols))
@@ -141,14 +146,14 @@ class Enclosure:
         return values[len(network.hidden)]
 
     def _affine(self, layer: Layer, values: dict[int, Zonotope]) -> Zonotope:
-        boxes = len(self.inputs.centre)
-        symbols = max((values[source].generators.shape[1] for source in layer.weights), default=0)
-        centre, slack = np.tile(layer.bias, (boxes, 1)), np.zeros((boxes, layer.width))
-        generators, size, terms = np.zeros((boxes, symbols, layer.width)), np.abs(centre), 2
+        centre = np.tile(layer.bias, (len(self.inputs.centre), 1))
+        symbols = max((values[source].symbols for source in layer.weights), default=0)
+        generators, slack = np.zeros((*centre.shape, symbols)), np.zeros_like(centre)
+        size, terms = np.abs(centre), 2
         for source, block in layer.weights.items():
             value, lengths = values[source], np.abs(block).T
             centre += value.centre @ block.T
-            generators[:, : value.generators.shape[1]] += value.generators @ block.T
+            generators[..., : value.symbols] += block @ value.generators
             slack += value.slack @ lengths
             size += (np.abs(value.centre) + value.radius) @ lengths
             terms += block.shape[1] + 1
@@ -159,57 +164,54 @@ class Enclosure:
     ) -> Zonotope:
         """Use `g(z) = g(y) + slope * (z - y)`, for the multiple `y` of a partner, where tighter."""
         other, partner_z, partner_value = self._done[step.partner_layer]
+        is_bent = (alone.slack > _WORTH_A_SYMBOL * z.radius)[:, step.neurons]
         for flipped in (False, True):
-            identity = relate(activation, other, flipped, _PARAMETER_ROUNDING)
-            part = step.only((step.scales < 0) == flipped)
-            if identity is None or not len(part.neurons):
+            identity = relate(activation, other, flipped, FLOAT32_NOISE)
+            boxes, rows = np.nonzero(is_bent & ((step.scales < 0) == flipped))
+            if identity is None or not len(rows):
                 continue
-            sizes = np.abs(part.scales) if activation.homogeneous else np.ones(len(part.scales))
+            neurons, partners = step.neurons[rows], step.partners[rows]
+            sizes = np.abs(step.scales[rows]) if activation.homogeneous else np.ones(len(rows))
             scales, shifts, gains, slopes, offsets = as_floats(identity, sizes)
-            ours, theirs = z.take(part.neurons), partner_z.take(part.partners)
+            ours, theirs = z.take(boxes, neurons), partner_z.take(boxes, partners)
             y = weighted_sum([(scales, theirs)], shifts)
-            gap = weighted_sum([(1.0, ours), (-1.0, y)], 0.0)
+            gap = weighted_sum([(1.0, ours), (-1.0, y)])
             (low, high), around_y = ours.interval, y.interval
             hull = Interval(np.minimum(low, around_y.low), np.maximum(high, around_y.high))
             least, most = slope_range(activation, hull)
-            parts = [(gains, partner_value.take(part.partners)), ((least + most) / 2, gap)]
+            parts = [(gains, partner_value.take(boxes, partners)), ((least + most) / 2, gap)]
             paired = weighted_sum([*parts, (slopes, theirs)] if identity.slope else parts, offsets)
             rate, constant = identity.mismatch
-            spread = (most - least) / 2 + _OWN_ROUNDING * activation.lipschitz
-            slack = paired.slack + spread * gap.interval.magnitude + constant
-            slack += (rate + _OWN_ROUNDING * activation.lipschitz) * around_y.magnitude
+            rounding = _OWN_ROUNDING * activation.lipschitz
+            slack = paired.slack + ((most - least) / 2 + rounding) * gap.interval.magnitude
+            slack += (rate + rounding) * around_y.magnitude + constant
             # Going alone also leaves the partner's own slack uncancelled, hence the factor.
-            better = slack < 2 * alone.slack[:, part.neurons] + paired.slack
-            alone = _replace_where(alone, part.neurons, better, paired._replace(slack=slack))
+            better = slack < 2 * alone.slack[boxes, neurons]
+            alone = _widened(alone, paired.symbols)
+            places = boxes[better], neurons[better]
+            alone.centre[places], alone.slack[places] = paired.centre[better], slack[better]
+            alone.generators[places] = _widened(paired, alone.symbols).generators[better]
         return alone
 
     def _add_symbols(self, z: Zonotope, value: Zonotope) -> Zonotope:
         """Turn slack into new symbols, which later layers can cancel."""
-        boxes, known, count = value.generators.shape
-        chosen = value.slack > _WORTH_A_SYMBOL * value.radius + 4 * TINY
-        places = np.cumsum(chosen, axis=1) - 1
-        added = int(places.max(initial=-1)) + 1
-        generators = np.zeros((boxes, self.symbols + added, count))
-        generators[:, :known] = value.generators
-        rows, neurons = np.nonzero(chosen)
-        generators[rows, self.symbols + places[chosen], neurons] = value.slack[chosen]
-        self.symbols += added
-        on_inputs = np.abs(z.generators[:, : len(self.varying)])
+        chosen = value.slack > _WORTH_A_SYMBOL * z.radius + 4 * TINY
+        places = self.symbols + np.cumsum(chosen, axis=1) - 1
+        self.symbols += int(chosen.sum(axis=1).max())
+        generators = _widened(value, self.symbols).generators
+        generators[(*np.nonzero(chosen), places[chosen])] = value.slack[chosen]
+        on_inputs = np.abs(z.generators[..., : len(self.varying)])
         shares = value.slack / (value.slack.sum(axis=1, keepdims=True) + TINY) / z.radius
-        self.blame[:, : on_inputs.shape[1]] += np.einsum("bin,bn->bi", on_inputs, shares)
+        self.blame[:, : on_inputs.shape[-1]] += np.einsum("bni,bn->bi", on_inputs, shares)
         return Zonotope(value.centre, generators, np.where(chosen, 0.0, value.slack))
 
 
-def _replace_where(old: Zonotope, neurons: Ints, chosen: np.ndarray, new: Zonotope) -> Zonotope:
-    missing = max(0, new.generators.shape[1] - old.generators.shape[1])
-    generators = np.pad(old.generators, ((0, 0), (0, missing), (0, 0)))
-    centre, slack = old.centre.copy(), old.slack.copy()
-    rows, columns = np.nonzero(chosen)
-    places = rows, neurons[columns]
-    centre[places], slack[places] = new.centre[chosen], new.slack[chosen]
-    generators[rows, :, places[1]] = 0.0
-    generators[rows, : new.generators.shape[1], places[1]] = new.generators[rows, :, columns]
-    return Zonotope(centre, generators, slack)
+def _widened(zonotope: Zonotope, symbols: int) -> Zonotope:
+    if symbols <= zonotope.symbols:
+        return zonotope
+    generators = np.zeros((*zonotope.centre.shape, symbols))
+    generators[..., : zonotope.symbols] = zonotope.generators
+    return replace(zonotope, generators=generators)
 
 
 def enclosure_size(networks: Sequence[Network], varying: int) -> int:

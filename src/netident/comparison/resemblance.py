@@ -1,0 +1,76 @@
+"""Pairing neurons that behave alike on a box, as those of a quantised or pruned copy do."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from netident.arrays import Floats, Ints, row_batches
+from netident.comparison.checker.boxes import can_enclose
+from netident.comparison.checker.identities import relate, standardise
+from netident.comparison.checker.proof import Proof
+from netident.comparison.checker.steps import Clones
+from netident.comparison.checker.tolerance import FLOAT32_NOISE
+from netident.network import Box, Network
+
+_SAMPLES = 256
+
+
+def pair_on_box(a: Network, b: Network, box: Box, atol: float, rng: np.random.Generator) -> Proof:
+    """A claim to be checked: each neuron of the larger network with the neuron of the smaller
+    whose preactivation follows its own most closely.
+    """
+    claim = Proof(steps=(), swapped=sum(b.widths) < sum(a.widths), box=box, atol=atol)
+    first, second = claim.arrange(a, b)
+    if not can_enclose(first, second, box):
+        return claim
+    points, steps = box.sample(_SAMPLES, rng), []
+    with np.errstate(all="ignore"):
+        known, sought = (_profiles(network, points) for network in (first, second))
+        for index, layer in enumerate(second.layers):
+            own = layer.activation
+            kin = [
+                k
+                for k, other in enumerate(first.layers)
+                if other.width and relate(own, other.activation, False, FLOAT32_NOISE)
+            ]
+            if not kin:
+                continue
+            layers = np.repeat(kin, [len(known[k]) for k in kin])
+            partners = np.concatenate([np.arange(len(known[k])) for k in kin])
+            keys = np.vstack([known[k] for k in kin])
+            found, scales = _closest(
+                sought[index], keys, own.homogeneous, own.reflection is not None
+            )
+            for k in kin:
+                if len(rows := np.flatnonzero((layers[found] == k) & (scales != 0))):
+                    step = len(first.layers) + index, rows, k, partners[found[rows]], scales[rows]
+                    steps.append(Clones(*step))
+    return replace(claim, steps=tuple(steps))
+
+
+def _profiles(network: Network, points: Floats) -> list[Floats]:
+    """Per layer, a row of standardised preactivations for each neuron.
+
+    Samples vary less than the box allows, the more so the more inputs there are. Their mean is
+    played down to match, or any two neurons would look alike on a small box.
+    """
+    profiles, kept = [], 0.25 / np.sqrt(max(1, network.n_inputs))
+    for z, layer in zip(network.trace(points)[0], network.layers, strict=True):
+        scale, shift = standardise(layer.activation)
+        rows = np.nan_to_num(scale * z.T + shift, posinf=0.0, neginf=0.0)
+        profiles.append(rows - (1 - kept) * rows.mean(axis=1, keepdims=True))
+    return profiles
+
+
+def _closest(rows: Floats, keys: Floats, scales: bool, flips: bool) -> tuple[Ints, Floats]:
+    """For each row, the key and the factor on it that leave the least residual."""
+    squares = np.einsum("ij,ij->i", keys, keys) + 1e-300
+    found = np.empty(len(rows), dtype=np.intp)
+    for batch in row_batches(len(rows), len(keys)):
+        products = rows[batch] @ keys.T
+        gains = np.abs(products) if flips else products
+        found[batch] = (gains / np.sqrt(squares) if scales else gains - squares / 2).argmax(axis=1)
+    factors = np.nan_to_num(
+        np.einsum("ij,ij->i", rows, keys[found]) / squares[found], posinf=0.0, neginf=0.0
+    )
+    return found, factors if scales else np.where(flips & (factors < 0), -1.0, 1.0)

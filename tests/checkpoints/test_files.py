@@ -1,0 +1,115 @@
+import json
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+
+import numpy as np
+import pytest
+from safetensors.numpy import save_file
+
+from netident.checkpoints import compare_checkpoints, group_files
+from netident.comparison import Verdict
+from netident.formats import save
+from netident.testing import assert_equivalent
+from tests.support.disguises import disguise, store
+from tests.support.networks import random_network
+from tests.support.planting import plant_rare
+
+BLOCKS = [store(random_network((8, 24, 8), rng=k)) for k in range(3)]
+OTHERS = {"embed.weight": np.arange(40.0).reshape(5, 8), "h.0.norm.weight": np.ones(8)}
+
+
+def write(folder, blocks=BLOCKS, others=OTHERS, **config):
+    tensors = dict(others)
+    for index, block in enumerate(blocks):
+        for name, (source, layer) in zip(("fc1", "fc2"), enumerate(block.layers, -1), strict=True):
+            tensors[f"h.{index}.mlp.{name}.weight"] = layer.weights[source].astype(np.float32, "C")
+            tensors[f"h.{index}.mlp.{name}.bias"] = layer.bias.astype(np.float32)
+    folder.mkdir()
+    save_file(tensors, folder / "model.safetensors")
+    config = {"model_type": "toy", "hidden_act": "relu", **config}
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+@pytest.fixture
+def original(tmp_path):
+    return write(tmp_path / "a")
+
+
+@pytest.fixture(scope="module")
+def pool():
+    with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as executor:
+        yield executor
+
+
+def test_disguised_blocks_and_identical_tensors_cover_the_model(original, tmp_path, cli):
+    others = {name: array.astype(np.float32) for name, array in OTHERS.items()}
+    copy = write(tmp_path / "b", [BLOCKS[0], *map(disguise, BLOCKS[1:])], others, dtype="float32")
+    result = compare_checkpoints(original, copy)
+    assert result.verdict is Verdict.EQUIVALENT
+    assert [outcome.exact for outcome in result.blocks.values()] == [True, False, False]
+    assert set(result.identical) == set(OTHERS)
+    run = cli("compare", original, copy, "--json")
+    assert (run.code, run.json["exact"], len(run.json["blocks"])) == (0, False, 3)
+    assert "--layers" in cli("compare", original, copy, "--box", "0:1").err
+
+
+@pytest.mark.parametrize(
+    ("changes", "field"),
+    [
+        ({"others": OTHERS | {"h.0.norm.weight": np.ones(8) + 1e-12}}, "changed"),
+        ({"others": OTHERS | {"h.0.norm.weight": np.ones((8, 1))}}, "changed"),
+        ({"others": OTHERS | {"extra": np.ones(1)}}, "only_in_b"),
+        ({"blocks": BLOCKS[:2]}, "only_in_a"),
+        ({"num_heads": 2}, "settings"),
+    ],
+)
+def test_anything_uncovered_withholds_the_claim(original, tmp_path, changes, field):
+    result = compare_checkpoints(original, write(tmp_path / "b", **changes))
+    assert result.verdict is Verdict.UNDECIDED
+    assert getattr(result, field)[0] in str(result)
+
+
+def test_the_same_tensors_under_another_activation_differ(original, tmp_path):
+    result = compare_checkpoints(original, write(tmp_path / "b", hidden_act="gelu"))
+    assert {outcome.verdict for outcome in result.blocks.values()} == {Verdict.DIFFERENT}
+
+
+def test_a_planted_block_is_named_with_any_executor(original, tmp_path, pool):
+    planted = store(plant_rare(BLOCKS[1], 0))
+    copy = write(tmp_path / "b", [BLOCKS[0], planted, BLOCKS[2]])
+    result = compare_checkpoints(original, copy)
+    assert result.verdict is Verdict.DIFFERENT
+    witness = result.blocks["h.1.mlp"].witness
+    assert np.abs(BLOCKS[1](witness) - planted(witness)).max() > 1e-3
+    assert str(compare_checkpoints(original, copy, executor=pool)) == str(result)
+
+
+def test_a_real_checkpoint_against_itself(checkpoint):
+    path = checkpoint("google-t5/t5-small")
+    result = compare_checkpoints(path, path)
+    assert result.exact
+    assert len(result.blocks) == 12
+
+
+def test_many_files_are_grouped_in_few_comparisons(tmp_path, pool, cli):
+    base = random_network((20, 12, 2))
+    functions = [base, *(plant_rare(base, 0, k) for k in range(6))]
+    functions += [random_network((20, 12, 2), rng=k) for k in range(1, 5)] + [BLOCKS[0]]
+    paths = [tmp_path / f"{k}.npz" for k in range(2 * len(functions))]
+    for k, path in enumerate(paths):
+        save(store(disguise(functions[k % len(functions)], k)), path, dtype="float32")
+    grouping = group_files(paths)
+    assert sorted(grouping.groups) == sorted(zip(paths[:12], paths[12:], strict=True))
+    assert grouping.undecided == ()
+    assert grouping.comparisons <= len(paths) + 2
+    assert str(group_files(paths, executor=pool)) == str(grouping)
+    assert cli("compare", *paths[:3]).code == 1
+    assert cli("compare", paths[0], paths[12], paths[0]).code == 0
+
+
+def test_assert_equivalent_explains_a_failure(tmp_path):
+    save(BLOCKS[0], tmp_path / "a.npz")
+    assert assert_equivalent(tmp_path / "a.npz", disguise(BLOCKS[0])).bound < 1e-9
+    with pytest.raises(AssertionError, match=r"(?s)DIFFERENT.*one neuron in fc1.*Witness"):
+        assert_equivalent(BLOCKS[0], plant_rare(BLOCKS[0], 0))

@@ -1,0 +1,107 @@
+import time
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from netident.comparison import Proof, Verdict, compare
+from netident.comparison.checker.boxes import solve_programs
+from netident.network import INPUT, Network, as_box
+from tests.support.disguises import disguise, store
+from tests.support.networks import random_graph, random_network
+from tests.support.pairs import edited, quantised
+from tests.support.planting import add_neurons
+
+GRID = np.stack(np.meshgrid(*[np.linspace(-1, 1, 151)] * 2), axis=-1).reshape(-1, 2)
+
+
+@pytest.mark.parametrize(
+    ("activation", "head"),
+    [
+        ("relu", None),
+        ("tanh", None),
+        ("gelu", None),
+        ("clipped_relu", None),
+        ("relu", "log_softmax"),
+        ("sigmoid", "softmax"),
+    ],
+)
+def test_a_quantised_copy_on_both_sides_of_its_true_gap(activation, head):
+    a = replace(random_graph((2, 12, 12, 3), activation), head=head)
+    b = disguise(quantised(a))
+    gap = np.abs(a(GRID) - b(GRID)).max()
+    atol = (1.3 if head is None else 4) * gap
+    within = compare(a, b, box=(-1, 1), atol=atol, timeout=600)
+    assert within.verdict is Verdict.EQUIVALENT
+    assert gap <= within.bound <= atol
+    beyond = compare(a, b, box=(-1, 1), atol=0.9 * gap, timeout=600)
+    assert beyond.verdict is Verdict.DIFFERENT
+    assert np.abs(beyond.witness).max() <= 1
+    assert np.abs(a(beyond.witness) - b(beyond.witness)).max() > 0.9 * gap
+
+
+def test_the_difference_is_bounded_and_not_each_network():
+    a = random_network((40, 60, 60, 1))
+    b = disguise(quantised(a, bits=20))
+    comparison = compare(a, b, box=(-0.5, 0.5), atol=1e-3, timeout=0)
+    assert comparison.verdict is Verdict.EQUIVALENT
+
+
+def test_a_neuron_matters_only_in_the_boxes_where_it_fires():
+    a = random_network((6, 8, 2))
+    b = add_neurons(a, 0, {INPUT: np.ones((1, 6))}, [-5.99], lambda block: np.ones((2, 1)))
+    assert compare(a, b, box=(-1, 0.9)).verdict is Verdict.EQUIVALENT
+    assert compare(a, b, box=(-1, 1)).verdict is Verdict.DIFFERENT
+    assert compare(a, b, box=(-1, 1), atol=0.02).verdict is Verdict.EQUIVALENT
+    assert compare(a, b, box=(-1, 1), atol=0.005).verdict is Verdict.DIFFERENT
+
+
+def test_a_spike_that_no_gradient_leads_to():
+    a = Network.from_layers([[[0.0]]], None, [])
+    b = Network.from_layers(
+        [[[1.0]] * 3, [[1e6, -2e6, 1e6]]], [-0.3 - 1e-6 * np.arange(3), [0]], "relu"
+    )
+    comparison = compare(a, b, box=(-1, 1), atol=0.5, timeout=600)
+    assert comparison.witness == pytest.approx([0.300001], abs=1e-6)
+
+
+def test_a_rounded_copy_is_not_within_a_finer_tolerance():
+    a = random_network((3, 8, 2))
+    assert compare(a, store(a), box=(-1, 1), atol=1e-10).verdict is Verdict.DIFFERENT
+    comparison = compare(a, store(a), box=(-100, 100))
+    assert comparison.bound == pytest.approx(100 * compare(a, store(a)).bound)
+
+
+def test_fixed_inputs_and_single_points():
+    a = random_network((3, 8, 2))
+    b = edited(a, 0, weights={INPUT: a.layers[0].weights[INPUT] * [1, 1, 5]})
+    assert compare(a, b, box=([-1, -1, 0], [1, 1, 0]), atol=1e-9).verdict is Verdict.EQUIVALENT
+    assert compare(a, b, box=(0, 0), atol=1e-9).verdict is Verdict.EQUIVALENT
+    assert compare(a, b, box=(0.1, 0.1), atol=1e-9).verdict is Verdict.DIFFERENT
+
+
+def test_integer_programs_bound_the_gap_and_find_where_it_peaks():
+    a, b = random_network((2, 5, 2)), random_network((2, 4, 2), rng=1)
+    gap, box, deadline = np.abs(a(GRID) - b(GRID)).max(), as_box((-1, 1), 2), time.monotonic() + 600
+    *_, last = solve_programs(a, b, box, 1.05 * gap, np.inf, deadline)
+    assert gap <= last.bound <= 1.05 * gap
+    rounds = list(solve_programs(a, b, box, 0.95 * gap, np.inf, deadline))
+    points = np.vstack([each.suspects for each in rounds])
+    assert np.abs(a(points) - b(points)).max() > 0.95 * gap
+    assert rounds[-1].bound >= gap
+
+
+def test_a_proof_on_a_box_is_replayed(tmp_path):
+    a = random_network((2, 8, 1), "tanh")
+    b = quantised(a)
+    compare(a, b, box=(-1, 1), atol=0.05).proof.save(tmp_path / "p.json")
+    proof = Proof.load(tmp_path / "p.json")
+    assert proof.check(a, b) <= 0.05
+    assert replace(proof, atol=1e-6).check(a, b, timeout=0.05) is None
+
+
+def test_running_out_of_time_reports_both_sides():
+    a = random_network((30, 40, 40, 1), "tanh")
+    comparison = compare(a, quantised(a), box=(-3, 3), atol=0.3, timeout=0)
+    assert comparison.verdict is Verdict.UNDECIDED
+    assert 0 < comparison.gap < 0.3 < comparison.bound < np.inf
