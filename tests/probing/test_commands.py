@@ -65,6 +65,10 @@ def test_twin(cli, tmp_path):
     np.testing.assert_allclose(saved(points[:12]), original(points[:12]), rtol=0, atol=1e-12)
     assert abs(saved(witness) - original(witness)) == pytest.approx(found.json["gap"])
 
+    np.savetxt("labelled.csv", np.column_stack([np.arange(12), points[:12]]), delimiter=",")
+    assert cli("twin", "model.onnx", "labelled.csv").code == 2
+    assert cli("twin", "model.onnx", "labelled.csv", "--columns", "2:4").code == 0
+
     np.save("many.npy", points)
     none = cli("twin", "model.onnx", "many.npy", "-o", "same.onnx", "--wider", "wider.onnx")
     assert (none.code, load("wider.onnx").widths) == (3, (5,))

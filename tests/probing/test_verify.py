@@ -240,6 +240,13 @@ def test_damaged_and_newer_files_are_refused(tmp_path):
             load_probes(path)
 
 
+def test_named_columns_may_come_in_any_order(tmp_path):
+    rows = np.column_stack([PROBES.outputs[:, ::-1], np.ones(len(PROBES))])
+    np.savetxt(tmp_path / "t.csv", rows, delimiter=",", header="Y1,y0,latency", comments="")
+    assert verify(PROBES, read_outputs(tmp_path / "t.csv", PROBES))
+    assert "but for their order" in verify(PROBES, rows[:, :2]).message
+
+
 def test_tables_may_hold_inputs_and_row_numbers(tmp_path):
     path, numbers = tmp_path / "t.csv", np.arange(len(PROBES))[:, None]
     for before in ([], [numbers], [PROBES.points], [numbers + 1, PROBES.points]):
@@ -251,4 +258,4 @@ def test_tables_may_hold_inputs_and_row_numbers(tmp_path):
     np.savetxt(path, np.hstack([PROBES.outputs, numbers]), delimiter=",")
     with pytest.raises(InputError, match="--columns"):
         read_outputs(path, PROBES)
-    assert verify(PROBES, read_outputs(path, PROBES, columns=["1", "2"]))
+    assert verify(PROBES, read_outputs(path, PROBES, columns=["1:2"]))

@@ -44,7 +44,7 @@ def run(
         wider: If no twin of the same shape is found, write the one with an extra neuron here.
         width: The number of neurons in each network of a pair.
         second: Write the second of the pair here.
-        columns: The table's input columns, as names or positions with commas between.
+        columns: The table's input columns, as names, positions or FIRST:LAST, with commas between.
         decimal: The table's decimal mark, if its numbers leave that open.
         header: Whether the table has column names, if those look like numbers.
         seed: For the random choices.

@@ -47,7 +47,7 @@ def run(
         precision: The arithmetic of the copy. By default it is read off the outputs.
         atol: A fixed tolerance, in place of the one that follows from the precision.
         table: Read SOURCE as a table, whatever its name ends in.
-        columns: The table's output columns, as names or positions with commas between.
+        columns: The table's output columns, as names, positions or FIRST:LAST, with commas between.
         decimal: The table's decimal mark, if its numbers leave that open.
         header: Whether the table has column names, if those look like numbers.
     """

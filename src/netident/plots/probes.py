@@ -92,7 +92,8 @@ def _draw_plane(axes: Axes, network: Network | None, points: Floats, parts: list
     size = 16 if len(points) < 200 else 4
     axes.scatter(*((points - centre) @ basis.T).T, s=size, color=_PROBE, zorder=3, label="probes")
     if network is not None:
-        grid = np.meshgrid(*(np.linspace(*x, _GRID) for x in (axes.get_xlim(), axes.get_ylim())))
+        limits = (axes.get_xlim(), axes.get_ylim())
+        grid = np.meshgrid(*(np.linspace(low, high, _GRID) for low, high in limits))
         plane = centre + np.stack(grid, axis=2).reshape(-1, 2) @ basis
         for height in _boundaries(network, plane):
             axes.contour(*grid, height.reshape(_GRID, _GRID), [0], colors=_BOUNDARY, linewidths=0.8)

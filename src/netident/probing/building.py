@@ -8,7 +8,6 @@ from typing import Literal, TypeAlias, get_args
 import numpy as np
 from numpy.typing import ArrayLike
 
-from netident.activations import get_activation
 from netident.arrays import DEFAULT_SEED, Seed
 from netident.errors import InputError
 from netident.network import Box, BoxLike, Network, as_box
@@ -24,6 +23,7 @@ from netident.probing.designs.parallel_lines import parallel_lines
 from netident.probing.designs.region import active_region, input_layer, power_of_two
 from netident.probing.probe_set import Probes, Strength
 from netident.probing.reference import make_reference
+from netident.structure.theorems import is_tanh_like
 
 DesignName: TypeAlias = Literal[
     "lines", "compact", "paper", "random", "random-fixed", "universal", "boundaries"
@@ -155,12 +155,10 @@ def _random(network: Network, design: str, box: Box | None, rng: np.random.Gener
 
 
 def _universal(network: Network, rng: np.random.Generator) -> Probes:
-    activation = network.layers[0].activation
     if not (
         network.is_chain
         and len(network.hidden) == 1
-        and (activation.rescaling.base if activation.rescaling else activation)
-        == get_activation("tanh")
+        and is_tanh_like(network.layers[0].activation)
         and network.output.activation.is_identity
         and network.head is None
     ):

@@ -19,4 +19,4 @@ def as_integers(values: Floats) -> Exact:
 
 
 def as_fractions(values: Floats) -> Exact:
-    return np.frompyfunc(Fraction, 1, 1)(values)
+    return np.asarray(np.frompyfunc(Fraction, 1, 1)(values))

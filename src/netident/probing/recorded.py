@@ -23,17 +23,19 @@ def read_outputs(
 ) -> Floats:
     """The outputs in a table with one row a probe, in order.
 
-    The table holds the outputs alone, or the inputs and then the outputs, perhaps after a column
-    of row numbers. In any other, `columns` names the outputs.
+    Columns named as in an export (`x0`, `y0`, ...) go by name. Otherwise the table holds the
+    outputs alone, or the inputs and then the outputs, perhaps after a column of row numbers. In any
+    other, `columns` names the outputs.
     """
     table = read_table(path, decimal=decimal, header=header)
     if columns:
         return table.numbers(_find(table, columns))
     d, p = probes.n_inputs, probes.n_outputs
-    kept = _without_row_numbers(table, (p, d + p))
+    named = _numbered(table, "y", p)
+    kept = _numbered(table, "x", d) + named if named else _without_row_numbers(table, (p, d + p))
     if len(kept) not in (p, d + p):
         raise InputError(
-            f"{table.source} has {len(table.names)} columns. Expected the {p} output(s), or the "
+            f"{table.source} has {len(table.names)} column(s). Expected the {p} output(s), or the "
             f"{d} input(s) and then the outputs. Name the outputs with --columns."
         )
     if len(kept) > p:
@@ -49,20 +51,38 @@ def read_points(
     decimal: DecimalMark | None = None,
     header: bool | None = None,
 ) -> Floats:
-    """The inputs in a table: its `columns`, or else all but a first column of row numbers."""
+    """The inputs in a table: its `columns`, or those named as in an export, or else all."""
     table = read_table(path, decimal=decimal, header=header)
-    widths = () if n_inputs is None else (n_inputs,)
-    kept = _find(table, columns) if columns else _without_row_numbers(table, widths)
-    if widths and len(kept) != n_inputs:
+    kept = _find(table, columns) if columns else _numbered(table, "x", n_inputs or 0)
+    kept = kept or list(range(len(table.names)))
+    if n_inputs not in (None, len(kept)):
         raise InputError(
             f"{table.source} gives {len(kept)} column(s), but the model has {n_inputs} input(s). "
-            "Name the inputs with --columns."
+            f"Name the inputs, as in --columns 1:{n_inputs}."
         )
     return table.numbers(kept)
 
 
 def _find(table: Table, columns: Sequence[str]) -> list[int]:
-    return [index for name in columns for index in table.find(name)]
+    """Each entry is a name, a position, or a range `first:last` of either."""
+    found: list[int] = []
+    for name in columns:
+        first, colon, last = name.partition(":")
+        if colon and name not in table.names:
+            found += range(table.find(first)[0], table.find(last)[-1] + 1)
+        else:
+            found += table.find(name)
+    if not found:
+        raise InputError(f"{table.source} has no columns in the range {columns[0]!r}.")
+    return found
+
+
+def _numbered(table: Table, prefix: str, count: int) -> list[int]:
+    """The columns `prefix0`, `prefix1` and so on, if the table has exactly `count` of them."""
+    names = [name.casefold() for name in table.names]
+    found = [name for name in names if name[:1] == prefix and name[1:].isdecimal()]
+    wanted = [f"{prefix}{index}" for index in range(count)]
+    return [names.index(name) for name in wanted] if sorted(found) == sorted(wanted) else []
 
 
 def _without_row_numbers(table: Table, widths: Sequence[int]) -> list[int]:

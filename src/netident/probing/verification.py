@@ -264,9 +264,7 @@ def _judge(probes: Probes, observed: Floats, standard: _Standard, clear: float) 
     elif ratios[place] > clear:
         outcome = Outcome.FAILED
         message = f"{outside:,} of {probes.size:,} probes are off by more than {tolerance}."
-        single = Format(FLOAT32).tolerance(probes.reference.noise, standard.expected)
-        if standard.name.startswith(FLOAT64.name) and _within(observed, standard, single):
-            message += " float32 arithmetic could explain that; if the copy uses it, set precision."
+        message += _hint(probes, observed, standard)
     elif outside:
         message = (
             f"{outside:,} of {probes.size:,} probes are just outside {tolerance}. That may be a "
@@ -300,5 +298,13 @@ def _lost_in_print(observed: Floats, standard: _Standard, ratios: Floats) -> boo
     return all(amount <= last_digit_rounding(value) for amount, value in pairs)
 
 
-def _within(observed: Floats, standard: _Standard, tolerance: Floats) -> bool:
-    return bool(standard._replace(tolerance=tolerance).ratios(observed).max() <= 1)
+def _hint(probes: Probes, observed: Floats, standard: _Standard) -> str:
+    """A harmless cause that would explain a failure, if there is one."""
+    single = Format(FLOAT32).tolerance(probes.reference.noise, standard.expected)
+    if standard._replace(tolerance=single).ratios(observed).max() <= 1:
+        return " float32 arithmetic could explain that; if the copy uses it, set precision."
+    mine, theirs = (np.sort(values, axis=None) for values in (standard.expected, observed))
+    shuffled = np.abs(observed - standard.expected).max() > 1e3 * standard.tolerance.max()
+    if shuffled and (np.abs(mine - theirs) <= standard.tolerance.max()).all():
+        return " The values look right but for their order, so check that of rows and columns."
+    return ""

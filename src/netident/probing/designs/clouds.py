@@ -77,7 +77,7 @@ def _brackets(
     crossed gets its nearest row on both sides.
     """
     heights = bends.heights(pool)
-    crossed = (heights < 0).any(axis=0) & (heights > 0).any(axis=0)
+    crossed = (heights.min(axis=0) < 0) & (heights.max(axis=0) > 0)
     sides = []
     for inside in (heights < 0, heights > 0):
         lots = rng.random(heights.shape) * (1 + np.arange(len(pool))[:, None] // _POOL)

@@ -43,7 +43,8 @@ def find_crossings(kinks: Kinks, origins: Floats, directions: Floats) -> Crossin
     errors = rounding * height_errors + underflow + np.abs(offsets) * speed_errors
     errors = np.where(crosses, 2 * errors / np.abs(speeds), np.inf)
     order = np.argsort(offsets, axis=1)
-    return Crossings(*(np.take_along_axis(x, order, 1) for x in (offsets, errors)), order)
+    offsets, errors = (np.take_along_axis(x, order, 1) for x in (offsets, errors))
+    return Crossings(offsets, errors, order)
 
 
 def sample_pieces(crossings: Crossings, directions: Floats) -> Floats:
@@ -66,7 +67,7 @@ def grid_of(origins: Floats, directions: Floats, offsets: Floats, bits: int) -> 
     return power_of_two(1.01 * (origin + direction * offset)) * 2.0**-bits
 
 
-def snap(values: Floats, grid: Floats) -> Floats:
+def snap(values: Floats, grid: Floats | float) -> Floats:
     return np.round(values / grid) * grid
 
 
@@ -86,8 +87,6 @@ def pieces_are_sampled(crossings: Crossings, offsets: Floats) -> Bools:
     This is the hypothesis of the line lemma: a rival with no more kinks that matches the samples
     matches the whole line.
     """
-    return (
-        (np.diff(offsets, axis=1) > 0).all(axis=1)
-        & (crossings.offsets - offsets[:, 1:-1:2] > crossings.errors).all(axis=1)
-        & (offsets[:, 2::2] - crossings.offsets > crossings.errors).all(axis=1)
-    )
+    before, after = crossings.offsets - offsets[:, 1:-1:2], offsets[:, 2::2] - crossings.offsets
+    increasing = np.diff(offsets, axis=1).min(axis=1) > 0
+    return increasing & (np.minimum(before, after) > crossings.errors).all(axis=1)

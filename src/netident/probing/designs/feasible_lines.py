@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import replace
-from fractions import Fraction
 from itertools import combinations
 
 import numpy as np
@@ -23,12 +22,13 @@ from netident.probing.designs.crossings import (
 from netident.probing.designs.design import Lines
 from netident.probing.designs.frames import full_spark_frame
 from netident.probing.designs.kinks import Kinks, find_kinks
-from netident.probing.exact import Exact, as_fractions
+from netident.probing.exact import as_fractions
+from netident.structure.arithmetic import exact_matrix
 
 MAX_POINTS = 1 << 26
 MAX_RANK_TESTS = 100_000
 _SPARE_LINES = 64
-_ORIGIN_GRID = np.array(2.0**-8)
+_ORIGIN_GRID = 2.0**-8
 
 
 def feasible_lines(kinks: Kinks, rng: np.random.Generator) -> Lines | None:
@@ -112,7 +112,7 @@ def _check_lines(kinks: Kinks, origins: ArrayLike, directions: ArrayLike) -> tup
 def _infeasibility(kinks: Kinks, origins: Floats, directions: Floats) -> str | None:
     n_inputs = origins.shape[1]
     normals, starts, steps = map(as_fractions, (kinks.normals, origins, directions))
-    if _rank(steps) < n_inputs:
+    if exact_matrix(directions).rank() < n_inputs:
         return "their directions do not span the inputs"
     speeds = steps @ normals.T
     if not speeds.all():
@@ -123,16 +123,9 @@ def _infeasibility(kinks: Kinks, origins: Floats, directions: Floats) -> str | N
         return "two of their crossings coincide"
     for on_plane in crossings.swapaxes(0, 1):
         for first, *others in combinations(range(len(starts)), n_inputs):
-            if _rank(on_plane[others] - on_plane[first]) < n_inputs - 1:
+            if exact_matrix(on_plane[others] - on_plane[first]).rank() < n_inputs - 1:
                 return f"the crossings of lines {[first, *others]} do not determine a hyperplane"
     return None
-
-
-def _rank(matrix: Exact) -> int:
-    from flint import fmpq, fmpq_mat
-
-    entries = [fmpq(*Fraction(entry).as_integer_ratio()) for entry in matrix.ravel()]
-    return fmpq_mat(*matrix.shape, entries).rank()
 
 
 def _sample(

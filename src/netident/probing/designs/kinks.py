@@ -13,6 +13,7 @@ from netident.network import INPUT, Network
 from netident.probing.designs.region import active_region, power_of_two
 from netident.probing.exact import Exact, as_fractions
 from netident.structure.clones import Symmetry, find_clones
+from netident.structure.theorems import outputs_reveal_sums
 
 _UNIT_RANGE = (2.0**-80, 2.0**80)
 """Keeps points within the normal range of float32."""
@@ -43,10 +44,6 @@ class Kinks:
         return replace(self, normals=self.normals * units), units, region.centre / units
 
 
-def is_invertible(activation: Activation) -> bool:
-    return activation.valley is None and (activation.analytic or activation.slopes[0] > 0)
-
-
 def find_kinks(network: Network) -> Kinks | None:
     """The kinks, in exact arithmetic; None unless the network has just one layer of them.
 
@@ -55,8 +52,7 @@ def find_kinks(network: Network) -> Kinks | None:
     """
     output = network.output
     if not (
-        is_invertible(output.activation)
-        and (network.head is None or output.activation.is_identity)
+        outputs_reveal_sums(network)
         and all(
             layer.activation.piecewise_linear and list(layer.weights) == [INPUT]
             for layer in network.hidden

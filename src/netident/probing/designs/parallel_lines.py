@@ -136,7 +136,7 @@ def _build(
         return None
     parts = [Lines(origins[:1], direction, offsets[:1])]
     if len(origins) > 1 and compact:
-        around = Crossings(*(x[1:] for x in crossings))
+        around = Crossings._make(x[1:] for x in crossings)
         thinned = _thin(kinks, Lines(origins[1:], direction, offsets[1:]), around, grid, rng)
         if thinned is None:
             return None

@@ -95,6 +95,8 @@ def twin(
         raise InputError(
             f"twin takes a Network, not a {type(network).__name__}. See also twin_pair."
         )
+    if network.head is not None and network.n_outputs == 1:
+        raise InputError("A softmax over one output is constant, so this network has no twin.")
     rows = np.unique(check_points(points, network.n_inputs), axis=0)
     region = _range_of(rows) if box is None else as_box(box, network.n_inputs)
     generator = np.random.default_rng(rng)

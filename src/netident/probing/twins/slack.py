@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from copy import copy
 from functools import cached_property
 
 import numpy as np
@@ -119,6 +120,14 @@ class Slack:
         for batch in row_batches(len(self.points), len(seeds) * size, _KEPT):
             rows = self.unknowns.gradients(self.network, self.points[batch], seeds)
             yield batch, rows.swapaxes(0, 1).reshape(-1, size)
+
+    def reused_for(self, network: Network) -> Slack | None:
+        """This factoring, if `network` has the very same Jacobian, as within one ReLU pattern."""
+        reused = copy(self)
+        reused.network = network
+        pairs = zip(self._kept or [], reused._compute(), strict=False)
+        same = self._kept and all(np.array_equal(old[1], new[1]) for old, new in pairs)
+        return reused if same else None
 
     @property
     def freedom(self) -> int:

@@ -15,7 +15,9 @@ from netident.probing.twins.gaps import Candidate, Task
 from netident.probing.twins.slack import Slack
 from netident.probing.twins.walls import Walls
 
-_MAX_WORK, _FEWEST_FACTORINGS, _MOST_FACTORINGS = 6e10, 3, 150
+_MAX_WORK, _MAX_SMOOTH_WORK = 4e10, 9e10
+"""Operations for factoring. On a smooth network even the first step needs several rounds."""
+_FEWEST_FACTORINGS, _MOST_FACTORINGS = 3, 150
 _MAX_STEPS, _NEWTON_STEPS = 24, 12
 _SHARES = (1.0, 0.3, 0.1, 0.02, 2e-3, 1e-4, 1e-6)
 _UNWALLED_SHARES = (1.0, 0.25, 0.05)
@@ -32,15 +34,15 @@ class Stretcher:
     def __init__(self, task: Task, slack: Slack, progress: Progress) -> None:
         self.task, self.slack, self.progress = task, slack, progress
         self.unknowns = slack.unknowns
-        self.factorings_left = np.clip(
-            _MAX_WORK // slack.work, _FEWEST_FACTORINGS, _MOST_FACTORINGS
-        )
+        self.has_kinks = any(layer.activation.piecewise_linear for layer in task.network.hidden)
+        affordable = (_MAX_WORK if self.has_kinks else _MAX_SMOOTH_WORK) // slack.work
+        self.factorings_left = np.clip(affordable, _FEWEST_FACTORINGS, _MOST_FACTORINGS)
         self.origin = flatten(task.network)
         self.size = float(np.linalg.norm(self.origin)) or 1.0
 
     def run(self) -> Candidate | None:
         best, slack = self._climb(None, self.slack, walled=True)
-        if any(layer.activation.piecewise_linear for layer in self.task.network.hidden):
+        if self.has_kinks:
             best, _ = self._climb(best, slack, walled=False)
         return best
 
@@ -54,7 +56,7 @@ class Stretcher:
             shares = tuple(share * float(travelled) for share in _UNWALLED_SHARES)
         for _ in range(_MAX_STEPS):
             if best and slack.network is not best.network:
-                refactored = self._factor(best.network)
+                refactored = slack.reused_for(best.network) or self._factor(best.network)
                 if refactored is None:
                     break
                 slack = refactored
