@@ -1,0 +1,86 @@
+"""Choosing between peeling, which needs exact answers from far away, and fitting near by."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from netident.activations import Activation, get_activation
+from netident.arrays import Floats
+from netident.fitting.chain import Chain, base_of
+from netident.fitting.restarts import COMMON_ACTIVATIONS
+from netident.network import Network
+from netident.recovery.deep_smooth.peeling import peeled_candidates
+from netident.recovery.deep_smooth.span import MAX_RANK, input_span
+from netident.recovery.deep_smooth.students import Students
+from netident.recovery.search import Search, radii
+
+_FEW_INPUTS = 32
+_ROWS_PER_INPUT = 150
+
+
+def deep_smooth_candidates(search: Search) -> Iterator[Network]:
+    """Networks that match the rows they were tried on. The work is bounded."""
+    activations = _possible_activations(search)
+    first = activations[0]
+    exact_and_free = search.box is None and search.noise < 1e-12
+    if exact_and_free and first.is_step and np.isfinite(first.reach) and search.depth != 1:
+        for network in peeled_candidates(search, base_of(first)):
+            search.best = Chain.of(network).rewritten([first] * len(network.hidden)).network
+            yield search.best
+    yield from _fitted_candidates(search, activations)
+
+
+def _possible_activations(search: Search) -> list[Activation]:
+    if search.activation:
+        return [search.activation]
+    smooth = [g for g in map(get_activation, COMMON_ACTIVATIONS) if not g.piecewise_linear]
+    if search.box is not None:
+        return smooth
+    points = search.sample(4)
+    bounded = radii(search(2.0**30 * points)).max() < 2.0**15
+    return [g for g in smooth if g.is_step == bounded]
+
+
+def _fitted_candidates(search: Search, activations: list[Activation]) -> Iterator[Network]:
+    span = input_span(search) if search.n_inputs > _FEW_INPUTS else None
+    if span is None and search.n_inputs > MAX_RANK:
+        search.reason = f"It depends on more than {MAX_RANK // 2} directions, too many to fit."
+        return
+    basis = np.eye(search.n_inputs) if span is None else span
+
+    def draw(count: int) -> tuple[Floats, Floats]:
+        points = _spread_out(search, basis, count)
+        return points @ basis.T, search(points)
+
+    depths = (2, 3) if search.box is None and search.noise < 1e-12 else (1, 2, 3)
+    first_rows = int(_ROWS_PER_INPUT * (len(basis) + 2) / min(search.n_outputs, 9) ** 0.5)
+    students = Students(search, draw, first_rows)
+    start = _composed(search.best, basis.T) if _can_start_from(search.best) else None
+    for student in students.matches(
+        activations, (search.depth,) if search.depth else depths, start
+    ):
+        search.best = _composed(student, basis)
+        yield search.best
+    error, closest = students.closest
+    search.best = _composed(closest, basis)
+    search.reason = (
+        f"The closest smooth network, {search.best}, is off by {error:.0e} of the spread."
+    )
+
+
+def _spread_out(search: Search, basis: Floats, count: int) -> Floats:
+    """Points within the span at several scales: bends tell neurons apart best beyond the usual."""
+    scales = 2.0 ** search.rng.uniform(-1, 1.3, (count, 1))
+    points = scales * search.rng.standard_normal((count, len(basis))) @ basis
+    return points if search.box is None else search.box.clip(points)
+
+
+def _can_start_from(network: Network | None) -> bool:
+    return network is not None and network.is_chain and min(network.widths, default=0) > 0
+
+
+def _composed(network: Network, basis: Floats) -> Network:
+    """`network(basis @ x)`."""
+    chain = Chain.of(network)
+    first = chain.matrices[0]
+    return chain.with_matrices(0, np.c_[first[:, :-1] @ basis, first[:, -1]]).network
