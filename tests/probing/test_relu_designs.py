@@ -246,6 +246,15 @@ def test_inputs_of_very_different_sizes_stay_on_float32_points():
     assert (result.strength, result.dtype) == (Strength.PROVED, "float32")
 
 
+@pytest.mark.parametrize("distance", [1e-45, 1e6, 1e45])
+def test_the_stated_type_holds_the_points_at_any_distance(distance):
+    hidden, output = random_network((2, 4, 1)).layers
+    weights = [hidden.weights[INPUT], output.weights[0]]
+    result = probes(Network.from_layers(weights, [distance * hidden.bias, None], "relu"))
+    assert (result.points.astype(result.dtype) == result.points).all()
+    assert verify(result, result.network(result.points))
+
+
 def test_batches_are_the_points_in_order():
     result = probes(random_network((150, 50, 1)))
     edges = np.cumsum([0, *map(len, result.batches())])

@@ -242,7 +242,8 @@ def _closest(standards: Iterator[_Standard], observed: Floats, clear: float) -> 
         ratios = standard.ratios(observed)
         if ratios.max() <= 1:
             return standard
-        misses.append(((ratios.max() > clear, (ratios > 1).sum(), ratios.max()), standard))
+        worst = ratios.max()
+        misses.append(((worst > clear, (ratios > 1).sum(), np.round(np.log10(worst))), standard))
     return min(misses, key=lambda miss: miss[0])[1]
 
 

@@ -5,12 +5,14 @@ from typing import NamedTuple
 import numpy as np
 
 from netident.arrays import Bools, Floats, Ints
+from netident.errors import InputError
 from netident.network import INPUT, Box, Network
 from netident.network.derivatives import pull_back
 from netident.probing.designs.bends import FAR, Bends, chase, list_bends, solve
 from netident.probing.designs.design import Clouds, Design, Lines
 from netident.probing.designs.region import active_region, input_layer
 
+MAX_PARAMETERS = 2_000_000
 _POOL = 512
 _POOL_SCALES = (1.0, 0.25, 4.0, 32.0)
 _BISECTIONS = 10
@@ -36,6 +38,11 @@ def place_clouds(
     network: Network, count: int, box: Box | None, rng: np.random.Generator
 ) -> tuple[Design, tuple[Unreached, ...]]:
     """`count` random points, a pair across each breakpoint that was reached, and those not."""
+    if network.n_parameters > MAX_PARAMETERS:
+        raise InputError(
+            f"Random probes take time in the square of the parameters, and {network} has "
+            f"{network.n_parameters:,}, past the limit of {MAX_PARAMETERS:,}. Probe a part of it."
+        )
     region = box or active_region(*input_layer(network))
     limits = box or Box(*(region.centre + x * FAR * region.radius for x in (-1, 1)))
     bends, seed = list_bends(network), int(rng.integers(2**63))

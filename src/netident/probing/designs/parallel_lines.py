@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from netident.arrays import Bools, Floats
+from netident.errors import InputError
 from netident.probing.designs.crossings import (
     FLOAT32_BITS,
     FLOAT64_BITS,
@@ -26,6 +27,7 @@ from netident.probing.designs.kinks import Kinks
 from netident.probing.designs.region import power_of_two
 from netident.probing.exact import as_integers
 
+MAX_INPUTS = 8192
 _CANDIDATES, _TRIED = 192, 4
 _SPEED = 16
 """The typical entry of a direction: small, to leave bits for the offsets."""
@@ -44,6 +46,8 @@ def parallel_lines(
 
     It has 2(m + 1)(d + 1) points, or (m + 1)(d + 2) if `compact`. One input takes 2(m + 1).
     """
+    if (n_inputs := kinks.normals.shape[1]) > MAX_INPUTS:
+        raise InputError(f"Probes on lines take up to {MAX_INPUTS:,} inputs, not {n_inputs:,}.")
     scaled, units, centre = kinks.in_natural_units()
     bases = list(_base_lines(scaled, centre, rng))
     for bits in (FLOAT32_BITS, FLOAT64_BITS):
@@ -122,6 +126,9 @@ def _build(
     shifts = np.vstack([np.zeros_like(direction), _shifts(kinks, base, compact=compact)])
     rough = sample_pieces(find_crossings(kinks, base.origin + shifts, direction), direction)
     grid = 2 * grid_of(base.origin + shifts, direction, rough, bits).max()
+    if not grid <= 1:
+        # Counted in grid steps, larger points could overflow float32 or int64.
+        return None
     shifts = np.sign(shifts) * np.maximum(np.abs(snap(shifts, grid)), grid)
     if compact:
         shifts[-1] = -shifts[:-1].sum(axis=0)
