@@ -19,6 +19,7 @@ def test_arithmetic_is_exact():
     assert exact("0.1") == Fraction(1, 10) != exact(0.1)
     assert exact("sqrt(1/2) / pi") == sqrt(2) / (2 * PI)
     assert not sqrt(0)
+    assert exact("1e-350") * 10**350 == 1
     assert hash(exact("1/2")) == hash(0.5)
 
 

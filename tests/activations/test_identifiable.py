@@ -161,6 +161,15 @@ def test_an_own_function_that_rises_and_falls():
         assert sigma(x) == pytest.approx(expected, abs=sigma.value_error)
 
 
+def test_the_value_error_covers_an_own_function_that_is_steep_far_away():
+    sigma = identifiable_activation(
+        lambda x: np.tanh(x - 1000), epsilon=0.01, slopes=(0, 1), limits=(-1, 1)
+    )
+    for x in (999.3, 1000.01, 1000.4):
+        expected = reference(lambda t: mpmath.tanh(t - 1000), 1, 0.01, x).real
+        assert sigma(x) == pytest.approx(expected, abs=sigma.value_error)
+
+
 def test_the_table_cannot_miss_a_narrow_bump_in_an_own_function():
     def rho(x):
         return np.maximum(0, 2e-3 - np.abs(x - 4.0871))

@@ -28,7 +28,9 @@ def model(tmp_path):
 def test_activation_prints_its_constants_and_draws(cli, tmp_path):
     done = cli("activation", "clipped_relu", "--epsilon", "1e-3", "--plot", tmp_path / "s.png")
     assert done.code == 0
-    assert all(text in done.out for text in ("693.147", "0.0005", "9.592e-04", "5.07", "ideal"))
+    assert all(
+        text in done.out for text in ("693.147", "0.0005", "9.592e-04", "5.069e-04", "ideal")
+    )
     assert (tmp_path / "s.png").stat().st_size > 10_000
     data = cli("activation", "isru(2)", "--json").json
     assert data["measured_error"] <= data["error_bound"] < data["epsilon"]
@@ -50,6 +52,22 @@ def test_amalgam_writes_one_model_with_every_output(cli, model, tmp_path):
     np.testing.assert_allclose(outputs["b.score"], b(X), atol=1e-14)
     assert picture.exists()
     assert cli("amalgam", model).code == 2
+
+
+def test_amalgam_drops_a_softmax_only_when_asked(cli, model, tmp_path):
+    classifier, out = tmp_path / "c.onnx", tmp_path / "both.onnx"
+    ni.save(replace(ni.load(model), head="softmax"), classifier)
+    assert "--logits" in cli("amalgam", model, classifier, "-o", out).err
+    assert cli("amalgam", model, classifier, "-o", out, "--logits").code == 0
+    np.testing.assert_allclose(run_onnx(out, X)["c.logits"], ni.load(model)(X), atol=1e-14)
+
+
+def test_anchor_keeps_the_types_of_a_float32_model(cli, model, tmp_path):
+    ni.save(ni.load(model), model, dtype="float32")
+    assert cli("anchor", model, "0=0.1", "-o", tmp_path / "fixed.onnx").code == 0
+    found = run_onnx(tmp_path / "fixed.onnx", X[:, 1:].astype(np.float32))["output"]
+    assert found.dtype == np.float32
+    np.testing.assert_allclose(found, ni.load(model)(X * [0, 1, 1] + [0.1, 0, 0]), atol=1e-6)
 
 
 def test_anchor_specialises_a_model(cli, model, tmp_path):

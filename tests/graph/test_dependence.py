@@ -95,6 +95,20 @@ def test_no_theorem_is_claimed_where_different_neurons_are_dependent(networks):
     assert not graph.independence(networks).independent
 
 
+def test_a_loose_error_bound_does_not_make_deep_networks_dependent():
+    deep = [random_network((2, *[12] * 60, 1), "silu", seed) for seed in range(2)]
+    deep = [
+        replace(
+            x,
+            layers=[
+                replace(y, weights={s: 1.6 * w for s, w in y.weights.items()}) for y in x.layers
+            ],
+        )
+        for x in deep
+    ]
+    assert graph.independence(deep, samples=100).independent
+
+
 def test_outside_the_theorems_the_answer_is_labelled_numerical():
     skip = graph.from_edges([("x", "a", 1), ("a", "b", 1), ("x", "b", 1)], SIGMA)
     assert verdict([skip, neuron(1, 0, SIGMA)]) == (True, False)

@@ -103,6 +103,11 @@ def test_outputs_keep_their_sign_and_activations_and_heads_count():
         graph.isomorphism(network, random_network((2, 3, 2), "sigmoid"), signs=True)
 
 
+def test_a_readout_of_one_may_become_minus_one():
+    a, b = (Network.from_layers([[[2 * s]], [[s]]], None, "tanh") for s in (1, -1))
+    assert graph.isomorphism(a, b, signs=True).flipped == {"fc1[0]"}
+
+
 def test_one_bit_matters():
     a, b = (graph.from_edges([("x", "a", w)], "tanh") for w in (1.0, np.nextafter(1.0, 2)))
     assert graph.isomorphism(a, b) is None

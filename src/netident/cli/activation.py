@@ -8,9 +8,10 @@ from netident.plots import check_plot_path
 from netident.plots import plot as draw
 
 _GUARANTEE = """\
-Two clone-free layered networks with this activation compute the same function only if they
-are the same up to the order of their neurons (Vlačić and Bölcskei, Theorem 3). That concerns
-the ideal, infinite sum: in floating point, different networks can still agree."""
+Two layered networks with this activation, free of clones and of dead or constant neurons,
+compute the same function only if they are the same up to the order of their neurons
+(Vlačić and Bölcskei, Theorem 3). That concerns the ideal, infinite sum: in floating point,
+different networks can still agree."""
 
 
 def run(name: str, *, epsilon: float = DEFAULT_EPSILON, plot: Plot = None) -> Report:

@@ -13,7 +13,7 @@ from netident.errors import InputError
 from netident.formats import check_model_path, save
 from netident.formats.tracing.tracer import unique_names
 from netident.graph import amalgam
-from netident.network import Network, Signature
+from netident.network import Network, Port, Signature
 from netident.plots import check_plot_path
 from netident.plots import plot as draw
 
@@ -21,6 +21,7 @@ from netident.plots import plot as draw
 def run(
     *models: Path,
     output: Annotated[Path | None, Parameter(alias="-o")] = None,
+    logits: Annotated[bool, Parameter(negative="")] = False,
     dtype: Dtype = None,
     plot: Plot = None,
     read: ReadOptions = ReadOptions(),
@@ -33,13 +34,14 @@ def run(
     Args:
         models: Two or more model files that take the same inputs.
         output: The .onnx, .safetensors or .npz file to write. Without it, only report.
+        logits: Leave out each model's final softmax, which an amalgam cannot keep.
     """
     if len(models) < 2:
         raise InputError("Name two or more models to merge, and the file to write after -o.")
     check_model_path(output)
     check_plot_path(plot)
     networks = [read.load(path) for path in models]
-    result = amalgam(networks)
+    result = amalgam(replace(network, head=None) if logits else network for network in networks)
     lines = [str(result)]
     for path, columns in zip(models, result.columns, strict=True):
         lines.append(f"{path}: outputs {columns.start} to {columns.stop - 1}")
@@ -65,14 +67,19 @@ def run(
 
 
 def _signature(paths: Sequence[Path], networks: Sequence[Network]) -> Signature | None:
-    """The input tensors of the first model, and every output tensor under its file's name."""
+    """The input tensors, if the models agree on them, and each output under its file's name."""
     signatures = [network.signature for network in networks if network.signature]
-    if len(signatures) < len(networks):
+    layouts = {tuple(map(_layout, signature.inputs)) for signature in signatures}
+    if len(signatures) < len(networks) or len(layouts) > 1:
         return None
     stems = unique_names([path.stem for path in paths])
     outputs = (
-        replace(port, name=f"{stem}.{port.name}")
-        for stem, signature in zip(stems, signatures, strict=True)
+        replace(port, name=f"{stem}.{'logits' if network.head else port.name}")
+        for stem, network, signature in zip(stems, networks, signatures, strict=True)
         for port in signature.outputs
     )
     return Signature(signatures[0].inputs, tuple(outputs))
+
+
+def _layout(port: Port) -> tuple[object, ...]:
+    return port.dtype, *(size if isinstance(size, int) else None for size in port.shape)

@@ -1,5 +1,6 @@
 """`netident anchor`."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -10,6 +11,7 @@ from netident.cli.report import Exit, Report
 from netident.errors import InputError
 from netident.formats import check_model_path, save
 from netident.graph import anchor, anchor_clone_free
+from netident.network import Network, Port
 
 _SYNTAX = "Write POSITION=VALUE, with inputs counted from 0, as in: 0=1.5 3=-2"
 
@@ -49,7 +51,7 @@ def run(
         output = None
         lines.append("Every value tried created clones, so nothing was written.")
     elif output is not None:
-        save(result.network, output, dtype=dtype)
+        save(_with_ports_of(network, result.network), output, dtype=dtype)
         lines.append(f"Wrote {output}.")
     data = {
         "output": output,
@@ -61,6 +63,17 @@ def run(
         "clones": result.clones,
     }
     return Report("\n".join(lines), data, Exit.UNDECIDED if failed else Exit.SUCCESS)
+
+
+def _with_ports_of(original: Network, anchored: Network) -> Network:
+    """Keep the output tensors and the input's type. The inputs that are left form one row."""
+    signature = original.signature
+    if signature is None or anchored.n_outputs != original.n_outputs:
+        return anchored
+    first = signature.inputs[0]
+    batch = first.shape[0] if len(first.shape) > 1 else 1
+    row = Port(first.name, (batch, anchored.n_inputs), first.dtype)
+    return replace(anchored, signature=replace(signature, inputs=(row,)))
 
 
 def _parse(values: tuple[str, ...]) -> dict[object, float]:

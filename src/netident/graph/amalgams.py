@@ -67,8 +67,7 @@ def amalgam(*networks: Network | Iterable[Network]) -> Amalgam:
     if any(graph.head for graph in graphs):
         raise InputError(
             "A softmax spans all of a network's outputs, so it cannot be kept in an amalgam. "
-            "Join the logits: read the models with --until, or use dataclasses.replace(network, "
-            "head=None)."
+            "Join the logits, with --logits or dataclasses.replace(network, head=None)."
         )
     joint, placements = side_by_side(graphs)
     # Reading the outputs, all with one sign, makes the merge's bound hold for each of them.

@@ -98,7 +98,7 @@ def anchor_clone_free(
         first, second = graph.named(np.array(pairs[0]))
         raise InputError(
             f"{first!r} and {second!r} are clones already, so no value can help. "
-            "Merge them first with graph.amalgam(network).network."
+            "Merge them first, with reduce."
         )
     seen: Counter[tuple[Node, Node]] = Counter()
     for scale in np.resize(_SEARCH_SCALES, attempts):

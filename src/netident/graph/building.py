@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from graphlib import CycleError, TopologicalSorter
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -14,7 +14,8 @@ from netident.errors import InputError, import_extra
 from netident.graph.view import Graph, Node, remember
 from netident.network import INPUT, Layer, Network
 
-Parents = dict[Node, dict[Node, Any]]
+Number: TypeAlias = float | Exact
+Parents: TypeAlias = dict[Node, dict[Node, Number]]
 
 
 def from_edges(
@@ -36,24 +37,25 @@ def from_edges(
             in the order in which they appear.
         outputs: Any nodes but inputs, at any level. By default, the nodes without children.
     """
-    return _build(_parents(edges), activation, dict(biases or {}), inputs, outputs).network()
+    return _build(_parents(edges), activation, biases or {}, inputs, outputs).network()
 
 
 def _build(
     parents: Parents,
     activation: ActivationLike | Mapping[Node, ActivationLike],
-    biases: dict[Node, Any],
+    given_biases: Mapping[Node, ExactLike],
     inputs: Iterable[Node] | None,
     outputs: Iterable[Node] | None,
 ) -> Graph:
     inputs = [node for node in parents if not parents[node]] if inputs is None else list(inputs)
     parents = {node: {} for node in inputs} | parents
+    biases = {node: _read(bias) for node, bias in given_biases.items()}
     _check_inputs(inputs, parents, biases)
     is_input = set(inputs)
     if outputs is None:
         read = {parent for incoming in parents.values() for parent in incoming} | is_input
         outputs = [node for node in parents if node not in read]
-    numbers = _round_numbers([*parents.values(), biases])
+    numbers = _exact_numbers([*parents.values(), biases])
 
     groups: dict[tuple[int, Activation], list[Node]] = defaultdict(list)
     levels = _levels(parents)
@@ -69,8 +71,9 @@ def _build(
                 source, column = places[parent]
                 if source not in blocks:
                     blocks[source] = np.zeros((len(nodes), len(members[source])))
-                blocks[source][row, column] = weight
-        layers.append(Layer(f"level{level}", blocks, [biases.get(n, 0.0) for n in nodes], kind))
+                blocks[source][row, column] = float(weight)
+        offsets = [float(biases.get(node, 0.0)) for node in nodes]
+        layers.append(Layer(f"level{level}", blocks, offsets, kind))
 
     graph = Graph(len(inputs), tuple(layers), np.zeros(0, dtype=np.intp), tuple(places), numbers)
     chosen = graph.find(outputs)
@@ -149,20 +152,20 @@ def _number(data: Mapping[str, Any], key: str, default: float | None) -> Any:
 
 
 def _parents(edges: Iterable[tuple[Node, Node, ExactLike]]) -> Parents:
-    parents: Parents = defaultdict(dict)
+    parents: Parents = {}
     for edge in edges:
         try:
             parent, child, weight = edge
-            parents[parent]
-            incoming = parents[child]
+            parents.setdefault(parent, {})
+            incoming = parents.setdefault(child, {})
         except (TypeError, ValueError):
             raise InputError(f"An edge is (parent, child, weight), not {edge!r}.") from None
         if parent in incoming:
             raise InputError(f"The edge from {parent!r} to {child!r} is given twice.")
-        if weight is None or not (weight if isinstance(weight, float) else exact(weight)):
+        incoming[parent] = _read(0 if weight is None else weight)
+        if not incoming[parent]:
             raise InputError(f"The edge from {parent!r} to {child!r} needs a nonzero weight.")
-        incoming[parent] = weight
-    return dict(parents)
+    return parents
 
 
 def _check_inputs(inputs: list[Node], parents: Parents, biases: Mapping[Node, Any]) -> None:
@@ -182,16 +185,16 @@ def _check_inputs(inputs: list[Node], parents: Parents, biases: Mapping[Node, An
             )
 
 
-def _round_numbers(tables: list[dict[Node, Any]]) -> dict[float, Exact]:
-    """Turn every value into a float, and return what rounding has lost."""
-    values = [value for table in tables for value in table.values()]
-    floats = {value for value in values if isinstance(value, float)}
-    given = {exact(value) for value in values if not isinstance(value, float)}
-    numbers = remember([*given, *map(exact, floats & set(map(float, given)))])
-    for table in tables:
-        for node, value in table.items():
-            table[node] = value if isinstance(value, float) else float(exact(value))
-    return numbers
+def _read(number: ExactLike) -> Number:
+    plain = isinstance(number, float) or (isinstance(number, int) and abs(number) <= 2**53)
+    return float(number) if plain else exact(number)
+
+
+def _exact_numbers(tables: list[dict[Node, Number]]) -> dict[float, Exact]:
+    numbers = {number for table in tables for number in table.values()}
+    given = [number for number in numbers if isinstance(number, Exact)]
+    rivals = numbers.intersection(map(float, given))
+    return remember([*given, *map(exact, rivals)])
 
 
 def _levels(parents: Parents) -> dict[Node, int]:

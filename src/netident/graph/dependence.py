@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -17,6 +16,7 @@ from netident.structure.arithmetic import exact_matrix
 from netident.structure.merging import merge_clones
 
 _SCALES = (0.1, 1.0, 3.0, 10.0, 100.0)
+_LARGEST_ERROR = 1e-10
 _MARGIN = 4
 """How many times the rounding error a combination must vary by, to count as not constant."""
 
@@ -79,8 +79,7 @@ def _prove(graphs: list[Graph], count: int) -> Independence | None:
         return None
     readout = merged.network.output
     rows = np.hstack([np.zeros((readout.width, 1)), *readout.weights.values()]).reshape(count, -1)
-    exact = exact_matrix(rows[:, rows.any(axis=0)])
-    coefficients = _null_vector(exact * exact.transpose())
+    coefficients = _null_vector(rows[:, rows.any(axis=0)])
     if coefficients is not None:
         constant = -coefficients @ readout.bias.reshape(count, -1)
         return Independence(False, True, "the same neurons cancel.", coefficients, constant)
@@ -90,24 +89,25 @@ def _prove(graphs: list[Graph], count: int) -> Independence | None:
 
 def _with_affine_readout(graph: Graph) -> Network:
     """The same map, with a last layer that takes over the weights of the affine outputs."""
-    affine = np.zeros(len(graph.outputs), dtype=bool)
-    for index, (places, _) in graph.by_layer(graph.outputs).items():
-        affine[places] = graph.layers[index].activation.is_identity
+    affine = graph.is_affine(graph.outputs)
     blocks = {s: w * affine[:, None] for s, w in graph.incoming(graph.outputs).items()}
     for source, block in graph.picker(graph.outputs).weights.items():
         blocks[source] = blocks.get(source, 0.0) + block * ~affine[:, None]
     return graph.hidden_network(Layer("output", blocks, graph.biases[graph.outputs] * affine))
 
 
-def _null_vector(gram: Any) -> Floats | None:
-    """A dependence of the first row that has one, from the rows' exact Gram matrix."""
-    echelon, rank = gram.rref()
-    if rank == gram.nrows():
-        return None
-    free = next(j for j in range(gram.nrows()) if echelon[j, j] == 0)
-    entries = [*(-echelon[j, free] for j in range(free)), 1]
-    largest = max(entries, key=abs)
-    return np.pad([float(entry / largest) for entry in entries], (0, gram.nrows() - free - 1))
+def _null_vector(rows: Floats) -> Floats | None:
+    """In exact arithmetic, the dependence of the first row that depends on earlier ones."""
+    # Rows past that one would only add costly dependences, so they join in doubling steps.
+    for power in range((len(rows) - 1).bit_length() + 1):
+        leading = exact_matrix(rows[: 1 << power])
+        echelon, rank = (leading * leading.transpose()).rref()
+        if rank < leading.nrows():
+            free = next(j for j in range(rank + 1) if echelon[j, j] == 0)
+            entries = [*(-echelon[j, free] for j in range(free)), 1]
+            largest = max(entries, key=abs)
+            return np.pad([float(entry / largest) for entry in entries], (0, len(rows) - free - 1))
+    return None
 
 
 def _why_neurons_are_independent(network: Network) -> str | None:
@@ -139,8 +139,10 @@ def _test(graphs: list[Graph], count: int, samples: int, rng: Seed) -> Independe
             np.hstack([measure(x, points) for x in networks]).reshape(len(points), count, -1)
             for measure in (Network.__call__, forward_error)
         )
-    if not (np.isfinite(values).all() and np.isfinite(errors).all()):
+    if not np.isfinite(values).all():
         raise InputError("The networks overflow on inputs of size 100, so they cannot be sampled.")
+    # The proved bound grows with depth until it would explain any difference.
+    errors = np.fmin(errors, _LARGEST_ERROR * (1 + np.abs(values)))
     # Far points must not drown the rest, and each map is measured in its own rounding errors.
     weights = 1 / np.maximum(scales, 1)[:, :, None]
     changes = ((values[1:] - values[0]) * weights).swapaxes(1, 2).reshape(-1, count)

@@ -6,7 +6,7 @@ choice, and the map found is checked weight by weight. Without clones there are 
 """
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from netident.activations import Activation, Reflection
 from netident.arrays import Floats, Ints, row_batches
 from netident.errors import InputError, NetidentError
-from netident.graph.view import Graph, Node, on_same_inputs
+from netident.graph.view import Graph, Node, fresh_names, on_same_inputs
 from netident.network import Network
 
 Hashes: TypeAlias = NDArray[np.int64]
@@ -60,7 +60,10 @@ def isomorphism(
         signs: Let a node that is no output change sign, as Fefferman does for tanh.
         max_steps: How many choices among clones to try before raising `SearchLimitError`.
     """
-    first, second = graphs = on_same_inputs([a, b])
+    graphs = on_same_inputs([a, b])
+    if signs and any(graph.is_affine(graph.outputs).any() for graph in graphs):
+        graphs = [_with_affine_outputs(graph, faithful) for graph in graphs]
+    first, second = graphs
     kinds = {x.activation: None for graph in graphs for x in graph.layers}
     if signs and (uneven := [g for g in kinds if g.reflection != Reflection(sign=-1.0)]):
         raise InputError(f"Signs pass only through an odd activation, and {uneven[0]} is not one.")
@@ -88,6 +91,16 @@ def isomorphism(
         f"Undecided after {max_steps:,} choices among clones. Raise max_steps, or merge the "
         "clones first with graph.amalgam(network).network."
     )
+
+
+def _with_affine_outputs(graph: Graph, faithful: bool) -> Graph:
+    """Give activated outputs a node with weight 1, which a flip can turn into the weight -1."""
+    outputs = graph.outputs.copy() if faithful or graph.head else np.unique(graph.outputs)
+    (places,) = np.nonzero(~graph.is_affine(outputs))
+    picker = graph.picker(outputs[places])
+    outputs[places] = graph.size + np.arange(len(places))
+    names = graph.names + fresh_names((f"output[{place}]" for place in places), graph.names)
+    return replace(graph, layers=(*graph.layers, picker), outputs=outputs, names=names)
 
 
 def _census(graph: Graph, faithful: bool) -> tuple[object, ...]:
@@ -178,8 +191,8 @@ def _break_a_tie(ours: _Colours, theirs: _Colours) -> Iterator[tuple[_Colours, _
     options = sizes[classes] * np.where(ours.side == 0, 2, 1)
     (doubtful,) = np.nonzero(options > 1)
     if len(doubtful):
-        node = doubtful[np.argmin(options[doubtful])]
-        for image in np.flatnonzero(theirs.kind == ours.kind[node]):
+        node = int(doubtful[np.argmin(options[doubtful])])
+        for image in np.flatnonzero(theirs.kind == ours.kind[node]).tolist():
             for sign in (1,) if ours.side[node] else (1, -1):
                 yield ours.single_out(node, 1), theirs.single_out(image, sign)
 

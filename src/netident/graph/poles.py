@@ -77,10 +77,7 @@ def singularities(
     )
     moving = graph.descendants(graph.mask(np.flatnonzero(line.direction)))
     singular = moving & graph.mask([*line.poles])
-    bent = moving.copy()
-    bent[: graph.n_inputs] = False
-    for index, layer in enumerate(graph.layers):
-        bent[graph.span(index)] &= not layer.activation.is_identity
+    bent = moving & ~graph.is_affine(np.arange(graph.size))
     deep = singular & _has_marked_parent(graph, graph.descendants(bent))
 
     points, nodes = line.affine_poles(np.flatnonzero(singular & ~deep), window)
@@ -120,7 +117,7 @@ class _Line:
 
     def affine_poles(self, nodes: Ints, window: Window) -> tuple[Complexes, Ints]:
         """Every pole in the window of nodes whose argument is affine in z."""
-        start = complex_pass(self.graph, self.origin[None] + 0j, self.direction)
+        start = complex_pass(self.graph, self.origin[None].astype(np.complex128), self.direction)
         points, owners, count = [np.zeros(0, dtype=np.complex128)], [nodes[:0]], 0
         for node in nodes:
             offset, slope = start.preactivations[0, node].real, start.slopes[0, node].real

@@ -68,7 +68,7 @@ def split_input(network: Network) -> Splitting:
     (denominator,) = basis.denominators
     multiples = np.array([int(q * denominator) for (q,) in basis.coordinates], dtype=object)
     # Every copy of the shifts holds a witness, so a node that has children can go first.
-    has_children = graph.weights(np.arange(graph.size), children).any(axis=0)
+    has_children = np.count_nonzero(graph.weights(np.arange(graph.size), children), axis=0)
     odd = sorted(np.flatnonzero(multiples % 2), key=lambda place: not has_children[place])
     biases = graph.biases[children].tolist()
     witness = sigma.shifts.witness((multiples[place], graph.exact(biases[place])) for place in odd)

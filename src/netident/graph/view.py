@@ -11,7 +11,7 @@ from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from numbers import Integral
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -148,6 +148,11 @@ class Graph:
             blocks[source][places, positions] = 1
         return Layer("output", blocks, np.zeros(len(nodes)))
 
+    def is_affine(self, nodes: Ints) -> Bools:
+        """Which of these nodes are inputs or have no activation."""
+        affine = np.array([True, *(layer.activation.is_identity for layer in self.layers)])
+        return affine[np.searchsorted(self.starts, nodes, side="right")]
+
     def mask(self, nodes: Ints | Sequence[int] | slice) -> Bools:
         mask = np.zeros(self.size, dtype=bool)
         mask[nodes] = True
@@ -176,7 +181,8 @@ class Graph:
 
     def keep(self, kept: Bools) -> Graph:
         """Drop the unmarked nodes, with their edges and the outputs at them."""
-        renumbered, layers = {INPUT: INPUT}, []
+        renumbered = {INPUT: INPUT}
+        layers: list[Layer] = []
         for index, layer in enumerate(self.layers):
             if (rows := kept[self.span(index)]).any():
                 blocks = {
@@ -310,17 +316,10 @@ def on_same_inputs(networks: Iterable[Network]) -> list[Graph]:
     return graphs
 
 
-def fresh_names(wanted: Iterable[Node], taken: Iterable[Node]) -> tuple[Node, ...]:
+def fresh_names(wanted: Iterable[Node], taken: Sequence[Node]) -> tuple[Node, ...]:
     """The wanted names, with `#2`, `#3` and so on after those that are in use."""
-    repeats, names = dict.fromkeys(taken, 1), []
-    for name in wanted:
-        candidate = name
-        while candidate in repeats:
-            repeats[name] += 1
-            candidate = f"{name}#{repeats[name]}"
-        repeats[candidate] = 1
-        names.append(candidate)
-    return tuple(names)
+    names: list[Any] = [*taken, *wanted]
+    return tuple(unique_names(names)[len(taken) :])
 
 
 def remember(numbers: Iterable[Exact]) -> dict[float, Exact]:

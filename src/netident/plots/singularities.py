@@ -7,7 +7,7 @@ import numpy as np
 from netident.graph import Singularities, evaluate_complex
 
 _COLUMNS, _ROWS = 240, 140
-_COLOURS = ("C3", "C1", "C4", "C2", "C5")
+_COLOURS = ("C3", "C1", "C0", "C2", "C5")
 
 
 def draw(result: Singularities, figure: Any) -> None:
@@ -23,8 +23,15 @@ def draw(result: Singularities, figure: Any) -> None:
     faintest, strongest = np.percentile(finite, [1, 99.5]) if len(finite) else (0, 1)
 
     axes = figure.subplots()
+    # Only the light half of the greys is used, so that the marks stand out.
     mesh = axes.pcolormesh(
-        real, imaginary, sizes, cmap="Blues", vmin=faintest, vmax=strongest, rasterized=True
+        real,
+        imaginary,
+        sizes,
+        cmap="Greys",
+        vmin=faintest,
+        vmax=2 * strongest - faintest,
+        rasterized=True,
     )
     figure.colorbar(mesh, ax=axes, label="log10 of the largest |output|")
     for order, level in enumerate(np.unique(result.levels)):

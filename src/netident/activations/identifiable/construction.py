@@ -116,9 +116,9 @@ def identifiable_activation(
 ) -> IdentifiableActivation:
     """An activation within `epsilon` of `rho` that makes clone-free layered networks identifiable.
 
-    Two such networks compute the same function only if they are the same up to the order of
-    their neurons. That holds for the ideal function, an infinite sum. Its float64 values are
-    right to rounding, but different networks can still agree in every digit.
+    Two such networks, without dead or constant neurons, compute the same function only if they
+    are the same up to the order of their neurons. That holds for the ideal function, an infinite
+    sum. Its float64 values are right to rounding, but different networks can agree in every digit.
 
     Args:
         rho: A bounded activation such as `"clipped_relu"` or `"isru(2)"`, or a function of your

@@ -9,13 +9,15 @@ import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from decimal import Decimal, InvalidOperation
 from fractions import Fraction
 from numbers import Rational, Real
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from netident.errors import InputError
 
 _MAX_TEXT = 300
+_MAX_EXPONENT = 400
 _MAX_RADICAND = 10**12
 _MAX_TERM_PAIRS = 10_000
 _MAX_COEFFICIENT_BITS = 100_000
@@ -64,7 +66,7 @@ class Exact:
         precision = bits + 32
         while precision <= _MAX_PRECISION_BITS:
             with ctx.workprec(precision):
-                ball = sum(
+                ball: Any = sum(
                     arb(q.numerator) / q.denominator * arb(radicand).sqrt() * arb.pi() ** power
                     for (radicand, power), q in self.terms
                 )
@@ -211,10 +213,10 @@ def _parse(text: str) -> Exact:
         match node:
             case ast.Constant(value=int(value)):
                 return exact(value)
-            case ast.Constant(value=float(value)) if 0 < value < math.inf:
-                return exact(Fraction(str(ast.get_source_segment(source, node))))
-            case ast.Constant(value=float(0.0)):
-                return exact(0)
+            case ast.Constant(value=float()):
+                decimal = Decimal(str(ast.get_source_segment(source, node)))
+                if abs(decimal.adjusted()) <= _MAX_EXPONENT:
+                    return exact(Fraction(decimal))
             case ast.Name(id="pi"):
                 return PI
             case ast.Call(func=ast.Name(id="sqrt"), args=[square], keywords=[]):
@@ -229,5 +231,5 @@ def _parse(text: str) -> Exact:
         raise refusal
     try:
         return evaluate(ast.parse(source, mode="eval").body)
-    except SyntaxError as error:
+    except (SyntaxError, InvalidOperation) as error:
         raise refusal from error

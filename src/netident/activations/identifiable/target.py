@@ -25,7 +25,7 @@ class Target:
         spec: A catalogue activation's spec. For a user's function, a label that no other has.
         slopes: Bounds on the derivative, which hold zero between them.
         limits: The values approached far to the left and far to the right.
-        size: About the largest absolute value, which sets the scale of rounding errors.
+        size: The scale of its rounding errors: as a rule, its largest absolute value.
     """
 
     spec: str
@@ -76,8 +76,9 @@ def own_target(function: Callable[[Floats], ArrayLike], slopes: Any, limits: Any
     x = np.concatenate([-outward[::-1], [0.0], outward])
     with np.errstate(all="ignore"):
         y = _evaluate(function, x)
-    size = float(np.abs(y).max())
     _check_limits(x, y, left, right)
+    # Where it is steep far from zero, rounding the argument costs more than rounding the value.
+    size = float(max(np.abs(y).max(), np.abs(x[1:] * np.diff(y) / np.diff(x)).max()))
     _check_slopes(x, y, low, high, slack=2.0**-48 * size)
     return Target(OWN_PREFIX + uuid.uuid4().hex, function, (low, high), (left, right), size)
 
