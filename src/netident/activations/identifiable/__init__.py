@@ -5,7 +5,7 @@ from netident.activations.identifiable.construction import (
     identifiable_activation,
     identifiable_from_spec,
 )
-from netident.activations.identifiable.exact import PI, Exact, ExactLike, exact, sqrt
+from netident.activations.identifiable.exact_numbers import PI, Exact, ExactLike, exact, sqrt
 from netident.activations.identifiable.shifts import Shifts, Witness
 
 __all__ = [

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from netident.activations.continuation import PoleColumn, integers_between
-from netident.activations.identifiable.exact import Exact, ExactLike, Unit, exact
+from netident.activations.identifiable.exact_numbers import Exact, ExactLike, Unit, exact
 from netident.arrays import Floats
 from netident.errors import InputError
 
