@@ -15,6 +15,7 @@ from netident.recovery.deep_relu.measuring import (
     measure_slope,
 )
 from netident.recovery.deep_relu.sketch import Neuron, Sketch
+from netident.recovery.deep_relu.surface import without_phantoms
 from netident.recovery.deep_relu.tracing import Stray, trace
 from netident.recovery.deep_relu.view import View, size
 
@@ -100,7 +101,7 @@ class Atlas:
         return None
 
     def _add(self, found: Evidence) -> None:
-        neuron = found.fit(self.sketch).neuron
+        neuron = without_phantoms(self.view, self.sketch, found)
         self.evidence.append(found)
         self.neurons.append(neuron)
         heights = [
@@ -117,7 +118,7 @@ class Atlas:
         ]
         self.sketch = Sketch(self.view.dimension, self.neurons)
         # A neuron that rarely switches can be found after the neurons that read it.
-        self._retrace(np.array([evidence.open[-1] for evidence in self.evidence]))
+        self._retrace(self.sketch.downstream(self.unreached[:, -1]))
         # An earlier neuron may prove to have been only a part of this one.
         parts = np.array(
             [
@@ -142,7 +143,7 @@ class Atlas:
             outcome = trace(self.view, self.sketch, self.evidence[index], self.tolerance)
             if isinstance(outcome, Evidence):
                 self.evidence[index] = outcome
-                self.neurons[index] = outcome.fit(self.sketch).neuron
+                self.neurons[index] = without_phantoms(self.view, self.sketch, outcome)
                 self.sketch = Sketch(self.view.dimension, self.neurons)
             else:
                 failed[index] = True

@@ -1,6 +1,7 @@
 """The search as a whole: trace neurons, assemble a network, and hunt for what it gets wrong."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
@@ -10,7 +11,7 @@ from netident.network import Network
 from netident.recovery.deep_relu.answers import Answers
 from netident.recovery.deep_relu.assembly import layered, lift, with_skips
 from netident.recovery.deep_relu.atlas import Atlas
-from netident.recovery.deep_relu.hunting import corner_points
+from netident.recovery.deep_relu.hunting import boundary_points, corner_points
 from netident.recovery.deep_relu.measuring import kinks_on_line, restrict_to_span
 from netident.recovery.deep_relu.surface import scatter
 from netident.recovery.deep_relu.view import View, size
@@ -48,7 +49,9 @@ def deep_relu_candidates(search: Search) -> Iterator[Network]:
 
 class _Recovery:
     def __init__(self, search: Search) -> None:
-        self.search, view = search, View(search)
+        self.search = search
+        # Rounding differs from one linear piece to another, so allow for more than was measured.
+        view = View(replace(search, noise=2 * search.noise, noise_growth=2 * search.noise_growth))
         # This line comes first because it turns a curved function away cheaply.
         corners = kinks_on_line(view, *view.confine(search.sample(2)), reach=100.0)
         self.view = view = view if view.bounded else restrict_to_span(view)
@@ -68,9 +71,10 @@ class _Recovery:
                 self.atlas.tolerance = HIDDEN_SHARE if idle > AUDIT_EVERY else self.atlas.tolerance
                 self.atlas.audit()
 
-            network = self._assemble()
+            network = self._assemble(stalled=idle > 0)
             if self._explains_all(network):
                 self._ask(corner_points(self.view, network))
+                self._ask(boundary_points(self.view, self.atlas))
                 if self._explains_all(network):
                     yield lift(network, self.view)
                     if self.search.failure is not None:
@@ -90,10 +94,11 @@ class _Recovery:
     def _explains_all(self, network: Network) -> bool:
         return bool(self.answers.misfit(network(self.answers.points)).max() < 1)
 
-    def _assemble(self) -> Network:
+    def _assemble(self, *, stalled: bool) -> Network:
         atlas, activation = self.atlas, self.search.activation
         network = with_skips(atlas.sketch, self.answers, activation or get_activation("relu"))
-        if self._explains_all(network):
+        # Layers also extend a neuron better than the sketch does past hinges that it never crossed.
+        if self._explains_all(network) or (stalled and atlas.unreached.any()):
             plain = layered(atlas.sketch, atlas.unreached, atlas.kinks, self.answers, activation)
             network = plain if self._explains_all(plain) else network
         self.search.best = lift(network, self.view)

@@ -10,11 +10,14 @@ import numpy as np
 from netident.arrays import Floats
 from netident.network import INPUT, Network
 from netident.network.derivatives import backpropagate
+from netident.recovery.deep_relu.atlas import Atlas
+from netident.recovery.deep_relu.surface import project, scatter
 from netident.recovery.deep_relu.view import FAR, View, size
 from netident.recovery.search import radii
 
-POINTS_PER_LAYER = 800
+POINTS_PER_LAYER = 1400
 POINTS_PER_NEURON = 20
+PAIRS_PER_NEURON = 4
 STEP_LENGTHS = np.geomspace(0.4, 0.02, 40)
 
 
@@ -23,6 +26,19 @@ def corner_points(view: View, network: Network) -> Floats:
     inputs = view.sample(POINTS_PER_LAYER // 2)
     climbed = [_climb(view, network, depth) for depth in range(len(network.hidden))]
     return np.vstack([np.sign(inputs) if view.bounded else inputs, *climbed])
+
+
+def boundary_points(view: View, atlas: Atlas) -> Floats:
+    """Pairs of points across each modelled surface, first of all where it was never located."""
+    found = [np.empty((0, view.dimension))]
+    for neuron, evidence in zip(atlas.neurons, atlas.evidence, strict=True):
+        starts = scatter(view, evidence.points, 1000 if evidence.open.any() else 20)
+        points, _ = project(view, atlas.sketch, neuron, starts)
+        untested = evidence.beyond(atlas.sketch.values(points)).any(axis=1)
+        points = np.vstack([points[untested][-5 * PAIRS_PER_NEURON :], points[-PAIRS_PER_NEURON:]])
+        shifts = 0.01 * size(points)[:, None] * view.directions(len(points))
+        found += [points - shifts, points + shifts]
+    return view.confine(np.vstack(found), 0.0)
 
 
 def _climb(view: View, network: Network, depth: int) -> Floats:

@@ -5,10 +5,13 @@ from typing import NamedTuple
 import numpy as np
 
 from netident.arrays import Floats, Ints
-from netident.recovery.deep_relu.sketch import Neuron, Sketch
+from netident.recovery.deep_relu.evidence import Evidence
+from netident.recovery.deep_relu.sketch import Neuron, Sketch, hinges
 from netident.recovery.deep_relu.view import FAR, View, size
 
 NEWTON_STEPS = 8
+PHANTOM_ROUNDS = 3
+MAX_PUSH = 10.0
 
 
 def _dot(a: Floats, b: Floats) -> Floats:
@@ -58,6 +61,31 @@ def project(
             break
     kept = np.flatnonzero(arrived & (size(points) < limits))
     return points[kept], kept
+
+
+def without_phantoms(view: View, sketch: Sketch, evidence: Evidence) -> Neuron:
+    """The fitted neuron, with its open hinges set so that it does not switch beyond them.
+
+    The surface never reached those hinges, so the neuron keeps one sign on and past them. Its
+    values there make no difference to what the network can compute, but a zero would add a kink.
+    """
+    neuron = evidence.fit(sketch).neuron
+    for _ in range(PHANTOM_ROUNDS if evidence.open.any() else 0):
+        starts = scatter(view, evidence.points, 1000)
+        phantoms, _ = project(view, sketch, neuron, starts)
+        phantoms = phantoms[evidence.beyond(sketch.values(phantoms)).any(axis=1)]
+        if not len(phantoms):
+            break
+        points = view.confine(np.vstack([starts, phantoms, scatter(view, phantoms, 1000)]))
+        values = sketch.values(points)
+        depths = hinges(values, neuron.sides)[:, evidence.open].sum(axis=1)
+        heights = sketch.evaluate(neuron, points, values)[0][depths > 0]
+        ratios = heights / depths[depths > 0]
+        # The ratio is largest just past a hinge, where the sign is still known.
+        sign = np.sign(np.median(ratios[np.argsort(np.abs(ratios))[-20:]]))
+        push = np.clip(-2 * np.min(sign * ratios), 0.0, MAX_PUSH)
+        neuron = neuron._replace(bends=neuron.bends + sign * push * evidence.open)
+    return neuron
 
 
 def scatter(view: View, anchors: Floats, count: int) -> Floats:

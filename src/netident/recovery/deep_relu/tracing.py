@@ -29,6 +29,7 @@ ROUGH = 1e-10
 """While hinges are being crossed, a surface need be known no better than this."""
 
 SPOT_CHECKS = 3
+ENOUGH_HITS = 12
 MAX_ROUNDS = 80
 PATIENCE = 3
 """Rounds without a crossing, after which the open hinges count as out of the surface's reach."""
@@ -82,7 +83,8 @@ class _Tracer:
             if self.evidence.open.any():
                 self._cross(np.vstack([pool, self.evidence.points]))
             idle = 0 if self.evidence.open.sum() < was_open else idle + 1
-            if covered and idle and (precise or idle > 2 * PATIENCE):
+            settled = precise and self.hits >= ENOUGH_HITS
+            if covered and idle and (settled or idle > 2 * PATIENCE):
                 return self.evidence.pruned(self.sketch) if self.hits >= SPOT_CHECKS else None
         return None
 
