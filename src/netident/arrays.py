@@ -5,6 +5,8 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from netident.errors import InputError
+
 Floats: TypeAlias = NDArray[np.float64]
 Ints: TypeAlias = NDArray[np.intp]
 Bools: TypeAlias = NDArray[np.bool_]
@@ -13,6 +15,13 @@ Seed: TypeAlias = "int | np.random.Generator | None"
 DEFAULT_SEED = 0
 BATCH_ELEMENTS = 1 << 21
 """Numbers in one batch of rows (16 MB), which bounds the memory of every batched loop."""
+
+
+def generator(seed: Seed) -> np.random.Generator:
+    try:
+        return np.random.default_rng(seed)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"A seed is a whole number from 0 up, not {seed!r}.") from error
 
 
 def row_batches(n_rows: int, row_size: int, elements: int = BATCH_ELEMENTS) -> list[slice]:

@@ -2,7 +2,7 @@
 
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeAlias
@@ -22,6 +22,17 @@ def check_destination(path: PathLike) -> Path:
     if not os.access(destination.parent, os.W_OK):
         raise InputError(f"Cannot write {destination}: its folder is not writable.")
     return destination
+
+
+def check_distinct(inputs: Iterable[Path | None], outputs: Iterable[Path | None]) -> None:
+    """Refuse to write over an input, or to write two results to one file."""
+    taken = {path.resolve() for path in filter(None, inputs)}
+    for path in filter(None, outputs):
+        if path.resolve() in taken:
+            raise InputError(
+                f"{path} is named twice, so it would be overwritten. Use another name."
+            )
+        taken.add(path.resolve())
 
 
 @contextmanager

@@ -78,9 +78,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         report = _run([token for token in tokens if token != "--json"])
     if report is None:
         return Exit.SUCCESS
-    if wants_json:
-        print(report.as_json())
-    else:
-        failed = report.exit in (Exit.ERROR, Exit.INTERRUPTED)
-        print(printable(report.text), file=sys.stderr if failed else sys.stdout)
+    failed = report.exit in (Exit.ERROR, Exit.INTERRUPTED)
+    stream = sys.stderr if failed and not wants_json else sys.stdout
+    try:
+        print(report.as_json() if wants_json else printable(report.text), file=stream, flush=True)
+    except BrokenPipeError:
+        # The reader has left, as `head` does. Python would flush again at exit, and fail.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
     return report.exit

@@ -11,10 +11,11 @@ from netident.arrays import DEFAULT_SEED
 from netident.cli.cluster import Scheduler, connect
 from netident.cli.options import BoxOption, Plot, ReadOptions, parse_box
 from netident.cli.report import Exit, Report, show_progress
+from netident.files import check_distinct
 from netident.plots import check_plot_path
 from netident.plots import plot as draw
 from netident.probing.building import DesignName
-from netident.probing.storage import check_distinct, check_export_path, check_probe_path
+from netident.probing.storage import check_export_path, check_probe_path
 
 
 def run(

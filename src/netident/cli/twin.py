@@ -10,10 +10,10 @@ from netident.arrays import DEFAULT_SEED
 from netident.cli.options import BoxOption, ReadOptions, parse_box
 from netident.cli.report import Exit, Report, show_progress
 from netident.errors import InputError
+from netident.files import check_distinct
 from netident.formats.tables import DecimalMark
 from netident.network import Network
 from netident.probing.recorded import read_points
-from netident.probing.storage import check_distinct
 
 
 def run(

@@ -2,7 +2,10 @@
 
 from dataclasses import dataclass
 from enum import StrEnum
+from typing import NamedTuple
 
+from netident.arrays import Floats
+from netident.display import Drawable
 from netident.network.network import Network
 
 
@@ -17,8 +20,17 @@ class Status(StrEnum):
     """No network of the kind sought was found to match."""
 
 
+class QueriedLine(NamedTuple):
+    """The (n, n_outputs) answers `values` at `origin + positions[j] * direction`."""
+
+    origin: Floats
+    direction: Floats
+    positions: Floats
+    values: Floats
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Recovery:
+class Recovery(Drawable):
     """A network found from values alone, and how far it was checked.
 
     Attributes:
@@ -27,7 +39,10 @@ class Recovery:
         error: The largest output difference in the check, over the outputs' standard
             deviation; infinite when there was no check.
         minimal: True only when no narrower network computes the function of `network`.
+        line: The first line that was searched for kinks, if any, for the picture.
     """
+
+    picture = "recovery"
 
     status: Status
     message: str
@@ -35,6 +50,7 @@ class Recovery:
     queries: int
     error: float
     minimal: bool = False
+    line: QueriedLine | None = None
 
     @property
     def success(self) -> bool:

@@ -26,17 +26,6 @@ EXPORT_SUFFIXES = (".npy", ".csv")
 _ARRAYS = {"lines": ("origins", "directions", "offsets"), "clouds": ("lows", "highs")}
 
 
-def check_distinct(inputs: Iterable[Path | None], outputs: Iterable[Path | None]) -> None:
-    """Refuse to write over an input, or to write two results to one file."""
-    taken = {path.resolve() for path in filter(None, inputs)}
-    for path in filter(None, outputs):
-        if path.resolve() in taken:
-            raise InputError(
-                f"{path} is named twice, so it would be overwritten. Use another name."
-            )
-        taken.add(path.resolve())
-
-
 def check_probe_path(path: PathLike) -> None:
     if check_destination(path).suffix.lower() in EXPORT_SUFFIXES:
         raise InputError(

@@ -85,7 +85,7 @@ class Check:
         """Each output's standard deviation; for one that is constant here, its usual size."""
         spread = values.std(axis=0)
         if self.search.head is not PLAIN:
-            return np.full_like(spread, spread.max() or 1.0)
+            return np.maximum(spread, spread.max() / 10 or 1.0)
         return np.where(spread > 2 * self._noise, spread, self.search.output_scale)
 
     @property
@@ -95,7 +95,10 @@ class Check:
     def _ordinary(self, points: Floats) -> _Batch:
         values = self._ask(points)
         spread = self._spread(values)
-        return _Batch(points, values, tolerance_for(self._noise / spread) * spread, ordinary=True)
+        noise = self._noise * np.hypot(
+            1, radii(points).mean() * self.search.noise_growth / self.search.noise
+        )
+        return _Batch(points, values, tolerance_for(noise / spread) * spread, ordinary=True)
 
     def _everywhere(self, network: Network) -> Iterator[_Batch]:
         search = self.search

@@ -10,7 +10,7 @@ from dataclasses import replace
 import numpy as np
 
 from netident.activations import ActivationLike, get_activation
-from netident.arrays import DEFAULT_SEED, Seed
+from netident.arrays import DEFAULT_SEED, Seed, generator
 from netident.errors import InputError, OracleError
 from netident.files import PathLike
 from netident.network import INPUT, Box, BoxLike, Layer, Network, as_box
@@ -72,7 +72,7 @@ def recover(
             oracle=Oracle(
                 function, n_inputs, max_queries=max_queries, executor=executor, log=opened
             ),
-            rng=np.random.default_rng(rng),
+            rng=generator(rng),
             progress=progress,
             centre=np.zeros(n_inputs) if limits is None else limits.centre,
             input_scale=np.ones(n_inputs) if limits is None else limits.radius,
@@ -179,6 +179,7 @@ class _Run:
             queries=self.oracle.queries,
             error=check.error,
             minimal=minimal,
+            line=search.line,
         )
 
     def _confirm_log(self, network: Network, check: Check) -> None:

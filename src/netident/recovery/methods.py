@@ -10,7 +10,7 @@ from netident.recovery.shallow.bends import bend_candidates
 from netident.recovery.shallow.candidate import Candidate
 from netident.recovery.shallow.kinks import kink_candidates
 from netident.recovery.shallow.steps import step_candidates
-from netident.recovery.survey import Far, Survey
+from netident.recovery.survey import MAX_NOISE, Far, Survey
 
 Method: TypeAlias = Callable[[Search], Iterator[Candidate]]
 
@@ -29,12 +29,40 @@ def methods_for(findings: Survey) -> tuple[list[Method], list[Method]]:
             direct.append(bend_candidates)
         if far is Far.STEPS and (g is None or (g.is_step and np.isfinite(g.reach))):
             direct.append(step_candidates)
-    return direct, []
+    costly: list[Method] = []
+    if direct and not (straight and search.exact):
+        costly.append(_refit)
+    if straight and search.depth != 1:
+        costly.append(_deep_relu)
+    if not straight:
+        costly.append(_deep_smooth)
+    return direct, costly
+
+
+# These are imported on first use, so that one-layer recovery does not wait for them.
+def _refit(search: Search) -> Iterator[Candidate]:
+    from netident.recovery.shallow.refit import refit_candidates
+
+    return refit_candidates(search)
+
+
+def _deep_relu(search: Search) -> Iterator[Candidate]:
+    from netident.recovery.deep_relu import deep_relu_candidates
+
+    return map(Candidate, deep_relu_candidates(search))
+
+
+def _deep_smooth(search: Search) -> Iterator[Candidate]:
+    from netident.recovery.deep_smooth import deep_smooth_candidates
+
+    return map(Candidate, deep_smooth_candidates(search))
 
 
 def obstacle(findings: Survey) -> str:
     """Why no method can succeed, if the first look shows that."""
     search, g = findings.search, findings.search.activation
+    if search.noise > MAX_NOISE:
+        return "Its answers are too rough or too noisy: close inputs give unrelated values."
     if findings.far is Far.GROWING:
         return "It does not grow linearly far away, as networks do: is it a product or a power?"
     if findings.far is Far.RESTLESS:

@@ -32,6 +32,8 @@ def measure_noise(
         # Coarsely rounded answers repeat along too short a stretch, and so look exact.
         if (np.diff(values, axis=1) != 0).all(axis=1).any():
             break
+    else:
+        return np.zeros(values.shape[2])
     scatter = np.mean((_MISFIT @ (values - values[:, :1])) ** 2, axis=1)
     # A site far above the rest has a kink or a step in it.
     usual = scatter <= 1000 * np.sort(scatter, axis=0)[-2]

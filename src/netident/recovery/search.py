@@ -10,6 +10,7 @@ import numpy as np
 from netident.activations import Activation
 from netident.arrays import Floats, Ints, row_batches
 from netident.network import INPUT, Box, Layer, Network
+from netident.network.outcome import QueriedLine
 from netident.oracle import Oracle
 from netident.parallel import Progress
 from netident.recovery.heads import PLAIN, OutputMap
@@ -41,6 +42,7 @@ class Search:
         rounding: The unit roundoff of the arithmetic behind the answers.
         minus: A network that is subtracted from every answer.
         best: The best partial candidate, which is returned if the search stops early.
+        line: The first line searched for kinks, in the caller's coordinates.
         failure: The point at which the last candidate failed its check by most.
         reason: Why the last method gave up, as a sentence for the user.
     """
@@ -61,6 +63,7 @@ class Search:
     rounding: float = 2.0**-53
     minus: Network | None = None
     best: Network | None = None
+    line: QueriedLine | None = None
     failure: Floats | None = None
     reason: str = ""
 
@@ -78,9 +81,14 @@ class Search:
         return float(tolerance_for(self.noise))
 
     @property
+    def exact(self) -> bool:
+        """Whether the answers are about as precise as float64 makes them."""
+        return self.noise < 1e-10
+
+    @property
     def horizon(self) -> float:
         """A radius at which biases and bends are lost in the rounding."""
-        return 2.0**64 if self.noise < 1e-10 else 2.0**32
+        return 2.0**64 if self.exact else 2.0**32
 
     def __call__(self, points: Floats) -> Floats:
         return self.ask(len(points), points.__getitem__)

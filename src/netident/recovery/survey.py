@@ -85,12 +85,12 @@ def survey(search: Search) -> Survey:
     if (boosts > 1).any():
         _level_outputs(search)
         unit = _nonlinear_radius(search)
-    unzoomed = replace(search)
-    _zoom(search, unit)
-    if search.head is not PLAIN and _saturates(search, 1e6 * search.sample(8)):
-        _confine(search)
+    if search.head is not PLAIN and _saturates(search, 1e6 * search.sample(8), slack=30):
+        _confine(search, 16 * max(unit, 1.0))
         return Survey(search, _is_curved(search), Far.UNSEEN, shallow=True)
 
+    unzoomed = replace(search)
+    _zoom(search, unit)
     curved = _is_curved(search)
     if not curved and unit < 1:
         # Kinks have no scale of their own, so go out until the constant term costs no digits.
@@ -169,15 +169,17 @@ def _input_boosts(search: Search, unit: float) -> Floats:
     return _power_of_two(np.where(weak, effect.max() / 4 / np.where(weak, effect, 1), 1))
 
 
-def _saturates(search: Search, points: Floats) -> bool:
-    lost = search.noise_at(points, search(points))
-    return bool(np.quantile(lost, 0.75) > np.sqrt(search.noise * search.tolerance))
+def _saturates(search: Search, points: Floats, slack: float = 1.0) -> bool:
+    """Whether undoing the output map often costs many more digits there than at the origin."""
+    logits = search(np.vstack([np.zeros(search.n_inputs), points])) * search.output_scale
+    lost = search.head.noise(logits).max(axis=1)
+    affordable = 400 if search.rounding < 1e-10 else 6
+    return bool(np.quantile(lost[1:], 0.75) > slack * affordable * lost[0])
 
 
-def _confine(search: Search) -> None:
+def _confine(search: Search, radius: float) -> None:
     """Keep to the largest cube in which the output map can mostly be undone."""
     corners = np.sign(search.sample(12))
-    radius = 16.0
     while radius > 2.0**-20 and _saturates(search, radius * corners):
         radius /= 2
     search.box = Box(-np.ones(search.n_inputs), np.ones(search.n_inputs))
@@ -196,7 +198,7 @@ def _is_curved(search: Search) -> bool:
     mean = np.linalg.norm(bends.mean(axis=1), axis=1)
     scatter = np.linalg.norm(bends - bends.mean(axis=1, keepdims=True), axis=2).max(axis=1)
     even = (mean > 8 * np.sqrt(search.n_outputs) * noise[::5]) & (scatter < mean / 2)
-    return bool(even.sum() >= (1 if search.noise < 1e-10 else 2))
+    return bool(even.sum() >= (1 if search.exact else 2))
 
 
 def _far_view(search: Search) -> tuple[Far, bool]:

@@ -48,10 +48,14 @@ def bend_candidates(search: Search) -> Iterator[Candidate]:
     for _, (outline, separate) in zip(range(_MAX_CANDIDATES), kink_candidates(afar), strict=False):
         search.best = outline
         search.progress(f"Reading the bends of {outline.widths[0]} neurons")
-        bends = _look_inside(search, outline)
+        length = 2048.0 if search.exact else 64.0
+        bends = _look_inside(search, outline, length)
+        # A wide bend reaches into the other neurons' lines, and past the ends of its own.
+        if search.exact and (needed := _length_to_clear(bends, activations)) > length:
+            bends = _look_inside(search, outline, 2 * needed)
         for profiles in _explain(search, outline, bends, activations):
             search.best = _assemble(outline, profiles)
-            search.best = settle(search, search.best, doubt=0.01 if search.noise < 1e-10 else 1.0)
+            search.best = settle(search, search.best)
             yield Candidate(search.best, separate and search.best.widths == outline.widths)
         if search.best is outline:
             search.reason = f"Its bends are not those of {', '.join(map(str, activations))}."
@@ -59,13 +63,13 @@ def bend_candidates(search: Search) -> Iterator[Candidate]:
     search.reason = afar.reason or "Its bends do not add up to one hidden layer."
 
 
-def _look_inside(search: Search, outline: Network) -> _Bends:
+def _look_inside(search: Search, outline: Network, half_length: float) -> _Bends:
     normals, jumps = outline.layers[0].weights[INPUT], outline.output.weights[0].T
     count = len(normals)
     everything, sizes = np.arange(count), np.linalg.norm(jumps, axis=1)
     points, margins = isolate(search, normals, np.zeros(count), everything)
     points *= 2 / np.maximum(margins, 1e-12)[:, None]
-    half_lengths = np.full(count, 1024.0 if search.noise < 1e-10 else 64.0)
+    half_lengths = np.full(count, half_length)
 
     def heights(chosen: np.ndarray, t: Floats) -> tuple[Floats, Floats]:
         lines = np.repeat(chosen, t.shape[1])
@@ -111,7 +115,7 @@ def _excess(g: Activation, rates: Floats) -> Floats:
 
 def _fit_rates(g: Activation, bends: _Bends) -> tuple[Floats, Floats]:
     """Each bend's rate, negative for one that faces the other way, and the misfit in tolerances."""
-    grid = np.geomspace(1e-4, 1e2, 200)
+    grid = np.geomspace(1e-6, 1e2, 256)
     grid = grid if g.reflection else np.append(grid, -grid)
     table = _excess(g, grid)
     rates = grid[np.argmin(np.sum(table**2, axis=1) - 2 * bends.excess @ table.T, axis=1)]
@@ -121,6 +125,12 @@ def _fit_rates(g: Activation, bends: _Bends) -> tuple[Floats, Floats]:
         rates = rates * np.exp(np.clip(pull / (np.sum(slope**2, axis=1) + 1e-30), -0.1, 0.1))
     misfit = np.abs(bends.excess - _excess(g, rates)).max(axis=1)
     return rates / bends.units, misfit / (6 * bends.noise + 1e-8 / np.abs(rates))
+
+
+def _length_to_clear(bends: _Bends, activations: list[Activation]) -> float:
+    fits = ((g, *_fit_rates(g, bends)) for g in activations)
+    g, rates, misfit = min(fits, key=lambda fit: np.sum(np.log1p(fit[2])))
+    return 3 * g.reach / np.abs(rates).min() if (misfit > 1).any() else 0.0
 
 
 def _explain(

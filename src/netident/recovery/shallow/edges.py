@@ -99,7 +99,7 @@ class _Reader:
         """Move each line outward until both its ends are level. Returns those that get there."""
         pending = everything = np.arange(len(self.bases))
         tolerance = 12 * self.search.noise
-        for attempt in range(12 if self.search.noise < 1e-10 else 3):
+        for attempt in range(12 if self.search.exact else 3):
             if attempt:
                 self.bases[pending] *= 4
                 self.half_lengths[pending] *= 4
@@ -214,7 +214,7 @@ class _Reader:
         aimed = np.linalg.norm(self.tangents[lines], axis=1) < 1 + 1e-9
         steps = np.where(aimed, 0.3 / rates, 0.1 / np.maximum(rates, np.median(rates)))
         steps *= np.sqrt(search.n_inputs) / [len(shape.rates) for shape in shapes]
-        noise = 2 * self._noise(lines, rates) / gains
+        noise = self._noise(lines, rates) / gains
         _, at, normals, errors = measure_jacobians(
             search, points, steps[:, None], straighten=positions, noise=noise
         )
@@ -225,6 +225,9 @@ class _Reader:
         offsets = (
             at[:, 0] - (positions(np.arange(len(lines)), farther)[:, 0, 0] - at[:, 0]) / stretch
         )
+        # That longer move can cross a distant neuron's edge, which the cruder figure reveals.
+        crude = at[:, 0] - np.sum(normals[:, 0] * points, axis=1)
+        offsets = np.where(np.abs(offsets - crude) < 8 * errors * radii(points), offsets, crude)
         doubts = errors / np.maximum(np.linalg.norm(normals[:, 0], axis=1), 1e-300)
         return [
             Ridge(shape, normals[k, 0], offsets[k], errors[k] * gains[k])

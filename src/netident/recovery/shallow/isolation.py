@@ -66,8 +66,9 @@ def widen(search: Search, neurons: Neurons, points: Floats, left: Ints, right: I
 
 def safe_steps(search: Search, neurons: Neurons, points: Floats) -> Floats:
     """From each point, a long step along each input that reaches no known hyperplane."""
-    doubt = np.minimum(neurons.errors / np.maximum(neurons.sizes, 1e-300), 1.0)[:, None]
-    rates = np.abs(neurons.normals) + (3 * doubt + 0.01) / np.sqrt(search.n_inputs)
+    rates = np.abs(neurons.normals) + (3 * neurons.doubts[:, None] + 0.01) / np.sqrt(
+        search.n_inputs
+    )
     distances = np.maximum(np.abs(neurons.heights(points)), 1e-300)
     steps = np.array([0.7 / (rates / row[:, None]).max(axis=0) for row in distances])
     longest = np.sqrt(search.n_inputs) * np.maximum(radii(points), 1.0)[:, None]

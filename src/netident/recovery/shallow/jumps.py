@@ -24,7 +24,7 @@ def read_line(search: Search, pieces: Pieces, wanted: Bools) -> tuple[Neurons, J
     reading = _Reading(search, pieces, wanted)
     neurons = reading.solve()
     # Off the line, only hyperplanes that are known can be avoided.
-    if wanted.all() and search.noise < 1e-10 and neurons.total_error > goal(search):
+    if wanted.all() and search.exact and neurons.total_error > goal(search):
         reading.revisit_narrow_pieces(neurons)
         neurons = reading.solve()
     return neurons[np.isfinite(neurons.errors)], reading.jacobians

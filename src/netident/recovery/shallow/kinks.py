@@ -1,23 +1,29 @@
 """One piecewise-linear layer: read a line, then repair from what is left unexplained."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
 from netident.arrays import Bools, Floats
 from netident.network import Network
+from netident.network.outcome import QueriedLine
+from netident.recovery.heads import PLAIN
 from netident.recovery.jacobians import Jacobians
 from netident.recovery.lines import CurvedError, Pieces, find_kinks
 from netident.recovery.search import Search, radii
 from netident.recovery.shallow.candidate import Candidate
 from netident.recovery.shallow.jumps import read_line
-from netident.recovery.shallow.pairs import measure_again
 from netident.recovery.shallow.neurons import Neurons, worth_measuring_again
+from netident.recovery.shallow.pairs import measure_again
 
 _MAX_ROUNDS = 12
 _MAX_ROUNDS_IN_BOX = 400
 """A line in a box misses many hyperplanes, and the last ones turn up one at a time."""
 _MAX_IDLE_ROUNDS = 3
+_MAX_CLEAR_LINES = 8
+_ROUGH = 0.1
+"""A neuron whose error is this share of its size cannot be steered around."""
 
 
 def kink_candidates(search: Search) -> Iterator[Candidate]:
@@ -29,82 +35,112 @@ def kink_candidates(search: Search) -> Iterator[Candidate]:
 
 
 class _Rounds:
+    anchor: Jacobians
+    """The Jacobian that tells the most about the affine part near the origin."""
+
     def __init__(self, search: Search) -> None:
         self.search = search
-        nothing = np.zeros(0)
-        self.neurons = Neurons(
-            np.zeros((0, search.n_inputs)), nothing, np.zeros((0, search.n_outputs)), nothing
-        )
         (self.at_origin,) = search(np.zeros((1, search.n_inputs)))
-        self.anchor: Jacobians | None = None
-        self.fresh = np.zeros(0, dtype=bool)
-        """Neurons that have not yet been measured alone."""
+        (pieces,) = find_kinks(search, *_choose_line(search))
+        if search.head is PLAIN:
+            ends = search.to_inputs(pieces.origin), pieces.direction * search.input_scale
+            search.line = QueriedLine(*ends, pieces.samples, pieces.values * search.output_scale)
+        search.progress(f"Measuring the {len(pieces.kinks)} kinks of a line")
+        self.neurons, jacobians = read_line(search, pieces, pieces.single)
+        self.anchor = _most_telling(jacobians)
 
     def __iter__(self) -> Iterator[Candidate]:
-        search, network, idle = self.search, None, 0
+        search, known, idle = self.search, -1, 0
+        suspects = np.zeros(len(self.neurons), dtype=bool)
         for _ in range(_MAX_ROUNDS if search.box is None else _MAX_ROUNDS_IN_BOX):
-            known = len(self.neurons)
-            suspects = self._read_new_line(network)
-            if known >= 4 and suspects.sum() > 0.6 * known:
-                search.reason = "Its kinks do not lie on flat hyperplanes: is it a deeper network?"
-                return
             search.best = self._network()
-            search.progress(f"Found {len(self.neurons)} neurons")
-            self._sharpen(suspects, strict=network is not None and len(self.neurons) == known)
-            network = search.best = self._network()
+            if suspects.any():
+                self._measure_alone(suspects, suspected=True)
+            if not search.exact and search.box is None:
+                self._read_clear_lines()
+            self._sharpen(strict=len(self.neurons) == known)
+            search.best = self._network()
+            yield Candidate(search.best, bool((self.neurons.doubts < _ROUGH).all()))
+
             idle = idle + 1 if len(self.neurons) <= known else 0
-            yield Candidate(network, bool((self.neurons.sizes > 10 * self.neurons.errors).all()))
+            known = len(self.neurons)
             if idle >= _MAX_IDLE_ROUNDS:
+                break
+            suspects = self._read_residual(search.best)
+            if known >= 4 and suspects.sum() > 0.6 * known:
                 break
         search.reason = "Its kinks do not add up to one hidden layer: is it a deeper network?"
 
     def _network(self) -> Network:
-        assert self.anchor is not None
         return self.neurons.network(self.anchor, self.at_origin)
 
-    def _offer_anchor(self, offered: Jacobians) -> None:
-        """Keep the Jacobian that tells the most about the affine part near the origin."""
-        if self.anchor is not None:
-            offered = Jacobians(*map(np.concatenate, zip(self.anchor, offered, strict=True)))
-        best = np.argmin(offered.errors * np.hypot(1, radii(offered.points)), keepdims=True)
-        self.anchor = Jacobians(*(part[best] for part in offered))
-
-    def _read_new_line(self, network: Network | None) -> Bools:
-        """Add the neurons of a new line, and return which known ones it contradicts."""
-        search = view = self.search
-        if network is not None and self.anchor is not None:
-            view = search.residual(
-                network, np.hypot(self.neurons.total_error, self.anchor.errors[0])
-            )
-        (pieces,) = find_kinks(view, *_choose_line(search), grid=9 if network is None else 33)
+    def _read_residual(self, network: Network) -> Bools:
+        """Add the neurons that a new line shows, and return which ones it contradicts."""
+        imprecision = float(np.hypot(self.neurons.total_error, self.anchor.errors[0]))
+        view = self.search.residual(network, imprecision)
+        (pieces,) = find_kinks(view, *_choose_line(self.search), grid=33)
         on_known, suspects = _coincidences(pieces, self.neurons)
-        wanted = pieces.single & ~on_known
-        if network is None or wanted.any():
-            found, jacobians = read_line(view, pieces, wanted)
-            if network is None:
-                self._offer_anchor(jacobians)
-            self.neurons += found
-            self.fresh = np.append(self.fresh, np.ones(len(found), dtype=bool))
+        if (wanted := pieces.single & ~on_known).any() and suspects.sum() <= 0.6 * len(suspects):
+            self.neurons = self.neurons.joined(read_line(view, pieces, wanted)[0])
+            self.search.progress(f"Found {len(self.neurons)} neurons")
         return np.append(suspects, np.zeros(len(self.neurons) - len(suspects), dtype=bool))
 
-    def _sharpen(self, suspects: Bools, *, strict: bool) -> None:
-        search, neurons = self.search, self.neurons
-        errors = np.where(self.fresh | strict, neurons.errors, 0.0)
-        chosen = worth_measuring_again(search, errors, 2 * search.n_inputs, strict=strict)
-        chosen |= suspects | (self.fresh & (neurons.sizes < 30 * neurons.errors))
-        if not chosen.any():
-            return
-        search.progress(f"Measuring {chosen.sum()} of {len(neurons)} neurons again")
-        again, jacobians = measure_again(search, neurons, np.flatnonzero(chosen))
-        self._offer_anchor(jacobians)
-        before = neurons[chosen]
-        replaced = (again.errors < before.errors) | (again.errors < before.sizes / 30) & (
-            suspects[chosen] | (np.abs(again.sizes - before.sizes) > before.sizes / 2)
-        )
-        result = before[~replaced & ~suspects[chosen]] + again[replaced]
-        result = result[result.sizes > 4 * result.errors]
-        self.neurons = neurons[~chosen] + result
-        self.fresh = np.append(self.fresh[~chosen], np.zeros(len(result), dtype=bool))
+    def _read_clear_lines(self) -> None:
+        """Read lines that run parallel to every well-known hyperplane.
+
+        Only the faint, rough and missing neurons switch there, so their pieces are wide, and the
+        errors of the known neurons do not show as they would in a residual.
+        """
+        search, idle = self.search, 0
+        for _ in range(_MAX_CLEAR_LINES if len(self.neurons) < 0.8 * search.n_inputs else 0):
+            good = self.neurons[self.neurons.doubts < _ROUGH]
+            origin, direction = search.sample(2)
+            heights = good.heights(origin)
+            moves = np.column_stack(
+                [np.sign(heights) * np.maximum(2 - np.abs(heights), 0), -good.normals @ direction]
+            )
+            to_origin, to_direction = np.linalg.lstsq(good.normals, moves, rcond=1e-3)[0].T
+            length = 1 / max(2 * good.doubts.max(initial=0), 1e-3)
+            line = (origin + to_origin)[None], (direction + to_direction)[None], -length, length
+            (pieces,) = find_kinks(search, *line, grid=17)
+            self.neurons = good
+            if len(pieces.kinks):
+                self.neurons = good.joined(read_line(search, pieces, pieces.single)[0])
+            # The line is short, so one that adds nothing may just have missed.
+            idle += np.sum(self.neurons.doubts < _ROUGH) == len(good)
+            if idle == 3:
+                return
+
+    def _sharpen(self, *, strict: bool) -> None:
+        # The rough ones go first, since they get in the way of the others.
+        for _ in range(3):
+            if (rough := self.neurons.doubts > _ROUGH / 3).any():
+                self._measure_alone(rough)
+        neurons = self.neurons
+        errors = np.where(neurons.measured_alone, 0.0, neurons.errors)
+        if strict and neurons.measured_alone.any():
+            usual = np.median(neurons.errors[neurons.measured_alone])
+            errors = np.where(neurons.errors > 3 * usual, neurons.errors, errors)
+        cost = 2 * self.search.n_inputs
+        if (chosen := worth_measuring_again(self.search, errors, cost, strict=strict)).any():
+            self._measure_alone(chosen)
+
+    def _measure_alone(self, chosen: Bools, *, suspected: bool = False) -> None:
+        search, before = self.search, self.neurons[chosen]
+        search.progress(f"Measuring {len(before)} of {len(self.neurons)} neurons again")
+        again, jacobians = measure_again(search, self.neurons, np.flatnonzero(chosen))
+        self.anchor = _most_telling(self.anchor, jacobians)
+        disagrees = suspected | (np.abs(again.sizes - before.sizes) > before.sizes / 2)
+        replaced = (again.errors < before.errors) | disagrees & (again.errors < before.sizes / 30)
+        result = before[~replaced & (not suspected)] + again[replaced]
+        result = replace(result, measured_alone=np.ones(len(result), dtype=bool))
+        self.neurons = self.neurons[~chosen].joined(result[result.doubts < 0.25])
+
+
+def _most_telling(*offered: Jacobians) -> Jacobians:
+    joined = Jacobians(*map(np.concatenate, zip(*offered, strict=True)))
+    best = np.argmin(joined.errors * np.hypot(1, radii(joined.points)), keepdims=True)
+    return Jacobians(*(part[best] for part in joined))
 
 
 def _choose_line(search: Search) -> tuple[Floats, Floats, float, float]:
@@ -125,10 +161,11 @@ def _choose_line(search: Search) -> tuple[Floats, Floats, float, float]:
 def _coincidences(pieces: Pieces, neurons: Neurons) -> tuple[Bools, Bools]:
     """Which kinks of the residual lie on a known hyperplane, and which hyperplanes those are."""
     with np.errstate(divide="ignore", invalid="ignore"):
-        crossings = -(neurons.normals @ pieces.origin + neurons.offsets)
-        crossings /= neurons.normals @ pieces.direction
+        crossings = -neurons.heights(pieces.origin) / (neurons.normals @ pieces.direction)
     blur = pieces.kink_errors[:, None]
     low = np.where(pieces.single, pieces.kinks, pieces.ends[:-1])[:, None] - blur
     high = np.where(pieces.single, pieces.kinks, pieces.starts[1:])[:, None] + blur
     hits = (low <= crossings) & (crossings <= high)
+    # A kink so blurred that it covers many hyperplanes accuses none of them.
+    hits &= hits.sum(axis=1, keepdims=True) <= 2
     return hits.any(axis=1), hits.any(axis=0)

@@ -7,7 +7,7 @@ import numpy as np
 
 from netident.activations import Activation, get_activation
 from netident.arrays import Floats
-from netident.network import INPUT, Network
+from netident.network import INPUT
 from netident.recovery.shallow.candidate import Candidate, one_layer
 from netident.structure.orientations import Flips
 from netident.structure.subsets import subset_sum
@@ -43,7 +43,7 @@ def plain_forms(
         scaled, remainder, constant = rewritten(h)
         shifts = linear_gain(h) * scaled
         flipped = (
-            Flips(rows, shifts, remainder, tolerance).cancel(time.monotonic() + _SECONDS).chosen
+            Flips(rows, shifts, remainder, 4 * tolerance).cancel(time.monotonic() + _SECONDS).chosen
         )
         if flipped is None:
             return None
@@ -65,7 +65,9 @@ def plain_forms(
         return
     wide = narrowest(rows, hidden.bias, scaled, remainder, h, tolerance=tolerance)
     plain = one_layer(wide.weights, wide.biases, h, wide.outgoing, constant + wide.constant)
-    yield Candidate(plain, separate and wide.minimal)
+    # Extra neurons are needed only if no error of measurement could have made the remainder.
+    lenient = narrowest(rows, hidden.bias, scaled, remainder, h, tolerance=100 * tolerance)
+    yield Candidate(plain, separate and lenient.minimal and lenient.extra == wide.extra)
 
 
 def _leaks(rows: Floats, outgoing: Floats, linear: Floats, tolerance: float) -> list[float]:

@@ -28,6 +28,7 @@ class Neurons:
     offsets: Floats
     outgoing: Floats
     errors: Floats
+    measured_alone: Bools
 
     @staticmethod
     def through(points: Floats, rows: Floats, outgoing: Floats, errors: Floats) -> Neurons:
@@ -37,9 +38,8 @@ class Neurons:
         offsets = -np.einsum("ij,ij->i", normals, points)
         # A neuron that is off at the origin adds no large term that another must cancel.
         signs = np.where(offsets > 0, -1.0, 1.0)
-        return Neurons(
-            normals * signs[:, None], offsets * signs, outgoing * lengths[:, None], errors
-        )
+        normals, outgoing = normals * signs[:, None], outgoing * lengths[:, None]
+        return Neurons(normals, offsets * signs, outgoing, errors, np.zeros(len(rows), dtype=bool))
 
     def __len__(self) -> int:
         return len(self.offsets)
@@ -56,12 +56,33 @@ class Neurons:
         return radii(self.outgoing)
 
     @property
+    def doubts(self) -> Floats:
+        """The expected error of each normal."""
+        return np.minimum(self.errors, self.sizes) / np.maximum(self.sizes, 1e-300) + (
+            self.sizes == 0
+        )
+
+    @property
     def total_error(self) -> float:
         return float(np.linalg.norm(self.errors))
 
     def heights(self, points: Floats) -> Floats:
         """The signed distance of each point from each hyperplane."""
         return points @ self.normals.T + self.offsets
+
+    def joined(self, new: Neurons) -> Neurons:
+        """These neurons, then those of `new` that are not one of them measured twice."""
+        if not len(self):
+            return new
+        cosines = new.normals @ self.normals.T
+        apart = np.abs(new.offsets[:, None] - np.sign(cosines) * self.offsets)
+        nearest = np.argmin(apart - np.abs(cosines), axis=1)
+        twin, signs = self[nearest], np.sign(cosines[np.arange(len(new)), nearest])
+        allowed = np.minimum(3 * (new.doubts + twin.doubts), 0.3)
+        same = np.linalg.norm(new.normals - signs[:, None] * twin.normals, axis=1) < allowed
+        same &= np.abs(new.offsets - signs * twin.offsets) < allowed * np.hypot(1, twin.offsets)
+        same &= radii(new.outgoing - twin.outgoing) < allowed * twin.sizes
+        return self + new[~same]
 
     def network(self, anchor: Jacobians, at_origin: Floats) -> Network:
         """Add the affine part that matches the one Jacobian of `anchor` and the value at zero."""

@@ -11,13 +11,10 @@ _MAX_STEPS = 12
 _DISTANT = 2.5
 
 
-def settle(search: Search, network: Network, doubt: float) -> Network:
+def settle(search: Search, network: Network) -> Network:
     """Fit each neuron's scale and bias, and the constant, on points near the origin.
 
     The shape far away stays as it is: a kink keeps its slopes and a step its height.
-
-    Args:
-        doubt: How far off a bias may be. It holds those that the points say little about.
     """
     from scipy.linalg import cho_factor, cho_solve
 
@@ -36,6 +33,8 @@ def settle(search: Search, network: Network, doubt: float) -> Network:
     def misfit(scales: Floats, biases: Floats) -> Floats:
         return values - (g.value(heights * scales + biases) / scales**power) @ outgoing.T
 
+    # How far off a bias may be, which holds in place those that the points say little about.
+    doubt = 0.01 if search.exact else 1.0
     scales, biases = np.ones(hidden.width), hidden.bias
     residual = centred(misfit(scales, biases))
     overlaps = np.tile(outgoing.T @ outgoing, (2, 2))

@@ -16,7 +16,7 @@ from netident.recovery.shallow.neurons import worth_measuring_again
 from netident.recovery.shallow.settling import settle
 
 _MAX_ROUNDS = 12
-_MAX_IDLE_ROUNDS = 2
+_MAX_IDLE_ROUNDS = 4
 _PILOTS = 3
 
 
@@ -24,7 +24,7 @@ def step_candidates(search: Search) -> Iterator[Candidate]:
     # A sigmoid network is a tanh network with other weights, so no query can tell them apart.
     g = search.activation or get_activation("tanh")
     ridges: list[Ridge] = []
-    idle = 0
+    idle, yielded = 0, False
     for attempt in range(_MAX_ROUNDS):
         crossings = _find_steps(search, ridges, grid=65 if attempt else 17)
         search.progress(f"Reading {len(crossings.bases)} steps")
@@ -35,10 +35,11 @@ def step_candidates(search: Search) -> Iterator[Candidate]:
         idle = 0 if found else idle + 1
         ridges += found
         search.best = _assemble(search, ridges, g)
-        ridges = _sharpen(search, ridges, g, strict=not found)
-        doubt = 0.01 if search.noise < 1e-10 else 1.0
-        search.best = settle(search, _assemble(search, ridges, g), doubt)
-        if len(found) == len(crossings.bases):
+        # Near the origin, a step that is still unread would spoil every measurement.
+        if len(found) == len(crossings.bases) and (search.exact or not found):
+            ridges = _sharpen(search, ridges, g, strict=yielded)
+            search.best = settle(search, _assemble(search, ridges, g))
+            yielded = True
             yield Candidate(search.best, search.best.widths == (len(ridges),))
         if idle >= _MAX_IDLE_ROUNDS:
             break
@@ -96,12 +97,12 @@ def _find_steps(search: Search, known: list[Ridge], grid: int) -> Crossings:
     everything = np.sort(np.append(found, np.arctan2(-across[:, 0], across[:, 1]) % np.pi))
     gaps = np.diff(np.concatenate([everything[-1:] - np.pi, everything, everything[:1] + np.pi]))
     room = np.minimum(gaps[:-1], gaps[1:])[np.searchsorted(everything, found)].clip(max=1.0)
-    # A known neuron's step, slightly misplaced, shows as a pair of steps hard by it.
     clear = room > 2 * resolution
-    if len(known):
-        doubts = np.array([ridge.error / radii(ridge.height) for ridge in known])
-        distances = np.abs(on_circle(found) @ normals.T) / np.linalg.norm(normals, axis=1)
-        clear &= (distances > 10 * doubts).all(axis=1)
+    # A known step that is slightly misplaced shows as two steps of its height, close by it.
+    for ridge in known:
+        near = np.abs(on_circle(found) @ ridge.normal) / np.linalg.norm(ridge.normal)
+        unlike = np.minimum(radii(rises - ridge.height), radii(rises + ridge.height))
+        clear &= (unlike > 3 * tolerance) | (near > 100 * ridge.error / radii(ridge.height) + 1e-3)
     found, length = found[clear], _clearance(search)
     bases = on_circle(found) * (2 * length / room[clear])[:, None]
     return Crossings(bases, on_circle(found + np.pi / 2), np.full(len(found), length), rises[clear])
@@ -110,6 +111,8 @@ def _find_steps(search: Search, known: list[Ridge], grid: int) -> Crossings:
 def _sharpen(search: Search, ridges: list[Ridge], g: Activation, *, strict: bool) -> list[Ridge]:
     """Read the worst ridges again, as near the origin as the others allow."""
     errors = np.array([ridge.error for ridge in ridges])
+    if strict and ridges:
+        errors[errors < np.median(errors)] = 0
     cost = search.n_inputs + 30
     chosen = np.flatnonzero(worth_measuring_again(search, errors, cost, strict=strict))
     if not len(chosen):

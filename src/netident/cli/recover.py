@@ -1,0 +1,114 @@
+"""`netident recover`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+from cyclopts import Parameter
+
+from netident import plots
+from netident.arrays import DEFAULT_SEED
+from netident.cli.cluster import Scheduler, connect
+from netident.cli.options import BoxOption, Dtype, Plot, ReadOptions, parse_box
+from netident.cli.report import Exit, Report, show_progress
+from netident.cli.sources import SourceOptions, open_source
+from netident.errors import InputError
+from netident.files import check_distinct
+from netident.formats import check_model_path, save
+from netident.network.outcome import Recovery
+from netident.recovery import recover
+
+Output = Annotated[Path | None, Parameter(alias="-o")]
+
+
+def run(
+    source: str | None = None,
+    /,
+    *,
+    output: Output = None,
+    inputs: int | None = None,
+    depth: int | None = None,
+    width: int | None = None,
+    box: BoxOption = None,
+    max_queries: int | None = None,
+    log: Path | None = None,
+    partial: Path | None = None,
+    dtype: Dtype = None,
+    plot: Plot = None,
+    seed: int = DEFAULT_SEED,
+    scheduler: Scheduler = None,
+    running: SourceOptions = SourceOptions(),
+    read: ReadOptions = ReadOptions(),
+) -> Report:
+    """Recover a network from its outputs alone.
+
+    Exits with 0 if the result passed the final check, and with 3 if not. The activation is
+    worked out unless --activation names one.
+
+    Args:
+        source: A model file, which is only evaluated, or module:function or file.py:function.
+        output: Write the network to this file, if it passes the check.
+        inputs: The number of inputs of a function or program.
+        depth: The number of hidden layers, if you know it.
+        width: The width of the one hidden layer, if you know it.
+        max_queries: Never ask for more rows than this.
+        log: Keep every answer in this file, and resume from it.
+        partial: Write the best candidate to this file, if none passes the check.
+        seed: Chooses the queries.
+    """
+    check_distinct([Path(source) if source else None], [output, log, partial, plot])
+    for path in filter(None, (output, partial)):
+        check_model_path(path)
+    plots.check_plot_path(plot)
+    with (
+        connect(scheduler) as executor,
+        open_source(source, running, read) as (function, size),
+        show_progress() as progress,
+    ):
+        if size is None and inputs is None:
+            raise InputError("Say how many inputs the function takes, with --inputs N.")
+        if None not in (size, inputs) and size != inputs:
+            raise InputError(f"{source} takes {size} inputs, but --inputs is {inputs}.")
+        n_inputs = size or inputs or 0
+        result = recover(
+            function,
+            n_inputs,
+            activation=_hidden_activation(read.activation),
+            depth=depth,
+            width=width,
+            box=parse_box(box, n_inputs),
+            max_queries=max_queries,
+            log=log,
+            executor=executor,
+            rng=seed,
+            progress=progress,
+        )
+    lines, written = [str(result)], output if result.success else partial
+    if written is not None:
+        save(result.network, written, dtype=dtype)
+        lines.append(f"Wrote {written}.")
+    elif output is not None:
+        lines.append(f"Nothing was written to {output}. --partial FILE keeps the best candidate.")
+    if plot is not None:
+        plots.plot(result, plot)
+    data = describe(result) | {"output": written}
+    return Report("\n".join(lines), data, Exit.SUCCESS if result.success else Exit.UNDECIDED)
+
+
+def _hidden_activation(option: str | None) -> str | None:
+    """A list with one activation per layer describes a weights file, and hints at nothing."""
+    return None if option is None or "," in option.partition("(")[0] or ")," in option else option
+
+
+def describe(result: Recovery) -> dict[str, Any]:
+    return {
+        "status": result.status,
+        "success": result.success,
+        "message": result.message,
+        "layout": result.network.layout,
+        "widths": result.network.widths,
+        "activations": [layer.activation.spec for layer in result.network.layers],
+        "queries": result.queries,
+        "floor": result.floor,
+        "error": result.error,
+        "minimal": result.minimal,
+    }
