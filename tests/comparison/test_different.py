@@ -63,8 +63,20 @@ def test_a_missing_softmax():
 def test_two_huge_neurons_one_bit_apart(layer, size):
     a = store(random_network((4, *[10] * 6, 2), "leaky_relu(0.2)"))
     b = plant_huge_pair(a, layer, size=size)
-    assert "near clones" in refuted(a, b).notes[0]
+    assert "only nearly a clone" in refuted(a, b).notes[0]
     refuted(b, a)
+
+
+@pytest.mark.parametrize("activation", ["tanh", "sigmoid", "clipped_relu"])
+def test_two_steep_steps_one_bit_apart_differ_in_a_thin_slab(activation):
+    a = store(random_network((4, 6, 2), activation))
+    assert refuted(a, plant_huge_pair(a, 0, size=1e6)).gap > 1e-3
+
+
+def test_a_neuron_that_fires_only_far_away_gets_the_nearest_witness():
+    a = random_network((3, 6, 2))
+    b = add_neurons(a, 0, {INPUT: np.ones((1, 3))}, [-3e8], lambda block: np.ones((2, 1)))
+    assert 1e8 < np.abs(refuted(a, b).witness).max() < 2e8
 
 
 def test_two_huge_float64_neurons_one_bit_apart():

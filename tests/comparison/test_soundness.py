@@ -1,7 +1,9 @@
 """Attacks on the verdicts and on the bounds behind them."""
 
+import math
 from dataclasses import replace
 
+import ml_dtypes
 import mpmath
 import numpy as np
 import pytest
@@ -17,7 +19,11 @@ from netident.comparison.checker.rational import evaluate_exactly
 from netident.comparison.checker.steps import Clones, Linear
 from netident.comparison.checker.tolerance import Tolerance
 from netident.comparison.checker.zonotopes import Enclosure, weighted_sum
-from netident.network import INPUT, Box, Layer
+from netident.comparison.hunting import Hunt
+from netident.comparison.witness import Referee
+from netident.network import FLOAT32, INPUT, Box, Layer
+from netident.network.storage import BFLOAT16
+from netident.parallel import silent
 from tests.support.disguises import disguise, flip, plant_removable, rescale, shuffle, store
 from tests.support.networks import random_graph
 from tests.support.pairs import assert_bound_holds, certain_gaps, edited
@@ -77,6 +83,17 @@ def test_a_change_of_any_size_gets_no_false_verdict(seed, size):
     elif comparison.verdict is Verdict.DIFFERENT:
         assert size > 1e-8
         assert certain_gaps(a, b, comparison.witness[None]) > 0
+
+
+@settings(max_examples=30)
+@given(seeds, st.sampled_from([(np.float32, FLOAT32), (ml_dtypes.bfloat16, BFLOAT16)]))
+def test_rounding_alone_yields_no_witness(seed, storage):
+    rng = np.random.default_rng(seed)
+    original = any_graph(rng)
+    a, b = store(original, *storage), store(disguise(original, rng), *storage)
+    referee = Referee(a, b, Tolerance.between(a, b))
+    Hunt(referee, (), rng, math.inf, silent).run(until=1)
+    assert referee.witness is None
 
 
 @settings(max_examples=200)

@@ -92,7 +92,7 @@ class CheckpointComparison(HasVerdict):
             ("Settings that differ in config.json", self.settings),
         ):
             if names:
-                lines.append(f"{label}: {len(names)} ({listed(names)})")
+                lines.append(f"{label}: {len(names)} ({listed([*names])})")
         return "\n".join(lines)
 
 

@@ -21,8 +21,8 @@ from netident.checkpoints.outcome import Outcome
 from netident.comparison import Verdict, compare
 from netident.comparison.checker.tolerance import Tolerance
 from netident.comparison.deciding import DEFAULT_TIMEOUT
+from netident.comparison.sensitivity import Sensitivity
 from netident.comparison.verdict import HasVerdict
-from netident.comparison.witness import Sensitivity
 from netident.errors import InputError
 from netident.files import PathLike
 from netident.network import Network

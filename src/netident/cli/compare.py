@@ -1,5 +1,6 @@
 """`netident compare`."""
 
+from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
@@ -107,7 +108,7 @@ def run(
     )
 
 
-def _refuse(options: dict[str, object], when: str) -> None:
+def _refuse(options: Mapping[str, object], when: str) -> None:
     if given := [f"--{name}" for name, value in options.items() if value is not None]:
         raise InputError(f"{' and '.join(given)} cannot be used {when}.")
 

@@ -189,7 +189,7 @@ def _conclude(a: Network, b: Network, found: Draft, distance: float, *, pad: boo
     def of_a(arrays: list[np.ndarray]) -> tuple[np.ndarray, ...]:
         return tuple(array[:width] for array, width in zip(arrays, a.widths, strict=False))
 
-    partners, scales = of_a(moved.origins), of_a(moved.scales)
+    partners, factors = of_a(moved.origins), of_a(moved.scales)
     for layer in range(len(a.hidden)):
         if not pad and not (present := moved.present(layer)).all():
             moved.reorder(layer, np.flatnonzero(present))
@@ -200,7 +200,7 @@ def _conclude(a: Network, b: Network, found: Draft, distance: float, *, pad: boo
         distance=distance,
         largest_difference=float(np.nanmax(np.concatenate([[0.0], *gaps]))),
         partners=partners,
-        scales=scales,
+        scales=factors,
         differences=of_a(gaps),
     )
 

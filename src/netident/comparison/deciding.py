@@ -74,7 +74,7 @@ def compare(
             referee.witness = doubter.witness
 
     leftovers = find_leftovers(a, b, question.tolerance)
-    hunt = Hunt(referee, leftovers.orphans, rng, deadline, progress)
+    hunt = Hunt(referee, leftovers.orphans or leftovers.near_clones, rng, deadline, progress)
     if box is None or exact:
         hunt.run()
     else:
@@ -215,7 +215,7 @@ class _Question:
             if self.atol is not None:
                 message += f", which is over {limit}"
             elif witness.allowance:
-                message += f", where {limit} explains at most {witness.allowance:.2g}"
+                message += f", where {limit} accounts for {witness.allowance:.2g}"
             return result(
                 verdict=Verdict.DIFFERENT,
                 message=message + ".",
@@ -227,11 +227,15 @@ class _Question:
         neurons = sum(self.a.widths + self.b.widths)
         alone = sum(o.layer < len((self.a, self.b)[o.side].hidden) for o in leftovers.orphans)
         notes.insert(0, f"Matched {neurons - alone} of the two networks' {neurons} hidden neurons.")
+        if self.atol is None and self.tolerance.stored and referee.largest_gap:
+            notes.append("To count any gap at all as a difference, use --exact.")
         message = (
             f"UNDECIDED: found no proof, and no gap that is beyond {limit}.\n"
             f"The largest gap found is {referee.largest_gap:.3g}"
         )
-        if self.box is not None and bound < math.inf:
+        if self.box is None:
+            message += " * max(1, |x|_inf)"
+        elif bound < math.inf:
             message += f", and none on the box is over {_rounded_up(bound)}"
         return result(
             verdict=Verdict.UNDECIDED,

@@ -1,13 +1,15 @@
 """When no proof is found: which neurons have no partner, and how to say so."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
+from heapq import nlargest
 from typing import NamedTuple
 
 import numpy as np
 
 from netident.arrays import Bools
+from netident.comparison.checker.forms import TYPICAL
 from netident.comparison.checker.outputs import conclude
 from netident.comparison.checker.steps import Clones, Step
 from netident.comparison.checker.tolerance import Tolerance
@@ -15,7 +17,7 @@ from netident.comparison.matching import Matcher
 from netident.network import Network
 
 _LISTED_NEURONS = 4
-_LISTED_LAYERS = 3
+_LISTED_LAYERS = 6
 
 
 class Orphan(NamedTuple):
@@ -32,11 +34,13 @@ class Leftovers:
 
     Attributes:
         orphans: Those of the layers with fewest come first, since a lone one is the best lead.
+        near_clones: The neurons that lost most in being merged with another of their layer.
         outputs_agree: Whether the outputs have the same weights on the neurons with partners.
     """
 
     steps: tuple[Step, ...]
     orphans: tuple[Orphan, ...]
+    near_clones: tuple[Orphan, ...]
     outputs_agree: bool
 
 
@@ -45,15 +49,25 @@ def find_leftovers(a: Network, b: Network, tolerance: Tolerance) -> Leftovers:
     matcher.run()
     with np.errstate(all="ignore"):
         outputs_agree = conclude(matcher.ledger).agree
+
+    def named(index: int, neuron: int) -> Orphan:
+        side = int(index >= len(a.layers))
+        return Orphan(side, index - side * len(a.layers), int(neuron))
+
     lonely = [alone & live for alone, live in zip(matcher.alone(), matcher.live(), strict=True)]
     orphans = [
-        Orphan(
-            int(index >= len(a.layers)), index - len(a.layers) * (index >= len(a.layers)), int(n)
-        )
+        named(index, neuron)
         for index in np.argsort([mask.sum() for mask in lonely], kind="stable").tolist()
-        for n in np.flatnonzero(lonely[index])
+        for neuron in np.flatnonzero(lonely[index])
     ]
-    return Leftovers(tuple(matcher.steps), tuple(orphans), outputs_agree)
+    merged = [
+        (matcher.ledger.entries[step.layer].values.errors[neuron, TYPICAL], step.layer, neuron)
+        for step in matcher.steps
+        if isinstance(step, Clones) and step.partner_layer == step.layer
+        for neuron in step.neurons
+    ]
+    near_clones = [named(*place) for error, *place in nlargest(_LISTED_NEURONS, merged) if error]
+    return Leftovers(tuple(matcher.steps), tuple(orphans), tuple(near_clones), outputs_agree)
 
 
 class _Overlooking(Matcher):
@@ -70,7 +84,7 @@ class _Overlooking(Matcher):
         for layer in {index, *(step.partner_layer for step in steps)}:
             entry = self.ledger.entries[layer]
             # With most of a layer unknown, anything would seem to match.
-            if alone[layer].sum() <= max(2, len(alone[layer]) / 2) and alone[layer].any():
+            if alone[layer].any() and not _is_most(alone[layer].sum(), len(alone[layer])):
                 self.ledger.atoms.typical[entry.first_atom + np.flatnonzero(alone[layer])] = 0
                 if entry.activation.is_step:
                     # What a saturated neuron adds to the next layer may sit in its biases instead.
@@ -103,48 +117,42 @@ class _Overlooking(Matcher):
 
 def explain(a: Network, b: Network, leftovers: Leftovers) -> list[str]:
     """Sentences on how the weights differ."""
-    networks, notes = {"A": a, "B": b}, []
-    if (a.head, a.output.activation) != (
-        b.head,
-        b.output.activation,
-    ) and not leftovers.outputs_agree:
-        notes.append(_endings(a, b))
-    counts = Counter(
-        (orphan.layer, orphan.side)
-        for orphan in leftovers.orphans
-        if not notes or orphan.layer < len((a, b)[orphan.side].hidden)
-    )
-    for layer, side in sorted(counts)[: 2 * _LISTED_LAYERS]:
-        name = "AB"[side]
-        own = networks[name].layers[layer]
-        neurons = [str(o.neuron) for o in leftovers.orphans if o[:2] == (side, layer)]
+    notes, endings = [], (_ending(a), _ending(b))
+    if endings[0] != endings[1] and not leftovers.outputs_agree:
+        notes.append(_contrast(*endings))
+    by_layer = defaultdict(list)
+    for side, layer, neuron in leftovers.orphans:
+        if not notes or layer < len((a, b)[side].hidden):
+            by_layer[layer, side].append(str(neuron))
+    for (layer, side), neurons in sorted(by_layer.items())[:_LISTED_LAYERS]:
+        own = (a, b)[side].layers[layer]
         amount = "one neuron" if len(neurons) == 1 else f"{len(neurons)} of {own.width} neurons"
         which = f": {own.name}[{', '.join(neurons)}]" if len(neurons) <= _LISTED_NEURONS else ""
-        notes.append(f"{name} has {amount} in {own.name} with no partner{which}.")
-        if len(neurons) > max(2, own.width / 2) and side == 1:
+        notes.append(f"{'AB'[side]} has {amount} in {own.name} with no partner{which}.")
+        if side == 1 and _is_most(len(neurons), own.width):
             break
     if notes:
         return notes
-    if leftovers.outputs_agree:
-        return [
-            "Every neuron has a partner, but some near clones with large opposite outgoing "
-            "weights do not cancel to within rounding."
-        ]
-    return [f"Every neuron has a partner, but the weights of {b.output.name} differ."]
+    if not leftovers.outputs_agree:
+        return [f"Every neuron has a partner, but the weights of {b.output.name} differ."]
+    note = "Every neuron has a partner, but large terms that should cancel leave more than rounding"
+    for side, layer, neuron in leftovers.near_clones[:1]:
+        name = (a, b)[side].layers[layer].name
+        note += f": {name}[{neuron}] of {'AB'[side]} is only nearly a clone"
+    return [note + "."]
 
 
-def _endings(a: Network, b: Network) -> str:
-    ours, theirs = (
-        " then ".join(
-            [
-                *([] if n.output.activation.is_identity else [n.output.activation.spec]),
-                *([n.head] if n.head else []),
-            ]
-        )
-        for n in (a, b)
-    )
+def _is_most(count: int, width: int) -> bool:
+    return count > max(2, width / 2)
+
+
+def _ending(network: Network) -> str:
+    last = network.output.activation
+    return " then ".join(filter(None, ["" if last.is_identity else last.spec, network.head]))
+
+
+def _contrast(ours: str, theirs: str) -> str:
     if ours and theirs:
         return f"A ends in {ours} and B in {theirs}."
-    return (
-        f"A ends in a {ours} and B does not." if ours else f"B ends in a {theirs} and A does not."
-    )
+    has, lacks = "AB" if ours else "BA"
+    return f"{has} ends in a {ours or theirs} and {lacks} does not."

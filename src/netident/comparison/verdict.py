@@ -47,7 +47,7 @@ class Comparison(HasVerdict, Drawable):
         proof: For EQUIVALENT, the neuron mapping.
         witness: For DIFFERENT, the input, of shape (n_inputs,).
         output: For DIFFERENT, the index of an output that differs at the witness.
-        gap: Its difference there. For UNDECIDED, the largest difference met anywhere.
+        gap: Its difference there. For UNDECIDED, the largest met, in the form of `bound`.
         orphans: The neurons that have no partner.
         pairing: What was matched, for DIFFERENT and UNDECIDED. It proves nothing.
     """

@@ -6,22 +6,23 @@ from functools import cached_property
 
 import numpy as np
 
-from netident.activations import Activation
 from netident.arrays import Floats, Ints
 from netident.comparison.checker.boxes import MAX_ENCLOSURE
+from netident.comparison.checker.outputs import typical_noise
 from netident.comparison.checker.rational import evaluate_exactly
 from netident.comparison.checker.tolerance import Tolerance
 from netident.comparison.checker.zonotopes import Enclosure, enclosure_size
-from netident.network import INPUT, Box, Network
-from netident.network.intervals import UNIT, forward_error, head_lipschitz
+from netident.comparison.sensitivity import Sensitivity
+from netident.network import Box, Network
+from netident.network.intervals import TINY, UNIT, forward_error, head_lipschitz
 from netident.network.network import apply_head
 
-CONDITIONING = 64
-"""The worse-conditioned network's rounding counts for at most this many times the other's."""
+CONDITIONING = 8
+"""A network's rounding counts as if it were at most this much worse conditioned than the other."""
 
 _FINALISTS = 6
+_REPLAYS = 3
 _DECISIVE = 100
-_KINK_BAND = 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,6 +51,9 @@ class Referee:
         atol: The gap to beat. Without it, that is what rounding the weights could cause.
         box: Candidates are moved into it.
         generous: Put as much down to rounding as a proof would.
+
+    Attributes:
+        largest_gap: Met so far. Without a box, each is divided by `max(1, |x|_inf)`.
     """
 
     def __init__(
@@ -72,54 +76,64 @@ class Referee:
         return self.witness is not None and (self.atol is not None or self.witness.is_decisive)
 
     def consider(self, points: Floats) -> None:
-        # Most runtimes take float32 inputs, so prefer points that they can be given exactly.
         with np.errstate(all="ignore"):
-            short = points.astype(np.float32).astype(np.float64)
-            self._consider(np.where(np.isfinite(short), short, points))
+            self.witness = self._best_of(points, to_beat=self.witness) or self.witness
 
-    def _consider(self, points: Floats) -> None:
+    def shrink_witness(self) -> None:
+        """Move the witness towards the origin, as far as it stays decisive."""
+        while self.witness is not None and np.abs(self.witness.point).max(initial=0.0) > 4:
+            with np.errstate(all="ignore"):
+                smaller = self._best_of(self.witness.point[None] / 2)
+            if smaller is None or not smaller.is_decisive:
+                return
+            self.witness = smaller
+
+    def _best_of(self, points: Floats, to_beat: Witness | None = None) -> Witness | None:
+        # Most runtimes take float32 inputs, so prefer points that they can be given exactly.
+        short = points.astype(np.float32).astype(np.float64)
+        points = np.where(np.isfinite(short), short, points)
         points = points if self.box is None else self.box.clip(points)
         points = points[np.isfinite(points).all(axis=1)]
         ours, theirs = (network(points) for network in self.networks)
-        gaps = np.nan_to_num(np.abs(ours - theirs), nan=0.0, posinf=0.0)
+        gaps = promise = np.nan_to_num(np.abs(ours - theirs), posinf=0.0)
         if not gaps.any():
-            return
-        self.largest_gap = max(self.largest_gap, float(gaps.max()))
-        sizes = np.nan_to_num(np.abs(ours) + np.abs(theirs), posinf=0.0)
-        promise = (
-            gaps if self.atol is not None else gaps / (sizes + sizes.mean(axis=1)[:, None] + 1e-300)
-        )
-        outputs, rows = promise.argmax(axis=1), np.arange(len(points))
-        by_promise, by_gap = np.argsort(-promise[rows, outputs]), np.argsort(-gaps[rows, outputs])
-        rows = np.union1d(by_promise[:_FINALISTS], by_gap[:_FINALISTS])
-        points, outputs = points[rows], outputs[rows]
-        gaps, allowances = gaps[rows, outputs], self.allowances(points, outputs)
-        finalists = np.flatnonzero(gaps > allowances)
-        for row in finalists[np.argsort(-gaps[finalists])][:3]:
-            if self.witness is not None and gaps[row] <= 2 * self.witness.gap:
-                return
-            values = self._replay(points[row], int(outputs[row]), float(allowances[row]))
-            if values is not None:
-                self.witness = Witness(
-                    points[row], int(outputs[row]), values, float(allowances[row])
-                )
+            return None
+        reach = 1.0 if self.box else np.abs(points).max(axis=1, initial=1.0)
+        self.largest_gap = max(self.largest_gap, float((gaps.max(axis=1) / reach).max()))
+        if self.atol is None:
+            sizes = np.nan_to_num(np.abs(ours) + np.abs(theirs), posinf=0.0)
+            promise = gaps / (sizes + sizes.mean(axis=1, keepdims=True) + TINY)
+        outputs = promise.argmax(axis=1)
+        gaps = gaps[np.arange(len(points)), outputs]
+        rows = np.union1d(*(np.argsort(-by)[:_FINALISTS] for by in (promise.max(axis=1), gaps)))
+        points, outputs, gaps = points[rows], outputs[rows], gaps[rows]
+        allowances = self.allowances(points, outputs)
+        beyond = np.flatnonzero(gaps > np.maximum(allowances, 2 * to_beat.gap if to_beat else 0))
+        for row in beyond[np.argsort(-gaps[beyond])][:_REPLAYS]:
+            output, allowance = int(outputs[row]), float(allowances[row])
+            if (values := self._replay(points[row], output, allowance)) is not None:
+                return Witness(points[row], output, values, allowance)
+        return None
 
     def allowances(self, points: Floats, outputs: Ints) -> Floats:
         if self.atol is not None:
             return np.full(len(points), self.atol)
         if not self.tolerance.stored:
             return np.zeros(len(points))
-        allowances = np.add(*(each.at(points, outputs) for each in self._sensitivities))
-        if self.generous:
-            return allowances
-        # Which network is better conditioned must not hang on which neurons happen to be off.
-        ours, theirs = (each.at(points, outputs, steepest=True) for each in self._sensitivities)
-        return np.minimum(allowances, CONDITIONING * np.minimum(ours, theirs))
+        return self._shares @ [each.at(points, outputs) for each in self._sensitivities]
 
     @cached_property
-    def _sensitivities(self) -> list["Sensitivity"]:
+    def _sensitivities(self) -> list[Sensitivity]:
         unit = self.tolerance.relative if self.generous else self.tolerance.stored
         return [Sensitivity(network, unit, self.tolerance.floor) for network in self.networks]
+
+    @cached_property
+    def _shares(self) -> Floats:
+        """How much of each network's rounding counts."""
+        noises = np.sqrt([typical_noise(network).sum() for network in self.networks])
+        if self.generous or not np.isfinite(noises).all():
+            return np.ones(2)
+        return np.fmin(1.0, CONDITIONING * noises.min() / noises)
 
     def _replay(self, point: Floats, output: int, allowance: float) -> tuple[float, float] | None:
         """Both values, if their gap exceeds `allowance` whatever our own arithmetic did."""
@@ -147,56 +161,3 @@ def _error_by_enclosure(network: Network, rows: Floats) -> Floats:
         own = 2.0**-40 * (network.n_outputs + np.abs(logits.centre).max(axis=1, keepdims=True))
         error = head_lipschitz(network) * error.max(axis=1, keepdims=True) + own
     return (error + np.abs(values - network(rows))) * (1 + 8 * UNIT)
-
-
-def _slopes_near(activation: Activation, z: Floats, shift: Floats) -> Floats:
-    """The steepest slope close by, since rounding may switch on a neuron that is only just off."""
-    slopes = activation.derivative(z + np.multiply.outer([0, -_KINK_BAND, _KINK_BAND], shift))
-    return np.take_along_axis(slopes, np.abs(slopes).argmax(axis=0)[None], axis=0)[0]
-
-
-class Sensitivity:
-    """To first order, the most that moving each weight by `unit * (|w| + floor)` does."""
-
-    def __init__(self, network: Network, unit: float, floor: float) -> None:
-        self.network, self.unit, self.floor = network, unit, floor
-        self.lengths = [
-            {source: np.abs(block).T for source, block in layer.weights.items()}
-            for layer in network.layers
-        ]
-
-    def at(self, points: Floats, outputs: Ints, *, steepest: bool = False) -> Floats:
-        """With `steepest`, as if every neuron were on the steepest part of its activation."""
-        network, last = self.network, len(self.network.hidden)
-        preactivations, values = network.trace(points)
-        rows, seed = np.arange(len(points)), np.zeros((len(points), network.n_outputs))
-        seed[rows, outputs] = 1
-        own = np.abs(apply_head(values[last], network.head)[rows, outputs])
-        if network.head:
-            # Both heads pass on at most this much, and their results are stored no finer than 1.
-            seed, own = seed - apply_head(values[last], "softmax"), own + 1
-            if network.head == "softmax":
-                seed *= apply_head(values[last], "softmax")[rows, outputs, None]
-        gradients, total = {last: seed}, self.unit * own
-        for index in range(last, -1, -1):
-            if index not in gradients:
-                continue
-            layer, shift = network.layers[index], self._shift(index, values)
-            activation = layer.activation
-            gradient = gradients[index] * (
-                activation.lipschitz
-                if steepest
-                else _slopes_near(activation, preactivations[index], shift)
-            )
-            total = total + (np.abs(gradient) * shift).sum(axis=1)
-            for source in layer.weights.keys() - {INPUT}:
-                gradients[source] = gradients.get(source, 0.0) + gradient @ layer.weights[source]
-        return total
-
-    def _shift(self, index: int, values: dict[int, Floats]) -> Floats:
-        floor = self.floor
-        size = np.tile(np.abs(self.network.layers[index].bias) + floor, (len(values[INPUT]), 1))
-        for source, lengths in self.lengths[index].items():
-            magnitudes = np.abs(values[source])
-            size += magnitudes @ lengths + floor * magnitudes.sum(axis=1, keepdims=True)
-        return self.unit * size

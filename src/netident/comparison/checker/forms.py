@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from netident.arrays import Floats, Ints
+from netident.arrays import Bools, Floats, Ints
 from netident.network.intervals import TINY, UNIT
 from netident.structure.arithmetic import two_sum
 
@@ -52,7 +52,7 @@ class Forms(NamedTuple):
     terms: Floats
     errors: Floats
 
-    def take(self, rows: Ints | slice) -> Forms:
+    def take(self, rows: Bools | Ints | slice) -> Forms:
         return Forms(self.columns, self.coefficients[rows], self.terms[rows], self.errors[rows])
 
     def over(self, columns: Ints) -> Forms:

@@ -213,7 +213,7 @@ class Ledger:
         atoms, columns = self.atoms, residual.columns
         gaps, sizes = np.abs(residual.coefficients), atoms.size[columns]
         within = gaps <= self.tolerance.relative * residual.terms
-        accepted = within.all(axis=1)
+        accepted: Bools = np.all(within, axis=1)
         if not accepted.all():
             rows = np.flatnonzero(~accepted)
             excused = gaps[rows] * atoms.typical[columns] <= _NEGLIGIBLE * typical[rows, None]

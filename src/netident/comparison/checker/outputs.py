@@ -62,7 +62,7 @@ def conclude(ledger: Ledger) -> Finding:
 
     stable = within(CONDITIONING**2 * noise)
     if agree and not stable:
-        stored = relative**2 * np.minimum(_typical_noise(first), _typical_noise(second))
+        stored = relative**2 * np.minimum(typical_noise(first), typical_noise(second))
         stable = within(CONDITIONING**2 * stored.clip(noise, _MOST_CANCELLATION**2 * noise))
     worst = np.where(errors[:, INEXACT] > 0, errors[:, WORST] + TINY, 0.0).max(initial=0.0)
     bound = np.inf if np.isnan(worst) else float(worst) * head_lipschitz(first) * _BOUND_ROUNDING
@@ -104,7 +104,7 @@ def _values(ledger: Ledger, entry: Entry, neurons: Ints) -> Entry:
     return ledger.enter(forms, entry.activation)
 
 
-def _typical_noise(network: Network) -> Floats:
+def typical_noise(network: Network) -> Floats:
     """The squared effect on each output of changing every weight by its own size, to first order
     and with random signs.
     """

@@ -166,11 +166,11 @@ def _exact_value(activation: Activation, z: Fraction) -> Fraction:
 
 def evaluate_exactly(network: Network, point: Floats) -> list[Fraction] | None:
     """The outputs before the head, if the network is piecewise linear and small enough."""
-    if network.n_parameters > MAX_PRODUCTS or not all(
+    if network.n_parameters > MAX_PRODUCTS // 4 or not all(
         layer.activation.piecewise_linear for layer in network.layers
     ):
         return None
-    rational = np.frompyfunc(Fraction, 1, 1)
+    rational: Callable[[Floats], np.ndarray] = np.frompyfunc(Fraction, 1, 1)
     values = {INPUT: rational(point)}
     try:
         for index, layer in enumerate(network.layers):

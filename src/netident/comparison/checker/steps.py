@@ -23,7 +23,7 @@ class Clones(NamedTuple):
     partners: Ints
     scales: Floats
 
-    def only(self, chosen: Bools) -> "Clones":
+    def only(self, chosen: Bools | Ints) -> "Clones":
         return self._replace(
             neurons=self.neurons[chosen], partners=self.partners[chosen], scales=self.scales[chosen]
         )
@@ -36,7 +36,7 @@ class Linear(NamedTuple):
     neurons: Ints
     regime: Regime
 
-    def only(self, chosen: Bools) -> "Linear":
+    def only(self, chosen: Bools | Ints) -> "Linear":
         return self._replace(neurons=self.neurons[chosen])
 
 
