@@ -88,6 +88,7 @@ def test_symmetries_give_proved_dependences():
     [
         [neuron(2, 0, "sigmoid"), neuron(1, 0, "tanh")],
         [neuron(1, 0, "relu"), graph.from_edges([("x", "a", 1), ("a", "b", 1)], "relu")],
+        [neuron(1e-100, 0, "relu"), neuron(1e100, 0, "relu")],
         [neuron(3, 0, "clipped_relu(3)"), neuron(1, 0, "clipped_relu")],
     ],
 )

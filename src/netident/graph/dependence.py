@@ -116,7 +116,9 @@ def _why_neurons_are_independent(network: Network) -> str | None:
     if not activations:
         return "the maps are affine, with independent weights."
     activation, *others = activations
-    if others or not theorems.is_layered(network, len(network.hidden)):
+    if others or not (
+        theorems.is_well_scaled(network) and theorems.is_layered(network, len(network.hidden))
+    ):
         return None
     if activation.identifiable:
         return f"{theorems.IDENTIFIABLE_FAMILY}."
