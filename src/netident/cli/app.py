@@ -36,10 +36,12 @@ Exit codes: 0 success or equivalent, 1 different, 2 bad input, 3 undecided.
 """
 
 
-def _build_app() -> App:
+def _build_app(called: Sequence[str]) -> App:
     app = App(name="netident", help=_HELP, help_format="plaintext")
     for position, (name, summary) in enumerate(COMMANDS.items()):
-        app.command(f"netident.cli.{name}:run", name=name, help=summary, sort_key=position)
+        # The summary spares the overview an import; the called command has its docstring.
+        text = None if name in called else summary
+        app.command(f"netident.cli.{name}:run", name=name, help=text, sort_key=position)
     return app
 
 
@@ -49,7 +51,7 @@ def _failure(message: str, code: Exit = Exit.ERROR) -> Report:
 
 def _run(tokens: Sequence[str]) -> Report | None:
     try:
-        return _build_app()(
+        return _build_app(tokens[:1])(
             tokens, result_action="return_value", exit_on_error=False, print_error=False
         )
     except (NetidentError, CycloptsError, OSError) as error:

@@ -28,10 +28,8 @@ class SourceOptions:
     """How to run the source.
 
     Args:
-        runtime: What evaluates a model file: netident in float64, or onnxruntime in the
-            file's own precision.
-        command: A program to query instead of SOURCE. It is started once, reads one row of
-            numbers per line, and prints and flushes one line for each.
+        runtime: What evaluates a model file: netident in float64, or onnxruntime as stored.
+        command: A program to query instead of SOURCE: one line of numbers in, one line out.
         time_limit: Seconds to wait for each line of the program.
     """
 

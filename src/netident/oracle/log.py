@@ -9,6 +9,7 @@ import zlib
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from pathlib import Path
 
 import numpy as np
 
@@ -74,23 +75,24 @@ def open_log(path: PathLike | None, n_inputs: int) -> Iterator[QueryLog | None]:
         return
     with closing(sqlite3.connect(check_destination(path), isolation_level=None)) as database:
         try:
-            _prepare(database)
+            _prepare(database, Path(path))
             log = QueryLog(database, n_inputs)
         except (sqlite3.Error, ValueError, TypeError, ZeroDivisionError) as error:
             raise InputError(f"Cannot use {path} as the query log: {error}.") from error
         yield log
 
 
-def _prepare(database: sqlite3.Connection) -> None:
+def _prepare(database: sqlite3.Connection, path: Path) -> None:
     def pragma(name: str) -> int:
         return int(database.execute(f"PRAGMA {name}").fetchone()[0])
 
-    if pragma("page_count") == 0:
+    # SQLite takes a file of one byte for an empty database, and would overwrite it.
+    if pragma("page_count") == 0 and path.stat().st_size == 0:
         database.executescript(
             f"BEGIN; PRAGMA application_id = {_APPLICATION_ID}; PRAGMA user_version = {VERSION};"
             "CREATE TABLE batches (n_inputs INTEGER, keys BLOB, inputs BLOB, outputs BLOB); COMMIT;"
         )
     if pragma("application_id") != _APPLICATION_ID:
-        raise ValueError("it is some other database")
+        raise ValueError("it is some other kind of file")
     if pragma("user_version") > VERSION:
         raise ValueError("it was written by a newer netident")

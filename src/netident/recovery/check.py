@@ -11,7 +11,7 @@ import numpy as np
 from netident.arrays import Floats
 from netident.network import INPUT, Network
 from netident.recovery.heads import PLAIN
-from netident.recovery.search import Search, radii, tolerance_for
+from netident.recovery.search import Search, radii
 
 SCALES = (1e-3, 0.2, 4.0, 30.0, 1e3, 1e6, 1e9)
 """Multiples of the function's own scale that are checked besides the ordinary points."""
@@ -35,23 +35,27 @@ class Check:
     Attributes:
         bounded: Whether the caller gave a box.
         error: Of the last network judged: on the ordinary points, over the outputs' spread.
+        fresh: The points asked since that network was settled.
     """
 
     search: Search
     bounded: bool
     batches: list[_Batch] = field(default_factory=list)
     error: float = np.inf
-
-    @property
-    def size(self) -> int:
-        return sum(len(batch.points) for batch in self.batches)
+    fresh: int = 0
 
     def run(self, candidate: Network) -> bool:
-        """Ask fresh points, a few at first, and stop at the first failure."""
-        self.batches, self.error = [], 0.0
-        network = self.search.restore(candidate)
+        """Ask fresh points, a few at first, and stop at the first failure.
+
+        The points that earlier candidates were judged on come first, since they cost nothing.
+        """
+        network, self.error = self.search.restore(candidate), 0.0
+        if not all(self._passes(network, batch) for batch in self.batches):
+            return False
+        self.fresh = 0
         for batch in self._in_box(candidate) if self.bounded else self._everywhere(network):
             self.batches.append(batch)
+            self.fresh += len(batch.points)
             if not self._passes(network, batch):
                 return False
         return True
@@ -98,7 +102,9 @@ class Check:
         noise = self._noise * np.hypot(
             1, radii(points).mean() * self.search.noise_growth / self.search.noise
         )
-        return _Batch(points, values, tolerance_for(noise / spread) * spread, ordinary=True)
+        return _Batch(
+            points, values, self.search.tolerance_at(noise / spread) * spread, ordinary=True
+        )
 
     def _everywhere(self, network: Network) -> Iterator[_Batch]:
         search = self.search
@@ -118,10 +124,9 @@ class Check:
         values = self._ask(points)
         sizes = np.abs(values - usual.values.mean(axis=0)).reshape(len(SCALES), share, -1)
         growth = np.repeat(sizes.max(axis=1), share, axis=0)
-        if search.head is PLAIN:
+        if search.noise_growth and search.head is PLAIN:
             # An output that stays flat out here is still a sum of terms that grow.
-            levelled = growth / search.output_scale
-            growth = np.maximum(growth, levelled.mean(axis=1, keepdims=True) * search.output_scale)
+            growth = np.maximum(growth, np.outer(radii(points), search.output_scale) / 10)
         allowed = usual.allowed + search.tolerance * growth + self._steepness(network, points)
         yield _Batch(points, values, allowed, ordinary=False)
 
@@ -136,11 +141,12 @@ class Check:
     def _in_box(self, candidate: Network) -> Iterator[_Batch]:
         usual = self._ordinary(self.search.sample(128))
         yield usual
-        count = 64
-        while self.size < BOX_POINTS:
-            points = _corners(candidate, min(count, BOX_POINTS - self.size), self.search.rng)
+        count, earlier = 64, sum(len(batch.points) for batch in self.batches) - self.fresh
+        wanted = max(BOX_POINTS - earlier, BOX_POINTS // 2)
+        while self.fresh < wanted:
+            points = _corners(candidate, min(count, wanted - self.fresh), self.search.rng)
             yield _Batch(points, self._ask(points), usual.allowed, ordinary=False)
-            count *= 2
+            count = min(2 * count, 512)
 
 
 def _corners(candidate: Network, count: int, rng: np.random.Generator) -> Floats:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import Executor
 from dataclasses import replace
 
@@ -19,9 +19,10 @@ from netident.oracle import BudgetSpent, Function, Oracle
 from netident.oracle.log import open_log
 from netident.parallel import Progress, silent
 from netident.recovery.check import SCALES, Check
-from netident.recovery.methods import Method, methods_for, obstacle
+from netident.recovery.heads import PLAIN
+from netident.recovery.methods import Method, costly_methods, direct_methods, obstacle
 from netident.recovery.search import Search
-from netident.recovery.shallow.candidate import Candidate
+from netident.recovery.shallow.candidate import Candidate, without_empty_layer
 from netident.recovery.shallow.narrowing import plain_forms
 from netident.recovery.survey import output_maps, survey
 
@@ -79,10 +80,11 @@ def recover(
             output_scale=np.ones(1),
             activation=given,
             depth=depth,
+            width=width,
             box=None if limits is None else Box(-np.ones(n_inputs), np.ones(n_inputs)),
             limits=limits,
         )
-        return _Run(search, width).finish()
+        return _Run(search).finish()
 
 
 def _count(name: str, value: int, least: int, most: int) -> int:
@@ -95,19 +97,21 @@ def _count(name: str, value: int, least: int, most: int) -> int:
 
 
 class _Run:
-    def __init__(self, search: Search, width: int | None) -> None:
+    def __init__(self, search: Search) -> None:
         self.start = self.search = search
-        self.width = width
         self.oracle = search.oracle
         self.closest: tuple[float, Network] | None = None
         self.reason = ""
 
     def finish(self) -> Recovery:
         try:
-            for self.search, method in self._plan():
+            for search, method in self._plan():
+                self.search = search
                 if result := self._try(method):
                     return result
-                self.reason = self.reason or self.search.reason
+                # A later method knows more, unless it is only guessing at an output map.
+                if search.head is PLAIN or not self.reason:
+                    self.reason = search.reason or self.reason
         except BudgetSpent:
             if self.search.best is not None:
                 self.closest = np.inf, self.search.restore(self.search.best)
@@ -121,16 +125,15 @@ class _Run:
 
     def _plan(self) -> Iterator[tuple[Search, Method]]:
         """Direct methods under every possible output map first, then the costly ones."""
-        later = []
+        surveys = []
         for head in output_maps(self.start):
-            findings = survey(replace(self.start, head=head))
-            direct, costly = methods_for(findings)
+            surveys.append(findings := survey(replace(self.start, head=head)))
             self.reason = self.reason or obstacle(findings)
-            yield from ((findings.search, method) for method in direct)
-            later += [(findings.search, method) for method in costly]
-        yield from later
+            yield from ((findings.search, method) for method in direct_methods(findings))
+        for findings in surveys:
+            yield from ((findings.search, method) for method in costly_methods(findings))
 
-    def _try(self, method: Callable[[Search], Iterator[Candidate]]) -> Recovery | None:
+    def _try(self, method: Method) -> Recovery | None:
         search = self.search
         check = Check(search, bounded=search.limits is not None)
         search.failure = None
@@ -144,7 +147,7 @@ class _Run:
 
     def _simplest(self, candidate: Candidate, check: Check) -> Candidate:
         network, search = candidate.network, self.search
-        if len(network.hidden) != 1 or INPUT not in network.output.weights:
+        if len(network.hidden) != 1 or list(network.output.weights) != [INPUT, 0]:
             return candidate
         # A skip that the check would not notice counts as none.
         tolerance = np.sqrt(search.n_outputs) * search.tolerance / 4
@@ -154,27 +157,17 @@ class _Run:
     def _success(self, candidate: Candidate, check: Check) -> Recovery:
         search = self.search
         self._confirm_log(candidate.network, check)
-        network = search.restore(candidate.network)
-        if self.width is not None and sum(network.widths) > self.width:
+        network = search.restore(without_empty_layer(candidate.network))
+        if search.width is not None and sum(network.widths) > search.width:
             self.closest = check.error, network
             return self._failure(
                 Status.NO_FIT,
-                f"The narrowest match found has {sum(network.widths)} neurons, not {self.width}.",
+                f"The narrowest match found has {sum(network.widths)} neurons, not {search.width}.",
             )
-        where = "in the box" if check.bounded else f"at scales from {SCALES[0]:g} to {SCALES[-1]:g}"
         minimal = candidate.separate and not check.bounded
-        sentences = [f"Recovered. It matches on {check.size:,} fresh points {where}."]
-        if search.noise > 1e-12:
-            sentences.append(f"The answers carry noise of {search.noise:.0e} of their spread.")
-        if network.hidden and INPUT in network.output.weights:
-            cause = "neurons that never switch in the box" if check.bounded else "a linear term"
-            sentences.append(f"A skip from the input stands for {cause}.")
-        if any(x.activation.name == "tanh" for x in network.hidden) and not search.activation:
-            sentences.append("Sigmoid would do as well as tanh, with other weights.")
-        sentences.append(f"The width is {'' if minimal else 'not '}proved minimal.")
         return Recovery(
             status=Status.SUCCESS,
-            message=" ".join(sentences),
+            message=" ".join(_account(network, check, minimal=minimal)),
             network=network,
             queries=self.oracle.queries,
             error=check.error,
@@ -188,7 +181,7 @@ class _Run:
         if log is None or not log.recalled:
             return
         asked = self.oracle.queries - log.recalled
-        if asked < check.size and not check.spot_check(network, np.random.default_rng(log.stored)):
+        if asked < check.fresh and not check.spot_check(network, np.random.default_rng(log.stored)):
             raise OracleError(
                 "The function no longer gives the answers in the query log. "
                 "Start a new log, or remove this one."
@@ -207,3 +200,22 @@ class _Run:
             queries=self.oracle.queries,
             error=error,
         )
+
+
+def _account(network: Network, check: Check, *, minimal: bool) -> Iterator[str]:
+    """What a success does and does not show."""
+    search = check.search
+    where = "in the box" if check.bounded else f"at scales from {SCALES[0]:g} to {SCALES[-1]:g}"
+    yield f"Recovered. It matches on {check.fresh:,} fresh points {where}."
+    if check.bounded:
+        yield "A neuron confined to a corner that no query reached would be missed."
+    if search.noise > 1e-12:
+        yield f"The answers carry noise of {search.noise:.0e} of their spread."
+    if not network.is_chain:
+        cause = "neurons that never switch in the box" if check.bounded else "a linear part"
+        yield f"Its skip connection stands for {cause}."
+    if search.width is not None and sum(network.widths) < search.width:
+        yield f"Only {sum(network.widths)} of the {search.width} neurons show in the answers."
+    if not search.activation and any(x.activation.name == "tanh" for x in network.hidden):
+        yield "Sigmoid would do as well as tanh, with other weights."
+    yield f"The width is {'' if minimal else 'not '}proved minimal."

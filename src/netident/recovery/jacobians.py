@@ -83,7 +83,7 @@ def measure_jacobians(
         errors[pending[better]] = error[better]
         # A mismatch this slight costs fewer digits than shorter steps would.
         pending = pending[bent & better & (mismatch > 20 * noise[pending]) | ~np.isfinite(error)]
-        if not len(pending):
+        if not 0 < len(pending) <= search.affordable(size + _CHECKS):
             break
         steps[pending] /= 8
     return Jacobians(points, values, matrices, errors)

@@ -1,42 +1,62 @@
 """Which methods suit a function, given the first look at it."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import TypeAlias
 
 import numpy as np
 
+from netident.activations import get_activation
 from netident.recovery.search import Search
 from netident.recovery.shallow.bends import bend_candidates
 from netident.recovery.shallow.candidate import Candidate
 from netident.recovery.shallow.kinks import kink_candidates
 from netident.recovery.shallow.steps import step_candidates
-from netident.recovery.survey import MAX_NOISE, Far, Survey
+from netident.recovery.survey import MAX_NOISE, Far, Survey, keeps_bending
 
 Method: TypeAlias = Callable[[Search], Iterator[Candidate]]
 
+_PERIODIC = "It keeps bending far away, where networks settle: is it periodic?"
 
-def methods_for(findings: Survey) -> tuple[list[Method], list[Method]]:
-    """The direct one-layer methods to try, and the costlier ones to fall back on."""
+
+def direct_methods(findings: Survey) -> list[Method]:
+    """The methods that read one hidden layer neuron by neuron."""
     search, far, g = findings.search, findings.far, findings.search.activation
-    if obstacle(findings):
-        return [], []
+    if obstacle(findings) or not findings.shallow or search.depth not in (None, 1):
+        return []
+    methods: list[Method] = []
+    # A sigmoid network is a tanh network with other weights, so no query can tell them apart.
+    step = g or get_activation("tanh" if findings.curved else "clipped_relu")
+    if far is Far.STEPS and step.is_step and np.isfinite(step.reach):
+        methods.append(partial(step_candidates, g=step))
+    if not findings.curved and (g is None or g.homogeneous):
+        methods.append(kink_candidates)
+    if far is Far.KINKS and (findings.curved if g is None else g.is_kink and not g.homogeneous):
+        methods.append(bend_candidates)
+    return methods
+
+
+def costly_methods(findings: Survey) -> list[Method]:
+    """What is left to try once the direct methods have failed."""
+    search, g = findings.search, findings.search.activation
     straight = g.piecewise_linear if g else not findings.curved
-    direct: list[Method] = []
-    if findings.shallow and search.depth in (None, 1):
-        if straight and (g is None or g.homogeneous):
-            direct.append(kink_candidates)
-        if far is Far.KINKS and not straight and (g is None or g.is_kink):
-            direct.append(bend_candidates)
-        if far is Far.STEPS and (g is None or (g.is_step and np.isfinite(g.reach))):
-            direct.append(step_candidates)
-    costly: list[Method] = []
-    if direct and not (straight and search.exact):
-        costly.append(_refit)
+    if obstacle(findings):
+        return []
+    if not straight and keeps_bending(search):
+        return [_give_up_as_periodic]
+    methods: list[Method] = []
+    if search.best is not None and not (straight and search.exact):
+        methods.append(_refit)
     if straight and search.depth != 1:
-        costly.append(_deep_relu)
+        methods.append(_deep_relu)
     if not straight:
-        costly.append(_deep_smooth)
-    return direct, costly
+        methods.append(_deep_smooth)
+    return methods
+
+
+def _give_up_as_periodic(search: Search) -> Iterator[Candidate]:
+    search.reason = _PERIODIC
+    return iter(())
 
 
 # These are imported on first use, so that one-layer recovery does not wait for them.
@@ -64,9 +84,11 @@ def obstacle(findings: Survey) -> str:
     if search.noise > MAX_NOISE:
         return "Its answers are too rough or too noisy: close inputs give unrelated values."
     if findings.far is Far.GROWING:
-        return "It does not grow linearly far away, as networks do: is it a product or a power?"
+        return "It grows faster than any network: is it a product or a power?"
     if findings.far is Far.RESTLESS:
-        return "It never settles far away, as networks do: is it periodic?"
+        return _PERIODIC
+    if findings.far is Far.ROUND:
+        return "It stays curved far away, where networks straighten: is it a norm?"
     if g and g.piecewise_linear and findings.curved:
         return f"It is curved, which no network of {g} is."
     if search.depth == 1 and not findings.shallow:

@@ -21,11 +21,6 @@ def radii(points: Floats) -> Floats:
     return np.sqrt(np.einsum("...i,...i->...", points, points) / points.shape[-1])
 
 
-def tolerance_for(noise: Floats | float) -> Floats:
-    """The error to accept at this noise: 1e-7 in float64, 1e-4 in float32, 8 sigma beyond."""
-    return np.maximum(np.clip(1000 * noise, 1e-7, 1e-4), 8 * noise)
-
-
 @dataclass(kw_only=True)
 class Search:
     """Methods query this, and build their candidates in its coordinates.
@@ -34,12 +29,13 @@ class Search:
     sigmoid or tanh undone, is divided by `output_scale`.
 
     Attributes:
-        activation: The caller's, if given; likewise `depth`.
+        activation: The caller's, if given; likewise `depth` and `width`.
         box: `[-1, 1]` for every input when the caller gave a box, otherwise None.
         limits: The caller's box, in the caller's coordinates.
         noise: Standard deviation of an answer at an ordinary point.
         noise_growth: Further noise per unit of a point's radius.
         rounding: The unit roundoff of the arithmetic behind the answers.
+        finest: The tolerance for answers without noise.
         minus: A network that is subtracted from every answer.
         best: The best partial candidate, which is returned if the search stops early.
         line: The first line searched for kinks, in the caller's coordinates.
@@ -55,12 +51,14 @@ class Search:
     output_scale: Floats
     activation: Activation | None = None
     depth: int | None = None
+    width: int | None = None
     box: Box | None = None
     limits: Box | None = None
     head: OutputMap = PLAIN
     noise: float = 0.0
     noise_growth: float = 0.0
     rounding: float = 2.0**-53
+    finest: float = 1e-7
     minus: Network | None = None
     best: Network | None = None
     line: QueriedLine | None = None
@@ -78,7 +76,11 @@ class Search:
     @property
     def tolerance(self) -> float:
         """The largest error, relative to the outputs' spread, that the final check accepts."""
-        return float(tolerance_for(self.noise))
+        return float(self.tolerance_at(self.noise))
+
+    def tolerance_at(self, noise: Floats | float) -> Floats:
+        """`finest` in float64, 1e-4 in float32, and eight sigmas of any greater noise."""
+        return np.maximum(np.clip(1000 * noise, self.finest, 1e-4), 8 * noise)
 
     @property
     def exact(self) -> bool:
@@ -89,6 +91,10 @@ class Search:
     def horizon(self) -> float:
         """A radius at which biases and bends are lost in the rounding."""
         return 2.0**64 if self.exact else 2.0**32
+
+    def affordable(self, cost: int) -> int:
+        """How many more measurements of `cost` queries each the budget allows."""
+        return int(min(self.oracle.remaining, 1 << 60) // cost)
 
     def __call__(self, points: Floats) -> Floats:
         return self.ask(len(points), points.__getitem__)

@@ -30,12 +30,16 @@ class Far(Enum):
     """A box, or a saturating output, keeps the queries near."""
     GROWING = auto()
     RESTLESS = auto()
+    ROUND = auto()
+    """It grows linearly, but stays curved."""
 
 
 @dataclass(frozen=True)
 class Survey:
-    """Attributes:
-    shallow: False when the far view rules out a single hidden layer.
+    """What the first look found.
+
+    Attributes:
+        shallow: False when the far view rules out a single hidden layer.
     """
 
     search: Search
@@ -77,7 +81,10 @@ def survey(search: Search) -> Survey:
     search.progress("Measuring scales and noise")
     _level_outputs(search)
     if search.box is not None:
-        return Survey(search, _is_curved(search), Far.UNSEEN, shallow=True)
+        curved = _is_curved(search)
+        # In a box a small smooth network imitates any smooth function, a sine too, to many digits.
+        search.finest = 1e-11 if curved else search.finest
+        return Survey(search, curved, Far.UNSEEN, shallow=True)
 
     unit = _nonlinear_radius(search)
     boosts = _input_boosts(search, unit)
@@ -99,7 +106,10 @@ def survey(search: Search) -> Survey:
             search = unzoomed
         else:
             _zoom(search, _power_of_two(outward))
-    return Survey(search, curved, *_far_view(search))
+    far, shallow = _far_view(search, curved=curved)
+    if curved and far is Far.KINKS and _is_curved(search.from_afar(search.horizon)):
+        far = Far.ROUND
+    return Survey(search, curved, far, shallow)
 
 
 def _power_of_two(scale: Floats | float) -> Floats:
@@ -124,7 +134,7 @@ def _level_outputs(search: Search) -> None:
     spread = values.std(axis=0)
     varies = spread > 4 * noise
     if varies.any():
-        relative = np.median(noise[varies] / spread[varies])
+        relative = max(np.median(noise[varies] / spread[varies]), 2.0**-53)
         scale = np.maximum(spread, noise / relative / 2)
     else:
         scale = np.abs(values).max(axis=0)
@@ -188,34 +198,47 @@ def _confine(search: Search, radius: float) -> None:
 
 
 def _is_curved(search: Search) -> bool:
-    """Whether short stretches bend evenly, as no scattering of kinks does."""
-    spacing = min(3 * search.noise ** (1 / 3), 0.1)
-    sites = 0.8 * search.sample(3)
+    return _evenly_bent(search, 0.8, min(3 * search.noise ** (1 / 3), 0.1)) >= 2 - search.exact
+
+
+def keeps_bending(search: Search) -> bool:
+    """Whether it is curved almost everywhere far away, where the bends of a network are sparse."""
+    return search.exact and search.box is None and _evenly_bent(search, 2.0**22, 0.02) >= 4
+
+
+def _evenly_bent(search: Search, radius: float, spacing: float) -> int:
+    """How many of six short stretches bend evenly, as no scattering of kinks does."""
+    sites = radius * search.sample(3)
     sites = np.vstack([sites, -sites])
     lines, t = np.divmod(np.arange(5 * len(sites)), 5)
     values, noise = search.along(sites, search.sample(len(sites)), lines, spacing * (t - 2.0))
     bends = np.diff(values.reshape(len(sites), 5, -1), 2, axis=1)
     mean = np.linalg.norm(bends.mean(axis=1), axis=1)
     scatter = np.linalg.norm(bends - bends.mean(axis=1, keepdims=True), axis=2).max(axis=1)
-    even = (mean > 8 * np.sqrt(search.n_outputs) * noise[::5]) & (scatter < mean / 2)
-    return bool(even.sum() >= (1 if search.exact else 2))
+    return int(np.sum((mean > 8 * np.sqrt(search.n_outputs) * noise[::5]) & (scatter < mean / 2)))
 
 
-def _far_view(search: Search) -> tuple[Far, bool]:
+def _far_view(search: Search, *, curved: bool) -> tuple[Far, bool]:
     """Far away, one layer of kinks has a linear odd part, and one of steps a constant even part."""
     first, second = search.sample(2), search.sample(2)
     rays = np.vstack([first, second, first + second])
     points = search.horizon * np.vstack([rays, -rays])
     near, far = search(points), search(3 * points)
     size, blur = np.abs(near).max(), 100 * search.noise
+    # Even where kinks cancel, their terms grow, and so does the rounding of those.
+    least_growth = 0.0 if curved else search.rounding
 
     if np.abs(far - near).max() <= max(blur, 1e-9) * max(size, 1.0):
+        search.noise_growth = 4 * least_growth
         even = near[:6] + near[6:]
-        return Far.STEPS, bool(np.ptp(even, axis=0).max() <= blur * max(size, 1.0))
+        return Far.STEPS, not curved or bool(np.ptp(even, axis=0).max() <= blur * max(size, 1.0))
     mismatch = np.sqrt(np.mean((far / 3 - near) ** 2))
     if mismatch > min(max(blur, 1e-9), 0.1) * size:
-        return Far.GROWING if size > np.sqrt(search.horizon) else Far.RESTLESS, False
-    growth = max(mismatch, search.rounding * np.sqrt(np.mean(near**2)))
-    search.noise_growth = float(growth / search.horizon)
-    odd = (near[:6] - near[6:]).reshape(3, -1)
-    return Far.KINKS, bool(np.abs(odd[0] + odd[1] - odd[2]).max() <= 60 * growth)
+        if mismatch > blur * search.horizon:
+            return Far.GROWING, False
+        if curved and size < 100:
+            return Far.RESTLESS, False
+    rounding = search.rounding * np.sqrt(np.mean(near**2))
+    search.noise_growth = max(float(max(mismatch, rounding) / search.horizon), least_growth)
+    odd = (near[:6] - near[6:]).reshape(3, -1) / search.horizon
+    return Far.KINKS, bool(np.abs(odd[0] + odd[1] - odd[2]).max() <= 60 * search.noise_growth)

@@ -2,15 +2,19 @@
 
 from typing import NamedTuple
 
+import numpy as np
+
 from netident.activations import Activation
 from netident.arrays import Floats
 from netident.network import INPUT, Layer, Network
 
 
 class Candidate(NamedTuple):
-    """Attributes:
-    separate: Whether each neuron was seen on its own, well above the error of measurement.
-        Only then can the width be called minimal.
+    """A network that awaits the final check.
+
+    Attributes:
+        separate: Whether each neuron was seen on its own, well above the error of measurement.
+            Only then can the width be called minimal.
     """
 
     network: Network
@@ -29,3 +33,11 @@ def one_layer(
     blocks = {0: outgoing} if linear is None else {0: outgoing, INPUT: linear}
     hidden = Layer("fc1", {INPUT: weights}, biases, activation)
     return Network(weights.shape[1], (hidden, Layer("fc2", blocks, constant)))
+
+
+def without_empty_layer(network: Network) -> Network:
+    """An affine function needs no hidden layer."""
+    if network.widths != (0,):
+        return network
+    linear = network.output.weights.get(INPUT, np.zeros((network.n_outputs, network.n_inputs)))
+    return Network(network.n_inputs, (Layer("fc1", {INPUT: linear}, network.output.bias),))

@@ -1,10 +1,12 @@
 """Reading neurons from the jumps of the Jacobian across the kinks of one line."""
 
+from contextlib import suppress
 from itertools import pairwise
 
 import numpy as np
 
 from netident.arrays import Bools, Floats, Ints
+from netident.oracle import BudgetSpent
 from netident.recovery.jacobians import Jacobians, measure_jacobians
 from netident.recovery.lines import Pieces, halfway
 from netident.recovery.search import Search, radii
@@ -24,8 +26,9 @@ def read_line(search: Search, pieces: Pieces, wanted: Bools) -> tuple[Neurons, J
     reading = _Reading(search, pieces, wanted)
     neurons = reading.solve()
     # Off the line, only hyperplanes that are known can be avoided.
-    if wanted.all() and search.exact and neurons.total_error > goal(search):
-        reading.revisit_narrow_pieces(neurons)
+    if search.exact and goal(search) < neurons.total_error < np.inf:
+        with suppress(BudgetSpent):
+            reading.revisit_narrow_pieces(neurons)
         neurons = reading.solve()
     return neurons[np.isfinite(neurons.errors)], reading.jacobians
 
@@ -37,6 +40,9 @@ class _Reading:
         self.centres, clearances = _piece_centres(pieces)
         distances = np.hypot(1, self.centres)
         self.groups = _groups(pieces, wanted, clearances / distances)
+        # On a tight budget, some of the neurons are worth more than none.
+        while self.groups and len(np.unique(self.groups)) > search.affordable(search.n_inputs + 2):
+            self.groups.pop()
         self.cuts = np.unique(self.groups) if self.groups else np.argmin(distances, keepdims=True)
         # A weight is about 1 / sqrt(n_inputs) of its row, so one input can take a longer step.
         stretch = 0.1 * max(1.0, np.sqrt(search.n_inputs) / 4) * radii(pieces.direction)
@@ -130,10 +136,10 @@ def _groups(pieces: Pieces, wanted: Bools, quality: Floats) -> list[tuple[int, i
     # Near-square groups are badly conditioned, the more so the larger they are.
     capacity = min(jumps.shape[1], 4 + int(0.55 * jumps.shape[1]))
     groups = []
-    edges = np.flatnonzero(np.diff(wanted, prepend=False, append=False))
+    edges = np.flatnonzero(np.diff(wanted, prepend=False, append=False)).tolist()
     for start, stop in list(pairwise(edges))[::2]:
         while start < stop:
-            triangle = np.linalg.qr(units[start : min(stop, start + capacity)].T, "r")
+            triangle = np.asarray(np.linalg.qr(units[start : min(stop, start + capacity)].T, "r"))
             independent = np.append(np.abs(triangle.diagonal()) > _INDEPENDENCE, False)
             most = max(1, int(np.argmin(independent)))
             least = most if start + most == stop else max(1, int(0.75 * most))

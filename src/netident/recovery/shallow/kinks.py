@@ -41,7 +41,9 @@ class _Rounds:
     def __init__(self, search: Search) -> None:
         self.search = search
         (self.at_origin,) = search(np.zeros((1, search.n_inputs)))
-        (pieces,) = find_kinks(search, *_choose_line(search))
+        (pieces,) = find_kinks(
+            search, *_choose_line(search), grid=max(9, min(search.width or 0, 4096))
+        )
         if search.head is PLAIN:
             ends = search.to_inputs(pieces.origin), pieces.direction * search.input_scale
             search.line = QueriedLine(*ends, pieces.samples, pieces.values * search.output_scale)
@@ -168,4 +170,4 @@ def _coincidences(pieces: Pieces, neurons: Neurons) -> tuple[Bools, Bools]:
     hits = (low <= crossings) & (crossings <= high)
     # A kink so blurred that it covers many hyperplanes accuses none of them.
     hits &= hits.sum(axis=1, keepdims=True) <= 2
-    return hits.any(axis=1), hits.any(axis=0)
+    return hits.sum(axis=1) > 0, hits.sum(axis=0) > 0

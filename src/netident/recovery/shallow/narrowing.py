@@ -92,6 +92,6 @@ def _leaks(rows: Floats, outgoing: Floats, linear: Floats, tolerance: float) -> 
     else:
         return list(_USUAL_SLOPES)
     signed = (outgoing * signs) @ rows
-    ratio = abs(np.vdot(odd, signed)) / max(np.vdot(signed, signed), 1e-300)
+    ratio = abs(np.vdot(odd, signed)) / (np.vdot(signed, signed) + 1e-300)
     slope = float((ratio - 1) / (ratio + 1))
     return list(dict.fromkeys([round(slope, 3), slope])) if 1e-6 < slope < 0.999 else []

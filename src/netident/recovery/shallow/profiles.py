@@ -140,7 +140,8 @@ class _Fit:
             # Damping in step with the residual fades just as fast as convergence allows.
             brake = (damping * misfits)[:, None, None] * np.eye(2 * count, 2 * count + 1)
             system = np.concatenate([jacobian, residual[..., None]], axis=2)
-            triangle = np.linalg.qr(np.concatenate([system, brake + 1e-100], axis=1), "r")[:, :-1]
+            system = np.concatenate([system, brake + 1e-100], axis=1)
+            triangle = np.asarray(np.linalg.qr(system, "r"))[:, :-1]
             step = np.linalg.solve(triangle[..., :-1], triangle[..., -1:])[..., 0].clip(-1, 1)
             trial = shapes.copy()
             trial[..., 1] += step[:, count:] * np.exp(-shapes[..., 0])

@@ -1,10 +1,10 @@
-"""One layer of tanh or sigmoid. From far away these are steps, which bisection finds."""
+"""One layer of tanh, sigmoid or clipped ReLU. From far away these are steps, found by bisection."""
 
 from collections.abc import Iterator
 
 import numpy as np
 
-from netident.activations import Activation, get_activation
+from netident.activations import Activation
 from netident.arrays import Floats
 from netident.network import Network
 from netident.recovery.lines import MAX_SAMPLES
@@ -20,9 +20,7 @@ _MAX_IDLE_ROUNDS = 4
 _PILOTS = 3
 
 
-def step_candidates(search: Search) -> Iterator[Candidate]:
-    # A sigmoid network is a tanh network with other weights, so no query can tell them apart.
-    g = search.activation or get_activation("tanh")
+def step_candidates(search: Search, g: Activation) -> Iterator[Candidate]:
     ridges: list[Ridge] = []
     idle, yielded = 0, False
     for attempt in range(_MAX_ROUNDS):
@@ -51,6 +49,8 @@ def _read_if_promising(search: Search, crossings: Crossings, g: Activation) -> l
     order = np.argsort(-radii(crossings.heights))
     found: list[Ridge] = []
     for part in np.split(order, [_PILOTS]):
+        # On a tight budget, some of the steps are worth more than none.
+        part = part[: max(1, search.affordable(search.n_inputs + 30))]
         if len(part):
             ridges = read_steps(search, Crossings(*(field[part] for field in crossings)), g)
             found += [ridge for ridge in ridges if ridge is not None]
@@ -133,15 +133,20 @@ def _sharpen(search: Search, ridges: list[Ridge], g: Activation, *, strict: bool
     bases = points * (1.5 * half_lengths / np.maximum(margins, 1e-12))[:, None]
     heights = np.array([ridges[k].height for k in chosen])
     again = read_steps(search, Crossings(bases, normals[chosen], half_lengths, heights), g)
-    better = {k: new for k, new in zip(chosen, again, strict=True) if new and new.error < errors[k]}
+    better = {
+        int(k): new for k, new in zip(chosen, again, strict=True) if new and new.error < errors[k]
+    }
     return [better.get(k, ridge) for k, ridge in enumerate(ridges)]
 
 
 def _assemble(search: Search, ridges: list[Ridge], g: Activation) -> Network:
-    rows, biases, outgoing = [np.zeros((0, search.n_inputs))], [], [np.zeros((0, search.n_outputs))]
-    for shape, normal, offset, _ in ridges:
-        rows.append(np.outer(shape.rates, normal))
-        biases.extend(shape.biases + shape.rates * offset)
-        outgoing.append(shape.outgoing)
-    constant = np.zeros(search.n_outputs)
-    return one_layer(np.vstack(rows), np.array(biases), g, np.vstack(outgoing).T, constant)
+    rows = [np.outer(ridge.profile.rates, ridge.normal) for ridge in ridges]
+    biases = [ridge.profile.biases + ridge.profile.rates * ridge.offset for ridge in ridges]
+    outgoing = [ridge.profile.outgoing for ridge in ridges]
+    return one_layer(
+        np.vstack([np.zeros((0, search.n_inputs)), *rows]),
+        np.concatenate([np.zeros(0), *biases]),
+        g,
+        np.vstack([np.zeros((0, search.n_outputs)), *outgoing]).T,
+        np.zeros(search.n_outputs),
+    )

@@ -1,0 +1,84 @@
+import sqlite3
+import subprocess
+import sys
+import zlib
+from contextlib import closing
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import netident as ni
+from tests.support.networks import random_network
+from tests.support.oracles import Recorder
+
+NETWORK = random_network((30, 12, 1))
+
+KILLED_RUN = """
+import os, sys
+import netident as ni
+from tests.support.networks import random_network
+
+network, asked = random_network((30, 12, 1)), 0
+
+def function(rows):
+    global asked
+    asked += len(rows)
+    if asked > 600:
+        os._exit(9)
+    return network(rows)
+
+ni.recover(function, 30, log=sys.argv[1])
+"""
+
+
+def logged_rows(path):
+    with closing(sqlite3.connect(path)) as database:
+        blobs = [
+            zlib.decompress(blob) for (blob,) in database.execute("SELECT inputs FROM batches")
+        ]
+    return np.frombuffer(b"".join(blobs), "<f8").reshape(-1, 30)
+
+
+def test_a_killed_run_resumes_without_asking_again(tmp_path):
+    log, function = tmp_path / "queries.log", Recorder(NETWORK)
+    killed = subprocess.run([sys.executable, "-c", KILLED_RUN, log], cwd=Path(__file__).parents[2])
+    before = logged_rows(log)
+    result = ni.recover(function, 30, log=log)
+    assert killed.returncode == 9
+    assert result.success
+    assert len(before) > 300
+    assert len(before) + len(function.rows) == result.queries == len(logged_rows(log))
+
+
+def test_a_noisy_run_replays_from_its_log(tmp_path):
+    rng = np.random.default_rng(0)
+    function = Recorder(lambda x: NETWORK(x) + 1e-9 * rng.normal(size=(len(x), 1)))
+    first = ni.recover(function, 30, log=tmp_path / "log")
+    second = ni.recover(function, 30, log=tmp_path / "log")
+    assert (first.network.output.bias == second.network.output.bias).all()
+    assert len(function.rows) == first.queries + 16
+
+
+def test_the_log_of_another_function_gives_no_success(tmp_path):
+    assert ni.recover(NETWORK, 30, log=tmp_path / "log").success
+    with pytest.raises(ni.OracleError, match="no longer"):
+        ni.recover(random_network((30, 12, 1), rng=1), 30, log=tmp_path / "log")
+    with pytest.raises(ni.InputError, match="30 inputs, not 5"):
+        ni.recover(NETWORK, 5, log=tmp_path / "log")
+
+
+@pytest.mark.parametrize("text", ["x", "my notes " * 100])
+def test_another_file_is_left_untouched(tmp_path, text):
+    (tmp_path / "notes").write_text(text)
+    with pytest.raises(ni.InputError, match="query log"):
+        ni.recover(NETWORK, 30, log=tmp_path / "notes")
+    assert (tmp_path / "notes").read_text() == text
+
+
+def test_a_log_from_a_newer_release_is_refused(tmp_path):
+    ni.recover(NETWORK, 30, log=tmp_path / "log", max_queries=50)
+    with closing(sqlite3.connect(tmp_path / "log")) as database:
+        database.execute("PRAGMA user_version = 2")
+    with pytest.raises(ni.InputError, match="newer"):
+        ni.recover(NETWORK, 30, log=tmp_path / "log")

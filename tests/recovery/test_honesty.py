@@ -1,0 +1,88 @@
+import numpy as np
+import pytest
+
+import netident as ni
+from tests.support.networks import random_network
+from tests.support.oracles import Recorder, relative_error
+
+RELU = random_network((5, 6, 1))
+
+
+@pytest.mark.parametrize(
+    ("function", "cause"),
+    [
+        (lambda x: np.sin(x[:, 0] + x[:, 1]), "periodic"),
+        (lambda x: np.sin(x[:, 0]) + x[:, 1], "periodic"),
+        (lambda x: RELU(x)[:, 0] + 1e-3 * np.sin(x[:, 0]), "periodic"),
+        (lambda x: x[:, 0] * x[:, 1], "product"),
+        (lambda x: np.linalg.norm(x, axis=1), "norm"),
+        (lambda x: np.sin(1e9 * x[:, 0]), "rough"),
+        (lambda x: np.sign(x[:, 0]), "Found no network"),
+        (lambda x: x.argmax(axis=1), "Found no network"),
+    ],
+)
+def test_other_functions_fail_with_a_cause(function, cause):
+    result = ni.recover(function, 5)
+    assert (result.success, result.minimal, result.status) == (False, False, ni.Status.NO_FIT)
+    assert cause in result.message
+
+
+@pytest.mark.parametrize("activation", ["relu", "gelu", "tanh"])
+def test_a_deeper_network_is_not_passed_off_as_one_layer(activation):
+    result = ni.recover(random_network((5, 6, 6, 1), activation), 5, depth=1)
+    assert not result.success
+    assert "deeper" in result.message
+    assert result.queries < 500
+
+
+def test_a_wrong_activation_is_no_success():
+    assert not ni.recover(random_network((5, 4, 1), "gelu"), 5, activation="relu").success
+
+
+@pytest.mark.parametrize("distance", [6, 1e3, 1e7])
+def test_a_neuron_that_ordinary_points_miss_is_found(distance):
+    def function(x):
+        return RELU(x)[:, 0] + np.maximum(x[:, 0] - distance, 0)
+
+    result = ni.recover(function, 5)
+    far = 3 * distance * np.random.default_rng(0).normal(size=(200, 5))
+    assert result.success
+    assert relative_error(result.network, function, far) < 1e-7
+
+
+@pytest.mark.parametrize("activation", ["relu", "gelu", "tanh"])
+@pytest.mark.parametrize("budget", [0, 10, 300, 600, 800])
+def test_the_budget_is_never_exceeded(activation, budget):
+    function = Recorder(random_network((40, 16, 1), activation))
+    result = ni.recover(function, 40, max_queries=budget)
+    assert result.queries == sum(map(len, function.batches)) <= budget
+    assert result.status is ni.Status.BUDGET_SPENT
+    assert "max_queries" in result.message
+
+
+@pytest.mark.parametrize(("activation", "budget"), [("relu", 900), ("tanh", 1300)])
+def test_a_spent_budget_returns_the_neurons_found(activation, budget):
+    network = random_network((40, 16, 1), activation)
+    found = ni.recover(network, 40, max_queries=budget).network
+    ours, theirs = (x.layers[0].weights[-1] for x in (found, network))
+    cosines = ours @ theirs.T / np.outer(*(np.linalg.norm(x, axis=1) for x in (ours, theirs)))
+    assert 5 <= len(ours) < 16
+    assert np.abs(cosines).max(axis=1).min() > 1 - 1e-9
+
+
+def test_answers_that_do_not_repeat_are_refused():
+    rng = np.random.default_rng(0)
+    with pytest.raises(ni.OracleError, match="not deterministic"):
+        ni.recover(lambda x: RELU(x) + rng.normal(size=(len(x), 1)) / 5, 5)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        *({"n_inputs": 0}, {"n_inputs": 2.5}, {"n_inputs": 10**9}, {"depth": 0}, {"rng": -1}),
+        *({"box": (1, 0)}, {"max_queries": -1}, {"activation": "no"}, {"width": 3, "depth": 2}),
+    ],
+)
+def test_bad_options_are_refused(options):
+    with pytest.raises(ni.InputError):
+        ni.recover(RELU, **{"n_inputs": 5, **options})

@@ -1,0 +1,113 @@
+from dataclasses import replace
+
+import numpy as np
+import onnxruntime
+import pytest
+
+import netident as ni
+from netident.cli.demo import digits_network
+from tests.support.networks import random_network
+from tests.support.oracles import Recorder, black_box, relative_error
+
+
+@pytest.mark.parametrize(
+    ("activation", "layout"),
+    [("relu", (64, 24, 1)), ("relu", (8, 16, 1)), ("tanh", (30, 16, 1)), ("gelu", (20, 12, 2))],
+)
+def test_float32_answers_in_a_float64_array(activation, layout):
+    network = random_network(layout, activation, rng=2)
+    result = ni.recover(black_box(network, np.float32), layout[0])
+    assert result.success
+    assert result.network.widths == network.widths
+    assert result.error / 3 < relative_error(result.network, network) < 1.5e-4
+    assert "noise" in result.message
+
+
+@pytest.mark.parametrize("activation", ["relu", "tanh"])
+@pytest.mark.parametrize("noise", [1e-9, 1e-4])
+def test_noisy_answers(activation, noise):
+    network, rng = random_network((10, 6, 1), activation), np.random.default_rng(0)
+    result = ni.recover(lambda x: network(x) + noise * rng.normal(size=(len(x), 1)), 10)
+    assert result.success
+    assert result.network.widths == (6,)
+    assert relative_error(result.network, network) < min(3000 * noise, 1e-3)
+
+
+def test_answers_printed_with_six_decimals():
+    network = random_network((10, 6, 1))
+    result = ni.recover(lambda x: network(x).round(6), 10)
+    assert result.success
+    assert relative_error(result.network, network) < 1.5e-4
+
+
+def test_an_onnxruntime_session(tmp_path):
+    network = digits_network()
+    ni.save(network, tmp_path / "model.onnx", dtype="float32")
+    result = ni.recover(onnxruntime.InferenceSession(tmp_path / "model.onnx"), 64)
+    assert result.success
+    assert result.network.widths == (36,)
+    assert relative_error(result.network, network) < 1e-4
+
+
+def test_a_torch_module_runs_without_dropout_and_keeps_its_mode():
+    torch = pytest.importorskip("torch")
+    torch.manual_seed(0)
+    nn = torch.nn
+    module = nn.Sequential(nn.Linear(10, 6), nn.ReLU(), nn.Dropout(), nn.Linear(6, 2))
+    result = ni.recover(module, 10)
+    assert module.training
+    assert result.success
+    assert relative_error(result.network, ni.from_torch(module.eval())) < 1e-4
+
+
+@pytest.mark.parametrize("activation", ["relu", "tanh"])
+@pytest.mark.parametrize("head", ["softmax", "log_softmax", "sigmoid", "tanh"])
+def test_a_final_squashing_is_seen_through(activation, head):
+    logits = random_network((12, 8, 3), activation, rng=3)
+    if head.endswith("softmax"):
+        network = replace(logits, head=head)
+    else:
+        last = ni.Layer("out", logits.output.weights, logits.output.bias, head)
+        network = replace(logits, layers=(*logits.hidden, last))
+    result = ni.recover(network, 12)
+    assert result.success
+    assert repr(result.network) == repr(network)
+    assert relative_error(result.network, network) < 1e-8
+
+
+def test_no_query_leaves_the_box():
+    network = random_network((6, 8, 2))
+    low, high = np.array([0, -3, 10, 0.1, 2, -1e-3]), np.array([1, 3, 11, 0.7, 2, 1e-3])
+    function = Recorder(network)
+    result = ni.recover(function, 6, box=(low, high))
+    assert result.success
+    assert not result.minimal
+    assert ((low <= function.rows) & (function.rows <= high)).all()
+    points = np.random.default_rng(0).uniform(low, high, (2000, 6))
+    assert relative_error(result.network, network, points) < 1e-8
+
+
+def test_neurons_that_never_switch_in_the_box_become_a_linear_part():
+    rows = [[1, -1, 0], [0, 1, -1], [1, 1, 1], [-1, -2, -1]]
+    network = ni.Network.from_layers([rows, [[1, 2, 3, 4]]], [[0.1, 0.2, 5, -1], [0]], "relu")
+    result = ni.recover(network, 3, box=(0, 1))
+    assert result.success
+    assert result.network.widths == (2,)
+    assert "never switch" in result.message
+
+
+def test_the_demo_network_in_its_pixel_range():
+    network = digits_network()
+    result = ni.recover(network, 64, box=(0, 16))
+    rows = network.layers[0].weights[-1]
+    hardest = 16.0 * (np.vstack([rows, -rows]) > 0)
+    assert result.success
+    assert result.queries <= 20_000
+    assert relative_error(result.network, network, hardest) < 1e-8
+
+
+def test_a_smooth_layer_in_a_box():
+    network = random_network((4, 3, 1), "tanh")
+    result = ni.recover(network, 4, box=(-1, 1))
+    assert result.success
+    assert result.network.widths == (3,)
