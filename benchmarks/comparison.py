@@ -140,7 +140,7 @@ def by_polygraphy(verdict, pair, folder):
     def job():
         runners = [backend.OnnxrtRunner(backend.SessionFromOnnx(str(path))) for path in paths]
         results = comparator.Comparator.run(runners, comparator.DataLoader(iterations=100))
-        passed = all(map(bool, np.atleast_1d(comparator.Comparator.compare_accuracy(results))))
+        passed = bool(comparator.Comparator.compare_accuracy(results))
         return {"right": passed == (verdict is ni.Verdict.EQUIVALENT)}
 
     return job

@@ -7,9 +7,9 @@ import pytest
 from netident.comparison import Proof, Verdict, compare
 from netident.comparison.checker.boxes import solve_programs
 from netident.network import INPUT, Network, as_box
-from tests.support.disguises import disguise, store
+from tests.support.disguises import disguise, flip, store
 from tests.support.networks import random_graph, random_network
-from tests.support.pairs import edited, quantised
+from tests.support.pairs import assert_bound_holds, edited, perturbed, quantised
 from tests.support.planting import add_neurons
 
 GRID = np.stack(np.meshgrid(*[np.linspace(-1, 1, 151)] * 2), axis=-1).reshape(-1, 2)
@@ -98,6 +98,23 @@ def test_a_proof_on_a_box_is_replayed(tmp_path):
     proof = Proof.load(tmp_path / "p.json")
     assert proof.check(a, b) <= 0.05
     assert replace(proof, atol=1e-6).check(a, b, timeout=0.05) is None
+
+
+@pytest.mark.parametrize("activation", ["relu", "tanh"])
+def test_a_recovered_copy_is_within_a_tolerance_on_all_inputs(activation, tmp_path):
+    a = random_network((20, 30, 3), activation)
+    b = flip(disguise(perturbed(a, 1e-9)), linear=True)
+    comparison = compare(a, b, atol=1e-6)
+    assert "all inputs, to within 1e-06 * max(1, |x|_inf)" in comparison.message
+    assert_bound_holds(a, b, comparison.bound)
+    comparison.proof.save(tmp_path / "p.json")
+    proof = Proof.load(tmp_path / "p.json")
+    assert proof.check(a, b) <= 1e-6
+    assert not proof.holds_for(perturbed(a, 1e-7, 1), b)
+    assert not replace(proof, atol=None).holds_for(a, b)
+    assert 1e-8 < compare(a, b, box=(-50, 50), atol=1e-4, timeout=0).bound <= 1e-4
+    beyond = compare(a, b, atol=1e-10)
+    assert beyond.gap > 1e-10 * np.abs(beyond.witness).max(initial=1)
 
 
 def test_running_out_of_time_reports_both_sides():

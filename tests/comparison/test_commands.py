@@ -58,7 +58,7 @@ def test_boxes(cli, files):
         (["a.onnx", "missing.onnx"], "missing.onnx"),
         (["a.onnx", "copy.onnx", "--proof", "a.onnx"], "overwrite"),
         (["a.onnx", "copy.onnx", "--replay", "a.onnx"], "not a proof"),
-        (["a.onnx", "copy.onnx", "--atol", "1"], "needs a box"),
+        (["a.onnx", "copy.onnx", "--atol", "1", "--exact"], "only one"),
         (["a.onnx", "copy.onnx", "a.onnx", "--box", "0:1"], "more than two"),
     ],
 )

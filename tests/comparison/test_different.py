@@ -7,7 +7,7 @@ import pytest
 from netident.comparison import Verdict, compare
 from netident.errors import InputError
 from netident.formats import load
-from netident.network import FLOAT32, INPUT, Network
+from netident.network import FLOAT32, INPUT, Network, Precision
 from netident.network.storage import BFLOAT16
 from tests.support.disguises import disguise, rescale, store
 from tests.support.networks import random_graph, random_network
@@ -50,7 +50,7 @@ def test_a_final_relu_that_random_inputs_never_show():
     b = edited(a, 1, activation="relu")
     points = np.random.default_rng(0).normal(size=(20_000, 200))
     assert np.array_equal(a(points), b(points))
-    assert refuted(a, b).notes == ("B ends in a relu and A does not.",)
+    assert refuted(a, b).notes == ("B ends in a ReLU and A does not.",)
 
 
 def test_a_missing_softmax():
@@ -112,6 +112,12 @@ def test_a_faint_neuron_is_not_bfloat16_rounding():
     assert compare(a, b, timeout=0).proof is None
 
 
+def test_a_wild_precision_excuses_nothing():
+    wild = Precision("wild", relative=1, absolute=9)
+    a, b = (replace(random_network((3, 4, 2), rng=k), precision=wild) for k in (0, 1))
+    assert compare(a, b, timeout=0).proof is None
+
+
 def test_independent_bfloat16_networks():
     a, b = (
         store(random_network((64, 256, 64), rng=k), ml_dtypes.bfloat16, BFLOAT16) for k in (0, 1)
@@ -158,7 +164,6 @@ def test_reference_models_with_a_planted_neuron(shared):
 @pytest.mark.parametrize(
     ("options", "complaint"),
     [
-        ({"atol": 0.1}, "needs a box"),
         ({"atol": -1, "box": (0, 1)}, "not negative"),
         ({"atol": np.nan, "box": (0, 1)}, "finite"),
         ({"atol": 1, "box": (0, 1), "exact": True}, "only one"),

@@ -11,7 +11,7 @@ from netident.network import FLOAT32, INPUT, Layer, Network
 from netident.network.storage import BFLOAT16, FLOAT16
 from tests.support.disguises import disguise, flip, plant_removable, rescale, shuffle, split, store
 from tests.support.networks import random_graph, random_network
-from tests.support.pairs import assert_bound_holds, edited
+from tests.support.pairs import assert_bound_holds, edited, perturbed
 from tests.support.planting import add_neurons, plant_huge_pair
 
 
@@ -187,4 +187,7 @@ def test_a_recovered_copy_shows_its_largest_weight_difference():
     assert comparison.verdict is Verdict.DIFFERENT
     assert comparison.weight_difference == pytest.approx(1e-9, rel=1e-3)
     assert "Largest weight difference after aligning: 1e-09" in str(comparison)
+    noisy = compare(a, rescale(shuffle(perturbed(a, 1e-9))))
+    assert noisy.notes[0].startswith("Every neuron has a close partner")
+    assert not noisy.orphans
     assert compare(a, split(a)).weight_difference is None

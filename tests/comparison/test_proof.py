@@ -70,8 +70,9 @@ def test_forged_steps_are_refused(proof, forge):
         {"steps": [{"layer": 0, "neurons": [10**30], "regime": "left"}]},
         {"steps": [{"layer": 0, "neurons": [0], "regime": "up"}]},
         {"atol": "inf"},
-        {"box": [[1], [0]]},
-        {"box": {"a": 1}},
+        {"box": [[1], [0]], "atol": 1},
+        {"box": [[0], [1]]},
+        {"box": {"a": 1}, "atol": 1},
         {"sha256": [1]},
     ],
 )

@@ -1,15 +1,22 @@
 """`netident compare`."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import numpy as np
 from cyclopts import Parameter
 
 from netident.arrays import DEFAULT_SEED
-from netident.checkpoints import CheckpointComparison, Outcome, compare_checkpoints, group_files
+from netident.checkpoints import (
+    CheckpointComparison,
+    Grouping,
+    Outcome,
+    compare_checkpoints,
+    group_files,
+)
 from netident.checkpoints.pair import blame_header, in_proof_order, tie_to_files
 from netident.cli.cluster import Scheduler, connect
 from netident.cli.options import BoxOption, Plot, ReadOptions, parse_box
@@ -18,7 +25,7 @@ from netident.comparison import Comparison, Proof, Verdict, compare
 from netident.comparison.deciding import DEFAULT_TIMEOUT, describe_proof
 from netident.errors import InputError
 from netident.files import check_destination
-from netident.formats import list_blocks
+from netident.formats import list_blocks, open_tensors
 from netident.plots import check_plot_path
 from netident.plots import plot as draw
 
@@ -48,7 +55,7 @@ def run(
 
     Args:
         models: Two or more model files.
-        atol: With --box, the gap that counts as a difference.
+        atol: The gap that counts as a difference. Without --box, times max(1, largest input).
         exact: Take the stored weights as exact, so that rounding is a difference too.
         timeout: Seconds to search for, for each pair of networks.
         proof: If the models are equivalent, save the proof to this file.
@@ -58,20 +65,10 @@ def run(
     if len(models) < 2:
         raise InputError("Name at least two model files to compare.")
     for_pairs = {"box": box, "atol": atol, "proof": proof, "plot": plot}
+    options: dict[str, Any] = {"exact": exact, "timeout": timeout, "rng": seed}
     if len(models) > 2:
         _refuse({**for_pairs, "replay": replay}, "when more than two files are grouped")
-        with connect(scheduler) as executor, show_progress() as progress:
-            grouping = group_files(
-                models,
-                read=read.load,
-                exact=exact,
-                timeout=timeout,
-                rng=seed,
-                executor=executor,
-                progress=progress,
-            )
-        data = {"verdict": grouping.verdict, **asdict(grouping)}
-        return Report(str(grouping), data, _EXITS[grouping.verdict])
+        return _run_spread(partial(group_files, models, read=read.load, **options), scheduler)
     if replay is not None:
         _refuse(for_pairs, "with --replay, which checks what the proof claims")
         return _replay(Proof.load(replay), models[0], models[1], read, exact, timeout)
@@ -82,30 +79,17 @@ def run(
     try:
         a, b = map(read.load, models)
     except InputError:
-        if read.layers is not None or not all(map(_has_blocks, models)):
+        if read.layers is not None or not _are_checkpoints(models):
             raise
         _refuse(for_pairs, "on whole checkpoints. Pick one block with --layers")
-        with connect(scheduler) as executor, show_progress() as progress:
-            return _report_checkpoints(
-                compare_checkpoints(
-                    models[0],
-                    models[1],
-                    activation=read.activation,
-                    exact=exact,
-                    timeout=timeout,
-                    rng=seed,
-                    executor=executor,
-                    progress=progress,
-                )
-            )
+        job = partial(compare_checkpoints, *models, activation=read.activation, **options)
+        return _run_spread(job, scheduler)
     region = parse_box(box, a.n_inputs)
     with show_progress() as progress:
-        comparison = compare(
-            a, b, box=region, atol=atol, exact=exact, timeout=timeout, rng=seed, progress=progress
-        )
-    return _report_pair(
-        comparison if read.raw else blame_header(comparison, models), models, proof, plot
-    )
+        comparison = compare(a, b, box=region, atol=atol, progress=progress, **options)
+    if not read.raw:
+        comparison = blame_header(comparison, models)
+    return _report_pair(comparison, models, proof, plot)
 
 
 def _refuse(options: Mapping[str, object], when: str) -> None:
@@ -113,11 +97,20 @@ def _refuse(options: Mapping[str, object], when: str) -> None:
         raise InputError(f"{' and '.join(given)} cannot be used {when}.")
 
 
-def _has_blocks(path: Path) -> bool:
+def _are_checkpoints(paths: tuple[Path, ...]) -> bool:
+    """Whether both hold feed-forward blocks, and one holds more than a single block."""
     try:
-        return bool(list_blocks(path))
+        blocks = [list_blocks(path) for path in paths]
     except InputError:
         return False
+    return all(blocks) and any(
+        _count_tensors(path) > len(own[0].tensors) for path, own in zip(paths, blocks, strict=True)
+    )
+
+
+def _count_tensors(path: Path) -> int:
+    with open_tensors(path) as tensors:
+        return len(tensors)
 
 
 def _report_pair(
@@ -139,13 +132,14 @@ def _report_pair(
     return Report("\n".join(lines), data, _EXITS[comparison.verdict])
 
 
-def _report_checkpoints(result: CheckpointComparison) -> Report:
-    data = {
-        "verdict": result.verdict,
-        "exact": result.exact,
-        "message": result.message,
-        **asdict(result),
-    }
+def _run_spread(
+    job: Callable[..., CheckpointComparison | Grouping], scheduler: str | None
+) -> Report:
+    with connect(scheduler) as executor, show_progress() as progress:
+        result = job(executor=executor, progress=progress)
+    data = {"verdict": result.verdict, **asdict(result)}
+    if isinstance(result, CheckpointComparison):
+        data |= {"exact": result.exact, "message": result.message}
     return Report(str(result), data, _EXITS[result.verdict])
 
 
@@ -160,8 +154,7 @@ def _replay(
             "equivalent. Read them with the options that it was made with, or compare them afresh."
         )
         return Report(message, {"verdict": Verdict.UNDECIDED, "message": message}, Exit.UNDECIDED)
-    atol = None if proof.box is None else proof.atol
-    message = describe_proof(first, second, bound, atol, on_box=proof.box is not None)
+    message = describe_proof(first, second, bound, proof.atol, on_box=proof.box is not None)
     lines = [message, f"Checked the proof: {proof}."]
     if proof.box is not None:
         ranges = [f"{low!r}:{high!r}" for low, high in np.transpose(proof.box).tolist()]

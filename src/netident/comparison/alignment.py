@@ -8,11 +8,10 @@ import numpy as np
 from netident.arrays import Floats, Ints
 from netident.comparison.assignment import (
     Moves,
-    anneal,
     balance,
-    descend,
     fit_scales,
     match_forward,
+    search,
 )
 from netident.comparison.draft import (
     PADDING,
@@ -28,8 +27,12 @@ from netident.network import Network
 MAX_WIDTH = 16_384
 """Assignment weighs every pair of neurons in a layer: 2 GB of scores at this width."""
 
+_MAX_WEIGHT = 1e60
 _COPY = 1e-6
 """Below this distance there is nothing left for a longer search to find."""
+
+_NEAR_COPY = 1e-3
+_QUICK_WIDTH, _QUICK_WORK = 4096, 1 << 34
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -96,15 +99,20 @@ def check_interfaces(a: Network, b: Network) -> None:
         )
 
 
-def why_not_alignable(a: Network, b: Network) -> str | None:
+def _check_layouts(a: Network, b: Network) -> None:
     if len(a.layers) != len(b.layers):
-        return (
+        raise InputError(
             f"A is {a.layout} and B is {b.layout}. Aligning pairs layer with layer, so both need "
             "the same depth. Use compare to see whether they are the same function."
         )
     if max(a.widths + b.widths, default=0) > MAX_WIDTH:
-        return f"Layers of more than {MAX_WIDTH:,} neurons cannot be aligned. Use compare."
-    return None
+        raise InputError(f"Layers of over {MAX_WIDTH:,} neurons cannot be aligned. Use compare.")
+    if max(np.abs(w).max(initial=0.0) for n in (a, b) for w in _arrays(n)) > _MAX_WEIGHT:
+        raise InputError(f"Weights over {_MAX_WEIGHT:g} overflow when aligned. Use compare.")
+
+
+def _arrays(network: Network) -> list[Floats]:
+    return [array for layer in network.layers for array in (layer.bias, *layer.weights.values())]
 
 
 def align(
@@ -122,8 +130,7 @@ def align(
         pad: Where `b` is narrower, add zero neurons, so that partners share their positions.
     """
     check_interfaces(a, b)
-    if reason := why_not_alignable(a, b):
-        raise InputError(reason)
+    _check_layouts(a, b)
     moves = Moves(flip, rescale)
     ours, theirs = _drafts(a, b, moves)
     best = match_forward(ours, theirs, moves)
@@ -133,12 +140,24 @@ def align(
     return _conclude(a, b, best, distance, pad=pad)
 
 
-def align_quickly(a: Network, b: Network) -> Alignment:
-    """`align` by incoming weights alone: enough for a rounded, pruned or fine-tuned copy."""
+def align_quickly(a: Network, b: Network) -> Alignment | None:
+    """`align` by incoming weights alone, which is enough for a rounded or fine-tuned copy.
+
+    None if `align` would refuse, or if weighing every pair of neurons would not be quick.
+    """
+    work = sum(x.width * block.size for x in a.hidden for block in x.weights.values())
+    is_wide = max(a.widths + b.widths, default=0) > _QUICK_WIDTH or work > _QUICK_WORK
+    if is_wide:
+        return None
+    try:
+        _check_layouts(a, b)
+    except InputError:
+        return None
     moves = Moves(flip=True, rescale=True)
     ours, theirs = _drafts(a, b, moves)
-    best = match_forward(ours, theirs, moves)
-    return _conclude(a, b, best, relative_distance(ours, best), pad=False)
+    with np.errstate(all="ignore"):
+        best = match_forward(ours, theirs, moves)
+        return _conclude(a, b, best, relative_distance(ours, best), pad=False)
 
 
 def _drafts(a: Network, b: Network, moves: Moves) -> tuple[Draft, Draft]:
@@ -151,21 +170,16 @@ def _drafts(a: Network, b: Network, moves: Moves) -> tuple[Draft, Draft]:
 
 def _search(ours: Draft, theirs: Draft, forward: Draft, moves: Moves) -> tuple[Draft, float]:
     """The closest arrangement found, and its distance once A's own scales are taken out."""
-
-    def closest(target: Draft, start: Draft, other_start: Draft, fallback: Draft) -> Draft:
-        # With one hidden layer, the first assignment is already the best one.
-        starts = start, anneal(target, other_start, moves) if len(ours.origins) > 1 else other_start
-        found = [
-            fit_scales(target, descend(target, s, moves), moves) for s in dict.fromkeys(starts)
-        ]
-        return min(*found, fallback, key=partial(squared_distance, target))
-
-    level, start = balance(ours, moves), balance(forward, moves)
-    best = closest(level, start, start, _rescaled(forward, level.scales))
+    level = balance(ours, moves)
+    best = search(level, balance(forward, moves), balance(theirs, moves), moves)
     distance = relative_distance(level, best)
     if any((scales != 1).any() for scales in level.scales):
-        best = closest(ours, _rescaled(best, [1 / s for s in level.scales]), theirs, forward)
-    return best, distance
+        # Balancing is too coarse to measure a near copy.
+        if (near := relative_distance(level, _rescaled(forward, level.scales))) < _NEAR_COPY:
+            distance = min(distance, near)
+        best = _rescaled(best, [1 / scales for scales in level.scales])
+        best = fit_scales(ours, search(ours, best, theirs, moves), moves)
+    return min(best, forward, key=partial(squared_distance, ours)), distance
 
 
 def _rescaled(draft: Draft, scales: list[Floats]) -> Draft:

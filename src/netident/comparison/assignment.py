@@ -1,6 +1,7 @@
 """Searching for the order, signs and scales that bring one draft closest to another."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -12,6 +13,7 @@ _OPPOSITE = 0.999
 _MAX_SWEEPS = 100
 _SOFT_SWEEPS = 12
 _SCALE_SWEEPS = 4
+_RESTARTS, _RESTART_PAIRS = 16, 1 << 17
 
 
 @dataclass(frozen=True)
@@ -98,9 +100,9 @@ def _scores(a: Draft, b: Draft, layer: int) -> Floats:
     return scores
 
 
-def _move_to_best(b: Draft, layer: int, scores: Floats, flips: bool) -> bool:
+def _move_to_best(b: Draft, layer: int, scores: Floats, moves: Moves) -> bool:
     """Reorder and flip one layer to its best scores, and say whether that gained anything."""
-    gains = np.abs(scores) if flips else scores
+    gains = np.abs(scores) if moves.flips(b, layer) else scores
     order = assign(gains)
     pairs = np.arange(len(order)), order
     if gains[pairs].sum() - scores.trace() <= 1e-13 * np.abs(gains[pairs]).sum():
@@ -110,21 +112,38 @@ def _move_to_best(b: Draft, layer: int, scores: Floats, flips: bool) -> bool:
     return True
 
 
-def descend(a: Draft, b: Draft, moves: Moves) -> Draft:
+def search(a: Draft, near: Draft, fresh: Draft, moves: Moves) -> Draft:
+    """The closest arrangement that descent reaches from several starts.
+
+    Args:
+        near, fresh: One network, in the best arrangement so far and as it came.
+    """
+    rng, starts = np.random.default_rng(0), [near, fresh]
+    if len(a.origins) > 1:
+        # Annealing beats a plain descent all but surely when there are many neurons. With few, it
+        # takes restarts to be sure, and they cost little.
+        pairs = sum(len(origins) ** 2 for origins in a.origins)
+        restarts = min(_RESTARTS, _RESTART_PAIRS // (pairs + 1))
+        starts = [near, _anneal(a, fresh, moves), *[fresh] * restarts]
+    found = (_descend(a, start, moves, rng) for start in starts)
+    return min(found, key=partial(squared_distance, a))
+
+
+def _descend(a: Draft, b: Draft, moves: Moves, rng: np.random.Generator) -> Draft:
     """Reassign one layer at a time, as weight matching does, until none can improve."""
     b, stale = b.copy(), set(range(len(b.origins)))
     for _ in range(_MAX_SWEEPS):
-        for layer in range(len(b.origins)):
-            if layer in stale and _move_to_best(
-                b, layer, _scores(a, b, layer), moves.flips(b, layer)
-            ):
+        for layer in rng.permutation(len(b.origins)).tolist():
+            if layer in stale and _move_to_best(b, layer, _scores(a, b, layer), moves):
                 stale.update(b.weights[layer], b.readers(layer))
             stale.discard(layer)
+        if stale.isdisjoint(range(len(b.origins))):
+            break
     return b
 
 
-def anneal(a: Draft, b: Draft, moves: Moves) -> Draft:
-    """A start for `descend` that no layer's early guess has fixed.
+def _anneal(a: Draft, b: Draft, moves: Moves) -> Draft:
+    """A start for descent that no layer's early guess has fixed.
 
     Every neuron begins spread evenly over all partners, and the spread narrows sweep by sweep,
     so that evidence from the inputs and from the outputs meets in the middle.
@@ -149,7 +168,7 @@ def anneal(a: Draft, b: Draft, moves: Moves) -> Draft:
             shares[layer] = _soft_assignment(scores[layer], sharpness, moves.flips(b, layer))
     b = b.copy()
     for layer in hidden:
-        _move_to_best(b, layer, scores[layer], moves.flips(b, layer))
+        _move_to_best(b, layer, scores[layer], moves)
     return b
 
 
@@ -185,7 +204,7 @@ def balance(draft: Draft, moves: Moves) -> Draft:
             steps[live] = power * (np.log(outgoing[live]) - np.log(incoming[live]))
             draft.rescale(layer, np.exp(steps))
             largest_step = max(largest_step, np.abs(steps).max(initial=0.0))
-        if largest_step < 1e-3:
+        if largest_step < 1e-4:
             break
     return draft
 

@@ -12,9 +12,10 @@ from netident.arrays import DEFAULT_SEED, Seed
 from netident.comparison.alignment import check_interfaces
 from netident.comparison.checker.proof import Proof
 from netident.comparison.checker.tolerance import Tolerance
+from netident.comparison.citation import cite_theorem
 from netident.comparison.hunting import ROUNDS, Hunt, glance
-from netident.comparison.leftovers import Leftovers, explain, find_leftovers
-from netident.comparison.proving import prove
+from netident.comparison.leftovers import Leftovers, explain, find_leftovers, pair_loosely
+from netident.comparison.proving import prove, prove_within
 from netident.comparison.resemblance import pair_on_box
 from netident.comparison.verdict import Comparison, Verdict
 from netident.comparison.witness import Referee
@@ -24,6 +25,7 @@ from netident.parallel import Progress, silent
 
 DEFAULT_TIMEOUT = 30.0
 
+_GROWTH = " * max(1, |x|_inf)"
 _FINEST_LEVEL = 2.0**-36
 """Bounding in float64 cannot get much closer than this share of the outputs."""
 
@@ -46,12 +48,13 @@ def compare(
 
     Args:
         box: Ask about these inputs only.
-        atol: With `box`, the gap that counts as a difference.
+        atol: The gap that counts as a difference. Gaps grow with the input, so without `box` it
+            is multiplied by `max(1, |x|_inf)`.
         exact: Take the stored weights as exact, so that any gap at all is a difference.
         timeout: Seconds for searching and bounding. Matching the weights always runs to its end.
     """
     check_interfaces(a, b)
-    _check_options(box, atol, exact, timeout)
+    _check_options(atol, exact, timeout)
     deadline, progress = time.monotonic() + timeout, _once_a_second(progress)
     box = None if box is None else as_box(box, a.n_inputs)
     question = _Question(a, b, box, atol, Tolerance.between(a, b, exact=exact))
@@ -72,6 +75,8 @@ def compare(
             if doubter.witness is None:
                 return question.equivalent(proof, bound)
             referee.witness = doubter.witness
+    if atol is not None and (within := prove_within(a, b, atol / question.on_box(1.0))):
+        return question.equivalent(within[0], min(atol, question.on_box(within[1])))
 
     leftovers = find_leftovers(a, b, question.tolerance)
     hunt = Hunt(referee, leftovers.orphans or leftovers.near_clones, rng, deadline, progress)
@@ -102,27 +107,22 @@ def _once_a_second(progress: Progress) -> Progress:
     return report
 
 
-def _check_options(box: BoxLike | None, atol: float | None, exact: bool, timeout: float) -> None:
+def _check_options(atol: float | None, exact: bool, timeout: float) -> None:
     if not 0 <= timeout < math.inf:
         raise InputError(f"The timeout is a finite number of seconds, not {timeout}.")
     if atol is None:
         return
     if not 0 <= atol < math.inf:
         raise InputError(f"atol must be finite and not negative, not {atol}.")
-    if box is None:
-        raise InputError(
-            "atol needs a box, because on all inputs a gap can grow without limit. "
-            "Give the ranges of the inputs that matter, as in --box=-1:1."
-        )
     if exact:
         raise InputError("exact allows no gap and atol allows one. Give only one of them.")
 
 
 def _bound_on_box(claim: Proof, hunt: Hunt, timeout: float) -> float:
     """Tighten the bound until it is met or refuted, with a harder hunt if that takes a while."""
-    referee, bound = hunt.referee, math.inf
+    referee, bound, goal = hunt.referee, math.inf, claim.atol or 0.0
     for bound, suspects in claim.rounds(*referee.networks, hunt.deadline):
-        if bound <= claim.atol:
+        if bound <= goal:
             return bound
         hunt.progress(f"The gap on the box is at most {_rounded_up(bound)}")
         referee.consider(suspects)
@@ -159,7 +159,8 @@ def describe_proof(a: Network, b: Network, bound: float, atol: float | None, on_
         return f"EQUIVALENT on all inputs, exactly{caveat}."
     gap = f"No output differs by more than {_rounded_up(bound)}"
     if not on_box:
-        return f"EQUIVALENT on all inputs, up to rounding ({precision}).\n{gap} * max(1, |x|_inf)."
+        how = f"up to rounding ({precision})" if atol is None else f"to within {atol:g}{_GROWTH}"
+        return f"EQUIVALENT on all inputs, {how}.\n{gap}{_GROWTH}."
     how = f"up to rounding ({precision})" if atol is None else f"to within {atol:g}"
     return f"EQUIVALENT on the box, {how}.\n{gap} there."
 
@@ -195,9 +196,13 @@ class _Question:
     def unproved(
         self, referee: Referee, leftovers: Leftovers, bound: float, *, weights_match: bool
     ) -> Comparison:
+        leftovers = pair_loosely(self.a, self.b, leftovers) or leftovers
         notes = explain(self.a, self.b, leftovers)
         if weights_match:
             notes = [f"The weights match up to rounding ({self.tolerance.name})."]
+        if leftovers.is_loose and self.atol is None:
+            notes.append("To accept a gap of a given size, use --atol.")
+        notes += cite_theorem(self.a, self.b)
         result = partial(
             Comparison,
             bound=bound,
@@ -207,10 +212,13 @@ class _Question:
             networks=(self.a, self.b),
         )
         limit = f"rounding ({self.tolerance.name})" if self.atol is None else f"{self.atol:g}"
+        limit += _GROWTH if self.atol is not None and self.box is None else ""
         if (witness := referee.witness) is not None:
+            digits = 9 if witness.gap > 1e-7 * abs(witness.values[0]) else 17
+            ours, theirs = (f"{value:.{digits}g}" for value in witness.values)
             message = (
-                f"DIFFERENT: at the witness, output {witness.output} is {witness.values[0]:.9g} in "
-                f"A and {witness.values[1]:.9g} in B.\nThe gap is {witness.gap:.3g}"
+                f"DIFFERENT: at the witness, output {witness.output} is {ours} in A and {theirs} "
+                f"in B.\nThe gap is {witness.gap:.3g}"
             )
             if self.atol is not None:
                 message += f", which is over {limit}"
@@ -234,7 +242,7 @@ class _Question:
             f"The largest gap found is {referee.largest_gap:.3g}"
         )
         if self.box is None:
-            message += " * max(1, |x|_inf)"
+            message += _GROWTH
         elif bound < math.inf:
             message += f", and none on the box is over {_rounded_up(bound)}"
         return result(

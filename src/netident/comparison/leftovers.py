@@ -1,6 +1,6 @@
 """When no proof is found: which neurons have no partner, and how to say so."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from heapq import nlargest
@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from netident.arrays import Bools
+from netident.comparison.alignment import align_quickly
 from netident.comparison.checker.forms import TYPICAL
 from netident.comparison.checker.outputs import conclude
 from netident.comparison.checker.steps import Clones, Step
@@ -18,6 +19,7 @@ from netident.network import Network
 
 _LISTED_NEURONS = 4
 _LISTED_LAYERS = 6
+_CLOSE = 0.1
 
 
 class Orphan(NamedTuple):
@@ -36,12 +38,14 @@ class Leftovers:
         orphans: Those of the layers with fewest come first, since a lone one is the best lead.
         near_clones: The neurons that lost most in being merged with another of their layer.
         outputs_agree: Whether the outputs have the same weights on the neurons with partners.
+        is_loose: Whether partners are merely close.
     """
 
     steps: tuple[Step, ...]
     orphans: tuple[Orphan, ...]
     near_clones: tuple[Orphan, ...]
     outputs_agree: bool
+    is_loose: bool = False
 
 
 def find_leftovers(a: Network, b: Network, tolerance: Tolerance) -> Leftovers:
@@ -58,7 +62,7 @@ def find_leftovers(a: Network, b: Network, tolerance: Tolerance) -> Leftovers:
     orphans = [
         named(index, neuron)
         for index in np.argsort([mask.sum() for mask in lonely], kind="stable").tolist()
-        for neuron in np.flatnonzero(lonely[index])
+        for neuron in np.flatnonzero(lonely[index]).tolist()
     ]
     merged = [
         (matcher.ledger.entries[step.layer].values.errors[neuron, TYPICAL], step.layer, neuron)
@@ -115,6 +119,29 @@ class _Overlooking(Matcher):
         return live[::-1]
 
 
+def pair_loosely(a: Network, b: Network, leftovers: Leftovers) -> Leftovers | None:
+    """Where most of a layer is unmatched only because every weight moved a little, as in a
+    recovered or fine-tuned copy: the pairing that aligning finds.
+    """
+    counts = Counter(orphan[:2] for orphan in leftovers.orphans)
+    widths = [[layer.width for layer in network.layers] for network in (a, b)]
+    is_crowd = any(_is_most(count, widths[side][k]) for (side, k), count in counts.items())
+    alignment = align_quickly(a, b) if is_crowd and _ending(a) == _ending(b) else None
+    if alignment is None or not alignment.distance < _CLOSE:
+        return None
+    steps, orphans = [], []
+    for index, (neurons, scales) in enumerate(
+        zip(alignment.partners, alignment.scales, strict=True)
+    ):
+        paired = np.flatnonzero(neurons >= 0)
+        steps.append(
+            Clones(len(a.layers) + index, neurons[paired], index, paired, 1 / scales[paired])
+        )
+        alone = np.flatnonzero(neurons < 0), np.setdiff1d(range(b.widths[index]), neurons)
+        orphans += [Orphan(side, index, k) for side in (0, 1) for k in alone[side].tolist()]
+    return Leftovers(tuple(steps), tuple(orphans), (), outputs_agree=False, is_loose=True)
+
+
 def explain(a: Network, b: Network, leftovers: Leftovers) -> list[str]:
     """Sentences on how the weights differ."""
     notes, endings = [], (_ending(a), _ending(b))
@@ -131,6 +158,9 @@ def explain(a: Network, b: Network, leftovers: Leftovers) -> list[str]:
         notes.append(f"{'AB'[side]} has {amount} in {own.name} with no partner{which}.")
         if side == 1 and _is_most(len(neurons), own.width):
             break
+    if leftovers.is_loose:
+        who = "Every other neuron" if notes else "Every neuron"
+        notes.append(f"{who} has a close partner, but their weights differ by more than rounding.")
     if notes:
         return notes
     if not leftovers.outputs_agree:
@@ -148,7 +178,8 @@ def _is_most(count: int, width: int) -> bool:
 
 def _ending(network: Network) -> str:
     last = network.output.activation
-    return " then ".join(filter(None, ["" if last.is_identity else last.spec, network.head]))
+    name = "" if last.is_identity else last.spec.replace("relu", "ReLU")
+    return " then ".join(filter(None, [name, network.head]))
 
 
 def _contrast(ours: str, theirs: str) -> str:

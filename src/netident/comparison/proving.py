@@ -14,6 +14,7 @@ from netident.comparison.matching import Matcher
 from netident.network import Network
 
 _MAX_UNCLIPPED_WIDTH = 2048
+_LOOSENESS = (1e-7, 1e-5, 1e-3)
 
 
 def prove(a: Network, b: Network, tolerance: Tolerance) -> tuple[Proof, Finding] | None:
@@ -30,6 +31,16 @@ def prove(a: Network, b: Network, tolerance: Tolerance) -> tuple[Proof, Finding]
                 steps, finding = plain_steps, plain
         if finding.holds:
             return replace(form, steps=steps), finding
+    return None
+
+
+def prove_within(a: Network, b: Network, atol: float) -> tuple[Proof, float] | None:
+    """A proof that `|A(x) - B(x)| <= bound * max(1, |x|_inf)`, with a bound within `atol`."""
+    form = next(_forms(a, b))
+    for looseness in _LOOSENESS:
+        steps, finding = _attempt(*form.arrange(a, b), Tolerance.loose(looseness), simplify=True)
+        if finding.bound <= atol:
+            return replace(form, steps=steps, atol=atol, looseness=looseness), finding.bound
     return None
 
 

@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from netident.arrays import Floats
-from netident.comparison.alignment import align_quickly, why_not_alignable
+from netident.comparison.alignment import align_quickly
 from netident.comparison.checker.proof import Proof
 from netident.comparison.checker.steps import Step
 from netident.comparison.leftovers import Orphan
@@ -71,15 +71,15 @@ class Comparison(HasVerdict, Drawable):
     @cached_property
     def weight_difference(self) -> float | None:
         """The largest between partners once B is aligned to A. None where the figure would say
-        nothing: after an exact proof, or between layouts that differ too much.
+        nothing: after an exact proof, or between layouts that differ too much or are very wide.
         """
         a, b = self.networks
         same_layout = a.widths == b.widths
         is_settled = self.exact or (self.verdict is Verdict.EQUIVALENT and not same_layout)
-        if is_settled or why_not_alignable(a, b):
+        alignment = None if is_settled else align_quickly(a, b)
+        if alignment is None:
             return None
-        with np.errstate(all="ignore"):
-            difference = align_quickly(a, b).largest_difference
+        difference = alignment.largest_difference
         return difference if same_layout or 0 < difference < _NEAR_COPY else None
 
     def __str__(self) -> str:

@@ -48,7 +48,8 @@ class Referee:
     """Replays candidate inputs on both networks, and keeps the best witness among them.
 
     Args:
-        atol: The gap to beat. Without it, that is what rounding the weights could cause.
+        atol: The gap to beat, times `max(1, |x|_inf)` if there is no box. By default that
+            is what rounding the weights could cause.
         box: Candidates are moved into it.
         generous: Put as much down to rounding as a proof would.
 
@@ -95,11 +96,12 @@ class Referee:
         points = points if self.box is None else self.box.clip(points)
         points = points[np.isfinite(points).all(axis=1)]
         ours, theirs = (network(points) for network in self.networks)
-        gaps = promise = np.nan_to_num(np.abs(ours - theirs), posinf=0.0)
+        gaps = np.nan_to_num(np.abs(ours - theirs), posinf=0.0)
         if not gaps.any():
             return None
-        reach = 1.0 if self.box else np.abs(points).max(axis=1, initial=1.0)
+        reach = self._reach(points)
         self.largest_gap = max(self.largest_gap, float((gaps.max(axis=1) / reach).max()))
+        promise = gaps / reach[:, None]
         if self.atol is None:
             sizes = np.nan_to_num(np.abs(ours) + np.abs(theirs), posinf=0.0)
             promise = gaps / (sizes + sizes.mean(axis=1, keepdims=True) + TINY)
@@ -115,9 +117,12 @@ class Referee:
                 return Witness(points[row], output, values, allowance)
         return None
 
+    def _reach(self, points: Floats) -> Floats:
+        return np.ones(len(points)) if self.box else np.abs(points).max(axis=1, initial=1.0)
+
     def allowances(self, points: Floats, outputs: Ints) -> Floats:
         if self.atol is not None:
-            return np.full(len(points), self.atol)
+            return self.atol * self._reach(points)
         if not self.tolerance.stored:
             return np.zeros(len(points))
         return self._shares @ [each.at(points, outputs) for each in self._sensitivities]

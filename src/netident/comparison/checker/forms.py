@@ -95,6 +95,15 @@ class Values:
         atoms = np.arange(first, first + count)
         return Values(atoms, np.ones(count), np.zeros(count), np.zeros((count, 3)))
 
+    def take(self, first: int, stop: int) -> Values:
+        """The neurons from `first` up to `stop`."""
+        rows, remainders = slice(first, stop), []
+        for neurons, slopes, forms in self.remainders:
+            if (kept := (first <= neurons) & (neurons < stop)).any():
+                remainders.append(Remainder(neurons[kept] - first, slopes[kept], forms.take(kept)))
+        parts = (self.atoms[rows], self.gains[rows], self.offsets[rows], self.errors[rows])
+        return Values(*parts, remainders)
+
     def add_remainder(self, neurons: Ints, slopes: Floats, forms: Forms) -> None:
         self.remainders.append(Remainder(neurons, slopes, forms))
         self.errors[neurons] += scale_errors(forms.errors, slopes)
@@ -166,6 +175,17 @@ def combine(
     return Forms(total.columns, total.coefficients, total.terms, total.errors)
 
 
+def _turns(values: Values) -> list[Ints]:
+    """The neurons that have an atom, in groups that each name an atom once, in ascending order."""
+    neurons = np.flatnonzero(values.gains)
+    neurons = neurons[np.argsort(values.atoms[neurons], kind="stable")]
+    atoms = values.atoms[neurons]
+    turns = np.arange(len(atoms)) - np.searchsorted(atoms, atoms)
+    if not turns.any():
+        return [neurons] if len(neurons) else []
+    return np.split(neurons[np.argsort(turns, kind="stable")], np.cumsum(np.bincount(turns))[:-1])
+
+
 class _Sum:
     """Forms being added up, and whether any operation on them may have rounded."""
 
@@ -183,12 +203,8 @@ class _Sum:
             self._inherit(lengths, values.errors)
         if self.floor:
             lengths += self.floor
-        waiting = np.flatnonzero(values.gains)
-        while len(waiting):
-            # Neurons that share an atom take turns, so that each turn touches a column once.
-            atoms, firsts = np.unique(values.atoms[waiting], return_index=True)
-            self._add_columns(atoms, waiting[firsts], block, lengths, values.gains)
-            waiting = np.delete(waiting, firsts) if len(firsts) < len(waiting) else waiting[:0]
+        for neurons in _turns(values):
+            self._add_columns(values.atoms[neurons], neurons, block, lengths, values.gains)
         if values.offsets.any():
             self.coefficients[:, -1] += block @ values.offsets
             self.terms[:, -1] += lengths @ np.abs(values.offsets)

@@ -42,6 +42,7 @@ class Entry:
     Attributes:
         forms: Of its preactivations.
         reach: Bounds on them, to be multiplied by `max(1, |x|_inf)`.
+        peak: Likewise, but from above only. Negative weights on non-negative atoms drop out.
         typical, noise: As for atoms, of the preactivations.
         standing: The neurons that are still atoms.
         relied_on: The neurons that a step has named as partners, which must stay standing.
@@ -51,6 +52,7 @@ class Entry:
     first_atom: int
     forms: Forms
     reach: Floats
+    peak: Floats
     typical: Floats
     noise: Floats
     values: Values
@@ -104,39 +106,37 @@ class Ledger:
 
     def enter(self, forms: Forms, activation: Activation, first_atom: int = 0) -> Entry:
         count, atoms, columns = len(forms.errors), self.atoms, forms.columns
-        squares = np.square(forms.coefficients)
-        typical_squares = np.square(atoms.typical[columns])
-        energy = squares @ typical_squares + self.tolerance.floor**2 * typical_squares.sum()
-        typical = np.sqrt(energy)
-        if (tiny := energy < _UNDERFLOW).any():
-            typical[tiny] = np.abs(forms.coefficients[tiny]) @ atoms.typical[columns]
+        sizes, typical = atoms.size[columns], atoms.typical[columns]
+        non_negative = np.where(atoms.low[columns] >= 0, sizes, 0.0)
+        lengths = np.abs(forms.coefficients)
+        reach, raised, spread = (lengths @ np.column_stack([sizes, non_negative, typical])).T
+        reach = reach + forms.errors[:, WORST] + TINY * sizes.sum()
+        lowered = (raised - forms.coefficients @ non_negative) / 2
+        squares = np.square(lengths, out=lengths)
+        moments = squares @ np.column_stack([typical**2, atoms.noise[columns]])
         # After an overflow nothing may be excused as small, and NaN fails every comparison.
-        typical[np.isinf(energy)] = energy[np.isinf(energy)] = np.nan
+        energy, inherited = np.where(np.isinf(moments), np.nan, moments).T
+        subnormal = self.tolerance.floor**2 * (typical @ typical)
         return Entry(
             activation,
             first_atom,
             forms,
-            reach=forms.terms @ atoms.size[columns] + forms.errors[:, WORST] + TINY,
-            typical=typical,
-            noise=self.tolerance.relative**2 * energy + squares @ atoms.noise[columns],
+            reach=reach,
+            peak=reach - lowered + 8 * len(columns) * UNIT * reach,
+            typical=np.where(energy < _UNDERFLOW, spread, np.sqrt(energy)),
+            noise=self.tolerance.relative**2 * (energy + subnormal) + inherited,
             values=Values.of_atoms(first_atom, count),
             standing=np.ones(count, dtype=bool),
             relied_on=np.zeros(count, dtype=bool),
         )
 
     def _describe_atoms(self, entry: Entry) -> None:
-        atoms, activation, forms = self.atoms, entry.activation, entry.forms
+        atoms, activation = self.atoms, entry.activation
         own = slice(entry.first_atom, entry.first_atom + len(entry.reach))
         low, high = value_range(activation)
-        reach = entry.reach
-        if low >= 0:
-            # The value only grows with the preactivation, which non-negative atoms can lower.
-            sizes = np.where(atoms.low[forms.columns] >= 0, atoms.size[forms.columns], 0.0)
-            lowered = (forms.terms @ sizes - forms.coefficients @ sizes) / 2
-            reach = reach - lowered + 8 * len(sizes) * UNIT * reach
-        atoms.size[own], atoms.typical[own] = magnitude(
-            activation, np.stack([reach, entry.typical])
-        )
+        # A value that is never negative is largest where the preactivation is.
+        sizes = np.stack([entry.peak if low >= 0 else entry.reach, entry.typical])
+        atoms.size[own], atoms.typical[own] = magnitude(activation, sizes)
         atoms.noise[own] = activation.lipschitz**2 * entry.noise
         atoms.low[own], atoms.high[own] = low, high
 

@@ -82,7 +82,7 @@ def _residuals(ledger: Ledger) -> Iterator[tuple[Ints, Forms, Entry, Ints, Float
         first.n_outputs, 1, first.n_outputs if is_affine else _ACTIVATED_BATCH
     ):
         outputs = np.arange(batch.start, batch.stop)
-        ours, theirs = ends if is_affine else (_values(ledger, end, outputs) for end in ends)
+        ours, theirs = ends if is_affine else (_values(ledger, end, batch) for end in ends)
         for rows in row_batches(len(outputs), len(ours.forms.columns), CACHE_ELEMENTS):
             residual = subtract(theirs.forms.take(rows), ours.forms.take(rows))
             if first.head:
@@ -94,13 +94,12 @@ def _residuals(ledger: Ledger) -> Iterator[tuple[Ints, Forms, Entry, Ints, Float
             yield outputs[rows], residual, ours, np.arange(rows.start, rows.stop), noise
 
 
-def _values(ledger: Ledger, entry: Entry, neurons: Ints) -> Entry:
+def _values(ledger: Ledger, entry: Entry, neurons: slice) -> Entry:
     """An entry whose forms are the values of some neurons of `entry`."""
     if entry.activation.is_identity:
         return ledger.enter(entry.forms.take(neurons), entry.activation)
-    picks = np.zeros((len(neurons), len(entry.reach)))
-    picks[np.arange(len(neurons)), neurons] = 1
-    forms = combine({0: picks}, np.zeros(len(neurons)), {0: entry.values}, ledger.atoms, 0.0)
+    values, count = entry.values.take(neurons.start, neurons.stop), neurons.stop - neurons.start
+    forms = combine({0: np.eye(count)}, np.zeros(count), {0: values}, ledger.atoms, 0.0)
     return ledger.enter(forms, entry.activation)
 
 

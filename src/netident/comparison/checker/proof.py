@@ -31,7 +31,9 @@ class Proof:
     Attributes:
         swapped: Whether the steps number the layers of B before those of A.
         unclipped: Whether they refer to the networks with each clip written as two ReLUs.
-        box, atol: For a claim on a box alone, where the steps only guide the bounding.
+        box: For a claim on a box alone, where the steps only guide the bounding.
+        atol: For a claim that the bound is within this, and not that the weights match.
+        looseness: With `atol` and no box, how far apart the weights of clones may be.
         hashes: SHA-256 of the two files, when the proof was made from files.
     """
 
@@ -39,7 +41,8 @@ class Proof:
     swapped: bool = False
     unclipped: bool = False
     box: Box | None = None
-    atol: float = 0.0
+    atol: float | None = None
+    looseness: float = 0.0
     hashes: tuple[str, str] | None = None
 
     def arrange(self, a: Network, b: Network) -> tuple[Network, Network]:
@@ -55,17 +58,20 @@ class Proof:
         """
         if (a.n_inputs, a.n_outputs) != (b.n_inputs, b.n_outputs):
             return None
-        if self.box is not None:
-            rounds = self.rounds(a, b, time.monotonic() + timeout)
-            return next((bound for bound, _ in rounds if bound <= self.atol), None)
-        finding = replay(*self.arrange(a, b), self.steps, Tolerance.between(a, b))
-        return finding.bound if finding is not None and finding.holds else None
+        if self.atol is None:
+            finding = replay(*self.arrange(a, b), self.steps, Tolerance.between(a, b))
+            return finding.bound if finding is not None and finding.holds else None
+        if self.box is None:
+            finding = replay(*self.arrange(a, b), self.steps, Tolerance.loose(self.looseness))
+            return finding.bound if finding is not None and finding.bound <= self.atol else None
+        rounds = self.rounds(a, b, time.monotonic() + timeout)
+        return next((bound for bound, _ in rounds if bound <= self.atol), None)
 
     def rounds(self, a: Network, b: Network, deadline: float) -> Iterator[Round]:
         """Ever tighter bounds on the box."""
         first, second = self.arrange(a, b)
         layers = (*first.layers, *second.layers)
-        if self.box is None or len(self.box.low) != a.n_inputs:
+        if self.box is None or self.atol is None or len(self.box.low) != a.n_inputs:
             return
         clones = [step for step in self.steps if isinstance(step, Clones) and fits(step, layers)]
         yield from tighten(first, second, clones, self.box, self.atol, deadline)
@@ -82,6 +88,7 @@ class Proof:
             "unclipped": self.unclipped,
             "box": self.box,
             "atol": self.atol,
+            "looseness": self.looseness,
             "steps": [step._asdict() for step in self.steps],
         }
         with atomic_path(path) as scratch:
@@ -109,9 +116,12 @@ class Proof:
 
 
 def _from_document(document: dict[str, Any]) -> Proof:
-    box, atol, hashes = document["box"], float(document["atol"]), document["sha256"]
-    if not 0 <= atol < math.inf:
-        raise ValueError("atol must be finite and not negative")
+    box, hashes, looseness = document["box"], document["sha256"], float(document["looseness"])
+    atol = None if document["atol"] is None else float(document["atol"])
+    if not (0 <= (atol or 0.0) < math.inf and 0 <= looseness <= 1):
+        raise ValueError("atol or looseness is out of range")
+    if box is not None and atol is None:
+        raise ValueError("a box needs atol")
     if hashes is not None:
         first, second = hashes
         hashes = str(first), str(second)
@@ -121,6 +131,7 @@ def _from_document(document: dict[str, Any]) -> Proof:
         unclipped=bool(document["unclipped"]),
         box=None if box is None else as_box(box, len(box[0]) if len(box) else 0),
         atol=atol,
+        looseness=looseness,
         hashes=hashes,
     )
 

@@ -9,6 +9,9 @@ FLOAT64_NOISE = 2.0**-47
 FLOAT32_NOISE = 2.0**-20
 """Converters fold and rescale in float32, which rounds several times before the last."""
 
+_COARSEST = Precision("", 2.0**-6, 2.0**-20)
+"""Whatever a file claims, larger changes than this are changes."""
+
 
 @dataclass(frozen=True)
 class Tolerance:
@@ -25,13 +28,18 @@ class Tolerance:
     stored: float
 
     @staticmethod
+    def loose(relative: float) -> "Tolerance":
+        """For claims that rest on their bound alone, which holds whatever was let through."""
+        return Tolerance(f"{relative:g}", relative, floor=0.1, stored=0.0)
+
+    @staticmethod
     def between(a: Network, b: Network, *, exact: bool = False) -> "Tolerance":
         """For the coarser of the two precisions, or with `exact` for float64 noise alone."""
         if exact:
             return Tolerance("float64", FLOAT64_NOISE, 0.0, 0.0)
         coarsest = Precision.coarsest(a.precision, b.precision)
-        unit = coarsest.relative
+        unit = min(coarsest.relative, _COARSEST.relative)
+        absolute = min(max(a.precision.absolute, b.precision.absolute), _COARSEST.absolute)
         relative = 2 * unit + min(14 * unit, FLOAT32_NOISE) + FLOAT64_NOISE
-        absolute = max(a.precision.absolute, b.precision.absolute)
         stored = unit + min(unit, FLOAT32.relative) + FLOAT64_NOISE
-        return Tolerance(coarsest.name, relative, absolute / unit if absolute else 0.0, stored)
+        return Tolerance(coarsest.name, relative, absolute / stored, stored)
