@@ -109,7 +109,7 @@ class Check:
     def _everywhere(self, network: Network) -> Iterator[_Batch]:
         search = self.search
         # A missed neuron shows on half of all far points, so few suffice; costly runs get more.
-        share = int(np.clip(search.oracle.queries // 1000, 10, 64))
+        share = int(np.clip(search.oracle.queries // 500, 12, 128))
         usual = self._ordinary(search.rng.standard_normal((4 * share, search.n_inputs)))
         yield usual
         if (search.input_scale != 1).any():

@@ -107,6 +107,7 @@ class _Reader:
             rise = ends[:, 3] - ends[:, 0]
             level = radii(ends[:, [0, 3]] - ends[:, [1, 2]]).max(axis=1) <= tolerance
             level &= radii(rise - self.heights[pending]) <= 10 * tolerance
+            level &= radii(rise) > tolerance
             self.floors[pending] = ends[:, 0]
             self.heights[pending[level]] = rise[level]
             pending = pending[~level]

@@ -37,11 +37,13 @@ def refit_candidates(search: Search) -> Iterator[Candidate]:
     clear = noise <= 4 * np.median(noise)
     points, values, level = points[clear], values[clear], np.sqrt(np.mean(noise[clear] ** 2))
 
-    chain = polish(_without_skip(start, points), points, values, max_steps=15)
-    yield Candidate(_with_skip(chain, points))
+    polished = polish(_without_skip(start, points), points, values, max_steps=15)
     g = start.layers[0].activation
-    chain = grow_fit_prune(points, values, g, start=chain, noise=level, effort=3, rng=search.rng)
-    yield Candidate(_with_skip(chain, points))
+    pruned = grow_fit_prune(
+        points, values, g, start=polished, noise=level, effort=3, rng=search.rng
+    )
+    for chain in (pruned, polished):
+        yield Candidate(_with_skip(chain, points))
 
 
 def _without_skip(network: Network, points: Floats) -> Network:

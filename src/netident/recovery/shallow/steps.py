@@ -69,7 +69,7 @@ def _find_steps(search: Search, known: list[Ridge], grid: int) -> Crossings:
     plane = search.sample(2)
     normals = np.reshape([ridge.normal for ridge in known], (-1, search.n_inputs))
     heights = np.reshape([ridge.height for ridge in known], (-1, search.n_outputs))
-    tolerance = 10 * search.noise * np.sqrt(1 + len(known))
+    tolerance = (50 if search.exact else 10) * search.noise * np.sqrt(1 + len(known))
 
     def on_circle(angles: Floats) -> Floats:
         return np.column_stack([np.cos(angles), np.sin(angles)]) @ plane
