@@ -21,7 +21,7 @@ class Status(StrEnum):
 
 
 class QueriedLine(NamedTuple):
-    """The (n, n_outputs) answers `values` at `origin + positions[j] * direction`."""
+    """The first output's `values` at `origin + positions[j] * direction`."""
 
     origin: Floats
     direction: Floats

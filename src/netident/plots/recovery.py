@@ -20,7 +20,7 @@ def draw(result: Recovery, figure: Figure) -> None:
     network, line = result.network, result.line
     if line is None:
         origin, direction = np.random.default_rng(DEFAULT_SEED).normal(size=(2, network.n_inputs))
-        line = QueriedLine(origin, direction, np.zeros(0), np.zeros((0, network.n_outputs)))
+        line = QueriedLine(origin, direction, np.zeros(0), np.zeros(0))
     reach = min(_REACH, np.abs(line.positions).max(initial=0) or _REACH)
     t = np.linspace(-reach, reach, _RESOLUTION)
     points = line.origin + t[:, None] * line.direction
@@ -32,7 +32,7 @@ def draw(result: Recovery, figure: Figure) -> None:
     top, bottom = figure.subplots(2, sharex=True, height_ratios=[3, 2])
     top.plot(t, values, color="C0", label=f"recovered {network.layout}")
     if shown.any():
-        top.plot(line.positions[shown], line.values[shown, 0], "k.", markersize=3, label="queries")
+        top.plot(line.positions[shown], line.values[shown], "k.", markersize=3, label="queries")
     top.plot(t[switches], values[switches], "C3o", fillstyle="none", label="a neuron switches")
     top.set(ylabel="first output", title=f"{result.status} after {result.queries:,} queries")
     top.legend(frameon=False)

@@ -38,18 +38,17 @@ class Pieces:
 
     Attributes:
         starts, ends: (k + 1,) the outermost samples of each piece.
-        start_values, slopes: (k + 1, n_outputs).
+        slopes: (k + 1, n_outputs).
         slope_errors: (k + 1,) standard deviations.
         kinks, kink_errors: (k,) where neighbouring pieces meet, and a bound on its error.
         single: (k,) false where several kinks, or a jump, lie too close to tell apart.
-        samples, values: Everything that was asked on this line.
+        samples, values: Every position that was asked, and the first output there.
     """
 
     origin: Floats
     direction: Floats
     starts: Floats
     ends: Floats
-    start_values: Floats
     slopes: Floats
     slope_errors: Floats
     kinks: Floats
@@ -277,14 +276,13 @@ def _split_by_line(
                 direction,
                 starts=t[first],
                 ends=t[last],
-                start_values=answers[row[first]],
                 slopes=(answers[row[last]] - answers[row[first]]) / length[:, None],
                 slope_errors=np.hypot(tolerance[first], tolerance[last]) / sigmas / length,
                 kinks=kinks[begin : end - 1],
                 kink_errors=uncertainty[begin : end - 1],
                 single=single[begin : end - 1],
                 samples=t[own],
-                values=answers[row[own]],
+                values=answers[row[own], 0],
             )
         )
     return found

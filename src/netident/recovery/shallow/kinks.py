@@ -46,7 +46,7 @@ class _Rounds:
         )
         if search.head is PLAIN:
             ends = search.to_inputs(pieces.origin), pieces.direction * search.input_scale
-            search.line = QueriedLine(*ends, pieces.samples, pieces.values * search.output_scale)
+            search.line = QueriedLine(*ends, pieces.samples, pieces.values * search.output_scale[0])
         search.progress(f"Measuring the {len(pieces.kinks)} kinks of a line")
         self.neurons, jacobians = read_line(search, pieces, pieces.single)
         self.anchor = _most_telling(jacobians)
