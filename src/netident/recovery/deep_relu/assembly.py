@@ -64,7 +64,8 @@ def layered(
         near_sides = unreached[level] * sketch.sides[level]
         for sides in np.unique(near_sides, axis=0):
             members = np.flatnonzero((near_sides == sides).all(axis=1))
-            rows = np.flatnonzero((values * sides >= 0).all(axis=1))
+            violations = (values * sides < 0).sum(axis=1)
+            rows = np.flatnonzero(violations == violations.min())
             tolerance = max(1e-9, 1e3 * sketch.errors[level[members]].max()) * size(points[rows])
             known = values[np.ix_(rows, level[members])]
             yield members, rows, Answers(points[rows], known, tolerance)

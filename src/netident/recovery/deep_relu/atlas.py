@@ -19,6 +19,7 @@ from netident.recovery.deep_relu.surface import without_phantoms
 from netident.recovery.deep_relu.tracing import Stray, trace
 from netident.recovery.deep_relu.view import View, size
 
+MAX_DETOURS = 12
 MAX_TRIES = 10
 """For one facet, over all levels."""
 
@@ -29,7 +30,6 @@ class _Lead:
 
     facet: Facet
     tries: set[tuple[int, int]] = field(default_factory=set)
-    followed: bool = False
 
 
 class Atlas:
@@ -42,23 +42,24 @@ class Atlas:
         self.sketch = Sketch(view.dimension, [])
         self._leads: list[_Lead] = []
 
-    def study(self, corners: Floats) -> Floats | None:
-        """Follow up the kinks of one segment, which are given in order between its two ends.
-
-        Returns:
-            The corners of a segment that is worth studying next, if one turned up.
-        """
+    def study(self, corners: Floats) -> None:
+        """Follow up the kinks of one segment, which are given in order between its two ends."""
         self._take_leads(corners)
-        while attempt := self._next_try():
+        detours = 0
+        while detours < MAX_DETOURS and (attempt := self._next_try()):
             lead, level = attempt
             start = Evidence.of(lead.facet, level, self.sketch)
             outcome = trace(self.view, self.sketch, start, self.tolerance)
             if isinstance(outcome, Evidence):
                 self._add(outcome)
-            elif outcome and not lead.followed and level + 1 >= len(self.sketch.levels):
-                lead.followed = True
-                return self._across(outcome)
-        return None
+            elif outcome and not self._may_explain(outcome, level):
+                detours += 1
+                self._take_leads(self._across(outcome))
+
+    def _may_explain(self, stray: Stray, level: int) -> bool:
+        """Whether a known neuron that was too high to count lies between the two points."""
+        found, missed = self.sketch.values(np.array(stray))
+        return bool(np.any((found * missed < 0) & (self.sketch.level_of >= level)))
 
     def _across(self, stray: Stray) -> Floats:
         """The corners of a segment across the unknown neuron that made a surface stray."""

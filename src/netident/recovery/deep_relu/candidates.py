@@ -18,13 +18,15 @@ from netident.recovery.deep_relu.view import View, size
 from netident.recovery.lines import CurvedError
 from netident.recovery.search import Search
 
-MAX_NOISE = 1e-11
-MAX_NEURONS = 1000
-MAX_IDLE_LINES = 24
-"""Lines in a row that raise the number of neurons to no new height."""
-AUDIT_EVERY = 6
+MAX_NEURONS = 600
+AUDIT_EVERY = 5
+"""Idle lines between audits. A line is idle if the number of neurons reaches no new height."""
+MAX_AUDITS = 4
+MAX_REJECTIONS = 4
 HIDDEN_SHARE = 0.3
-"""Once the strict search stalls, a surface may go unseen at this share of its points."""
+"""From the second audit on, a surface may go unseen at this share of its points."""
+LENIENT_WORK = 3
+"""That lets wrong neurons in too, so it may only multiply the queries spent by this much."""
 
 
 def deep_relu_candidates(search: Search) -> Iterator[Network]:
@@ -34,7 +36,7 @@ def deep_relu_candidates(search: Search) -> Iterator[Network]:
     """
     if search.activation and not search.activation.homogeneous:
         search.reason = f"Deep networks of {search.activation} are not supported."
-    elif search.noise > MAX_NOISE:
+    elif not search.exact:
         search.reason = "A deep ReLU network can only be recovered from float64 answers."
     else:
         try:
@@ -49,7 +51,7 @@ def deep_relu_candidates(search: Search) -> Iterator[Network]:
 
 class _Recovery:
     def __init__(self, search: Search) -> None:
-        self.search = search
+        self.search, self.rejections = search, 0
         # Rounding differs from one linear piece to another, so allow for more than was measured.
         view = View(replace(search, noise=2 * search.noise, noise_growth=2 * search.noise_growth))
         # This line comes first because it turns a curved function away cheaply.
@@ -60,27 +62,42 @@ class _Recovery:
         self.answers = Answers.ask(view, view.sample(50 + 2 * view.dimension))
 
     def __iter__(self) -> Iterator[Network]:
-        corners, most, idle = self.first_corners, 0, 0
-        while idle < MAX_IDLE_LINES and most < MAX_NEURONS:
+        corners = self.first_corners
+        for idle in self._rounds():
             known = self.atlas.sketch.count
-            hint = self.atlas.study(corners)
+            self.atlas.study(corners)
             self._ask_around(corners, known)
-            idle = 0 if self.atlas.sketch.count > most else idle + 1
-            most = max(most, self.atlas.sketch.count)
-            if idle % AUDIT_EVERY == AUDIT_EVERY - 1:
-                self.atlas.tolerance = HIDDEN_SHARE if idle > AUDIT_EVERY else self.atlas.tolerance
-                self.atlas.audit()
-
             network = self._assemble(stalled=idle > 0)
             if self._explains_all(network):
                 self._ask(corner_points(self.view, network))
                 self._ask(boundary_points(self.view, self.atlas))
                 if self._explains_all(network):
                     yield lift(network, self.view)
-                    if self.search.failure is not None:
-                        self._ask(self.view.contract(self.search.failure[None]))
-                    idle += AUDIT_EVERY
-            corners = hint if hint is not None else self._line_through_misfit(network, idle)
+                    self._take_rejection()
+            corners = self._line_through_misfit(network, idle)
+
+    def _rounds(self) -> Iterator[int]:
+        """The number of idle lines before each round, for as long as going on is worthwhile."""
+        atlas, oracle = self.atlas, self.search.oracle
+        most, idle, limit = 0, 0, np.inf
+        while most < MAX_NEURONS and oracle.queries < limit and self.rejections < MAX_REJECTIONS:
+            yield idle
+            idle = 0 if atlas.sketch.count > most else idle + 1
+            most = max(most, atlas.sketch.count)
+            audits, remainder = divmod(idle, AUDIT_EVERY)
+            if idle and not remainder:
+                if audits == MAX_AUDITS:
+                    return
+                if audits == 2:
+                    atlas.tolerance, limit = HIDDEN_SHARE, min(limit, LENIENT_WORK * oracle.queries)
+                atlas.audit()
+
+    def _take_rejection(self) -> None:
+        """The caller's check failed: a neuron is missing, or some lack digits."""
+        self.rejections += 1
+        if self.search.failure is not None:
+            self._ask(self.view.contract(self.search.failure[None]))
+        self.atlas.audit()
 
     def _ask(self, points: Floats) -> None:
         self.answers = self.answers.joined(Answers.ask(self.view, points))

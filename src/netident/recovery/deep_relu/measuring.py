@@ -130,7 +130,7 @@ def measure_facet(view: View, point: Floats, before: Slope, after: Slope) -> Fac
     """The facet at a kink, from the Jacobians of the pieces on its two sides."""
     normals, strengths, _ = np.linalg.svd(after.jacobian - before.jacobian, full_matrices=False)
     error = float(np.hypot(before.error, after.error))
-    if error >= 1e-6 * strengths[0]:
+    if error >= 1e-5 * strengths[0]:
         return None
     normal = normals[:, 0]
     step = min(1e-6 * float(size(point)), view.room(point).min() / 3)

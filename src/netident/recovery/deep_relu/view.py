@@ -48,10 +48,10 @@ class View:
 
     def ask(self, points: Floats) -> tuple[Floats, Floats]:
         """For points (..., dimension): answers (..., n_outputs), and their noise (...) as norms."""
-        rows = points.reshape(-1, self.dimension)
+        rows, shape = points.reshape(-1, self.dimension), points.shape[:-1]
         values = self.search(self.expand(rows))
         noise = self.search.noise_at(rows, values) * np.sqrt(values.shape[1])
-        return values.reshape(*points.shape[:-1], -1), noise.reshape(points.shape[:-1])
+        return values.reshape(*shape, values.shape[1]), noise.reshape(shape)
 
     def __call__(self, points: Floats) -> Floats:
         return self.ask(points)[0]
