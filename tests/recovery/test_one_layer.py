@@ -101,6 +101,21 @@ def test_parallel_smooth_neurons_that_cancel_far_away():
     assert not result.minimal
 
 
+@pytest.mark.parametrize("activation", ["silu", "tanh"])
+def test_a_distant_smooth_neuron_that_leaves_the_origin_straight(activation):
+    network = ni.Network.from_layers([[[300, 1, -2]], [[2]]], [[-9e4], [1]], activation)
+    result = ni.recover(network, 3)
+    near_its_bend = np.random.default_rng(0).normal([300, 0, 0], [0.01, 1, 1], (200, 3))
+    assert result.success
+    assert result.queries < 10_000
+    assert relative_error(result.network, network, near_its_bend) < 1e-5
+
+
+def test_a_large_constant_is_not_mistaken_for_growth():
+    network = ni.Network.from_layers([[[1, 2]], [[1e-6]]], [[1], [100]], "silu")
+    assert recovered(network, error=1e-5).network.widths == (1,)
+
+
 def test_a_hat_is_flat_far_away_on_both_sides():
     rows = np.tile([0.6, -0.8], (3, 1))
     hat = ni.Network.from_layers([rows, [[1, -2, 1]]], [[1, 0, -1], [0]], "relu")

@@ -26,6 +26,7 @@ _BALANCE = 5.0
 """Three points in a row vouch for a gap only if the other gap is not this many times shorter."""
 _SKETCH_SIZE = 8
 _MAX_ROUNDS = 120
+_CROWDED = 400
 
 
 class CurvedError(Exception):
@@ -74,6 +75,16 @@ def halfway(left: Floats, right: Floats) -> Floats:
     """The point between two others that halves the angle."""
     left_radius, right_radius = np.hypot(1, left), np.hypot(1, right)
     return left + (right - left) * (left_radius / (left_radius + right_radius))
+
+
+def count_curved(search: Search, sites: Floats, steps: Floats) -> int:
+    """At how many sites five points a step apart bend evenly, as no scattering of kinks does."""
+    lines, t = np.divmod(np.arange(5 * len(sites)), 5)
+    values, noise = search.along(sites, steps, lines, t - 2.0)
+    bends = np.diff(values.reshape(len(sites), 5, search.n_outputs), 2, axis=1)
+    mean = _norms(bends.mean(axis=1))
+    scatter = np.linalg.norm(bends - bends.mean(axis=1, keepdims=True), axis=2).max(axis=1)
+    return int(np.sum((mean > 8 * np.sqrt(search.n_outputs) * noise[::5]) & (scatter < mean / 2)))
 
 
 def _norms(vectors: Floats) -> Floats:
@@ -200,6 +211,13 @@ class _Reading:
         fits = (new - t[gaps] > room) & (t[gaps + 1] - new > room)
         return line[gaps[fits]], new[fits]
 
+    def curvature_probes(self, rng: np.random.Generator) -> tuple[Ints, Floats, Floats]:
+        """The line, position and step for a much closer look at three clear bends."""
+        line, t, *_ = self.samples
+        clear = 1 + rng.permutation(np.flatnonzero(self.sizes > 1e6))[:3]
+        gaps = np.minimum(t[clear] - t[clear - 1], t[clear + 1] - t[clear])
+        return line[clear], t[clear], gaps * np.sqrt(300 / self.sizes[clear - 1])
+
     def _overlong(self) -> Bools:
         """Gaps that continue a neighbour but are too long for it to vouch for them."""
         overlong = np.zeros(len(self.real), dtype=bool)
@@ -225,7 +243,7 @@ def find_kinks(
         grid: Samples to start from on each line, at least 3.
 
     Raises:
-        CurvedError: When the lines take more than `max_samples` each.
+        CurvedError: When a stretch is curved, or the lines take over `max_samples` each.
     """
     count, n_outputs = len(origins), search.n_outputs
     sketch = np.eye(n_outputs)
@@ -253,6 +271,12 @@ def find_kinks(
         lines, new = reading.next_samples()
         if not len(new):
             break
+        # A curve looks like ever more kinks, so a crowded round calls for a direct test.
+        if len(new) > _CROWDED * count:
+            on, at, step = reading.curvature_probes(search.rng)
+            sites = origins[on] + at[:, None] * directions[on]
+            if count_curved(search, sites, step[:, None] * directions[on]) >= 2:
+                raise CurvedError
     return _split_by_line(reading, np.concatenate(answers), sigmas, origins, directions)
 
 

@@ -25,13 +25,16 @@ def direct_methods(findings: Survey) -> list[Method]:
     if obstacle(findings) or not findings.shallow or search.depth not in (None, 1):
         return []
     methods: list[Method] = []
-    # A sigmoid network is a tanh network with other weights, so no query can tell them apart.
-    step = g or get_activation("tanh" if findings.curved else "clipped_relu")
-    if far is Far.STEPS and step.is_step and np.isfinite(step.reach):
-        methods.append(partial(step_candidates, g=step))
+    if g is None and not findings.curved and far is Far.STEPS:
+        methods.append(partial(step_candidates, g=get_activation("clipped_relu")))
     if not findings.curved and (g is None or g.homogeneous):
         methods.append(kink_candidates)
-    if far is Far.KINKS and (findings.curved if g is None else g.is_kink and not g.homogeneous):
+    # Distant smooth neurons leave a function straight near the origin, so these follow either way.
+    # A sigmoid network is a tanh network with other weights, and no query can tell them apart.
+    step = g or get_activation("tanh")
+    if far is Far.STEPS and step.is_step and np.isfinite(step.reach):
+        methods.append(partial(step_candidates, g=step))
+    if far is Far.KINKS and (g is None or (g.is_kink and not g.homogeneous)):
         methods.append(bend_candidates)
     return methods
 

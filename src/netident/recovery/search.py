@@ -90,7 +90,7 @@ class Search:
     @property
     def horizon(self) -> float:
         """A radius at which biases and bends are lost in the rounding."""
-        return 2.0**64 if self.exact else 2.0**32
+        return 2.0**64 if self.rounding < 1e-10 else 2.0**32
 
     def affordable(self, cost: int) -> int:
         """How many more measurements of `cost` queries each the budget allows."""

@@ -11,6 +11,7 @@ from netident.arrays import Floats
 from netident.errors import OracleError
 from netident.network import Box
 from netident.recovery.heads import PLAIN, OutputMap, possible_heads
+from netident.recovery.lines import count_curved
 from netident.recovery.noise import SITES, measure_noise, rounding_of
 from netident.recovery.search import Search
 
@@ -207,15 +208,9 @@ def keeps_bending(search: Search) -> bool:
 
 
 def _evenly_bent(search: Search, radius: float, spacing: float) -> int:
-    """How many of six short stretches bend evenly, as no scattering of kinks does."""
+    """How many of six short stretches at this radius are curved."""
     sites = radius * search.sample(3)
-    sites = np.vstack([sites, -sites])
-    lines, t = np.divmod(np.arange(5 * len(sites)), 5)
-    values, noise = search.along(sites, search.sample(len(sites)), lines, spacing * (t - 2.0))
-    bends = np.diff(values.reshape(len(sites), 5, -1), 2, axis=1)
-    mean = np.linalg.norm(bends.mean(axis=1), axis=1)
-    scatter = np.linalg.norm(bends - bends.mean(axis=1, keepdims=True), axis=2).max(axis=1)
-    return int(np.sum((mean > 8 * np.sqrt(search.n_outputs) * noise[::5]) & (scatter < mean / 2)))
+    return count_curved(search, np.vstack([sites, -sites]), spacing * search.sample(6))
 
 
 def _far_view(search: Search, *, curved: bool) -> tuple[Far, bool]:
