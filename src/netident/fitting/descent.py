@@ -9,7 +9,7 @@ from netident.fitting.objective import Objective, Point
 WORK_UNIT = 1e11
 """The multiplications that an effort of one allows: about a second on one core."""
 
-_ROUNDING_LOSS, _NEGLIGIBLE = 1e-31, 1e-6
+_ROUNDING_LOSS, _NEGLIGIBLE = 1e-30, 1e-6
 _LEAST_DAMPING, _MOST_DAMPING = 1e-16, 1e2
 # Above this damping the rounding of a float32 matrix does no harm. Gradients stay in float64.
 _FLOAT32_DAMPING = 3e-6
@@ -40,17 +40,24 @@ class Descent:
             self.work -= objective.step_cost()
             before = point.loss
             point = self._step(objective, point)
-            slow = before - point.loss < least_gain + least_share * before
+            slow = before - point.loss < least_gain + least_share * point.misfit
             idle = idle + 1 if slow else 0
-            self.converged = idle >= 2 or point.loss == before or point.loss < _ROUNDING_LOSS
-            if self.converged:
+            self.converged = (
+                idle >= 2
+                or point.loss == before
+                or point.loss < _ROUNDING_LOSS * objective.n_outputs
+            )
+            # A fall this steep is worth seeing to its end, which is near.
+            if self.converged or (self.work < 0 and point.loss > before / 4):
                 break
         return objective.chain_at(point)
 
     def _step(self, objective: Objective, point: Point) -> Point:
         xp, gradient = objective.xp, objective.gradient(point)
         self.damping = min(max(self.damping, _LEAST_DAMPING), _MOST_DAMPING)
-        dtype = xp.float32 if self.damping > _FLOAT32_DAMPING else xp.float64
+        dtype = (
+            xp.float32 if self.damping + objective.penalty / 5 > _FLOAT32_DAMPING else xp.float64
+        )
         curvature = objective.curvature(point, dtype)
         for attempt in range(6):
             if solver := objective.device.factor(curvature, point.stiffness + self.damping):

@@ -24,7 +24,7 @@ class Linearised:
     """
 
     def __init__(self, network: Network, inputs: Floats, targets: Floats, weights: Floats) -> None:
-        from scipy.linalg import lapack
+        from scipy.linalg import blas, lapack
 
         self.network, self.inputs, self.weights = network, inputs, weights
         self.residuals = (targets - network(inputs)) * weights
@@ -35,8 +35,13 @@ class Linearised:
         for block in self._constrained_jacobian():
             triangle = lapack.dtpqrt(0, min(size, 64), triangle, block, overwrite_a=True)[0]
         self.root = lapack.dtrtri(triangle)[0]
-        leverage = [((block @ self.root) ** 2).sum(axis=1) for _, block in self._jacobian()]
-        self.leverage = np.minimum(np.concatenate(leverage), 1 - 1e-6).reshape(targets.shape)
+        self.leverage, self._scatter = np.empty_like(targets), np.zeros((size, size))
+        for batch, block in self._jacobian():
+            basis = blas.dtrmm(1.0, self.root, block.T, trans_a=True, overwrite_b=True).T
+            shares = np.minimum(np.einsum("ij,ij->i", basis, basis), 1 - 1e-6)
+            self.leverage[batch] = shares.reshape(-1, len(weights))
+            basis *= (self.residuals[batch].ravel() / np.sqrt(1 - shares))[:, None]
+            self._scatter += basis.T @ basis
 
     @property
     def noise(self) -> Floats:
@@ -50,21 +55,14 @@ class Linearised:
 
     def covariance_root(self) -> Floats:
         """A matrix `C` such that `C Cᵀ` is the parameters' covariance, even under uneven noise."""
-        noise, middle = self.noise, np.zeros_like(self.root)
-        for batch, block in self._jacobian():
-            scores = (block @ self.root) * noise[batch].reshape(-1, 1)
-            middle += scores.T @ scores
-        floor = 1e-9 * middle.diagonal().max() + (1e-16 * self.weights.min()) ** 2
-        return self.root @ np.linalg.cholesky(middle + floor * np.eye(len(middle)))
+        floor = 1e-9 * self._scatter.diagonal().max() + (1e-16 * self.weights.min()) ** 2
+        return self.root @ np.linalg.cholesky(self._scatter + floor * np.eye(len(self.root)))
 
     def refit(self, values: Floats) -> Floats:
         """What fitting would leave of each of the (rows, outputs, draws) sets of residuals."""
         draws = values.shape[2]
-        pull = sum(
-            (block @ self.root).T @ values[batch].reshape(-1, draws)
-            for batch, block in self._jacobian()
-        )
-        shift = self.root @ pull
+        pull = sum(block.T @ values[batch].reshape(-1, draws) for batch, block in self._jacobian())
+        shift = self.root @ (self.root.T @ pull)
         absorbed = np.concatenate([block @ shift for _, block in self._jacobian()])
         return values - absorbed.reshape(values.shape)
 

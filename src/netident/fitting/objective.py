@@ -22,6 +22,7 @@ class Point(NamedTuple):
     Attributes:
         values: What each layer reads, with a last row of ones.
         stiffness: The diagonal of the quadratic that touches the penalty here from above.
+        misfit: The loss without the penalty.
     """
 
     vector: Array
@@ -30,6 +31,7 @@ class Point(NamedTuple):
     values: list[Array]
     residuals: Array
     stiffness: Array
+    misfit: float
     loss: float
 
 
@@ -66,8 +68,9 @@ class Objective:
             values.append(xp.concat([activated, self.inputs[-1:]]))
         residuals = matrices[-1] @ values[-1] - self.targets
         norms, stiffness = self._penalty(matrices)
-        loss = float(xp.sum(residuals * residuals)) / (2 * self.n_rows) + self.penalty * norms
-        return Point(vector, matrices, preactivations, values, residuals, stiffness, loss)
+        misfit = float(xp.sum(residuals * residuals)) / (2 * self.n_rows)
+        loss = misfit + self.penalty * norms
+        return Point(vector, matrices, preactivations, values, residuals, stiffness, misfit, loss)
 
     def gradient(self, point: Point) -> Array:
         pulled = self._pull_back(point, self._slopes(point), point.residuals / self.n_rows)

@@ -8,6 +8,7 @@ until the rows are explained or the penalty is as low as their noise allows.
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
@@ -26,11 +27,13 @@ EXACT = 1e-13
 
 MAX_PARAMETERS = 8_000
 
-_FIRST_WIDTH, _GROWTH, _LEAST_GROWTH = 16, 0.7, 4
+_FIRST_WIDTH, _GROWTH, _LEAST_GROWTH = 16, 0.7, 6
 # A higher first penalty starves deep layers, and the first layer then imitates them.
 _FIRST_PENALTY, _PENALTY_DROP = 1e-5, 6
-_MAX_STAGES, _PATIENCE, _ROUNDS = 40, 2, 25
+_MAX_STAGES, _ROUNDS, _HASTY_STEPS = 40, 25, 30
 _LEAST_ROWS = 1_500
+# No refit makes up for a neuron whose removal leaves this much variance.
+_PLAINLY_MISSED = 1e-4
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,8 +51,19 @@ class Rows:
     def __len__(self) -> int:
         return len(self.inputs)
 
-    def first(self, count: int) -> Rows:
-        return Rows(self.inputs[:count], self.targets[:count], self.floor)
+    def telling(self, chain: Chain, count: int, rng: np.random.Generator) -> Rows:
+        """A sample that favours rows on which a neuron that is seldom active is so.
+
+        The choice does not look at the targets, so their noise does not bias it.
+        """
+        if count >= len(self):
+            return self
+        worth = np.full(len(self), 1 / len(self))
+        for g, z in zip(chain.activations, chain.network.trace(self.inputs)[0], strict=False):
+            slopes = g.derivative(z) ** 2 + 1e-12
+            worth += (slopes / slopes.sum(axis=0)).max(axis=1, initial=0)
+        chosen = np.argpartition(rng.exponential(size=len(self)) / worth, count)[:count]
+        return Rows(self.inputs[chosen], self.targets[chosen], self.floor)
 
     def misfit(self, chain: Chain) -> Floats:
         """Each output's root mean square residual."""
@@ -75,6 +89,24 @@ class Rows:
         return bool((self.misfit(chain) <= self.floor).all())
 
 
+class Stage(NamedTuple):
+    """Where a stage starts.
+
+    Attributes:
+        n_rows: The rows to use at least. More are used only once their noise is what limits.
+        variance: Of the residuals that the last stage left.
+        roomy: Whether the last stage had neurons to spare in every layer.
+        at_noise: Whether its penalty was as low as those residuals allow.
+    """
+
+    chain: Chain
+    penalty: float
+    n_rows: int = _LEAST_ROWS
+    variance: float = np.inf
+    roomy: bool = False
+    at_noise: bool = False
+
+
 @dataclass
 class Search:
     """One search from one random start, within `descent.work`."""
@@ -87,46 +119,57 @@ class Search:
 
     def run(self, activation: Activation, depth: int, start: Chain | None = None) -> Chain:
         sizes = self.rows.inputs.shape[1], self.rows.targets.shape[1]
-        chain = start or surgery.empty_chain(*sizes, activation, depth)
         if not depth:
-            return self.polish(chain, self.rows)
-        best, penalty, count, idle = None, _FIRST_PENALTY, _LEAST_ROWS, 0
-        if start:
-            best = chain = self.trim(self.polish(start, self.rows), self.rows)
-            penalty = min(penalty, self.rows.variance(chain) / 10)
+            return self.polish(surgery.empty_chain(*sizes, activation, 0), self.rows)
+        if start is None:
+            best = None
+            stage = Stage(surgery.empty_chain(*sizes, activation, depth), _FIRST_PENALTY)
+        else:
+            best = self.trim(self.polish(start, self.rows, hasty=True), self.rows)
+            stage = Stage(best, min(_FIRST_PENALTY, self.rows.variance(best) / 10), roomy=True)
+        idle = 0.0
         for _ in range(_MAX_STAGES):
-            if best and (
-                self.rows.explained_by(best) or idle >= _PATIENCE or self.descent.work < 0
-            ):
+            if best and (self.rows.explained_by(best) or idle >= 2 or self.descent.work < 0):
                 break
-            grown = self._grow(chain, penalty)
-            count = max(count, grown.size, 6 * grown.size // sizes[1])
-            rows = self.rows.first(count)
-            chain = self._sparsify(grown, rows, penalty)
-            roomy = all(a - b >= 2 for a, b in zip(grown.widths, chain.widths, strict=True))
-            released = self.polish(chain, rows, steps=30 if roomy else 2, hasty=True)
-            if roomy:
-                released = self._reorient(released, rows)
-            noisy = penalty < 2 * self._noise_penalty(released, rows)
-            # A fall this steep means that the penalty was all that kept the fit from the rows.
-            collapsed = rows.variance(released) < rows.variance(chain) / 30
-            if collapsed or noisy:
-                released = chain = self.trim(released, rows)
-            self.progress(f"{released.network}: residual {rows.variance(released) ** 0.5:.1e}")
-            if best is None or self.rows.score(released) < self.rows.score(best) - 2:
-                best, idle = released, 0
-                if collapsed and self._is_noise(best, rows):
-                    break
-            elif len(rows) == len(self.rows) or not noisy:
-                idle += 1 if noisy else 0.5
-            if noisy:
-                count *= 4
-            lower = min(penalty / (_PENALTY_DROP if roomy else 1), rows.variance(released) / 10)
-            penalty = max(lower, self._noise_penalty(released, self.rows.first(count)))
+            found, stage, done = self._advance(stage)
+            if best is None or self.rows.score(found) < self.rows.score(best) - 2:
+                best, idle = found, 0
+            else:
+                idle += 1 if stage.at_noise and stage.n_rows >= len(self.rows) else 0.5
+            if done:
+                break
         assert best
+        if (self.rows.misfit(best) < EXACT).all():
+            return best
+        best = self.polish(best, self.rows)
         if self.descent.work < 0:
-            return self.polish(best, self.rows, hasty=True)
-        return self.polish(self.trim(self.polish(best, self.rows), self.rows, tries=2), self.rows)
+            return best
+        return self.polish(self.trim(best, self.rows, tries=2), self.rows)
+
+    def _advance(self, stage: Stage) -> tuple[Chain, Stage, bool]:
+        """One stage: what it found, where the next starts, and whether only noise is left."""
+        grown = self._grow(stage)
+        n_rows = max(stage.n_rows, grown.size, 6 * grown.size // self.rows.targets.shape[1])
+        rows = self.rows.telling(stage.chain, n_rows, self.rng)
+        chain = self._sparsify(grown, rows, stage.penalty)
+        roomy = all(a - b >= 2 for a, b in zip(grown.widths, chain.widths, strict=True))
+        found = self.polish(chain, rows, _HASTY_STEPS if roomy else 2, hasty=True)
+        if roomy:
+            found = self._reorient(found, rows)
+        variance = rows.variance(found)
+        # A fall this steep means that the penalty was all that kept the fit from the rows.
+        collapsed = variance < rows.variance(chain) / 30
+        at_noise = stage.penalty < 2 * self._noise_penalty(found, variance, n_rows)
+        if collapsed or at_noise:
+            found = chain = self.trim(found, rows)
+        self.progress(f"{found.network}: residual {rows.variance(found) ** 0.5:.1e}")
+
+        if at_noise and variance > stage.variance / 2:
+            n_rows *= 4
+        penalty = min(stage.penalty / (_PENALTY_DROP if roomy else 1), variance / 10)
+        penalty = max(penalty, self._noise_penalty(found, variance, n_rows))
+        following = Stage(chain, penalty, n_rows, variance, roomy, at_noise)
+        return found, following, collapsed and self._is_noise(found, self.rows)
 
     def polish(self, chain: Chain, rows: Rows, steps: int = 60, hasty: bool = False) -> Chain:
         """Least squares with no penalty, and with each output weighted by its own noise."""
@@ -145,7 +188,9 @@ class Search:
             rank = 0
             while rank < min(tries, chain.widths[layer] - 1):
                 smaller = surgery.without_weakest(chain, layer, rows.inputs, rank)
-                smaller = self.polish(smaller, rows, steps=30, hasty=True)
+                if rows.variance(smaller) > 100 * rows.variance(chain) + _PLAINLY_MISSED:
+                    break
+                smaller = self.polish(smaller, rows, _HASTY_STEPS, hasty=True)
                 if rows.score(smaller) < rows.score(chain):
                     chain, rank = smaller, 0
                 else:
@@ -158,14 +203,17 @@ class Search:
                 for share in (3.0, 30 * chain.matrices[layer].shape[1] / len(rows)):
                     allowance = share * rows.variance(chain) + 1e-10
                     turned = surgery.reoriented(chain, layer, rows.inputs, allowance)
-                    chain = min(chain, self.polish(turned, rows, 30, hasty=True), key=rows.score)
+                    chain = min(
+                        chain, self.polish(turned, rows, _HASTY_STEPS, hasty=True), key=rows.score
+                    )
         return chain
 
-    def _grow(self, chain: Chain, penalty: float) -> Chain:
+    def _grow(self, stage: Stage) -> Chain:
         """Add neurons, but fewer where the parameters would outnumber the values."""
         limit = min(MAX_PARAMETERS, 0.8 * self.rows.targets.size)
-        wanted = [max(_LEAST_GROWTH, _GROWTH * w) if w else _FIRST_WIDTH for w in chain.widths]
-        strength = min(0.15, 40 * penalty**0.5)
+        chain, growth = stage.chain, _GROWTH / 2 if stage.roomy else _GROWTH
+        wanted = [max(_LEAST_GROWTH, growth * w) if w else _FIRST_WIDTH for w in chain.widths]
+        strength = min(0.15, 40 * stage.penalty**0.5)
         for share in 0.7 ** np.arange(16):
             counts = [max(int(share * n), not w) for n, w in zip(wanted, chain.widths, strict=True)]
             grown = surgery.grow(chain, counts, strength, self.rng)
@@ -177,16 +225,17 @@ class Search:
         self.descent.damping = max(30 * penalty, 1e-9)
         for _ in range(_ROUNDS):
             objective = Objective(chain, rows.inputs, rows.targets, penalty, self.device)
-            fitted = self.descent.run(objective, 2, least_gain=0.02 * penalty)
+            fitted = self.descent.run(objective, 2, least_gain=0.02 * penalty, least_share=0.01)
             chain = surgery.prune(fitted, rows.inputs, penalty)
             if (self.descent.converged and chain.size == fitted.size) or self.descent.work < 0:
                 break
         return chain
 
-    def _noise_penalty(self, chain: Chain, rows: Rows) -> float:
+    def _noise_penalty(self, chain: Chain, variance: float, n_rows: int) -> float:
         """The penalty below which neurons would live on the residuals if those were noise."""
-        freedom = max(len(rows) - chain.size / rows.targets.shape[1], 0.1 * len(rows))
-        return 1.0 * (chain.matrices[0].shape[1] + 1) * rows.variance(chain) / freedom
+        n_rows = min(n_rows, len(self.rows))
+        freedom = max(n_rows - chain.size / self.rows.targets.shape[1], 0.1 * n_rows)
+        return (chain.matrices[0].shape[1] + 1) * variance / freedom
 
     def _is_noise(self, chain: Chain, rows: Rows) -> bool:
         return rows.explained_by(chain) or (

@@ -15,6 +15,7 @@ from netident.recovery.search import Search
 
 _SITES = 200
 _SATURATION = 12.0
+_EDGE_SHARE = 0.1
 _NEWTON_STEPS = 5
 
 
@@ -47,7 +48,7 @@ class FirstLayer:
         bases = (
             2 * length * np.array([self._site(normals, np.array([k])) for k in range(len(normals))])
         )
-        edges = find_edges(self.search, bases, length * normals)
+        edges = find_edges(self.search, bases, length * normals, _EDGE_SHARE)
         grid = self.middle + np.linspace(-1, 1, 4001) * min(g.reach, 8)
         curves = []
         for neuron, corner in enumerate(saturated(g, bases @ normals.T)):

@@ -4,6 +4,7 @@ Far from the origin the first layer is saturated, so the function is constant be
 hyperplanes, however many layers follow. On one of them it depends on that neuron alone.
 """
 
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -19,7 +20,8 @@ MAX_WIDTH = 512
 # Far enough for steps to stand apart, and near enough to leave a step's edge nine digits.
 _RADIUS = 2.0**21
 _RESOLUTION = 2.0**-16
-_EDGE_SHARE = 2e-3
+_GAUGE_SHARE = 0.08
+_SAME_NEURON = 3e-3
 _MAX_CIRCLES, _MAX_BISECTIONS = 6, 60
 
 
@@ -43,14 +45,17 @@ class Edges(NamedTuple):
         return rise / np.maximum(np.sum(self.heights**2, axis=1, keepdims=True), 1e-300)
 
 
-def find_edges(search: Search, bases: Floats, tangents: Floats) -> Edges:
-    """Bisect the lines `base + t * tangent`, each of which has one step for `|t| < 1`."""
+def find_edges(search: Search, bases: Floats, tangents: Floats, share: float) -> Edges:
+    """Bisect the lines `base + t * tangent`, each of which has one step for `|t| < 1`.
+
+    Bisection ends when a stretch holds no more than `share` of its step.
+    """
     count = len(bases)
     floors = search(bases - tangents)
     heights = search(bases + tangents) - floors
     edges = Edges(-np.ones(count), np.ones(count), floors, heights, np.tile([0.0, 1.0], (count, 1)))
     for _ in range(_MAX_BISECTIONS):
-        pending = np.diff(edges.shares)[:, 0] > _EDGE_SHARE
+        pending = np.diff(edges.shares)[:, 0] > share
         if not pending.any():
             break
         middles, values = (edges.low + edges.high) / 2, floors.copy()
@@ -78,10 +83,9 @@ def find_normals(search: Search) -> Floats | None:
         found = _read_normals(search, plane, angles)
         if not len(rows) + len(found):
             return None
-        for row in found:
-            cosines = np.abs(unit_rows(rows) @ row) / np.linalg.norm(row)
-            if not (cosines > 1 - DIRECTION_ERROR**2).any():
-                rows = np.vstack([rows, row])
+        # A step that turns up again was not where its first reading said.
+        cosines = np.abs(unit_rows(rows) @ unit_rows(found).T)
+        rows = np.vstack([rows[(cosines < 1 - _SAME_NEURON**2 / 2).all(axis=1)], found])
     return rows
 
 
@@ -116,25 +120,33 @@ def _unknown_steps(search: Search, plane: Floats, known: Floats) -> Floats | Non
 
 
 def _read_normals(search: Search, plane: Floats, angles: Floats) -> Floats:
-    """Near an edge, the value tells the position along the line, which is linear in the input."""
+    """The normals of the steps that turn out to be smooth edges with one direction."""
     bases = _RADIUS * _on_circle(plane, angles)
     tangents = 4 * _RESOLUTION * _RADIUS * _on_circle(plane, angles + np.pi / 2)
-    edges = find_edges(search, bases, tangents)
+    edges = find_edges(search, bases, tangents, _GAUGE_SHARE)
     centres = bases + ((edges.low + edges.high) / 2)[:, None] * tangents
     tangents *= ((edges.high - edges.low) / 2)[:, None]
-    middle = edges.share_of(search(centres)[:, None])
-    before, after = np.hsplit(edges.shares - middle, 2)
-    slope, bend = (after - before) / 2, (after + before) / 2
-    smooth = ((np.abs(bend) < 0.02 * slope) & (slope < _EDGE_SHARE))[:, 0]
-    edges = Edges(*(field[smooth] for field in edges))
-    centres, tangents, middle, slope, bend = (
-        field[smooth] for field in (centres, tangents, middle, slope, bend)
-    )
-    if not smooth.any():
-        return centres
-    # A step of this length along one input moves about as far as the whole tangent does.
-    steps = (centres + np.linalg.norm(tangents, axis=1, keepdims=True)) - centres
-    moves = (edges.share_of(search.stepped(centres, steps)) - middle) / slope
-    normals = (moves - bend / slope * moves**2) / steps
-    consistent = np.abs(np.einsum("ij,ij->i", normals, tangents) - 1) < 30 * DIRECTION_ERROR
-    return (2 * slope * normals)[consistent]
+    rows = map(partial(_read_normal, search), centres, tangents, edges.heights)
+    return np.reshape([row for row in rows if row is not None], (-1, search.n_inputs))
+
+
+def _read_normal(search: Search, centre: Floats, tangent: Floats, height: Floats) -> Floats | None:
+    """On an edge, a value tells the position along the tangent, which is linear in the input."""
+    size, marks = search.n_inputs, np.sin(np.linspace(-np.pi / 2, np.pi / 2, 9))
+    scouts = unit_rows(search.sample(3)) * np.linalg.norm(tangent) / 8
+    levels = search(centre + np.vstack([marks[:, None] * tangent, scouts])) @ height
+    levels, scouted = levels[: len(marks)], levels[len(marks) :]
+    if not (np.diff(levels) > 0).all():
+        return None
+    position = np.polynomial.Chebyshev.fit(levels, marks, 6, full=True)[0]
+    if np.abs(position(levels) - marks).max() > DIRECTION_ERROR / 10:
+        return None
+    # Steps along the inputs stay within the marks even if one input carries all the weight.
+    gain = radii(scouted - levels[len(marks) // 2]) / np.ptp(levels) * 2
+    length = np.linalg.norm(scouts[0]) * min(0.2, 1 / np.sqrt(size)) / max(gain, 1e-3)
+    steps = (centre + length) - centre
+    moved = search.stepped(centre[None], steps[None])[0] @ height
+    normal = (position(moved) - position(levels[len(marks) // 2])) / steps
+    if abs(normal @ tangent - 1) > 10 * DIRECTION_ERROR:
+        return None
+    return normal * np.ptp(levels) / (height @ height)

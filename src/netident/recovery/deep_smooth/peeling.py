@@ -63,7 +63,9 @@ def peeled_candidates(search: Search, g: Activation) -> Iterator[Network]:
         return
     search.progress(f"The first layer has {len(rough)} neurons. Fitting the layers after it")
     depths = (1, 2, 3) if search.depth is None else (search.depth - 1,)
-    students = Students(search, corners, _ROWS_PER_NEURON * (len(rough) + 1))
+    # After a wide layer, some neurons are active on few corners.
+    rows = max(_ROWS_PER_NEURON, 4 * len(rough)) * (len(rough) + 1)
+    students = Students(search, corners, rows)
     for rest in students.matches([g], depths):
         search.progress("Measuring the first layer")
         if first := FirstLayer(search, rough, rest, g).measure():
