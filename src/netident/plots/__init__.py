@@ -37,12 +37,24 @@ def plot(result: Drawable, path: PathLike | None = None) -> Figure:
     with _style():
         figure = import_extra("matplotlib.figure", "plot").Figure((8, 4.5), layout="constrained")
         importlib.import_module(f"{__name__}.{result.picture}").draw(result, figure)
-    for text in figure.findobj(import_extra("matplotlib.text", "plot").Text):
-        text.set_text(printable(text.get_text()))
+        _escape(figure)
     if path is not None:
         with atomic_path(path) as scratch:
             figure.savefig(scratch, dpi=150)
     return figure
+
+
+def _escape(figure: Figure) -> None:
+    from matplotlib.axis import Axis
+    from matplotlib.text import Text
+
+    # An axis writes its tick labels anew each time it is drawn.
+    for axis in figure.findobj(Axis):
+        labels = [label.get_text() for label in axis.get_ticklabels()]
+        if (escaped := list(map(printable, labels))) != labels:
+            axis.set_ticklabels(escaped)
+    for text in figure.findobj(Text):
+        text.set_text(printable(text.get_text()))
 
 
 def as_svg(result: Drawable) -> str:

@@ -29,7 +29,10 @@ def direct_methods(findings: Survey) -> list[Method]:
         methods.append(partial(step_candidates, g=get_activation("clipped_relu")))
     if not findings.curved and (g is None or g.homogeneous):
         methods.append(kink_candidates)
-    # Distant smooth neurons leave a function straight near the origin, so these follow either way.
+    # Distant smooth neurons leave a function straight near the origin. Under noise, though, a
+    # sharp enough bend would pass for a kink.
+    if not (findings.curved or search.exact or g):
+        return methods
     # A sigmoid network is a tanh network with other weights, and no query can tell them apart.
     step = g or get_activation("tanh")
     if far is Far.STEPS and step.is_step and np.isfinite(step.reach):
