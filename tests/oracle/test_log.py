@@ -9,6 +9,8 @@ import numpy as np
 import pytest
 
 import netident as ni
+from netident.oracle import Oracle
+from netident.oracle.log import open_log
 from tests.support.networks import random_network
 from tests.support.oracles import Recorder
 
@@ -82,3 +84,44 @@ def test_a_log_from_a_newer_release_is_refused(tmp_path):
         database.execute("PRAGMA user_version = 2")
     with pytest.raises(ni.InputError, match="newer"):
         ni.recover(NETWORK, 30, log=tmp_path / "log")
+
+
+@pytest.mark.parametrize("used", [False, True])
+def test_two_runs_cannot_share_a_log(tmp_path, used):
+    log, function = tmp_path / "log", Recorder(NETWORK)
+    if used:
+        ni.recover(NETWORK, 30, log=log, max_queries=50)
+    with open_log(log, 30), pytest.raises(ni.InputError, match="another run"):
+        ni.recover(function, 30, log=log)
+    assert not function.batches
+    assert ni.recover(function, 30, log=log).success
+
+
+def test_a_full_disk_is_named_and_loses_no_earlier_answer(tmp_path):
+    rows = np.random.default_rng(0).normal(size=(500, 30))
+    with open_log(tmp_path / "log", 30) as log:
+        oracle = Oracle(NETWORK, 30, log=log)
+        oracle(rows[:10])
+        log._database.execute("PRAGMA max_page_count = 1")
+        with pytest.raises(ni.InputError, match="disk is full"):
+            oracle(rows[10:])
+    assert (logged_rows(tmp_path / "log") == rows[:10]).all()
+
+
+def test_a_log_that_cannot_be_created_is_refused(tmp_path):
+    (tmp_path / "link").symlink_to(tmp_path / "gone" / "log")
+    with pytest.raises(ni.InputError, match="query log"):
+        ni.recover(NETWORK, 30, log=tmp_path / "link")
+
+
+def test_the_log_holds_rows_as_asked_and_no_answer_of_the_wrong_width(tmp_path):
+    def function(x):
+        x *= 2
+        return x[:, : len(x)]
+
+    with open_log(tmp_path / "log", 30) as log:
+        oracle = Oracle(function, 30, log=log)
+        oracle(np.ones((2, 30)))
+        with pytest.raises(ni.OracleError, match="changed shape"):
+            oracle(np.zeros((3, 30)))
+    assert logged_rows(tmp_path / "log").tolist() == np.ones((2, 30)).tolist()

@@ -7,11 +7,13 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from netident.errors import import_extra
+from netident.errors import InputError, import_extra
 
 Scheduler = Annotated[
     str | None, Parameter(help="Address of a Dask scheduler to spread the work over.")
 ]
+
+_EXAMPLE = "as in tcp://127.0.0.1:8786"
 
 
 @contextmanager
@@ -19,5 +21,19 @@ def connect(scheduler: str | None) -> Iterator[Executor | None]:
     if scheduler is None:
         yield None
         return
-    with import_extra("distributed", "cluster").Client(scheduler) as client:
-        yield client.get_executor(pure=False)
+    # Given no address, Dask would pick a cluster itself.
+    if not scheduler.strip():
+        raise InputError(f"--scheduler needs an address, {_EXAMPLE}.")
+    distributed = import_extra("distributed", "cluster")
+    from netident.parallel.dask import patience
+
+    seconds = patience()
+    try:
+        client = distributed.Client(scheduler, timeout=seconds, set_as_default=False)
+    except Exception as error:
+        raise InputError(
+            f"Found no Dask scheduler at {scheduler}: {error}. Give the address that "
+            f"`dask scheduler` prints, {_EXAMPLE}."
+        ) from error
+    with client:
+        yield client.get_executor()

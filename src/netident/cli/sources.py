@@ -5,12 +5,13 @@ from __future__ import annotations
 import importlib
 import runpy
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property, reduce
+from functools import reduce
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 from cyclopts import Parameter
 
@@ -45,47 +46,73 @@ class Source(NamedTuple):
 
 
 class NamedFunction:
-    """`module:name` or `file.py:name`. It travels to a worker as its name."""
+    """`module:name` or `file.py:name`. It travels as its name, and is imported where it runs."""
 
-    def __init__(self, place: str, name: str) -> None:
-        self._place = Path(place).resolve() if place.endswith(".py") else place
-        self._name = name
+    _importing = threading.Lock()
+    _neighbours: ClassVar[set[str]] = set()
+    """The user's own modules that were imported for the last function."""
 
-    @cached_property
-    def function(self) -> Function:
-        place, (first, *rest) = self._place, self._name.split(".")
-        # As when Python itself runs a script or a module, its neighbours can be imported.
-        sys.path.insert(0, str(place.parent if isinstance(place, Path) else Path.cwd()))
+    def __init__(self, place: str, name: str, folder: Path) -> None:
+        self._place, self._name, self._folder = place, name, folder
+        self._function: Function | None = None
+
+    def __call__(self, rows: Floats) -> Any:
+        if self._function is None:
+            with self._importing:
+                if self._function is None:
+                    self._function = self._find()
+        return self._function(rows)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return NamedFunction, (self._place, self._name, self._folder)
+
+    def _find(self) -> Function:
+        first, *rest = self._name.split(".")
         try:
-            if isinstance(place, Path):
-                names = runpy.run_path(str(place))
-            else:
-                names = vars(importlib.import_module(place))
+            names = self._import()
         except Exception as error:
-            raise InputError(f"Cannot import {place}: {type(error).__name__}: {error}") from error
+            raise InputError(
+                f"Cannot import {self._place}: {type(error).__name__}: {error}"
+            ) from error
         try:
             return as_function(reduce(getattr, rest, names[first]))
         except (KeyError, AttributeError) as error:
-            raise InputError(f"{place} has nothing named {self._name!r}.") from error
+            raise InputError(f"{self._place} has nothing named {self._name!r}.") from error
 
-    def __call__(self, rows: Floats) -> Any:
-        return self.function(rows)
+    def _import(self) -> dict[str, Any]:
+        file = (self._folder / self._place).resolve() if self._place.endswith(".py") else None
+        # As when Python itself runs a script or a module, its neighbours can be imported.
+        home = file.parent if file else self._folder
+        sys.path.insert(0, str(home))
+        # A worker outlives a run, and must not answer with code that has since been edited.
+        while self._neighbours:
+            sys.modules.pop(self._neighbours.pop(), None)
+        importlib.invalidate_caches()
+        before = set(sys.modules)
+        try:
+            return runpy.run_path(str(file)) if file else vars(importlib.import_module(self._place))
+        finally:
+            self._neighbours.update(x for x in set(sys.modules) - before if _lives_in(home, x))
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {"_place": self._place, "_name": self._name}
+
+def _lives_in(folder: Path, module: str) -> bool:
+    """Whether `module` is Python source that was found through `folder`."""
+    file = Path(getattr(sys.modules.get(module), "__file__", None) or "")
+    top = folder / module.partition(".")[0]
+    return file.suffix == ".py" and (file.with_suffix("") == top or file.is_relative_to(top))
 
 
 @contextmanager
 def open_source(source: str | None, options: SourceOptions, read: ReadOptions) -> Iterator[Source]:
     if options.command is not None and source is None:
-        with Program(options.command, time_limit=options.time_limit) as program:
+        with Program(options.command, options.time_limit) as program:
             yield Source(program, None)
         return
     if source is None or options.command is not None:
         raise InputError("Give one source: a model file, module:function or --command.")
     place, _, name = source.rpartition(":")
     if place and name.replace(".", "_").isidentifier() and not Path(source).exists():
-        yield Source(NamedFunction(place, name), None)
+        yield Source(NamedFunction(place, name, Path.cwd()), None)
     elif options.runtime == "onnxruntime":
         function = RuntimeFunction(Path(source).resolve())
         yield Source(function, function.n_inputs)

@@ -57,23 +57,22 @@ class TorchFunction:
             return self.module(torch.from_numpy(rows).to(like)).double().cpu().numpy()
 
 
+def _open_session(path: Path) -> Any:
+    runtime = import_extra("onnxruntime", "runtime")
+    options = runtime.SessionOptions()
+    options.log_severity_level = 3
+    try:
+        return runtime.InferenceSession(path, options, ["CPUExecutionProvider"])
+    except Exception as error:
+        raise InputError(f"onnxruntime cannot open {path}: {error}") from error
+
+
 class RuntimeFunction:
     """Runs an ONNX model in onnxruntime. A row is all input tensors, flattened and joined."""
 
     def __init__(self, model: Any) -> None:
         self._model = model
-
-    @cached_property
-    def _session(self) -> Any:
-        if not isinstance(self._model, Path):
-            return self._model
-        runtime = import_extra("onnxruntime", "runtime")
-        options = runtime.SessionOptions()
-        options.log_severity_level = 3
-        try:
-            return runtime.InferenceSession(self._model, options, ["CPUExecutionProvider"])
-        except Exception as error:
-            raise InputError(f"onnxruntime cannot open {self._model}: {error}") from error
+        self._session = _open_session(model) if isinstance(model, Path) else model
 
     @cached_property
     def _ports(self) -> list[tuple[str, list[int], Any]]:
@@ -111,6 +110,6 @@ class RuntimeFunction:
         outputs = self._session.run(None, feed)
         return np.hstack([output.reshape(len(rows), -1) for output in outputs])
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __reduce__(self) -> tuple[Any, ...]:
         # A session cannot be pickled; a worker opens its own from the path.
-        return {"_model": self._model}
+        return RuntimeFunction, (self._model,)

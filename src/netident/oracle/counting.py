@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor
+from contextlib import closing
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeAlias
+from itertools import count as count_up
+from itertools import pairwise
+from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 import numpy as np
 
-from netident.arrays import Bools, Floats, row_batches
+from netident.arrays import Floats, Ints, row_batches
 from netident.errors import InputError, NetidentError, OracleError
 from netident.oracle.adapters import as_function
-from netident.parallel import spread
+from netident.parallel import Job
 
 if TYPE_CHECKING:
     from netident.oracle.log import QueryLog
@@ -22,8 +24,8 @@ Function: TypeAlias = Callable[[Floats], Any]
 
 BATCH_NUMBERS = 1 << 19
 BATCH_ROWS = 4096
-LOGGED_BATCH_ROWS = 256
-"""A batch in flight is lost when the run is killed, so logged batches are small."""
+SMALL_BATCH_ROWS = 256
+"""A batch in flight is lost when the run or its worker is killed, so such batches are small."""
 SPREAD_PARTS = 32
 """Parts per request under an executor. It ignores the number of workers, so that results do."""
 
@@ -35,8 +37,6 @@ class BudgetSpent(Exception):
 def _answer(function: Function, rows: Floats) -> Floats:
     """Call `function`, possibly in another process, and insist on one finite row per input."""
     count = len(rows)
-    if not count:
-        return rows
     try:
         # Saturated activations overflow harmlessly at the large inputs that recovery uses.
         with np.errstate(all="ignore"):
@@ -75,6 +75,8 @@ def _answer(function: Function, rows: Floats) -> Floats:
 class Oracle:
     """Wraps a function from (n, n_inputs) to (n,) or (n, outputs).
 
+    With an executor, use it in a `with` block, which frees the function on the workers.
+
     Attributes:
         queries: Rows answered so far, whether by the function or from the log.
         n_outputs: Zero until the first answer.
@@ -96,8 +98,14 @@ class Oracle:
         self.queries = 0
         self.max_queries = max_queries
         self.log = log
-        self._function = as_function(function)
-        self._executor = executor
+        self._spread = executor is not None
+        self._job = Job(partial(_answer, as_function(function)), executor)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._job.close()
 
     @property
     def remaining(self) -> float:
@@ -115,43 +123,63 @@ class Oracle:
         """
         if count > self.remaining:
             raise BudgetSpent
-        batches = map(build, self._batches(count))
-        answers = list(self._logged(batches, self.log) if self.log else self._live(batches))
+        if not count:
+            return np.empty((0, self.n_outputs))
+        batches = self._batches(count)
+        values = self._logged(batches, build, self.log) if self.log else self._live(batches, build)
         self.queries += count
-        return np.concatenate(answers) if answers else np.empty((0, self.n_outputs))
+        return values
 
     def _batches(self, count: int) -> list[slice]:
-        rows = min(LOGGED_BATCH_ROWS if self.log else BATCH_ROWS, BATCH_NUMBERS // self.n_inputs)
-        if self._executor is not None:
-            rows = min(rows, -(-count // SPREAD_PARTS))
-        return row_batches(count, 1, rows)
+        most = SMALL_BATCH_ROWS if self.log or self._spread else BATCH_ROWS
+        batches = row_batches(count, 1, min(most, BATCH_NUMBERS // self.n_inputs))
+        if not self._spread or len(batches) >= SPREAD_PARTS:
+            return batches
+        # Even parts, the longer ones first, so that the workers finish together.
+        size, longer = divmod(count, parts := min(count, SPREAD_PARTS))
+        edges = (part * size + min(part, longer) for part in range(parts + 1))
+        return [slice(*ends) for ends in pairwise(edges)]
 
-    def _live(self, batches: Iterator[Floats]) -> Iterator[Floats]:
-        for values in spread(partial(_answer, self._function), batches, self._executor):
-            if len(values):
-                self._expect_width(values.shape[1])
-            yield values
+    def _live(self, batches: list[slice], build: Callable[[slice], Floats]) -> Floats:
+        answers = list(self._job.map(map(build, batches)))
+        for values in answers:
+            self._expect_width(values.shape[1])
+        return np.concatenate(answers)
 
-    def _logged(self, batches: Iterator[Floats], log: QueryLog) -> Iterator[Floats]:
-        waiting: deque[tuple[Floats, Bools, list[Floats]]] = deque()
+    def _logged(
+        self, batches: list[slice], build: Callable[[slice], Floats], log: QueryLog
+    ) -> Floats:
+        """Recall what the log has, and record the rest in whatever order it arrives."""
+        parts: list[tuple[Ints, Floats]] = []
+        out: dict[int, tuple[Ints, Floats]] = {}
 
         def unanswered() -> Iterator[Floats]:
-            for rows in batches:
+            positions = count_up()
+            for batch in batches:
+                rows, places = build(batch), np.arange(batch.start, batch.stop)
                 known, recalled = log.recall(rows)
-                waiting.append((rows, known, recalled))
-                yield rows[~known]
+                if recalled:
+                    for width in set(map(len, recalled)):
+                        self._expect_width(width)
+                    parts.append((places[known], np.array(recalled)))
+                if not known.all():
+                    out[next(positions)] = places[~known], rows[~known]
+                    yield rows[~known]  # A copy of its own, which the function may overwrite.
 
-        for fresh in self._live(unanswered()):
-            rows, known, recalled = waiting.popleft()
-            if recalled:
-                self._expect_width(len(recalled[0]))
-            values = np.empty((len(rows), self.n_outputs))
-            if recalled:
-                values[known] = recalled
-            if len(fresh):
-                log.record(rows[~known], fresh)
-                values[~known] = fresh
-            yield values
+        def record(position: int, values: Floats) -> None:
+            # An answer of the wrong width is refused below, and must not spoil the log.
+            self.n_outputs = self.n_outputs or values.shape[1]
+            places, rows = out[position]
+            if values.shape[1] == self.n_outputs:
+                log.record(rows, values)
+            parts.append((places, values))
+            del out[position]
+
+        with closing(self._job.map(unanswered(), keep=record)) as answers:
+            for values in answers:
+                self._expect_width(values.shape[1])
+        places, values = map(np.concatenate, zip(*parts, strict=True))
+        return values[np.argsort(places)]
 
     def _expect_width(self, width: int) -> None:
         if self.n_outputs not in (0, width):

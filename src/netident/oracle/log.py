@@ -8,7 +8,7 @@ import sqlite3
 import zlib
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -64,7 +64,13 @@ class QueryLog:
     def record(self, rows: Floats, values: Floats) -> None:
         inputs = zlib.compress(rows.astype(_FLOAT).tobytes(), level=1)
         batch = (rows.shape[1], b"".join(_keys(rows)), inputs, values.astype(_FLOAT).tobytes())
-        self._database.execute("INSERT INTO batches VALUES (?, ?, ?, ?)", batch)
+        try:
+            self._database.execute("INSERT INTO batches VALUES (?, ?, ?, ?)", batch)
+        except sqlite3.Error as error:
+            raise InputError(
+                f"Cannot add to the query log: {error}. It keeps the earlier answers, so the "
+                "same call resumes once the log can be written."
+            ) from error
 
 
 @contextmanager
@@ -73,12 +79,16 @@ def open_log(path: PathLike | None, n_inputs: int) -> Iterator[QueryLog | None]:
     if path is None:
         yield None
         return
-    with closing(sqlite3.connect(check_destination(path), isolation_level=None)) as database:
+    file = check_destination(path).absolute()
+    with ExitStack() as stack:
         try:
-            _prepare(database, Path(path))
+            database = sqlite3.connect(file, timeout=0, isolation_level=None)
+            _prepare(stack.enter_context(closing(database)), file)
             log = QueryLog(database, n_inputs)
         except (sqlite3.Error, ValueError, TypeError, ZeroDivisionError) as error:
-            raise InputError(f"Cannot use {path} as the query log: {error}.") from error
+            busy = getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_BUSY
+            cause = "another run has it open. Give each run a log of its own" if busy else error
+            raise InputError(f"Cannot use {path} as the query log: {cause}.") from error
         yield log
 
 
@@ -86,13 +96,17 @@ def _prepare(database: sqlite3.Connection, path: Path) -> None:
     def pragma(name: str) -> int:
         return int(database.execute(f"PRAGMA {name}").fetchone()[0])
 
+    # The lock lasts until the log is closed: two runs would pay twice and mix their answers.
+    database.execute("PRAGMA locking_mode = EXCLUSIVE")
     # SQLite takes a file of one byte for an empty database, and would overwrite it.
     if pragma("page_count") == 0 and path.stat().st_size == 0:
         database.executescript(
-            f"BEGIN; PRAGMA application_id = {_APPLICATION_ID}; PRAGMA user_version = {VERSION};"
+            f"BEGIN; PRAGMA application_id = {_APPLICATION_ID};"
             "CREATE TABLE batches (n_inputs INTEGER, keys BLOB, inputs BLOB, outputs BLOB); COMMIT;"
         )
     if pragma("application_id") != _APPLICATION_ID:
         raise ValueError("it is some other kind of file")
     if pragma("user_version") > VERSION:
         raise ValueError("it was written by a newer netident")
+    # A write now takes that lock, and finds a read-only file before any query is paid for.
+    database.execute(f"PRAGMA user_version = {VERSION}")

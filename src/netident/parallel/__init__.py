@@ -1,0 +1,16 @@
+"""Long-running work: spreading it over an executor, and reporting its progress."""
+
+from collections.abc import Callable
+from typing import TypeAlias
+
+from netident.parallel.crews import WorkerError
+from netident.parallel.job import Job, spread
+
+__all__ = ["Job", "Progress", "WorkerError", "silent", "spread"]
+
+Progress: TypeAlias = Callable[[str], None]
+"""Receives one short line each time the work moves on."""
+
+
+def silent(_: str) -> None:
+    """The default progress callback."""

@@ -1,0 +1,117 @@
+"""Workers on a Dask cluster. Importing this module imports Dask."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Collection
+from concurrent.futures import Executor, Future
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import cloudpickle
+import dask
+import distributed
+
+from netident.errors import InputError
+from netident.parallel.crews import RemoteCrew, WorkerError
+from netident.parallel.parcels import Failure, Parcel, forget
+
+DEFAULT_PATIENCE = 10.0
+
+_unwanted: dict[str, int] = {}
+"""On a worker, for each parcel: items up to this number are no longer to be started."""
+
+
+def patience() -> float:
+    """Seconds to wait for a scheduler, or for a cluster without workers to get one."""
+    seconds = dask.config.get("netident.patience", DEFAULT_PATIENCE)
+    if not isinstance(seconds, int | float) or not seconds > 0:
+        raise InputError(f"DASK_NETIDENT__PATIENCE must be a number of seconds, not {seconds!r}.")
+    return seconds
+
+
+class _Deposit(distributed.WorkerPlugin):
+    """A plugin reaches workers that join later. Scattered data would die with its holders."""
+
+    def __init__(self, contents: bytes) -> None:
+        self.contents = contents
+
+
+def _withdraw(name: str) -> bytes:
+    return distributed.get_worker().plugins[name].contents
+
+
+def _run(parcel: Parcel, number: int, item: Any) -> Any:
+    if number <= _unwanted.get(parcel.name, 0):
+        return Failure(WorkerError("The work was called off."))
+    return parcel(item)
+
+
+def _call_off(name: str, number: int) -> None:
+    _unwanted[name] = number
+
+
+def _release(name: str) -> None:
+    _unwanted.pop(name, None)
+    forget(name)
+
+
+class DaskCrew(RemoteCrew):
+    function: Parcel
+
+    def __init__(self, executor: Executor, function: Callable[[Any], Any]) -> None:
+        # Dask offers no public way from an executor back to its client.
+        self._client = executor._client  # type: ignore[attr-defined]
+        self._patience = patience()
+        self._deposited = False
+        self._submitted = 0
+        self._empty_since: float | None = None
+        super().__init__(executor, function, cloudpickle.dumps)
+
+    def _deposit(self, name: str, contents: bytes) -> Callable[[], bytes]:
+        try:
+            self._client.register_plugin(_Deposit(contents), name=name)
+        except Exception as error:
+            # Left with the scheduler, it would stop new workers from starting.
+            with suppress(Exception):
+                self._client.unregister_worker_plugin(name)
+            raise WorkerError(f"Cannot send the function to the workers: {error}") from error
+        self._deposited = True
+        return partial(_withdraw, name)
+
+    def _submit(self, item: Any) -> Future[Any]:
+        self._submitted += 1
+        self._empty_since = None
+        # Inside a partial, the item is safe from being read as a task graph.
+        task = partial(_run, self.function, self._submitted, item)
+        # A key of its own stops Dask from answering a repeated query from memory.
+        key = f"{self.function.name}-{self._submitted}"
+        return self.executor.submit(task, key=key)  # type: ignore[call-arg]
+
+    def check_health(self) -> None:
+        try:
+            workers = self._client.nthreads()
+        except Exception as error:
+            raise WorkerError(f"Lost the connection to the Dask scheduler: {error}") from error
+        now = time.monotonic()
+        self._empty_since = None if workers else self._empty_since or now
+        if self._empty_since and now - self._empty_since >= self._patience:
+            raise WorkerError(
+                f"The Dask cluster has had no workers for {self._patience:g} s. Start some, or "
+                "set DASK_NETIDENT__PATIENCE to the seconds to wait for them."
+            )
+
+    def cancel_unstarted(self, pending: Collection[Future[Any]]) -> None:
+        # Dask would cancel running items too, and drop their results. So the workers skip the rest.
+        self._client.run(_call_off, self.function.name, self._submitted, on_error="ignore")
+
+    def close(self) -> None:
+        if self._client.status != "running":
+            return
+        # The results are in hand, so a cluster that fails now is no reason to lose them.
+        with suppress(Exception):
+            if self._deposited:
+                self._client.unregister_worker_plugin(self.function.name)
+        with suppress(Exception):
+            self._client.run(_release, self.function.name, on_error="ignore")

@@ -1,0 +1,126 @@
+"""Mapping one function over many items, on an executor or in process."""
+
+from __future__ import annotations
+
+import sys
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent import futures
+from concurrent.futures import Executor, Future
+from contextlib import closing, suppress
+from itertools import islice
+from typing import Any, Generic, TypeVar
+
+from netident.errors import InputError
+from netident.parallel.crews import Crew, ProcessCrew
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+MAX_PENDING = 64
+_HEALTH_CHECK_SECONDS = 1.0
+
+
+def spread(
+    function: Callable[[Item], Result], items: Iterable[Item], executor: Executor | None
+) -> Iterator[Result]:
+    """Map `function` over `items` in order, in process when there is no executor.
+
+    Unlike `Executor.map`, this draws `items` lazily, so that their memory stays bounded.
+    """
+    with closing(Job(function, executor)) as job:
+        yield from job.map(items)
+
+
+class Job(Generic[Item, Result]):
+    """A function that is sent to each worker once, and stays there until `close`."""
+
+    def __init__(self, function: Callable[[Item], Result], executor: Executor | None) -> None:
+        self._function = function
+        self._crew = None if executor is None else _crew_for(executor, function)
+
+    def map(
+        self, items: Iterable[Item], keep: Callable[[int, Result], None] | None = None
+    ) -> Generator[Result, None, None]:
+        """The results in order. The first item to fail, in that order, raises its error.
+
+        Args:
+            keep: Is given each result and its position as soon as it arrives, in the caller's
+                thread. After an error or an interrupt, running items are awaited and kept too.
+        """
+        if self._crew is not None:
+            yield from _Flight(self._crew, keep).results(items)
+            return
+        for position, result in enumerate(map(self._function, items)):
+            if keep:
+                keep(position, result)
+            yield result
+
+    def close(self) -> None:
+        if self._crew is not None:
+            self._crew.close()
+
+
+def _crew_for(executor: Executor, function: Callable[[Any], Any]) -> Crew:
+    if not isinstance(executor, Executor):
+        raise InputError(
+            f"executor must be a concurrent.futures.Executor, not a {type(executor).__name__}. "
+            "For a Dask client, pass client.get_executor()."
+        )
+    if isinstance(executor, futures.ProcessPoolExecutor):
+        return ProcessCrew(executor, function)
+    dask = sys.modules.get("distributed.cfexecutor")
+    if dask and isinstance(executor, dask.ClientExecutor):
+        from netident.parallel.dask import DaskCrew
+
+        return DaskCrew(executor, function)
+    return Crew(executor, function)
+
+
+class _Flight:
+    """The items of one `Job.map` that are out with the workers."""
+
+    def __init__(self, crew: Crew, keep: Callable[[int, Any], None] | None) -> None:
+        self._crew, self._keep = crew, keep
+        self._out: dict[Future[Any], int] = {}
+
+    def results(self, items: Iterable[Any]) -> Iterator[Any]:
+        numbered, queue = enumerate(items), deque[Future[Any]]()
+        try:
+            while True:
+                for position, item in islice(numbered, MAX_PENDING - len(queue)):
+                    queue.append(self._crew.submit(item))
+                    self._out[queue[-1]] = position
+                if not queue:
+                    return
+                while queue[0] in self._out:
+                    self._collect()
+                yield self._crew.result(queue.popleft())
+        finally:
+            self._abandon()
+
+    def _collect(self) -> None:
+        """Wait briefly for any item to end."""
+        futures.wait(self._out, _HEALTH_CHECK_SECONDS, futures.FIRST_COMPLETED)
+        if not self._take_ended():
+            self._crew.check_health()
+
+    def _take_ended(self) -> bool:
+        ended = [future for future in self._out if future.done()]
+        for future in ended:
+            if self._keep and self._crew.succeeded(future):
+                self._keep(self._out[future], self._crew.result(future))
+            del self._out[future]
+        return bool(ended)
+
+    def _abandon(self) -> None:
+        try:
+            # Trouble here must not hide the error that brought us here.
+            with suppress(Exception):
+                if self._keep and self._out:
+                    self._take_ended()
+                    self._crew.cancel_unstarted(self._out)
+                    while self._out:
+                        self._collect()
+        finally:
+            self._crew.cancel(self._out)
