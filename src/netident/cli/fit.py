@@ -11,6 +11,7 @@ from netident.cli.cluster import Scheduler, connect
 from netident.cli.options import Dtype, Plot
 from netident.cli.report import Exit, Report, show_progress
 from netident.errors import InputError
+from netident.files import check_distinct
 from netident.fitting import Fit, fit
 from netident.formats import check_model_path, save
 from netident.formats.tables import DecimalMark, Table, read_table
@@ -61,8 +62,7 @@ def run(
     """
     if output is not None:
         check_model_path(output)
-        if output.exists() and table.exists() and output.samefile(table):
-            raise InputError(f"Writing to {output} would replace the table. Name another file.")
+    check_distinct([table], [output, picture])
     check_plot_path(picture)
     if seed < 0:
         raise InputError("The seed must not be negative.")

@@ -59,40 +59,41 @@ class Descent:
             xp.float32 if self.damping + objective.penalty / 5 > _FLOAT32_DAMPING else xp.float64
         )
         curvature = objective.curvature(point, dtype)
+        # Even damping would freeze saturated neurons. Under a penalty it is what calms new ones.
+        scales = xp.astype(xp.linalg.diagonal(curvature), xp.float64) + 1e-16
+        scales = xp.ones_like(scales) if objective.penalty else xp.sqrt(scales)
         for attempt in range(6):
-            if solver := objective.device.factor(curvature, point.stiffness + self.damping):
+            damping = self.damping * scales
+            if solver := objective.device.factor(curvature, point.stiffness + damping):
                 solve = _in_float64(xp, solver, dtype)
                 step = -solve(gradient)
                 for share, damping_factor in _BACKTRACKING:
-                    trial = self._along_the_valley(objective, point, step, share, solve)
+                    trial = _along_the_valley(objective, point, step, share, solve, damping)
                     if trial.loss < point.loss:
                         self.damping *= damping_factor
                         return _follow_up(objective, point, trial, gradient, solve)
             self.damping *= 5 * 2**attempt
         return point
 
-    def _along_the_valley(
-        self, objective: Objective, point: Point, step: Array, share: float, solve: Solver
-    ) -> Point:
-        """Take `step`, and correct it for the bend of the valley that it runs along.
 
-        The corrections bring the residuals back to what the tangent model promised.
-        """
-        trial = objective.at(point.vector + share * step)
-        for _ in range(_CORRECTIONS):
-            if trial.loss < point.loss:
-                break
-            moved = trial.vector - point.vector
-            slope = objective.gradient(
-                point._replace(residuals=trial.residuals, vector=trial.vector)
-            )
-            corrected = objective.at(
-                trial.vector - solve(slope + self.damping * moved) - (1 - share) * step
-            )
-            if not corrected.loss < trial.loss:
-                break
-            trial = corrected
-        return trial
+def _along_the_valley(
+    objective: Objective, point: Point, step: Array, share: float, solve: Solver, damping: Array
+) -> Point:
+    """Take `step`, and correct it for the bend of the valley that it runs along.
+
+    The corrections bring the residuals back to what the tangent model promised.
+    """
+    trial = objective.at(point.vector + share * step)
+    for _ in range(_CORRECTIONS):
+        if trial.loss < point.loss:
+            break
+        moved = trial.vector - point.vector
+        slope = objective.gradient(point._replace(residuals=trial.residuals, vector=trial.vector))
+        corrected = objective.at(trial.vector - solve(slope + damping * moved) - (1 - share) * step)
+        if not corrected.loss < trial.loss:
+            break
+        trial = corrected
+    return trial
 
 
 def _in_float64(xp: Array, solver: Solver, dtype: object) -> Solver:

@@ -23,7 +23,7 @@ def standard_rows(units: Units, inputs: Floats, targets: Floats, noise: ArrayLik
 
 
 def polish(network: Network, inputs: Floats, targets: Floats, *, max_steps: int = 50) -> Network:
-    """Fit the weights of a plain chain to (n, n_inputs) and (n, n_outputs) rows, from where they are."""
+    """Improve a plain chain's weights on rows of shape (n, n_inputs) and (n, n_outputs)."""
     units = Units.of(inputs, targets, decorrelate=False)
     rows = standard_rows(units, inputs, targets, None)
     search = Search(rows, Descent(np.inf), np.random.default_rng(DEFAULT_SEED))

@@ -14,6 +14,9 @@ from netident.fitting.device import Array, Device
 
 # Rounds off the penalty's corner at zero.
 _SOFTENING = 1e-8
+# At the full price of its bias, a saturated neuron loses to many centred ones that imitate it.
+_BIAS_SHARE = 0.01
+_CENTRING_ROWS = 200
 
 
 class Point(NamedTuple):
@@ -49,12 +52,23 @@ class Objective:
         self.inputs = device.put(np.ascontiguousarray(with_ones(inputs).T))
         self.targets = device.put(np.ascontiguousarray(targets.T))
         self.n_rows, self.n_outputs = targets.shape
+        # Uncentred, a saturated neuron is all but a copy of the bias, which costs many digits.
+        values = chain.network.trace(inputs[:_CENTRING_ROWS])[1]
+        self._centres = [values[index].mean(axis=0) for index in range(len(chain.widths))]
+        self._offsets = [device.put(centre[:, None]) for centre in self._centres]
 
     def start(self) -> Point:
-        return self.at(self._join([self.device.put(matrix) for matrix in self.chain.matrices]))
+        matrices = self._with_centres(self.chain.matrices, 1.0)
+        return self.at(self._join([self.device.put(matrix) for matrix in matrices]))
 
     def chain_at(self, point: Point) -> Chain:
-        return self.chain.with_matrices(0, *map(self.device.get, point.matrices))
+        matrices = [self.device.get(matrix) for matrix in point.matrices]
+        return self.chain.with_matrices(0, *self._with_centres(matrices, -1.0))
+
+    def _with_centres(self, matrices: Sequence[Floats], sign: float) -> list[Floats]:
+        """Move the mean of what each layer reads into its bias, or out again."""
+        later = zip(matrices[1:], self._centres, strict=True)
+        return [matrices[0], *(np.c_[m[:, :-1], m[:, -1] + sign * m[:, :-1] @ c] for m, c in later)]
 
     def at(self, vector: Array) -> Point:
         xp, matrices, start = self.xp, [], 0
@@ -62,9 +76,9 @@ class Objective:
             matrices.append(xp.reshape(vector[start : start + template.size], template.shape))
             start += template.size
         preactivations, values = [], [self.inputs]
-        for matrix, activation in zip(matrices, self.chain.activations, strict=False):
+        for matrix, g, offset in zip(matrices, self.chain.activations, self._offsets, strict=False):
             preactivations.append(matrix @ values[-1])
-            activated = self.device.apply(activation.value, preactivations[-1])
+            activated = self.device.apply(g.value, preactivations[-1]) - offset
             values.append(xp.concat([activated, self.inputs[-1:]]))
         residuals = matrices[-1] @ values[-1] - self.targets
         norms, stiffness = self._penalty(matrices)
@@ -140,9 +154,11 @@ class Objective:
         xp, total = self.xp, 0.0
         stiffness = [xp.zeros_like(matrix) for matrix in matrices]
         for index in range(len(matrices) - 1 if self.penalty else 0):
-            incoming = xp.sqrt(xp.sum(matrices[index] ** 2, axis=1) + _SOFTENING)
+            shares = xp.ones_like(matrices[index][0])
+            shares[-1] = _BIAS_SHARE
+            incoming = xp.sqrt(matrices[index] ** 2 @ shares + _SOFTENING)
             outgoing = xp.sqrt(xp.sum(matrices[index + 1][:, :-1] ** 2, axis=0) + _SOFTENING)
-            stiffness[index] += self.penalty / incoming[:, None]
+            stiffness[index] += self.penalty * shares / incoming[:, None]
             stiffness[index + 1][:, :-1] += self.penalty / outgoing
             total += float(xp.sum(incoming + outgoing))
         return total, self._join(stiffness)

@@ -5,12 +5,11 @@ the same for any number of workers.
 """
 
 import importlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from concurrent.futures import Executor
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import cycle, islice
 from typing import NamedTuple
 
 import numpy as np
@@ -23,7 +22,7 @@ from netident.fitting.device import open_device
 from netident.fitting.search import Rows, Search
 from netident.parallel import Progress, silent, spread
 
-COMMON_ACTIVATIONS = ("tanh", "relu", "gelu", "silu", "softplus", "elu")
+COMMON_ACTIVATIONS = ("tanh", "relu", "gelu", "silu", "softplus", "elu", "arctan")
 DEPTHS = (1, 2, 3)
 # No rival family is likely to come as close by approximation.
 _DECISIVE_VARIANCE = 1e-12
@@ -40,6 +39,7 @@ class Found(NamedTuple):
     score: float
     attempt: Attempt
     chain: Chain
+    unfinished: bool
 
 
 def one_thread() -> AbstractContextManager[object]:
@@ -56,7 +56,7 @@ def _search(rows: Rows, device: str | None, progress: Progress, task: tuple[Atte
     with one_thread():
         search = Search(rows, descent, rng, open_device(device), progress)
         chain = search.run(base_of(attempt.activation), attempt.depth, attempt.start)
-        return Found(rows.score(chain), attempt, chain)
+        return Found(rows.score(chain), attempt, chain, descent.work < 0)
 
 
 @dataclass
@@ -108,21 +108,21 @@ class Restarts:
             if self._leader.n_undetermined:
                 yield [self.found[0].attempt._replace(effort=1.5)] * 2
             return
-        yield self._spread_over(self._best_activations()[:2], depths[:2][::-1], 4, effort=3)
+        # One layer of the wrong activation can imitate two of the right one, so the first stays in.
+        leaders = [activations[0], self.found[0].attempt.activation, activations[0]]
+        yield [Attempt(activation, depths[:2][-1], 2.5) for activation in leaders]
         if not self._leader.explains:
-            yield self._spread_over(self._best_activations()[:1], depths[::-1], 3, effort=6)
+            yield [self._further(depth, effort=8) for depth in depths]
         if not self._leader.explains:
-            yield [self.found[0].attempt._replace(effort=30, start=self.found[0].chain)]
+            best = self.found[0].attempt._replace(effort=5, start=None)
+            yield [self._further(best.depth, effort=25), best, best]
 
-    def _best_activations(self) -> list[Activation]:
-        return list(dict.fromkeys(found.attempt.activation for found in self.found))
-
-    @staticmethod
-    def _spread_over(
-        activations: Sequence[Activation], depths: Sequence[int], count: int, effort: float
-    ) -> list[Attempt]:
-        attempts = [Attempt(one, depth, effort) for depth in depths for one in activations]
-        return list(islice(cycle(attempts), count))
+    def _further(self, depth: int, effort: float) -> Attempt:
+        """Go on with the best search of this depth if it ran out of work, or else start another."""
+        best = next((found for found in self.found if found.attempt.depth == depth), None)
+        if best and best.unfinished:
+            return best.attempt._replace(effort=effort, start=best.chain)
+        return Attempt((best or self.found[0]).attempt.activation, depth, effort / 2)
 
     def _try(self, wave: list[Attempt]) -> None:
         seeds = self.rng.integers(1 << 62, size=len(wave)).tolist()

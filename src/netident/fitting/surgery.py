@@ -10,7 +10,9 @@ from netident.arrays import Floats, Ints
 from netident.fitting.chain import Chain, with_ones
 from netident.network.derivatives import pull_back
 
-_NEW_WEIGHTS, _NEW_BIASES = 0.7, 0.5
+_NEW_WEIGHTS = 0.7
+# Half the new neurons start out saturated, as a fit seldom drives one there by itself.
+_NEW_BIASES = (0.5, 2.2)
 _MOST_ENUMERATED = 14
 
 
@@ -25,7 +27,7 @@ def grow(chain: Chain, counts: Sequence[int], strength: float, rng: np.random.Ge
     for layer, count in enumerate(counts):
         incoming, outgoing = chain.matrices[layer : layer + 2]
         rows = rng.normal(0, _NEW_WEIGHTS / np.sqrt(incoming.shape[1]), (count, incoming.shape[1]))
-        rows[:, -1] = rng.normal(0, _NEW_BIASES, count)
+        rows[:, -1] = rng.normal(0, np.resize(_NEW_BIASES, count))
         columns = rng.normal(0, strength, (len(outgoing), count))
         chain = chain.with_matrices(
             layer, np.r_[incoming, rows], np.c_[outgoing[:, :-1], columns, outgoing[:, -1]]

@@ -11,7 +11,7 @@ from netident.fitting.linearised import Linearised
 from netident.network.parameters import split
 
 RELATIVE_LIMIT = 0.25
-"""A neuron is undetermined when the error of its weights in or out is this share of their length."""
+"""A neuron is undetermined if its weights in or out have errors of this share of their length."""
 
 _STEP = 1e-6
 

@@ -11,7 +11,7 @@ from netident.fitting.restarts import COMMON_ACTIVATIONS
 from netident.network import Network
 from netident.recovery.deep_smooth.peeling import peeled_candidates
 from netident.recovery.deep_smooth.span import MAX_RANK, input_span
-from netident.recovery.deep_smooth.students import Students
+from netident.recovery.deep_smooth.students import SHORT_ROUNDS, Students
 from netident.recovery.search import Search, radii
 
 _FEW_INPUTS = 32
@@ -22,7 +22,7 @@ def deep_smooth_candidates(search: Search) -> Iterator[Network]:
     """Networks that match the rows they were tried on. The work is bounded."""
     activations = _possible_activations(search)
     first = activations[0]
-    exact_and_free = search.box is None and search.noise < 1e-12
+    exact_and_free = search.box is None and search.exact
     if exact_and_free and first.is_step and np.isfinite(first.reach) and search.depth != 1:
         for network in peeled_candidates(search, base_of(first)):
             search.best = Chain.of(network).rewritten([first] * len(network.hidden)).network
@@ -52,10 +52,13 @@ def _fitted_candidates(search: Search, activations: list[Activation]) -> Iterato
         points = _spread_out(search, basis, count)
         return points @ basis.T, search(points)
 
-    depths = (2, 3) if search.box is None and search.noise < 1e-12 else (1, 2, 3)
+    depths = (2, 3) if search.box is None and search.exact else (1, 2, 3)
     first_rows = int(_ROWS_PER_INPUT * (len(basis) + 2) / min(search.n_outputs, 9) ** 0.5)
-    students = Students(search, draw, first_rows)
-    start = _composed(search.best, basis.T) if _can_start_from(search.best) else None
+    students = Students(search, draw, first_rows, SHORT_ROUNDS)
+    known = search.best
+    start = (
+        _composed(known, basis.T) if known and known.is_chain and all(known.widths or [0]) else None
+    )
     for student in students.matches(
         activations, (search.depth,) if search.depth else depths, start
     ):
@@ -73,10 +76,6 @@ def _spread_out(search: Search, basis: Floats, count: int) -> Floats:
     scales = 2.0 ** search.rng.uniform(-1, 1.3, (count, 1))
     points = scales * search.rng.standard_normal((count, len(basis))) @ basis
     return points if search.box is None else search.box.clip(points)
-
-
-def _can_start_from(network: Network | None) -> bool:
-    return network is not None and network.is_chain and min(network.widths, default=0) > 0
 
 
 def _composed(network: Network, basis: Floats) -> Network:

@@ -6,6 +6,7 @@ with as many inputs as the first layer is wide.
 """
 
 from collections.abc import Iterator
+from itertools import islice
 
 import numpy as np
 
@@ -15,10 +16,11 @@ from netident.fitting.chain import Chain
 from netident.network import Network
 from netident.recovery.deep_smooth.first_layer import FirstLayer, saturated
 from netident.recovery.deep_smooth.normals import DIRECTION_ERROR, find_normals, unit_rows
-from netident.recovery.deep_smooth.students import Students
+from netident.recovery.deep_smooth.students import LONG_ROUNDS, Students
 from netident.recovery.search import Search, radii
 
 _ROWS_PER_NEURON = 70
+_MAX_CANDIDATES = 3
 # Fewer corners than this cannot pin down a hidden layer.
 _LEAST_CORNERS = 200
 
@@ -65,10 +67,10 @@ def peeled_candidates(search: Search, g: Activation) -> Iterator[Network]:
     depths = (1, 2, 3) if search.depth is None else (search.depth - 1,)
     # After a wide layer, some neurons are active on few corners.
     rows = max(_ROWS_PER_NEURON, 4 * len(rough)) * (len(rough) + 1)
-    students = Students(search, corners, rows)
-    for rest in students.matches([g], depths):
+    students = Students(search, corners, rows, LONG_ROUNDS)
+    # Two halves of a neuron can agree with it on every corner, so a match may yet fail.
+    for rest in islice(students.matches([g], depths), _MAX_CANDIDATES):
         search.progress("Measuring the first layer")
         if first := FirstLayer(search, rough, rest, g).measure():
             chain = Chain.of(rest)
             yield Chain((np.column_stack(first), *chain.matrices), (g, *chain.activations)).network
-            return

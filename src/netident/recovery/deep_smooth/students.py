@@ -18,10 +18,12 @@ Draw: TypeAlias = Callable[[int], tuple[Floats, Floats]]
 
 
 class Round(NamedTuple):
-    """Attributes:
-    rows: As a multiple of the first round's.
-    effort: For each search.
-    resume: Whether to go on from the best student of the same kind, rather than start afresh.
+    """One pass over the kinds of student that are still in the running.
+
+    Attributes:
+        rows: As a multiple of the first round's.
+        effort: For each search, on a problem with ten inputs.
+        resume: Whether to go on from the best student of the same kind, rather than start afresh.
     """
 
     rows: int
@@ -29,12 +31,14 @@ class Round(NamedTuple):
     resume: bool = False
 
 
-_ROUNDS = (Round(1, 1.5), Round(1, 2), Round(2, 3), Round(2, 10, True), Round(4, 25, True))
-_SHORT_ROUNDS = 3
-# The long rounds are for a student that is already this close.
-_PROMISING_ERROR = 0.02
+SHORT_ROUNDS = (Round(1, 1.2), Round(1, 1.5), Round(2, 2.5))
+LONG_ROUNDS = (*SHORT_ROUNDS, Round(2, 2.5), Round(2, 8, resume=True), Round(4, 16, resume=True))
+
 _HELD_OUT = 40
-_MOST_ALLOWANCE = 60.0
+_MOST_HEAD_START = 60.0
+
+Kind: TypeAlias = tuple[Activation, int]
+"""An activation and a depth."""
 
 
 @dataclass
@@ -44,64 +48,66 @@ class Students:
     search: Search
     draw: Draw
     first_rows: int
-    best: dict[tuple[Activation, int], tuple[float, Network]] = field(default_factory=dict)
+    rounds: Sequence[Round]
+    best: dict[Kind, tuple[float, Network]] = field(default_factory=dict)
 
     def matches(
         self, activations: Sequence[Activation], depths: Sequence[int], start: Network | None = None
     ) -> Iterator[Network]:
         """Each student that matches held-out rows to the search's tolerance."""
-        search = self.search
+        starts = {(start.hidden[0].activation, len(start.widths)): start} if start else {}
+        at_noise = min(max(100 * self.search.noise, 1e-12), self.search.tolerance / 2)
         inputs, values = self.draw(self.first_rows + _HELD_OUT)
-        for number, (rows, effort, resume) in enumerate(_ROUNDS):
-            if number >= _SHORT_ROUNDS and self.closest[0] > _PROMISING_ERROR:
-                return
+        for number, (rows, effort, resume) in enumerate(self.rounds):
             if (missing := rows * self.first_rows + _HELD_OUT - len(inputs)) > 0:
-                inputs, values = map(
-                    np.vstack, zip((inputs, values), self.draw(missing), strict=True)
-                )
-            for g, depth in self._kinds(activations, depths, number):
-                begin = self.best[g, depth][1] if resume else None
-                if (
-                    start is not None
-                    and len(start.widths) == depth
-                    and start.hidden[0].activation == g
-                ):
-                    begin, start = start, None
-                student = grow_fit_prune(
-                    inputs[_HELD_OUT:],
-                    values[_HELD_OUT:],
-                    g,
-                    depth=depth,
-                    start=begin,
-                    noise=2 * search.noise,
-                    effort=effort + (0 if self.best else _allowance(inputs, values)),
-                    rng=search.rng,
-                    progress=search.progress,
-                )
+                more_inputs, more_values = self.draw(missing)
+                inputs, values = np.r_[inputs, more_inputs], np.r_[values, more_values]
+            for kind in self._kinds(activations, depths, number):
+                begin = self.best[kind][1] if resume else starts.pop(kind, None)
+                student = self._train(kind, begin, inputs[_HELD_OUT:], values[_HELD_OUT:], effort)
                 error = float(np.abs(student(inputs[:_HELD_OUT]) - values[:_HELD_OUT]).max())
-                if error < self.best.get((g, depth), (np.inf,))[0]:
-                    self.best[g, depth] = error, student
-                if error <= search.tolerance:
+                if kind not in self.best or error < self.best[kind][0]:
+                    self.best[kind] = error, student
+                if error <= at_noise:
                     yield student
+            # A match that stops short of the noise has spare neurons, so it waits for a rival.
+            error, student = self.closest
+            if number and at_noise < error <= self.search.tolerance / 3:
+                yield student
 
     @property
     def closest(self) -> tuple[float, Network]:
         return min(self.best.values(), key=lambda pair: pair[0])
 
+    def _train(
+        self, kind: Kind, start: Network | None, inputs: Floats, values: Floats, effort: float
+    ) -> Network:
+        columns = inputs.shape[1] + values.shape[1]
+        effort *= np.clip((columns / 11) ** 2, 0.2, 2)
+        if not self.best:
+            # The likeliest kind gets 150 steps at a width of 32, which many columns make costly.
+            effort += min(150 * 2 * (32 * columns) ** 3 / WORK_UNIT, _MOST_HEAD_START)
+        return grow_fit_prune(
+            inputs,
+            values,
+            kind[0],
+            depth=kind[1],
+            start=start,
+            noise=2 * self.search.noise,
+            effort=effort,
+            rng=self.search.rng,
+            progress=self.search.progress,
+        )
+
     def _kinds(
         self, activations: Sequence[Activation], depths: Sequence[int], number: int
-    ) -> list[tuple[Activation, int]]:
-        """At first each activation; then more depths for the best; at last only the best kind."""
+    ) -> list[Kind]:
+        """At first each activation; then more depths for the best; at last the two best kinds."""
         if not number:
             return [(g, depths[0]) for g in activations]
         ranked = sorted(self.best, key=lambda kind: self.best[kind][0])
-        if number >= _SHORT_ROUNDS:
-            return ranked[: 1 + (number == _SHORT_ROUNDS)]
-        leaders = list(dict.fromkeys(g for g, _ in ranked))[: 1 + (number == 1)]
+        if number >= len(SHORT_ROUNDS):
+            return ranked[:2]
+        # One layer of the wrong activation can imitate two of the right one, so the first stays in.
+        leaders = dict.fromkeys([activations[0], ranked[0][0]] if number == 1 else [ranked[0][0]])
         return [(g, depth) for depth in depths[: number + 1] for g in leaders]
-
-
-def _allowance(inputs: Floats, values: Floats) -> float:
-    """The effort of 150 steps at a middling width, which wide inputs make costly."""
-    size = 32 * (inputs.shape[1] + values.shape[1])
-    return min(150 * 2 * size**3 / WORK_UNIT, _MOST_ALLOWANCE)
