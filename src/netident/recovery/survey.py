@@ -7,7 +7,7 @@ from enum import Enum, auto
 
 import numpy as np
 
-from netident.arrays import Floats
+from netident.arrays import Floats, Ints
 from netident.errors import OracleError
 from netident.network import Box
 from netident.recovery.heads import PLAIN, OutputMap, possible_heads
@@ -163,21 +163,28 @@ def _nonlinear_radius(search: Search) -> float:
 
 def _input_boosts(search: Search, unit: float) -> Floats:
     """Factors that bring inputs with very small weights up to the others."""
-    size = search.n_inputs
-    site = unit * search.sample(1)
-    effect = np.abs(search.stepped(site, np.full((1, size), unit))[0] - search(site)).max(axis=1)
+    effect = _effects(search, unit * search.sample(1), np.arange(search.n_inputs), unit)
     # One slope can be small by chance, so a weak input gets more hearings.
     for site in unit * np.array([[3.0], [12.0]]) * search.sample(2):
-        weak = np.flatnonzero(effect <= effect.max() / 32)
-        for signed in (site, -site) if len(weak) else ():
-
-            def moved(batch: slice, base: Floats = signed, axes: Floats = weak) -> Floats:  # type: ignore[assignment]
-                return base + unit * (np.arange(size) == axes[batch, None])
-
-            change = search.ask(len(weak), moved) - search(signed[None])
-            effect[weak] = np.maximum(effect[weak], np.abs(change).max(axis=1))
+        if len(weak := np.flatnonzero(effect <= effect.max() / 32)):
+            again = _effects(search, np.stack([site, -site]), weak, unit)
+            effect[weak] = np.maximum(effect[weak], again)
     weak = (effect < effect.max() / 128) & (effect > 30 * search.noise * max(1.0, effect.max()))
     return _power_of_two(np.where(weak, effect.max() / 4 / np.where(weak, effect, 1), 1))
+
+
+def _effects(search: Search, sites: Floats, axes: Ints, step: float) -> Floats:
+    """The most that a step along each of `axes` moves any output at any site, in one request."""
+    per_site = len(axes) + 1
+
+    def build(batch: slice) -> Floats:
+        site, move = np.divmod(np.arange(batch.start, batch.stop), per_site)
+        rows, moved = sites[site], np.flatnonzero(move)
+        rows[moved, axes[move[moved] - 1]] += step
+        return rows
+
+    values = search.ask(len(sites) * per_site, build).reshape(len(sites), per_site, -1)
+    return np.abs(values[:, 1:] - values[:, :1]).max(axis=(0, 2))
 
 
 def _saturates(search: Search, points: Floats, slack: float = 1.0) -> bool:
@@ -218,7 +225,7 @@ def _far_view(search: Search, *, curved: bool) -> tuple[Far, bool]:
     first, second = search.sample(2), search.sample(2)
     rays = np.vstack([first, second, first + second])
     points = search.horizon * np.vstack([rays, -rays])
-    near, far = search(points), search(3 * points)
+    near, far = np.split(search(np.vstack([points, 3 * points])), 2)
     size, blur = np.abs(near).max(), 100 * search.noise
     # Even where kinks cancel, their terms grow, and so does the rounding of those.
     least_growth = 0.0 if curved else search.rounding
