@@ -1,5 +1,6 @@
 """The `--scheduler` option."""
 
+import logging
 from collections.abc import Iterator
 from concurrent.futures import Executor
 from contextlib import contextmanager
@@ -27,6 +28,8 @@ def connect(scheduler: str | None) -> Iterator[Executor | None]:
     distributed = import_extra("distributed", "cluster")
     from netident.parallel.dask import patience
 
+    # The client logs a page of traceback for a lost scheduler, which we report in one line.
+    logging.getLogger("distributed.client").setLevel(logging.CRITICAL)
     seconds = patience()
     try:
         client = distributed.Client(scheduler, timeout=seconds, set_as_default=False)
