@@ -106,3 +106,10 @@ def test_a_failed_search_writes_nothing(cli, tmp_path):
 def test_bad_values_are_refused(cli, model, values):
     done = cli("anchor", model, *values)
     assert (done.code, "internal" in done.err) == (2, False)
+
+
+def test_no_command_overwrites_its_model(cli, model):
+    before = model.read_bytes()
+    for command in (("amalgam", model, model), ("anchor", model, "0=1")):
+        assert cli(*command, "-o", model).code == 2
+    assert model.read_bytes() == before

@@ -116,3 +116,16 @@ def test_outside_the_theorems_the_answer_is_labelled_numerical():
     assert verdict([random_network((3, 4, 4, 1), rng=seed) for seed in range(3)]) == (True, False)
     result = graph.independence(replace(random_network((2, 4, 3)), head="softmax"))
     np.testing.assert_allclose([*result.coefficients, *result.constant], [1, 1, 1, -1])
+
+
+def test_rounding_exact_weights_proves_no_independence():
+    def sum_of(u, v):
+        edges = [("x", "a", 1), ("x", "b", 2), ("a", "o", u), ("b", "o", v)]
+        return graph.from_edges(edges, {"a": SIGMA, "b": SIGMA, "o": "identity"})
+
+    kinks = [neuron("1/3", 1, "relu"), neuron(1, 3, "relu")]
+    for pair in (kinks, [sum_of("1/3", 1), sum_of(1, 3)]):
+        result = graph.independence(pair)
+        assert not result.independent
+        np.testing.assert_allclose(result.coefficients, [1, -1 / 3])
+    assert graph.independence([neuron(w, 0, SIGMA) for w in ("1/3", "sqrt(2)")]).proved

@@ -10,6 +10,7 @@ from cyclopts import Parameter
 from netident.cli.options import Dtype, Plot, ReadOptions
 from netident.cli.report import Report
 from netident.errors import InputError
+from netident.files import check_distinct
 from netident.formats import check_model_path, save
 from netident.formats.tracing.tracer import unique_names
 from netident.graph import amalgam
@@ -38,6 +39,7 @@ def run(
     """
     if len(models) < 2:
         raise InputError("Name two or more models to merge, and the file to write after -o.")
+    check_distinct(models, [output, plot])
     check_model_path(output)
     check_plot_path(plot)
     networks = [read.load(path) for path in models]

@@ -7,12 +7,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from netident.activations.identifiable import ExactLike, exact
-from netident.arrays import DEFAULT_SEED, Bools, Floats, Seed
+from netident.arrays import DEFAULT_SEED, Bools, Floats, Seed, generator
 from netident.errors import InputError
 from netident.graph.queries import node_clones
 from netident.graph.view import Graph, Node
 from netident.network import Box, Network, Precision
 from netident.network.intervals import interval_bounds
+from netident.structure.steps import list_some
 
 _SEARCH_SCALES = (1.0, 0.1, 10.0)
 
@@ -50,11 +51,11 @@ class Anchoring:
         constants = [f"{place} = {value:.6g}" for place, value in self.constant_outputs.items()]
         pairs = [f"{first} and {second}" for first, second in self.clones]
         lines = {
-            "fixed": _some([f"{name} = {value!r}" for name, value in self.values.items()]),
+            "fixed": list_some([f"{name} = {value!r}" for name, value in self.values.items()]),
             "network": self.network,
             "removed neurons": f"{len(self.removed):,}",
-            "constant outputs": _some(constants),
-            "clones": _some(pairs),
+            "constant outputs": list_some(constants) or "none",
+            "clones": list_some(pairs) or "none",
         }
         return "\n".join(f"{key:<18}{text}" for key, text in lines.items())
 
@@ -91,7 +92,7 @@ def anchor_clone_free(
     succeeds, the result is the last one, with `clone_free` false and an `obstacle`.
     """
     graph = Graph.of(network)
-    chosen, generator = graph.find_input(node), np.random.default_rng(rng)
+    chosen, rng = graph.find_input(node), generator(rng)
     if attempts < 1:
         raise InputError(f"The search needs at least one attempt, not {attempts}.")
     if pairs := node_clones(graph):
@@ -102,12 +103,12 @@ def anchor_clone_free(
         )
     seen: Counter[tuple[Node, Node]] = Counter()
     for scale in np.resize(_SEARCH_SCALES, attempts):
-        result = _anchor(graph, {chosen: float(scale * generator.normal())}, keep_outputs)
+        result = _anchor(graph, {chosen: float(scale * rng.normal())}, keep_outputs)
         if result.clone_free:
             return result
         seen.update(result.clones)
     ((pair, _),) = seen.most_common(1)
-    return replace(result, obstacle=_obstacle(graph, chosen, pair, generator))
+    return replace(result, obstacle=_obstacle(graph, chosen, pair, rng))
 
 
 def _anchor(graph: Graph, fixed: Mapping[int, float], keep_outputs: bool) -> Anchoring:
@@ -176,8 +177,3 @@ def _obstacle(
     # A common shift keeps the pair's dependence, and parts them from any clone among the rest.
     shifted = graph.with_biases(graph.biases + rng.uniform(0, 1) * graph.mask(ends))
     return replace(shifted, outputs=ends, head=None).keep(carriers | graph.mask(ends)).network()
-
-
-def _some(items: list[str], limit: int = 5) -> str:
-    rest = f", and {len(items) - limit:,} more" if len(items) > limit else ""
-    return ", ".join(items[:limit]) + rest if items else "none"

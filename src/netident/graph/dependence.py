@@ -5,9 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from netident.arrays import DEFAULT_SEED, Floats, Seed
+from netident.arrays import DEFAULT_SEED, Floats, Seed, generator
 from netident.errors import InputError
 from netident.graph.amalgams import side_by_side
+from netident.graph.queries import node_clones
 from netident.graph.view import Graph, on_same_inputs
 from netident.network import INPUT, Layer, Network
 from netident.network.intervals import UNIT, forward_error
@@ -69,12 +70,15 @@ def independence(
     if len({len(graph.outputs) for graph in graphs}) > 1 or not len(graphs[0].outputs):
         raise InputError("The networks must all have the same number of outputs, one or more.")
     proof = None if any(graph.head for graph in graphs) else _prove(graphs, count)
-    return _test(graphs, count, samples, rng) if proof is None else proof
+    return _test(graphs, count, samples, generator(rng)) if proof is None else proof
 
 
 def _prove(graphs: list[Graph], count: int) -> Independence | None:
     """Write each map as a combination of the inputs and of distinct neurons, and compare."""
-    merged = merge_clones(_with_affine_readout(side_by_side(graphs)[0]), linear=True)
+    joint = side_by_side(graphs)[0]
+    if joint.numbers and not all(map(_ignores_arithmetic, graphs)):
+        return None
+    merged = merge_clones(_with_affine_readout(joint), linear=True)
     if merged.bound:
         return None
     readout = merged.network.output
@@ -85,6 +89,14 @@ def _prove(graphs: list[Graph], count: int) -> Independence | None:
         return Independence(False, True, "the same neurons cancel.", coefficients, constant)
     reason = _why_neurons_are_independent(merged.network)
     return None if reason is None else Independence(True, True, reason)
+
+
+def _ignores_arithmetic(graph: Graph) -> bool:
+    """Whether the proof only compares weights, so that floats can stand in for exact numbers.
+
+    Sums and ratios cannot: three times the float nearest to 1/3 is not 1.
+    """
+    return all(layer.activation.identifiable for layer in graph.layers) and not node_clones(graph)
 
 
 def _with_affine_readout(graph: Graph) -> Network:
@@ -130,11 +142,11 @@ def _why_neurons_are_independent(network: Network) -> str | None:
     return None
 
 
-def _test(graphs: list[Graph], count: int, samples: int, rng: Seed) -> Independence:
+def _test(graphs: list[Graph], count: int, samples: int, rng: np.random.Generator) -> Independence:
     """Look for a combination whose change from its value at zero is no more than rounding."""
-    generator, total = np.random.default_rng(rng), max(samples, 8 * count)
+    total = max(samples, 8 * count)
     scales = np.resize(_SCALES, total)[:, None]
-    points = np.insert(scales * generator.normal(size=(total, graphs[0].n_inputs)), 0, 0.0, axis=0)
+    points = np.insert(scales * rng.normal(size=(total, graphs[0].n_inputs)), 0, 0.0, axis=0)
     networks = [graph.network() for graph in graphs]
     with np.errstate(all="ignore"):
         values, errors = (

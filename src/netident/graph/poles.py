@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from netident.activations.continuation import Complexes, PoleColumn, Window, check_pole_count
-from netident.arrays import DEFAULT_SEED, Bools, Floats, Ints, Seed, row_batches
+from netident.arrays import DEFAULT_SEED, Bools, Floats, Ints, Seed, generator, row_batches
 from netident.display import Drawable
 from netident.errors import InputError
 from netident.graph.analytic import analytic_graph, complex_pass
@@ -81,10 +81,10 @@ def singularities(
     deep = singular & _has_marked_parent(graph, graph.descendants(bent))
 
     points, nodes = line.affine_poles(np.flatnonzero(singular & ~deep), window)
-    levels, generator = graph.levels(), np.random.default_rng(rng)
+    levels, rng = graph.levels(), generator(rng)
     for level in np.unique(levels[deep]):
-        owners = generator.choice(np.flatnonzero(deep & (levels == level)), max(starts, 0))
-        seeds = _seeds(window, points, len(owners), generator)
+        owners = rng.choice(np.flatnonzero(deep & (levels == level)), max(starts, 0))
+        seeds = _seeds(window, points, len(owners), rng)
         found, owners = line.search(seeds, owners, window)
         points, nodes = np.append(points, found), np.append(nodes, owners)
     return Singularities(
