@@ -159,6 +159,7 @@ def cases():
         ((64, 32, 1), "relu", 2000, {"seconds": 5}),
         ((64, 32, 1), "tanh", 2000, {}),
         ((784, 128, 10), "relu", 500, {}),
+        ((784, 128, 10), "relu", 1500, {}),
     ]:
         prepare = partial(find_twin, layout, activation, count)
         yield Case(

@@ -37,7 +37,13 @@ def test_points_stay_in_a_box(activation):
     result = probes(random_network((3, 4, 1), activation), box=(0, [1, 2, 3]))
     assert (result.points >= 0).all()
     assert (result.points <= [1, 2, 3]).all()
-    assert result.strength is not Strength.PROVED
+
+
+def test_weights_that_no_probe_uses_are_named():
+    # The second neuron of fc2 is on only where the first of fc1 is off.
+    weights = [[[1.0], [-1.0]], [[1, 1], [-1, 1]], [[1, 1]]]
+    result = probes(Network.from_layers(weights, [None, [-1, -1], None], "relu"))
+    assert "uses 1 weight, where a change may pass unseen: fc2.weight[1, 0]." in result.guarantee
 
 
 def test_a_flat_box_holds_no_random_points():

@@ -55,7 +55,26 @@ def test_sizes(layout, design, size):
 @given(st.integers(1, 5), st.integers(1, 7), st.integers(0, 999), st.integers(-20, 20))
 def test_the_default_design_meets_its_hypotheses_exactly(d, m, seed, exponent):
     network = random_network((d, m, 2), "leaky_relu", seed, bias=10.0 ** (exponent / 5))
-    result = probes(network, rng=seed)
+    assert_hypotheses(network, probes(network, rng=seed))
+
+
+@pytest.mark.parametrize("layout", [(1, 3, 1), (3, 6, 2), (20, 10, 1)])
+@pytest.mark.parametrize("box", [(-1, 1), (-100, 255), (-0.7, 0.9)])
+def test_the_default_design_meets_them_inside_a_box(layout, box):
+    network = random_network(layout, rng=1, bias=0.03)
+    result = probes(network, box=box)
+    assert box[0] <= result.points.min() < result.points.max() <= box[1]
+    assert_hypotheses(network, result)
+
+
+def test_a_box_that_misses_a_hyperplane_gets_no_theorem():
+    result = probes(PARALLEL, box=(-1, 1))
+    assert (result.strength, np.abs(result.points).max() <= 1) == (Strength.LOCAL, True)
+    assert "inside the box" in result.guarantee
+
+
+def assert_hypotheses(network, result):
+    (m,) = network.widths
     assert result.strength is Strength.PROVED
     assert result.dtype == "float64" or (result.points.astype(np.float32) == result.points).all()
     (base,), *around = map(lines_of, result.geometry.parts[:2])
@@ -178,6 +197,12 @@ def test_no_rival_fits(network, design):
 
 
 @pytest.mark.parametrize("design", ["lines", "compact"])
+def test_no_rival_fits_the_points_in_a_box(design):
+    points = probes(PARALLEL, design=design, box=([-0.5, 0], [2.5, 1])).points
+    assert find_rival(PARALLEL, points, 2) is None
+
+
+@pytest.mark.parametrize("design", ["lines", "compact"])
 def test_dropping_the_last_line_lets_a_rival_in(design):
     base, around = map(lines_of, probes(PARALLEL, design=design).geometry.parts[:2])
     assert find_rival(PARALLEL, np.vstack([base[0], around[0]]), 2) is not None
@@ -271,7 +296,9 @@ def test_batches_are_the_points_in_order():
         (CROSS, {"design": "random"}, "analytic"),
         (CROSS, {"design": "universal"}, "tanh or sigmoid"),
         (CROSS, {"design": "small"}, "is one of"),
-        (CROSS, {"design": "lines", "box": (0, 1)}, "takes no box"),
+        (CROSS, {"design": "paper", "box": (0, 1)}, "takes no box"),
+        (PARALLEL, {"design": "lines", "box": (-1, 1)}, "inside the box"),
+        (CROSS, {"rng": -1}, "seed"),
         ("model.onnx", {}, "takes a Network"),
     ],
 )

@@ -111,6 +111,21 @@ def test_an_input_that_never_varies_gives_a_twin():
     assert_twin(twin(network, points), network, points)
 
 
+@pytest.mark.parametrize("activation", ["tanh", "leaky_relu"])
+def test_points_in_a_subspace_leave_a_gap_as_large_as_the_outputs(activation):
+    network, points = random_network((9, 6, 6, 2), activation), normal(300, 4) @ normal(4, 9) + 1
+    found = twin(network, points)
+    assert_twin(found, network, points)
+    assert found.gap > 0.5 * np.ptp(network(points), axis=0).max()
+    assert "never vary" in found.message
+
+
+def test_one_starved_neuron_of_a_wide_network_gives_the_twin():
+    network, points = random_network((200, 40, 3), bias=0.1), normal(300, 200)
+    assert len(slack.Unknowns(network, points, np.random.default_rng(0))) == 800
+    assert_twin(twin(network, points), network, points)
+
+
 def test_points_on_kinks_are_no_proof_of_uniqueness():
     network = Network.from_layers([[[-1.0]], [[1.0]]], None, "relu")
     found = twin(network, [[-1.0], [0.0], [1.0]])

@@ -103,6 +103,26 @@ def test_an_equal_network_that_cancels_large_terms_passes():
     )
 
 
+def test_a_changed_network_cannot_buy_tolerance_with_large_terms():
+    hidden, output = unflatten(NETWORK, flatten(NETWORK).astype(np.float32)).layers
+    twice = [0, 0, *range(8)]
+    outgoing = np.hstack([[[4096, -4096]] * 2, np.float32(1.001 * output.weights[0])])
+    copy = Network.from_layers(
+        [hidden.weights[INPUT][twice], outgoing], [hidden.bias[twice], output.bias], "relu"
+    )
+    result = verify(PROBES, copy)
+    assert (result.outcome, "cancels" in result.message) == (Outcome.UNDECIDED, True)
+
+
+def test_a_network_that_passes_only_by_rounding_is_called_inexact():
+    single = unflatten(NETWORK, flatten(NETWORK).astype(np.float32))
+    weights = flatten(single).astype(np.float32)
+    weights[3] = np.nextafter(weights[3], np.inf)
+    result = verify(probes(single), unflatten(single, weights))
+    assert (result.passed, "not exact" in result.message) == (True, True)
+    assert "not exact" not in verify(probes(single), single).message
+
+
 def test_a_thousand_tiny_changes_are_all_caught():
     network, rng = random_network((24, 16, 1), rng=11), np.random.default_rng(0)
     result = probes(network)
@@ -229,12 +249,15 @@ def test_damaged_and_newer_files_are_refused(tmp_path):
     for changes in [
         {"header": "[]"},
         {"header": json.dumps(header | {"parts": []})},
+        {"header": json.dumps(header | {"rival_width": np.inf})},
         {"outputs": members["outputs.npy"][:-8]},
+        {"outputs": members["outputs.npy"].replace(b"}", b"(", 1)},
         {"offsets_1": members["offsets_0.npy"]},
     ]:
         with pytest.raises(InputError, match="damaged"):
             load_probes(rewritten(**changes))
-    for data in (b"", whole[:-100], whole[:2000] + b"x" + whole[2001:]):
+    misplaced = whole[:-3] + b"\x7f" + whole[-2:]
+    for data in (b"", whole[:-100], whole[:2000] + b"x" + whole[2001:], misplaced):
         path.write_bytes(data)
         with pytest.raises(InputError, match="damaged"):
             load_probes(path)

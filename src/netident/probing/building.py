@@ -8,7 +8,7 @@ from typing import Literal, TypeAlias, get_args
 import numpy as np
 from numpy.typing import ArrayLike
 
-from netident.arrays import DEFAULT_SEED, Seed
+from netident.arrays import DEFAULT_SEED, Seed, generator
 from netident.errors import InputError
 from netident.network import Box, BoxLike, Network, as_box
 from netident.parallel import Progress, silent
@@ -35,6 +35,9 @@ _CROWDED = (
     "no line was found on which float64 points can separate all the hyperplanes; some nearly "
     "coincide (reduce can merge such neurons) or lie very far out"
 )
+_OUT_OF_BOX = (
+    "no line was found that crosses all the hyperplanes inside the box, with room around it"
+)
 
 
 def probes(
@@ -54,7 +57,7 @@ def probes(
             `"compact"`, (m + 1)(d + 2); or `"paper"`, (2m + 2)md. For analytic activations and r
             parameters: `"random"`, 2r + 1; `"random-fixed"`, r + 1; or `"universal"`. For any
             network: `"boundaries"`. The default is the first of these that applies.
-        box: Keep the points inside `(low, high)`. Only random points and boundaries can.
+        box: Keep the points inside `(low, high)`. The paper's and the universal design cannot.
         lines: `(origins, directions)` for the paper's design, in place of those it would choose.
     """
     if not isinstance(network, Network):
@@ -63,14 +66,14 @@ def probes(
         raise InputError(f"The design is one of {', '.join(get_args(DesignName))}, not {design!r}.")
     if lines is not None and design != "paper":
         raise InputError("Only the design 'paper' takes lines.")
-    if box is not None and design in ("lines", "compact", "paper", "universal"):
+    if box is not None and design in ("paper", "universal"):
         raise InputError(
             f"The proof of the design {design!r} dictates where its points lie, so it takes no box."
         )
     limits = None if box is None else as_box(box, network.n_inputs)
     progress("placing the points")
     with np.errstate(all="ignore"):
-        result = _place(network, design, limits, lines, np.random.default_rng(rng))
+        result = _place(network, design, limits, lines, generator(rng))
         if result.size * network.n_outputs > _EAGER_OUTPUTS or result.design == "universal":
             return result
         progress(f"evaluating {result.size:,} points")
@@ -97,12 +100,10 @@ def _place(
     kinks = find_kinks(network)
     if kinks is None:
         reason = "the network is neither analytic nor one hidden layer of ReLU-like neurons"
-    elif box is not None:
-        reason = "the designs that have one need points wherever the hyperplanes lie, not in a box"
-    elif result := _on_lines(network, kinks, design or "lines", lines, rng):
+    elif result := _on_lines(network, kinks, design or "lines", box, lines, rng):
         return result
     else:
-        reason = _CROWDED
+        reason = _CROWDED if box is None else _OUT_OF_BOX
     if design is None:
         return _boundaries(network, reason, box, rng)
     if kinks is None:
@@ -118,6 +119,7 @@ def _on_lines(
     network: Network,
     kinks: Kinks,
     design: str,
+    box: Box | None,
     lines: tuple[ArrayLike, ArrayLike] | None,
     rng: np.random.Generator,
 ) -> Probes | None:
@@ -125,7 +127,7 @@ def _on_lines(
         part = feasible_lines(kinks, rng) if lines is None else given_lines(kinks, *lines)
         geometry, bits = part and Design(part), FLOAT64_BITS
     else:
-        geometry, bits = parallel_lines(kinks, rng, compact=design == "compact") or (None, 0)
+        geometry, bits = parallel_lines(kinks, box, rng, compact=design == "compact") or (None, 0)
     if geometry is None:
         return None
     dtype = "float32" if bits == FLOAT32_BITS else "float64"
@@ -141,7 +143,8 @@ def _on_lines(
 
 def _random(network: Network, design: str, box: Box | None, rng: np.random.Generator) -> Probes:
     all_pairs = design == "random"
-    geometry, _ = place_clouds(network, (1 + all_pairs) * network.n_parameters + 1, box, rng)
+    size = (1 + all_pairs) * network.n_parameters + 1
+    geometry = place_clouds(network, size, box, rng).geometry
     if any(isinstance(x, Clouds) and (x.lows == x.highs).any() for x in geometry.parts):
         raise InputError(
             "Random points must vary in every input. Widen the box, or use the design 'boundaries'."
@@ -179,11 +182,11 @@ def _universal(network: Network, rng: np.random.Generator) -> Probes:
 
 
 def _boundaries(network: Network, reason: str, box: Box | None, rng: np.random.Generator) -> Probes:
-    geometry, unreached = place_clouds(network, 2 * network.n_parameters + 1, box, rng)
+    geometry, unreached, unused = place_clouds(network, 2 * network.n_parameters + 1, box, rng)
     return _record(network)(
         design="boundaries",
         geometry=geometry,
-        guarantee=guarantees.boundaries(reason, unreached, in_box=box is not None),
+        guarantee=guarantees.boundaries(reason, unreached, unused, in_box=box is not None),
         strength=Strength.LOCAL,
         unreached=unreached,
     )

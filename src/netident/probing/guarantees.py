@@ -5,25 +5,16 @@ from collections.abc import Sequence
 from netident.network import Network
 from netident.probing.designs.clouds import Unreached
 from netident.probing.designs.kinks import Kinks
+from netident.structure.steps import count, list_some
 
 _EXACT = (
     "It assumes exact values: agreement within a tolerance shows only what the sensitivity says."
 )
-_LISTED = 12
-
-
-def listing(names: Sequence[str]) -> str:
-    more = f" and {len(names) - _LISTED:,} more" if len(names) > _LISTED else ""
-    return ", ".join(names[:_LISTED]) + more
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def one_layer(network: Network, kinks: Kinks, design: str, dtype: str) -> str:
     plain = network.head is None and network.output.activation.is_identity
-    neurons = counted(len(kinks), "ReLU or leaky ReLU neuron")
+    neurons = count(len(kinks), "ReLU or leaky ReLU neuron")
     sentences = [
         f"Any network with one hidden layer of at most {neurons}"
         f"{'' if plain else ' and the same output function'}, with or without a linear skip, that "
@@ -43,7 +34,7 @@ def one_layer(network: Network, kinks: Kinks, design: str, dtype: str) -> str:
 
 
 def _spare_neurons(network: Network, kinks: Kinks) -> str:
-    hyperplanes = counted(len(kinks), "hyperplane")
+    hyperplanes = count(len(kinks), "hyperplane")
     counts = f"This network bends along {hyperplanes} but has room for {kinks.capacity:,}"
     # A spare leaky neuron cannot be switched off, so the argument covers plain ReLU only.
     if all(x.activation.homogeneous and x.activation.tails[0].slope == 0 for x in network.hidden):
@@ -71,7 +62,7 @@ def random_points(network: Network, *, all_pairs: bool) -> str:
 def universal(network: Network) -> str:
     return (
         f"Any two networks with one hidden layer of at most "
-        f"{counted(network.widths[0], 'tanh or sigmoid neuron')} and affine outputs that agree on "
+        f"{count(network.widths[0], 'tanh or sigmoid neuron')} and affine outputs that agree on "
         f"these points are the same function on all inputs. Wider rivals are not covered. {_EXACT}"
     )
 
@@ -82,7 +73,9 @@ UNREPRESENTABLE = (
 )
 
 
-def boundaries(reason: str, unreached: Sequence[Unreached], *, in_box: bool) -> str:
+def boundaries(
+    reason: str, unreached: Sequence[Unreached], unused: Sequence[str], *, in_box: bool
+) -> str:
     sentences = [
         f"No theorem applies, because {reason}.",
         "Matching these outputs shows local uniqueness at most: a distant network of the same "
@@ -93,7 +86,13 @@ def boundaries(reason: str, unreached: Sequence[Unreached], *, in_box: bool) -> 
     missed = [neuron.name for neuron in unreached if not neuron.proved]
     others = "other " if unreached else ""
     if never:
-        sentences.append(f"Not reached, and proved never to switch {where}: {listing(never)}.")
+        sentences.append(f"Not reached, and proved never to switch {where}: {list_some(never)}.")
     if missed:
-        sentences.append(f"Not reached, though they may switch somewhere: {listing(missed)}.")
-    return " ".join([*sentences, f"The probes cross every {others}neuron's boundary."])
+        sentences.append(f"Not reached, though they may switch somewhere: {list_some(missed)}.")
+    sentences.append(f"The probes cross every {others}neuron's boundary.")
+    if unused:
+        sentences.append(
+            f"No probe was found that uses {count(len(unused), 'weight')}, where a change may "
+            f"pass unseen: {list_some(unused)}."
+        )
+    return " ".join(sentences)

@@ -3,7 +3,6 @@
 import json
 import math
 import zipfile
-import zlib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import IO, Any
@@ -21,6 +20,7 @@ from netident.probing.reference import Reference
 FORMAT, VERSION = "netident-probes", 1
 MAX_FILE_BYTES = 1 << 31
 """The most that the arrays of a probe file may take once unpacked."""
+_MAX_HEADER_BYTES = 1 << 26
 MAX_EXPORTED = 1 << 32
 EXPORT_SUFFIXES = (".npy", ".csv")
 _ARRAYS = {"lines": ("origins", "directions", "offsets"), "clouds": ("lows", "highs")}
@@ -67,14 +67,13 @@ def save_probes(probes: Probes, path: PathLike) -> None:
     shapes = {name: (len(rows), rows[:1].shape[1]) for name, rows in arrays.items()}
     _check_bytes(path, 8 * sum(map(math.prod, shapes.values())))
 
-    with atomic_path(path) as scratch, zipfile.ZipFile(scratch, "w") as archive:
+    with atomic_path(path) as scratch, zipfile.ZipFile(scratch, "w", compresslevel=1) as archive:
         archive.writestr(zipfile.ZipInfo("header.json"), json.dumps(header, indent=1))
         for name, rows in arrays.items():
-            member = zipfile.ZipInfo(f"{name}.npy")
             # The geometry has few bits and many repeats. Outputs do not compress.
-            if name.startswith(_ARRAYS["lines"]) and math.prod(shapes[name]) <= 1 << 24:
-                member.compress_type = zipfile.ZIP_DEFLATED
-            with archive.open(member, "w", force_zip64=True) as file:
+            packs = name.startswith(_ARRAYS["lines"]) and math.prod(shapes[name]) <= 1 << 24
+            archive.compression = zipfile.ZIP_DEFLATED if packs else zipfile.ZIP_STORED
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as file:
                 batches = (rows[batch] for batch in row_batches(*shapes[name]))
                 _write_npy(file, batches, shapes[name], "float64")
 
@@ -86,7 +85,8 @@ def load_probes(path: PathLike) -> Probes:
     try:
         with zipfile.ZipFile(path) as archive:
             _check_bytes(path, sum(member.file_size for member in archive.infolist()))
-            header = json.loads(archive.read("header.json"))
+            with archive.open("header.json") as file:
+                header = json.loads(file.read(_MAX_HEADER_BYTES))
             if header["format"] != FORMAT:
                 raise ValueError("it has another format")
             if header["version"] != VERSION:
@@ -97,17 +97,9 @@ def load_probes(path: PathLike) -> Probes:
             names = [name for name in archive.namelist() if name.endswith(".npy")]
             arrays = {name.removesuffix(".npy"): _read_npy(archive, name) for name in names}
         return _assemble(header, arrays)
-    except InputError:
+    except (InputError, PermissionError, MemoryError):
         raise
-    except (
-        zipfile.BadZipFile,
-        zlib.error,
-        EOFError,
-        KeyError,
-        RuntimeError,
-        TypeError,
-        ValueError,
-    ) as error:
+    except Exception as error:  # Each codec and header parser has exceptions of its own.
         raise InputError(
             f"{path} is not a probe file, or is damaged ({error}). "
             "Make one with: netident probes MODEL -o model.probes"

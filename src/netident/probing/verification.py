@@ -4,7 +4,7 @@ import math
 import os
 from collections.abc import Iterator
 from concurrent.futures import Executor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 from typing import Any, NamedTuple
 
@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike
 from netident.arrays import Floats
 from netident.errors import InputError
 from netident.files import PathLike
-from netident.network import FLOAT32, FLOAT64, Network
+from netident.network import FLOAT32, FLOAT64, Network, Precision
 from netident.oracle import Function, Oracle
 from netident.parallel import Progress, silent
 from netident.probing.designs.design import Design
@@ -33,7 +33,13 @@ from netident.probing.tolerance import (
 
 _CLEAR = 4.0
 """A probe fails when it is off by this many tolerances. Less may be an unusual runtime."""
+_CANCELLING = 8.0
+"""A copy that cancels large terms passes while it rounds at most this much worse, in float32."""
 _REPORTS = 10
+_NOT_EXACT = (
+    "The match is not exact: the copy's weights were rounded or rearranged, or changed by about as "
+    "little."
+)
 
 
 class Outcome(StrEnum):
@@ -95,13 +101,20 @@ class Verification:
 
 
 class _Standard(NamedTuple):
-    """One way in which outputs may be right. `inferred` ones were guessed from the outputs."""
+    """One way in which outputs may be right.
+
+    Attributes:
+        inferred: Whether it was guessed from the source.
+        printed: Whether it allows for rounding to a number of digits.
+        ceiling: Larger deviations are not passed, even where the tolerance explains them.
+    """
 
     name: str
     expected: Floats
     tolerance: Floats
     inferred: bool = False
     printed: bool = False
+    ceiling: Floats | float = math.inf
 
     def ratios(self, observed: Floats) -> Floats:
         """Deviations in tolerances; zero where there is no value."""
@@ -153,7 +166,10 @@ def verify(
             f"There are {recorded:,} rows of outputs for {probes.size:,} probes, and they do not "
             "match the first probes. Record one row for each probe, in order."
         )
-    return _judge(probes, observed, standard, clear)
+    result = _judge(probes, observed, standard, clear)
+    if result.passed and standard.inferred and isinstance(source, Network):
+        return replace(result, message=f"{result.message} {_NOT_EXACT}")
+    return result
 
 
 def _observe(probes: Probes, source: Any, executor: Executor | None, progress: Progress) -> Floats:
@@ -207,23 +223,18 @@ def _standards(
     """What to hold the outputs against, the strictest first."""
     outputs, noise, rounded = probes.reference
 
-    def standards_for(form: Format, *, inferred: bool) -> Iterator[_Standard]:
-        tolerance = form.tolerance(noise, outputs)
-        yield _Standard(str(form), outputs, tolerance, inferred, form.text.rounds)
+    def standards_for(form: Format, noise: Floats, *, inferred: bool) -> Iterator[_Standard]:
+        standard = _Standard(
+            str(form), outputs, form.tolerance(noise, outputs), inferred, form.text.rounds
+        )
+        yield standard
         if precision is None and form.arithmetic == FLOAT64 and rounded is not outputs:
-            yield _Standard(
-                f"{form} on float32 weights", rounded, tolerance, inferred, form.text.rounds
-            )
+            yield standard._replace(name=f"{form} on float32 weights", expected=rounded)
 
-    strict = list(standards_for(Format(FLOAT64), inferred=False))
+    strict = list(standards_for(Format(FLOAT64), noise, inferred=False))
     yield from strict
     if isinstance(source, Network):
         form = format_of_network(source)
-        # An equal function that cancels large terms rounds more than the original does.
-        worst = int(strict[0].ratios(observed).max(axis=1).argmax())
-        _, own = evaluate_noisily(source, Design(probes.geometry.single(worst)))
-        if (own > 1.5 * noise[worst]).any():
-            noise = np.fmax(noise, evaluate_noisily(source, probes.geometry)[1])
     else:
         # Exact outputs can be short numbers by chance, so those that deviate get an equal say.
         deviating = observed[strict[0].ratios(observed) > 1]
@@ -232,7 +243,20 @@ def _standards(
         )
     if precision is not None:
         form = form._replace(arithmetic=named_precision(precision))
-    yield from standards_for(form, inferred=precision is None)
+    yield from standards_for(form, noise, inferred=precision is None)
+    if not isinstance(source, Network):
+        return
+
+    # An equal function that cancels large terms rounds more than the original does. But a copy
+    # must not buy itself any tolerance it likes that way.
+    worst = int(strict[0].ratios(observed).max(axis=1).argmax())
+    _, own = evaluate_noisily(source, Design(probes.geometry.single(worst)))
+    if (own > 1.5 * noise[worst]).any():
+        usual = Format(Precision.coarsest(form.arithmetic, FLOAT32)).tolerance(noise, outputs)
+        noise = np.fmax(noise, evaluate_noisily(source, probes.geometry)[1])
+        for standard in standards_for(form, noise, inferred=precision is None):
+            name = f"{standard.name}, widened for the copy's own rounding"
+            yield standard._replace(name=name, ceiling=_CANCELLING * usual)
 
 
 def _closest(standards: Iterator[_Standard], observed: Floats, clear: float) -> _Standard:
@@ -273,6 +297,11 @@ def _judge(probes: Probes, observed: Floats, standard: _Standard, clear: float) 
         )
     elif checked < probes.size:
         message = f"Only {checked:,} of {probes.size:,} probes have finite outputs. Those match."
+    elif (np.abs(observed - standard.expected) > standard.ceiling).any():
+        message = (
+            "The outputs differ, but the copy cancels such large terms that its own rounding could "
+            "explain that. Compare the two models with netident compare."
+        )
     elif standard.inferred and is_too_coarse(standard.tolerance, standard.expected):
         message = (
             f"All probes match, but {tolerance} is too coarse for that to mean much. Record more "

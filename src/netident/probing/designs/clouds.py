@@ -6,11 +6,11 @@ import numpy as np
 
 from netident.arrays import Bools, Floats, Ints
 from netident.errors import InputError
-from netident.network import INPUT, Box, Network
-from netident.network.derivatives import pull_back
+from netident.network import Box, Network
 from netident.probing.designs.bends import FAR, Bends, chase, list_bends, solve
 from netident.probing.designs.design import Clouds, Design, Lines
 from netident.probing.designs.region import active_region, input_layer
+from netident.probing.designs.usage import for_unused_weights
 
 MAX_PARAMETERS = 2_000_000
 _POOL = 512
@@ -20,7 +20,6 @@ _MOST_CLOUDS, _CLOUD_NUMBERS = 24, 1 << 20
 _KINK_RADII = (1.0, 1.0, 0.25, 1 / 16)
 _SMOOTH_RADII = (2.0, 1.0, 1.0, 0.5)
 _MAX_WIDENING = 8.0
-_SURVEYED, _SURVEY_ROUNDS, _MAX_PICKS = 2048, 16, 64
 
 
 class Unreached(NamedTuple):
@@ -34,10 +33,18 @@ class Unreached(NamedTuple):
     proved: bool
 
 
+class Placement(NamedTuple):
+    """Points, the neurons that they do not cross, and the weights that they may not use."""
+
+    geometry: Design
+    unreached: tuple[Unreached, ...] = ()
+    unused: tuple[str, ...] = ()
+
+
 def place_clouds(
     network: Network, count: int, box: Box | None, rng: np.random.Generator
-) -> tuple[Design, tuple[Unreached, ...]]:
-    """`count` random points, a pair across each breakpoint that was reached, and those not."""
+) -> Placement:
+    """`count` random points, and a pair across each breakpoint that was reached."""
     if network.n_parameters > MAX_PARAMETERS:
         raise InputError(
             f"Random probes take time in the square of the parameters, and {network} has "
@@ -47,7 +54,7 @@ def place_clouds(
     limits = box or Box(*(region.centre + x * FAR * region.radius for x in (-1, 1)))
     bends, seed = list_bends(network), int(rng.integers(2**63))
     if not len(bends.levels):
-        return Design(Clouds(region.low[None], region.high[None], count, seed)), ()
+        return Placement(Design(Clouds(region.low[None], region.high[None], count, seed)))
 
     scales = np.repeat(_POOL_SCALES, _POOL)[:, None]
     pool = region.sample(len(scales), rng) - region.centre
@@ -66,13 +73,14 @@ def place_clouds(
     lows, highs = (limits.clip(centres + side * radii)[order] for side in (-1, 1))
     clouds = Clouds(lows, highs, count, seed)
     if not bends.sharp.any():
-        return Design(clouds), ()
+        return Placement(Design(clouds))
 
     paired = crossed & bends.sharp
     across = pool[np.union1d(below[0, paired], above[0, paired])]
-    chosen = np.vstack([across, _for_unused_weights(network, clouds, limits, rng)])
+    picked, unused = for_unused_weights(network, clouds, limits, rng)
+    chosen = np.vstack([across, picked])
     design = Design(Lines.of_points(chosen), clouds) if len(chosen) else Design(clouds)
-    return design, _unreached(bends, design, proved)
+    return Placement(design, _unreached(bends, design, proved), unused)
 
 
 def _brackets(
@@ -109,46 +117,6 @@ def _radii(bends: Bends, owners: Ints, centres: Floats, region: Box) -> Floats:
     smooth = np.take(_SMOOTH_RADII, turns, mode="wrap") / np.maximum(spread, 1 / _MAX_WIDENING)
     shares = np.where(bends.sharp[owners], np.take(_KINK_RADII, turns, mode="wrap"), smooth)
     return shares[:, None] * region.radius
-
-
-def _for_unused_weights(
-    network: Network, clouds: Clouds, limits: Box, rng: np.random.Generator
-) -> Floats:
-    """Points that use weights which the clouds do not, as between two rarely active neurons."""
-
-    def usage(points: Floats) -> list[tuple[Floats, Floats]]:
-        """For each weight matrix: where its rows matter, and where its columns are not zero."""
-        seed = rng.normal(size=(len(points), network.n_outputs))
-        gradients, values = pull_back(network, points, seed)
-        return [
-            (np.sign(np.abs(gradients[index])), np.sign(np.abs(values[source])))
-            for index in gradients.keys() - {INPUT}
-            for source in network.layers[index].weights
-        ]
-
-    emitted = clouds.block(slice(0, min(clouds.size, _SURVEYED)), slice(1)).points()
-    unused = [rows.T @ columns == 0 for rows, columns in usage(emitted)]
-    picked = [emitted[:0]]
-    for _ in range(_SURVEY_ROUNDS):
-        if not any(map(np.any, unused)):
-            break
-        boxes = rng.integers(len(clouds.lows), size=_SURVEYED)
-        nearby = Box(clouds.lows[boxes], clouds.highs[boxes])
-        widths = nearby.radius * 2 ** rng.uniform(0, 6, (_SURVEYED, 1))
-        points = limits.clip(nearby.centre + widths * rng.uniform(-1, 1, widths.shape))
-        uses = usage(points)
-        gains = sum(
-            ((x @ open_) * y).sum(axis=1) for (x, y), open_ in zip(uses, unused, strict=True)
-        )
-        for row in np.argsort(-gains)[: min(_MAX_PICKS, np.count_nonzero(gains))]:
-            left = [
-                open_ & (np.outer(x[row], y[row]) == 0)
-                for (x, y), open_ in zip(uses, unused, strict=True)
-            ]
-            if not all(map(np.array_equal, left, unused)):
-                picked.append(points[row, None])
-                unused = left
-    return np.vstack(picked)
 
 
 def _unreached(bends: Bends, design: Design, proved: Bools) -> tuple[Unreached, ...]:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from netident.arrays import Bools, Floats, Ints
+from netident.network import Box
 from netident.probing.designs.kinks import Kinks
 from netident.probing.designs.region import power_of_two
 
@@ -47,13 +48,23 @@ def find_crossings(kinks: Kinks, origins: Floats, directions: Floats) -> Crossin
     return Crossings(offsets, errors, order)
 
 
-def sample_pieces(crossings: Crossings, directions: Floats) -> Floats:
+def find_chords(box: Box | None, origins: Floats, directions: Floats) -> Floats:
+    """For each line, the offsets at which it enters and leaves the box; shape (lines, 2)."""
+    if box is None:
+        return np.tile([-np.inf, np.inf], (len(origins), 1))
+    faces = [(side - origins) / directions for side in box]
+    return np.column_stack([np.fmin(*faces).max(axis=1), np.fmax(*faces).min(axis=1)])
+
+
+def sample_pieces(crossings: Crossings, directions: Floats, chords: Floats | None = None) -> Floats:
     """Two offsets inside each piece of each line, a quarter of its length from either end."""
     inner = crossings.offsets
     if not inner.size:
         inner = np.zeros((len(inner), 1))
     reach = 2 * np.maximum(np.ptp(inner, axis=1), 1 / np.abs(directions).max(axis=1))[:, None]
     edges = np.hstack([inner[:, :1] - reach, crossings.offsets, inner[:, -1:] + reach])
+    if chords is not None:
+        edges = np.clip(edges, chords[:, :1], chords[:, 1:])
     quarters = np.diff(edges, axis=1) / 4
     samples = np.stack([edges[:, :-1] + quarters, edges[:, 1:] - quarters], axis=2)
     return samples.reshape(len(edges), -1)

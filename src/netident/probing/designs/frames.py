@@ -10,7 +10,7 @@ from itertools import count
 import numpy as np
 from numpy.typing import ArrayLike
 
-from netident.arrays import DEFAULT_SEED, Floats, Ints, Seed
+from netident.arrays import DEFAULT_SEED, Floats, Ints, Seed, generator
 from netident.errors import InputError
 from netident.probing.designs.design import Lines, Part, Rows
 from netident.probing.exact import as_integers
@@ -56,10 +56,10 @@ def full_spark_frame(n_vectors: int, n_inputs: int, *, rng: Seed = DEFAULT_SEED)
             f"A frame has 1 to {_MAX_VECTORS:,} vectors of at least one entry, "
             f"not {n_vectors:,} of {n_inputs}."
         )
-    generator = np.random.default_rng(rng)
+    rng = generator(rng)
     prime = _prime_above(n_vectors)
-    nodes = generator.choice(prime - 1, n_vectors, replace=False) + 1
-    return Frame(prime, nodes, generator.integers(1, prime, n_inputs), np.ones(n_inputs))
+    nodes = rng.choice(prime - 1, n_vectors, replace=False) + 1
+    return Frame(prime, nodes, rng.integers(1, prime, n_inputs), np.ones(n_inputs))
 
 
 def _prime_above(number: int) -> int:

@@ -9,7 +9,7 @@ import numpy as np
 
 from netident.activations import Activation
 from netident.arrays import Floats
-from netident.network import INPUT, Network
+from netident.network import INPUT, Box, Network
 from netident.probing.designs.region import active_region, power_of_two
 from netident.probing.exact import Exact, as_fractions
 from netident.structure.clones import Symmetry, find_clones
@@ -37,9 +37,9 @@ class Kinks:
     def __len__(self) -> int:
         return len(self.biases)
 
-    def in_natural_units(self) -> tuple[Kinks, Floats, Floats]:
+    def in_natural_units(self, box: Box | None = None) -> tuple[Kinks, Floats, Floats]:
         """These hyperplanes with inputs rescaled to vary by about one; the units; the centre."""
-        region = active_region(self.normals, self.biases - self.levels)
+        region = box or active_region(self.normals, self.biases - self.levels)
         units = np.clip(power_of_two(region.radius / 2), *_UNIT_RANGE)
         return replace(self, normals=self.normals * units), units, region.centre / units
 

@@ -11,10 +11,12 @@ import numpy as np
 
 from netident.arrays import Bools, Floats
 from netident.errors import InputError
+from netident.network import Box
 from netident.probing.designs.crossings import (
     FLOAT32_BITS,
     FLOAT64_BITS,
     Crossings,
+    find_chords,
     find_crossings,
     grid_of,
     pieces_are_sampled,
@@ -32,27 +34,34 @@ _CANDIDATES, _TRIED = 192, 4
 _SPEED = 16
 """The typical entry of a direction: small, to leave bits for the offsets."""
 _MAX_NUDGES = 40
+_PROJECTIONS = 12
+_BOX_SPREADS = (1.0, 1 / 4, 1 / 32)
+"""Shares of the usual shifts, tried in turn until the surrounding lines fit in a box too."""
 
 
 class BaseLine(NamedTuple):
+    """A line, and the share of the longest safe shifts at which others surround it."""
+
     origin: Floats
     direction: Floats
+    spread: float
 
 
 def parallel_lines(
-    kinks: Kinks, rng: np.random.Generator, *, compact: bool
+    kinks: Kinks, box: Box | None, rng: np.random.Generator, *, compact: bool
 ) -> tuple[Design, int] | None:
-    """A checked design and the bits that its points need; None if floats cannot hold one.
+    """A checked design and the bits that its points need; None if none was found.
 
     It has 2(m + 1)(d + 1) points, or (m + 1)(d + 2) if `compact`. One input takes 2(m + 1).
     """
     if (n_inputs := kinks.normals.shape[1]) > MAX_INPUTS:
         raise InputError(f"Probes on lines take up to {MAX_INPUTS:,} inputs, not {n_inputs:,}.")
-    scaled, units, centre = kinks.in_natural_units()
-    bases = list(_base_lines(scaled, centre, rng))
+    scaled, units, centre = kinks.in_natural_units(box)
+    box = box and Box(box.low / units, box.high / units)
+    bases = list(_base_lines(scaled, centre, box, rng))
     for bits in (FLOAT32_BITS, FLOAT64_BITS):
         for base in bases:
-            if parts := _build(scaled, base, bits, rng, compact=compact or not len(kinks)):
+            if parts := _build(scaled, base, box, bits, rng, compact=compact or not len(kinks)):
                 rescaled = (
                     Lines(x.origins * units, x.directions[:] * units, x.offsets) for x in parts
                 )
@@ -60,7 +69,9 @@ def parallel_lines(
     return None
 
 
-def _base_lines(kinks: Kinks, centre: Floats, rng: np.random.Generator) -> Iterator[BaseLine]:
+def _base_lines(
+    kinks: Kinks, centre: Floats, box: Box | None, rng: np.random.Generator
+) -> Iterator[BaseLine]:
     """Lines that cross every hyperplane steeply and far from the others, the best first."""
     count, n_inputs = kinks.normals.shape
     lengths = np.linalg.norm(kinks.normals, axis=1)
@@ -80,18 +91,28 @@ def _base_lines(kinks: Kinks, centre: Floats, rng: np.random.Generator) -> Itera
     speeds = directions @ normals.T
     wanted = rng.permuted(np.tile(np.linspace(-1, 1, count), (_CANDIDATES, 1)), axis=1) / _SPEED
     origins = centre + rng.normal(size=shape) * rng.choice([0.0, 0.3, 1.0], (_CANDIDATES, 1))
-    origins -= solve(origins @ normals.T + biases + wanted * speeds)
+    if box is None:
+        origins -= solve(origins @ normals.T + biases + wanted * speeds)
+    else:
+        # The origin takes a share of the box, and leaves the rest for the line to run through.
+        shares = rng.uniform(0.2, 0.95, (_CANDIDATES, 1))
+        inner = Box(centre - shares * box.radius, centre + shares * box.radius)
+        wanted *= (1 - shares) / 2
+        for _ in range(_PROJECTIONS):
+            origins = inner.clip(origins - solve(origins @ normals.T + biases + wanted * speeds))
 
     crossings = find_crossings(kinks, origins, directions)
-    gaps = np.diff(crossings.offsets, axis=1, prepend=-np.inf, append=np.inf)
+    chords = find_chords(box, origins, directions)
+    gaps = np.diff(crossings.offsets, axis=1, prepend=chords[:, :1], append=chords[:, 1:])
     room = np.minimum(np.minimum(gaps[:, :-1], gaps[:, 1:]), 1 / _SPEED)
     room *= np.abs(np.take_along_axis(speeds, crossings.order, 1))
     origin_sizes, speed = (np.linalg.norm(x, axis=1, keepdims=True) for x in (origins, directions))
     sizes = np.sqrt(n_inputs) + origin_sizes + speed * np.abs(crossings.offsets)
     scores = (room / sizes).min(axis=1, initial=1.0) * directions.any(axis=1)
-    for best in np.argsort(-scores)[:_TRIED]:
-        if scores[best] > 0:
-            yield BaseLine(origins[best], directions[best])
+    for spread in _BOX_SPREADS if box else (1.0,):
+        for best in np.argsort(-scores)[:_TRIED]:
+            if scores[best] > 0:
+                yield BaseLine(origins[best], directions[best], spread)
 
 
 def _shifts(kinks: Kinks, base: BaseLine, *, compact: bool) -> Floats:
@@ -103,7 +124,9 @@ def _shifts(kinks: Kinks, base: BaseLine, *, compact: bool) -> Floats:
     n_inputs = len(base.origin)
     if n_inputs == 1:
         return np.zeros((0, 1))
-    offsets, _, order = (x[0] for x in find_crossings(kinks, *(x[None] for x in base)))
+    offsets, _, order = (
+        x[0] for x in find_crossings(kinks, base.origin[None], base.direction[None])
+    )
     drifts = (kinks.normals / (kinks.normals @ base.direction)[:, None])[order]
 
     def longest(drift: Floats) -> Floats:
@@ -115,11 +138,17 @@ def _shifts(kinks: Kinks, base: BaseLine, *, compact: bool) -> Floats:
     axes = np.delete(np.diag(longest(drifts)), np.abs(base.direction).argmax(), axis=0)
     back = -axes.sum(axis=0)
     share = longest(drifts @ back[:, None])
-    return np.vstack([axes * share if compact else axes, back * share])
+    return base.spread * np.vstack([axes * share if compact else axes, back * share])
 
 
 def _build(
-    kinks: Kinks, base: BaseLine, bits: int, rng: np.random.Generator, *, compact: bool
+    kinks: Kinks,
+    base: BaseLine,
+    box: Box | None,
+    bits: int,
+    rng: np.random.Generator,
+    *,
+    compact: bool,
 ) -> list[Lines] | None:
     """The base line, the lines around it, and for the default design the lines far out."""
     direction = base.direction[None]
@@ -135,7 +164,7 @@ def _build(
     origins = snap(base.origin, grid) + shifts
 
     crossings = find_crossings(kinks, origins, direction)
-    offsets = snap(sample_pieces(crossings, direction), grid)
+    offsets = snap(sample_pieces(crossings, direction, find_chords(box, origins, direction)), grid)
     if not (
         (crossings.order == crossings.order[0]).all()
         and pieces_are_sampled(crossings, offsets).all()
@@ -150,22 +179,32 @@ def _build(
         parts.append(Lines(origins[1:], direction, thinned))
     elif len(origins) > 1:
         # The base line gives the slopes of the outer pieces, so one sample on each will do.
-        parts += [Lines(origins[1:], direction, offsets[1:, 1:-1]), _far_out(parts[0])]
+        parts += [Lines(origins[1:], direction, offsets[1:, 1:-1]), _far_out(parts[0], box)]
     exact = (points_are_exact(x.origins, direction, x.offsets, bits).all() for x in parts)
-    return parts if all(exact) else None
+    inside = box is None or all((box.clip(ends) == ends).all() for ends in map(_ends, parts))
+    return parts if inside and all(exact) else None
 
 
-def _far_out(base: Lines) -> Lines:
+def _ends(lines: Lines) -> Floats:
+    """The first and the last point of each line."""
+    return Lines(lines.origins, lines.directions, lines.offsets[:, [0, -1]]).points()
+
+
+def _far_out(base: Lines, box: Box | None) -> Lines:
     """The two ends of the base line, moved far along each axis. The proof needs none of these.
 
     One input then outweighs all others in the sums, so that a tiny change of one of its weights
     stands out from their rounding. Every neuron is active at one of the ends.
     """
-    ends = base.offsets[:, [0, -1]]
-    size = np.abs(Lines(base.origins, base.directions, ends).points()).max()
-    origins = base.origins + power_of_two(size * np.sqrt(base.n_inputs)) * np.eye(base.n_inputs)
-    grid = 2 * grid_of(origins, base.directions[:], ends, FLOAT32_BITS).max()
-    return Lines(snap(origins, grid), base.directions, snap(ends, grid))
+    ends, offsets = _ends(base), base.offsets[:, [0, -1]]
+    if box is None:
+        distances = power_of_two(np.abs(ends).max() * np.sqrt(base.n_inputs))
+    else:
+        down, up = box.low - ends.min(axis=0), box.high - ends.max(axis=0)
+        distances = 0.9 * np.where(up > -down, up, down)
+    origins = base.origins + distances * np.eye(base.n_inputs)
+    grid = 2 * grid_of(origins, base.directions[:], offsets, FLOAT32_BITS).max()
+    return Lines(snap(origins, grid), base.directions, snap(offsets, grid))
 
 
 def _thin(

@@ -12,8 +12,8 @@ from netident.network import INPUT, Network
 from netident.probing.designs.kinks import find_kinks
 from netident.probing.designs.region import power_of_two
 from netident.probing.exact import Exact, as_fractions
-from netident.probing.guarantees import counted
 from netident.probing.twins.search import check_points, describe_point
+from netident.structure.steps import count
 
 MAX_WIDTH = 100_000
 
@@ -36,7 +36,7 @@ class TwinPair:
 
     def __str__(self) -> str:
         return (
-            f"Two irreducible {self.first} networks agree on all {counted(self.n_points, 'point')} "
+            f"Two irreducible {self.first} networks agree on all {count(self.n_points, 'point')} "
             f"in exact arithmetic (to {self.agreement:.0e} in float64), and differ by "
             f"{float(self.gap):.3g} at the witness.\nwitness  {describe_point(self.witness)}"
         )

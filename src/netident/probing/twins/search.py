@@ -7,19 +7,22 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import ArrayLike
 
-from netident.arrays import DEFAULT_SEED, Floats, Seed
+from netident.arrays import DEFAULT_SEED, Floats, Seed, generator
 from netident.errors import InputError
 from netident.network import FLOAT64, Box, BoxLike, Network, as_box
 from netident.network.parameters import unflatten
 from netident.parallel import Progress, silent
-from netident.probing.guarantees import counted, listing
 from netident.probing.twins.gaps import Candidate, Task
 from netident.probing.twins.slack import Slack, Unknowns
 from netident.probing.twins.spare import with_extra_neuron, with_idle_neuron, with_moved_kink
 from netident.probing.twins.stretching import Stretcher
+from netident.probing.twins.unseen import along_unseen_direction
+from netident.structure.steps import count, list_some
 
 _WIDENINGS = (1.0, 4.0, 256.0)
 _ON_KINK = 1e-12
+_IDLE = " One of its neurons is idle on the points, so they set no limit to the gap."
+_UNSEEN = " The points never vary along some direction, so they leave the weights on it free."
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -50,7 +53,7 @@ class Twin:
         if self.witness is not None:
             lines.append(f"witness  {describe_point(self.witness)}")
         if self.loose:
-            lines.append(f"loose    {counted(len(self.loose), 'neuron')}: {listing(self.loose)}")
+            lines.append(f"loose    {count(len(self.loose), 'neuron')}: {list_some(self.loose)}")
         return "\n".join([*lines, *([str(self.wider)] if self.wider else [])])
 
 
@@ -99,23 +102,23 @@ def twin(
         raise InputError("A softmax over one output is constant, so this network has no twin.")
     rows = np.unique(check_points(points, network.n_inputs), axis=0)
     region = _range_of(rows) if box is None else as_box(box, network.n_inputs)
-    generator = np.random.default_rng(rng)
+    rng = generator(rng)
     # A twin rounded to the original's precision would no longer agree.
     network = replace(network, precision=FLOAT64)
-    tasks = [Task(network, rows, _widened(region, x), generator) for x in _WIDENINGS]
+    tasks = [Task(network, rows, _widened(region, x), rng) for x in _WIDENINGS]
     with np.errstate(all="ignore"):
         if not np.isfinite(tasks[0].tolerance).all():
             raise InputError("The network's values overflow float64 on these points.")
         progress("finding the weights that the points leave free")
-        slack = Slack(network, rows, Unknowns(network, rows, generator))
+        slack = Slack(network, rows, Unknowns(network, rows, rng))
         loose = _loose_neurons(slack)
         for task in tasks if box is None else tasks[:1]:
             if found := _search(task, slack, progress):
-                return replace(_record(task, *found), loose=loose)
+                return replace(_record(task, "A twin of the same shape", *found), loose=loose)
         unique, reason = _explain_absence(slack)
         progress("adding a neuron")
         extra = next(filter(None, map(with_extra_neuron, tasks)), None)
-        wider = extra and _record(tasks[0], extra, "A twin with one more neuron", unlimited=True)
+        wider = extra and _record(tasks[0], "A twin with one more neuron", extra, _IDLE)
     return Twin(message=reason, loose=loose, locally_unique=unique, wider=wider)
 
 
@@ -133,25 +136,25 @@ def _widened(box: Box, factor: float) -> Box:
     return Box(box.low - padding, box.high + padding)
 
 
-def _search(task: Task, slack: Slack, progress: Progress) -> tuple[Candidate, str, bool] | None:
-    title = "A twin of the same shape"
+def _search(task: Task, slack: Slack, progress: Progress) -> tuple[Candidate, str] | None:
+    """A twin, and a note if the points do not limit it."""
     if found := with_idle_neuron(task):
-        return found, title, True
+        return found, _IDLE
+    if found := along_unseen_direction(task):
+        return found, _UNSEEN
     candidates = [*with_moved_kink(task), Stretcher(task, slack, progress).run()]
     best = max(filter(None, candidates), key=lambda candidate: candidate.gap, default=None)
-    return best and (best, title, False)
+    return best and (best, "")
 
 
-def _record(task: Task, found: Candidate, title: str, unlimited: bool) -> Twin:
+def _record(task: Task, title: str, found: Candidate, note: str) -> Twin:
     agreement = float(np.abs(found.network(task.points) - task.outputs).max())
     message = (
-        f"{title} agrees on all {counted(len(task.points), 'distinct point')} "
+        f"{title} agrees on all {count(len(task.points), 'distinct point')} "
         f"{f'to {agreement:.0e}' if agreement else 'exactly'}, and differs by "
         f"{found.gap:.3g} at the witness. The outputs on the points span "
-        f"{np.ptp(task.outputs, axis=0).max():.3g}."
+        f"{np.ptp(task.outputs, axis=0).max():.3g}.{note}"
     )
-    if unlimited:
-        message += " One of its neurons is idle on the points, so they set no limit to the gap."
     return Twin(
         message=message,
         network=found.network,
@@ -184,7 +187,7 @@ def _explain_absence(slack: Slack) -> tuple[bool, str]:
     if not slack.is_rigid:
         return False, (
             f"{opening}, though the weights are free, or nearly so, in "
-            f"{counted(slack.freedom or 1, 'direction')}. {closing}"
+            f"{count(slack.freedom or 1, 'direction')}. {closing}"
         )
     if unknowns.left_out.any():
         return False, (
@@ -200,7 +203,7 @@ def _explain_absence(slack: Slack) -> tuple[bool, str]:
     if on_kink.all() or (on_kink.any() and not Slack(network, points[~on_kink], unknowns).is_rigid):
         return False, (
             f"{opening}, but the weights are held only with the help of "
-            f"{counted(int(on_kink.sum()), 'point')} on kinks, where derivatives prove nothing. "
+            f"{count(int(on_kink.sum()), 'point')} on kinks, where derivatives prove nothing. "
             f"{closing}"
         )
     return True, (

@@ -44,12 +44,15 @@ class Unknowns:
                 surplus[layer] += np.count_nonzero(gradients[layer], axis=0)
         self.starved: list[Bools] = [counts < 0 for counts in surplus]
 
-        affordable = int(np.sqrt(_MAX_WORK / (len(points) * network.n_outputs)))
-        limit = np.clip(affordable, _MIN_UNKNOWNS, MAX_UNKNOWNS)
-        movable = np.flatnonzero(movable_parameters(network))
-        ranks = np.concatenate([x.repeat(y.shape[1]) for x, y in zip(surplus, places, strict=True)])
-        self.indices: Ints = np.sort(movable[np.argsort(ranks[movable], kind="stable")[:limit]])
         self.left_out: Bools = movable_parameters(network)
+        movable = np.flatnonzero(self.left_out)
+        ranks = np.concatenate([x.repeat(y.shape[1]) for x, y in zip(surplus, places, strict=True)])
+        limit = int(np.sqrt(_MAX_WORK / (len(points) * network.n_outputs)))
+        if (ranks[movable] < 0).sum() > MAX_UNKNOWNS:
+            # Each starved neuron is free by itself, so one is enough for a twin.
+            limit = max(x.shape[1] for x, y in zip(places, self.starved, strict=True) if y.any())
+        limit = np.clip(limit, _MIN_UNKNOWNS, MAX_UNKNOWNS)
+        self.indices: Ints = np.sort(movable[np.argsort(ranks[movable], kind="stable")[:limit]])
         self.left_out[self.indices] = False
         self._entries = [np.nonzero(np.isin(rows, self.indices)) for rows in places]
 
