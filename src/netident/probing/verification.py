@@ -187,19 +187,24 @@ def _observe(probes: Probes, source: Any, executor: Executor | None, progress: P
     elif isinstance(source, list | tuple) or hasattr(source, "__array__"):
         observed = _as_rows(source, probes.size)
     else:
-        oracle, parts = Oracle(source, probes.n_inputs, executor=executor), []
-        for batch in probes.batches():
-            done = oracle.queries
-            parts.append(oracle.ask(len(batch), batch.__getitem__))
-            if oracle.queries * _REPORTS // probes.size > done * _REPORTS // probes.size:
-                progress(f"ran {oracle.queries:,} of {probes.size:,} probes")
-        observed = np.vstack(parts)
+        with Oracle(source, probes.n_inputs, executor=executor) as oracle:
+            observed = _ask(oracle, probes, progress)
     if observed.shape[1] != probes.n_outputs:
         raise InputError(
             f"The probes are for {probes.subject}, but the source gives {observed.shape[1]} "
             f"output(s) a probe, not {probes.n_outputs}."
         )
     return observed
+
+
+def _ask(oracle: Oracle, probes: Probes, progress: Progress) -> Floats:
+    parts = []
+    for batch in probes.batches():
+        done = oracle.queries
+        parts.append(oracle.ask(len(batch), batch.__getitem__))
+        if oracle.queries * _REPORTS // probes.size > done * _REPORTS // probes.size:
+            progress(f"ran {oracle.queries:,} of {probes.size:,} probes")
+    return np.vstack(parts)
 
 
 def _as_rows(values: ArrayLike, size: int) -> Floats:
