@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from netident.arrays import Floats
+from netident.network import Network
 from netident.recovery.deep_relu.view import View, size
 
 
@@ -29,6 +30,12 @@ class Answers(NamedTuple):
     def misfit(self, predictions: Floats) -> Floats:
         """At each point, in units of its tolerance."""
         return np.linalg.norm(predictions - self.values, axis=1) / self.tolerances
+
+    def worst(self, network: Network) -> float:
+        return float(self.misfit(network(self.points)).max())
+
+    def loosened(self, factor: float) -> Answers:
+        return self._replace(tolerances=factor * self.tolerances)
 
     def regress(self, features: Floats) -> Floats:
         """The (features, outputs) weights with the least misfit."""

@@ -52,14 +52,9 @@ class Atlas:
             outcome = trace(self.view, self.sketch, start, self.tolerance)
             if isinstance(outcome, Evidence):
                 self._add(outcome)
-            elif outcome and not self._may_explain(outcome, level):
+            elif outcome and level == len(self.sketch.levels):
                 detours += 1
                 self._take_leads(self._across(outcome))
-
-    def _may_explain(self, stray: Stray, level: int) -> bool:
-        """Whether a known neuron that was too high to count lies between the two points."""
-        found, missed = self.sketch.values(np.array(stray))
-        return bool(np.any((found * missed < 0) & (self.sketch.level_of >= level)))
 
     def _across(self, stray: Stray) -> Floats:
         """The corners of a segment across the unknown neuron that made a surface stray."""

@@ -13,11 +13,14 @@ from netident.recovery.deep_relu.assembly import layered, lift, with_skips
 from netident.recovery.deep_relu.atlas import Atlas
 from netident.recovery.deep_relu.hunting import boundary_points, corner_points
 from netident.recovery.deep_relu.measuring import kinks_on_line, restrict_to_span
+from netident.recovery.deep_relu.polishing import polished
 from netident.recovery.deep_relu.surface import scatter
 from netident.recovery.deep_relu.view import View, size
 from netident.recovery.lines import CurvedError
 from netident.recovery.search import Search
 
+NEARLY = 100.0
+"""A misfit below this many tolerances is put down to lost digits, which polishing restores."""
 MAX_NEURONS = 600
 AUDIT_EVERY = 5
 """Idle lines between audits. A line is idle if the number of neurons reaches no new height."""
@@ -67,13 +70,17 @@ class _Recovery:
             known = self.atlas.sketch.count
             self.atlas.study(corners)
             self._ask_around(corners, known)
-            network = self._assemble(stalled=idle > 0)
-            if self._explains_all(network):
+            forms = self._assemble(stalled=idle > 0)
+            network = forms[0]
+            if self.answers.worst(network) < NEARLY:
                 self._ask(corner_points(self.view, network))
                 self._ask(boundary_points(self.view, self.atlas))
-                if self._explains_all(network):
-                    yield lift(network, self.view)
-                    self._take_rejection()
+            if self.answers.worst(network) < NEARLY:
+                finished = (polished(form, self.answers) for form in forms)
+                if exact := next((x for x in finished if self.answers.worst(x) < 1), None):
+                    self.search.best = lift(exact, self.view)
+                    yield self.search.best
+                self._take_rejection()
             corners = self._line_through_misfit(network, idle)
 
     def _rounds(self) -> Iterator[int]:
@@ -93,7 +100,7 @@ class _Recovery:
                 atlas.audit()
 
     def _take_rejection(self) -> None:
-        """The caller's check failed: a neuron is missing, or some lack digits."""
+        """A check failed narrowly, or the caller's did: a neuron is missing, or some lack digits."""
         self.rejections += 1
         if self.search.failure is not None:
             self._ask(self.view.contract(self.search.failure[None]))
@@ -108,19 +115,18 @@ class _Recovery:
         beside = [scatter(self.view, evidence.points, 8) for evidence in new]
         self._ask(self.view.confine(np.vstack([(corners[1:] + corners[:-1]) / 2, *beside])))
 
-    def _explains_all(self, network: Network) -> bool:
-        return bool(self.answers.misfit(network(self.answers.points)).max() < 1)
-
-    def _assemble(self, *, stalled: bool) -> Network:
-        atlas, activation = self.atlas, self.search.activation
-        network = with_skips(atlas.sketch, self.answers, activation or get_activation("relu"))
+    def _assemble(self, *, stalled: bool) -> list[Network]:
+        """Networks for the neurons found so far, the plainest first."""
+        atlas, answers, activation = self.atlas, self.answers, self.search.activation
+        forms = [with_skips(atlas.sketch, answers, activation or get_activation("relu"))]
         # Layers also extend a neuron better than the sketch does past hinges that it never crossed.
-        if self._explains_all(network) or (stalled and atlas.unreached.any()):
-            plain = layered(atlas.sketch, atlas.unreached, atlas.kinks, self.answers, activation)
-            network = plain if self._explains_all(plain) else network
-        self.search.best = lift(network, self.view)
+        if answers.worst(forms[0]) < NEARLY or (stalled and atlas.unreached.any()):
+            rough = answers.loosened(NEARLY)
+            plain = layered(atlas.sketch, atlas.unreached, atlas.kinks, rough, activation)
+            forms = [plain, *forms] if rough.worst(plain) < 1 else forms
+        self.search.best = lift(forms[0], self.view)
         self.search.progress(f"Traced {atlas.sketch.count} neurons: {self.search.best.layout}")
-        return network
+        return forms
 
     def _line_through_misfit(self, network: Network, idle: int) -> Floats:
         """The corners of a line through one of the worst points, which a missed neuron cuts off."""
