@@ -9,7 +9,7 @@ import netident as ni
 from netident.network import Network, as_box
 from netident.structure.programs import Program
 from tests.structure.references import exact_outputs
-from tests.support.disguises import split
+from tests.support.disguises import rescale, split
 from tests.support.networks import random_graph, random_network
 
 
@@ -110,3 +110,17 @@ def test_the_program_finds_the_maximum_over_all_activation_patterns():
 def test_the_program_refuses_a_smooth_layer():
     with pytest.raises(ni.InputError, match="not piecewise linear"):
         Program(random_network((2, 2, 1), "tanh"), as_box((0, 1), 2)).maximise(-1, [1], seconds=1)
+
+
+def test_atol_holds_where_float64_rounding_alone_would_break_it():
+    weights = [[[0.1], [0.3]], [[1e15, 1e15 / 3]]]
+    network = Network.from_layers(weights, [[1.0, 1.0], None], "relu")
+    assert ni.reduce(network, box=(0, 1)).bound > 1e-6
+    assert ni.reduce(network, box=(0, 1), atol=1e-6).bound <= 1e-6
+    with pytest.raises(ni.InputError, match="canonical"):
+        ni.reduce(rescale(network), box=(-9, 9), atol=1e-6, canonical=True)
+
+
+def test_a_bad_seed_is_bad_input():
+    with pytest.raises(ni.InputError, match="seed"):
+        ni.reduce(random_network((2, 3, 1)), rng=-1)

@@ -10,6 +10,7 @@ from netident.network import FLOAT32, INPUT, Layer, Network
 from netident.network.storage import BFLOAT16
 from netident.structure.arithmetic import add_product, add_rows
 from netident.structure.clones import Symmetry, find_clones
+from netident.structure.draft import Draft
 from netident.structure.merging import merge_clones
 from tests.structure.references import exact_outputs, rational
 from tests.support.disguises import disguise, flip, plant_removable, rescale, shuffle, split, store
@@ -216,3 +217,21 @@ def test_planted_neurons_leave_acas_xu(shared):
 def test_bad_options_are_refused(options):
     with pytest.raises(ni.InputError):
         ni.reduce(random_network((2, 2, 1)), **options)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_the_sizes_behind_the_bound_hold_everywhere(seed):
+    network = random_network((2, 5, 5, 5, 2), rng=seed)
+    points = (
+        np.random.default_rng(seed).normal(size=(999, 2)) * np.geomspace(0.1, 1e3, 999)[:, None]
+    )
+    units, sizes = np.abs(points).max(axis=1, keepdims=True, initial=1), Draft(network).sizes
+    for source, values in network.trace(points)[1].items():
+        assert (np.abs(values) <= sizes[source] * units).all()
+
+
+def test_a_large_negative_bias_does_not_make_a_relu_large(shared):
+    network = ni.load(shared / "models" / "acas_1_1.nnet")
+    assert Draft(network).sizes[0].max() < 102  # Its clipping layer has a bias of -60760.
+    for seed in range(3):
+        assert ni.reduce(store(shuffle(plant_removable(network, seed), seed))).neurons == 310

@@ -20,12 +20,25 @@ from netident.activations import Activation
 from netident.arrays import Floats, Ints
 from netident.errors import InputError
 from netident.network import FLOAT32, INPUT, Layer, Network, Precision
-from netident.network.intervals import UNIT, Interval, activate, affine_bounds, magnitude, round_up
+from netident.network.intervals import (
+    UNIT,
+    Interval,
+    activate,
+    affine_bounds,
+    magnitude,
+    round_up,
+    sum_error,
+)
 from netident.structure.arithmetic import abs_product, add_product, add_rows
 from netident.structure.steps import Neuron, Step
 
 BIAS = -2
 """A source whose one value is 1. Ghosts have lower numbers still."""
+
+
+def _is_rectifier(activation: Activation) -> bool:
+    """Whether it is zero on the left and a rising line on the right."""
+    return activation.homogeneous and activation.tails[0].slope == 0 < activation.tails[1].slope
 
 
 @dataclass
@@ -171,8 +184,22 @@ class Draft:
             self.ranges[index] = fresh.meet(self.ranges[index])
             self.sizes[index] = self.ranges[index].magnitude
         else:
-            reach = self.extent(sheet.blocks, sheet.width) + sheet.drift
-            self.sizes[index] = magnitude(sheet.activation, reach)
+            one_sided = index in self.hidden and _is_rectifier(sheet.activation)
+            reach = self._ceiling(sheet) if one_sided else self.extent(sheet.blocks, sheet.width)
+            self.sizes[index] = magnitude(sheet.activation, reach + sheet.drift)
+
+    def _ceiling(self, sheet: Sheet) -> Floats:
+        """`extent` without the terms that cannot be positive, which a ReLU never passes on."""
+        signed = {
+            source: block
+            for source, block in sheet.blocks.items()
+            if source == BIAS or (source >= 0 and _is_rectifier(self.sheets[source].activation))
+        }
+        others = {source: block for source, block in sheet.blocks.items() if source not in signed}
+        extent, terms = self.extent(signed, sheet.width), sum(x.shape[1] for x in signed.values())
+        total = sum(block @ self.sizes[source] for source, block in signed.items())
+        positive = np.fmin(extent, (extent + total) / 2 + sum_error(extent, terms + 4))
+        return round_up(positive + self.extent(others, sheet.width), 2)
 
     def forget_range(self, index: int, positions: Ints) -> None:
         """Measure neurons whose values have changed."""

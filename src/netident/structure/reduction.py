@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from netident.arrays import DEFAULT_SEED, Seed
+from netident.arrays import DEFAULT_SEED, Seed, generator
 from netident.errors import InputError, NetidentError
 from netident.network import Box, BoxLike, Network, Precision, as_box
 from netident.network.intervals import Interval, forward_error, value_bounds
@@ -131,7 +131,7 @@ def reduce(
     check_request(network, timeout)
     if atol is not None and (box is None or not 0 < atol < math.inf):
         raise InputError("atol must be a positive number, and needs a box on which it holds.")
-    rng, deadline = np.random.default_rng(rng), time.monotonic() + timeout
+    rng, deadline = generator(rng), time.monotonic() + timeout
     box = None if box is None else as_box(box, network.n_inputs)
     with np.errstate(all="ignore"):
         bounds: list[Interval] = []
@@ -144,11 +144,18 @@ def reduce(
         if draft.precision is not None and not _is_within_rounding(draft, atol):
             draft = _shrink(network, None, bounds, ranges, deadline)
         if atol is not None:
+            if not bound(draft) <= atol:  # Among large weights, float64 rounding alone can do this.
+                draft = Draft(network, None, ranges)
             approximate(draft, atol * (1 - 1e-6))
         if canonical:
             canonicalise(draft)
         changed = bool(draft.steps) or canonical
         reduced, moved = (draft.network(), bound(draft)) if changed else (network, 0.0)
+    if atol is not None and not moved <= atol:
+        raise InputError(
+            f"Rounding in the canonical form takes the bound to {moved:.2e}, above atol. "
+            "Raise atol, or do without the canonical form."
+        )
     return Reduction(
         original=network,
         network=reduced,

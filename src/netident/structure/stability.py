@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from netident.activations import Activation
-from netident.arrays import Floats, Ints, row_batches
+from netident.arrays import Bools, Floats, Ints, row_batches
 from netident.network import INPUT, Box, Network
 from netident.network.derivatives import backpropagate
 from netident.network.intervals import Interval, linear_bounds
@@ -78,11 +78,12 @@ def prove_bounds(
     bounds = linear_bounds(network, box)
     points = box.sample(_SAMPLES, rng)
     points = np.vstack([points, np.where(points > box.centre, box.high, box.low)])
+    halfway = (time.monotonic() + deadline) / 2
     questions = [
         question
         for index, layer in enumerate(network.hidden)
         if layer.activation.piecewise_linear
-        for question in _questions(network, box, index, bounds, points)
+        for question in _questions(network, box, index, bounds, points, halfway)
     ]
     if questions and np.count_nonzero(box.radius) <= _MAX_SPLIT_INPUTS:
         progress(f"splitting the box for {len(questions)} neurons")
@@ -93,7 +94,11 @@ def prove_bounds(
     for index, layer in enumerate(network.hidden):
         questions = [question for question in questions if question.is_open(bounds)]
         asked = [question for question in questions if question.layer == index]
-        if asked and np.isfinite(np.hstack(bounds[: index + 1])).all():
+        if (
+            asked
+            and time.monotonic() < deadline
+            and np.isfinite(np.hstack(bounds[: index + 1])).all()
+        ):
             progress(f"{layer.name}: {len(asked)} integer programs")
             # Earlier layers are easier, and what they prove helps the later ones.
             later = sum(question.layer > index for question in questions) / 4
@@ -127,7 +132,12 @@ def _answer(program: Program, job: tuple[_Question, float]) -> tuple[float, floa
 
 
 def _questions(
-    network: Network, box: Box, index: int, bounds: Sequence[Interval], points: Floats
+    network: Network,
+    box: Box,
+    index: int,
+    bounds: Sequence[Interval],
+    points: Floats,
+    deadline: float,
 ) -> Iterator[_Question]:
     """What the bounds leave open about the neurons that were never seen to change piece."""
     front = Network(network.n_inputs, network.layers[: index + 1])
@@ -140,23 +150,35 @@ def _questions(
         fresh = [question for question in candidates if question.is_open(bounds)]
         positions = np.array([question.position for question in fresh], dtype=np.intp)
         starts = points[(sign * seen[:, positions]).argmax(axis=0)]
-        quiet[positions] = _ascend(front, box, positions, sign, starts) <= levels[positions]
+        quiet[positions] = ~_cross(front, box, positions, sign, levels, starts, deadline)
         asked += fresh
     return (question for question in asked if quiet[question.position])
 
 
-def _ascend(network: Network, box: Box, positions: Ints, sign: float, starts: Floats) -> Floats:
-    """The largest `sign * preactivation` met for each output neuron, climbing from its start."""
-    last, best = len(network.hidden), np.full(len(positions), -np.inf)
+def _cross(
+    network: Network,
+    box: Box,
+    positions: Ints,
+    sign: float,
+    levels: Floats,
+    starts: Floats,
+    deadline: float,
+) -> Bools:
+    """Which output neurons take `sign * preactivation` past its level, climbing from `starts`."""
+    last, crossed = len(network.hidden), np.zeros(len(positions), dtype=bool)
     for batch in row_batches(len(positions), network.n_outputs + network.n_inputs):
-        seed = sign * (np.arange(network.n_outputs) == positions[batch, None])
-        points = starts[batch]
+        climbing, points = np.arange(len(positions))[batch], starts[batch]
         for step in range(_ASCENT_STEPS):
+            if not len(climbing) or time.monotonic() > deadline:
+                break
+            neurons = positions[climbing]
+            seed = sign * (np.arange(network.n_outputs) == neurons[:, None])
             preactivations, _ = network.trace(points)
-            best[batch] = np.fmax(best[batch], (seed * preactivations[last]).sum(axis=1))
+            crossed[climbing] = (seed * preactivations[last]).sum(axis=1) > levels[neurons]
             gradient = backpropagate(network, preactivations, last, seed)[INPUT]
             points = box.clip(points + 0.85**step * box.radius * np.sign(gradient))
-    return best
+            points, climbing = points[~crossed[climbing]], climbing[~crossed[climbing]]
+    return crossed
 
 
 def _split(
