@@ -135,3 +135,45 @@ def test_a_block_of_t5(checkpoint):
     with open_tensors(path) as tensors:
         stored = tensors["encoder.block.3.layer.1.DenseReluDense.wo.weight"]
     assert (network.output.weights[0] == stored).all()
+
+
+def test_the_configured_activation_is_for_feed_forward_blocks_only(tmp_path):
+    tensors = {"ff.wi.weight": UP, "ff.wo.weight": DOWN, "head.0.weight": W, "head.2.weight": V}
+    path = write(tmp_path / "model.safetensors", tensors)
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "bert", "hidden_act": "gelu"}))
+    assert str(load(path, layers="ff")) == str(load(path, layers="ff.wi,ff.wo")) == "3-6-3 (gelu)"
+    for layers in ("head", "ff.wo,head.0"):
+        with pytest.raises(InputError, match="--activation"):
+            load(path, layers=layers)
+
+
+@pytest.mark.parametrize(
+    "names", [["b.0.fc1", "b.0.fc2", "b.1.fc1", "b.1.fc2"], ["first", "res.up", "res.down"]]
+)
+def test_signs_of_skips_need_the_chain_to_be_spelled_out(names, tmp_path):
+    matrices = [UP, DOWN] * 2
+    path = write(tmp_path / "m.npz", {f"{x}.weight": matrices[k] for k, x in enumerate(names)})
+    with pytest.raises(InputError, match="suggests skips"):
+        load(path, activation="relu")
+    assert len(load(path, activation="relu", layers=names).layers) == len(names)
+
+
+def test_commands_say_what_they_assumed(cli, capsys, tmp_path):
+    path = write(tmp_path / "m.npz", {"W0": W, "b0": b, "W1": V, "b1": c})
+    run = cli("inspect", path, "--activation", "tanh", "--json")
+    assert run.json["layout"] == "3-6-2"
+    assert "taken as the chain W0 -> W1, 3-6-2 (tanh)" in run.err
+    load(path, activation="tanh")
+    assert capsys.readouterr() == ("", "")
+
+
+@pytest.mark.parametrize("verb", ["convert", "reduce"])
+def test_commands_do_not_write_over_their_input(verb, cli, tmp_path):
+    shard = write(tmp_path / "part.safetensors", {"W0": W, "W1": V})
+    index = tmp_path / "model.safetensors.index.json"
+    index.write_text(json.dumps({"weight_map": dict.fromkeys(["W0", "W1"], shard.name)}))
+    before = shard.read_bytes()
+    for model in (shard, index, tmp_path):
+        run = cli(verb, model, "-o", shard, "--activation", "relu")
+        assert (run.code, shard.read_bytes()) == (2, before)
+        assert "overwritten" in run.err

@@ -1,3 +1,5 @@
+import zipfile
+
 import h5py
 import numpy as np
 import pytest
@@ -126,3 +128,91 @@ def test_the_reference_models(shared):
     assert load(models / "omlt_big.keras")([0.5]) == pytest.approx([7.747038e-05], rel=1e-5)
     found = load(models / "mlperf_ad01_bn.h5")(np.linspace(-40, 0, 640))[::300]
     assert found == pytest.approx([-47.96593, -22.853838, -13.958698], rel=1e-5)
+
+
+def function(name, *arguments, **options):
+    """`keras.ops.<name>` as Keras 3 saves it. An argument "x" is the model's input."""
+    x = {"class_name": "__keras_tensor__", "config": {"keras_history": ["x", 0, 0]}}
+    call = {"args": [x if item == "x" else item for item in arguments], "kwargs": {}}
+    return {"class_name": name, "config": {"name": "f", **options}, "inbound_nodes": [call]}
+
+
+def wrapped(name, node):
+    """`tf.<name>` as Keras 2 saves it."""
+    config = {"name": "f", "trainable": True, "function": name}
+    return {"class_name": "TFOpLambda", "config": config, "inbound_nodes": [node]}
+
+
+def write_function(path, description):
+    return write_keras(path, [4], [layer("", "f", description=description)])
+
+
+def bounds(start=None, stop=None):
+    return {"start": start, "stop": stop, "step": None}
+
+
+@both_layouts
+@pytest.mark.parametrize(
+    ("description", "expected"),
+    [
+        (function("Average", "x", axis=1), X.mean(axis=1, keepdims=True)),
+        (function("Subtract", 1, "x"), 1 - X),
+        (function("LeakyRelu", "x", negative_slope=0.5), np.maximum(X, X / 2)),
+        (function("Reshape", "x", newshape=[-1, 2, 2]), X),
+        (function("GetItem", "x", [{"class_name": "__ellipsis__"}, 2]), X[:, 2:3]),
+        (wrapped("nn.relu", ["x", 0, 0, {"name": None}]), np.maximum(X, 0)),
+        (wrapped("nn.softmax", ["x", 0, 0, {}]), softmax(X, axis=1)),
+        (wrapped("math.truediv", ["x", 0, 0, {"y": [1, 2, 3, 4]}]), X / [1, 2, 3, 4]),
+        (wrapped("math.subtract", ["_CONSTANT_VALUE", -1, 3, {"y": ["x", 0, 0]}]), 3 - X),
+        (wrapped("concat", [["x", 0, 0, {"axis": -1}]] * 2), np.hstack([X, X])),
+        (
+            wrapped("__operators__.getitem", ["x", 0, 0, {"slice_spec": [bounds(), bounds(1, 3)]}]),
+            X[:, 1:3],
+        ),
+    ],
+)
+def test_functions_outside_layers(name, description, expected, tmp_path):
+    network = load(write_function(tmp_path / name, description))
+    np.testing.assert_allclose(network(X), expected, atol=1e-14)
+
+
+@pytest.mark.parametrize(
+    "description",
+    [
+        function("Average", "x", axis=None),
+        function("Softmax", "x", axis=None),
+        function("Sin", "x"),
+        wrapped("nn.silu", ["x", 0, 0, {"beta": 2.0}]),
+        wrapped("keras.backend.relu", ["x", 0, 0, {}]),
+    ],
+)
+def test_other_functions_are_refused(description, tmp_path):
+    with pytest.raises(InputError, match='layer "f"'):
+        load(write_function(tmp_path / "model.h5", description))
+
+
+def test_keras_2_names_no_nested_model_in_its_paths(tmp_path):
+    nested = {"class_name": "Dense", "config": {"name": "d", "trainable": True}}
+    for name in ("inner", "outer"):
+        nested = {"class_name": "Sequential", "config": {"name": name, "layers": [nested]}}
+    path = write_keras(
+        tmp_path / "m.h5", [4], [layer("", "outer", description=nested)], sequential=True
+    )
+    with h5py.File(path, "a") as file:
+        group = file["model_weights/outer"]
+        group.attrs["weight_names"] = ["d/kernel:0", "d/bias:0"]
+        group["d/kernel:0"], group["d/bias:0"] = A, SHIFT
+    np.testing.assert_allclose(load(path)(X), X @ A + SHIFT, atol=1e-14)
+
+
+def test_a_layer_saved_elsewhere_does_not_take_the_next_ones_weights(tmp_path):
+    layers = [layer("Dense", name, weights=[A, SHIFT]) for name in ("shared", "own")]
+    path = write_keras(tmp_path / "model.keras", [4], layers, sequential=True)
+    only_one = write_keras(tmp_path / "own.weights.h5", [4], layers[1:], sequential=True)
+    with zipfile.ZipFile(path) as archive:
+        config = archive.read("config.json")
+    with zipfile.ZipFile(path, "w") as archive:
+        archive.writestr("config.json", config)
+        archive.write(only_one, "model.weights.h5")
+    with pytest.raises(InputError, match="shared with a nested model"):
+        load(path, until="shared")

@@ -338,3 +338,31 @@ def test_the_reference_models_match_onnxruntime(shared, tmp_path):
         save(network, tmp_path / "copy.onnx")
         assert_matches_runtime(network, tmp_path / "copy.onnx")
         assert ports_of(tmp_path / "copy.onnx") == ports_of(path)
+
+
+@pytest.mark.parametrize("batch", ["N", "3"])
+@pytest.mark.parametrize("last", ["Identity(h)", "Transpose(h)"])
+def test_a_batch_merged_with_another_axis(batch, last, tmp_path):
+    ports = f"(float[{batch},2,4] x) => (float[?,?] y)"
+    body = f"r = Reshape(x, rows) h = MatMul(r, A) y = {last}"
+    path = write_model(tmp_path / "m.onnx", ports, body, rows=[-1, 4], A=(4, 5))
+    network = load(path)
+    if batch == "N":
+        assert_matches_runtime(network, path)
+    if (batch, last) != ("N", "Transpose(h)"):
+        save(network, tmp_path / "copy.onnx")
+        feed = {"x": np.arange(24, dtype="f4").reshape(3, 2, 4)}
+        copied, expected = (session(x).run(None, feed)[0] for x in (tmp_path / "copy.onnx", path))
+        np.testing.assert_allclose(copied, expected, atol=1e-4)
+
+
+def test_a_celu_with_a_negative_alpha_is_not_an_elu(tmp_path):
+    with pytest.raises(InputError, match="positive alpha"):
+        load(write_model(tmp_path / "m.onnx", ROWS, "y = Celu<alpha=-0.5>(x)"))
+
+
+def test_gelu_as_tf2onnx_spells_it(tmp_path):
+    body = "h = Mul(half, x) n = Neg(x) s = Mul(n, root) e = Erfc(s) y = Mul(h, e)"
+    network = load(write_model(tmp_path / "m.onnx", ROWS, body, half=0.5, root=0.5**0.5))
+    assert str(network) == "4-4 (gelu)"
+    assert (network.output.weights[-1] == np.eye(4)).all()

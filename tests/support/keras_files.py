@@ -10,6 +10,7 @@ import h5py
 
 
 def layer(kind, name, *sources, weights=(), **config):
+    """A `description` in `config` is written as the whole entry of the layer."""
     return {"kind": kind, "name": name, "sources": sources, "weights": weights, "config": config}
 
 
@@ -65,7 +66,10 @@ def _numbered(file, layers):
 
 
 def _describe(x, new, sequential):
-    entry = {"class_name": x["kind"], "config": {"name": x["name"], **x["config"]}}
+    if "description" in x["config"]:
+        return x["config"]["description"]
+    entry = {"class_name": x["kind"], "config": {"name": x["name"], "trainable": True}}
+    entry["config"] |= x["config"]
     if sequential:
         return entry
     tensors = [

@@ -5,9 +5,9 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from netident.cli.options import Dtype, ReadOptions
+from netident.cli.options import Dtype, ReadOptions, check_output
 from netident.cli.report import Report
-from netident.formats import check_model_path, save
+from netident.formats import save
 
 
 def run(
@@ -23,7 +23,7 @@ def run(
         model: An ONNX, Keras, safetensors, PyTorch, npz or .nnet file.
         output: The .onnx, .safetensors, .npz or .nnet file to write.
     """
-    check_model_path(output)
+    check_output(model, output)
     network = read.load(model)
     save(network, output, dtype=dtype)
     data = {

@@ -1,5 +1,6 @@
 """Options that several commands share."""
 
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Literal
@@ -7,8 +8,9 @@ from typing import Annotated, Literal
 from cyclopts import Parameter
 
 from netident import formats
+from netident.display import printable
 from netident.errors import InputError
-from netident.files import PathLike
+from netident.files import PathLike, check_distinct
 from netident.network import Box, Network, as_box
 
 Dtype = Annotated[
@@ -45,8 +47,19 @@ class ReadOptions:
 
     def load(self, path: PathLike) -> Network:
         return formats.load(
-            path, activation=self.activation, layers=self.layers, raw=self.raw, until=self.until
+            path,
+            activation=self.activation,
+            layers=self.layers,
+            raw=self.raw,
+            until=self.until,
+            progress=lambda line: print(printable(line), file=sys.stderr),
         )
+
+
+def check_output(model: Path, output: Path | None) -> None:
+    """Refuse a model file that cannot be written, or that would take the place of the input."""
+    formats.check_model_path(output)
+    check_distinct(formats.source_files(model), [output])
 
 
 def parse_box(text: str | None, n_inputs: int) -> Box | None:

@@ -3,13 +3,12 @@
 from pathlib import Path
 from typing import Annotated
 
-import numpy as np
 from cyclopts import Parameter
 
 from netident import formats
-from netident.arrays import DEFAULT_SEED
+from netident.arrays import DEFAULT_SEED, generator
 from netident.cli.cluster import Scheduler, connect
-from netident.cli.options import BoxOption, Dtype, ReadOptions, parse_box
+from netident.cli.options import BoxOption, Dtype, ReadOptions, check_output, parse_box
 from netident.cli.report import Report, show_progress
 from netident.errors import InputError
 from netident.files import atomic_path
@@ -50,7 +49,7 @@ def run(
         full: List every step, not only the first few.
         seed: For the inputs that are tried.
     """
-    formats.check_model_path(output)
+    check_output(model, output)
     network = read.load(model)
     with connect(scheduler) as executor, show_progress() as progress:
         result = reduce(
@@ -84,7 +83,7 @@ def run(
     with atomic_path(output) as scratch:
         formats.save(stored, scratch, dtype=dtype)
         written = formats.load(scratch)
-        observed = check_against(network, written, bound, result.box, np.random.default_rng(seed))
+        observed = check_against(network, written, bound, result.box, generator(seed))
     text += f"\nWrote {output}, after reading it back and checking it against the original."
     if bound != result.bound:
         text += (

@@ -12,6 +12,7 @@ from netident.formats.checkpoint.chain import read_chain
 from netident.formats.failures import first_bytes, reading
 from netident.formats.precision import DTYPES, rounded
 from netident.network import Network
+from netident.parallel import Progress, silent
 
 _KERAS_SUFFIXES = (".h5", ".hdf5", ".keras")
 READABLE = (".onnx", *_KERAS_SUFFIXES, ".nnet", *tensors.SUFFIXES)
@@ -24,6 +25,7 @@ def load(
     layers: str | Sequence[str] | None = None,
     raw: bool = False,
     until: str | None = None,
+    progress: Progress = silent,
 ) -> Network:
     """Read a network from an ONNX, Keras, safetensors, PyTorch, npz or .nnet file.
 
@@ -35,6 +37,7 @@ def load(
         layers: For files of weights only: a block's name, or layer names in order.
         raw: For .nnet: leave out the header's clipping and normalisation.
         until: For ONNX and Keras: the tensor, node or layer to take as the output.
+        progress: For files of weights only: is told what had to be assumed.
     """
     path = Path(path)
     suffix = path.suffix.lower()
@@ -43,7 +46,7 @@ def load(
             with tensors.open_tensors(path) as stored:
                 if stored.description is not None:
                     return native.read_native(stored.description, stored)
-                return read_chain(stored, activation, layers)
+                return read_chain(stored, activation, layers, progress)
         first_bytes(path)
         if suffix == ".onnx":
             from netident.formats.onnx.reader import read_onnx
@@ -52,7 +55,7 @@ def load(
         if suffix in _KERAS_SUFFIXES:
             from netident.formats.keras.reader import read_keras
 
-            return read_keras(path, activation, layers, until)
+            return read_keras(path, activation, layers, until, progress)
         if suffix == ".nnet":
             return nnet.read_nnet(path, raw)
         if suffix in (".pkl", ".pickle", ".joblib", ".pt2"):

@@ -85,7 +85,8 @@ class Block:
 
     Attributes:
         layout: Sizes from input to output, such as `512-2048-512`.
-        activation: As a `config.json` beside the checkpoint gives it.
+        activation: As a `config.json` beside the checkpoint gives it, for a transformer's
+            feed-forward block. Poolers and heads have activations of their own.
         refusal: Why the block cannot be loaded, if it cannot.
     """
 
@@ -189,7 +190,9 @@ def find_blocks(tensors: Tensors) -> list[Block]:
                 bisect_left(vectors, prefix) : bisect_left(vectors, prefix + "\U0010ffff")
             ]
             refusal = _intruder(layers, beside, shapes)
-            blocks[name] = Block(name, layers, layout_of(layers, shapes), activation, refusal)
+            returns = len(layers) == 2 and layers[0].sizes(shapes) == layers[1].sizes(shapes)[::-1]
+            layout, configured = layout_of(layers, shapes), activation if returns else None
+            blocks[name] = Block(name, layers, layout, configured, refusal)
         for layer in layers:
             del free[layer.name]
 

@@ -12,7 +12,6 @@ from netident.formats.checkpoint.blocks import (
     Block,
     DenseTensors,
     as_chain,
-    configured_activation,
     find_blocks,
     find_layers,
 )
@@ -22,20 +21,26 @@ from netident.formats.limits import MAX_WEIGHTS, check_size
 from netident.formats.tracing import Signal, Tracer, operations
 from netident.formats.tracing.signal import as_floats
 from netident.network import Network
+from netident.parallel import Progress
 
 _MAX_REORDERED = 6
 _BATCH_NORM_EPSILON = 1e-5
 _HEADS = ("softmax", "log_softmax")
+_RESIDUAL = re.compile(r"(?<![a-z])(res|resid|residual|resnet|resblock|skip|shortcut)s?(?![a-z])")
 
 
 def read_chain(
     tensors: Tensors,
     activation: ActivationLike | Sequence[ActivationLike] | None,
     layers: str | Sequence[str] | None,
+    progress: Progress,
 ) -> Network:
     """Each stage is a list of steps that follow one another with no activation between them."""
-    found = find_layers(tensors.shapes)
-    stages = _whole_file(tensors, found) if layers is None else _select(tensors, found, layers)
+    found, blocks = find_layers(tensors.shapes), find_blocks(tensors)
+    if layers is None:
+        stages = _whole_file(tensors, found, blocks)
+    else:
+        stages = _select(tensors, found, blocks, layers)
     named = [found[step] for stage in stages for step in stage if step in found]
     chain = as_chain(named, tensors.shapes) if named else None
     if chain is None:
@@ -47,7 +52,8 @@ def read_chain(
     dense = {layer.name: layer for layer in chain}
     sizes = [layer.sizes(tensors.shapes) for layer in chain]
     check_size([sum(a * b for a, b in sizes)], MAX_WEIGHTS, "the network's weights")
-    activations, head = _activations(activation or configured_activation(tensors.path), len(stages))
+    configured = (x.activation for x in blocks if [[y.name] for y in x.layers] == stages)
+    activations, head = _activations(activation or next(configured, None), len(stages))
 
     tracer = Tracer([[sizes[0][0]]])
     x = tracer.inputs[0]
@@ -60,7 +66,14 @@ def read_chain(
         x = tracer.activate(x, function, stage[0])
     if head is not None:
         x = tracer.softmax(x, [0], "softmax" if head == "softmax" else "log_softmax", head)
-    return tracer.finish([x])
+    network = tracer.finish([x])
+    if len(stages) > 1:
+        order = listed(["+".join(stage) for stage in stages], separator=" -> ")
+        progress(
+            f"{tensors.path} holds weights only, and is taken as the chain {order}, {network}. "
+            "A skip, or any other step without weights, would not show in it."
+        )
+    return network
 
 
 def _weights(name: str, tensors: Tensors, tracer: Tracer) -> np.ndarray:
@@ -114,11 +127,12 @@ def _activations(
     return [*activations, IDENTITY][:count], head
 
 
-def _whole_file(tensors: Tensors, found: dict[str, DenseTensors]) -> list[list[str]]:
+def _whole_file(
+    tensors: Tensors, found: dict[str, DenseTensors], blocks: list[Block]
+) -> list[list[str]]:
     """The layers in order, if they are all that the file holds and their order is plain."""
     used = {name for layer in found.values() for name in layer.tensors}
     others = [name for name in tensors if name not in used]
-    blocks = find_blocks(tensors)
     if others or not found:
         reason = (
             f"it is not just a chain of dense layers: it holds {listed(others, 3) or 'nothing'}."
@@ -128,6 +142,12 @@ def _whole_file(tensors: Tensors, found: dict[str, DenseTensors]) -> list[list[s
         raise InputError(f"{reason} {_menu(blocks, found)}")
     for block in blocks:
         _check_loadable(block)
+    if sign := _sign_of_skips(found, blocks, tensors):
+        raise InputError(
+            f"{sign}, which suggests skips, and a file of weights does not show them. Use "
+            "netident.from_torch, or export the model to ONNX. If it is a plain chain, name its "
+            f"layers in order with --layers, from: {listed(list(found), 40)}."
+        )
 
     hints = [tuple(layer.name for layer in x.layers) for x in blocks if len(x.layers) == len(found)]
     hints += [tuple(found)] if tensors.ordered else []
@@ -143,6 +163,21 @@ def _whole_file(tensors: Tensors, found: dict[str, DenseTensors]) -> list[list[s
     return [[name] for name in min(orders, default=tuple(found))]
 
 
+def _sign_of_skips(
+    found: dict[str, DenseTensors], blocks: list[Block], tensors: Tensors
+) -> str | None:
+    named = [name for name in found if _RESIDUAL.search(name.lower())]
+    # A block that makes up the whole file is what was asked for, whatever it was cut from.
+    if named and not any(len(block.layers) == len(found) for block in blocks):
+        return f'it has a layer named "{named[0]}"'
+    repeated = [
+        block.name
+        for block in blocks
+        if block.layers[0].sizes(tensors.shapes)[0] == block.layers[-1].sizes(tensors.shapes)[1]
+    ]
+    return f"its blocks {listed(repeated, 3)} keep their width" if len(repeated) > 1 else None
+
+
 def _check_loadable(block: Block) -> None:
     if block.refusal:
         raise InputError(f"the block {block.name} cannot be represented: {block.refusal}.")
@@ -154,10 +189,12 @@ def _fits_as_named(order: Sequence[str], found: dict[str, DenseTensors], tensors
 
 
 def _select(
-    tensors: Tensors, found: dict[str, DenseTensors], layers: str | Sequence[str]
+    tensors: Tensors,
+    found: dict[str, DenseTensors],
+    blocks: list[Block],
+    layers: str | Sequence[str],
 ) -> list[list[str]]:
     names = [name.strip() for name in (layers.split(",") if isinstance(layers, str) else layers)]
-    blocks = find_blocks(tensors)
     if block := _named_block(",".join(names), blocks, found):
         _check_loadable(block)
         return [[layer.name] for layer in block.layers]

@@ -77,6 +77,16 @@ def open_tensors(path: PathLike) -> Iterator[Tensors]:
         yield tensors
 
 
+def source_files(path: PathLike) -> list[Path]:
+    """The files that a model's path stands for: several, for a folder or an index of shards."""
+    path = Path(path)
+    with reading(path):
+        file = _in_folder(path) if path.is_dir() else path
+        if file.suffix.lower() != ".json" or not file.is_file():
+            return [file]
+        return [file, *map(file.with_name, set(read_json(file).get("weight_map", {}).values()))]
+
+
 def read_json(path: Path) -> dict:
     check_size([path.stat().st_size], MAX_DESCRIPTION_BYTES, f"in bytes, {path.name}")
     return json.loads(path.read_bytes())

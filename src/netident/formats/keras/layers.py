@@ -48,10 +48,15 @@ class Use:
 
     def take(self, *defaults: Any) -> list[Any]:
         """The weights in order, one for each default that is None."""
+        if not self.weights:
+            raise InputError(
+                "its weights are not where the file should keep them. If a layer is shared with "
+                "a nested model, save the model as .h5."
+            )
         if len(self.weights) != sum(default is None for default in defaults):
             raise InputError(
                 f"it has {len(self.weights)} weight tensors, which is not what its settings call "
-                "for. Quantised layers cannot be read."
+                "for. Quantised layers cannot be read, nor activations with weights inside a layer."
             )
         stored = iter(self.weights)
         return [self.tracer.stored(next(stored)) if x is None else x for x in defaults]
@@ -151,26 +156,11 @@ def _merge(combine: Callable[[Any, Any], Any]) -> Callable[[Use], Value]:
     def merge(use: Use) -> Value:
         if len({value.ndim for value in use.values if not isinstance(value, np.ndarray)}) > 1:
             raise InputError("it merges tensors of different ranks.")
-        if len(use.values) > 2 and any(isinstance(value, np.ndarray) for value in use.values):
-            raise InputError("it takes a constant as a nested list.")
         return functools.reduce(combine, use.values)
 
     return merge
 
 
-def _tensorflow_operation(use: Use) -> Value:
-    if (function := use.config["function"]) not in _OPERATIONS:
-        raise InputError(f"netident does not know its function {function}.")
-    return _LAYERS[_OPERATIONS[function]](use)
-
-
-_OPERATIONS = {
-    "__operators__.add": "Add",
-    "math.add": "Add",
-    "math.subtract": "Subtract",
-    "math.multiply": "Multiply",
-    "math.truediv": "TrueDivide",
-}
 _LAYERS: dict[str, Callable[[Use], Value]] = {
     **dict.fromkeys(_IDLE_AT_INFERENCE, lambda use: use.x),
     **dict.fromkeys(("Conv1D", "Conv2D", "Conv3D"), _convolution),
@@ -197,7 +187,5 @@ _LAYERS: dict[str, Callable[[Use], Value]] = {
     "Add": _merge(operator.add),
     "Subtract": _merge(operator.sub),
     "Multiply": _merge(operator.mul),
-    "TrueDivide": _merge(operator.truediv),
     "Average": lambda use: _merge(operator.add)(use) / len(use.values),
-    "TFOpLambda": _tensorflow_operation,
 }

@@ -6,20 +6,25 @@ from graphlib import TopologicalSorter
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from netident.activations import ActivationLike
 from netident.errors import InputError
 from netident.formats.checkpoint.chain import read_chain
 from netident.formats.failures import first_bytes, listed
 from netident.formats.keras.description import (
     MODELS,
+    Call,
     Config,
     Reference,
     input_shapes,
     layers_of,
+    leaves,
     name_of,
     parse,
     wiring,
 )
+from netident.formats.keras.functions import apply_function, is_function
 from netident.formats.keras.hdf5 import Contents
 from netident.formats.keras.layers import Use, apply_layer
 from netident.formats.keras.weights import (
@@ -36,8 +41,9 @@ from netident.formats.limits import (
     check_size,
     read_member,
 )
-from netident.formats.tracing import Tracer, Value
+from netident.formats.tracing import Signal, Tracer, Value
 from netident.network import Network
+from netident.parallel import Progress
 
 
 def read_keras(
@@ -45,6 +51,7 @@ def read_keras(
     activation: ActivationLike | Sequence[ActivationLike] | None,
     layers: str | Sequence[str] | None,
     until: str | None,
+    progress: Progress,
 ) -> Network:
     if first_bytes(path).startswith(b"PK"):
         with zipfile.ZipFile(path) as archive:
@@ -55,7 +62,8 @@ def read_keras(
     contents = Contents(path.read_bytes())
     if description := contents.attributes[""].get("model_config"):
         return _trace(parse(description), NamedWeights(contents), until)
-    return read_chain(loose_tensors(path, contents, whole=layers is None), activation, layers)
+    tensors = loose_tensors(path, contents, whole=layers is None)
+    return read_chain(tensors, activation, layers, progress)
 
 
 def _trace(model: Config, weights: Weights, until: str | None) -> Network:
@@ -101,24 +109,32 @@ class _Run:
         waiting = [x[:2] for x in outputs]
         while waiting:
             if (key := waiting.pop()) not in parents and key not in results:
-                parents[key] = [x[:2] for x in calls[key] if isinstance(x, Reference)]
+                parents[key] = [x[:2] for x in calls[key].references]
                 waiting += parents[key]
+
+        def look_up(x: Reference) -> Value:
+            return results[x[:2]][x.tensor]
+
         for key in TopologicalSorter(parents).static_order():
             if key not in results:
-                arguments = [
-                    results[x[:2]][x.tensor] if isinstance(x, Reference) else x for x in calls[key]
-                ]
-                results[key] = self._layer(*by_name[key[0]], arguments, depth)
-        return [results[x[:2]][x.tensor] for x in outputs]
+                results[key] = self._layer(*by_name[key[0]], calls[key].resolved(look_up), depth)
+        return list(map(look_up, outputs))
 
-    def _layer(
-        self, layer: Config, weights: Weights, values: list[Value], depth: int
-    ) -> list[Value]:
+    def _layer(self, layer: Config, weights: Weights, call: Call, depth: int) -> list[Value]:
         self._steps += 1
         check_size([self._steps], MAX_STEPS, "its list of layers")
+        if call.keywords.get("training"):
+            raise InputError(
+                f'layer "{name_of(layer)}" is called with training=True, so the model is not fixed.'
+            )
+        values = [x for x in leaves(list(call)) if isinstance(x, Signal | np.ndarray)]
         if layer["class_name"] in MODELS:
             return self.model(layer, weights, values, depth + 1, None)
         try:
+            if is_function(layer):
+                return [apply_function(layer, call, self._tracer)]
+            if any(type(x) in (int, float) for x in leaves(call.arguments)):
+                raise InputError("it takes a plain number in place of a tensor.")
             use = Use(name_of(layer), layer["config"], weights.arrays(), values, self._tracer)
             return [apply_layer(layer, use)]
         except (ValueError, LookupError, TypeError) as error:

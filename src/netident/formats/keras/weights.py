@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -12,6 +13,7 @@ import numpy as np
 
 from netident.errors import InputError
 from netident.formats.checkpoint.tensors import Entry, Tensors
+from netident.formats.keras.description import MODELS
 from netident.formats.keras.hdf5 import Contents
 
 _NOT_IN_A_CHAIN = re.compile(r"(add|subtract|multiply|average|concatenate|rescaling|lambda)(_\d+)?")
@@ -32,13 +34,14 @@ class NamedWeights:
         self._contents, self._paths = contents, paths
 
     def of_layers(self, layers: Sequence[Mapping[str, Any]]) -> list[Weights]:
-        return [
-            NamedWeights(self._contents, self._of(layer["config"].get("name"))) for layer in layers
-        ]
+        return [NamedWeights(self._contents, self._of(layer)) for layer in layers]
 
-    def _of(self, name: str) -> list[str]:
+    def _of(self, layer: Mapping[str, Any]) -> list[str]:
+        name = layer["config"].get("name")
         if self._paths is not None:
-            return [path for path in self._paths if name in path.split("/")[2:-1]]
+            own = [path for path in self._paths if name in path.split("/")[2:-1]]
+            # Keras 2 leaves the names of nested models out of the paths.
+            return own or (self._paths if layer["class_name"] in MODELS else [])
         group = f"model_weights/{name}"
         if group not in self._contents.attributes:
             return []
@@ -61,8 +64,15 @@ class NumberedWeights:
             for name in self._contents.children(prefix):
                 kind = re.sub(r"_\d+$|_", "", name)
                 by_class.setdefault(kind, []).append(f"{prefix}{name}/")
-        groups = [by_class.get(layer["class_name"].lower()) or ["none/"] for layer in layers]
-        return [NumberedWeights(self._contents, x.pop(0) if x else "none/") for x in groups]
+        kinds = [layer["class_name"].lower() for layer in layers]
+        # A layer shared with another model is saved only once, which shifts the numbers after it.
+        groups = {
+            kind: iter(by_class[kind])
+            for kind, count in Counter(kinds).items()
+            if len(by_class.get(kind, ())) == count
+        }
+        paths = (next(groups[kind]) if kind in groups else "none/" for kind in kinds)
+        return [NumberedWeights(self._contents, path) for path in paths]
 
     def arrays(self) -> list[np.ndarray]:
         prefix = f"{self._group}vars/"

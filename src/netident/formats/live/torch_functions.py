@@ -130,7 +130,7 @@ class Functions:
         return self.catalogued(input, f"elu({float(alpha)!r})")
 
     def celu(self, input: Value, alpha: float = 1.0) -> Value:
-        return operations.stretched(self._tracer, input, "elu", 1 / alpha, self.name)
+        return operations.celu(self._tracer, input, alpha, self.name)
 
     def selu(self, input: Value) -> Value:
         return operations.selu(self._tracer, input, self.name)

@@ -20,7 +20,10 @@ from netident.formats.tracing import Signal
 from netident.formats.tracing.operations import SOFTPLUS_THRESHOLD
 
 _GATES = ("Erf", "Tanh", "Sigmoid", "Softplus", "Abs")
-ELEMENTWISE = {*_GATES, "Add", "Sub", "Mul", "Div", "Neg", "Pow", "Identity", "Greater", "Where"}
+ELEMENTWISE = {
+    *_GATES,
+    *("Erfc", "Add", "Sub", "Mul", "Div", "Neg", "Pow", "Identity", "Greater", "Where"),
+}
 _MAX_NODES, _MAX_DEGREE = 24, 4
 _ZERO, _ONE, _X = Polynomial([0.0]), Polynomial([1.0]), Polynomial([0.0, 1.0])
 
@@ -120,6 +123,8 @@ def _apply(operator: str, a: _Form, *others: _Form) -> _Form:
             return _Form(_ZERO, _ONE, "Greater", a.p)
         case "Where", (line, curve) if _guards_softplus(a, line, curve):
             return curve
+        case "Erfc", () if not a.gate:  # No ONNX operator, but tf2onnx leaves it in its GELU.
+            return _Form(_ONE, -_ONE, "Erf", a.p)
         case _, () if operator in _GATES and not a.gate:
             return _Form(_ZERO, _ONE, operator, a.p)
     raise _OtherFormError

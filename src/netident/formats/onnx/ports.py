@@ -103,11 +103,12 @@ def _remembered(network: Network) -> Ports | None:
         return None
     if {port.name for port in signature.inputs} & {port.name for port in signature.outputs}:
         return None
-    first = signature.outputs[0]
-    # skl2onnx gives all outputs of a regressor as one column of free length.
-    column = len(signature.outputs) == 1 and first.shape[1:] == (1,)
-    column = column and not isinstance(first.shape[0], int)
-    if not column and sum(map(_fixed_size, signature.outputs)) != batch * network.n_outputs:
+    # The free axis of a lone output may run over several rows a sample. That is how skl2onnx
+    # gives the outputs of a regressor: as one column.
+    size, first = sum(map(_fixed_size, signature.outputs)), signature.outputs[0]
+    free = [not isinstance(x, int) for x in first.shape]
+    stacked = len(signature.outputs) == 1 and free[:1] == [True] and not any(free[1:])
+    if network.n_outputs % size if stacked else size != batch * network.n_outputs:
         return None
     labels = signature.labels if isinstance(signature, ClassifierSignature) else None
     return Ports(signature.inputs, signature.outputs, batch, labels)

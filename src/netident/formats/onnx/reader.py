@@ -226,6 +226,8 @@ class _Graph:
             opens_free = known[:1] != (1,) and signal.shape[:1] == (1,)
             for axis in tracer.batch_axes(signal) or ([0] if opens_free else []):
                 shape[axis] = None if isinstance(known[axis], int) else known[axis]
+        elif tracer.batch_axes(signal) not in ((), (0,)):
+            raise MixedSamplesError  # A port cannot say which of its fixed axes is the batch.
         return Port(name, tuple(shape), dtype)
 
 

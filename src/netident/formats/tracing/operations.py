@@ -171,5 +171,11 @@ def stretched(tracer: Tracer, x: Value, activation: str, gain: float, name: str)
     return tracer.activate(x * gain, activation, name) / gain
 
 
+def celu(tracer: Tracer, x: Value, alpha: float, name: str) -> Value:
+    if not alpha > 0:  # Stretching an ELU by a negative number would swap its two sides.
+        raise NotAffineError(f"a CELU is only known for a positive alpha, not {alpha:g}.")
+    return stretched(tracer, x, "elu", 1 / alpha, name)
+
+
 def selu(tracer: Tracer, x: Value, name: str) -> Value:
     return tracer.activate(x, f"elu({SELU_ALPHA!r})", name) * SELU_GAIN

@@ -111,10 +111,15 @@ class Tracer:
         """The functions in an output, which must be the same for every sample of the batch."""
         signal = Signal.of(value)
         axes = self.batch_axes(signal)
-        if signal.size % self.n_samples:
+        shape = list(signal.shape)
+        if len(axes) == 1 and not shape[axes[0]] % self.n_samples:
+            # A reshape may have merged the batch with the axis after it.
+            shape.insert(axes[0] + 1, shape[axes[0]] // self.n_samples)
+            shape[axes[0]] = self.n_samples
+        if math.prod(shape[axis] for axis in axes) != self.n_samples:
             raise MixedSamplesError
         rows, samples = (
-            np.moveaxis(array, axes, range(len(axes))).reshape(self.n_samples, -1)
+            np.moveaxis(array.reshape(shape), axes, range(len(axes))).reshape(self.n_samples, -1)
             for array in (signal.rows, signal.samples)
         )
         own = (samples == np.arange(self.n_samples)[:, None]) | (samples == NO_SAMPLE)

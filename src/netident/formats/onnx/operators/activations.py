@@ -29,8 +29,8 @@ OPERATORS.update(
             call.activate(f"elu({call.parameter('alpha', operations.SELU_ALPHA)!r})")
             * call.get("gamma", operations.SELU_GAIN)
         ),
-        "Celu": lambda call: operations.stretched(
-            call.tracer, call.x, "elu", 1 / call.get("alpha", 1.0), call.name
+        "Celu": lambda call: operations.celu(
+            call.tracer, call.x, call.get("alpha", 1.0), call.name
         ),
         "Swish": lambda call: operations.stretched(
             call.tracer, call.x, "silu", call.get("alpha", 1.0), call.name
