@@ -124,3 +124,14 @@ def test_atol_holds_where_float64_rounding_alone_would_break_it():
 def test_a_bad_seed_is_bad_input():
     with pytest.raises(ni.InputError, match="seed"):
         ni.reduce(random_network((2, 3, 1)), rng=-1)
+
+
+@pytest.mark.parametrize("activation", ["relu", "leaky_relu", "clipped_relu"])
+def test_with_skips_only_neurons_that_switch_are_left(activation):
+    network = random_network((2, 8, 8, 8, 3), activation, rng=3)
+    result = ni.reduce(network, box=(0, 0.5), skips=True)
+    assert result.neurons < ni.reduce(network, box=(0, 0.5)).neurons
+    grid = np.array(list(product(np.linspace(0, 0.5, 101), repeat=2)))
+    np.testing.assert_allclose(result.network(grid), network(grid), atol=1e-12)
+    for layer, z in zip(result.network.hidden, result.network.trace(grid)[0], strict=False):
+        assert np.ptp(layer.activation.derivative(z), axis=0).all()

@@ -29,6 +29,7 @@ def run(
     exact: Switch = False,
     box: BoxOption = None,
     atol: float | None = None,
+    skips: Switch = False,
     canonical: Switch = False,
     timeout: float = 10.0,
     full: Switch = False,
@@ -44,6 +45,7 @@ def run(
         output: The .onnx, .safetensors, .npz or .nnet file to write. Without it, only report.
         exact: Do not merge neurons that differ by the rounding of the stored weights.
         atol: With --box, also merge near-clones while outputs provably move by less than this.
+        skips: With --box, remove every always-on neuron, by adding skips past its layer.
         canonical: Give the neurons one order, sign and scale.
         timeout: Seconds for the integer programs and subset-sum searches.
         full: List every step, not only the first few.
@@ -57,6 +59,7 @@ def run(
             exact=exact,
             box=parse_box(box, network.n_inputs),
             atol=atol,
+            skips=skips,
             canonical=canonical,
             timeout=timeout,
             rng=seed,

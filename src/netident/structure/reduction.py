@@ -5,6 +5,7 @@ import time
 from collections.abc import Mapping
 from concurrent.futures import Executor
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -112,6 +113,7 @@ def reduce(
     exact: bool = False,
     box: BoxLike | None = None,
     atol: float | None = None,
+    skips: bool = False,
     canonical: bool = False,
     timeout: float = 10.0,
     rng: Seed = DEFAULT_SEED,
@@ -124,6 +126,7 @@ def reduce(
         exact: Do not merge neurons that differ by the rounding of the stored weights.
         box: Keep the function only here, which frees the neurons that never switch.
         atol: With a box, also merge near-clones while the proved bound stays within this.
+        skips: With a box, remove every always-on neuron, by adding skips past its layer.
         canonical: Give the neurons one order, sign and scale.
         timeout: Seconds for the subset-sum searches and integer programs together.
         executor: Runs the integer programs.
@@ -131,6 +134,8 @@ def reduce(
     check_request(network, timeout)
     if atol is not None and (box is None or not 0 < atol < math.inf):
         raise InputError("atol must be a positive number, and needs a box on which it holds.")
+    if skips and box is None:
+        raise InputError("Skips replace the neurons that are always on in a box. Give a box.")
     rng, deadline = generator(rng), time.monotonic() + timeout
     box = None if box is None else as_box(box, network.n_inputs)
     with np.errstate(all="ignore"):
@@ -140,9 +145,10 @@ def reduce(
             bounds, undecided = prove_bounds(network, box, deadline, rng, executor, progress)
             ranges = value_bounds(network, box, bounds)
             deadline = max(deadline, time.monotonic() + min(timeout, _SEARCH_SECONDS))
-        draft = _shrink(network, None if exact else network.precision, bounds, ranges, deadline)
+        shrink = partial(_shrink, network, bounds, ranges, skips, deadline)
+        draft = shrink(None if exact else network.precision)
         if draft.precision is not None and not _is_within_rounding(draft, atol):
-            draft = _shrink(network, None, bounds, ranges, deadline)
+            draft = shrink(None)
         if atol is not None:
             if not bound(draft) <= atol:  # Among large weights, float64 rounding alone can do this.
                 draft = Draft(network, None, ranges)
@@ -180,14 +186,15 @@ def check_request(network: Network, timeout: float) -> None:
 
 def _shrink(
     network: Network,
-    precision: Precision | None,
     bounds: list[Interval],
     ranges: Mapping[int, Interval] | None,
+    skips: bool,
     deadline: float,
+    precision: Precision | None,
 ) -> Draft:
     draft = Draft(network, precision, ranges)
     for index, interval in enumerate(bounds[:-1]):
-        remove_stable(draft, index, interval)
+        remove_stable(draft, index, interval, add_skips=skips)
     settled = -1
     # Every round but the last makes the network narrower.
     while settled < len(draft.steps):

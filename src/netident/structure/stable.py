@@ -11,11 +11,12 @@ from netident.structure.stability import GRAZE, Pieces
 from netident.structure.steps import FoldLinear, RemoveFlat
 
 
-def remove_stable(draft: Draft, index: int, bounds: Interval) -> None:
+def remove_stable(draft: Draft, index: int, bounds: Interval, *, add_skips: bool) -> None:
     """Remove a layer's flat neurons, and its linear ones where that needs no new skip.
 
     Args:
         bounds: On the layer's preactivations. No neuron of the layer may have been removed yet.
+        add_skips: Remove all the linear ones, whatever skips that takes.
     """
     sheet = draft.sheets[index]
     if not sheet.activation.piecewise_linear:
@@ -33,7 +34,7 @@ def remove_stable(draft: Draft, index: int, bounds: Interval) -> None:
     linear = np.flatnonzero(stable)
     skips = Skips.missing(draft, index)
     carriers = 0
-    if skips.readers and not stable.all():
+    if skips.readers and not add_skips and not stable.all():
         carriers = min(skips.weights(draft).shape)
         if not sheet.activation.homogeneous:
             return
