@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
-from netident.arrays import Bools, Floats
+from netident.arrays import Bools, Floats, Ints
 from netident.fitting.chain import Chain
 from netident.fitting.linearised import Linearised
 from netident.fitting.residuals import PATTERN_LIMIT, pattern_score, rows_to_see_misfit
@@ -23,6 +24,7 @@ _FAINT_NOISE = 1e-3
 _MOST_NOISE = 1 / 3
 # In standard deviations of the noise, and of a mean of squares.
 _OUTLIER_LIMIT, _CHANCE_LIMIT = 10.0, 4.0
+_PIVOTAL = 0.99
 
 
 class Objection(NamedTuple):
@@ -32,19 +34,34 @@ class Objection(NamedTuple):
     reason: str
 
 
+class Checked(NamedTuple):
+    """Every row of the table against the finished network.
+
+    Attributes:
+        residuals: In standard units.
+        magnitudes: Each target's size, over the root mean square of its column.
+        fitted: The indices of the rows that were fitted, in the order in which they were.
+        locate: Names a row by its index.
+    """
+
+    residuals: Floats
+    magnitudes: Floats
+    fitted: Ints
+    held_out: Ints
+    locate: Callable[[int], str]
+
+
 @dataclass(frozen=True, eq=False)
 class Assessment:
     """What the fitted rows say about a chain, all in standard units.
 
     Attributes:
         stated: Whether `rows.floor` is noise that the caller vouches for.
-        origin: Each output's zero, since rounding to significant digits grows away from there.
     """
 
     chain: Chain
     rows: Rows
     stated: bool
-    origin: Floats
     seed: int
 
     @cached_property
@@ -89,24 +106,16 @@ class Assessment:
     def mostly_determined(self) -> bool:
         return 2 * self.n_undetermined <= sum(self.chain.widths)
 
-    def distances(self, residuals: Floats, targets: Floats) -> Floats:
-        """How far each row lies from the fit, in units of the noise of the ordinary rows."""
-        squares = np.sort((self.model.noise / self.model.weights) ** 2, axis=0)
-        ordinary = np.sqrt(squares[: max(1, int(0.98 * len(squares)))].mean(axis=0))
-        noise = np.maximum(np.maximum(ordinary, self.rows.floor), _EXACT_CHECK / _OUTLIER_LIMIT)
-        magnitudes = np.abs(targets - self.origin) / np.hypot(1, self.origin)
-        return (np.abs(residuals) / noise / np.maximum(magnitudes, 1)).max(axis=1)
+    def objection(self, table: Checked) -> Objection | None:
+        """The first reason not to call the fit a success."""
+        return (
+            self._unexplained()
+            or self._suspect_row(table)
+            or self._fails_held_out(table.residuals[table.held_out])
+            or self._unsupported()
+        )
 
-    def objection(self, held_out: Floats, farthest: tuple[str, float]) -> Objection | None:
-        """The first reason not to call the fit a success.
-
-        Args:
-            held_out: The residuals on rows that played no part in the fit.
-            farthest: The name of the row with the largest of the `distances`, and that distance.
-        """
-        return self._unexplained(held_out, farthest) or self._unsupported()
-
-    def _unexplained(self, held_out: Floats, farthest: tuple[str, float]) -> Objection | None:
+    def _unexplained(self) -> Objection | None:
         cramped = self.rows.targets.size < 6 * self.chain.size
         if not self.explains:
             fault = (
@@ -123,19 +132,45 @@ class Assessment:
                 f"{left} The data may be no such network. Try another activation or depth, or "
                 "more effort.",
             )
-        if (excess := self._held_out_excess(held_out)) > 1:
-            return Objection(
-                Status.TOO_FEW_ROWS,
-                f"The network does {excess:.3g} times worse on held-out rows than noise would "
-                "explain. Add rows.",
-            )
-        if farthest[1] > _OUTLIER_LIMIT:
+        return None
+
+    def _suspect_row(self, table: Checked) -> Objection | None:
+        """An outlier either stands out from the fit, or has bent the fit to itself."""
+        squares = np.sort((self.model.noise / self.model.weights) ** 2, axis=0)
+        ordinary = np.sqrt(squares[: max(1, int(0.98 * len(squares)))].mean(axis=0))
+        noise = np.maximum(np.maximum(ordinary, self.rows.floor), _EXACT_CHECK / _OUTLIER_LIMIT)
+        # Rounding to significant digits grows with the value.
+        distances = (np.abs(table.residuals) / noise / np.maximum(table.magnitudes, 1)).max(axis=1)
+        leverage = self.model.leverage.max(axis=1)
+        pivotal = np.argsort(-leverage)[: min(3, np.count_nonzero(leverage > _PIVOTAL))]
+        # With few rows to a parameter, the rows at the edge of the data are all pivotal.
+        if self.n_undetermined and len(pivotal) and self.rows.targets.size >= 6 * self.chain.size:
+            places = ", ".join(table.locate(int(row)) for row in table.fitted[pivotal])
             return Objection(
                 Status.NO_FIT,
-                f"The value at {farthest[0]} lies {farthest[1]:.3g} times the noise from the fit. "
-                "It is an outlier, or shows something that the network lacks. Check that row.",
+                f"Part of the network rests on single rows ({places}), which nothing else "
+                "confirms. Look for an outlier there, or add rows like them.",
             )
-        return None
+        row = int(distances.argmax())
+        if distances[row] <= _OUTLIER_LIMIT:
+            return None
+        # A fit that passes through its own rows and misses many others has no outlier to blame.
+        if np.mean(distances[table.held_out] > _OUTLIER_LIMIT) > 0.2:
+            return Objection(Status.TOO_FEW_ROWS, "The network misses the held-out rows. Add rows.")
+        return Objection(
+            Status.NO_FIT,
+            f"The value at {table.locate(row)} lies {distances[row]:.3g} times the noise from the "
+            "fit. It is an outlier, or shows something that the network lacks. Check that row.",
+        )
+
+    def _fails_held_out(self, residuals: Floats) -> Objection | None:
+        if (excess := self._held_out_excess(residuals)) <= 1:
+            return None
+        return Objection(
+            Status.TOO_FEW_ROWS,
+            f"The network does {excess:.3g} times worse on held-out rows than noise would "
+            "explain. Add rows.",
+        )
 
     def _unsupported(self) -> Objection | None:
         """Cases where the rows raise no objection only because they could not."""

@@ -18,6 +18,11 @@ _CORRECTIONS, _FOLLOW_UPS = 3, 8
 _BACKTRACKING = ((1.0, 0.25), (0.4, 1.5), (0.15, 3.0))
 
 
+def effort_share(n_columns: int) -> float:
+    """Few inputs and outputs converge sooner, if they converge at all."""
+    return min(max((n_columns / 11) ** 2, 0.25), 1.0)
+
+
 @dataclass
 class Descent:
     """The state that carries over from one run of steps to the next.
@@ -62,7 +67,7 @@ class Descent:
         # Even damping would freeze saturated neurons. Under a penalty it is what calms new ones.
         scales = xp.astype(xp.linalg.diagonal(curvature), xp.float64) + 1e-16
         scales = xp.ones_like(scales) if objective.penalty else xp.sqrt(scales)
-        for attempt in range(6):
+        for attempt in range(7):
             damping = self.damping * scales
             if solver := objective.device.factor(curvature, point.stiffness + damping):
                 solve = _in_float64(xp, solver, dtype)

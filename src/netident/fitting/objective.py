@@ -106,7 +106,7 @@ class Objective:
         size, shallow = self.chain.size, len(self.chain.widths) <= 1
         gram = self.n_rows * size**2 * (1 if shallow else self.n_outputs)
         elementwise = self.n_rows * (sum(self.chain.widths) + self.n_outputs)
-        return gram + size**3 + 8e3 * elementwise + 1e8
+        return gram + size**3 + 1e4 * elementwise + 2e8
 
     def _shallow_curvature(self, point: Point, slopes: list[Array], dtype: object) -> Array:
         """With one hidden layer each parameter moves the outputs in one fixed direction.

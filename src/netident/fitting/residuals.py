@@ -9,6 +9,7 @@ ones were. Noise may therefore be uneven and need not be normal.
 import math
 
 import numpy as np
+from numpy.typing import NDArray
 
 from netident.arrays import Floats, row_batches
 from netident.fitting.linearised import Linearised
@@ -50,7 +51,7 @@ def pattern_score(
     return float(((real - drawn.mean(axis=1)) / (drawn.std(axis=1) + 1e-3)).max())
 
 
-def _among_neighbours(inputs: Floats, columns: Floats) -> Floats:
+def _among_neighbours(inputs: Floats, columns: NDArray[np.float32]) -> Floats:
     """For each neighbourhood and column, the sum of `closeness * r * r'` over pairs of rows."""
     points = (inputs / np.sqrt(2 * max(1, inputs.shape[1]))).astype(np.float32)
     lengths = (points**2).sum(axis=1)
@@ -58,14 +59,14 @@ def _among_neighbours(inputs: Floats, columns: Floats) -> Floats:
     for batch in row_batches(len(points), len(points), 1 << 19):
         earlier = slice(batch.stop)
         distances = lengths[batch, None] + lengths[earlier] - 2 * points[batch] @ points[earlier].T
-        pairs = np.tri(*distances.shape, batch.start - 1, dtype=np.float32)
+        pairs = np.tri(len(distances), batch.stop, batch.start - 1, dtype=np.float32)
         for total, width in zip(totals, _NEIGHBOURHOODS, strict=True):
             closeness = pairs * np.exp(-np.minimum(distances / width, 30))
             total += ((closeness @ columns[earlier]) * columns[batch]).sum(axis=0)
     return totals
 
 
-def _along_neurons(model: Linearised, columns: Floats) -> Floats:
+def _along_neurons(model: Linearised, columns: NDArray[np.float32]) -> Floats:
     """Agreement among rows where a preactivation is alike, as a wrong activation leaves."""
     total = np.zeros(columns.shape[1])
     for preactivation in np.hstack(model.network.trace(model.inputs)[0]).T:

@@ -17,13 +17,14 @@ import numpy as np
 from netident.activations import Activation, get_activation
 from netident.fitting.assessment import Assessment
 from netident.fitting.chain import Chain, base_of
-from netident.fitting.descent import WORK_UNIT, Descent
+from netident.fitting.descent import WORK_UNIT, Descent, effort_share
 from netident.fitting.device import open_device
 from netident.fitting.search import Rows, Search
 from netident.parallel import Progress, silent, spread
 
 COMMON_ACTIVATIONS = ("tanh", "relu", "gelu", "silu", "softplus", "elu", "arctan")
 DEPTHS = (1, 2, 3)
+_USUAL_ROWS = 3_000
 # No rival family is likely to come as close by approximation.
 _DECISIVE_VARIANCE = 1e-12
 
@@ -50,9 +51,13 @@ def one_thread() -> AbstractContextManager[object]:
     return threadpool_limits(1)
 
 
-def _search(rows: Rows, device: str | None, progress: Progress, task: tuple[Attempt, int]) -> Found:
+def _search(
+    rows: Rows, effort: float, device: str | None, progress: Progress, task: tuple[Attempt, int]
+) -> Found:
     attempt, seed = task
-    descent, rng = Descent(attempt.effort * WORK_UNIT), np.random.default_rng(seed)
+    share = effort_share(rows.inputs.shape[1] + rows.targets.shape[1])
+    work = effort * attempt.effort * share * max(1, len(rows) / _USUAL_ROWS) * WORK_UNIT
+    descent, rng = Descent(work), np.random.default_rng(seed)
     with one_thread():
         search = Search(rows, descent, rng, open_device(device), progress)
         chain = search.run(base_of(attempt.activation), attempt.depth, attempt.start)
@@ -126,11 +131,10 @@ class Restarts:
 
     def _try(self, wave: list[Attempt]) -> None:
         seeds = self.rng.integers(1 << 62, size=len(wave)).tolist()
-        attempts = [attempt._replace(effort=attempt.effort * self.effort) for attempt in wave]
         search = partial(
-            _search, self.rows, self.device, silent if self.executor else self.progress
+            _search, self.rows, self.effort, self.device, silent if self.executor else self.progress
         )
-        results = spread(search, zip(attempts, seeds, strict=True), self.executor)
+        results = spread(search, zip(wave, seeds, strict=True), self.executor)
         for found in results:
             self.progress(f"search {len(self.found) + 1} ended at {found.chain.network}")
             self.found.append(found)

@@ -30,10 +30,12 @@ MAX_PARAMETERS = 8_000
 _FIRST_WIDTH, _GROWTH, _LEAST_GROWTH = 16, 0.7, 6
 # A higher first penalty starves deep layers, and the first layer then imitates them.
 _FIRST_PENALTY, _PENALTY_DROP = 1e-5, 6
-_MAX_STAGES, _ROUNDS, _HASTY_STEPS = 40, 25, 30
+_MAX_STAGES, _ROUNDS = 40, 25
 _LEAST_ROWS = 1_500
 # No refit makes up for a neuron whose removal leaves this much variance.
 _PLAINLY_MISSED = 1e-4
+# A refit that gets this close may only have been cut short.
+_NEARLY_SPARE = 1e-10
 
 
 @dataclass(frozen=True, eq=False)
@@ -139,12 +141,9 @@ class Search:
             if done:
                 break
         assert best
-        if (self.rows.misfit(best) < EXACT).all():
-            return best
-        best = self.polish(best, self.rows)
-        if self.descent.work < 0:
-            return best
-        return self.polish(self.trim(best, self.rows, tries=2), self.rows)
+        if not (self.rows.misfit(best) < EXACT).all():
+            best = self.polish(best, self.rows)
+        return best if self.descent.work < 0 else self.trim(best, self.rows, thorough=True)
 
     def _advance(self, stage: Stage) -> tuple[Chain, Stage, bool]:
         """One stage: what it found, where the next starts, and whether only noise is left."""
@@ -153,7 +152,7 @@ class Search:
         rows = self.rows.telling(stage.chain, n_rows, self.rng)
         chain = self._sparsify(grown, rows, stage.penalty)
         roomy = all(a - b >= 2 for a, b in zip(grown.widths, chain.widths, strict=True))
-        found = self.polish(chain, rows, _HASTY_STEPS if roomy else 2, hasty=True)
+        found = self.polish(chain, rows, 30 if roomy else 2, hasty=True)
         if roomy:
             found = self._reorient(found, rows)
         variance = rows.variance(found)
@@ -171,7 +170,7 @@ class Search:
         following = Stage(chain, penalty, n_rows, variance, roomy, at_noise)
         return found, following, collapsed and self._is_noise(found, self.rows)
 
-    def polish(self, chain: Chain, rows: Rows, steps: int = 60, hasty: bool = False) -> Chain:
+    def polish(self, chain: Chain, rows: Rows, steps: int = 100, hasty: bool = False) -> Chain:
         """Least squares with no penalty, and with each output weighted by its own noise."""
         weights, last = rows.weights(chain), len(chain.widths)
         weighted = chain.with_matrices(last, chain.matrices[-1] * weights[:, None])
@@ -182,19 +181,25 @@ class Search:
         )
         return fitted.with_matrices(last, fitted.matrices[-1] / weights[:, None])
 
-    def trim(self, chain: Chain, rows: Rows, tries: int = 1) -> Chain:
+    def trim(self, chain: Chain, rows: Rows, thorough: bool = False) -> Chain:
         """Remove neurons for as long as a refit shows that they did not earn their place."""
         for layer in range(len(chain.widths)):
             rank = 0
-            while rank < min(tries, chain.widths[layer] - 1):
+            while rank < min(3 if thorough else 1, chain.widths[layer] - 1):
                 smaller = surgery.without_weakest(chain, layer, rows.inputs, rank)
-                if rows.variance(smaller) > 100 * rows.variance(chain) + _PLAINLY_MISSED:
+                tolerable = 100 * rows.variance(chain)
+                if rows.variance(smaller) > tolerable + _PLAINLY_MISSED:
                     break
-                smaller = self.polish(smaller, rows, _HASTY_STEPS, hasty=True)
+                smaller = self.polish(smaller, rows, hasty=True)
+                near_miss = thorough and rows.variance(smaller) < tolerable + _NEARLY_SPARE
+                if near_miss:
+                    smaller = self.polish(smaller, rows)
                 if rows.score(smaller) < rows.score(chain):
                     chain, rank = smaller, 0
+                elif near_miss:
+                    rank += 1
                 else:
-                    rank += tries if rows.variance(smaller) > 100 * rows.variance(chain) else 1
+                    break
         return chain
 
     def _reorient(self, chain: Chain, rows: Rows) -> Chain:
@@ -203,9 +208,7 @@ class Search:
                 for share in (3.0, 30 * chain.matrices[layer].shape[1] / len(rows)):
                     allowance = share * rows.variance(chain) + 1e-10
                     turned = surgery.reoriented(chain, layer, rows.inputs, allowance)
-                    chain = min(
-                        chain, self.polish(turned, rows, _HASTY_STEPS, hasty=True), key=rows.score
-                    )
+                    chain = min(chain, self.polish(turned, rows, hasty=True), key=rows.score)
         return chain
 
     def _grow(self, stage: Stage) -> Chain:

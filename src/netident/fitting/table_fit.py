@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from netident.activations import Activation, ActivationLike, get_activation
-from netident.arrays import DEFAULT_SEED, Floats, Ints, Seed
+from netident.arrays import DEFAULT_SEED, Floats, Seed
 from netident.errors import InputError
-from netident.fitting.assessment import Assessment
+from netident.fitting.assessment import Assessment, Checked
 from netident.fitting.chain import Chain, Units
 from netident.fitting.device import open_device
 from netident.fitting.direct import standard_rows
@@ -65,14 +65,19 @@ def fit(
     with one_thread():
         units = Units.of(inputs[fitted], targets[fitted])
         rows = standard_rows(units, inputs[fitted], targets[fitted], stated)
-        origin, seed = units.targets(np.zeros(1)), int(generator.integers(1 << 62))
+        seed = int(generator.integers(1 << 62))
 
         def assess(chain: Chain) -> Assessment:
-            return Assessment(canonical(chain, units), rows, stated is not None, origin, seed)
+            return Assessment(canonical(chain, units), rows, stated is not None, seed)
 
         restarts = Restarts(rows, assess, generator, effort, executor, device, progress)
         chosen, assessment = restarts.run(wanted, depth)
-        return _judge(assessment, chosen, units, inputs, targets, held, locate)
+        present = partial(presented, units=units, activation=chosen)
+        # What is checked is the network that the caller gets, in the table's own units.
+        residuals = (targets - present(assessment.chain).network(inputs)) / units.output_scale
+        magnitudes = np.abs(targets) / np.hypot(units.output_mean, units.output_scale)
+        table = Checked(residuals, magnitudes, fitted, held, locate)
+        return _conclude(assessment, table, units, present, inputs)
 
 
 def _checked_options(
@@ -88,30 +93,22 @@ def _checked_options(
     return wanted
 
 
-def _judge(
+def _conclude(
     assessment: Assessment,
-    activation: Activation,
+    table: Checked,
     units: Units,
+    present: Callable[[Chain], Chain],
     inputs: Floats,
-    targets: Floats,
-    held: Ints,
-    locate: Callable[[int], str],
 ) -> Fit:
-    """Check the network as the caller will get it, in the table's own units."""
-    present = partial(presented, units=units, activation=activation)
-    network = present(assessment.chain).network
-    predictions = network(inputs)
-    residuals = (targets - predictions) / units.output_scale
-    distances = assessment.distances(residuals, units.targets(targets))
-    farthest = locate(int(distances.argmax())), float(distances.max())
-    objection = assessment.objection(residuals[held], farthest)
+    network, held = present(assessment.chain).network, table.held_out
+    objection = assessment.objection(table)
     errors = standard_errors(assessment.model, assessment.covariance_root, units, present)
     return Fit(
         status=objection.status if objection else Status.SUCCESS,
         message=objection.reason if objection else _success_message(assessment, units),
         network=network,
         queries=len(inputs),
-        error=float(np.abs(residuals[held]).max()),
+        error=float(np.abs(table.residuals[held]).max()),
         noise=assessment.noise * units.output_scale,
         weight_errors=tuple(matrix[:, :-1] for matrix in errors),
         bias_errors=tuple(matrix[:, -1] for matrix in errors),
@@ -121,8 +118,8 @@ def _judge(
             for neuron in np.flatnonzero(loose)
         ),
         held_out=held,
-        predictions=predictions[held],
-        residuals=targets[held] - predictions[held],
+        predictions=network(inputs[held]),
+        residuals=table.residuals[held] * units.output_scale,
     )
 
 

@@ -40,7 +40,7 @@ def read_numpy(file: Path) -> Table:
     """An array's columns; in an archive, the columns of `X` are called `X[0]`, `X[1]`, ..."""
     try:
         if not zipfile.is_zipfile(file):
-            arrays = {"": np.lib.format.open_memmap(file, mode="r")}
+            arrays = {"": np.asarray(np.lib.format.open_memmap(file, mode="r"))}
         else:
             with np.load(file, allow_pickle=False) as archive:
                 check_size(file, sum(entry.file_size for entry in archive.zip.infolist()) // 8)

@@ -52,7 +52,9 @@ def _fitted_candidates(search: Search, activations: list[Activation]) -> Iterato
         points = _spread_out(search, basis, count)
         return points @ basis.T, search(points)
 
-    depths = (2, 3) if search.box is None and search.exact else (1, 2, 3)
+    # Exact answers from far away have ruled out one layer, unless its methods left a candidate.
+    shallow = search.best is not None and len(search.best.widths) == 1
+    depths = (2, 3) if search.box is None and search.exact and not shallow else (1, 2, 3)
     first_rows = int(_ROWS_PER_INPUT * (len(basis) + 2) / min(search.n_outputs, 9) ** 0.5)
     students = Students(search, draw, first_rows, SHORT_ROUNDS)
     known = search.best

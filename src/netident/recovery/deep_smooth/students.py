@@ -9,7 +9,7 @@ import numpy as np
 from netident.activations import Activation
 from netident.arrays import Floats
 from netident.fitting import grow_fit_prune
-from netident.fitting.descent import WORK_UNIT
+from netident.fitting.descent import WORK_UNIT, effort_share
 from netident.network import Network
 from netident.recovery.search import Search
 
@@ -83,10 +83,10 @@ class Students:
         self, kind: Kind, start: Network | None, inputs: Floats, values: Floats, effort: float
     ) -> Network:
         columns = inputs.shape[1] + values.shape[1]
-        effort *= np.clip((columns / 11) ** 2, 0.2, 2)
+        effort *= effort_share(columns)
         if not self.best:
-            # The likeliest kind gets 150 steps at a width of 32, which many columns make costly.
-            effort += min(150 * 2 * (32 * columns) ** 3 / WORK_UNIT, _MOST_HEAD_START)
+            # The likeliest kind gets some 200 steps at a width of 32, which many columns make costly.
+            effort += min(500 * (32 * columns) ** 3 / WORK_UNIT, _MOST_HEAD_START)
         return grow_fit_prune(
             inputs,
             values,

@@ -1,0 +1,62 @@
+import numpy as np
+import pytest
+
+import netident as ni
+from tests.support.networks import random_network
+from tests.support.oracles import Recorder, black_box, relative_error
+
+
+@pytest.mark.parametrize(
+    ("layout", "bias", "queries"),
+    [
+        ((10, 10, 10, 1), 0.5, 3000),
+        ((10, 10, 10, 1), 2.0, 3000),
+        ((60, 10, 6, 4), 0.5, 3500),
+        ((8, 12, 5, 1), 0.5, 3000),
+    ],
+    ids=["square", "large biases", "many inputs and outputs", "wider than its input"],
+)
+def test_the_first_layer_is_peeled(layout, bias, queries):
+    truth, lines = random_network(layout, "tanh", 1, bias=bias), []
+    result = ni.recover(black_box(truth), layout[0], max_queries=queries, progress=lines.append)
+    assert result.success
+    assert result.network.widths == truth.widths
+    assert relative_error(result.network, truth) < 1e-9
+    assert "Measuring the first layer" in lines
+
+
+def test_steep_sigmoids_keep_their_name():
+    plain = random_network((12, 9, 5, 3), "sigmoid", 2)
+    weights = [
+        gain * x.weights[i - 1]
+        for i, (gain, x) in enumerate(zip((20, 5, 1), plain.layers, strict=True))
+    ]
+    truth = ni.Network.from_layers(weights, [x.bias for x in plain.layers], "sigmoid")
+    result = ni.recover(black_box(truth), 12, activation="sigmoid", depth=2)
+    assert result.success
+    assert str(result.network) == "12-9-5-3 (sigmoid)"
+    assert relative_error(result.network, truth) < 1e-9
+
+
+@pytest.mark.parametrize("layout", [(4, 4, 3, 1), (60, 4, 3, 2)], ids=["few inputs", "many inputs"])
+def test_a_narrow_first_layer_is_fitted(layout):
+    truth = random_network(layout, "tanh", 1)
+    result = ni.recover(black_box(truth), layout[0])
+    assert result.success
+    assert result.network.widths == truth.widths
+    assert relative_error(result.network, truth) < 1e-9
+
+
+def test_no_query_leaves_the_box():
+    truth = random_network((40, 3, 1), "tanh", 1)
+    function = Recorder(black_box(truth))
+    result = ni.recover(function, 40, box=(0, 1))
+    assert result.success
+    assert result.network.widths == (3,)
+    assert np.abs(function.rows - 0.5).max() <= 0.5
+
+
+def test_steps_without_a_network_behind_them_fail():
+    inner = random_network((3, 3, 1), "tanh", 1)
+    result = ni.recover(lambda x: np.sin(6 * inner(x)), 3, activation="tanh", depth=2)
+    assert not result.success
