@@ -3,7 +3,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from netident.comparison import align, compare
+from netident.comparison import Proof, align, compare
 from netident.formats import load, save
 from netident.network import Layer, Network
 from netident.plots import as_svg
@@ -48,7 +48,27 @@ def test_boxes(cli, files):
     pair = "compare", "a.onnx", "coarse.onnx", "--box", "-1:1"
     assert cli(*pair, "--atol", "1e-5").code == 1
     assert cli(*pair, "--atol", "0.1", "--proof", "p.json").code == 0
-    assert "Box: -1.0:1.0" in cli(*pair[:3], "--replay", "p.json").out
+    replay = *pair[:3], "--replay", "p.json"
+    assert cli(*replay, "--box", "0:1", "--atol", "0.1").code == 0
+    assert cli(*replay, "--box", "0:1", "--atol", "1e-5").code == 3
+    for asked in ([], ["--atol", "0.1"], ["--box", "-1:1"], ["--atol", "0.1", "--box", "-1:2"]):
+        run = cli(*replay, *asked)
+        assert run.code == 2
+        assert "--atol 0.1 --box=-1.0:1.0" in run.err
+
+
+def test_a_proof_cannot_choose_its_own_tolerance(cli, files):
+    Proof(steps=(), atol=1e9).save("p.json")
+    replay = "compare", "a.onnx", "planted.onnx", "--replay", "p.json"
+    assert cli(*replay).code == 2
+    assert cli(*replay, "--atol", "1e-3").code == 3
+
+
+@pytest.mark.parametrize("name", ["a.onnx", "coarse.onnx"])
+def test_align_does_not_overwrite_a_model(cli, files, name):
+    before = (files / name).read_bytes()
+    assert cli("align", "a.onnx", "coarse.onnx", "-o", name).code == 2
+    assert (files / name).read_bytes() == before
 
 
 @pytest.mark.parametrize(
@@ -56,7 +76,7 @@ def test_boxes(cli, files):
     [
         (["a.onnx"], "at least two"),
         (["a.onnx", "missing.onnx"], "missing.onnx"),
-        (["a.onnx", "copy.onnx", "--proof", "a.onnx"], "overwrite"),
+        (["a.onnx", "copy.onnx", "--proof", "a.onnx"], "overwritten"),
         (["a.onnx", "copy.onnx", "--replay", "a.onnx"], "not a proof"),
         (["a.onnx", "copy.onnx", "--atol", "1", "--exact"], "only one"),
         (["a.onnx", "copy.onnx", "a.onnx", "--box", "0:1"], "more than two"),

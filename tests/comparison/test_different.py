@@ -1,3 +1,4 @@
+import re
 from dataclasses import replace
 
 import ml_dtypes
@@ -11,7 +12,7 @@ from netident.network import FLOAT32, INPUT, Network, Precision
 from netident.network.storage import BFLOAT16
 from tests.support.disguises import disguise, rescale, store
 from tests.support.networks import random_graph, random_network
-from tests.support.pairs import edited
+from tests.support.pairs import edited, perturbed
 from tests.support.planting import add_neurons, plant_huge_pair, plant_rare
 
 
@@ -182,3 +183,29 @@ def test_things_that_cannot_be_compared():
         compare(random_network((2, 3, 1)), random_network((3, 3, 1)))
     with pytest.raises(InputError, match=r"netident\.load"):
         compare("a.onnx", "b.onnx")
+
+
+@pytest.mark.parametrize("activation", ["relu", "tanh"])
+def test_a_huge_cancelling_pair_in_both_networks_hides_no_change(activation):
+    base, rows = store(random_network((4, 10, 10, 2), activation)), {INPUT: np.ones((2, 4))}
+
+    def with_pair(excess):
+        columns = np.tile([2.0**20, excess - 2.0**20], (10, 1))
+        return add_neurons(base, 0, rows, [0, 0], lambda _: columns)
+
+    assert compare(with_pair(0), with_pair(1), timeout=0).verdict is not Verdict.EQUIVALENT
+
+
+def test_weights_on_an_input_in_huge_units_are_not_negligible():
+    base = random_network((4, 10, 2))
+    block = base.layers[0].weights[INPUT]
+    a, b = (edited(base, 0, weights={INPUT: block * [size, 1, 1, 1]}) for size in (1e-18, 3e-18))
+    refuted(a, b)
+
+
+def test_a_near_copy_is_offered_a_tolerance_that_is_then_proved():
+    a = random_network((20, 30, 3))
+    b = disguise(perturbed(a, 1e-9))
+    atol = float(re.search(r"--atol (\S+) would pass", str(compare(a, b)))[1])
+    assert atol < 1e-6
+    assert compare(a, b, atol=atol).verdict is Verdict.EQUIVALENT

@@ -191,3 +191,10 @@ def test_a_recovered_copy_shows_its_largest_weight_difference():
     assert noisy.notes[0].startswith("Every neuron has a close partner")
     assert not noisy.orphans
     assert compare(a, split(a)).weight_difference is None
+
+
+def test_a_loose_bound_is_set_beside_the_gap_on_random_inputs():
+    a = random_network((5, *[50] * 6, 5))
+    comparison = compare(a, store(a))
+    assert 0 < comparison.sampled_gap < 1e-5 < comparison.bound
+    assert f"the largest gap is {comparison.sampled_gap:.2g}" in str(comparison)

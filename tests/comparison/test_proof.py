@@ -74,6 +74,9 @@ def test_forged_steps_are_refused(proof, forge):
         {"box": [[0], [1]]},
         {"box": {"a": 1}, "atol": 1},
         {"sha256": [1]},
+        {"swapped": "false"},
+        {"atol": True},
+        {"steps": ""},
     ],
 )
 def test_damaged_files_are_refused(proof, tmp_path, changes):

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from netident.activations import ActivationLike
-from netident.arrays import DEFAULT_SEED, Seed
+from netident.arrays import DEFAULT_SEED, Seed, generator
 from netident.checkpoints.outcome import Outcome
 from netident.comparison import Verdict, compare
 from netident.comparison.deciding import DEFAULT_TIMEOUT
@@ -126,7 +126,7 @@ def compare_checkpoints(
         if not first or not second:
             raise InputError(f"{b if first else a} holds no tensors.")
 
-    seed = int(np.random.default_rng(rng).integers(2**63))
+    seed = int(generator(rng).integers(2**63))
     job = partial(_compare_block, paths, activation, exact=exact, timeout=timeout, rng=seed)
     blocks = {}
     for (block, _), outcome in zip(pairs, spread(job, pairs, executor), strict=True):

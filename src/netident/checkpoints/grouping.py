@@ -16,7 +16,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from netident import formats
-from netident.arrays import DEFAULT_SEED, Bools, Floats, Ints, Seed
+from netident.arrays import DEFAULT_SEED, Bools, Floats, Ints, Seed, generator
 from netident.checkpoints.outcome import Outcome
 from netident.comparison import Verdict, compare
 from netident.comparison.checker.tolerance import Tolerance
@@ -95,7 +95,7 @@ def group_files(
     if not given:
         raise InputError("There are no files to group.")
     files = [path.absolute() for path in given]
-    seed = int(np.random.default_rng(rng).integers(2**63))
+    seed = int(generator(rng).integers(2**63))
     sorter = _Sorter(files, read, executor, progress, exact=exact, timeout=timeout, rng=seed)
     sorter.run()
     return Grouping(

@@ -5,10 +5,10 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from netident.cli.options import Dtype, Plot, ReadOptions
+from netident.cli.options import Dtype, Plot, ReadOptions, check_output
 from netident.cli.report import Report
 from netident.comparison import align
-from netident.formats import check_model_path, save
+from netident.formats import save
 from netident.plots import check_plot_path
 from netident.plots import plot as draw
 
@@ -35,7 +35,8 @@ def run(
         rescale: Rescale neurons where the activation allows it.
         pad: Where B is narrower, add zero neurons so that partners share their positions.
     """
-    check_model_path(output)
+    check_output(a, output)
+    check_output(b, output)
     check_plot_path(plot)
     alignment = align(read.load(a), read.load(b), flip=flip, rescale=rescale, pad=pad)
     lines = [str(alignment)]

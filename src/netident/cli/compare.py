@@ -22,10 +22,11 @@ from netident.cli.cluster import Scheduler, connect
 from netident.cli.options import BoxOption, Plot, ReadOptions, parse_box
 from netident.cli.report import Exit, Report, show_progress
 from netident.comparison import Comparison, Proof, Verdict, compare
-from netident.comparison.deciding import DEFAULT_TIMEOUT, describe_proof
+from netident.comparison.deciding import DEFAULT_TIMEOUT, check_options, describe_proof, over_box
 from netident.errors import InputError
-from netident.files import check_destination
-from netident.formats import list_blocks, open_tensors
+from netident.files import check_destination, check_distinct
+from netident.formats import list_blocks, open_tensors, source_files
+from netident.network import Box
 from netident.plots import check_plot_path
 from netident.plots import plot as draw
 
@@ -59,7 +60,8 @@ def run(
         exact: Take the stored weights as exact, so that rounding is a difference too.
         timeout: Seconds to search for, for each pair of networks.
         proof: If the models are equivalent, save the proof to this file.
-        replay: Check this saved proof against the two models, and search for nothing.
+        replay: Check this saved proof against the two models, and search for nothing. Repeat
+            the --box and --atol that it was made with.
         seed: For the search.
     """
     if len(models) < 2:
@@ -70,12 +72,13 @@ def run(
         _refuse({**for_pairs, "replay": replay}, "when more than two files are grouped")
         return _run_spread(partial(group_files, models, read=read.load, **options), scheduler)
     if replay is not None:
-        _refuse(for_pairs, "with --replay, which checks what the proof claims")
-        return _replay(Proof.load(replay), models[0], models[1], read, exact, timeout)
+        _refuse({"proof": proof, "plot": plot}, "with --replay")
+        return _replay(Proof.load(replay), models, read, box, atol, exact, timeout)
 
     check_plot_path(plot)
-    if proof is not None and check_destination(proof).resolve() in map(Path.resolve, models):
-        raise InputError(f"Saving the proof to {proof} would overwrite a model. Name another file.")
+    if proof is not None:
+        check_distinct([file for model in models for file in source_files(model)], [proof, plot])
+        check_destination(proof)
     try:
         a, b = map(read.load, models)
     except InputError:
@@ -144,20 +147,45 @@ def _run_spread(
 
 
 def _replay(
-    proof: Proof, a: Path, b: Path, read: ReadOptions, exact: bool, timeout: float
+    proof: Proof,
+    models: tuple[Path, ...],
+    read: ReadOptions,
+    box: str | None,
+    atol: float | None,
+    exact: bool,
+    timeout: float,
 ) -> Report:
-    first, second = map(read.load, in_proof_order(proof, a, b))
-    bound = proof.check(first, second, timeout=timeout)
-    if bound is None or (exact and bound > 0):
+    check_options(atol, exact, timeout)
+    a, b = map(read.load, in_proof_order(proof, *models))
+    region = parse_box(box, a.n_inputs)
+    _check_claim(proof, region, atol)
+    bound = proof.check(a, b, timeout=timeout)
+    if bound is not None and proof.box is None:
+        bound = over_box(bound, region)
+    if bound is None or (exact and bound > 0) or (atol is not None and bound > atol):
+        how = f"{'exactly ' * exact}equivalent" if atol is None else f"within {atol:g}"
         message = (
-            f"UNDECIDED: the proof does not show these networks to be {'exactly ' * exact}"
-            "equivalent. Read them with the options that it was made with, or compare them afresh."
+            f"UNDECIDED: the proof does not show these networks to be {how}. "
+            "Give the options that it was made with, or compare them afresh."
         )
         return Report(message, {"verdict": Verdict.UNDECIDED, "message": message}, Exit.UNDECIDED)
-    message = describe_proof(first, second, bound, proof.atol, on_box=proof.box is not None)
-    lines = [message, f"Checked the proof: {proof}."]
-    if proof.box is not None:
-        ranges = [f"{low!r}:{high!r}" for low, high in np.transpose(proof.box).tolist()]
-        lines.append(f"Box: {ranges[0] if len(set(ranges)) == 1 else ','.join(ranges)}")
+    message = describe_proof(a, b, bound, atol, on_box=region is not None)
     data = {"verdict": Verdict.EQUIVALENT, "message": message, "exact": bound == 0, "bound": bound}
-    return Report("\n".join(lines), {**data, "box": proof.box})
+    return Report(f"{message}\nChecked the proof: {proof}.", {**data, "box": region})
+
+
+def _check_claim(proof: Proof, box: Box | None, atol: float | None) -> None:
+    """The user asks the question. A proof file must not win exit code 0 by asking an easier one."""
+    if proof.box is None:
+        is_covered, flags = True, ""
+    else:
+        ranges = [f"{low!r}:{high!r}" for low, high in np.transpose(proof.box).tolist()]
+        flags = f" --box={ranges[0] if len(set(ranges)) == 1 else ','.join(ranges)}"
+        is_covered = box is not None and (
+            len(box.low) == len(ranges) and np.array_equal(proof.box.clip(np.array(box)), box)
+        )
+    if proof.atol is not None and (atol is None or not is_covered):
+        raise InputError(
+            f"This proof claims less than was asked. If its claim is enough, repeat it: "
+            f"--atol {proof.atol!r}{flags}"
+        )

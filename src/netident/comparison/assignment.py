@@ -6,14 +6,17 @@ from functools import partial
 import numpy as np
 
 from netident.arrays import Bools, Floats, Ints
+from netident.comparison.annealing import soft_scores
 from netident.comparison.draft import Draft, inner_products, squared_distance
+from netident.network import INPUT
 
 _OPPOSITE = 0.999
 """Only neurons this nearly opposite are flipped at the cost of a linear remainder."""
 _MAX_SWEEPS = 100
-_SOFT_SWEEPS = 12
 _SCALE_SWEEPS = 4
-_RESTARTS, _RESTART_PAIRS = 16, 1 << 17
+_GAINS = 1e-150, 1e150
+"""Within these, products with squared weights cannot overflow."""
+_RESTARTS, _RESTART_PAIRS = 16, 1 << 14
 
 
 @dataclass(frozen=True)
@@ -125,6 +128,7 @@ def search(a: Draft, near: Draft, fresh: Draft, moves: Moves) -> Draft:
         pairs = sum(len(origins) ** 2 for origins in a.origins)
         restarts = min(_RESTARTS, _RESTART_PAIRS // (pairs + 1))
         starts = [near, _anneal(a, fresh, moves), *[fresh] * restarts]
+        starts = starts if restarts else [min(starts, key=partial(squared_distance, a))]
     found = (_descend(a, start, moves, rng) for start in starts)
     return min(found, key=partial(squared_distance, a))
 
@@ -143,69 +147,41 @@ def _descend(a: Draft, b: Draft, moves: Moves, rng: np.random.Generator) -> Draf
 
 
 def _anneal(a: Draft, b: Draft, moves: Moves) -> Draft:
-    """A start for descent that no layer's early guess has fixed.
-
-    Every neuron begins spread evenly over all partners, and the spread narrows sweep by sweep,
-    so that evidence from the inputs and from the outputs meets in the middle.
-    """
-    hidden = range(len(b.origins))
-    mixed, scores = b.copy(), {}
-    shares = {layer: np.zeros((len(b.origins[layer]),) * 2) for layer in hidden}
-
-    def mix(layer: int, source: int, *, rows: bool, columns: bool) -> Floats:
-        block = b.weights[layer][source]
-        if rows and layer in shares:
-            block = shares[layer] @ block
-        return block @ shares[source].T if columns and source in shares else block
-
-    for sweep, sharpness in enumerate(np.geomspace(1.0, 8.0, _SOFT_SWEEPS)):
-        for layer in reversed(hidden) if sweep % 2 else hidden:
-            for source in b.weights[layer]:
-                mixed.weights[layer][source] = mix(layer, source, rows=False, columns=True)
-            for reader in b.readers(layer):
-                mixed.weights[reader][layer] = mix(reader, layer, rows=True, columns=False)
-            scores[layer] = _scores(a, mixed, layer)
-            shares[layer] = _soft_assignment(scores[layer], sharpness, moves.flips(b, layer))
-    b = b.copy()
-    for layer in hidden:
-        _move_to_best(b, layer, scores[layer], moves)
+    """A start for descent that no layer's early guess has fixed."""
+    scores, b = soft_scores(a, b, partial(moves.flips, b)), b.copy()
+    for layer, own in scores.items():
+        _move_to_best(b, layer, own, moves)
     return b
-
-
-def _soft_assignment(scores: Floats, sharpness: float, flips: bool) -> Floats:
-    """Sinkhorn's doubly stochastic stand-in for the best assignment, signed if flips count."""
-    if not scores.any():
-        return np.zeros_like(scores)
-    logits = sharpness * scores / scores.std(where=scores != 0).clip(1e-9 * np.abs(scores).max())
-    shares = np.abs(logits) if flips else logits.copy()
-    shares -= shares.max(axis=1, keepdims=True)
-    shares -= shares.max(axis=0)
-    np.exp(shares, out=shares)
-    columns = np.ones(len(shares))
-    for _ in range(20):
-        rows = 1 / (shares @ columns)
-        columns = 1 / (rows @ shares)
-    shares *= np.outer(rows, columns)
-    return shares * np.tanh(logits) if flips else shares
 
 
 def balance(draft: Draft, moves: Moves) -> Draft:
     """The rescaling of least norm, which is the same for every rescaled copy."""
-    draft = draft.copy()
     layers = [layer for layer in range(len(draft.origins)) if moves.rescales(draft, layer)]
+    if not layers:
+        return draft
+    squares = [{source: w * w for source, w in blocks.items()} for blocks in draft.weights]
+    # The squares of the factors. Sweeping over these leaves the matrices alone until the end.
+    gains = {k: np.ones(len(draft.present(k))) for k in range(INPUT, len(squares))}
     # Overshooting carries a correction through a deep chain in far fewer sweeps.
-    power = 0.25 * 2 / (1 + np.sin(np.pi / (len(layers) + 1)))
+    power = 1 / (1 + np.sin(np.pi / (len(layers) + 1)))
     for _ in range(_MAX_SWEEPS):
         largest_step = 0.0
         for layer in layers:
-            incoming, outgoing = draft.squared_norms(layer)
+            incoming, outgoing = np.square(draft.biases[layer]), np.zeros_like(gains[layer])
+            for source, block in squares[layer].items():
+                incoming += block @ (1 / gains[source])
+            for reader in draft.readers(layer):
+                outgoing += gains[reader] @ squares[reader][layer]
             live = (incoming > 0) & (outgoing > 0)
-            steps = np.zeros(len(live))
-            steps[live] = power * (np.log(outgoing[live]) - np.log(incoming[live]))
-            draft.rescale(layer, np.exp(steps))
+            ratios = np.log(outgoing[live]) - np.log(incoming[live])
+            steps = power * (ratios - 2 * np.log(gains[layer][live]))
+            gains[layer][live] = (gains[layer][live] * np.exp(steps.clip(-99, 99))).clip(*_GAINS)
             largest_step = max(largest_step, np.abs(steps).max(initial=0.0))
-        if largest_step < 1e-4:
+        if largest_step < 2e-4:
             break
+    draft = draft.copy()
+    for layer in layers:
+        draft.rescale(layer, np.sqrt(gains[layer]))
     return draft
 
 

@@ -8,7 +8,7 @@ from functools import partial
 
 import numpy as np
 
-from netident.arrays import DEFAULT_SEED, Seed
+from netident.arrays import DEFAULT_SEED, Seed, generator
 from netident.comparison.alignment import check_interfaces
 from netident.comparison.checker.proof import Proof
 from netident.comparison.checker.tolerance import Tolerance
@@ -26,6 +26,7 @@ from netident.parallel import Progress, silent
 DEFAULT_TIMEOUT = 30.0
 
 _GROWTH = " * max(1, |x|_inf)"
+_WORTH_SUGGESTING = 1e-3
 _FINEST_LEVEL = 2.0**-36
 """Bounding in float64 cannot get much closer than this share of the outputs."""
 
@@ -54,17 +55,17 @@ def compare(
         timeout: Seconds for searching and bounding. Matching the weights always runs to its end.
     """
     check_interfaces(a, b)
-    _check_options(atol, exact, timeout)
+    check_options(atol, exact, timeout)
     deadline, progress = time.monotonic() + timeout, _once_a_second(progress)
     box = None if box is None else as_box(box, a.n_inputs)
     question = _Question(a, b, box, atol, Tolerance.between(a, b, exact=exact))
-    rng = np.random.default_rng(rng)
+    rng = generator(rng)
     referee = Referee(a, b, question.tolerance, box=box, atol=atol)
 
     bound = math.inf
     if (proved := prove(a, b, question.tolerance)) is not None:
         proof, finding = proved
-        bound = question.on_box(finding.bound)
+        bound = over_box(finding.bound, box)
         if bound == 0 or (atol is not None and bound <= atol):
             return question.equivalent(proof, bound)
         if atol is None and not exact:
@@ -75,8 +76,8 @@ def compare(
             if doubter.witness is None:
                 return question.equivalent(proof, bound)
             referee.witness = doubter.witness
-    if atol is not None and (within := prove_within(a, b, atol / question.on_box(1.0))):
-        return question.equivalent(within[0], min(atol, question.on_box(within[1])))
+    if atol is not None and (within := prove_within(a, b, atol / over_box(1.0, box))):
+        return question.equivalent(within[0], min(atol, over_box(within[1], box)))
 
     leftovers = find_leftovers(a, b, question.tolerance)
     hunt = Hunt(referee, leftovers.orphans or leftovers.near_clones, rng, deadline, progress)
@@ -95,6 +96,13 @@ def compare(
     return question.unproved(referee, leftovers, bound, weights_match=proved is not None)
 
 
+def over_box(bound: float, box: Box | None) -> float:
+    """What a bound for all inputs, which grows with them, comes to on a box."""
+    if box is None or bound == 0:
+        return bound
+    return math.nextafter(bound * float(np.abs(box).max(initial=1.0)), math.inf)
+
+
 def _once_a_second(progress: Progress) -> Progress:
     last = time.monotonic()
 
@@ -107,7 +115,7 @@ def _once_a_second(progress: Progress) -> Progress:
     return report
 
 
-def _check_options(atol: float | None, exact: bool, timeout: float) -> None:
+def check_options(atol: float | None, exact: bool, timeout: float) -> None:
     if not 0 <= timeout < math.inf:
         raise InputError(f"The timeout is a finite number of seconds, not {timeout}.")
     if atol is None:
@@ -175,11 +183,6 @@ class _Question:
     atol: float | None
     tolerance: Tolerance
 
-    def on_box(self, bound: float) -> float:
-        if self.box is None or bound == 0:
-            return bound
-        return math.nextafter(bound * float(np.abs(self.box).max(initial=1.0)), math.inf)
-
     def equivalent(self, proof: Proof, bound: float) -> Comparison:
         atol = self.atol if proof.box is None else proof.atol
         return Comparison(
@@ -193,6 +196,15 @@ class _Question:
             networks=(self.a, self.b),
         )
 
+    def _suggest_atol(self, leftovers: Leftovers, largest_gap: float) -> list[str]:
+        is_near = self.box is None and largest_gap < _WORTH_SUGGESTING
+        if is_near and (within := prove_within(self.a, self.b, _WORTH_SUGGESTING)):
+            gap = _rounded_up(within[1])
+            return [f"No output differs by more than {gap}{_GROWTH}, so --atol {gap} would pass."]
+        if leftovers.is_loose:
+            return ["To accept a gap of a given size on a range of inputs, use --atol and --box."]
+        return []
+
     def unproved(
         self, referee: Referee, leftovers: Leftovers, bound: float, *, weights_match: bool
     ) -> Comparison:
@@ -200,8 +212,8 @@ class _Question:
         notes = explain(self.a, self.b, leftovers)
         if weights_match:
             notes = [f"The weights match up to rounding ({self.tolerance.name})."]
-        if leftovers.is_loose and self.atol is None:
-            notes.append("To accept a gap of a given size, use --atol.")
+        if self.atol is None:
+            notes += self._suggest_atol(leftovers, referee.largest_gap)
         notes += cite_theorem(self.a, self.b)
         result = partial(
             Comparison,
@@ -214,7 +226,8 @@ class _Question:
         limit = f"rounding ({self.tolerance.name})" if self.atol is None else f"{self.atol:g}"
         limit += _GROWTH if self.atol is not None and self.box is None else ""
         if (witness := referee.witness) is not None:
-            digits = 9 if witness.gap > 1e-7 * abs(witness.values[0]) else 17
+            size = abs(witness.values[0])
+            digits = next((n for n in range(9, 17) if witness.gap > 10.0 ** (2 - n) * size), 17)
             ours, theirs = (f"{value:.{digits}g}" for value in witness.values)
             message = (
                 f"DIFFERENT: at the witness, output {witness.output} is {ours} in A and {theirs} "
@@ -241,10 +254,12 @@ class _Question:
             f"UNDECIDED: found no proof, and no gap that is beyond {limit}.\n"
             f"The largest gap found is {referee.largest_gap:.3g}"
         )
-        if self.box is None:
-            message += _GROWTH
-        elif bound < math.inf:
-            message += f", and none on the box is over {_rounded_up(bound)}"
+        growth = _GROWTH if self.box is None else ""
+        message += growth
+        if bound < math.inf:
+            message += f", and none is over {_rounded_up(bound)}{growth or ' on the box'}"
+        if self.box is None and self.atol is not None and weights_match:
+            notes.append("The bound is much sharper on a given range of inputs: add --box.")
         return result(
             verdict=Verdict.UNDECIDED,
             message=message + ".",

@@ -17,6 +17,9 @@ from netident.structure.clones import Symmetry, find_clones
 _SKETCH = 10
 _UNDERFLOW = 1e-300
 _MOSTLY = 0.9
+_NARROW = 256
+_MARGIN = 256
+"""How many times further apart than rounding two sketches must be, to rule out clones."""
 
 
 @lru_cache(maxsize=4)
@@ -88,7 +91,7 @@ class Matcher:
 
     def _merge_within(self, index: int) -> None:
         entry = self.ledger.entries[index]
-        if len(neurons := np.flatnonzero(entry.standing)) < 2:
+        if len(neurons := np.flatnonzero(entry.standing)) < 2 or self._are_far_apart(index):
             return
         forms = entry.forms if len(neurons) == len(entry.standing) else entry.forms.take(neurons)
         if not np.isfinite(entry.reach).all():
@@ -98,6 +101,18 @@ class Matcher:
         copies = clones.copies
         partners = neurons[clones.keeper[copies]]
         self._propose(Clones(index, neurons[copies], index, partners, clones.scale[copies]))
+
+    def _are_far_apart(self, index: int) -> bool:
+        """Whether no two neurons of a narrow layer point nearly the same way, or opposite ways."""
+        entry = self.ledger.entries[index]
+        if len(entry.standing) > _NARROW:
+            return False
+        columns, coefficients, terms, _ = entry.forms
+        typical = np.append(self.ledger.atoms.typical[columns[:-1]], 0.0)
+        blur = self.ledger.tolerance.relative * (terms @ typical) / (np.abs(coefficients) @ typical)
+        sketch = self._key(index)[:, :_SKETCH]
+        near = np.abs(sketch @ sketch.T) > 1 - 1e-12 - (_MARGIN * blur.max()) ** 2
+        return np.count_nonzero(near) == len(near) and bool(near.diagonal().all())
 
     def _pair_with_earlier(self, index: int) -> None:
         entries = self.ledger.entries

@@ -27,7 +27,8 @@ def prove(a: Network, b: Network, tolerance: Tolerance) -> tuple[Proof, Finding]
         if simplified and may_pair_off and not (finding.holds and finding.bound == 0):
             plain_steps, plain = _attempt(first, second, tolerance, simplify=False)
             # Leaving near clones unmerged must not excuse what merging them has exposed.
-            if plain.holds and (plain.bound == 0 or not finding.agree):
+            is_calm = not finding.agree and np.all(plain.leftovers <= finding.ceiling)
+            if plain.holds and (plain.bound == 0 or is_calm):
                 steps, finding = plain_steps, plain
         if finding.holds:
             return replace(form, steps=steps), finding

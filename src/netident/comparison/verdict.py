@@ -6,15 +6,18 @@ from functools import cached_property
 
 import numpy as np
 
-from netident.arrays import Floats
+from netident.arrays import DEFAULT_SEED, Floats
 from netident.comparison.alignment import align_quickly
 from netident.comparison.checker.proof import Proof
 from netident.comparison.checker.steps import Step
 from netident.comparison.leftovers import Orphan
 from netident.display import Drawable
-from netident.network import Box, Network
+from netident.network import Box, Network, as_box
 
 _NEAR_COPY = 1e-4
+_SAMPLES = 100
+_LOOSE = 30
+"""A bound this far above the sampled gap would mislead if it stood alone."""
 
 
 class Verdict(StrEnum):
@@ -82,8 +85,23 @@ class Comparison(HasVerdict, Drawable):
         difference = alignment.largest_difference
         return difference if same_layout or 0 < difference < _NEAR_COPY else None
 
+    @cached_property
+    def sampled_gap(self) -> float:
+        """The largest on random inputs, in the form of `bound`. It proves nothing."""
+        (a, b), rng = self.networks, np.random.default_rng(DEFAULT_SEED)
+        points = (self.box or as_box((-1, 1), a.n_inputs)).sample(_SAMPLES, rng)
+        with np.errstate(all="ignore"):
+            return float(np.abs(a(points) - b(points)).max(initial=0.0))
+
     def __str__(self) -> str:
         lines = [self.message, *self.notes]
+        if self.verdict is Verdict.EQUIVALENT and self.bound > _LOOSE * self.sampled_gap > 0:
+            lines.insert(
+                1,
+                f"That is a proved worst case. On {_SAMPLES} random inputs in "
+                f"{'the box' if self.box else '[-1, 1]'}, the largest gap is "
+                f"{self.sampled_gap:.2g}.",
+            )
         if (difference := self.weight_difference) is not None:
             lines.append(f"Largest weight difference after aligning: {difference:.2g}.")
         if self.witness is not None:

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from netident.arrays import Bools, Ints
-from netident.display import printable
 from netident.network import Layer, Network
 
 if TYPE_CHECKING:
@@ -35,7 +34,7 @@ class Links(NamedTuple):
 
 
 def short_name(layer: Layer) -> str:
-    return printable(layer.name if len(layer.name) <= _MAX_NAME else f"…{layer.name[-_MAX_NAME:]}")
+    return layer.name if len(layer.name) <= _MAX_NAME else f"…{layer.name[-_MAX_NAME:]}"
 
 
 def draw_matching(

@@ -132,6 +132,11 @@ def as_floats(identity: Identity, sizes: Floats) -> Floats:
     return np.array(identity[:5], dtype=np.float64)[:, None] * sizes
 
 
+def is_exact_in_floats(identity: Identity) -> bool:
+    ratios = (number.as_integer_ratio() for number in identity[:5])
+    return identity.exact and all((p / q).as_integer_ratio() == (p, q) for p, q in ratios)
+
+
 @lru_cache(maxsize=256)
 def value_range(activation: Activation) -> tuple[float, float]:
     """Bounds on the activation over the whole line; infinite where none is known."""

@@ -19,7 +19,13 @@ from netident.comparison.checker.forms import (
     scale_errors,
     subtract,
 )
-from netident.comparison.checker.identities import Identity, as_floats, relate, value_range
+from netident.comparison.checker.identities import (
+    Identity,
+    as_floats,
+    is_exact_in_floats,
+    relate,
+    value_range,
+)
 from netident.comparison.checker.steps import Clones, Linear, Step
 from netident.comparison.checker.tolerance import Tolerance
 from netident.network import INPUT, Layer, Network
@@ -27,6 +33,9 @@ from netident.network.intervals import TINY, UNIT, evaluation_error, magnitude
 
 _NEGLIGIBLE = 2.0**-50
 """A term this far below its neuron's size is lost in any float64 sum."""
+_LARGEST_INPUT = 1e21
+"""An input that only tiny weights read may be large, up to this size. Beyond it lie the weights
+that training has let decay, and that converters flush to zero."""
 _UNDERFLOW = 1e-280
 _MAX_EXPONENT = 800
 """Of a scale, so that its products with an identity's constants cannot underflow."""
@@ -182,7 +191,7 @@ class Ledger:
         scales, shifts, gains, slopes, offsets = numbers[:, accepted]
         atoms = target.first_atom + partners
         errors = scale_errors(errors[accepted], entry.activation.lipschitz)
-        if not identity.exact or any(float(number) != number for number in identity[:5]):
+        if not is_exact_in_floats(identity):
             errors[:, INEXACT] = 1
         parts = np.abs(gains) * self.atoms.size[atoms] + np.abs(slopes) * target.reach[partners]
         rate, constant = identity.mismatch
@@ -216,7 +225,8 @@ class Ledger:
         accepted: Bools = np.all(within, axis=1)
         if not accepted.all():
             rows = np.flatnonzero(~accepted)
-            excused = gaps[rows] * atoms.typical[columns] <= _NEGLIGIBLE * typical[rows, None]
+            plausible = atoms.typical[columns] * self._stretches[columns]
+            excused = gaps[rows] * plausible <= _NEGLIGIBLE * typical[rows, None]
             if peers is not None:
                 allowance = self._cancellation(peers[0], peers[1][rows], columns)
                 excused |= gaps[rows] <= allowance * np.abs(peers[2][rows, None])
@@ -229,6 +239,17 @@ class Ledger:
         errors[:, INEXACT] = inexact
         errors[:, TYPICAL] += np.square(gaps, out=gaps) @ np.square(atoms.typical[columns])
         return accepted, errors
+
+    @cached_property
+    def _stretches(self) -> Floats:
+        """Per atom, a factor on its typical size: over 1 for inputs with only small weights."""
+        blocks = (layer.weights[INPUT] for layer in self.layers if INPUT in layer.weights)
+        largest = np.zeros(self.networks[0].n_inputs)
+        for block in blocks:
+            largest = np.maximum(largest, np.abs(block).max(axis=0, initial=0.0))
+        stretches = np.ones(self.atoms.one + 1)
+        stretches[: len(largest)] = 1 / largest.clip(1 / _LARGEST_INPUT, 1.0)
+        return stretches
 
     def _cancellation(self, entry: Entry, rows: Ints, columns: Ints) -> Floats:
         """A weight that came out small from a subtraction, as a folded bias can, is only as

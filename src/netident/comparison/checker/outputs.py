@@ -32,6 +32,8 @@ class Finding(NamedTuple):
             better-conditioned network.
         noise_only: Whether the leftovers are so small that float64 arithmetic may have made them.
         has_excused: As in the ledger.
+        leftovers: Per output, the squared gap when signs are random.
+        ceiling: The most that `stable` could allow it to be, however the networks are stored.
     """
 
     bound: float
@@ -39,6 +41,8 @@ class Finding(NamedTuple):
     stable: bool
     noise_only: bool = False
     has_excused: bool = False
+    leftovers: Floats | float = 0.0
+    ceiling: Floats | float = np.inf
 
     @property
     def holds(self) -> bool:
@@ -56,18 +60,21 @@ def conclude(ledger: Ledger) -> Finding:
         accepted, errors[rows] = ledger.judge(residual, ours.typical[local_rows], peers)
         agree, noise[rows] = agree and bool(accepted.all()), merged_noise
 
-    def within(allowed: Floats) -> bool:
-        allowed = allowed + allowed[:1] if first.head else allowed
-        return bool(((errors[:, TYPICAL] <= allowed) | (errors[:, INEXACT] == 0)).all())
+    def allowing(own: Floats) -> Floats:
+        return own + own[:1] if first.head else own
 
-    stable = within(CONDITIONING**2 * noise)
+    def within(own: Floats) -> bool:
+        return bool(((errors[:, TYPICAL] <= allowing(own)) | (errors[:, INEXACT] == 0)).all())
+
+    stable, most = within(CONDITIONING**2 * noise), _MOST_CANCELLATION**2 * noise
     if agree and not stable:
         stored = relative**2 * np.minimum(typical_noise(first), typical_noise(second))
-        stable = within(CONDITIONING**2 * stored.clip(noise, _MOST_CANCELLATION**2 * noise))
+        stable = within(CONDITIONING**2 * stored.clip(noise, most))
     worst = np.where(errors[:, INEXACT] > 0, errors[:, WORST] + TINY, 0.0).max(initial=0.0)
     bound = np.inf if np.isnan(worst) else float(worst) * head_lipschitz(first) * _BOUND_ROUNDING
     noise_only = within((FLOAT64_NOISE / relative) ** 2 * noise)
-    return Finding(bound, agree, stable, noise_only, ledger.has_excused)
+    conditioning = errors[:, TYPICAL], allowing(CONDITIONING**2 * most)
+    return Finding(bound, agree, stable, noise_only, ledger.has_excused, *conditioning)
 
 
 def _residuals(ledger: Ledger) -> Iterator[tuple[Ints, Forms, Entry, Ints, Floats]]:

@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from types import NoneType
 from typing import Any, get_args
 
 import numpy as np
@@ -22,6 +23,13 @@ from netident.network import Box, Network, as_box
 
 FORMAT, VERSION = "netident proof", 1
 MAX_BYTES = 1 << 28
+_TYPES: dict[str, tuple[type, ...]] = {
+    "steps": (list,),
+    "swapped": (bool,),
+    "unclipped": (bool,),
+    "atol": (int, float, NoneType),
+    "looseness": (int, float),
+}
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -116,6 +124,9 @@ class Proof:
 
 
 def _from_document(document: dict[str, Any]) -> Proof:
+    for key, types in _TYPES.items():
+        if type(document[key]) not in types:
+            raise ValueError(f"{key} has the wrong type")
     box, hashes, looseness = document["box"], document["sha256"], float(document["looseness"])
     atol = None if document["atol"] is None else float(document["atol"])
     if not (0 <= (atol or 0.0) < math.inf and 0 <= looseness <= 1):
@@ -127,8 +138,8 @@ def _from_document(document: dict[str, Any]) -> Proof:
         hashes = str(first), str(second)
     return Proof(
         steps=tuple(map(_step, document["steps"])),
-        swapped=bool(document["swapped"]),
-        unclipped=bool(document["unclipped"]),
+        swapped=document["swapped"],
+        unclipped=document["unclipped"],
         box=None if box is None else as_box(box, len(box[0]) if len(box) else 0),
         atol=atol,
         looseness=looseness,

@@ -30,7 +30,7 @@ class Tolerance:
     @staticmethod
     def loose(relative: float) -> "Tolerance":
         """For claims that rest on their bound alone, which holds whatever was let through."""
-        return Tolerance(f"{relative:g}", relative, floor=0.1, stored=0.0)
+        return Tolerance(f"{relative:g}", max(relative, FLOAT64_NOISE), floor=0.1, stored=0.0)
 
     @staticmethod
     def between(a: Network, b: Network, *, exact: bool = False) -> "Tolerance":
