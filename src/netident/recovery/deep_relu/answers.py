@@ -40,4 +40,5 @@ class Answers(NamedTuple):
     def regress(self, features: Floats) -> Floats:
         """The (features, outputs) weights with the least misfit."""
         weights = 1 / self.tolerances[:, None]
-        return np.linalg.lstsq(features * weights, self.values * weights, rcond=1e-11)[0]
+        solution = np.linalg.lstsq(features * weights, self.values * weights, rcond=1e-11)[0]
+        return np.asarray(solution, dtype=np.float64)

@@ -111,7 +111,7 @@ def _readers(preactivations: Floats, earlier: Floats, targets: Answers) -> Reade
     """Split what some neurons read of a layer into its absolute values and a remainder."""
     switches = (preactivations > 0).any(axis=0) & (preactivations < 0).any(axis=0)
     absolutes = np.abs(preactivations) * switches
-    outgoing = targets.regress(np.hstack([absolutes, earlier]))[: len(switches)]
+    outgoing = targets.regress(np.hstack([absolutes, earlier]))[: absolutes.shape[1]]
     remainders = targets.values - absolutes @ outgoing
     scale = 1 / (size(targets.points)[:, None] * np.sqrt(len(earlier)))
     # A neuron that keeps one sign on these points may be read in any amount.

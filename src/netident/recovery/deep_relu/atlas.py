@@ -20,6 +20,7 @@ from netident.recovery.deep_relu.tracing import Stray, trace
 from netident.recovery.deep_relu.view import View, size
 
 MAX_DETOURS = 12
+"""Extra segments, across neurons that made a surface stray, for each one studied."""
 MAX_TRIES = 10
 """For one facet, over all levels."""
 
@@ -33,13 +34,15 @@ class _Lead:
 
 
 class Atlas:
-    """The neurons found so far, the evidence for each, and the facets still unexplained."""
+    """The neurons found so far, the evidence for each, and the facets still unexplained.
+
+    Attributes:
+        tolerance: The share of a surface's predictions that may fail while it is traced.
+    """
 
     def __init__(self, view: View) -> None:
         self.view, self.tolerance = view, 0.0
-        self.evidence: list[Evidence] = []
-        self.neurons: list[Neuron] = []
-        self.sketch = Sketch(view.dimension, [])
+        self._adopt([], [])
         self._leads: list[_Lead] = []
 
     def study(self, corners: Floats) -> None:
@@ -53,6 +56,7 @@ class Atlas:
             if isinstance(outcome, Evidence):
                 self._add(outcome)
             elif outcome and level == len(self.sketch.levels):
+                # Every known neuron was allowed for, so an unknown one is to blame.
                 detours += 1
                 self._take_leads(self._across(outcome))
 
@@ -69,7 +73,7 @@ class Atlas:
         def slope(piece: int) -> Slope | None:
             start, end = corners[piece], corners[piece + 1]
             middle = start + (end - start) * size(start) / (size(start) + size(end))
-            reach = min(np.linalg.norm(middle - start), np.linalg.norm(middle - end), size(middle))
+            reach = np.linalg.norm([start, end] - middle, axis=1).min(initial=size(middle))
             return measure_slope(self.view, middle, 0.02 * float(reach))
 
         for index in np.flatnonzero(~self._explains(corners[1:-1])):
@@ -78,7 +82,7 @@ class Atlas:
                 self._leads += [_Lead(facet)] if facet else []
 
     def _explains(self, points: Floats) -> Bools:
-        return _vanishes(self.sketch.values(points), points).any(axis=1)
+        return _vanishes(self.sketch.values(points), points).sum(axis=1) > 0
 
     def _next_try(self) -> tuple[_Lead, int] | None:
         """The lowest level comes first, so that a surface never bends at one that is incomplete."""
@@ -88,7 +92,8 @@ class Atlas:
             for lead, explained in zip(self._leads, self._explains(points), strict=True)
             if not explained and len(lead.tries) < MAX_TRIES
         ]
-        for level in range(min(len(self.sketch.levels) + 1, self.view.search.depth or 1 << 30)):
+        levels = len(self.sketch.levels) + 1
+        for level in range(min(levels, self.view.search.depth or levels)):
             attempt = level, int(np.sum(self.sketch.level_of < level))
             for lead in self._leads:
                 if attempt not in lead.tries:
@@ -97,34 +102,23 @@ class Atlas:
         return None
 
     def _add(self, found: Evidence) -> None:
-        neuron = without_phantoms(self.view, self.sketch, found)
-        self.evidence.append(found)
-        self.neurons.append(neuron)
-        heights = [
-            self.sketch.evaluate(neuron, old.points, self.sketch.values(old.points))[0]
-            for old in self.evidence
-        ]
-        self.evidence = [
-            old.meeting(values, found.level)
-            for old, values in zip(self.evidence, heights, strict=True)
-        ]
-        self.neurons = [
-            old._replace(bends=np.append(old.bends, 0.0), sides=evidence.sides)
-            for old, evidence in zip(self.neurons, self.evidence, strict=True)
-        ]
-        self.sketch = Sketch(self.view.dimension, self.neurons)
+        sketch, neuron = self.sketch, without_phantoms(self.view, self.sketch, found)
+        evidence, neurons, parts = [], [], []
+        for old, known in zip([*self.evidence, found], [*self.neurons, neuron], strict=True):
+            heights, _ = sketch.evaluate(neuron, old.points, sketch.values(old.points))
+            met = old.meeting(heights, found.level)
+            evidence.append(met)
+            neurons.append(known._replace(bends=np.append(known.bends, 0.0), sides=met.sides))
+            parts.append(old is not found and _vanishes(heights[:, None], old.points).mean() > 0.5)
+        self._adopt(evidence, neurons)
         # A neuron that rarely switches can be found after the neurons that read it.
         self._retrace(self.sketch.downstream(self.unreached[:, -1]))
         # An earlier neuron may prove to have been only a part of this one.
-        parts = np.array(
-            [
-                _vanishes(values[:, None], old.points[: len(values)]).mean() > 0.5
-                for old, values in zip(self.evidence, heights, strict=True)
-            ]
-        )
-        parts[-1] = False
-        if parts.any():
-            self._forget(parts)
+        self._forget(np.array(parts))
+
+    def _adopt(self, evidence: list[Evidence], neurons: list[Neuron]) -> None:
+        self.evidence, self.neurons = evidence, neurons
+        self.sketch = Sketch(self.view.dimension, neurons)
 
     def audit(self) -> None:
         """Test every surface again, and start afresh on those that fail."""
@@ -140,7 +134,7 @@ class Atlas:
             if isinstance(outcome, Evidence):
                 self.evidence[index] = outcome
                 self.neurons[index] = without_phantoms(self.view, self.sketch, outcome)
-                self.sketch = Sketch(self.view.dimension, self.neurons)
+                self._adopt(self.evidence, self.neurons)
             else:
                 failed[index] = True
         return failed
@@ -150,12 +144,11 @@ class Atlas:
         dropped = self.sketch.downstream(chosen)
         kept = np.flatnonzero(~dropped)
         self._leads += [_Lead(self.evidence[index].facet) for index in np.flatnonzero(dropped)]
-        self.evidence = [self.evidence[index].keeping(~dropped) for index in kept]
-        self.neurons = [
-            old._replace(bends=old.bends[kept], sides=old.sides[kept])
-            for old in (self.neurons[index] for index in kept)
-        ]
-        self.sketch = Sketch(self.view.dimension, self.neurons)
+        neurons = (self.neurons[index] for index in kept)
+        self._adopt(
+            [self.evidence[index].keeping(~dropped) for index in kept],
+            [old._replace(bends=old.bends[kept], sides=old.sides[kept]) for old in neurons],
+        )
 
     @property
     def unreached(self) -> Bools:

@@ -8,6 +8,7 @@ import numpy as np
 from netident.activations import get_activation
 from netident.arrays import Floats
 from netident.network import Network
+from netident.oracle import BudgetSpent
 from netident.recovery.deep_relu.answers import Answers
 from netident.recovery.deep_relu.assembly import layered, lift, with_skips
 from netident.recovery.deep_relu.atlas import Atlas
@@ -47,9 +48,7 @@ def deep_relu_candidates(search: Search) -> Iterator[Network]:
         except CurvedError:
             search.reason = "Its kinks are too many, or it is not piecewise linear."
         else:
-            search.reason = (
-                "It is piecewise linear, but some kinks lie on no neuron that was found."
-            )
+            search.reason = "Some of its kinks lie on no neuron that could be traced."
 
 
 class _Recovery:
@@ -65,6 +64,13 @@ class _Recovery:
         self.answers = Answers.ask(view, view.sample(50 + 2 * view.dimension))
 
     def __iter__(self) -> Iterator[Network]:
+        try:
+            yield from self._candidates()
+        except BudgetSpent:
+            self._assemble(stalled=False)
+            raise
+
+    def _candidates(self) -> Iterator[Network]:
         corners = self.first_corners
         for idle in self._rounds():
             known = self.atlas.sketch.count
@@ -100,7 +106,7 @@ class _Recovery:
                 atlas.audit()
 
     def _take_rejection(self) -> None:
-        """A check failed narrowly, or the caller's did: a neuron is missing, or some lack digits."""
+        """After a narrow failure, or one in the caller's check, go over every neuron again."""
         self.rejections += 1
         if self.search.failure is not None:
             self._ask(self.view.contract(self.search.failure[None]))

@@ -1,4 +1,4 @@
-"""The last digits. Each layer inherits the errors of those before it; one joint fit removes them."""
+"""The last digits. Each layer inherits the errors of earlier ones; a joint fit removes them."""
 
 import numpy as np
 

@@ -34,8 +34,8 @@ MAX_ROUNDS = 80
 PATIENCE = 3
 """Rounds without a crossing, after which the open hinges count as out of the surface's reach."""
 
-
 LONG_RUN = 6
+"""Hits per miss that make a failure worth following up."""
 
 
 class Stray(NamedTuple):
@@ -174,7 +174,7 @@ class _Tracer:
         rises = dots(normals, steps)
         doubt = norm(fit.spread(points, values), axis=1) * size(points)
         usable &= (self.evidence.beyond(values).sum(axis=1) == 1) & (rises > depths)
-        usable &= doubt < 1e-3 * depths
+        usable &= doubt < 1e-2 * depths
         chosen = np.flatnonzero(usable)[np.unique(neurons[usable], return_index=True)[1]]
         if not len(chosen):
             return
