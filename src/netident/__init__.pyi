@@ -29,6 +29,7 @@ from .network import Layer as Layer
 from .network import Network as Network
 from .network.outcome import Recovery as Recovery
 from .network.outcome import Status as Status
+from .parallel import WorkerError as WorkerError
 from .plots import plot as plot
 from .probing import Probes as Probes
 from .probing import Twin as Twin

@@ -3,7 +3,7 @@
 from typing import TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from netident.errors import InputError
 
@@ -15,6 +15,16 @@ Seed: TypeAlias = "int | np.random.Generator | None"
 DEFAULT_SEED = 0
 BATCH_ELEMENTS = 1 << 21
 """Numbers in one batch of rows (16 MB), which bounds the memory of every batched loop."""
+
+
+def real_array(values: ArrayLike, what: str) -> Floats:
+    """`values` as float64. NumPy alone would drop imaginary parts."""
+    try:
+        if np.iscomplexobj(values):
+            raise TypeError("they are complex")
+        return np.asarray(values, dtype=np.float64)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{what} must be real numbers: {error}") from error
 
 
 def generator(seed: Seed) -> np.random.Generator:

@@ -7,11 +7,11 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from netident.cli.options import Dtype, Plot, ReadOptions
+from netident.cli.options import Dtype, Plot, ReadOptions, check_output
 from netident.cli.report import Report
 from netident.errors import InputError
 from netident.files import check_distinct
-from netident.formats import check_model_path, save
+from netident.formats import save
 from netident.formats.tracing.tracer import unique_names
 from netident.graph import amalgam
 from netident.network import Network, Port, Signature
@@ -40,7 +40,8 @@ def run(
     if len(models) < 2:
         raise InputError("Name two or more models to merge, and the file to write after -o.")
     check_distinct(models, [output, plot])
-    check_model_path(output)
+    for model in models:
+        check_output(model, output)
     check_plot_path(plot)
     networks = [read.load(path) for path in models]
     result = amalgam(replace(network, head=None) if logits else network for network in networks)

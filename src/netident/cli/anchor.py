@@ -6,11 +6,10 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from netident.cli.options import Dtype, ReadOptions
+from netident.cli.options import Dtype, ReadOptions, check_output
 from netident.cli.report import Exit, Report
 from netident.errors import InputError
-from netident.files import check_distinct
-from netident.formats import check_model_path, save
+from netident.formats import save
 from netident.graph import anchor, anchor_clone_free
 from netident.network import Network, Port
 
@@ -40,8 +39,7 @@ def run(
     """
     if bool(values) == (search is not None):
         raise InputError(f"Give either values or --search POSITION. {_SYNTAX}")
-    check_distinct([model], [output])
-    check_model_path(output)
+    check_output(model, output)
     fixed = _parse(values)
     network, keep = read.load(model), not drop_constant_outputs
     if search is None:

@@ -13,7 +13,7 @@ from netident.cli.report import Exit, Report, show_progress
 from netident.cli.sources import SourceOptions, open_source
 from netident.errors import InputError
 from netident.files import check_distinct
-from netident.formats import check_model_path, save
+from netident.formats import check_model_path, save, source_files
 from netident.network.outcome import Recovery
 from netident.recovery import recover
 
@@ -55,8 +55,8 @@ def run(
         partial: Write the best candidate to this file, if none passes the check.
         seed: Chooses the queries.
     """
-    check_distinct([Path(source) if source else None], [output, log, partial, plot])
-    for path in filter(None, (output, partial)):
+    check_distinct(source_files(Path(source)) if source else [], [output, log, partial, plot])
+    for path in (output, partial):
         check_model_path(path)
     plots.check_plot_path(plot)
     with (

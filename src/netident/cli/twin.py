@@ -7,7 +7,7 @@ from cyclopts import Parameter
 
 from netident import formats, probing
 from netident.arrays import DEFAULT_SEED
-from netident.cli.options import BoxOption, ReadOptions, parse_box
+from netident.cli.options import BoxOption, ReadOptions, check_output, parse_box
 from netident.cli.report import Exit, Report, show_progress
 from netident.errors import InputError
 from netident.files import check_distinct
@@ -56,7 +56,7 @@ def run(
         )
     check_distinct([model, points], [output, wider, second])
     for path in (output, wider, second):
-        formats.check_model_path(path)
+        check_output(model, path)
     names = columns.split(",") if columns else None
 
     if width is not None:

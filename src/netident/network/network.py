@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from netident.activations import IDENTITY, Activation, ActivationLike, get_activation
-from netident.arrays import Floats, row_batches
+from netident.arrays import Floats, real_array, row_batches
 from netident.display import Drawable
 from netident.errors import InputError
 from netident.network.storage import FLOAT64, PRECISIONS, Precision, Signature
@@ -25,12 +25,7 @@ _CACHE_ELEMENTS = 1 << 19
 
 
 def _frozen(values: ArrayLike, ndim: int, what: str) -> Floats:
-    try:
-        if np.iscomplexobj(values):
-            raise TypeError("they are complex")
-        array = np.asarray(values, dtype=np.float64)
-    except (TypeError, ValueError) as error:
-        raise InputError(f"{what} must be real numbers: {error}") from error
+    array = real_array(values, what)
     if array.ndim != ndim:
         raise InputError(f"{what} must have {ndim} dimension(s), but the shape is {array.shape}.")
     if not np.isfinite(array).all():
@@ -204,7 +199,7 @@ class Network(Drawable):
 
     def check_rows(self, inputs: ArrayLike) -> Floats:
         """Return `inputs` as an (n, n_inputs) float64 array, or say why they are not one."""
-        rows = np.asarray(inputs, dtype=np.float64)
+        rows = real_array(inputs, "Inputs")
         if rows.ndim != 2 or rows.shape[1] != self.n_inputs:
             raise InputError(f"Inputs must have shape (n, {self.n_inputs}), not {rows.shape}.")
         return rows

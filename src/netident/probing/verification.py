@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from netident.arrays import Floats
+from netident.arrays import Floats, real_array
 from netident.errors import InputError
 from netident.files import PathLike
 from netident.network import FLOAT32, FLOAT64, Network, Precision
@@ -208,12 +208,7 @@ def _ask(oracle: Oracle, probes: Probes, progress: Progress) -> Floats:
 
 
 def _as_rows(values: ArrayLike, size: int) -> Floats:
-    try:
-        if np.iscomplexobj(values):
-            raise TypeError("they are complex")
-        rows = np.asarray(values).astype(np.float64)
-    except (TypeError, ValueError) as error:
-        raise InputError(f"Recorded outputs must be real numbers: {error}") from error
+    rows = real_array(values, "Recorded outputs")
     if rows.ndim not in (1, 2) or not rows.size or len(rows) > size:
         raise InputError(
             f"Recorded outputs have one row for each of the {size:,} probes, but their shape is "

@@ -68,11 +68,14 @@ def recover(
             raise InputError("A width can be given for one hidden layer only.")
     limits = None if box is None else as_box(box, n_inputs)
     given = None if activation is None else get_activation(activation)
-    with open_log(log, n_inputs) as opened:
+    with (
+        open_log(log, n_inputs) as opened,
+        Oracle(
+            function, n_inputs, max_queries=max_queries, executor=executor, log=opened
+        ) as oracle,
+    ):
         search = Search(
-            oracle=Oracle(
-                function, n_inputs, max_queries=max_queries, executor=executor, log=opened
-            ),
+            oracle=oracle,
             rng=generator(rng),
             progress=progress,
             centre=np.zeros(n_inputs) if limits is None else limits.centre,

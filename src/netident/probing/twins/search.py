@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import ArrayLike
 
-from netident.arrays import DEFAULT_SEED, Floats, Seed, generator
+from netident.arrays import DEFAULT_SEED, Floats, Seed, generator, real_array
 from netident.errors import InputError
 from netident.network import FLOAT64, Box, BoxLike, Network, as_box
 from netident.network.parameters import unflatten
@@ -62,12 +62,7 @@ def describe_point(point: Floats) -> str:
 
 
 def check_points(points: ArrayLike, n_inputs: int | None) -> Floats:
-    try:
-        if np.iscomplexobj(points):
-            raise TypeError("they are complex")
-        rows = np.asarray(points, dtype=np.float64)
-    except (TypeError, ValueError) as error:
-        raise InputError(f"The points must be an array of real numbers: {error}") from error
+    rows = real_array(points, "The points")
     if rows.ndim == 1 and n_inputs == 1:
         rows = rows[:, None]
     if rows.ndim != 2 or not rows.size or n_inputs not in (None, rows.shape[1]):
