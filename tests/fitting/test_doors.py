@@ -26,10 +26,11 @@ def sheet(tmp_path):
 
 
 def test_a_spreadsheet_becomes_a_model(cli, sheet, tmp_path):
-    options = ["--target", "ertrag", "--ignore", "name", "-o", tmp_path / "net.npz"]
+    options = ["--target", "ertrag", "-o", tmp_path / "net.npz"]
     run = cli("fit", sheet, *options, "--plot", tmp_path / "fit.svg")
     assert run.code == 0
     assert "2-2-1 (tanh)" in run.out
+    assert "left out      name" in run.out
     assert "standard error" in run.out
     assert relative_error(ni.load(tmp_path / "net.npz"), TRUTH) < 1e-9
     assert "Held-out rows" in (tmp_path / "fit.svg").read_text()
@@ -51,7 +52,7 @@ def test_a_failed_fit_writes_no_model(cli, sheet, tmp_path):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ([], "line 4, column 'name'"),
+        (["--inputs", "name"], "line 4, column 'name'"),
         (["--target", "yield"], "no column 'yield'"),
         (["--target", "a", "--inputs", "a,b"], "both an input and a target"),
         (["--ignore", "name,Ertrag,a"], "no column left"),

@@ -1,5 +1,7 @@
 """Noise must pass as noise, and nothing else may."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -51,7 +53,7 @@ def test_an_outlier_is_named(row):
     targets[row] += 0.05
     result = quick_fit(inputs, targets, effort=0.3)
     assert result.status is Status.NO_FIT
-    assert f"index {row} lies" in result.message
+    assert re.search(rf"index {row}\b", result.message)
 
 
 def test_held_out_rows_play_no_part_and_have_the_last_word():

@@ -48,8 +48,8 @@ def run(
     Args:
         table: A CSV, TSV, Parquet, .npy or .npz file.
         target: The output columns. By default the column y, or else the last one.
-        inputs: The input columns. By default all the others.
-        ignore: Columns to leave out, such as names and dates.
+        inputs: The input columns. By default all the others that hold numbers.
+        ignore: Columns to leave out, such as row numbers.
         activation: By default the common ones are tried.
         depth: The number of hidden layers. By default none to three are tried.
         noise: The standard deviation of the noise in the targets, if you know it.
@@ -88,6 +88,8 @@ def run(
         f"inputs        {_listed(names[0])}",
         f"targets       {_listed(names[1])}",
     ]
+    if unused := [name for i, name in enumerate(data.names) if i not in {*read, *written}]:
+        lines.append(f"left out      {_listed(unused)}")
     if result.success:
         lines += ["", *_weight_lines(result, *names)]
     if output is not None and result.success:
@@ -118,6 +120,8 @@ def _choose_columns(
     if inputs and (both := set(read) & set(written)):
         raise InputError(f"Column {table.names[min(both)]!r} is both an input and a target.")
     read = [index for index in read if index not in written]
+    if not inputs:
+        read = [index for index in read if not np.isnan(table.cells[:, index]).all()]
     if not read:
         raise InputError(f"{table.source} has no column left as an input, beside the target.")
     return read, written

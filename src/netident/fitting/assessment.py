@@ -13,7 +13,7 @@ from netident.arrays import Bools, Floats, Ints
 from netident.fitting.chain import Chain
 from netident.fitting.linearised import Linearised
 from netident.fitting.residuals import PATTERN_LIMIT, pattern_score, rows_to_see_misfit
-from netident.fitting.search import Rows
+from netident.fitting.rows import Rows
 from netident.fitting.uncertainty import undetermined_neurons
 from netident.network import Network
 from netident.network.outcome import Status
@@ -25,6 +25,7 @@ _MOST_NOISE = 1 / 3
 # In standard deviations of the noise, and of a mean of squares.
 _OUTLIER_LIMIT, _CHANCE_LIMIT = 10.0, 4.0
 _PIVOTAL = 0.99
+_ROWS_PER_PARAMETER = 8
 
 
 class Objection(NamedTuple):
@@ -116,23 +117,15 @@ class Assessment:
         )
 
     def _unexplained(self) -> Objection | None:
-        cramped = self.rows.targets.size < 6 * self.chain.size
-        if not self.explains:
-            fault = (
-                "exceed the stated noise" if self.stated else "follow a pattern: they are no noise"
-            )
-            left = f"The residuals, {self.noise.max():.1e} of the output's spread, {fault}."
-            if cramped:
-                return Objection(
-                    Status.TOO_FEW_ROWS,
-                    f"{left} There are too few rows to look for a larger network. Add rows.",
-                )
-            return Objection(
-                Status.NO_FIT,
-                f"{left} The data may be no such network. Try another activation or depth, or "
-                "more effort.",
-            )
-        return None
+        if self.explains:
+            return None
+        fault = "exceed the stated noise" if self.stated else "follow a pattern: they are no noise"
+        left = f"The residuals, {self.noise.max():.1e} of the output's spread, {fault}."
+        if self._cramped:
+            advice = "The data are no such network, or too few to find a larger one. Add rows."
+            return Objection(Status.TOO_FEW_ROWS, f"{left} {advice}")
+        advice = "The data may be no such network. Try another activation or depth, or more effort."
+        return Objection(Status.NO_FIT, f"{left} {advice}")
 
     def _suspect_row(self, table: Checked) -> Objection | None:
         """An outlier either stands out from the fit, or has bent the fit to itself."""
@@ -141,27 +134,22 @@ class Assessment:
         noise = np.maximum(np.maximum(ordinary, self.rows.floor), _EXACT_CHECK / _OUTLIER_LIMIT)
         # Rounding to significant digits grows with the value.
         distances = (np.abs(table.residuals) / noise / np.maximum(table.magnitudes, 1)).max(axis=1)
-        leverage = self.model.leverage.max(axis=1)
-        pivotal = np.argsort(-leverage)[: min(3, np.count_nonzero(leverage > _PIVOTAL))]
-        # With few rows to a parameter, the rows at the edge of the data are all pivotal.
-        if self.n_undetermined and len(pivotal) and self.rows.targets.size >= 6 * self.chain.size:
-            places = ", ".join(table.locate(int(row)) for row in table.fitted[pivotal])
-            return Objection(
-                Status.NO_FIT,
-                f"Part of the network rests on single rows ({places}), which nothing else "
-                "confirms. Look for an outlier there, or add rows like them.",
-            )
-        row = int(distances.argmax())
-        if distances[row] <= _OUTLIER_LIMIT:
-            return None
         # A fit that passes through its own rows and misses many others has no outlier to blame.
         if np.mean(distances[table.held_out] > _OUTLIER_LIMIT) > 0.2:
             return Objection(Status.TOO_FEW_ROWS, "The network misses the held-out rows. Add rows.")
-        return Objection(
-            Status.NO_FIT,
-            f"The value at {table.locate(row)} lies {distances[row]:.3g} times the noise from the "
-            "fit. It is an outlier, or shows something that the network lacks. Check that row.",
-        )
+        row, leverage = int(distances.argmax()), self.model.leverage.max(axis=1)
+        far, faults = distances[row] > _OUTLIER_LIMIT, []
+        if far:
+            faults.append(
+                f"The value at {table.locate(row)} lies {distances[row]:.3g} times the noise from "
+                "the fit."
+            )
+        # With few rows to a parameter, all those at the edge of the data have such leverage.
+        if self.n_undetermined and (far or (leverage.max() > _PIVOTAL and not self._cramped)):
+            places = ", ".join(map(table.locate, table.fitted[np.argsort(-leverage)[:3]].tolist()))
+            faults.append(f"Part of the network rests on single rows: {places}.")
+        advice = "Look for an outlier there. If there is none, add rows like these."
+        return Objection(Status.NO_FIT, " ".join([*faults, advice])) if faults else None
 
     def _fails_held_out(self, residuals: Floats) -> Objection | None:
         if (excess := self._held_out_excess(residuals)) <= 1:
@@ -195,11 +183,13 @@ class Assessment:
             return Objection(
                 Status.NO_FIT, f"{level:.0%} of the output's spread is unexplained. {advice}"
             )
-        if len(self.rows) < (needed := rows_to_see_misfit(self.rows.inputs.shape[1])):
+        # A flexible fit soaks up the plain part of any misfit, and what it leaves is harder to see.
+        soaked = _ROWS_PER_PARAMETER * self.chain.size // len(self.noise)
+        if len(self.rows) < (needed := rows_to_see_misfit(self.rows.inputs.shape[1]) + soaked):
             return Objection(
                 Status.TOO_FEW_ROWS,
-                f"Residuals of {level:.1e} of the output's spread may be noise or misfit: with "
-                f"this many inputs it takes {needed + needed // 9:,} rows to tell. {advice}",
+                f"Residuals of {level:.1e} of the output's spread may be noise or misfit: it "
+                f"takes {needed + needed // 9:,} rows to tell. {advice}",
             )
         return None
 
@@ -215,6 +205,10 @@ class Assessment:
         allowed = noise * np.sqrt((1 + 2 * share / (1 - share)) * chance)
         error = np.sqrt((held_out**2).mean(axis=0))
         return float((error / np.maximum(allowed, _EXACT_CHECK / 10)).max())
+
+    @property
+    def _cramped(self) -> bool:
+        return self.rows.targets.size < 6 * self.chain.size
 
     @property
     def _problem(self) -> tuple[Network, Floats, Floats, Floats]:

@@ -9,24 +9,18 @@ from netident.activations import ActivationLike, get_activation
 from netident.arrays import DEFAULT_SEED, Floats, Seed
 from netident.fitting.chain import Chain, Units, base_of
 from netident.fitting.descent import WORK_UNIT, Descent
-from netident.fitting.search import EXACT, Rows, Search
+from netident.fitting.rows import Rows
+from netident.fitting.search import GrowFitPrune
 from netident.network import Network
 from netident.network.parameters import flatten, unflatten
 from netident.parallel import Progress, silent
 
 
-def standard_rows(units: Units, inputs: Floats, targets: Floats, noise: ArrayLike | None) -> Rows:
-    stated = 0.0 if noise is None else np.asarray(noise) / units.output_scale
-    # Outputs far from zero carry the rounding of their offset.
-    rounding = EXACT + 1e-15 * np.abs(units.output_mean) / units.output_scale
-    return Rows(units.inputs(inputs), units.targets(targets), np.maximum(stated, rounding))
-
-
 def polish(network: Network, inputs: Floats, targets: Floats, *, max_steps: int = 50) -> Network:
     """Improve a plain chain's weights on rows of shape (n, n_inputs) and (n, n_outputs)."""
     units = Units.of(inputs, targets, decorrelate=False)
-    rows = standard_rows(units, inputs, targets, None)
-    search = Search(rows, Descent(np.inf), np.random.default_rng(DEFAULT_SEED))
+    rows = Rows.of(units, inputs, targets)
+    search = GrowFitPrune(rows, Descent(np.inf), np.random.default_rng(DEFAULT_SEED))
     chain = Chain.of(network)
     start = units.standard(chain).rewritten([*map(base_of, chain.activations)])
     fitted = units.original(search.polish(start, rows, max_steps).rewritten(chain.activations))
@@ -55,11 +49,11 @@ def grow_fit_prune(
     """
     generator, wanted = np.random.default_rng(rng), get_activation(activation)
     units, order = Units.of(inputs, targets), generator.permutation(len(inputs))
-    rows = standard_rows(units, inputs[order], targets[order], noise)
+    rows = Rows.of(units, inputs[order], targets[order], noise)
     first = None
     if start is not None:
         depth = len(start.widths)
         first = units.standard(Chain.of(start)).rewritten([base_of(wanted)] * depth)
-    search = Search(rows, Descent(effort * WORK_UNIT), generator, progress=progress)
+    search = GrowFitPrune(rows, Descent(effort * WORK_UNIT), generator, progress=progress)
     found = search.run(base_of(wanted), depth, first)
     return units.original(found.rewritten([wanted] * depth)).network

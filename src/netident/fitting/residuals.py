@@ -46,9 +46,15 @@ def pattern_score(
     sets /= np.sqrt((sets**2).mean(axis=0)) + np.finfo(float).tiny
     columns = sets.reshape(len(sets), -1).astype(np.float32)
     agreements = [*_among_neighbours(model.inputs, columns), _along_neurons(model, columns)]
-    totals = np.reshape(agreements, (len(agreements), -1, _DRAWS + 1)).sum(axis=1)
-    real, drawn = totals[:, 0], totals[:, 1:]
-    return float(((real - drawn.mean(axis=1)) / (drawn.std(axis=1) + 1e-3)).max())
+    each = np.reshape(agreements, (len(agreements), -1, _DRAWS + 1))
+    # Misfit in one output of many would drown in their sum. Alone, each has more chances to err.
+    return max(_standing(each.sum(axis=1)), _standing(each) - 2)
+
+
+def _standing(statistics: Floats) -> float:
+    """The most by which a first entry on the last axis stands above the others there."""
+    real, drawn = statistics[..., 0], statistics[..., 1:]
+    return float(((real - drawn.mean(axis=-1)) / (drawn.std(axis=-1) + 1e-3)).max())
 
 
 def _among_neighbours(inputs: Floats, columns: NDArray[np.float32]) -> Floats:

@@ -19,7 +19,8 @@ from netident.fitting.assessment import Assessment
 from netident.fitting.chain import Chain, base_of
 from netident.fitting.descent import WORK_UNIT, Descent, effort_share
 from netident.fitting.device import open_device
-from netident.fitting.search import Rows, Search
+from netident.fitting.rows import Rows
+from netident.fitting.search import GrowFitPrune
 from netident.parallel import Progress, silent, spread
 
 COMMON_ACTIVATIONS = ("tanh", "relu", "gelu", "silu", "softplus", "elu", "arctan")
@@ -59,7 +60,7 @@ def _search(
     work = effort * attempt.effort * share * max(1, len(rows) / _USUAL_ROWS) * WORK_UNIT
     descent, rng = Descent(work), np.random.default_rng(seed)
     with one_thread():
-        search = Search(rows, descent, rng, open_device(device), progress)
+        search = GrowFitPrune(rows, descent, rng, open_device(device), progress)
         chain = search.run(base_of(attempt.activation), attempt.depth, attempt.start)
         return Found(rows.score(chain), attempt, chain, descent.work < 0)
 

@@ -47,7 +47,9 @@ def hold_out(inputs: Floats, targets: Floats, rng: np.random.Generator) -> tuple
     same inputs stay on one side, or a fit could pass the check from memory.
     """
     rows = np.sort(np.unique(_keys(np.hstack([inputs, targets])), return_index=True)[1])
-    groups = np.unique(_keys(inputs[rows]), return_inverse=True)[1]
+    # Led by its sorted cells, a row's key ranks the same in any order of rows and columns.
+    keys = _keys(np.hstack([np.sort(inputs[rows], axis=1), inputs[rows]]))
+    groups = np.unique(keys, return_inverse=True)[1]
     places = rng.permutation(groups.max() + 1)[groups]
     held = places < max(LEAST_HELD_OUT, (groups.max() + 1) // 10)
     fitted = rng.permutation(rows[~held])

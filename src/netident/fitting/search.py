@@ -13,17 +13,14 @@ from typing import NamedTuple
 import numpy as np
 
 from netident.activations import Activation
-from netident.arrays import Floats
 from netident.fitting import surgery
 from netident.fitting.chain import Chain
 from netident.fitting.descent import Descent
 from netident.fitting.device import Device
 from netident.fitting.objective import Objective
 from netident.fitting.residuals import PATTERN_LIMIT, pattern_score
+from netident.fitting.rows import EXACT, Rows
 from netident.parallel import Progress, silent
-
-EXACT = 1e-13
-"""Residuals of this size, in standard units, are the rounding of float64."""
 
 MAX_PARAMETERS = 8_000
 
@@ -36,59 +33,6 @@ _LEAST_ROWS = 1_500
 _PLAINLY_MISSED = 1e-4
 # A refit that gets this close may only have been cut short.
 _NEARLY_SPARE = 1e-10
-
-
-@dataclass(frozen=True, eq=False)
-class Rows:
-    """Shuffled rows in standard units.
-
-    Attributes:
-        floor: For each output, a residual so small that there is no gain in going below it.
-    """
-
-    inputs: Floats
-    targets: Floats
-    floor: Floats
-
-    def __len__(self) -> int:
-        return len(self.inputs)
-
-    def telling(self, chain: Chain, count: int, rng: np.random.Generator) -> Rows:
-        """A sample that favours rows on which a neuron that is seldom active is so.
-
-        The choice does not look at the targets, so their noise does not bias it.
-        """
-        if count >= len(self):
-            return self
-        worth = np.full(len(self), 1 / len(self))
-        for g, z in zip(chain.activations, chain.network.trace(self.inputs)[0], strict=False):
-            slopes = g.derivative(z) ** 2 + 1e-12
-            worth += (slopes / slopes.sum(axis=0)).max(axis=1, initial=0)
-        chosen = np.argpartition(rng.exponential(size=len(self)) / worth, count)[:count]
-        return Rows(self.inputs[chosen], self.targets[chosen], self.floor)
-
-    def misfit(self, chain: Chain) -> Floats:
-        """Each output's root mean square residual."""
-        return np.sqrt(((chain.network(self.inputs) - self.targets) ** 2).mean(axis=0))
-
-    def variance(self, chain: Chain) -> float:
-        """The geometric mean over the outputs of the mean squared residual."""
-        return float(np.exp(2 * np.log(np.maximum(self.misfit(chain), self.floor)).mean()))
-
-    def weights(self, chain: Chain) -> Floats:
-        """Factors of at most one that even out the noise of the outputs."""
-        noise = np.maximum(self.misfit(chain), self.floor)
-        return np.maximum(noise.min() / noise, 1e-2)
-
-    def score(self, chain: Chain) -> float:
-        """Schwarz's criterion: lower is better, and each parameter must earn its place."""
-        count, size = self.targets.size, chain.n_free
-        # Dividing by the degrees of freedom keeps a fit through every row from winning.
-        freedom = max(count - size, 1) / count
-        return count * np.log(self.variance(chain) / freedom) + size * (np.log(count) - 1)
-
-    def explained_by(self, chain: Chain) -> bool:
-        return bool((self.misfit(chain) <= self.floor).all())
 
 
 class Stage(NamedTuple):
@@ -110,7 +54,7 @@ class Stage(NamedTuple):
 
 
 @dataclass
-class Search:
+class GrowFitPrune:
     """One search from one random start, within `descent.work`."""
 
     rows: Rows
@@ -129,6 +73,7 @@ class Search:
         else:
             best = self.trim(self.polish(start, self.rows, hasty=True), self.rows)
             stage = Stage(best, min(_FIRST_PENALTY, self.rows.variance(best) / 10), roomy=True)
+        # Stages without gain. Those that could still use more rows or less penalty count half.
         idle = 0.0
         for _ in range(_MAX_STAGES):
             if best and (self.rows.explained_by(best) or idle >= 2 or self.descent.work < 0):
@@ -168,7 +113,7 @@ class Search:
         penalty = min(stage.penalty / (_PENALTY_DROP if roomy else 1), variance / 10)
         penalty = max(penalty, self._noise_penalty(found, variance, n_rows))
         following = Stage(chain, penalty, n_rows, variance, roomy, at_noise)
-        return found, following, collapsed and self._is_noise(found, self.rows)
+        return found, following, collapsed and self._is_noise(found)
 
     def polish(self, chain: Chain, rows: Rows, steps: int = 100, hasty: bool = False) -> Chain:
         """Least squares with no penalty, and with each output weighted by its own noise."""
@@ -205,6 +150,7 @@ class Search:
     def _reorient(self, chain: Chain, rows: Rows) -> Chain:
         for layer, activation in enumerate(chain.activations):
             if activation.reflection and activation.reflection.slope:
+                # The first allowance suits residuals that are misfit, and the second noise.
                 for share in (3.0, 30 * chain.matrices[layer].shape[1] / len(rows)):
                     allowance = share * rows.variance(chain) + 1e-10
                     turned = surgery.reoriented(chain, layer, rows.inputs, allowance)
@@ -240,7 +186,8 @@ class Search:
         freedom = max(n_rows - chain.size / self.rows.targets.shape[1], 0.1 * n_rows)
         return (chain.matrices[0].shape[1] + 1) * variance / freedom
 
-    def _is_noise(self, chain: Chain, rows: Rows) -> bool:
+    def _is_noise(self, chain: Chain) -> bool:
+        rows = self.rows
         return rows.explained_by(chain) or (
             pattern_score(chain.network, rows.inputs, rows.targets, rows.weights(chain), self.rng)
             < PATTERN_LIMIT

@@ -14,9 +14,9 @@ from netident.errors import InputError
 from netident.fitting.assessment import Assessment, Checked
 from netident.fitting.chain import Chain, Units
 from netident.fitting.device import open_device
-from netident.fitting.direct import standard_rows
 from netident.fitting.restarts import Restarts, one_thread
 from netident.fitting.result import Fit
+from netident.fitting.rows import Rows
 from netident.fitting.sample import LEAST_HELD_OUT, checked_noise, checked_table, hold_out
 from netident.fitting.uncertainty import canonical, presented, standard_errors
 from netident.network import Network
@@ -64,7 +64,7 @@ def fit(
         return _without_search(inputs, targets)
     with one_thread():
         units = Units.of(inputs[fitted], targets[fitted])
-        rows = standard_rows(units, inputs[fitted], targets[fitted], stated)
+        rows = Rows.of(units, inputs[fitted], targets[fitted], stated)
         seed = int(generator.integers(1 << 62))
 
         def assess(chain: Chain) -> Assessment:

@@ -6,6 +6,7 @@ import numpy as np
 
 from netident.activations import Activation, get_activation
 from netident.arrays import Floats
+from netident.fitting import grow_fit_prune
 from netident.fitting.chain import Chain, base_of
 from netident.fitting.restarts import COMMON_ACTIVATIONS
 from netident.network import Network
@@ -16,6 +17,9 @@ from netident.recovery.search import Search, radii
 
 _FEW_INPUTS = 32
 _ROWS_PER_INPUT = 150
+_SPOT_CHECKS, _MOST_REFITTED = 30, 2_000
+# Between these errors a peeled network is nearly right, and worth a fit.
+_SHARP, _NEAR = 1e-10, 1e-3
 
 
 def deep_smooth_candidates(search: Search) -> Iterator[Network]:
@@ -25,7 +29,8 @@ def deep_smooth_candidates(search: Search) -> Iterator[Network]:
     exact_and_free = search.box is None and search.exact
     if exact_and_free and first.is_step and np.isfinite(first.reach) and search.depth != 1:
         for network in peeled_candidates(search, base_of(first)):
-            search.best = Chain.of(network).rewritten([first] * len(network.hidden)).network
+            network = Chain.of(network).rewritten([first] * len(network.hidden)).network
+            search.best = _settled(search, network)
             yield search.best
     yield from _fitted_candidates(search, activations)
 
@@ -39,6 +44,18 @@ def _possible_activations(search: Search) -> list[Activation]:
     points = search.sample(4)
     bounded = radii(search(2.0**30 * points)).max() < 2.0**15
     return [g for g in smooth if g.is_step == bounded]
+
+
+def _settled(search: Search, network: Network) -> Network:
+    """Spare neurons can cancel on every corner and not between. Ordinary points expose them."""
+    points = search.sample(_SPOT_CHECKS)
+    error = np.abs(network(points) - search(points)).max()
+    if not _SHARP < error < _NEAR or network.n_parameters > _MOST_REFITTED:
+        return network
+    count = 2 * network.n_parameters // search.n_outputs + _SPOT_CHECKS
+    points = _spread_out(search, np.eye(search.n_inputs), count)
+    g = network.hidden[0].activation
+    return grow_fit_prune(points, search(points), g, start=network, effort=2, rng=search.rng)
 
 
 def _fitted_candidates(search: Search, activations: list[Activation]) -> Iterator[Network]:

@@ -85,7 +85,7 @@ class Students:
         columns = inputs.shape[1] + values.shape[1]
         effort *= effort_share(columns)
         if not self.best:
-            # The likeliest kind gets some 200 steps at a width of 32, which many columns make costly.
+            # The likeliest kind gets some 200 steps at a width of 32, however costly they are.
             effort += min(500 * (32 * columns) ** 3 / WORK_UNIT, _MOST_HEAD_START)
         return grow_fit_prune(
             inputs,
