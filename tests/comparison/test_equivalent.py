@@ -198,3 +198,11 @@ def test_a_loose_bound_is_set_beside_the_gap_on_random_inputs():
     comparison = compare(a, store(a))
     assert 0 < comparison.sampled_gap < 1e-5 < comparison.bound
     assert f"the largest gap is {comparison.sampled_gap:.2g}" in str(comparison)
+
+
+@pytest.mark.parametrize("activation", ["relu", "tanh", "sigmoid"])
+@pytest.mark.parametrize("seed", range(3))
+def test_neurons_that_bfloat16_makes_alike_do_not_derail_the_matching(activation, seed):
+    a = random_network((1, 200, 30, 1), activation, rng=seed)
+    b = store(rescale(shuffle(a, seed), seed), ml_dtypes.bfloat16, BFLOAT16)
+    assert compare(a, b, timeout=0).verdict is Verdict.EQUIVALENT

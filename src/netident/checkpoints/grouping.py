@@ -59,7 +59,8 @@ class Grouping(HasVerdict):
 
     def __str__(self) -> str:
         files = sum(map(len, self.groups))
-        lines = [f"Files: {files}. Groups: {len(self.groups)}. Pairs compared: {self.comparisons}."]
+        counts = f"Files: {files}. Groups: {len(self.groups)}. Pairs compared: {self.comparisons}."
+        lines = [f"{self.verdict.name}. {counts}"]
         for number, group in enumerate(self.groups, 1):
             lines += [f"Group {number}:", *(f"  {path}" for path in group)]
         lines += [f"UNDECIDED: {a} and {b} may be the same function." for a, b in self.undecided]

@@ -64,7 +64,8 @@ def _shortened(block: Floats) -> tuple[Floats, np.float64]:
 
 def _soft_assignment(scores: Floats, sharpness: float, flips: bool) -> Floats:
     """Sinkhorn's doubly stochastic stand-in for the best assignment, signed if flips count."""
-    if not (spread := np.sqrt(np.vdot(scores, scores) / max(1, np.count_nonzero(scores)))):
+    spread = (float(np.vdot(scores, scores)) / max(1, int(np.count_nonzero(scores)))) ** 0.5
+    if not spread:
         return np.zeros(scores.shape, dtype=np.float32)
     logits = (scores * (sharpness / spread)).astype(np.float32)
     shares = np.abs(logits) if flips else logits.copy()

@@ -1,5 +1,6 @@
 """Searching for a neuron mapping. Every step found here is only a proposal to the checker."""
 
+from collections.abc import Sequence
 from functools import lru_cache
 
 import numpy as np
@@ -36,13 +37,21 @@ class Matcher:
     Args:
         simplify: Merge and straighten neurons of the first network too. Without it, the second
             network's neurons can only be paired off with the first's as they stand.
+        guide: Per hidden layer and neuron of the second network, its likely partner in the same
+            layer of the first. By default that is the neuron in its own position.
     """
 
     def __init__(
-        self, first: Network, second: Network, tolerance: Tolerance, *, simplify: bool = True
+        self,
+        first: Network,
+        second: Network,
+        tolerance: Tolerance,
+        *,
+        simplify: bool = True,
+        guide: Sequence[Ints] = (),
     ) -> None:
         self.ledger = Ledger(first, second, tolerance)
-        self.boundary, self.simplify = len(first.layers), simplify
+        self.boundary, self.simplify, self.guide = len(first.layers), simplify, guide
         self.steps: list[Step] = []
         self._keys: dict[int, Floats] = {}
 
@@ -131,10 +140,15 @@ class Matcher:
             keys = np.vstack([keys, keys * np.append(-np.ones(_SKETCH + 1), 1.0)])
         close = 8 * self.ledger.tolerance.relative
         found = nearest(queries, keys, close)
-        # Between neurons that rounding cannot tell apart, an unmoved one is the likelier partner.
-        unmoved = np.flatnonzero(layers == index - self.boundary)
-        if len(unmoved) == len(neurons) and (np.abs(keys[unmoved] - queries) <= close).all():
-            found = unmoved
+        # Between neurons that rounding cannot tell apart, the guide decides.
+        likely = np.flatnonzero(layers == index - self.boundary)
+        if len(likely) == len(neurons) == len(entry.standing):
+            if index - self.boundary < len(self.guide):
+                found = likely[self.guide[index - self.boundary]]
+                is_opposite = np.einsum("ij,ij->i", keys[found, :-1], queries[:, :-1]) < 0
+                found = (found + count * is_opposite) % len(keys)
+            elif (np.abs(keys[likely] - queries) <= close).all():
+                found = likely
         signs, found = np.where(found < count, 1.0, -1.0), found % count
         for other in targets:
             if (rows := layers[found] == other).any():

@@ -1,10 +1,12 @@
 """Trying one way of matching after another, until the checker accepts one."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
 
+from netident.arrays import Ints
+from netident.comparison.alignment import align, align_quickly
 from netident.comparison.checker.outputs import Finding
 from netident.comparison.checker.proof import Proof
 from netident.comparison.checker.replay import finish, is_clip
@@ -14,6 +16,7 @@ from netident.comparison.matching import Matcher
 from netident.network import Network
 
 _MAX_UNCLIPPED_WIDTH = 2048
+_MAX_ALIGNED_WIDTH = 512
 _LOOSENESS = (1e-7, 1e-5, 1e-3)
 
 
@@ -22,14 +25,12 @@ def prove(a: Network, b: Network, tolerance: Tolerance) -> tuple[Proof, Finding]
     for form in _forms(a, b):
         first, second = form.arrange(a, b)
         steps, finding = _attempt(first, second, tolerance, simplify=True)
-        simplified = any(step.layer < len(first.layers) for step in steps)
-        may_pair_off = not finding.holds or sorted(first.widths) == sorted(second.widths)
-        if simplified and may_pair_off and not (finding.holds and finding.bound == 0):
-            plain_steps, plain = _attempt(first, second, tolerance, simplify=False)
-            # Leaving near clones unmerged must not excuse what merging them has exposed.
-            is_calm = not finding.agree and np.all(plain.leftovers <= finding.ceiling)
-            if plain.holds and (plain.bound == 0 or is_calm):
-                steps, finding = plain_steps, plain
+        if not (finding.holds and finding.bound == 0):
+            for plain_steps, plain in _pairings(first, second, tolerance, steps, finding.holds):
+                # Leaving near clones unmerged must not excuse what merging them has exposed.
+                is_calm = not finding.agree and np.all(plain.leftovers <= finding.ceiling)
+                if plain.holds and (plain.bound == 0 or is_calm):
+                    return replace(form, steps=plain_steps), plain
         if finding.holds:
             return replace(form, steps=steps), finding
     return None
@@ -54,10 +55,36 @@ def _forms(a: Network, b: Network) -> Iterator[Proof]:
         yield replace(form, unclipped=True)
 
 
+def _pairings(
+    first: Network, second: Network, tolerance: Tolerance, merged: Sequence[Step], is_proved: bool
+) -> Iterator[tuple[tuple[Step, ...], Finding]]:
+    """Attempts that pair neurons off as they stand, where that may do better than `merged` did."""
+    simplified = any(step.layer < len(first.layers) for step in merged)
+    if simplified and (not is_proved or sorted(first.widths) == sorted(second.widths)):
+        yield _attempt(first, second, tolerance, simplify=False)
+    if (
+        is_proved
+        or first.widths != second.widths
+        or max(first.widths, default=0) > _MAX_ALIGNED_WIDTH
+    ):
+        return
+    # Neurons that rounding has made alike on the way in are told apart by their outgoing weights.
+    # A quick alignment mixes them up too, so it may be much further off than rounding.
+    rough = align_quickly(first, second)
+    if rough is not None and rough.distance <= 3 * tolerance.relative**0.5:
+        guide = [np.argsort(partners) for partners in align(first, second).partners]
+        yield _attempt(first, second, tolerance, simplify=False, guide=guide)
+
+
 def _attempt(
-    first: Network, second: Network, tolerance: Tolerance, *, simplify: bool
+    first: Network,
+    second: Network,
+    tolerance: Tolerance,
+    *,
+    simplify: bool,
+    guide: Sequence[Ints] = (),
 ) -> tuple[tuple[Step, ...], Finding]:
-    matcher = Matcher(first, second, tolerance, simplify=simplify)
+    matcher = Matcher(first, second, tolerance, simplify=simplify, guide=guide)
     matcher.run()
     with np.errstate(all="ignore"):
         return tuple(matcher.steps), finish(matcher.ledger, matcher.steps)
