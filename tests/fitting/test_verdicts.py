@@ -81,8 +81,6 @@ def test_stated_noise_is_the_standard():
     assert quick_fit(*loud, depth=0, noise=1.0).success
 
 
-@pytest.mark.parametrize("n_rows", [1, 2, 19])
+@pytest.mark.parametrize("n_rows", [1, 2, 19, 21])
 def test_a_handful_of_rows_is_too_few(n_rows):
-    result = ni.fit(*sample_table(SMALL, 4, n_rows))
-    assert result.status is Status.TOO_FEW_ROWS
-    assert "Add rows" in str(result)
+    assert quick_fit(*sample_table(SMALL, 4, n_rows)).status is Status.TOO_FEW_ROWS

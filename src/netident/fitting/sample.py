@@ -9,7 +9,8 @@ from netident.errors import InputError
 MAX_COLUMNS = 2_000
 MAX_FITTED_ROWS = 200_000
 LEAST_HELD_OUT = 10
-_LARGEST = 1e150
+# Squares of numbers beyond these leave the range of float64.
+_SMALLEST, _LARGEST = 1e-150, 1e150
 
 
 def checked_table(inputs: ArrayLike, targets: ArrayLike) -> tuple[Floats, Floats]:
@@ -77,4 +78,7 @@ def _as_matrix(values: ArrayLike, name: str) -> Floats:
             f"{name} has a value that is missing, infinite or beyond {_LARGEST:g} in "
             f"{len(faulty):,} row(s), the first at index {faulty[0]}. Correct or remove them."
         )
+    spans = np.ptp(matrix, axis=0)
+    if ((spans > 0) & (spans < _SMALLEST)).any():
+        raise InputError(f"A column of {name} varies by less than {_SMALLEST:g}. Rescale it.")
     return matrix

@@ -162,9 +162,9 @@ class GrowFitPrune:
         limit = min(MAX_PARAMETERS, 0.8 * self.rows.targets.size)
         chain, growth = stage.chain, _GROWTH / 2 if stage.roomy else _GROWTH
         wanted = [max(_LEAST_GROWTH, growth * w) if w else _FIRST_WIDTH for w in chain.widths]
-        strength = min(0.15, 40 * stage.penalty**0.5)
+        strength, least = min(0.15, 40 * stage.penalty**0.5), 0 if any(chain.widths) else 1
         for share in 0.7 ** np.arange(16):
-            counts = [max(int(share * n), not w) for n, w in zip(wanted, chain.widths, strict=True)]
+            counts = [max(int(share * n), least) for n in wanted]
             grown = surgery.grow(chain, counts, strength, self.rng)
             if grown.size <= limit:
                 break
