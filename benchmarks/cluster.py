@@ -80,15 +80,19 @@ def spread_over(workers, layout, activation, seconds_per_row):
 
 
 def cases():
-    # Dask spends milliseconds on each batch, so it pays off for slower oracles than threads do.
-    for workers, seconds_per_row in ((threads, 0.01), (dask, 0.05)):
-        for layout in ((64, 16, 1), (10, 8, 1)):
-            for activation in ("relu", "tanh"):
-                yield Case(
-                    f"{'-'.join(map(str, layout))} {activation}, {seconds_per_row:g} s a row, "
-                    f"{workers.__name__}",
-                    spread_over(workers, layout, activation, seconds_per_row),
-                    targets={"share of the time alone": 1 / LEAST_SPEEDUP},
-                    repeats=1,
-                    slow=workers is dask,
-                )
+    # Dask adds tens of milliseconds to each round, so it needs slower rows than threads do.
+    for workers, layout, seconds_per_row in (
+        (threads, (10, 8, 1), 0.05),
+        (threads, (64, 16, 1), 0.02),
+        (dask, (10, 8, 1), 0.25),
+        (dask, (64, 16, 1), 0.1),
+    ):
+        for activation in ("relu", "tanh"):
+            yield Case(
+                f"{'-'.join(map(str, layout))} {activation}, {seconds_per_row:g} s a row, "
+                f"{workers.__name__}",
+                spread_over(workers, layout, activation, seconds_per_row),
+                targets={"share of the time alone": 1 / LEAST_SPEEDUP},
+                repeats=1,
+                slow=workers is dask,
+            )

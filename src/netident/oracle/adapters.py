@@ -32,7 +32,7 @@ def as_function(source: Any) -> Callable[[Floats], Any]:
         return RuntimeFunction(source)
     if not callable(source):
         raise InputError(f"Expected a function of input rows, not a {type(source).__name__}.")
-    return source  # type: ignore[no-any-return]
+    return source
 
 
 @dataclass(frozen=True)

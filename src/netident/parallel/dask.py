@@ -87,7 +87,7 @@ class DaskCrew(RemoteCrew):
         task = partial(_run, self.function, self._submitted, item)
         # A key of its own stops Dask from answering a repeated query from memory.
         key = f"{self.function.name}-{self._submitted}"
-        return self.executor.submit(task, key=key)  # type: ignore[call-arg]
+        return self.executor.submit(task, key=key)
 
     def check_health(self) -> None:
         try:
