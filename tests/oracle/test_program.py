@@ -1,8 +1,10 @@
 import shlex
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import psutil
 import pytest
 
 import netident as ni
@@ -86,6 +88,21 @@ for line in sys.stdin:
         with pytest.raises(ni.OracleError, match="oops"):
             program(ROWS)
         assert (program(ROWS + 10) == ROWS + 10).all()
+
+
+def test_an_interrupt_while_starting_leaves_no_program(monkeypatch):
+    def interrupt(_):
+        started.extend(set(psutil.Process().children()) - before)
+        raise KeyboardInterrupt
+
+    before, started = set(psutil.Process().children()), []
+    monkeypatch.setattr(threading.Thread, "start", interrupt)
+    with (
+        pytest.raises(KeyboardInterrupt),
+        Program(python("import time; time.sleep(60)")) as program,
+    ):
+        program(ROWS)
+    assert [is_running(child.pid) for child in started] == [False]
 
 
 def test_threads_get_a_copy_each(tmp_path):

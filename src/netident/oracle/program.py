@@ -90,8 +90,14 @@ class _Process:
         self._requests: queue.SimpleQueue[bytes] = queue.SimpleQueue()
         self._lines: queue.Queue[bytes] = queue.Queue(maxsize=64)
         self._stopped = False
-        for target in (self._write, self._read):
-            threading.Thread(target=target, daemon=True).start()
+        try:
+            for target in (self._write, self._read):
+                threading.Thread(target=target, daemon=True).start()
+        except BaseException:
+            # After Ctrl-C here, nobody else would know of the program.
+            with self._process:
+                self.stop(patiently=False)
+            raise
 
     def _write(self) -> None:
         with suppress(OSError), cast(IO[bytes], self._process.stdin) as pipe:
