@@ -133,7 +133,9 @@ class _Run:
             surveys.append(findings := survey(replace(self.start, head=head)))
             self.reason = self.reason or obstacle(findings)
             yield from ((findings.search, method) for method in direct_methods(findings))
-        for findings in surveys:
+        # Undoing a map that is not there would make a straight function look curved.
+        straight = [x for x in surveys[:1] if x.search.head is PLAIN and not x.curved]
+        for findings in straight or surveys:
             yield from ((findings.search, method) for method in costly_methods(findings))
 
     def _try(self, method: Method) -> Recovery | None:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from netident.arrays import Floats
+from netident.recovery.circles import bisect_steps, crossing_angles, on_circle
 from netident.recovery.search import Search, radii
 
 DIRECTION_ERROR = 1e-4
@@ -93,36 +94,25 @@ def unit_rows(rows: Floats) -> Floats:
     return rows / np.linalg.norm(rows, axis=1, keepdims=True)
 
 
-def _on_circle(plane: Floats, angles: Floats) -> Floats:
-    return np.column_stack([np.cos(angles), np.sin(angles)]) @ plane
-
-
 def _unknown_steps(search: Search, plane: Floats, known: Floats) -> Floats | None:
-    """Bisect half a great circle at the horizon, which crosses each hyperplane once."""
-    across = unit_rows(known) @ plane.T
-    crossings = np.arctan2(-across[:, 0], across[:, 1]) % np.pi
-    doubts = DIRECTION_ERROR / np.linalg.norm(across, axis=1)
-    angles = np.sort(np.r_[np.linspace(0, np.pi, 17), crossings - doubts, crossings + doubts])
-    values = search(search.horizon * _on_circle(plane, angles))
-    while len(angles) < 30 * MAX_WIDTH:
-        middles = (angles[1:] + angles[:-1]) / 2
-        steps = radii(np.diff(values, axis=0)) > 1e3 * search.noise
-        steps &= (np.abs(middles[:, None] - crossings) > doubts).all(axis=1)
-        if steps.sum() > MAX_WIDTH:
-            break
-        wide = np.flatnonzero(steps & (np.diff(angles) > _RESOLUTION))
-        if not len(wide):
-            return middles[steps]
-        found = search(search.horizon * _on_circle(plane, middles[wide]))
-        values = np.insert(values, wide + 1, found, axis=0)
-        angles = np.insert(angles, wide + 1, middles[wide])
-    return None
+    """The angles of the steps that lie on no known hyperplane; None if there are too many."""
+    crossings = crossing_angles(plane, known)
+    doubts = DIRECTION_ERROR / np.linalg.norm(unit_rows(known) @ plane.T, axis=1)
+    steps = bisect_steps(
+        lambda angles: search(search.horizon * on_circle(plane, angles)),
+        np.sort(np.r_[np.linspace(0, np.pi, 17), crossings - doubts, crossings + doubts]),
+        tolerance=1e3 * search.noise,
+        resolution=lambda _: _RESOLUTION,
+        most=MAX_WIDTH,
+        wanted=lambda angles: (np.abs(angles[:, None] - crossings) > doubts).all(axis=1),
+    )
+    return None if steps is None else steps.angles
 
 
 def _read_normals(search: Search, plane: Floats, angles: Floats) -> Floats:
     """The normals of the steps that turn out to be smooth edges with one direction."""
-    bases = _RADIUS * _on_circle(plane, angles)
-    tangents = 4 * _RESOLUTION * _RADIUS * _on_circle(plane, angles + np.pi / 2)
+    bases = _RADIUS * on_circle(plane, angles)
+    tangents = 4 * _RESOLUTION * _RADIUS * on_circle(plane, angles + np.pi / 2)
     edges = find_edges(search, bases, tangents, _GAUGE_SHARE)
     centres = bases + ((edges.low + edges.high) / 2)[:, None] * tangents
     tangents *= ((edges.high - edges.low) / 2)[:, None]

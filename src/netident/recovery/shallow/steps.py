@@ -7,7 +7,7 @@ import numpy as np
 from netident.activations import Activation
 from netident.arrays import Floats
 from netident.network import Network
-from netident.recovery.lines import MAX_SAMPLES
+from netident.recovery.circles import bisect_steps, crossing_angles, on_circle
 from netident.recovery.search import Search, radii
 from netident.recovery.shallow.candidate import Candidate, one_layer
 from netident.recovery.shallow.edges import Crossings, Ridge, read_steps
@@ -18,6 +18,7 @@ from netident.recovery.shallow.settling import settle
 _MAX_ROUNDS = 12
 _MAX_IDLE_ROUNDS = 4
 _PILOTS = 3
+_MAX_STEPS = 20_000
 
 
 def step_candidates(search: Search, g: Activation) -> Iterator[Candidate]:
@@ -25,6 +26,9 @@ def step_candidates(search: Search, g: Activation) -> Iterator[Candidate]:
     idle, yielded = 0, False
     for attempt in range(_MAX_ROUNDS):
         crossings = _find_steps(search, ridges, grid=65 if attempt else 17)
+        if crossings is None:
+            search.reason = f"It has more than {_MAX_STEPS:,} steps."
+            return
         search.progress(f"Reading {len(crossings.bases)} steps")
         found = _read_if_promising(search, crossings, g)
         if not found and not ridges and len(crossings.bases):
@@ -64,48 +68,42 @@ def _clearance(search: Search) -> float:
     return -3 * float(np.log(search.noise))
 
 
-def _find_steps(search: Search, known: list[Ridge], grid: int) -> Crossings:
-    """Bisect half a great circle at the horizon, which crosses each hyperplane once."""
+def _find_steps(search: Search, known: list[Ridge], grid: int) -> Crossings | None:
+    """A line across each step that the known ridges leave; None if there are too many."""
     plane = search.sample(2)
     normals = np.reshape([ridge.normal for ridge in known], (-1, search.n_inputs))
     heights = np.reshape([ridge.height for ridge in known], (-1, search.n_outputs))
     tolerance = (50 if search.exact else 10) * search.noise * np.sqrt(1 + len(known))
 
-    def on_circle(angles: Floats) -> Floats:
-        return np.column_stack([np.cos(angles), np.sin(angles)]) @ plane
-
     def unexplained(angles: Floats) -> Floats:
-        points = on_circle(angles)
+        points = on_circle(plane, angles)
         return search(search.horizon * points) - (points @ normals.T > 0) @ heights
 
-    angles = np.linspace(0, np.pi, grid)
-    values = unexplained(angles)
-    while True:
-        steps = np.flatnonzero(radii(np.diff(values, axis=0)) > tolerance)
-        # Fine enough that no two steps are likely to share a gap.
-        resolution = max(2.0**-11 / (4 + len(steps) + len(known)) ** 2, 30 * search.noise)
-        wide = steps[angles[steps + 1] - angles[steps] > resolution]
-        if not len(wide) or len(angles) > MAX_SAMPLES:
-            break
-        middles = (angles[wide] + angles[wide + 1]) / 2
-        values = np.insert(values, wide + 1, unexplained(middles), axis=0)
-        angles = np.insert(angles, wide + 1, middles)
+    def fine_enough(count: int) -> float:
+        """So that no two steps are likely to share a gap."""
+        return max(2.0**-11 / (4 + count + len(known)) ** 2, 30 * search.noise)
 
-    found = (angles[steps] + angles[steps + 1]) / 2
-    rises = values[steps + 1] - values[steps]
-    across = normals @ plane.T
-    everything = np.sort(np.append(found, np.arctan2(-across[:, 0], across[:, 1]) % np.pi))
+    start = np.linspace(0, np.pi, grid)
+    steps = bisect_steps(
+        unexplained, start, tolerance=tolerance, resolution=fine_enough, most=_MAX_STEPS
+    )
+    if steps is None:
+        return None
+    found, rises, resolution = steps
+    everything = np.sort(np.append(found, crossing_angles(plane, normals)))
     gaps = np.diff(np.concatenate([everything[-1:] - np.pi, everything, everything[:1] + np.pi]))
     room = np.minimum(gaps[:-1], gaps[1:])[np.searchsorted(everything, found)].clip(max=1.0)
     clear = room > 2 * resolution
     # A known step that is slightly misplaced shows as two steps of its height, close by it.
     for ridge in known:
-        near = np.abs(on_circle(found) @ ridge.normal) / np.linalg.norm(ridge.normal)
+        near = np.abs(on_circle(plane, found) @ ridge.normal) / np.linalg.norm(ridge.normal)
         unlike = np.minimum(radii(rises - ridge.height), radii(rises + ridge.height))
         clear &= (unlike > 3 * tolerance) | (near > 100 * ridge.error / radii(ridge.height) + 1e-3)
     found, length = found[clear], _clearance(search)
-    bases = on_circle(found) * (2 * length / room[clear])[:, None]
-    return Crossings(bases, on_circle(found + np.pi / 2), np.full(len(found), length), rises[clear])
+    bases = on_circle(plane, found) * (2 * length / room[clear])[:, None]
+    return Crossings(
+        bases, on_circle(plane, found + np.pi / 2), np.full(len(found), length), rises[clear]
+    )
 
 
 def _sharpen(search: Search, ridges: list[Ridge], g: Activation, *, strict: bool) -> list[Ridge]:
