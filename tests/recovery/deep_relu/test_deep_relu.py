@@ -78,6 +78,20 @@ def test_a_neuron_that_random_inputs_hardly_ever_switch_is_found(seed):
     assert result.network(awake) == pytest.approx(truth(awake), abs=1e-8)
 
 
+def test_a_direction_that_only_a_rare_neuron_reads_is_found():
+    weights, biases = arrays(random_network((16, 10, 8, 1), rng=0))
+    weights[1][:, 0] = 0.0
+    weights[1][0], biases[1][0] = np.append([0.1, 0.1], -np.ones(8)), -0.1
+    truth = Network.from_layers(weights, biases, "relu")
+    rng = np.random.default_rng(0)
+    first = np.column_stack([rng.uniform(1, 6, (50, 2)), rng.uniform(-1, -0.1, (50, 8))])
+    awake = (first - biases[0]) @ np.linalg.pinv(weights[0]).T
+
+    result = recover(truth, 16)
+    assert result.success
+    assert result.network(awake) == pytest.approx(truth(awake), abs=1e-8)
+
+
 def test_a_neuron_that_is_always_on_becomes_a_skip():
     weights, biases = arrays(random_network((8, 8, 6, 1), rng=3))
     weights[1][0], biases[1][0] = np.abs(weights[1][0]), 1.0

@@ -44,21 +44,28 @@ def deep_relu_candidates(search: Search) -> Iterator[Network]:
         search.reason = "A deep ReLU network can only be recovered from float64 answers."
     else:
         try:
-            yield from _Recovery(search)
+            try:
+                yield from _Recovery(search, narrow=search.box is None)
+            except _SpanTooSmallError:
+                yield from _Recovery(search, narrow=False)
         except CurvedError:
             search.reason = "Its kinks are too many, or it is not piecewise linear."
         else:
             search.reason = "Some of its kinks lie on no neuron that could be traced."
 
 
+class _SpanTooSmallError(Exception):
+    """The function depends on a direction that none of the sampled gradients showed."""
+
+
 class _Recovery:
-    def __init__(self, search: Search) -> None:
+    def __init__(self, search: Search, *, narrow: bool) -> None:
         self.search, self.rejections = search, 0
         # Rounding differs from one linear piece to another, so allow for more than was measured.
         view = View(replace(search, noise=2 * search.noise, noise_growth=2 * search.noise_growth))
         # This line comes first because it turns a curved function away cheaply.
         corners = kinks_on_line(view, *view.confine(search.sample(2)), reach=100.0)
-        self.view = view = view if view.bounded else restrict_to_span(view)
+        self.view = view = restrict_to_span(view) if narrow else view
         self.first_corners = view.contract(corners)
         self.atlas = Atlas(view)
         self.answers = Answers.ask(view, view.sample(50 + 2 * view.dimension))
@@ -79,8 +86,7 @@ class _Recovery:
             forms = self._assemble(stalled=idle > 0)
             network = forms[0]
             if self.answers.worst(network) < NEARLY:
-                self._ask(corner_points(self.view, network))
-                self._ask(boundary_points(self.view, self.atlas))
+                self._hunt(network)
             if self.answers.worst(network) < NEARLY:
                 finished = (polished(form, self.answers) for form in forms)
                 if exact := next((x for x in finished if self.answers.worst(x) < 1), None):
@@ -111,6 +117,19 @@ class _Recovery:
         if self.search.failure is not None:
             self._ask(self.view.contract(self.search.failure[None]))
         self.atlas.audit()
+
+    def _hunt(self, network: Network) -> None:
+        view, corners = self.view, corner_points(self.view, network)
+        points = np.vstack([corners, boundary_points(view, self.atlas)])
+        self._ask(points)
+        if view.basis is not None:
+            # Every neuron is on at some of these, so whatever it reads off the span shows.
+            rows = np.r_[: len(corners) : 10, len(corners) : len(points)] - len(points)
+            inside = Answers(*(column[rows] for column in self.answers))
+            offsets = self.search.sample(len(rows)) * size(inside.points)[:, None]
+            moved = view.expand(inside.points - view.contract(offsets)) + offsets
+            if inside.misfit(self.search(moved)).max() > NEARLY:
+                raise _SpanTooSmallError
 
     def _ask(self, points: Floats) -> None:
         self.answers = self.answers.joined(Answers.ask(self.view, points))

@@ -7,7 +7,7 @@ Random inputs seldom get there, but climbing on the candidate does, and costs no
 
 import numpy as np
 
-from netident.arrays import Floats
+from netident.arrays import Floats, row_batches
 from netident.network import INPUT, Network
 from netident.network.derivatives import backpropagate
 from netident.recovery.deep_relu.atlas import Atlas
@@ -15,17 +15,20 @@ from netident.recovery.deep_relu.surface import project, scatter
 from netident.recovery.deep_relu.view import FAR, View, size
 from netident.recovery.search import radii
 
-POINTS_PER_LAYER = 1400
+POINTS_PER_LAYER = 1300
 POINTS_PER_NEURON = 20
 PAIRS_PER_NEURON = 4
+TRIES_ALONE = 5
+DAMPINGS = np.geomspace(1e-2, 1e-7, 6)
 STEP_LENGTHS = np.geomspace(0.4, 0.02, 40)
 
 
 def corner_points(view: View, network: Network) -> Floats:
     """Extreme points of the inputs and of each hidden layer's activations."""
     inputs = view.sample(POINTS_PER_LAYER // 2)
-    climbed = [_climb(view, network, depth) for depth in range(len(network.hidden))]
-    return np.vstack([np.sign(inputs) if view.bounded else inputs, *climbed])
+    depths = range(len(network.hidden))
+    aimed = [aim(view, network, depth) for depth in depths for aim in (_climb, _isolate)]
+    return np.vstack([np.sign(inputs) if view.bounded else inputs, *aimed])
 
 
 def boundary_points(view: View, atlas: Atlas) -> Floats:
@@ -59,4 +62,28 @@ def _climb(view: View, network: Network, depth: int) -> Floats:
             points = view.confine(points, 0.0)
         else:
             points /= np.maximum(size(points) / ceilings, 1.0)[:, None]
+    return points
+
+
+def _isolate(view: View, network: Network, depth: int) -> Floats:
+    """Points where one neuron of a layer is on alone, or none is, by Gauss-Newton steps.
+
+    These corners are the sharpest, and climbing misses them when the layer is ill-conditioned.
+    """
+    width = network.layers[depth].width
+    signs = np.tile(2 * np.eye(width + 1, width) - 1, (TRIES_ALONE, 1))
+    points = view.sample(len(signs))
+    margins = size(points)[:, None] * np.where(signs > 0, 5.0, view.rng.uniform(0, 1, signs.shape))
+    for batch in row_batches(len(signs), width * (width + view.dimension)):
+        for damping in DAMPINGS:
+            preactivations, _ = network.trace(points[batch])
+            shortfall = margins[batch] - signs[batch] * preactivations[depth]
+            # Neurons that are only just right are held where they are.
+            seed = np.eye(width)[:, None, :] * (shortfall > -margins[batch].max(axis=1)[:, None])
+            jacobians = backpropagate(network, preactivations, depth, seed)[INPUT].swapaxes(0, 1)
+            gram = jacobians @ jacobians.mT + damping * np.eye(width)
+            wanted = (np.maximum(shortfall, 0.0) * signs[batch])[..., None]
+            moved = points[batch] + (jacobians.mT @ np.linalg.solve(gram, wanted))[..., 0]
+            moved /= np.maximum(size(moved) / (10 * FAR), 1.0)[:, None]
+            points[batch] = view.confine(moved, 0.0)
     return points

@@ -1,4 +1,4 @@
-"""Local measurements: rounding noise, Jacobians, and the exact place of an expected kink."""
+"""Local measurements: the kinks of a line, Jacobians, and the exact place of one kink."""
 
 from dataclasses import replace
 from typing import NamedTuple
