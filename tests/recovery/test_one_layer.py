@@ -182,3 +182,14 @@ def test_a_transformer_block(checkpoint):
     result = recovered(block, error=1e-7)
     assert result.network.widths == (2048,)
     assert result.queries <= 20_000
+
+
+def test_inputs_are_not_rescaled_for_slopes_that_are_small_by_chance():
+    result = recovered(random_network((784, 128, 1), rng=500_010), error=1e-9, rng=10)
+    assert result.queries < 120_000
+
+
+def test_a_step_met_at_a_glancing_angle_is_still_one_neuron():
+    result = recovered(random_network((784, 64, 1), "tanh", rng=500_071), rng=71)
+    assert result.network.widths == (64,)
+    assert result.queries < 65_000

@@ -110,6 +110,8 @@ class Check:
         search = self.search
         # A missed neuron shows on half of all far points, so few suffice; costly runs get more.
         share = int(np.clip(search.oracle.queries // 500, 12, 128))
+        if _has_thin_regions(network):
+            share = int(np.clip(search.oracle.queries // 50, 100, 1000))
         usual = self._ordinary(search.rng.standard_normal((4 * share, search.n_inputs)))
         yield usual
         if (search.input_scale != 1).any():
@@ -147,6 +149,11 @@ class Check:
             points = _corners(candidate, min(count, wanted - self.fresh), self.search.rng)
             yield _Batch(points, self._ask(points), usual.allowed, ordinary=False)
             count = min(2 * count, 512)
+
+
+def _has_thin_regions(network: Network) -> bool:
+    """A deep piecewise-linear network can be wrong on a sliver of space and right elsewhere."""
+    return len(network.hidden) > 1 and all(x.activation.piecewise_linear for x in network.hidden)
 
 
 def _corners(candidate: Network, count: int, rng: np.random.Generator) -> Floats:

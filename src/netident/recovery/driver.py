@@ -214,6 +214,8 @@ def _account(network: Network, check: Check, *, minimal: bool) -> Iterator[str]:
     yield f"Recovered. It matches on {check.fresh:,} fresh points {where}."
     if check.bounded:
         yield "A neuron confined to a corner that no query reached would be missed."
+    elif len(network.hidden) > 1:
+        yield "At depth, a neuron that switches only where no query went would be missed."
     if search.noise > 1e-12:
         yield f"The answers carry noise of {search.noise:.0e} of their spread."
     if not network.is_chain:

@@ -7,7 +7,7 @@ from enum import Enum, auto
 
 import numpy as np
 
-from netident.arrays import Floats, Ints
+from netident.arrays import Bools, Floats, Ints
 from netident.errors import OracleError
 from netident.network import Box
 from netident.recovery.heads import PLAIN, OutputMap, possible_heads
@@ -164,12 +164,23 @@ def _nonlinear_radius(search: Search) -> float:
 def _input_boosts(search: Search, unit: float) -> Floats:
     """Factors that bring inputs with very small weights up to the others."""
     effect = _effects(search, unit * search.sample(1), np.arange(search.n_inputs), unit)
-    # One slope can be small by chance, so a weak input gets more hearings.
-    for site in unit * np.array([[3.0], [12.0]]) * search.sample(2):
-        if len(weak := np.flatnonzero(effect <= effect.max() / 32)):
-            again = _effects(search, np.stack([site, -site]), weak, unit)
+
+    def hear_again(weak: Bools, sites: Floats, zoom: float = 1.0) -> None:
+        if weak.any():
+            again = _effects(search, zoom * unit * sites, np.flatnonzero(weak), zoom * unit) / zoom
             effect[weak] = np.maximum(effect[weak], again)
-    weak = (effect < effect.max() / 128) & (effect > 30 * search.noise * max(1.0, effect.max()))
+
+    def deserving() -> Bools:
+        audible = effect > 30 * search.noise * max(1.0, effect.max())
+        return audible & (effect < effect.max() / 128)
+
+    # A slope can be small by chance, at several sites too, and a wrong factor is costly.
+    for site in np.array([[3.0], [12.0]]) * search.sample(2):
+        hear_again(effect <= effect.max() / 32, np.stack([site, -site]))
+    # Near the origin the biases switch the same neurons on everywhere; far away they do not.
+    for zoom in (1.0, 2.0**20):
+        hear_again(deserving(), 2 * search.sample(5), zoom)
+    weak = deserving()
     return _power_of_two(np.where(weak, effect.max() / 4 / np.where(weak, effect, 1), 1))
 
 

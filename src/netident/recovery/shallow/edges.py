@@ -115,7 +115,9 @@ class _Reader:
 
     def _noise(self, lines: Ints, rates: Floats) -> Floats:
         """Inside an edge, the rounding of a far input shows in full."""
-        drift = rates * radii(self.bases[lines]) * radii(self.heights[lines])
+        # A line that meets its hyperplane at a glancing angle understates the neuron's scale.
+        scales = np.maximum(rates, np.median([*rates, 0.5]))
+        drift = scales * radii(self.bases[lines]) * radii(self.heights[lines])
         return np.hypot(self.search.noise, self.search.rounding * drift)
 
     def read_profiles(self, lines: Ints) -> tuple[dict[int, Profile], Floats]:
