@@ -129,7 +129,9 @@ class Check:
         if search.noise_growth and search.head is PLAIN:
             # An output that stays flat out here is still a sum of terms that grow.
             growth = np.maximum(growth, np.outer(radii(points), search.output_scale) / 10)
-        allowed = usual.allowed + search.tolerance * growth + self._steepness(network, points)
+        else:
+            growth += self._steepness(network, points) / search.tolerance
+        allowed = usual.allowed + search.tolerance * growth
         yield _Batch(points, values, allowed, ordinary=False)
 
     def _steepness(self, network: Network, points: Floats) -> Floats:

@@ -20,6 +20,7 @@ MAX_NOISE = 1e-2
 
 _ORDINARY_POINTS = 16
 _RADII = 4.0 ** np.arange(-10, 11)
+_NEARBY_RADII = 4.0 ** np.arange(-4, 5)
 
 
 class Far(Enum):
@@ -87,12 +88,12 @@ def survey(search: Search) -> Survey:
         search.finest = 1e-11 if curved else search.finest
         return Survey(search, curved, Far.UNSEEN, shallow=True)
 
-    unit = _nonlinear_radius(search)
+    unit = _nonlinear_radius(search, _RADII)
     boosts = _input_boosts(search, unit)
     search.input_scale = search.input_scale * boosts
     if (boosts > 1).any():
         _level_outputs(search)
-        unit = _nonlinear_radius(search)
+        unit = _nonlinear_radius(search, unit * _NEARBY_RADII)
     if search.head is not PLAIN and _saturates(search, 1e6 * search.sample(8), slack=30):
         _confine(search, 16 * max(unit, 1.0))
         return Survey(search, _is_curved(search), Far.UNSEEN, shallow=True)
@@ -144,20 +145,20 @@ def _level_outputs(search: Search) -> None:
     search.noise = max(float(np.quantile(levels, 0.9)), 2.0**-53)
 
 
-def _nonlinear_radius(search: Search) -> float:
+def _nonlinear_radius(search: Search, rungs: Floats) -> float:
     """The radius at which biases and bends stop mattering more with each step outward.
 
     `f(4x) - 4 f(x) + 3 f(0)` grows with `x` up to there, and then levels off.
     """
     rays = search.sample(3)
-    points = (_RADII[:, None, None] * rays).reshape(-1, search.n_inputs)
+    points = (rungs[:, None, None] * rays).reshape(-1, search.n_inputs)
     values = search(np.vstack([np.zeros(search.n_inputs), points]))
-    values = (values[1:] - values[0]).reshape(len(_RADII), -1)
+    values = (values[1:] - values[0]).reshape(len(rungs), -1)
     defect = np.sqrt(np.mean((values[1:] - 4 * values[:-1]) ** 2, axis=1))
     size = np.sqrt(np.mean(values[1:] ** 2, axis=1))
     clear = defect > 30 * search.noise * (1 + size)
     level = clear[:-1] & (defect[1:] < 3 * defect[:-1])
-    radius = _RADII[level.argmax()] if level.any() else 1.0
+    radius = rungs[level.argmax()] if level.any() else np.median(rungs)
     return 1.0 if 1 / 16 <= radius <= 1 else float(radius)
 
 

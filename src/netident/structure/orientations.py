@@ -62,7 +62,6 @@ class Flips:
         None unless the terms are independent. The matrix of all terms is never formed.
         """
         from scipy.linalg import cho_solve
-        from scipy.linalg.lapack import dpotrf
 
         if not 0 < len(self.normals) <= self.remainder.size:
             return None
@@ -73,8 +72,12 @@ class Flips:
         gram = normals @ normals.T
         gram *= self.shifts.T @ self.shifts
         np.fill_diagonal(gram, 1.0)
-        factor, failed = dpotrf(gram.T, overwrite_a=True)
-        if failed or np.diag(factor).min() < 1e-5:
+        # SciPy's own threads would fight those that NumPy has just left spinning.
+        try:
+            factor = np.linalg.cholesky(gram).T
+        except np.linalg.LinAlgError:
+            return None
+        if np.diag(factor).min() < 1e-5:
             return None
         pulls = np.einsum("ij,ij->i", self.shifts.T @ self.remainder, normals)
         return -scales * cho_solve((factor, False), pulls, check_finite=False), factor

@@ -65,7 +65,7 @@ class _Reading:
             sizes = np.linalg.norm(jumps[start:end], axis=1)
             units = jumps[start:end] / sizes[:, None]
             covariance = np.linalg.inv(units @ units.T)
-            found = covariance @ (units @ change) / sizes[:, None]
+            found = (covariance / sizes[:, None] @ units) @ change
             # The line's long pieces know the slopes along it better than the Jacobians do.
             found += np.outer(1 - found @ direction, direction / (direction @ direction))
             misread = jump_errors[start:end] * np.linalg.norm(found, axis=1) * (jumps.shape[1] > 1)

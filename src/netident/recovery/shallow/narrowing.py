@@ -36,6 +36,8 @@ def plain_forms(
     def rewritten(h: Activation) -> tuple[Floats, Floats, Floats]:
         """Outgoing weights, skip and constant once each ReLU is written with a leaky one."""
         slope = h.tails[0].slope - g.tails[0].slope
+        if not slope:
+            return outgoing, linear, output.bias
         scaled = outgoing / (1 - slope)
         return scaled, linear - slope * scaled @ rows, output.bias - slope * scaled @ hidden.bias
 
