@@ -153,6 +153,7 @@ def cases():
     yield row("demo network in its pixel range", digits_network, 20_000, 1e-8, 5, box=(0, 16))
     yield Case("ReLU 784-1280-1", once(fresh((784, 1280, 1), "relu")[0]), repeats=1, slow=True)
 
+    yield Case("command: --help", lambda _: command("--help"), {"seconds": 0.3})
     yield Case("command: demo", lambda _: command("demo"), {"seconds": 5})
     yield Case("command: recover 64-36-10", from_file(digits_network))
     yield Case("command: recover 784-128-1", from_file(fresh((784, 128, 1), "relu")[0]))
