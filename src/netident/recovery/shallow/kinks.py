@@ -62,7 +62,9 @@ class _Rounds:
                 self._read_clear_lines()
             self._sharpen(strict=len(self.neurons) == known)
             search.best = self._network()
-            yield Candidate(search.best, bool((self.neurons.doubts < _ROUGH).all()))
+            # The kinks of one line were seen apart. Those of several lines may coincide.
+            distinct = (known < 0 and search.exact) or self.neurons.are_distinct()
+            yield Candidate(search.best, distinct and bool((self.neurons.doubts < _ROUGH).all()))
 
             idle = idle + 1 if len(self.neurons) <= known else 0
             known = len(self.neurons)

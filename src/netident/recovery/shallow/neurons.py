@@ -70,6 +70,15 @@ class Neurons:
         """The signed distance of each point from each hyperplane."""
         return points @ self.normals.T + self.offsets
 
+    def are_distinct(self) -> bool:
+        """Whether no two could be one hyperplane, as a false neuron and its undoing would be."""
+        cosines = self.normals @ self.normals.T
+        # Cosines resolve no angle below 1e-7.
+        allowed = 10 * (self.doubts[:, None] + self.doubts) + 1e-7
+        same = 2 - 2 * np.abs(cosines) < allowed**2
+        apart = np.abs(self.offsets[:, None] - np.sign(cosines) * self.offsets)
+        return bool(np.sum(same & (apart < allowed * np.hypot(1, self.offsets))) == len(self))
+
     def joined(self, new: Neurons) -> Neurons:
         """These neurons, then those of `new` that are not one of them measured twice."""
         if not len(self):
