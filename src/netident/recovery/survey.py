@@ -19,8 +19,8 @@ MAX_NOISE = 1e-2
 """Repeated answers that differ by more than this share of the outputs' spread are refused."""
 
 _ORDINARY_POINTS = 16
-_RADII = 4.0 ** np.arange(-10, 11)
-_NEARBY_RADII = 4.0 ** np.arange(-4, 5)
+_RADII = np.exp2(np.arange(-20.0, 21, 2))
+_NEARBY_RADII = np.exp2(np.arange(-8.0, 9, 2))
 
 
 class Far(Enum):

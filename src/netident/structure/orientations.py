@@ -74,7 +74,7 @@ class Flips:
         np.fill_diagonal(gram, 1.0)
         # SciPy's own threads would fight those that NumPy has just left spinning.
         try:
-            factor = np.linalg.cholesky(gram).T
+            factor = np.asarray(np.linalg.cholesky(gram).T, dtype=np.float64)
         except np.linalg.LinAlgError:
             return None
         if np.diag(factor).min() < 1e-5:
