@@ -86,3 +86,10 @@ def test_answers_that_do_not_repeat_are_refused():
 def test_bad_options_are_refused(options):
     with pytest.raises(ni.InputError):
         ni.recover(RELU, **{"n_inputs": 5, **options})
+
+
+def test_a_deep_neuron_that_switches_on_one_far_input_in_10_000_is_not_missed():
+    network = random_network((10, 8, 8, 8, 8, 1), rng=901)
+    result = ni.recover(network, 10)
+    far = 1e4 * np.random.default_rng(1).normal(size=(200_000, 10))
+    assert not result.success or relative_error(result.network, network, far) < 1e-8

@@ -18,6 +18,8 @@ SCALES = (1e-3, 0.2, 4.0, 30.0, 1e3, 1e6, 1e9)
 
 BOX_POINTS = 8192
 
+_MOST_PER_SCALE = 16_384
+
 
 class _Batch(NamedTuple):
     """Points in search coordinates, the function's answers, and the error allowed in each."""
@@ -108,10 +110,7 @@ class Check:
 
     def _everywhere(self, network: Network) -> Iterator[_Batch]:
         search = self.search
-        # A missed neuron shows on half of all far points, so few suffice; costly runs get more.
-        share = int(np.clip(search.oracle.queries // 500, 12, 128))
-        if _has_thin_regions(network):
-            share = int(np.clip(search.oracle.queries // 50, 100, 1000))
+        share = _points_per_scale(search, network)
         usual = self._ordinary(search.rng.standard_normal((4 * share, search.n_inputs)))
         yield usual
         if (search.input_scale != 1).any():
@@ -153,9 +152,17 @@ class Check:
             count = min(2 * count, 512)
 
 
-def _has_thin_regions(network: Network) -> bool:
-    """A deep piecewise-linear network can be wrong on a sliver of space and right elsewhere."""
-    return len(network.hidden) > 1 and all(x.activation.piecewise_linear for x in network.hidden)
+def _points_per_scale(search: Search, network: Network) -> int:
+    spent = search.oracle.queries
+    if len(network.hidden) < 2 or not all(x.activation.piecewise_linear for x in network.hidden):
+        # A missed neuron shows on half of all far points, so few suffice; costly runs get more.
+        return int(np.clip(spent // 500, 12, 128))
+    # A deep piecewise-linear network can be wrong on a sliver of space and right elsewhere.
+    usual = int(np.clip(spent // 50, 100, 1000))
+    if network.is_chain:
+        return usual
+    # Skips mean that some weights were left open, which is when such slivers occur.
+    return max(usual, min(_MOST_PER_SCALE, (1 << 20) // search.n_inputs, search.affordable(30)))
 
 
 def _corners(candidate: Network, count: int, rng: np.random.Generator) -> Floats:
