@@ -22,6 +22,8 @@ _MAX_ROUNDS_IN_BOX = 400
 """A line in a box misses many hyperplanes, and the last ones turn up one at a time."""
 _MAX_IDLE_ROUNDS = 3
 _MAX_CLEAR_LINES = 8
+_MOST_CONTRADICTED = 0.6
+"""A line that contradicts more of the known neurons than this points to a deeper network."""
 _ROUGH = 0.1
 """A neuron whose error is this share of its size cannot be steered around."""
 
@@ -71,7 +73,7 @@ class _Rounds:
             if idle >= _MAX_IDLE_ROUNDS:
                 break
             suspects = self._read_residual(search.best)
-            if known >= 4 and suspects.sum() > 0.6 * known:
+            if known >= 4 and suspects.sum() > _MOST_CONTRADICTED * known:
                 break
         search.reason = "Its kinks do not add up to one hidden layer: is it a deeper network?"
 
@@ -84,7 +86,8 @@ class _Rounds:
         view = self.search.residual(network, imprecision)
         (pieces,) = find_kinks(view, *_choose_line(self.search), grid=33)
         on_known, suspects = _coincidences(pieces, self.neurons)
-        if (wanted := pieces.single & ~on_known).any() and suspects.sum() <= 0.6 * len(suspects):
+        wanted = pieces.single & ~on_known
+        if wanted.any() and suspects.sum() <= _MOST_CONTRADICTED * len(suspects):
             self.neurons = self.neurons.joined(read_line(view, pieces, wanted)[0])
             self.search.progress(f"Found {len(self.neurons)} neurons")
         return np.append(suspects, np.zeros(len(self.neurons) - len(suspects), dtype=bool))
