@@ -114,6 +114,7 @@ def test_the_same_loop_runs_in_torch(layout):
         ([[1, 2], [3, np.nan]], [1, 2], {}, "first at index 1"),
         (np.ma.masked_equal([[1, 2], [3, 4]], 1), [1, 2], {}, "first at index 0"),
         ([["a"]], [1], {}, "real numbers"),
+        ([[1], [2]], [1, 2], {"rng": -1}, "seed"),
         ([[0], [1e-170]], [1, 2], {}, "Rescale"),
         ([[1j]], [1], {}, "complex"),
         (np.ones((0, 2)), [], {}, "shape"),

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from netident.activations import ActivationLike, get_activation
-from netident.arrays import DEFAULT_SEED, Floats, Seed
+from netident.arrays import DEFAULT_SEED, Floats, Seed, generator
 from netident.fitting.chain import Chain, Units, base_of
 from netident.fitting.descent import WORK_UNIT, Descent
 from netident.fitting.rows import Rows
@@ -47,13 +47,13 @@ def grow_fit_prune(
             Without it the search ends when the residuals show no pattern.
         effort: A bound on the work, in units of `WORK_UNIT`.
     """
-    generator, wanted = np.random.default_rng(rng), get_activation(activation)
-    units, order = Units.of(inputs, targets), generator.permutation(len(inputs))
+    random, wanted = generator(rng), get_activation(activation)
+    units, order = Units.of(inputs, targets), random.permutation(len(inputs))
     rows = Rows.of(units, inputs[order], targets[order], noise)
     first = None
     if start is not None:
         depth = len(start.widths)
         first = units.standard(Chain.of(start)).rewritten([base_of(wanted)] * depth)
-    search = GrowFitPrune(rows, Descent(effort * WORK_UNIT), generator, progress=progress)
+    search = GrowFitPrune(rows, Descent(effort * WORK_UNIT), random, progress=progress)
     found = search.run(base_of(wanted), depth, first)
     return units.original(found.rewritten([wanted] * depth)).network

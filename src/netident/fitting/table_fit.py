@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from netident.activations import Activation, ActivationLike, get_activation
-from netident.arrays import DEFAULT_SEED, Floats, Seed
+from netident.arrays import DEFAULT_SEED, Floats, Seed, generator
 from netident.errors import InputError
 from netident.fitting.assessment import Assessment, Checked
 from netident.fitting.chain import Chain, Units
@@ -58,19 +58,19 @@ def fit(
     stated = checked_noise(noise, targets.shape[1])
     wanted = _checked_options(activation, depth, effort)
     open_device(device)
-    generator = np.random.default_rng(rng)
-    fitted, held = hold_out(inputs, targets, generator)
+    random = generator(rng)
+    fitted, held = hold_out(inputs, targets, random)
     if len(fitted) < LEAST_HELD_OUT or not np.ptp(inputs[fitted], axis=0).any():
         return _without_search(inputs, targets)
     with one_thread():
         units = Units.of(inputs[fitted], targets[fitted])
         rows = Rows.of(units, inputs[fitted], targets[fitted], stated)
-        seed = int(generator.integers(1 << 62))
+        seed = int(random.integers(1 << 62))
 
         def assess(chain: Chain) -> Assessment:
             return Assessment(canonical(chain, units), rows, stated is not None, seed)
 
-        restarts = Restarts(rows, assess, generator, effort, executor, device, progress)
+        restarts = Restarts(rows, assess, random, effort, executor, device, progress)
         chosen, assessment = restarts.run(wanted, depth)
         present = partial(presented, units=units, activation=chosen)
         # What is checked is the network that the caller gets, in the table's own units.
