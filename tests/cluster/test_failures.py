@@ -4,7 +4,7 @@ import multiprocessing
 import os
 import socket
 import sys
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import Future, ProcessPoolExecutor
 
 import numpy as np
 import pytest
@@ -130,3 +130,18 @@ def test_a_missing_extra(cli, scheduler, monkeypatch):
     run = cli(*RECOVER, *scheduler)
     assert run.code == 2
     assert ".[cluster]" in run.err
+
+
+def test_a_result_that_dask_misreads_is_computed_again(dask, monkeypatch):
+    submit, misread = dask.submit, []
+
+    def misread_once(*arguments, **options):
+        if misread:
+            return submit(*arguments, **options)
+        misread.append(Future())
+        misread[0].set_exception(ValueError("not enough values to unpack (expected 3, got 2)"))
+        return misread[0]
+
+    monkeypatch.setattr(dask, "submit", misread_once)
+    assert is_the_usual(ni.recover(row_by_row, 4, executor=dask))
+    assert misread

@@ -19,6 +19,11 @@ from netident.parallel.parcels import Failure, Parcel, forget
 
 DEFAULT_PATIENCE = 10.0
 
+_RETRIES = 2
+_MISREAD = (ValueError, TypeError, AttributeError)
+"""When a worker dies just as its result is fetched, Dask's executor unpacks that result as if it
+were an exception, and fails with one of these. A task's own errors come back as values."""
+
 _unwanted: dict[str, int] = {}
 """On a worker, for each parcel: items up to this number are no longer to be started."""
 
@@ -87,7 +92,30 @@ class DaskCrew(RemoteCrew):
         task = partial(_run, self.function, self._submitted, item)
         # A key of its own stops Dask from answering a repeated query from memory.
         key = f"{self.function.name}-{self._submitted}"
-        return self.executor.submit(task, key=key)
+        answer: Future[Any] = Future()
+        self._attempt(task, key, answer, _RETRIES)
+        return answer
+
+    def _attempt(self, task: Callable[..., Any], key: str, answer: Future[Any], left: int) -> None:
+        def relay(done: Future[Any]) -> None:
+            if answer.cancelled():
+                return
+            if done.cancelled():
+                answer.cancel()
+                answer.set_running_or_notify_cancel()
+            elif (error := done.exception()) is None:
+                answer.set_result(done.result())
+            elif left and isinstance(error, _MISREAD):
+                try:
+                    self._attempt(task, f"{key}-again", answer, left - 1)
+                except Exception as refusal:
+                    answer.set_exception(refusal)
+            else:
+                answer.set_exception(error)
+
+        attempt = self.executor.submit(task, key=key)
+        answer.add_done_callback(lambda _: attempt.cancel())
+        attempt.add_done_callback(relay)
 
     def check_health(self) -> None:
         try:
