@@ -107,6 +107,23 @@ def same_padding(
     return [(amount // 2, amount - amount // 2) for amount in totals]
 
 
+def _windows(
+    x: Value, taps: Sequence[int], strides: Sequence[int], dilations: Sequence[int]
+) -> Value:
+    """From (batch, channels, *space) to (batch, channels, *positions, *taps)."""
+    if not len(taps) == len(strides) == x.ndim - 2 or min(*taps, *strides, *dilations) < 1:
+        raise ValueError(f"a window of {list(taps)} in steps of {list(strides)} misfits {x.shape}")
+    spans = [(count - 1) * gap + 1 for count, gap in zip(taps, dilations, strict=True)]
+    steps = tuple(slice(None, None, step) for step in (1, 1, *strides, *dilations))
+
+    def view(array: NDArray[Any]) -> NDArray[Any]:
+        windows = sliding_window_view(array, spans, tuple(range(2, x.ndim)))[steps]
+        check_size(windows.shape, MAX_ENTRIES, "unrolled into a dense layer, it")
+        return windows
+
+    return rearrange(x, view)
+
+
 def convolve(
     x: Value,
     kernel: NDArray[Any],
@@ -118,23 +135,54 @@ def convolve(
     groups: int = 1,
 ) -> Value:
     """Convolve (batch, channels, *space) with (filters, channels / groups, *taps)."""
-    rank = kernel.ndim - 2
-    if x.ndim != kernel.ndim or x.shape[1] != kernel.shape[1] * groups or min(strides) < 1:
+    if x.ndim != kernel.ndim or x.shape[1] != kernel.shape[1] * groups:
         raise ValueError(f"a kernel of shape {kernel.shape} does not fit values of {x.shape}")
-    spans = [(taps - 1) * gap + 1 for taps, gap in zip(kernel.shape[2:], dilations, strict=True)]
-    steps = tuple(slice(None, None, step) for step in (1, 1, *strides, *dilations))
-
-    def patches(array: NDArray[Any]) -> NDArray[Any]:
-        windows = sliding_window_view(array, spans, tuple(range(2, 2 + rank)))[steps]
-        check_size(windows.shape, MAX_ENTRIES, "unrolled into a dense layer, it")
-        windows = np.moveaxis(windows, 1, rank + 1)
-        return windows.reshape(*windows.shape[: rank + 1], -1)
-
-    unrolled = rearrange(pad(x, [(0, 0), (0, 0), *padding]), patches)
+    rank = kernel.ndim - 2
+    windows = _windows(pad(x, [(0, 0), (0, 0), *padding]), kernel.shape[2:], strides, dilations)
+    windows = move_axis(windows, 1, rank + 1)
+    unrolled = reshape(windows, (*windows.shape[: rank + 1], -1))
     filters = kernel.reshape(groups, len(kernel) // groups, -1)
     inputs = split(unrolled, range(filters.shape[2], unrolled.shape[-1], filters.shape[2]), -1)
     parts = [matmul(part, group.T, name) for part, group in zip(inputs, filters, strict=True)]
     return move_axis(concatenate(parts, -1), -1, 1)
+
+
+def average_pool(
+    x: Value,
+    taps: Sequence[int],
+    *,
+    strides: Sequence[int],
+    padding: Sequence[tuple[int, int]],
+    dilations: Sequence[int] | None = None,
+    count_padding: bool = False,
+    ceil: bool = False,
+) -> Value:
+    """The mean of each window of (batch, channels, *space). For global pooling, use `total`.
+
+    Args:
+        count_padding: Whether the zeros of `padding` count towards the divisor.
+        ceil: Whether to keep a last window that overhangs the padding, if it starts before the
+            end of the values. The overhang never counts.
+    """
+    dilations = dilations or [1] * len(taps)
+    overhangs = [(0, 0), (0, 0)]
+    for size, count, stride, gap, (before, after) in zip(
+        x.shape[2:], taps, strides, dilations, padding, strict=True
+    ):
+        room = before + size + after - ((count - 1) * gap + 1)
+        overhang = -room % stride
+        overhangs.append((0, overhang if ceil and room + overhang < before + size else 0))
+
+    def sums(value: Value, fill: float) -> Value:
+        padded = pad(pad(value, [(0, 0), (0, 0), *padding], fill), overhangs)
+        windows = _windows(padded, taps, strides, dilations)
+        return total(windows, range(x.ndim, windows.ndim), keep=False, mean=False)
+
+    counts = sums(np.ones((1, 1, *x.shape[2:])), float(count_padding))
+    assert not isinstance(counts, Signal)
+    if not counts.all():
+        raise ValueError("one of its windows holds nothing but padding")
+    return sums(x, 0.0) / counts
 
 
 def maximum(tracer: Tracer, a: Value, b: Value, name: str) -> Value:
