@@ -1,5 +1,6 @@
 """Showing results: names that stay text, and pictures in notebooks."""
 
+from collections.abc import Sequence
 from importlib.util import find_spec
 from typing import ClassVar
 
@@ -7,6 +8,12 @@ from typing import ClassVar
 def printable(text: str) -> str:
     """Escape control characters, so that a name from a file cannot drive a terminal."""
     return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
+
+
+def listed(names: Sequence[str], limit: int = 8, separator: str = ", ") -> str:
+    """The first few names. None of them can start a line of its own."""
+    more = f"{separator}and {len(names) - limit} more" if len(names) > limit else ""
+    return separator.join(printable(name).replace("\n", "\\n") for name in names[:limit]) + more
 
 
 class Drawable:

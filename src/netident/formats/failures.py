@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from netident.display import listed as listed
 from netident.errors import InputError, NetidentError
 
 
@@ -45,8 +46,3 @@ def first_bytes(path: Path) -> bytes:
     if start.lstrip().lower().startswith((b"<!doctype html", b"<html")):
         raise InputError("this is a web page, not the model. Download the raw file.")
     return start
-
-
-def listed(names: list[str], limit: int = 8, separator: str = ", ") -> str:
-    more = f"{separator}and {len(names) - limit} more" if len(names) > limit else ""
-    return separator.join(names[:limit]) + more

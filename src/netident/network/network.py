@@ -14,6 +14,7 @@ from netident.activations import IDENTITY, Activation, ActivationLike, get_activ
 from netident.arrays import Floats, real_array, row_batches
 from netident.display import Drawable
 from netident.errors import InputError
+from netident.network.scope import Scope
 from netident.network.storage import FLOAT64, PRECISIONS, Precision, Signature
 
 INPUT = -1
@@ -96,6 +97,7 @@ class Network(Drawable):
         head: A softmax applied across the outputs, after the last layer.
         precision: The precision in which the weights were stored.
         signature: Tensor names, shapes and types of the file that it came from.
+        scope: What reading left out or had to assume. Empty for a whole model with a graph.
     """
 
     picture = "network"
@@ -105,6 +107,7 @@ class Network(Drawable):
     head: Head | None = field(default=None, kw_only=True)
     precision: Precision = field(default=FLOAT64, kw_only=True)
     signature: Signature | None = field(default=None, kw_only=True)
+    scope: tuple[Scope, ...] = field(default=(), kw_only=True)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "layers", tuple(self.layers))
