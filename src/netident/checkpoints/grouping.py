@@ -28,6 +28,7 @@ from netident.files import PathLike
 from netident.network import Network
 from netident.network.intervals import forward_error
 from netident.parallel import Progress, silent, spread
+from netident.scope import Scope, merged, qualified
 
 Reader: TypeAlias = Callable[[Path], Network]
 
@@ -43,11 +44,13 @@ class Grouping(HasVerdict):
         undecided: Pairs of first files that were shown neither equivalent nor different.
             Every other pair of them differs in size, or beyond rounding at some input.
         comparisons: How many pairs were compared.
+        scope: What reading the files left out or assumed.
     """
 
     groups: tuple[tuple[Path, ...], ...]
     undecided: tuple[tuple[Path, Path], ...]
     comparisons: int
+    scope: tuple[Scope, ...] = ()
 
     @property
     def verdict(self) -> Verdict:
@@ -64,7 +67,7 @@ class Grouping(HasVerdict):
         for number, group in enumerate(self.groups, 1):
             lines += [f"Group {number}:", *(f"  {path}" for path in group)]
         lines += [f"UNDECIDED: {a} and {b} may be the same function." for a, b in self.undecided]
-        return "\n".join(lines)
+        return qualified("\n".join(lines), self.scope)
 
 
 class _Fingerprint(NamedTuple):
@@ -73,6 +76,7 @@ class _Fingerprint(NamedTuple):
     shape: tuple[int, int]
     unit: float
     readings: Floats
+    scope: tuple[Scope, ...]
 
 
 def group_files(
@@ -103,6 +107,7 @@ def group_files(
         groups=tuple(tuple(given[k] for k in group) for _, group in sorted(sorter.groups.items())),
         undecided=tuple((given[a], given[b]) for a, b in sorter.undecided if b in sorter.groups),
         comparisons=len(sorter.tried),
+        scope=merged(*(fingerprint.scope for fingerprint in sorter.prints)),
     )
 
 
@@ -205,7 +210,8 @@ def _fingerprint(network: Network, points: Floats, outputs: Ints) -> _Fingerprin
         readings = np.stack(
             [network(points)[chosen], moves, forward_error(network, points)[chosen]]
         )
-    return _Fingerprint((network.n_inputs, network.n_outputs), tolerance.relative, readings)
+    shape = network.n_inputs, network.n_outputs
+    return _Fingerprint(shape, tolerance.relative, readings, network.scope)
 
 
 def _compare(read: Reader, paths: tuple[Path, Path], **options: Any) -> Outcome:

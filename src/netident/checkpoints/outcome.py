@@ -8,6 +8,7 @@ import numpy as np
 from netident.arrays import Floats
 from netident.comparison import Comparison, Verdict
 from netident.comparison.verdict import HasVerdict
+from netident.scope import Scope
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -22,6 +23,7 @@ class Outcome(HasVerdict):
     witness: Floats | None = None
     output: int | None = None
     gap: float = 0.0
+    scope: tuple[Scope, ...] = ()
 
     @staticmethod
     def of(comparison: Comparison) -> "Outcome":

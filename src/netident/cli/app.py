@@ -4,10 +4,11 @@ import os
 import sys
 from collections.abc import Sequence
 from contextlib import nullcontext, redirect_stdout
+from functools import partial
 
 from cyclopts import App, CycloptsError
 
-from netident.cli.report import Exit, Report
+from netident.cli.report import Exit, Report, with_scope
 from netident.display import printable
 from netident.errors import NetidentError
 
@@ -51,9 +52,8 @@ def _failure(message: str, code: Exit = Exit.ERROR) -> Report:
 
 def _run(tokens: Sequence[str]) -> Report | None:
     try:
-        return _build_app(tokens[:1])(
-            tokens, result_action="return_value", exit_on_error=False, print_error=False
-        )
+        app = partial(_build_app(tokens[:1]), exit_on_error=False, print_error=False)
+        return with_scope(lambda: app(tokens, result_action="return_value"))
     except (NetidentError, CycloptsError, OSError) as error:
         return _failure(str(error))
     except KeyboardInterrupt:

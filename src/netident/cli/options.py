@@ -8,6 +8,7 @@ from typing import Annotated, Literal
 from cyclopts import Parameter
 
 from netident import formats
+from netident.cli.report import note_scope
 from netident.display import printable
 from netident.errors import InputError
 from netident.files import PathLike, check_distinct
@@ -46,7 +47,7 @@ class ReadOptions:
     until: str | None = None
 
     def load(self, path: PathLike) -> Network:
-        return formats.load(
+        network = formats.load(
             path,
             activation=self.activation,
             layers=self.layers,
@@ -54,6 +55,8 @@ class ReadOptions:
             until=self.until,
             progress=lambda line: print(printable(line), file=sys.stderr),
         )
+        note_scope(network.scope)
+        return network
 
 
 def check_output(model: Path, output: Path | None) -> None:

@@ -3,17 +3,21 @@
 import json
 import math
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from contextvars import ContextVar
+from dataclasses import asdict, dataclass, field, replace
 from enum import IntEnum
 from pathlib import PurePath
 from typing import Any
 
 from netident.display import printable
 from netident.parallel import Progress
+from netident.scope import Scope, merged, qualified
 
 JSON_VERSION = 1
+
+_SCOPES: ContextVar[list[tuple[Scope, ...]]] = ContextVar("scopes of the models read")
 
 
 class Exit(IntEnum):
@@ -38,10 +42,34 @@ class Report:
         return json.dumps(_plain({"version": JSON_VERSION, "exit_code": self.exit, **self.data}))
 
 
+def note_scope(scope: tuple[Scope, ...]) -> None:
+    """Tell the running command's report how much of a model was read."""
+    _SCOPES.get([]).append(scope)
+
+
+def with_scope(command: Callable[[], Report | None]) -> Report | None:
+    """Run a command, and limit its report to what it read, unless it has a `scope` of its own."""
+    noted: list[tuple[Scope, ...]] = []
+    token = _SCOPES.set(noted)
+    try:
+        report = command()
+    finally:
+        _SCOPES.reset(token)
+    if report is None or not noted or "scope" in report.data:
+        return report
+    scope = merged(*noted)
+    data: dict[str, Any] = {**report.data, "scope": scope}
+    if "message" in data:
+        data["message"] = qualified(data["message"], scope)
+    return replace(report, text=qualified(report.text, scope), data=data)
+
+
 def _plain(value: Any) -> Any:
     """Make `value` strict JSON, which has neither arrays nor infinities."""
     if hasattr(value, "tolist"):
         value = value.tolist()
+    if isinstance(value, Scope):
+        value = asdict(value)
     if isinstance(value, Mapping):
         return {str(key): _plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

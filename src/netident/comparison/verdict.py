@@ -13,6 +13,7 @@ from netident.comparison.checker.steps import Step
 from netident.comparison.leftovers import Orphan
 from netident.display import Drawable
 from netident.network import Box, Network, as_box
+from netident.scope import Scope, merged, qualified
 
 _NEAR_COPY = 1e-4
 _SAMPLES = 100
@@ -70,6 +71,14 @@ class Comparison(HasVerdict, Drawable):
     orphans: tuple[Orphan, ...] = field(default=(), repr=False)
     pairing: tuple[Step, ...] = field(default=(), repr=False)
     networks: tuple[Network, Network] = field(repr=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "message", qualified(self.message, self.scope))
+
+    @property
+    def scope(self) -> tuple[Scope, ...]:
+        """What reading either model left out or assumed. The verdict reaches no further."""
+        return merged(*(network.scope for network in self.networks))
 
     @cached_property
     def weight_difference(self) -> float | None:

@@ -17,6 +17,7 @@ from netident.formats.tracing import Signal, Tracer
 from netident.formats.tracing.operations import UNBOUNDED
 from netident.formats.tracing.signal import concatenate, rearrange
 from netident.network import INPUT, Layer, Network, Precision
+from netident.scope import Scope
 
 CLIP_LAYER = "header_clip"
 """The ReLU layer that measures how far each input lies outside the header's bounds."""
@@ -104,7 +105,8 @@ def read_nnet(path: Path, raw: bool) -> Network:
             layers.append((np.array(matrix), np.ravel(bias)))
         precision = lines.finish()
 
-    plain = raw or all(line.tolist() == [0] for line in header)
+    has_header = any(line.tolist() != [0] for line in header)
+    plain = raw or not has_header
     tracer = Tracer([[n_inputs]])
     tracer.precision = precision
     x = tracer.inputs[0] if plain else _enter(tracer, *header)
@@ -112,7 +114,11 @@ def read_nnet(path: Path, raw: bool) -> Network:
         x = tracer.activate(
             x.linear(weights, f"fc{index}") + offsets, "relu" if index < depth else "identity"
         )
-    return tracer.finish([x if plain else x * header[3][-1] + header[2][-1]])
+    network = tracer.finish([x if plain else x * header[3][-1] + header[2][-1]])
+    if not (raw and has_header):
+        return network
+    left_out = ("the header's clipping and normalisation",)
+    return replace(network, scope=(Scope(str(path), "the layers", left_out),))
 
 
 def _enter(tracer: Tracer, low: Floats, high: Floats, means: Floats, ranges: Floats) -> Signal:

@@ -14,8 +14,8 @@ from netident.activations import IDENTITY, Activation, ActivationLike, get_activ
 from netident.arrays import Floats, real_array, row_batches
 from netident.display import Drawable
 from netident.errors import InputError
-from netident.network.scope import Scope
 from netident.network.storage import FLOAT64, PRECISIONS, Precision, Signature
+from netident.scope import Scope
 
 INPUT = -1
 """The source index of the network's input. Layers are 0, 1, and so on."""

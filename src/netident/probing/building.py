@@ -74,6 +74,7 @@ def probes(
     progress("placing the points")
     with np.errstate(all="ignore"):
         result = _place(network, design, limits, lines, generator(rng))
+        result = replace(result, scope=network.scope)
         if result.size * network.n_outputs > _EAGER_OUTPUTS or result.design == "universal":
             return result
         progress(f"evaluating {result.size:,} points")

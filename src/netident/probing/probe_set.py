@@ -16,6 +16,7 @@ from netident.network import Network
 from netident.probing.designs.clouds import Unreached
 from netident.probing.designs.design import Design
 from netident.probing.reference import Reference, make_reference
+from netident.scope import Scope, qualified
 
 if TYPE_CHECKING:
     from netident.probing.sensitivity import Sensitivity
@@ -50,6 +51,7 @@ class Probes(Drawable):
         dtype: The narrowest type that holds every point exactly.
         subject: A description of the network.
         unreached: The neurons with a boundary that no two probes lie across.
+        scope: What reading the model left out or assumed.
         network: None for probes read from a file.
         stored: The expected values, unless they are left to be computed on first use.
     """
@@ -65,6 +67,7 @@ class Probes(Drawable):
     subject: str
     n_outputs: int
     unreached: tuple[Unreached, ...] = ()
+    scope: tuple[Scope, ...] = ()
     network: Network | None = None
     stored: Reference | None = None
 
@@ -145,4 +148,4 @@ class Probes(Drawable):
         return f"{self.size:,} probes for {self.subject}, design {self.design!r}"
 
     def __str__(self) -> str:
-        return f"{self!r}.\n{self.guarantee}"
+        return qualified(f"{self!r}.\n{self.guarantee}", self.scope)

@@ -4,6 +4,7 @@ import json
 import math
 import zipfile
 from collections.abc import Iterable, Mapping
+from dataclasses import asdict
 from pathlib import Path
 from typing import IO, Any
 
@@ -16,6 +17,7 @@ from netident.probing.designs.clouds import Unreached
 from netident.probing.designs.design import Clouds, Design, Lines, Part, Rows
 from netident.probing.probe_set import Probes, Strength
 from netident.probing.reference import Reference
+from netident.scope import Scope
 
 FORMAT, VERSION = "netident-probes", 1
 MAX_FILE_BYTES = 1 << 31
@@ -51,6 +53,7 @@ def save_probes(probes: Probes, path: PathLike) -> None:
         "dtype": probes.dtype,
         "subject": probes.subject,
         "unreached": [neuron._asdict() for neuron in probes.unreached],
+        "scope": [asdict(scope) for scope in probes.scope],
     }
     outputs, noise, rounded = probes.reference
     arrays: dict[str, Rows] = {"outputs": outputs, "noise": noise}
@@ -147,6 +150,7 @@ def _assemble(header: Mapping[str, Any], arrays: Mapping[str, Floats]) -> Probes
         subject=str(header["subject"]),
         n_outputs=outputs.shape[1],
         unreached=tuple(Unreached(**neuron) for neuron in header["unreached"]),
+        scope=tuple(map(Scope.from_record, header.get("scope", ()))),
         stored=reference,
     )
 

@@ -30,6 +30,7 @@ from netident.probing.tolerance import (
     named_precision,
     sample,
 )
+from netident.scope import Scope, merged, qualified
 
 _CLEAR = 4.0
 """A probe fails when it is off by this many tolerances. Less may be an unusual runtime."""
@@ -79,6 +80,7 @@ class Verification:
         precision: What the tolerance allows for, such as `float32`.
         checked: Probes that had all their outputs.
         outside: Probes that are off by more than their tolerance.
+        scope: What was left out of, or assumed about, the probed model and the source.
     """
 
     outcome: Outcome
@@ -88,6 +90,7 @@ class Verification:
     precision: str
     checked: int
     outside: int
+    scope: tuple[Scope, ...] = ()
 
     @property
     def passed(self) -> bool:
@@ -168,8 +171,9 @@ def verify(
         )
     result = _judge(probes, observed, standard, clear)
     if result.passed and standard.inferred and isinstance(source, Network):
-        return replace(result, message=f"{result.message} {_NOT_EXACT}")
-    return result
+        result = replace(result, message=f"{result.message} {_NOT_EXACT}")
+    scope = merged(probes.scope, source.scope if isinstance(source, Network) else ())
+    return replace(result, message=qualified(result.message, scope), scope=scope)
 
 
 def _observe(probes: Probes, source: Any, executor: Executor | None, progress: Progress) -> Floats:

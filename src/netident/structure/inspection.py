@@ -10,6 +10,7 @@ import numpy as np
 from netident.display import Drawable
 from netident.errors import InputError
 from netident.network import INPUT, Network
+from netident.scope import qualified
 from netident.structure.clones import Symmetry
 from netident.structure.conditions import Condition, fefferman, sussmann, vlacic_boelcskei, xia_xu
 from netident.structure.findings import Findings, find
@@ -120,7 +121,8 @@ class Inspection(Findings, Drawable):
             for title, lines in sections.items()
             for number, line in enumerate(lines)
         ]
-        return "\n".join([f"{network}, stored as {network.precision.name}", *_table(rows)])
+        title = f"{network}, stored as {network.precision.name}"
+        return qualified("\n".join([title, *_table(rows)]), network.scope)
 
     def __str__(self) -> str:
         return self.describe()

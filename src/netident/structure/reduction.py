@@ -14,6 +14,7 @@ from netident.errors import InputError, NetidentError
 from netident.network import Box, BoxLike, Network, Precision, as_box
 from netident.network.intervals import Interval, forward_error, value_bounds
 from netident.parallel import Progress, silent
+from netident.scope import qualified
 from netident.structure.canonical import canonicalise
 from netident.structure.draft import Draft
 from netident.structure.gaps import CANCELLATION, allowance, bound, gap
@@ -84,7 +85,7 @@ class Reduction:
                 f"{count(self.undecided, 'neuron')} never switched on the box, but stayed for "
                 "want of a proof. A longer timeout or a smaller box may find one."
             )
-        return "\n".join([title, *lines])
+        return qualified("\n".join([title, *lines]), before.scope)
 
     def _minimality(self) -> str:
         if self.minimal:

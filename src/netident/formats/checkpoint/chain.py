@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import permutations
 
 import numpy as np
@@ -22,6 +23,7 @@ from netident.formats.tracing import Signal, Tracer, operations
 from netident.formats.tracing.signal import as_floats
 from netident.network import Network
 from netident.parallel import Progress
+from netident.scope import Scope
 
 _MAX_REORDERED = 6
 _BATCH_NORM_EPSILON = 1e-5
@@ -67,8 +69,15 @@ def read_chain(
     if head is not None:
         x = tracer.softmax(x, [0], "softmax" if head == "softmax" else "log_softmax", head)
     network = tracer.finish([x])
+    order = listed(["+".join(stage) for stage in stages], separator=" -> ")
+    used = {name for layer in chain for name in layer.tensors}
+    norms = tuple(f"{step}." for stage in stages for step in stage if step not in dense)
+    left_out = tuple(name for name in tensors if name not in used and not name.startswith(norms))
+    scope = Scope(
+        str(tensors.path), order if left_out else None, left_out, f"the chain {order}, {network}"
+    )
+    network = replace(network, scope=(scope,))
     if len(stages) > 1:
-        order = listed(["+".join(stage) for stage in stages], separator=" -> ")
         progress(
             f"{tensors.path} holds weights only, and is taken as the chain {order}, {network}. "
             "A skip, or any other step without weights, would not show in it."

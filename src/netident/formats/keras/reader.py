@@ -2,6 +2,7 @@
 
 import zipfile
 from collections.abc import Sequence
+from dataclasses import replace
 from graphlib import TopologicalSorter
 from pathlib import Path
 from typing import Any
@@ -44,6 +45,7 @@ from netident.formats.limits import (
 from netident.formats.tracing import Signal, Tracer, Value
 from netident.network import Network
 from netident.parallel import Progress
+from netident.scope import Scope
 
 
 def read_keras(
@@ -57,16 +59,16 @@ def read_keras(
         with zipfile.ZipFile(path) as archive:
             model = parse(read_member(archive, "config.json", MAX_DESCRIPTION_BYTES))
             contents = Contents(read_member(archive, "model.weights.h5", MAX_FILE_BYTES))
-        return _trace(model, NumberedWeights(contents), until)
+        return _trace(path, model, NumberedWeights(contents), until)
     check_size([path.stat().st_size], MAX_FILE_BYTES, "in bytes, the file")
     contents = Contents(path.read_bytes())
     if description := contents.attributes[""].get("model_config"):
-        return _trace(parse(description), NamedWeights(contents), until)
+        return _trace(path, parse(description), NamedWeights(contents), until)
     tensors = loose_tensors(path, contents, whole=layers is None)
     return read_chain(tensors, activation, layers, progress)
 
 
-def _trace(model: Config, weights: Weights, until: str | None) -> Network:
+def _trace(path: Path, model: Config, weights: Weights, until: str | None) -> Network:
     if model["class_name"] not in MODELS or not layers_of(model):
         raise InputError(
             f"{model['class_name']} is a model whose steps are code, not data in the file. "
@@ -76,12 +78,17 @@ def _trace(model: Config, weights: Weights, until: str | None) -> Network:
     if any(None in shape[1:] for shape in shapes):
         raise InputError("an input has a size that is left open. Save the model with fixed sizes.")
     tracer = Tracer([[2, *shape[1:]] for shape in shapes], [[0]] * len(shapes))
-    return tracer.finish(_Run(tracer).model(model, weights, tracer.inputs, 0, until))
+    run = _Run(tracer)
+    network = tracer.finish(run.model(model, weights, tracer.inputs, 0, until))
+    if not run.left_out:
+        return network
+    return replace(network, scope=(Scope(str(path), f"as far as {until}", run.left_out),))
 
 
 class _Run:
     def __init__(self, tracer: Tracer) -> None:
         self._tracer, self._steps = tracer, 0
+        self.left_out: tuple[str, ...] = ()
 
     def model(
         self,
@@ -97,6 +104,7 @@ class _Run:
             name_of(x): (x, w) for x, w in zip(layers, weights.of_layers(layers), strict=True)
         }
         inputs, calls, outputs = wiring(model)
+        ends = [x[:2] for x in outputs]
         if until is not None:
             outputs = [Reference(name, call, 0) for name, call in calls if name == until]
             if not outputs:
@@ -118,6 +126,10 @@ class _Run:
         for key in TopologicalSorter(parents).static_order():
             if key not in results:
                 results[key] = self._layer(*by_name[key[0]], calls[key].resolved(look_up), depth)
+        if until is not None:
+            dropped = set(ends) - {x[:2] for x in outputs}
+            unread = (key[0] for key in calls if key not in results or key in dropped)
+            self.left_out = tuple(dict.fromkeys(unread))
         return list(map(look_up, outputs))
 
     def _layer(self, layer: Config, weights: Weights, call: Call, depth: int) -> list[Value]:

@@ -21,6 +21,7 @@ from netident.formats.records import METADATA_KEY, stamped_precision
 from netident.formats.tracing import MixedSamplesError, NotAffineError, Signal, Tracer
 from netident.network import Network, Port, Signature
 from netident.network.storage import PRECISIONS
+from netident.scope import Scope
 
 _OLDEST_OPSET = 6
 _NEXT_STEP = "Select an earlier tensor with --until."
@@ -40,7 +41,7 @@ class _Refusal:
 def read_onnx(path: Path, until: str | None) -> Network:
     check_size([path.stat().st_size], MAX_FILE_BYTES, "in bytes, the file")
     model = onnx.load(path, format="protobuf", load_external_data=False)
-    graph = _Graph(model, path.parent, until)
+    graph = _Graph(model, path, until)
     ports = graph.inputs
     free = [[a for a, size in enumerate(port.shape) if not isinstance(size, int)] for port in ports]
     leading = {port.shape[0] if len(port.shape) > 1 else 1 for port in ports}
@@ -68,7 +69,7 @@ def _same_weights(a: Network, b: Network) -> bool:
 
 
 class _Graph:
-    def __init__(self, model: onnx.ModelProto, folder: Path, until: str | None) -> None:
+    def __init__(self, model: onnx.ModelProto, path: Path, until: str | None) -> None:
         graph = model.graph
         opsets = [x.version for x in model.opset_import if x.domain in ("", "ai.onnx")]
         if not graph.output or not opsets:
@@ -79,7 +80,7 @@ class _Graph:
                 f"opset {self.opset} is older than {_OLDEST_OPSET}. "
                 "Upgrade the model with onnx.version_converter."
             )
-        self._folder, self._numbers = folder, 0
+        self._folder, self._numbers = path.parent, 0
         self._metadata = {entry.key: entry.value for entry in model.metadata_props}
         self._initializers = {tensor.name: tensor for tensor in graph.initializer}
         self._constants: dict[str, np.ndarray] = {}
@@ -97,11 +98,22 @@ class _Graph:
         else:
             self._outputs = [self._find(name.strip()) for name in until.split(",")]
         self._nodes = needed_for(self._outputs, self._producers)
+        self._scope = self._find_scope(path, until, [info.name for info in graph.output])
         self.reads_shapes = any(node.operator in ("Shape", "Size") for node in self._nodes)
         used = {name for node in self._nodes for name in node.inputs}
         self.inputs = [_input_port(x) for x in inputs if until is None or x.name in used]
         if not self.inputs:
             raise InputError("the model has no input.")
+
+    def _find_scope(self, path: Path, until: str | None, ends: list[str]) -> tuple[Scope, ...]:
+        if self._classifier is not None:
+            return (Scope(str(path), "the class probabilities", (self._classifier.name,)),)
+        if set(ends) == set(self._outputs):
+            return ()
+        read = set(self._nodes)
+        skipped = [x.name or x.outputs[0] for x in self._producers.values() if x not in read]
+        dropped = [name for name in ends if name not in self._outputs]
+        return (Scope(str(path), f"as far as {until}", tuple(dict.fromkeys(skipped + dropped))),)
 
     def _find(self, name: str) -> str:
         if name in self._producers:
@@ -161,7 +173,7 @@ class _Graph:
         for output in outputs:
             if isinstance(output, _Refusal):
                 raise InputError(output.message)
-        network = tracer.finish(outputs)
+        network = replace(tracer.finish(outputs), scope=self._scope)
         ports = tuple(
             self._output_port(name, Signal.of(value), tracer)
             for name, value in zip(self._outputs, outputs, strict=True)

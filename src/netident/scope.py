@@ -1,8 +1,9 @@
 """How much of a model a network stands for, so that every verdict on it can say so."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from netident.display import listed
 
@@ -22,6 +23,12 @@ class Scope:
     part: str | None = None
     left_out: tuple[str, ...] = ()
     assumed: str | None = None
+
+    @staticmethod
+    def from_record(record: Mapping[str, Any]) -> "Scope":
+        """The inverse of `dataclasses.asdict`, after a trip through JSON."""
+        part, assumed = (None if x is None else str(x) for x in (record["part"], record["assumed"]))
+        return Scope(str(record["model"]), part, tuple(map(str, record["left_out"])), assumed)
 
     def describe(self) -> str:
         sentences = []
