@@ -12,13 +12,12 @@ from onnx import numpy_helper
 from netident.errors import InputError
 from netident.formats.failures import listed
 from netident.formats.limits import MAX_FILE_BYTES, MAX_TRACED, MAX_WEIGHTS, check_size
-from netident.formats.onnx import gates
 from netident.formats.onnx.classifier import split_classifier
 from netident.formats.onnx.nodes import Node, all_nodes, needed_for, producers_of
 from netident.formats.onnx.operators import Call, evaluate
 from netident.formats.precision import weight_arrays
 from netident.formats.records import METADATA_KEY, stamped_precision
-from netident.formats.tracing import MixedSamplesError, NotAffineError, Signal, Tracer
+from netident.formats.tracing import MixedSamplesError, NotAffineError, Signal, Tracer, gates
 from netident.network import Network, Port, Signature
 from netident.network.storage import PRECISIONS
 from netident.scope import Scope

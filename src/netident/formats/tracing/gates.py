@@ -1,4 +1,4 @@
-"""Recognising activations that an exporter spelled out: GELU, SiLU, softplus and softsign.
+"""Recognising activations that a model spells out: GELU, SiLU, softplus and softsign.
 
 The nodes are evaluated as algebra on `p(x) + q(x) * gate(r(x))`, for polynomials p, q and r.
 The order in which an exporter multiplies therefore does not matter, and nothing is judged by
@@ -8,16 +8,15 @@ sample values, which could miss a narrow difference.
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 from numpy.polynomial import Polynomial
 
-from netident.formats.onnx.nodes import Node
 from netident.formats.precision import stored_precision
-from netident.formats.tracing import Signal
 from netident.formats.tracing.operations import SOFTPLUS_THRESHOLD
+from netident.formats.tracing.signal import Signal
 
 _GATES = ("Erf", "Tanh", "Sigmoid", "Softplus", "Abs")
 ELEMENTWISE = {
@@ -26,6 +25,20 @@ ELEMENTWISE = {
 }
 _MAX_NODES, _MAX_DEGREE = 24, 4
 _ZERO, _ONE, _X = Polynomial([0.0]), Polynomial([1.0]), Polynomial([0.0, 1.0])
+
+
+class Node(Protocol):
+    """A step between named values. Its operator is named as in ONNX."""
+
+    @property
+    def operator(self) -> str: ...
+    @property
+    def inputs(self) -> tuple[str, ...]: ...
+    @property
+    def outputs(self) -> tuple[str, ...]: ...
+
+
+_N = TypeVar("_N", bound=Node)
 
 
 class Match(NamedTuple):
@@ -65,10 +78,10 @@ class _Form(NamedTuple):
 
 
 def recognise(
-    last: Node, values: Mapping[str, Any], producers: Mapping[str, Node], order: Mapping[Node, int]
+    last: _N, values: Mapping[str, Any], producers: Mapping[str, _N], order: Mapping[_N, int]
 ) -> Match | None:
     """Walk back from `last` to a tensor on which alone it depends, and name the function."""
-    nodes: list[Node] = []
+    nodes: list[_N] = []
     frontier = {last.outputs[0]}
     while len(nodes) < _MAX_NODES and frontier & producers.keys():
         name = max(frontier & producers.keys(), key=lambda name: order[producers[name]])
@@ -86,7 +99,7 @@ def recognise(
     return None
 
 
-def _match(nodes: list[Node], root: str, values: Mapping[str, Any]) -> Match:
+def _match(nodes: Sequence[Node], root: str, values: Mapping[str, Any]) -> Match:
     forms, rounding = {root: _Form(_X)}, 0.0
     for node in nodes:
         for name in set(node.inputs) - forms.keys():
