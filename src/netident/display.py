@@ -10,10 +10,15 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
 
 
+def one_line(text: str) -> str:
+    """`printable`, for a name or a message that must not start a line of its own."""
+    return printable(text).replace("\n", "\\n")
+
+
 def listed(names: Sequence[str], limit: int = 8, separator: str = ", ") -> str:
     """The first few names. None of them can start a line of its own."""
     more = f"{separator}and {len(names) - limit} more" if len(names) > limit else ""
-    return separator.join(printable(name).replace("\n", "\\n") for name in names[:limit]) + more
+    return separator.join(map(one_line, names[:limit])) + more
 
 
 class Drawable:

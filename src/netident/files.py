@@ -2,8 +2,9 @@
 
 import os
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import chain, count
 from pathlib import Path
 from typing import TypeAlias
 
@@ -17,22 +18,29 @@ def check_destination(path: PathLike) -> Path:
     destination = Path(path)
     if destination.is_dir():
         raise InputError(f"{destination} is a folder. Name a file to write.")
-    if not destination.parent.is_dir():
-        raise InputError(f"Cannot write {destination}: there is no folder {destination.parent}.")
-    if not os.access(destination.parent, os.W_OK):
+    # A link is written through, and a rename would replace a device or a pipe.
+    folder = Path(os.path.realpath(path)).parent if destination.is_symlink() else destination.parent
+    if destination.exists() and not destination.is_file():
+        raise InputError(f"Cannot write {destination}: it is not a regular file.")
+    if not folder.is_dir():
+        raise InputError(f"Cannot write {destination}: there is no folder {folder}.")
+    if not os.access(folder, os.W_OK):
         raise InputError(f"Cannot write {destination}: its folder is not writable.")
     return destination
 
 
-def check_distinct(inputs: Iterable[Path | None], outputs: Iterable[Path | None]) -> None:
-    """Refuse to write over an input, or to write two results to one file."""
-    taken = {path.resolve() for path in filter(None, inputs)}
-    for path in filter(None, outputs):
-        if path.resolve() in taken:
-            raise InputError(
-                f"{path} is named twice, so it would be overwritten. Use another name."
-            )
-        taken.add(path.resolve())
+def is_same_file(a: Path, b: Path) -> bool:
+    """Whether two names lead to one file, through hard or symbolic links too, or will once made."""
+    try:
+        return a.samefile(b) if a.exists() else os.path.realpath(a) == os.path.realpath(b)
+    except (OSError, ValueError):  # `b` is missing, or is no possible name.
+        return False
+
+
+def unused_name(path: Path) -> Path:
+    """`path`, or else the first of `name-2`, `name-3` and so on that is free."""
+    numbered = (path.with_stem(f"{path.stem}-{number}") for number in count(2))
+    return next(name for name in chain([path], numbered) if not os.path.lexists(name))
 
 
 @contextmanager

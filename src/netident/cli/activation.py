@@ -4,8 +4,7 @@ from netident.activations.identifiable import identifiable_activation
 from netident.activations.identifiable.construction import DEFAULT_EPSILON
 from netident.cli.options import Plot
 from netident.cli.report import Report
-from netident.plots import check_plot_path
-from netident.plots import plot as draw
+from netident.cli.writing import Writer
 
 _GUARANTEE = """\
 Two layered networks with this activation, free of clones and of dead or constant neurons,
@@ -25,11 +24,10 @@ def run(name: str, *, epsilon: float = DEFAULT_EPSILON, plot: Plot = None) -> Re
             as in "isru(2)".
         epsilon: How close, over the whole line.
     """
-    check_plot_path(plot)
     sigma = identifiable_activation(name, epsilon=epsilon)
     series, measured = sigma.series, sigma.measured_error()
-    if plot is not None:
-        draw(sigma, plot)
+    files = Writer()
+    files.plot(plot, sigma)
     text = f"""\
 {sigma.spec}
 
@@ -54,4 +52,4 @@ measured error  {measured:.3e}  the largest at {len(sigma.sample_points()):,} po
         "measured_error": measured,
         "guarantee": _GUARANTEE.replace("\n", " "),
     }
-    return Report(text, data)
+    return files.report(text, data)

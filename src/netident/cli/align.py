@@ -5,19 +5,17 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from netident.cli.options import Dtype, Plot, ReadOptions, check_output
+from netident.cli.options import Dtype, Output, Plot, ReadOptions
 from netident.cli.report import Report
+from netident.cli.writing import Writer, check_format_like
 from netident.comparison import align
-from netident.formats import save
-from netident.plots import check_plot_path
-from netident.plots import plot as draw
 
 
 def run(
     a: Path,
     b: Path,
     *,
-    output: Annotated[Path | None, Parameter(alias="-o")] = None,
+    output: Output = None,
     flip: bool = True,
     rescale: bool = True,
     pad: Annotated[bool, Parameter(negative="")] = False,
@@ -35,16 +33,12 @@ def run(
         rescale: Rescale neurons where the activation allows it.
         pad: Where B is narrower, add zero neurons so that partners share their positions.
     """
-    check_output(a, output)
-    check_output(b, output)
-    check_plot_path(plot)
-    alignment = align(read.load(a), read.load(b), flip=flip, rescale=rescale, pad=pad)
-    lines = [str(alignment)]
-    if output is not None:
-        save(alignment.network, output, dtype=dtype)
-        lines.append(f"Wrote {output}.")
-    if plot is not None:
-        draw(alignment, plot)
+    reference, network = read.load(a), read.load(b)
+    check_format_like(output, network)
+    alignment = align(reference, network, flip=flip, rescale=rescale, pad=pad)
+    files = Writer()
+    output = files.network(output, alignment.network, dtype)
+    files.plot(plot, alignment)
     data = {
         "distance": alignment.distance,
         "largest_difference": alignment.largest_difference,
@@ -53,4 +47,4 @@ def run(
         "scales": alignment.scales,
         "output": output,
     }
-    return Report("\n".join(lines), data)
+    return files.report(str(alignment), data)

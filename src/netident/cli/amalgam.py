@@ -7,21 +7,18 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from netident.cli.options import Dtype, Plot, ReadOptions, check_output
+from netident.cli.options import Dtype, Output, Plot, ReadOptions
 from netident.cli.report import Report
+from netident.cli.writing import Writer, check_format
 from netident.errors import InputError
-from netident.files import check_distinct
-from netident.formats import save
 from netident.formats.tracing.tracer import unique_names
 from netident.graph import amalgam
 from netident.network import Network, Port, Signature
-from netident.plots import check_plot_path
-from netident.plots import plot as draw
 
 
 def run(
     *models: Path,
-    output: Annotated[Path | None, Parameter(alias="-o")] = None,
+    output: Output = None,
     logits: Annotated[bool, Parameter(negative="")] = False,
     dtype: Dtype = None,
     plot: Plot = None,
@@ -39,20 +36,15 @@ def run(
     """
     if len(models) < 2:
         raise InputError("Name two or more models to merge, and the file to write after -o.")
-    check_distinct(models, [output, plot])
-    for model in models:
-        check_output(model, output)
-    check_plot_path(plot)
     networks = [read.load(path) for path in models]
+    check_format(output, (layer.activation for network in networks for layer in network.layers))
     result = amalgam(replace(network, head=None) if logits else network for network in networks)
     lines = [str(result)]
     for path, columns in zip(models, result.columns, strict=True):
         lines.append(f"{path}: outputs {columns.start} to {columns.stop - 1}")
-    if output is not None:
-        save(replace(result.network, signature=_signature(models, networks)), output, dtype=dtype)
-        lines.append(f"Wrote {output}" + (", rounded to float32." if dtype == "float32" else "."))
-    if plot is not None:
-        draw(result, plot)
+    files, joined = Writer(), replace(result.network, signature=_signature(models, networks))
+    output = files.network(output, joined, dtype, ", rounded to float32" * (dtype == "float32"))
+    files.plot(plot, result)
     data = {
         "output": output,
         "layout": result.network.layout,
@@ -66,7 +58,7 @@ def run(
             )
         ],
     }
-    return Report("\n".join(lines), data)
+    return files.report("\n".join(lines), data)
 
 
 def _signature(paths: Sequence[Path], networks: Sequence[Network]) -> Signature | None:

@@ -6,10 +6,10 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from netident.cli.options import Dtype, ReadOptions, check_output
+from netident.cli.options import Dtype, Output, ReadOptions
 from netident.cli.report import Exit, Report
+from netident.cli.writing import Writer, check_format_like
 from netident.errors import InputError
-from netident.formats import save
 from netident.graph import anchor, anchor_clone_free
 from netident.network import Network, Port
 
@@ -19,7 +19,7 @@ _SYNTAX = "Write POSITION=VALUE, with inputs counted from 0, as in: 0=1.5 3=-2"
 def run(
     model: Path,
     *values: str,
-    output: Annotated[Path | None, Parameter(alias="-o")] = None,
+    output: Output = None,
     search: int | None = None,
     drop_constant_outputs: Annotated[bool, Parameter(negative="")] = False,
     dtype: Dtype = None,
@@ -39,9 +39,9 @@ def run(
     """
     if bool(values) == (search is not None):
         raise InputError(f"Give either values or --search POSITION. {_SYNTAX}")
-    check_output(model, output)
     fixed = _parse(values)
     network, keep = read.load(model), not drop_constant_outputs
+    check_format_like(output, network)
     if search is None:
         result = anchor(network, fixed, keep_outputs=keep)
     else:
@@ -50,9 +50,8 @@ def run(
     if failed:
         output = None
         lines.append("Every value tried created clones, so nothing was written.")
-    elif output is not None:
-        save(_with_ports_of(network, result.network), output, dtype=dtype)
-        lines.append(f"Wrote {output}.")
+    files = Writer()
+    output = files.network(output, _with_ports_of(network, result.network), dtype)
     data = {
         "output": output,
         "layout": result.network.layout,
@@ -62,7 +61,7 @@ def run(
         "constant_outputs": result.constant_outputs,
         "clones": result.clones,
     }
-    return Report("\n".join(lines), data, Exit.UNDECIDED if failed else Exit.SUCCESS)
+    return files.report("\n".join(lines), data, Exit.UNDECIDED if failed else Exit.SUCCESS)
 
 
 def _with_ports_of(original: Network, anchored: Network) -> Network:

@@ -1,16 +1,19 @@
 """The entry point: the list of commands, and the one place where errors become exit codes."""
 
 import os
+import re
 import sys
 from collections.abc import Sequence
 from contextlib import nullcontext, redirect_stdout
 from functools import partial
+from inspect import signature
+from typing import TextIO
 
-from cyclopts import App, CycloptsError
+from cyclopts import App, CycloptsError, UnusedCliTokensError
 
 from netident.cli.report import Exit, Report, with_scope
-from netident.display import printable
-from netident.errors import NetidentError
+from netident.display import one_line, printable
+from netident.errors import InputError, NetidentError
 
 # Each command is the function `run` of the module with its name, imported only when called.
 COMMANDS = {
@@ -47,20 +50,32 @@ def _build_app(called: Sequence[str]) -> App:
 
 
 def _failure(message: str, code: Exit = Exit.ERROR) -> Report:
-    return Report(f"netident: {message}", {"error": message}, code)
+    return Report("", {"error": message}, code)
+
+
+def _call(tokens: Sequence[str]) -> Report | None:
+    app = _build_app(tokens[:1])
+    try:
+        command, bound, _ = app.parse_args(tokens, exit_on_error=False, print_error=False)
+    except UnusedCliTokensError as error:
+        if error.target is not None and "output" in signature(error.target).parameters:
+            raise InputError(f"{error} A file to write is named after -o.") from error
+        raise
+    if command.__module__.startswith(f"{__package__}."):  # Not --help or --version.
+        from netident.cli.protection import check_files
+
+        check_files(command, bound.arguments)
+    return command(*bound.args, **bound.kwargs)
 
 
 def _run(tokens: Sequence[str]) -> Report | None:
     try:
-        app = partial(_build_app(tokens[:1]), exit_on_error=False, print_error=False)
-        return with_scope(lambda: app(tokens, result_action="return_value"))
+        return with_scope(partial(_call, tokens))
     except (NetidentError, CycloptsError, OSError) as error:
         return _failure(str(error))
     except KeyboardInterrupt:
         return _failure("interrupted", Exit.INTERRUPTED)
     except SystemExit as stop:
-        if stop.code == Exit.INTERRUPTED:
-            return _failure("interrupted", Exit.INTERRUPTED)
         return _failure(f"the code being run called exit({stop.code!r})")
     except Exception as error:
         # Python would exit with 1, which reads as "different".
@@ -80,11 +95,24 @@ def main(argv: Sequence[str] | None = None) -> int:
         report = _run([token for token in tokens if token != "--json"])
     if report is None:
         return Exit.SUCCESS
-    failed = report.exit in (Exit.ERROR, Exit.INTERRUPTED)
-    stream = sys.stderr if failed and not wants_json else sys.stdout
+    if wants_json:
+        _show(report.as_json(), sys.stdout)
+        return report.exit
+    text = report.text
+    for path in (token.split("=")[-1] for token in tokens if "\n" in token.strip()):
+        text = text.replace(path, one_line(path))
+    if text:
+        _show(printable(text), sys.stdout)
+    if "error" in report.data and report.exit in (Exit.ERROR, Exit.INTERRUPTED):
+        # An error goes on only in indented items. Any other line break came with a name.
+        lines = re.split(r"\n(?=  )", f"netident: {report.data['error']}")
+        _show("\n".join(map(one_line, lines)), sys.stderr)
+    return report.exit
+
+
+def _show(text: str, stream: TextIO) -> None:
     try:
-        print(report.as_json() if wants_json else printable(report.text), file=stream, flush=True)
+        print(text, file=stream, flush=True)
     except BrokenPipeError:
         # The reader has left, as `head` does. Python would flush again at exit, and fail.
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
-    return report.exit

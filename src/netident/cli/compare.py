@@ -20,15 +20,14 @@ from netident.checkpoints import (
 from netident.checkpoints.pair import blame_header, in_proof_order, tie_to_files
 from netident.cli.cluster import Scheduler, connect
 from netident.cli.options import BoxOption, Plot, ReadOptions, parse_box
+from netident.cli.protection import Writes
 from netident.cli.report import Exit, Report, show_progress
+from netident.cli.writing import Writer
 from netident.comparison import Comparison, Proof, Verdict, compare
 from netident.comparison.deciding import DEFAULT_TIMEOUT, check_options, describe_proof, over_box
 from netident.errors import InputError
-from netident.files import check_destination, check_distinct
-from netident.formats import list_blocks, open_tensors, source_files
+from netident.formats import list_blocks, open_tensors
 from netident.network import Box
-from netident.plots import check_plot_path
-from netident.plots import plot as draw
 
 _EXITS = {
     Verdict.EQUIVALENT: Exit.SUCCESS,
@@ -43,7 +42,7 @@ def run(
     atol: float | None = None,
     exact: Annotated[bool, Parameter(negative="")] = False,
     timeout: float = DEFAULT_TIMEOUT,
-    proof: Path | None = None,
+    proof: Annotated[Path | None, Writes.PROOF] = None,
     replay: Path | None = None,
     plot: Plot = None,
     seed: int = DEFAULT_SEED,
@@ -75,10 +74,6 @@ def run(
         _refuse({"proof": proof, "plot": plot}, "with --replay")
         return _replay(Proof.load(replay), models, read, box, atol, exact, timeout)
 
-    check_plot_path(plot)
-    if proof is not None:
-        check_distinct([file for model in models for file in source_files(model)], [proof, plot])
-        check_destination(proof)
     try:
         a, b = map(read.load, models)
     except InputError:
@@ -119,20 +114,18 @@ def _count_tensors(path: Path) -> int:
 def _report_pair(
     comparison: Comparison, models: tuple[Path, ...], proof: Path | None, plot: Path | None
 ) -> Report:
-    lines = [str(comparison)]
-    if proof is not None and comparison.proof is not None:
-        tie_to_files(comparison.proof, *models).save(proof)
-        lines.append(f"Wrote {proof}.")
-    elif proof is not None:
+    lines, files = [str(comparison)], Writer()
+    if comparison.proof is None and proof is not None:
         lines.append(f"There is no proof, so {proof} was not written.")
-    if plot is not None:
-        draw(comparison, plot)
+    elif comparison.proof is not None and proof is not None:
+        files.file(proof, tie_to_files(comparison.proof, *models).save)
+    files.plot(plot, comparison)
     data = {
         **Outcome.of(comparison).as_dict(),
         "weight_difference": comparison.weight_difference,
-        "proof": proof if comparison.proof else None,
+        "proof": proof if proof in files.written else None,
     }
-    return Report("\n".join(lines), data, _EXITS[comparison.verdict])
+    return files.report("\n".join(lines), data, _EXITS[comparison.verdict])
 
 
 def _run_spread(

@@ -1,19 +1,17 @@
 """`netident convert`."""
 
 from pathlib import Path
-from typing import Annotated
 
-from cyclopts import Parameter
-
-from netident.cli.options import Dtype, ReadOptions, check_output
+from netident.cli.options import Dtype, Output, ReadOptions
 from netident.cli.report import Report
+from netident.errors import InputError
 from netident.formats import save
 
 
 def run(
     model: Path,
-    output: Annotated[Path, Parameter(alias="-o")],
     *,
+    output: Output = None,
     dtype: Dtype = None,
     read: ReadOptions = ReadOptions(),
 ) -> Report:
@@ -23,7 +21,8 @@ def run(
         model: An ONNX, Keras, safetensors, PyTorch, npz or .nnet file.
         output: The .onnx, .safetensors, .npz or .nnet file to write.
     """
-    check_output(model, output)
+    if output is None:
+        raise InputError("Name the file to write after -o, as in: convert MODEL -o model.onnx")
     network = read.load(model)
     save(network, output, dtype=dtype)
     data = {

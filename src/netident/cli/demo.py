@@ -1,13 +1,13 @@
 """`netident demo`."""
 
 from importlib.resources import as_file, files
-from pathlib import Path
 
-from netident.cli.recover import Output, describe
+from netident.cli.options import OtherOutput, Output
+from netident.cli.recover import describe
 from netident.cli.report import Exit, Report
+from netident.cli.writing import Writer
 from netident.comparison import align
-from netident.files import check_distinct
-from netident.formats import load, save
+from netident.formats import load
 from netident.network import Network
 from netident.recovery import recover
 
@@ -18,14 +18,13 @@ def digits_network() -> Network:
         return load(path)
 
 
-def run(*, output: Output = None, original: Path | None = None) -> Report:
+def run(*, output: Output = None, original: OtherOutput = None) -> Report:
     """Hide a classifier trained on handwritten digits, recover it and show the match.
 
     Args:
         output: Write the recovered network to this file.
         original: Write the hidden network to this file, to try the other commands on.
     """
-    check_distinct([], [output, original])
     hidden = digits_network()
     result = recover(lambda rows: hidden(rows), hidden.n_inputs)
     match = align(hidden, result.network)
@@ -38,12 +37,11 @@ def run(*, output: Output = None, original: Path | None = None) -> Report:
         "Against the hidden weights, which were not seen until now:",
         str(match),
     ]
-    for network, path in ((result.network, output), (hidden, original)):
-        if path is not None:
-            save(network, path)
-            lines.append(f"Wrote {path}.")
+    writer = Writer()
+    writer.network(output, result.network)
+    writer.network(original, hidden)
     data = describe(result) | {
         "matched_neurons": match.matched,
         "largest_weight_difference": match.largest_difference,
     }
-    return Report("\n".join(lines), data, Exit.SUCCESS if result.success else Exit.UNDECIDED)
+    return writer.report("\n".join(lines), data, Exit.SUCCESS if result.success else Exit.UNDECIDED)

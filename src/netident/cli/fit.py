@@ -8,14 +8,13 @@ from cyclopts import Parameter
 
 from netident.arrays import DEFAULT_SEED
 from netident.cli.cluster import Scheduler, connect
-from netident.cli.options import Dtype, Plot
+from netident.cli.options import Dtype, Output, Plot
 from netident.cli.report import Exit, Report, show_progress
+from netident.cli.writing import Writer, check_format
+from netident.display import one_line
 from netident.errors import InputError
-from netident.files import check_distinct
 from netident.fitting import Fit, fit
-from netident.formats import check_model_path, save
 from netident.formats.tables import DecimalMark, Table, read_table
-from netident.plots import check_plot_path, plot
 
 Columns = Annotated[list[str] | None, Parameter(negative="", allow_leading_hyphen=True)]
 
@@ -31,7 +30,7 @@ def run(
     activation: str | None = None,
     depth: int | None = None,
     noise: float | None = None,
-    output: Annotated[Path | None, Parameter(alias="-o")] = None,
+    output: Output = None,
     dtype: Dtype = None,
     picture: Annotated[Plot, Parameter(name="--plot")] = None,
     decimal: DecimalMark | None = None,
@@ -60,10 +59,7 @@ def run(
         seed: Chooses the held-out rows and the random starts.
         device: A torch device for the fitting loop, such as cuda.
     """
-    if output is not None:
-        check_model_path(output)
-    check_distinct([table], [output, picture])
-    check_plot_path(picture)
+    check_format(output, [activation])
     if seed < 0:
         raise InputError("The seed must not be negative.")
     data = read_table(table, decimal=decimal, header=header)
@@ -92,16 +88,15 @@ def run(
         lines.append(f"left out      {_listed(unused)}")
     if result.success:
         lines += ["", *_weight_lines(result, *names)]
-    if output is not None and result.success:
-        save(result.network, output, dtype=dtype)
-        lines.append(f"Wrote {output}.")
-    elif output is not None:
+    if output is not None and not result.success:
         lines.append(f"Nothing was written to {output}. --json gives the best network found.")
-    if picture is not None:
-        plot(result, picture)
+    files = Writer()
+    output = files.network(output if result.success else None, result.network, dtype)
+    files.plot(picture, result)
     described = _describe(result) | {"inputs": names[0], "targets": names[1]}
-    described["output"] = output if result.success else None
-    return Report("\n".join(lines), described, Exit.SUCCESS if result.success else Exit.UNDECIDED)
+    described["output"] = output
+    code = Exit.SUCCESS if result.success else Exit.UNDECIDED
+    return files.report("\n".join(lines), described, code)
 
 
 def _choose_columns(
@@ -128,7 +123,7 @@ def _choose_columns(
 
 
 def _listed(names: list[str]) -> str:
-    return ", ".join(names if len(names) <= 12 else [*names[:10], "...", names[-1]])
+    return one_line(", ".join(names if len(names) <= 12 else [*names[:10], "...", names[-1]]))
 
 
 def _weight_lines(result: Fit, inputs: list[str], targets: list[str]) -> list[str]:
@@ -143,7 +138,8 @@ def _weight_lines(result: Fit, inputs: list[str], targets: list[str]) -> list[st
         errors = np.c_[result.weight_errors[index], result.bias_errors[index]]
         for (i, j), weight in np.ndenumerate(weights):
             source = sources[j] if j < len(sources) else "(bias)"
-            rows.append((neurons[index][i], source, f"{weight:.6g}", f"{errors[i, j]:.1e}"))
+            labels = one_line(neurons[index][i]), one_line(source)
+            rows.append((*labels, f"{weight:.6g}", f"{errors[i, j]:.1e}"))
     a, b, c, d = (max(map(len, column)) for column in zip(*rows, strict=True))
     return [f"{row[0]:{a}}  {row[1]:{b}}  {row[2]:>{c}}  {row[3]:>{d}}" for row in rows]
 

@@ -8,8 +8,7 @@ from cyclopts import Parameter
 
 from netident.cli.options import Plot, ReadOptions
 from netident.cli.report import Report
-from netident.plots import check_plot_path
-from netident.plots import plot as draw
+from netident.cli.writing import Writer
 from netident.structure import Inspection, inspect
 from netident.structure.steps import as_record
 
@@ -31,11 +30,10 @@ def run(
         timeout: Seconds for the subset-sum searches.
         full: List every neuron found, not only the first few.
     """
-    check_plot_path(plot)
     result = inspect(read.load(model), near=near, timeout=timeout)
-    if plot is not None:
-        draw(result, plot)
-    return Report(result.describe(None) if full else str(result), _data(result))
+    files = Writer()
+    files.plot(plot, result)
+    return files.report(result.describe(None) if full else str(result), _data(result))
 
 
 def _data(result: Inspection) -> dict[str, Any]:

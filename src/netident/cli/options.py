@@ -8,17 +8,22 @@ from typing import Annotated, Literal
 from cyclopts import Parameter
 
 from netident import formats
+from netident.cli.protection import Writes
 from netident.cli.report import note_scope
-from netident.display import printable
+from netident.display import one_line
 from netident.errors import InputError
-from netident.files import PathLike, check_distinct
+from netident.files import PathLike
 from netident.network import Box, Network, as_box
 
 Dtype = Annotated[
     Literal["float32", "float64"] | None,
     Parameter(help="Type of the numbers written. By default no weight loses precision."),
 ]
-Plot = Annotated[Path | None, Parameter(help="Draw the result into this .png, .svg or .pdf file.")]
+Output = Annotated[Path | None, Writes.MODEL, Parameter(alias="-o")]
+OtherOutput = Annotated[Path | None, Writes.MODEL]
+Plot = Annotated[
+    Path | None, Writes.PLOT, Parameter(help="Draw the result into this .png, .svg or .pdf file.")
+]
 BoxOption = Annotated[
     str | None,
     Parameter(
@@ -53,16 +58,10 @@ class ReadOptions:
             layers=self.layers,
             raw=self.raw,
             until=self.until,
-            progress=lambda line: print(printable(line), file=sys.stderr),
+            progress=lambda line: print(one_line(line), file=sys.stderr),
         )
         note_scope(network.scope)
         return network
-
-
-def check_output(model: Path, output: Path | None) -> None:
-    """Refuse a model file that cannot be written, or that would take the place of the input."""
-    formats.check_model_path(output)
-    check_distinct(formats.source_files(model), [output])
 
 
 def parse_box(text: str | None, n_inputs: int) -> Box | None:

@@ -10,23 +10,21 @@ from netident import probing
 from netident.arrays import DEFAULT_SEED
 from netident.cli.cluster import Scheduler, connect
 from netident.cli.options import BoxOption, Plot, ReadOptions, parse_box
+from netident.cli.protection import Writes
 from netident.cli.report import Exit, Report, show_progress
-from netident.files import check_distinct
-from netident.plots import check_plot_path
-from netident.plots import plot as draw
+from netident.cli.writing import Writer
 from netident.probing.building import DesignName
-from netident.probing.storage import check_export_path, check_probe_path
 
 
 def run(
     model: Path,
     /,
     *,
-    output: Annotated[Path | None, Parameter(alias="-o")] = None,
+    output: Annotated[Path | None, Writes.PROBES, Parameter(alias="-o")] = None,
     design: DesignName | None = None,
     box: BoxOption = None,
-    points: Path | None = None,
-    expected: Path | None = None,
+    points: Annotated[Path | None, Writes.TABLE] = None,
+    expected: Annotated[Path | None, Writes.TABLE] = None,
     within: float = 1e-6,
     plot: Plot = None,
     seed: int = DEFAULT_SEED,
@@ -47,15 +45,6 @@ def run(
         within: Report how far weights could move while outputs stay within this.
         seed: For the random choices.
     """
-    check_distinct([model], [output, points, expected, plot])
-    check_plot_path(plot)
-    for path, check in [
-        (output, check_probe_path),
-        (points, check_export_path),
-        (expected, check_export_path),
-    ]:
-        if path is not None:
-            check(path)
     network = read.load(model)
     with show_progress() as progress, connect(scheduler) as executor:
         result = probing.probes(
@@ -67,18 +56,18 @@ def run(
             progress=progress,
         )
         sensitivity = result.sensitivity(within)
+        files = Writer()
         writers = {
             output: result.save,
             points: result.export_points,
             expected: result.export_outputs,
-            plot: lambda path: draw(result, path),
         }
-        written = [path for path in writers if path is not None]
-        for path in written:
+        for path in filter(None, writers):
             progress(f"writing {path}")
-            writers[path](path)
+            files.file(path, writers[path])
+        files.plot(plot, result)
 
-    closing = f"Wrote {', '.join(map(str, written))}." if written else "Add -o FILE to save them."
+    advice = "" if output or points or expected else "\nAdd -o FILE to save them."
     data = {
         "design": result.design,
         "size": result.size,
@@ -88,7 +77,7 @@ def run(
         "dtype": result.dtype,
         "unreached": [neuron._asdict() for neuron in result.unreached],
         "sensitivity": asdict(sensitivity),
-        "files": written,
+        "files": files.written,
     }
     code = Exit.UNDECIDED if result.strength is probing.Strength.NONE else Exit.SUCCESS
-    return Report(f"{result}\n{sensitivity}\n{closing}", data, code)
+    return files.report(f"{result}\n{sensitivity}{advice}", data, code)

@@ -3,21 +3,16 @@
 from pathlib import Path
 from typing import Annotated, Any
 
-from cyclopts import Parameter
-
-from netident import plots
 from netident.arrays import DEFAULT_SEED
 from netident.cli.cluster import Scheduler, connect
-from netident.cli.options import BoxOption, Dtype, Plot, ReadOptions, parse_box
+from netident.cli.options import BoxOption, Dtype, OtherOutput, Output, Plot, ReadOptions, parse_box
+from netident.cli.protection import Writes
 from netident.cli.report import Exit, Report, show_progress
 from netident.cli.sources import SourceOptions, open_source
+from netident.cli.writing import Writer, check_format
 from netident.errors import InputError
-from netident.files import check_distinct
-from netident.formats import check_model_path, save, source_files
 from netident.network.outcome import Recovery
 from netident.recovery import recover
-
-Output = Annotated[Path | None, Parameter(alias="-o")]
 
 
 def run(
@@ -30,8 +25,8 @@ def run(
     width: int | None = None,
     box: BoxOption = None,
     max_queries: int | None = None,
-    log: Path | None = None,
-    partial: Path | None = None,
+    log: Annotated[Path | None, Writes.LOG] = None,
+    partial: OtherOutput = None,
     dtype: Dtype = None,
     plot: Plot = None,
     seed: int = DEFAULT_SEED,
@@ -55,10 +50,8 @@ def run(
         partial: Write the best candidate to this file, if none passes the check.
         seed: Chooses the queries.
     """
-    check_distinct(source_files(Path(source)) if source else [], [output, log, partial, plot])
     for path in (output, partial):
-        check_model_path(path)
-    plots.check_plot_path(plot)
+        check_format(path, [_hidden_activation(read.activation)])
     with (
         connect(scheduler) as executor,
         open_source(source, running, read) as (function, size),
@@ -82,16 +75,13 @@ def run(
             rng=seed,
             progress=progress,
         )
-    lines, written = [str(result)], output if result.success else partial
-    if written is not None:
-        save(result.network, written, dtype=dtype)
-        lines.append(f"Wrote {written}.")
-    elif output is not None:
-        lines.append(f"Nothing was written to {output}. --partial FILE keeps the best candidate.")
-    if plot is not None:
-        plots.plot(result, plot)
-    data = describe(result) | {"output": written}
-    return Report("\n".join(lines), data, Exit.SUCCESS if result.success else Exit.UNDECIDED)
+    text, path = str(result), output if result.success else partial
+    if path is None and output is not None:
+        text += f"\nNothing was written to {output}. --partial FILE keeps the best candidate."
+    files = Writer(keep_replaced=size is None)
+    data = describe(result) | {"output": files.network(path, result.network, dtype)}
+    files.plot(plot, result)
+    return files.report(text, data, Exit.SUCCESS if result.success else Exit.UNDECIDED)
 
 
 def _hidden_activation(option: str | None) -> str | None:

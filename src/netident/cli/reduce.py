@@ -8,8 +8,9 @@ from cyclopts import Parameter
 from netident import formats
 from netident.arrays import DEFAULT_SEED, generator
 from netident.cli.cluster import Scheduler, connect
-from netident.cli.options import BoxOption, Dtype, ReadOptions, check_output, parse_box
+from netident.cli.options import BoxOption, Dtype, Output, ReadOptions, parse_box
 from netident.cli.report import Report, show_progress
+from netident.cli.writing import Writer, check_format_like
 from netident.errors import InputError
 from netident.files import atomic_path
 from netident.formats.precision import fits_float32, rounded
@@ -24,8 +25,8 @@ Switch = Annotated[bool, Parameter(negative="")]
 
 def run(
     model: Path,
-    output: Annotated[Path | None, Parameter(alias="-o")] = None,
     *,
+    output: Output = None,
     exact: Switch = False,
     box: BoxOption = None,
     atol: float | None = None,
@@ -51,8 +52,8 @@ def run(
         full: List every step, not only the first few.
         seed: For the inputs that are tried.
     """
-    check_output(model, output)
     network = read.load(model)
+    check_format_like(output, network)
     with connect(scheduler) as executor, show_progress() as progress:
         result = reduce(
             network,
@@ -82,17 +83,26 @@ def run(
     }
     if output is None:
         return Report(text + "\nAdd -o FILE to write it." * (result.network is not network), data)
-    stored, bound = _as_stored(result, dtype, exact, atol)
-    with atomic_path(output) as scratch:
-        formats.save(stored, scratch, dtype=dtype)
-        written = formats.load(scratch)
-        observed = check_against(network, written, bound, result.box, generator(seed))
-    text += f"\nWrote {output}, after reading it back and checking it against the original."
-    if bound != result.bound:
-        text += (
-            f"\nIts weights are rounded to float32. {describe_bound(bound, observed, result.box)}"
-        )
-    return Report(text, {**data, "file_bound": bound})
+    files = Writer()
+
+    def write(path: Path) -> None:
+        nonlocal text
+        stored, bound = _as_stored(result, dtype, exact, atol)
+        with atomic_path(path) as scratch:
+            formats.save(stored, scratch, dtype=dtype)
+            written = formats.load(scratch)
+            observed = check_against(network, written, bound, result.box, generator(seed))
+        data["file_bound"] = bound
+        if bound != result.bound:
+            rounding = describe_bound(bound, observed, result.box)
+            text += f"\nThe file's weights are rounded to float32. {rounding}"
+
+    if not files.file(
+        output, write, ", after reading it back and checking it against the original"
+    ):
+        data["output"] = None
+        files.rescue(output, result.network)
+    return files.report(text, data)
 
 
 def _as_stored(

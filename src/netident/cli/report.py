@@ -11,7 +11,7 @@ from enum import IntEnum
 from pathlib import PurePath
 from typing import Any
 
-from netident.display import printable
+from netident.display import one_line
 from netident.parallel import Progress
 from netident.scope import Scope, merged, qualified
 
@@ -83,10 +83,10 @@ def _plain(value: Any) -> Any:
 def show_progress() -> Iterator[Progress]:
     """A progress callback: a spinner on a terminal, otherwise plain lines on stderr."""
     if not sys.stderr.isatty():
-        yield lambda line: print(printable(line), file=sys.stderr)
+        yield lambda line: print(one_line(line), file=sys.stderr)
         return
     from rich.console import Console
     from rich.text import Text
 
     with Console(stderr=True).status("") as status:
-        yield lambda line: status.update(Text(printable(line)))
+        yield lambda line: status.update(Text(one_line(line)))

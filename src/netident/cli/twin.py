@@ -1,16 +1,14 @@
 """`netident twin`."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
-from cyclopts import Parameter
-
-from netident import formats, probing
+from netident import probing
 from netident.arrays import DEFAULT_SEED
-from netident.cli.options import BoxOption, ReadOptions, check_output, parse_box
+from netident.cli.options import BoxOption, OtherOutput, Output, ReadOptions, parse_box
 from netident.cli.report import Exit, Report, show_progress
+from netident.cli.writing import Writer, check_format_like
 from netident.errors import InputError
-from netident.files import check_distinct
 from netident.formats.tables import DecimalMark
 from netident.network import Network
 from netident.probing.recorded import read_points
@@ -21,10 +19,10 @@ def run(
     points: Path | None = None,
     /,
     *,
-    output: Annotated[Path | None, Parameter(alias="-o")] = None,
-    wider: Path | None = None,
+    output: Output = None,
+    wider: OtherOutput = None,
     width: int | None = None,
-    second: Path | None = None,
+    second: OtherOutput = None,
     box: BoxOption = None,
     columns: str | None = None,
     decimal: DecimalMark | None = None,
@@ -54,9 +52,6 @@ def run(
             "Use either: twin MODEL POINTS [-o FILE] [--wider FILE] [--box BOX], "
             "or: twin POINTS --width M [-o FILE] [--second FILE]."
         )
-    check_distinct([model, points], [output, wider, second])
-    for path in (output, wider, second):
-        check_output(model, path)
     names = columns.split(",") if columns else None
 
     if width is not None:
@@ -66,6 +61,8 @@ def run(
         return _report(str(pair), data, [(output, pair.first), (second, pair.second)], Exit.SUCCESS)
 
     network = read.load(model)
+    for path in (output, wider):
+        check_format_like(path, network)
     rows = read_points(
         points or model, network.n_inputs, columns=names, decimal=decimal, header=header
     )
@@ -94,10 +91,8 @@ def _describe(result: probing.Twin) -> dict[str, Any]:
 def _report(
     text: str, data: dict[str, Any], files: list[tuple[Path | None, Network | None]], code: Exit
 ) -> Report:
-    written = []
+    writer = Writer()
     for path, network in files:
-        if path is not None and network is not None:
-            formats.save(network, path)
-            written.append(path)
-            text += f"\nWrote {path}."
-    return Report(text, {**data, "files": written}, code)
+        if network is not None:
+            writer.network(path, network)
+    return writer.report(text, {**data, "files": writer.written}, code)

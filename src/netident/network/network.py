@@ -62,7 +62,8 @@ class Layer:
             int(source): _frozen(weights[source], 2, f"The weights of layer {name!r}")
             for source in sorted(weights)
         }
-        object.__setattr__(self, "name", name)
+        # Names come from files and go into every report, where they must not start a line.
+        object.__setattr__(self, "name", str(name).replace("\n", "\\n"))
         object.__setattr__(self, "weights", MappingProxyType(blocks))
         object.__setattr__(self, "bias", _frozen(bias, 1, f"The biases of layer {name!r}"))
         object.__setattr__(self, "activation", get_activation(activation))

@@ -11,6 +11,7 @@ from typing import IO, Any
 import numpy as np
 
 from netident.arrays import Floats, row_batches
+from netident.display import one_line
 from netident.errors import InputError
 from netident.files import PathLike, atomic_path, check_destination
 from netident.probing.designs.clouds import Unreached
@@ -141,13 +142,13 @@ def _assemble(header: Mapping[str, Any], arrays: Mapping[str, Floats]) -> Probes
     if (reference.noise < 0).any():
         raise ValueError("its noise is negative")
     return Probes(
-        design=str(header["design"]),
+        design=one_line(str(header["design"])),
         geometry=geometry,
-        guarantee=str(header["guarantee"]),
+        guarantee=one_line(str(header["guarantee"])),
         strength=Strength(header["strength"]),
         rival_width=None if header["rival_width"] is None else int(header["rival_width"]),
         dtype="float32" if header["dtype"] == "float32" else "float64",
-        subject=str(header["subject"]),
+        subject=one_line(str(header["subject"])),
         n_outputs=outputs.shape[1],
         unreached=tuple(Unreached(**neuron) for neuron in header["unreached"]),
         scope=tuple(map(Scope.from_record, header.get("scope", ()))),

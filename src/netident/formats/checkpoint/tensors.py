@@ -18,7 +18,7 @@ from netident.formats.records import METADATA_KEY
 
 TORCH_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".tar")
 SUFFIXES = (".safetensors", ".npz", ".json", *TORCH_SUFFIXES)
-_IN_A_FOLDER = [
+IN_A_FOLDER = [
     f"{name}{index}"
     for name in ("model.safetensors", "pytorch_model.bin")
     for index in ("", ".index.json")
@@ -77,26 +77,16 @@ def open_tensors(path: PathLike) -> Iterator[Tensors]:
         yield tensors
 
 
-def source_files(path: PathLike) -> list[Path]:
-    """The files that a model's path stands for: several, for a folder or an index of shards."""
-    path = Path(path)
-    with reading(path):
-        file = _in_folder(path) if path.is_dir() else path
-        if file.suffix.lower() != ".json" or not file.is_file():
-            return [file]
-        return [file, *map(file.with_name, set(read_json(file).get("weight_map", {}).values()))]
-
-
 def read_json(path: Path) -> dict:
     check_size([path.stat().st_size], MAX_DESCRIPTION_BYTES, f"in bytes, {path.name}")
     return json.loads(path.read_bytes())
 
 
 def _in_folder(folder: Path) -> Path:
-    for name in _IN_A_FOLDER:
+    for name in IN_A_FOLDER:
         if (folder / name).exists():
             return folder / name
-    raise InputError(f"this folder holds none of {', '.join(_IN_A_FOLDER)}. Name a model file.")
+    raise InputError(f"this folder holds none of {', '.join(IN_A_FOLDER)}. Name a model file.")
 
 
 def _open(path: Path, files: ExitStack) -> Tensors:

@@ -1,0 +1,121 @@
+"""The check that comes before every command: no file that matters can be written over.
+
+A parameter that names a file to write has a `Writes` in its annotation. Every other argument that
+names a file is an input, so a new option is protected without anyone remembering to.
+"""
+
+import ast
+import os
+import shlex
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import is_dataclass
+from enum import Enum
+from inspect import get_annotations
+from pathlib import Path
+
+from netident import formats
+from netident.errors import InputError
+from netident.files import check_destination, is_same_file
+from netident.formats.footprint import files_of_model, holds_a_model, holds_a_result
+from netident.plots import check_plot_path
+
+
+class Writes(Enum):
+    """What an option writes."""
+
+    MODEL = "model"
+    PLOT = "plot"
+    PROOF = "proof"
+    PROBES = "probe file"
+    TABLE = "table"
+    LOG = "query log"
+
+
+_FILES_AS_TEXT = ("source", "box")
+"""The text options that may name a file. `command` may name several."""
+
+
+def check_files(command: Callable[..., object], arguments: Mapping[str, object]) -> None:
+    """Refuse outputs that cannot be written, or that would replace an input or one another."""
+    kinds = {
+        name: note
+        for name, hint in get_annotations(command, eval_str=True).items()
+        for note in getattr(hint, "__metadata__", ())
+        if isinstance(note, Writes)
+    }
+    outputs = [(x, kinds[k]) for k, x in arguments.items() if k in kinds and isinstance(x, Path)]
+    inputs = list(_named_paths({k: x for k, x in arguments.items() if k not in kinds}))
+    for position, (path, kind) in enumerate(outputs):
+        check_destination(path)
+        if any(is_same_file(path, earlier) for earlier, _ in outputs[:position]):
+            raise InputError(f"{path} is named twice, so it would be overwritten.")
+        for source in inputs:
+            _check_not_read(path, source)
+        if kind is not Writes.MODEL and holds_a_model(path):
+            raise InputError(
+                f"{path} looks like a model, and would be overwritten by a {kind.value}. "
+                "Use another name."
+            )
+        _check_name(path, kind)
+
+
+def _named_paths(arguments: Mapping[str, object]) -> Iterator[Path]:
+    for name, value in arguments.items():
+        if is_dataclass(value):
+            yield from _named_paths(vars(value))
+        elif isinstance(value, Path | tuple | list):
+            values = [value] if isinstance(value, Path) else value
+            yield from (path for path in values if isinstance(path, Path))
+        elif name == "command" and isinstance(value, str):
+            with suppress(ValueError):  # Starting the program reports unbalanced quotes.
+                yield from _files_among([word.split("=")[-1] for word in shlex.split(value)])
+        elif name in _FILES_AS_TEXT and isinstance(value, str):
+            place = value.rpartition(":")[0]
+            module = place.replace(".", "/")
+            yield Path(value)
+            yield from _files_among([place, f"{module}.py", f"{module}/__init__.py"])
+
+
+def _files_among(names: list[str]) -> Iterator[Path]:
+    for name in names:
+        with suppress(OSError, ValueError):  # Not every word is short enough to be a name.
+            if Path(name).is_file():
+                yield Path(name)
+
+
+def _check_not_read(output: Path, source: Path) -> None:
+    if is_same_file(output, source):
+        raise InputError(f"{output} is an input, and would be overwritten. Use another name.")
+    if source.suffix == ".py" and output.exists():
+        parts = _mentioned_in(source)
+    elif os.path.isdir(source) and holds_a_result(output):
+        return
+    else:
+        parts = files_of_model(source, existing=output.exists())
+    if any(is_same_file(output, part) for part in parts):
+        raise InputError(
+            f"{output} belongs to the input {source}, which would be overwritten. Use another name."
+        )
+
+
+def _mentioned_in(script: Path) -> Iterator[Path]:
+    """The files that a script's strings could name, such as the weights that it loads."""
+    try:
+        tree = ast.parse(script.read_bytes())
+    except (OSError, SyntaxError, ValueError):  # Importing it reports the cause.
+        return
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Constant) and isinstance(node.value, str):
+            yield from (Path(node.value), script.parent / node.value)
+
+
+def _check_name(path: Path, kind: Writes) -> None:
+    if kind is Writes.MODEL:
+        formats.check_model_path(path)
+    elif kind is Writes.PLOT:
+        check_plot_path(path)
+    elif kind in (Writes.PROBES, Writes.TABLE):
+        from netident.probing.storage import check_export_path, check_probe_path
+
+        (check_probe_path if kind is Writes.PROBES else check_export_path)(path)
