@@ -79,6 +79,7 @@ def run(
         "minimal": result.minimal,
         "least_neurons": result.least_neurons,
         "undecided": result.undecided,
+        "held_back": result.held_back,
         "output": output,
     }
     if output is None:

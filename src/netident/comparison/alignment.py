@@ -23,10 +23,13 @@ from netident.comparison.draft import (
 from netident.display import Drawable
 from netident.errors import InputError
 from netident.network import Network
+from netident.structure.conditioning import Conditioning
 
 MAX_WIDTH = 16_384
 """Assignment weighs every pair of neurons in a layer: 2 GB of scores at this width."""
 
+_MILD_EXPONENT = 20
+"""Scales within this power of two take no usable network near the limits of float32."""
 _MAX_WEIGHT = 1e60
 _COPY = 1e-6
 """Below this distance there is nothing left for a longer search to find."""
@@ -137,7 +140,20 @@ def align(
     distance = relative_distance(ours, best)
     if distance > _COPY:
         best, distance = _search(ours, theirs, best, moves)
-    return _conclude(a, b, best, distance, pad=pad)
+    alignment = _conclude(a, b, best, distance, pad=pad)
+    if _may_round_worse(alignment) and not Conditioning(b).accepts(alignment.network):
+        # Reordering alone always works, and flips are the likelier cause.
+        return align(a, b, flip=False, rescale=rescale and flip, pad=pad)
+    return alignment
+
+
+def _may_round_worse(alignment: Alignment) -> bool:
+    """A flipped ReLU-like neuron cancels against its skip, and an extreme scale can overflow."""
+    return any(
+        (layer.activation.is_kink and (scales < 0).any())
+        or (np.abs(np.frexp(scales)[1]) > _MILD_EXPONENT).any()
+        for layer, scales in zip(alignment.original.hidden, alignment.scales, strict=True)
+    )
 
 
 def align_quickly(a: Network, b: Network) -> Alignment | None:

@@ -8,6 +8,9 @@ from numpy.typing import ArrayLike
 from netident.arrays import Floats
 from netident.errors import InputError
 
+_SEARCHABLE = 1e100
+"""Its square leaves float64 a factor of 1e108 for weights and sums."""
+
 
 class Box(NamedTuple):
     """Finite bounds, each of shape (n_inputs,), with `low <= high`."""
@@ -27,7 +30,18 @@ class Box(NamedTuple):
         return np.clip(points, self.low, self.high)
 
     def sample(self, count: int, rng: np.random.Generator) -> Floats:
-        return self.clip(rng.uniform(self.low, self.high, (count, len(self.low))))
+        # Halving is exact, and keeps the width of the largest boxes finite.
+        return self.clip(2 * rng.uniform(self.low / 2, self.high / 2, (count, len(self.low))))
+
+    def check_searchable(self) -> "Box":
+        """Refuse a box on which a search would overflow when it squares or divides by a size."""
+        sizes = np.abs([self.low, self.high]).max(axis=0)
+        if (sizes > _SEARCHABLE).any() or ((sizes > 0) & (sizes < 1 / _SEARCHABLE)).any():
+            raise InputError(
+                f"The box must reach no further than {_SEARCHABLE:g}, and at least "
+                f"{1 / _SEARCHABLE:g}. Give the range that the inputs really have, or no box."
+            )
+        return self
 
 
 BoxLike: TypeAlias = Box | tuple[ArrayLike, ArrayLike]

@@ -70,7 +70,7 @@ def probes(
         raise InputError(
             f"The proof of the design {design!r} dictates where its points lie, so it takes no box."
         )
-    limits = None if box is None else as_box(box, network.n_inputs)
+    limits = None if box is None else as_box(box, network.n_inputs).check_searchable()
     progress("placing the points")
     with np.errstate(all="ignore"):
         result = _place(network, design, limits, lines, generator(rng))

@@ -66,7 +66,7 @@ def recover(
         width, depth = _count("width", width, 0, 1 << 30), depth or 1
         if depth != 1:
             raise InputError("A width can be given for one hidden layer only.")
-    limits = None if box is None else as_box(box, n_inputs)
+    limits = None if box is None else as_box(box, n_inputs).check_searchable()
     given = None if activation is None else get_activation(activation)
     with (
         open_log(log, n_inputs) as opened,

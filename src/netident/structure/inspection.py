@@ -15,7 +15,7 @@ from netident.structure.clones import Symmetry
 from netident.structure.conditions import Condition, fefferman, sussmann, vlacic_boelcskei, xia_xu
 from netident.structure.findings import Findings, find
 from netident.structure.identifiability import Identifiability, identifiability
-from netident.structure.reduction import Reduction, check_request, reduce
+from netident.structure.reduction import Reduction, check_request, reduce, reduce_over_reals
 from netident.structure.steps import are_exact, count
 
 _LISTED = 8
@@ -160,17 +160,21 @@ def inspect(network: Network, *, near: float = 0.01, timeout: float = 10.0) -> I
     check_request(network, timeout)
     if not 0 <= near < 1:
         raise InputError(f"near is a relative distance from 0 up to 1, not {near}.")
+    near, timeout = float(near), float(timeout)
     deadline = time.monotonic() + timeout
     reduction = strict = reduce(network, timeout=timeout / 3)
-    if not are_exact(reduction.steps):
-        strict = reduce(network, exact=True, timeout=timeout / 3)
+    if reduction.held_back or not are_exact(reduction.steps):
+        strict = reduce_over_reals(network, timeout=timeout / 3)
     with np.errstate(all="ignore"):
         findings = find(network, near)
-        answer = identifiability(reduction.network, deadline)
+        if reduction.held_back:
+            answer = Identifiability(None, "it keeps neurons that only rounding makes necessary")
+        else:
+            answer = identifiability(reduction.network, deadline)
         if strict.steps:
             own = Identifiability(False, f"{strict.network.layout} computes the same function")
         else:
-            own = identifiability(network, deadline) if reduction.steps else answer
+            own = identifiability(network, deadline) if strict is not reduction else answer
         conditions = (
             *vlacic_boelcskei(findings),
             *fefferman(network),

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Executor
 from dataclasses import dataclass
 from functools import partial
@@ -16,6 +16,7 @@ from netident.network.intervals import Interval, forward_error, value_bounds
 from netident.parallel import Progress, silent
 from netident.scope import qualified
 from netident.structure.canonical import canonicalise
+from netident.structure.conditioning import Conditioning
 from netident.structure.draft import Draft
 from netident.structure.gaps import CANCELLATION, allowance, bound, gap
 from netident.structure.merging import simplify
@@ -24,11 +25,20 @@ from netident.structure.near import approximate
 from netident.structure.remainders import collect_remainder
 from netident.structure.stability import prove_bounds
 from netident.structure.stable import remove_stable
-from netident.structure.steps import Step, are_exact, count
+from netident.structure.steps import (
+    CollectRemainder,
+    FoldLinear,
+    MergeClones,
+    Step,
+    are_exact,
+    count,
+)
 from netident.structure.theorems import deep_theorem
 
 _SEARCH_SECONDS = 2.0
 """Kept for the subset-sum searches, when integer programs have used up the timeout."""
+_MILD_SCALE = 2.0**10
+"""Rescaling by less than this takes no usable network near the limits of float32."""
 _CHECK_POINTS = 24
 _LISTED_STEPS = 20
 
@@ -44,6 +54,7 @@ class Reduction:
         least_neurons: Proved: no network of the same kind with fewer hidden neurons computes
             exactly the original's function, or exactly that of `network`. None if unknown.
         undecided: Neurons never seen to switch on the box, but not proved not to in time.
+        held_back: Whether steps were left out because the result would round far worse.
     """
 
     original: Network
@@ -54,6 +65,7 @@ class Reduction:
     least_neurons: int | None
     box: Box | None = None
     undecided: int = 0
+    held_back: bool = False
 
     @property
     def neurons(self) -> int:
@@ -80,6 +92,11 @@ class Reduction:
         if self.network is not self.original:
             lines.append(describe_bound(self.bound, self.observed, self.box))
         lines.append(self._minimality())
+        if self.held_back:
+            lines.append(
+                "Some steps were left out: they are exact over the reals, but would cancel large "
+                "terms or overflow in floating point."
+            )
         if self.undecided:
             lines.append(
                 f"{count(self.undecided, 'neuron')} never switched on the box, but stayed for "
@@ -135,6 +152,8 @@ def reduce(
     check_request(network, timeout)
     if atol is not None and (box is None or not 0 < atol < math.inf):
         raise InputError("atol must be a positive number, and needs a box on which it holds.")
+    # A NumPy scalar would carry its own, perhaps narrow, type into the comparisons.
+    atol, timeout = atol and float(atol), float(timeout)
     if skips and box is None:
         raise InputError("Skips replace the neurons that are always on in a box. Give a box.")
     rng, deadline = generator(rng), time.monotonic() + timeout
@@ -146,16 +165,23 @@ def reduce(
             bounds, undecided = prove_bounds(network, box, deadline, rng, executor, progress)
             ranges = value_bounds(network, box, bounds)
             deadline = max(deadline, time.monotonic() + min(timeout, _SEARCH_SECONDS))
-        shrink = partial(_shrink, network, bounds, ranges, skips, deadline)
-        draft = shrink(None if exact else network.precision)
-        if draft.precision is not None and not _is_within_rounding(draft, atol):
-            draft = shrink(None)
+        shrink = partial(_shrink_within_rounding, network, bounds, ranges, skips, exact, atol)
+        conditioning, draft = Conditioning(network, box), shrink(deadline, _any_draft)
+        if held_back := not (_only_adds_weights(draft) or conditioning.accepts(draft.network())):
+            deadline = max(deadline, time.monotonic() + min(timeout, _SEARCH_SECONDS))
+            draft = shrink(deadline, lambda trial: conditioning.accepts(trial.network()))
         if atol is not None:
             if not bound(draft) <= atol:  # Among large weights, float64 rounding alone can do this.
                 draft = Draft(network, None, ranges)
             approximate(draft, atol * (1 - 1e-6))
         if canonical:
+            standard = Conditioning(draft.network(), box)
             canonicalise(draft)
+            if not standard.accepts(draft.network()):
+                raise InputError(
+                    "The canonical form of this network would cancel large terms or overflow in "
+                    "floating point. Do without it."
+                )
         changed = bool(draft.steps) or canonical
         reduced, moved = (draft.network(), bound(draft)) if changed else (network, 0.0)
     if atol is not None and not moved <= atol:
@@ -163,15 +189,35 @@ def reduce(
             f"Rounding in the canonical form takes the bound to {moved:.2e}, above atol. "
             "Raise atol, or do without the canonical form."
         )
+    # The theorem for deep networks assumes that nothing is left to remove.
+    unsettled = box is not None or (held_back and len(reduced.hidden) > 1)
+    least = _least_neurons(network, reduced, not moved, deadline, unsettled)
     return Reduction(
         original=network,
         network=reduced,
         steps=tuple(draft.steps),
         bound=moved,
         observed=check_against(network, reduced, moved, box, rng) if changed else 0.0,
-        least_neurons=_least_neurons(network, reduced, not moved, deadline, box is not None),
+        least_neurons=least,
         box=box,
         undecided=undecided,
+        held_back=held_back,
+    )
+
+
+def reduce_over_reals(network: Network, *, timeout: float) -> Reduction:
+    """The exact reduction, for questions of theory: floating point may be unable to run it."""
+    deadline = time.monotonic() + timeout
+    with np.errstate(all="ignore"):
+        draft = _shrink_within_rounding(network, [], None, False, True, None, deadline, _any_draft)
+        reduced, moved = (draft.network(), bound(draft)) if draft.steps else (network, 0.0)
+    return Reduction(
+        original=network,
+        network=reduced,
+        steps=tuple(draft.steps),
+        bound=moved,
+        observed=check_against(network, reduced, moved, None, generator(DEFAULT_SEED)),
+        least_neurons=_least_neurons(network, reduced, not moved, deadline, False),
     )
 
 
@@ -185,24 +231,68 @@ def check_request(network: Network, timeout: float) -> None:
         raise InputError(f"The timeout is a number of seconds, zero or more, not {timeout}.")
 
 
+def _any_draft(_: Draft) -> bool:
+    return True
+
+
+def _only_adds_weights(draft: Draft) -> bool:
+    """Whether all steps were of the kinds that bring no larger terms in, which needs no test."""
+    ratios = [step.scale for step in draft.steps if isinstance(step, MergeClones)]
+    scales = np.abs(np.concatenate([ratios, *(sheet.stretch for sheet in draft.sheets)]))
+    return bool(((scales > 1 / _MILD_SCALE) & (scales < _MILD_SCALE)).all()) and not any(
+        isinstance(step, CollectRemainder | FoldLinear)
+        or (isinstance(step, MergeClones) and step.scale < 0)
+        for step in draft.steps
+    )
+
+
+def _shrink_within_rounding(
+    network: Network,
+    bounds: list[Interval],
+    ranges: Mapping[int, Interval] | None,
+    skips: bool,
+    exact: bool,
+    atol: float | None,
+    deadline: float,
+    usable: Callable[[Draft], bool],
+) -> Draft:
+    shrink = partial(_shrink, network, bounds, ranges, skips, deadline, usable)
+    draft = shrink(None if exact else network.precision)
+    if draft.precision is not None and not _is_within_rounding(draft, atol):
+        draft = shrink(None)
+    return draft
+
+
 def _shrink(
     network: Network,
     bounds: list[Interval],
     ranges: Mapping[int, Interval] | None,
     skips: bool,
     deadline: float,
+    usable: Callable[[Draft], bool],
     precision: Precision | None,
 ) -> Draft:
     draft = Draft(network, precision, ranges)
+
+    def attempt(rewrite: Callable[[Draft], None]) -> bool:
+        trial = draft.copy()
+        rewrite(trial)
+        if kept := usable(trial):
+            draft.adopt(trial)
+        return kept
+
     for index, interval in enumerate(bounds[:-1]):
-        remove_stable(draft, index, interval, add_skips=skips)
+        remove = partial(remove_stable, index=index, bounds=interval, add_skips=skips)
+        if not attempt(remove):
+            attempt(partial(remove, linear=False))
     settled = -1
     # Every round but the last makes the network narrower.
     while settled < len(draft.steps):
-        simplify(draft)
+        if not attempt(simplify):
+            attempt(partial(simplify, symmetries=False))
         settled = len(draft.steps)
         for index in draft.hidden:
-            collect_remainder(draft, index, deadline)
+            collect_remainder(draft, index, deadline, usable)
     return draft
 
 
@@ -220,13 +310,13 @@ def _is_within_rounding(draft: Draft, atol: float | None) -> bool:
 
 
 def _least_neurons(
-    original: Network, reduced: Network, lossless: bool, deadline: float, on_box: bool
+    original: Network, reduced: Network, lossless: bool, deadline: float, unsettled: bool
 ) -> int | None:
     """After rounding the two are different functions, so the bound must hold for both."""
     neurons = sum(reduced.widths)
     if not neurons:
         return 0
-    if on_box:
+    if unsettled:
         return None
     if len(reduced.hidden) > 1:
         return neurons if lossless and deep_theorem(reduced) else None

@@ -4,6 +4,7 @@ Merging opposites leaves linear terms on skips. A reader that has those skips al
 them; for the others, the fewest neurons found carry the remainder, so no skip is ever added.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -67,8 +68,10 @@ class Skips:
         return moved
 
 
-def collect_remainder(draft: Draft, index: int, deadline: float) -> None:
-    """Rewrite a layer that has opposite neurons, if that makes it narrower."""
+def collect_remainder(
+    draft: Draft, index: int, deadline: float, usable: Callable[[Draft], bool]
+) -> None:
+    """Rewrite a layer that has opposite neurons, if that makes it narrower and is `usable`."""
     sheet = draft.sheets[index]
     symmetry = Symmetry.of(sheet.activation)
     if not linear_gain(sheet.activation) or not len(clone_pairs(draft, index, symmetry).copies):
@@ -81,7 +84,8 @@ def collect_remainder(draft: Draft, index: int, deadline: float) -> None:
     drop_dead(merged, index)
     skips = Skips.missing(draft, index)
     if not skips.readers:
-        draft.adopt(merged)
+        if usable(merged):
+            draft.adopt(merged)
         return
     spare, trials = sheet.width - merged.sheets[index].width, []
 
@@ -92,7 +96,7 @@ def collect_remainder(draft: Draft, index: int, deadline: float) -> None:
         if not exact and draft.precision is None:
             return False
         trial, cost = _apply(draft, merged, skips, plan, exact)
-        affordable = exact or cost <= rounding_budget(draft, trial, index)
+        affordable = (exact or cost <= rounding_budget(draft, trial, index)) and usable(trial)
         trials.extend([trial] * affordable)
         return affordable
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from netident.arrays import Floats
+from netident.arrays import Bools, Floats
 from netident.network.intervals import UNIT, Interval
 from netident.structure.draft import BIAS, Draft
 from netident.structure.remainders import Skips
@@ -11,12 +11,15 @@ from netident.structure.stability import GRAZE, Pieces
 from netident.structure.steps import FoldLinear, RemoveFlat
 
 
-def remove_stable(draft: Draft, index: int, bounds: Interval, *, add_skips: bool) -> None:
+def remove_stable(
+    draft: Draft, index: int, bounds: Interval, *, add_skips: bool, linear: bool = True
+) -> None:
     """Remove a layer's flat neurons, and its linear ones where that needs no new skip.
 
     Args:
         bounds: On the layer's preactivations. No neuron of the layer may have been removed yet.
         add_skips: Remove all the linear ones, whatever skips that takes.
+        linear: False removes the flat ones only.
     """
     sheet = draft.sheets[index]
     if not sheet.activation.piecewise_linear:
@@ -28,9 +31,17 @@ def remove_stable(draft: Draft, index: int, bounds: Interval, *, add_skips: bool
     flat = np.flatnonzero(stable & (pieces.slope == 0))
     draft.steps += map(RemoveFlat, draft.neurons(index, flat), pieces.intercept[flat].tolist())
     fold(draft, index, flat, pieces.intercept[flat], errors[flat])
+    if linear:
+        rest = Pieces(*(np.delete(field, flat) for field in pieces))
+        _fold_linear(
+            draft, index, rest, np.delete(stable, flat), np.delete(errors, flat), add_skips
+        )
 
-    stable, errors = np.delete(stable, flat), np.delete(errors, flat)
-    slope, intercept = np.delete(pieces.slope, flat), np.delete(pieces.intercept, flat)
+
+def _fold_linear(
+    draft: Draft, index: int, pieces: Pieces, stable: Bools, errors: Floats, add_skips: bool
+) -> None:
+    sheet, slope, intercept = draft.sheets[index], pieces.slope, pieces.intercept
     linear = np.flatnonzero(stable)
     skips = Skips.missing(draft, index)
     carriers = 0

@@ -96,7 +96,7 @@ def twin(
     if network.head is not None and network.n_outputs == 1:
         raise InputError("A softmax over one output is constant, so this network has no twin.")
     rows = np.unique(check_points(points, network.n_inputs), axis=0)
-    region = _range_of(rows) if box is None else as_box(box, network.n_inputs)
+    region = _range_of(rows) if box is None else as_box(box, network.n_inputs).check_searchable()
     rng = generator(rng)
     # A twin rounded to the original's precision would no longer agree.
     network = replace(network, precision=FLOAT64)
