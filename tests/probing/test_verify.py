@@ -282,3 +282,57 @@ def test_tables_may_hold_inputs_and_row_numbers(tmp_path):
     with pytest.raises(InputError, match="--columns"):
         read_outputs(path, PROBES)
     assert verify(PROBES, read_outputs(path, PROBES, columns=["1:2"]))
+
+
+def with_output_scales(*scales):
+    hidden, output = NETWORK.layers
+    weights = [hidden.weights[INPUT], output.weights[0] * np.c_[list(scales)]]
+    return probes(Network.from_layers(weights, [hidden.bias, None], "relu"), box=(-3, 3))
+
+
+@pytest.mark.parametrize("precision", [None, "float32", "float64"])
+def test_a_large_output_does_not_cover_for_a_dead_one(precision):
+    built = with_output_scales(1e4, 0.02)
+    result = verify(built, printed(built.outputs * [1, 0], "%.0f"), precision=precision)
+    assert (result.outcome, "output 1" in result.message) == (Outcome.UNDECIDED, True)
+    assert verify(built, built.outputs * [1, 0], precision=precision).outcome is Outcome.FAILED
+    assert verify(built, printed(built.outputs, "%.7f"), precision=precision)
+
+
+def test_outputs_that_are_zero_or_tiny_pass_when_they_match():
+    built = with_output_scales(1, 0)
+    assert verify(built, printed(built.outputs, "%.6f"))
+    hidden, output = NETWORK.layers
+    weights, biases = [hidden.weights[INPUT], output.weights[0] / 10], [hidden.bias, [0, -40]]
+    built = probes(Network.from_layers(weights, biases, "relu", head="softmax"), box=(-3, 3))
+    assert verify(built, built.outputs.astype(np.float32))
+    assert not verify(built, (built.outputs * [1, 0]).astype(np.float32))
+
+
+def test_outputs_in_different_formats_do_not_fail():
+    outputs = np.hstack([PROBES.outputs[:, :1], printed(PROBES.outputs[:, 1:], "%.3f")])
+    assert verify(PROBES, outputs).outcome is Outcome.UNDECIDED
+    outputs[9, 1] += 0.1
+    assert verify(PROBES, outputs).outcome is Outcome.FAILED
+
+
+@pytest.mark.parametrize("style", ["", "%.6f"])
+def test_an_overflow_is_a_failure(style):
+    outputs = printed(PROBES.outputs, style)
+    outputs[5, 1] = np.inf
+    assert verify(PROBES, outputs).outcome is Outcome.FAILED
+
+
+@pytest.mark.parametrize(
+    ("layout", "activation"),
+    [((30, 9, 3, 9, 30), "relu"), ((30, 6, 30), "relu"), ((30, 6, 30), "tanh")],
+)
+def test_the_default_design_can_be_verified(layout, activation, monkeypatch):
+    monkeypatch.setattr("netident.probing.building.MAX_OUTPUTS", 12_000)
+    network = random_network(layout, activation)
+    built = probes(network)
+    assert (built.design, built.strength) == ("boundaries", "local")
+    assert built.outputs.size <= 12_000
+    assert verify(built, network)
+    for index in range(0, network.n_parameters, 7):
+        assert verify(built, changed(network, index, 1e-4)).outcome is Outcome.FAILED

@@ -1,5 +1,6 @@
 """`netident probes`."""
 
+import math
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
@@ -13,6 +14,7 @@ from netident.cli.options import BoxOption, Plot, ReadOptions, parse_box
 from netident.cli.protection import Writes
 from netident.cli.report import Exit, Report, show_progress
 from netident.cli.writing import Writer
+from netident.errors import InputError
 from netident.probing.building import DesignName
 
 
@@ -45,6 +47,8 @@ def run(
         within: Report how far weights could move while outputs stay within this.
         seed: For the random choices.
     """
+    if not 0 < within < math.inf:
+        raise InputError(f"--within is a positive number, not {within}.")
     network = read.load(model)
     with show_progress() as progress, connect(scheduler) as executor:
         result = probing.probes(

@@ -21,7 +21,7 @@ from netident.probing.designs.frames import Universal
 from netident.probing.designs.kinks import Kinks, find_kinks
 from netident.probing.designs.parallel_lines import parallel_lines
 from netident.probing.designs.region import active_region, input_layer, power_of_two
-from netident.probing.probe_set import Probes, Strength
+from netident.probing.probe_set import MAX_OUTPUTS, Probes, Strength
 from netident.probing.reference import make_reference
 from netident.structure.theorems import is_tanh_like
 
@@ -35,6 +35,7 @@ _CROWDED = (
     "no line was found on which float64 points can separate all the hyperplanes; some nearly "
     "coincide (reduce can merge such neurons) or lie very far out"
 )
+_TOO_LARGE = "the design with a theorem would have more outputs than can be saved or verified"
 _OUT_OF_BOX = (
     "no line was found that crosses all the hyperplanes inside the box, with room around it"
 )
@@ -73,12 +74,19 @@ def probes(
     limits = None if box is None else as_box(box, network.n_inputs).check_searchable()
     progress("placing the points")
     with np.errstate(all="ignore"):
-        result = _place(network, design, limits, lines, generator(rng))
+        rng = generator(rng)
+        result = _place(network, design, limits, lines, rng)
+        if design is None and result.design != "boundaries" and not _can_hold(network, result.size):
+            result = _boundaries(network, _TOO_LARGE, limits, rng)
         result = replace(result, scope=network.scope)
         if result.size * network.n_outputs > _EAGER_OUTPUTS or result.design == "universal":
             return result
         progress(f"evaluating {result.size:,} points")
         return replace(result, stored=make_reference(network, result.geometry, executor))
+
+
+def _can_hold(network: Network, size: int) -> bool:
+    return size * network.n_outputs <= MAX_OUTPUTS
 
 
 def _place(
@@ -182,8 +190,20 @@ def _universal(network: Network, rng: np.random.Generator) -> Probes:
     )
 
 
+def _cloud_size(network: Network) -> int:
+    """Two points a parameter. Where their outputs would be too many, two equations a parameter."""
+    size = 2 * network.n_parameters + 1
+    # Half of the limit is left for the points that are placed for single neurons and weights.
+    if _can_hold(network, 2 * size):
+        return size
+    # A point tells no more about a layer than the narrowest layer from there on can pass.
+    passed = np.minimum.accumulate([max(1, layer.width) for layer in network.layers[::-1]])[::-1]
+    sizes = [x.width + sum(block.size for block in x.weights.values()) for x in network.layers]
+    return min(int(2 * (sizes / passed).sum()) + 1, MAX_OUTPUTS // (2 * network.n_outputs))
+
+
 def _boundaries(network: Network, reason: str, box: Box | None, rng: np.random.Generator) -> Probes:
-    geometry, unreached, unused = place_clouds(network, 2 * network.n_parameters + 1, box, rng)
+    geometry, unreached, unused = place_clouds(network, _cloud_size(network), box, rng)
     return _record(network)(
         design="boundaries",
         geometry=geometry,

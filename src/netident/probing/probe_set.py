@@ -119,7 +119,7 @@ class Probes(Drawable):
         """How far a weight could move, to first order, while outputs stay within `precision`."""
         from netident.probing.sensitivity import sensitivity
 
-        return sensitivity(self._original(), self.geometry, precision)
+        return sensitivity(self._original(), self.geometry, float(precision))
 
     def save(self, path: PathLike) -> None:
         """Write a probe file, which `load_probes` and `verify` read."""

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from netident.arrays import Floats
+from netident.arrays import Bools, Floats
 from netident.errors import InputError
 from netident.network import FLOAT32, FLOAT64, Network, Precision
 from netident.network.parameters import flatten
@@ -16,6 +16,9 @@ DEVIATIONS = 8.0
 _SAMPLE = 2000
 _FULL_DIGITS, _FEWEST_PRINTED = 17, 5
 _COARSE_SHARE, _FINE_SHARE = 0.05, 1e-3
+"""Of the interquartile range and of the whole range: a match within these shows the output."""
+_CONSTANT_SHARE = 1e-12
+"""An output that varies by less than this share of its size varies by float64 rounding."""
 
 
 class Text(NamedTuple):
@@ -53,12 +56,20 @@ class Format(NamedTuple):
         return self.arithmetic.name + printed
 
 
-def is_too_coarse(tolerance: Floats, expected: Floats) -> bool:
-    """Whether the usual tolerance is a good share of the usual spread of the outputs."""
-    spread = np.ptp(np.quantile(expected, [0.25, 0.75], axis=0), axis=0).max()
+def unresolved_outputs(expected: Floats, tolerance: Floats, deviation: Floats) -> Bools:
+    """The outputs whose usual tolerance, and whose deviation too, is a good share of their spread.
+
+    Args:
+        deviation: The most by which each value, before any printing, can have been off.
+    """
+    spread = np.ptp(np.quantile(expected, [0.25, 0.75], axis=0), axis=0)
     # Saturated outputs barely vary on most probes, and constant ones never do.
-    swing = np.ptp(expected, axis=0).max() or np.abs(expected).max()
-    return bool(np.median(tolerance) > max(_COARSE_SHARE * spread, _FINE_SHARE * swing))
+    swing, size = np.ptp(expected, axis=0), np.abs(expected).max(axis=0)
+    swing = np.where(swing > _CONSTANT_SHARE * size, swing, size)
+    limits = np.maximum(_COARSE_SHARE * spread, _FINE_SHARE * swing)
+    # An output that is always zero has no scale of its own.
+    limits[size == 0] = limits.min(where=size > 0, initial=np.inf)
+    return (np.median(tolerance, axis=0) > limits) & (deviation.max(axis=0) > limits)
 
 
 def last_digit_rounding(value: float) -> float:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from netident.arrays import Floats, real_array
+from netident.arrays import Floats, Ints, real_array
 from netident.errors import InputError
 from netident.files import PathLike
 from netident.network import FLOAT32, FLOAT64, Network, Precision
@@ -23,14 +23,16 @@ from netident.probing.reference import evaluate, evaluate_noisily
 from netident.probing.storage import load_probes
 from netident.probing.tolerance import (
     Format,
+    Text,
     format_of_network,
     format_of_values,
-    is_too_coarse,
     last_digit_rounding,
     named_precision,
     sample,
+    unresolved_outputs,
 )
 from netident.scope import Scope, merged, qualified
+from netident.structure.steps import list_some
 
 _CLEAR = 4.0
 """A probe fails when it is off by this many tolerances. Less may be an unusual runtime."""
@@ -108,7 +110,8 @@ class _Standard(NamedTuple):
 
     Attributes:
         inferred: Whether it was guessed from the source.
-        printed: Whether it allows for rounding to a number of digits.
+        given: Whether the user named it, and so accepts how coarse it is.
+        text: The rounding to a number of digits that it allows for.
         ceiling: Larger deviations are not passed, even where the tolerance explains them.
     """
 
@@ -116,14 +119,24 @@ class _Standard(NamedTuple):
     expected: Floats
     tolerance: Floats
     inferred: bool = False
-    printed: bool = False
+    text: Text = Text()
+    given: bool = False
     ceiling: Floats | float = math.inf
 
     def ratios(self, observed: Floats) -> Floats:
         """Deviations in tolerances; zero where there is no value."""
         with np.errstate(over="ignore"):
             deviations = np.abs(observed - self.expected)
-            return np.where(np.isfinite(observed), deviations / (self.tolerance + 1e-300), 0.0)
+            return np.where(np.isnan(observed), 0.0, deviations / (self.tolerance + 1e-300))
+
+    def unresolved(self, observed: Floats) -> Ints:
+        """The outputs on whose own scale a match shows little."""
+        if self.given and not self.text.rounds:
+            return np.zeros(0, dtype=np.intp)
+        printing = self.text.rounding(self.expected)
+        deviation = np.abs(observed - self.expected) + printing
+        tolerance = printing if self.given else self.tolerance
+        return np.flatnonzero(unresolved_outputs(self.expected, tolerance, deviation))
 
 
 def verify(
@@ -145,6 +158,7 @@ def verify(
     """
     if atol is not None and (precision is not None or not 0 <= atol < math.inf):
         raise InputError("Give either a precision or a finite atol of at least 0.")
+    atol = atol and float(atol)
     if precision is not None:
         named_precision(precision)
     if isinstance(probes, str | os.PathLike):
@@ -160,7 +174,8 @@ def verify(
     if atol is None:
         standards = _standards(probes, source, observed, precision)
     else:
-        standards = iter([_Standard("given", reference.outputs, np.full_like(observed, atol))])
+        fixed = np.full_like(observed, atol)
+        standards = iter([_Standard("given", reference.outputs, fixed, given=True)])
     clear = _CLEAR if atol is None else 1.0
     with np.errstate(all="ignore"):
         standard = _closest(standards, observed, clear)
@@ -228,9 +243,8 @@ def _standards(
     outputs, noise, rounded = probes.reference
 
     def standards_for(form: Format, noise: Floats, *, inferred: bool) -> Iterator[_Standard]:
-        standard = _Standard(
-            str(form), outputs, form.tolerance(noise, outputs), inferred, form.text.rounds
-        )
+        tolerance, given = form.tolerance(noise, outputs), precision is not None
+        standard = _Standard(str(form), outputs, tolerance, inferred, form.text, given)
         yield standard
         if precision is None and form.arithmetic == FLOAT64 and rounded is not outputs:
             yield standard._replace(name=f"{form} on float32 weights", expected=rounded)
@@ -241,7 +255,7 @@ def _standards(
         form = format_of_network(source)
     else:
         # Exact outputs can be short numbers by chance, so those that deviate get an equal say.
-        deviating = observed[strict[0].ratios(observed) > 1]
+        deviating = observed[(strict[0].ratios(observed) > 1) & np.isfinite(observed)]
         form = format_of_values(
             np.append(sample(observed[np.isfinite(observed)]), sample(deviating))
         )
@@ -276,7 +290,7 @@ def _closest(standards: Iterator[_Standard], observed: Floats, clear: float) -> 
 
 
 def _judge(probes: Probes, observed: Floats, standard: _Standard, clear: float) -> Verification:
-    ratios, present = standard.ratios(observed), np.isfinite(observed)
+    ratios, present = standard.ratios(observed), ~np.isnan(observed)
     place = np.unravel_index(np.where(present, ratios, -1).argmax(), ratios.shape)
     index, output = map(int, place)
     values = (float(x[place]) for x in (standard.expected, observed, standard.tolerance))
@@ -285,10 +299,15 @@ def _judge(probes: Probes, observed: Floats, standard: _Standard, clear: float) 
     tolerance = f"the tolerance ({standard.name})"
 
     outcome = Outcome.UNDECIDED
-    if standard.printed and outside and _lost_in_print(observed, standard, ratios):
+    if standard.text.rounds and outside and _lost_in_print(observed, standard, ratios):
         message = (
             f"{outside:,} of {probes.size:,} probes are outside {tolerance}, but were printed to "
             "fewer digits than the rest. Record all with the same digits."
+        )
+    elif ratios[place] > clear and not standard.given and _formats_differ(probes, observed):
+        message = (
+            f"{outside:,} of {probes.size:,} probes are outside {tolerance}, but some outputs "
+            "were recorded with fewer digits than others. Record all with the same digits."
         )
     elif ratios[place] > clear:
         outcome = Outcome.FAILED
@@ -306,10 +325,12 @@ def _judge(probes: Probes, observed: Floats, standard: _Standard, clear: float) 
             "The outputs differ, but the copy cancels such large terms that its own rounding could "
             "explain that. Compare the two models with netident compare."
         )
-    elif standard.inferred and is_too_coarse(standard.tolerance, standard.expected):
+    elif len(coarse := standard.unresolved(observed)):
+        options = "atol" if standard.text.rounds else "precision or atol"
+        which = f" on output {list_some(coarse.tolist())} (from 0)" * (probes.n_outputs > 1)
         message = (
-            f"All probes match, but {tolerance} is too coarse for that to mean much. Record more "
-            "digits, or accept it by giving precision or atol."
+            f"All probes match, but {tolerance} is too coarse for that to mean much{which}. "
+            f"Record more digits, or accept it by giving {options}."
         )
     else:
         outcome, message = Outcome.PASSED, f"All {probes.size:,} probes match within {tolerance}."
@@ -329,7 +350,22 @@ def _lost_in_print(observed: Floats, standard: _Standard, ratios: Floats) -> boo
     outside = ratios > 1
     excess = (np.abs(observed - standard.expected) - standard.tolerance)[outside]
     pairs = zip(excess.tolist(), observed[outside].tolist(), strict=True)
-    return all(amount <= last_digit_rounding(value) for amount, value in pairs)
+    return bool(np.isfinite(excess).all()) and all(
+        amount <= last_digit_rounding(value) for amount, value in pairs
+    )
+
+
+def _formats_differ(probes: Probes, observed: Floats) -> bool:
+    """Whether each output matches, on its own scale, in the format that it alone shows."""
+    if probes.n_outputs == 1 or not np.isfinite(observed).all():
+        return False
+    for output in range(probes.n_outputs):
+        expected, noise, values = (x[:, [output]] for x in (*probes.reference[:2], observed))
+        form = format_of_values(sample(values))
+        own = _Standard("", expected, form.tolerance(noise, expected), True, form.text)
+        if own.ratios(values).max() > 1 or len(own.unresolved(values)):
+            return False
+    return True
 
 
 def _hint(probes: Probes, observed: Floats, standard: _Standard) -> str:
