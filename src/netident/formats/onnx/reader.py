@@ -1,33 +1,38 @@
 """Reading an ONNX model: its ports, and a run of its graph on signals."""
 
-from collections.abc import Sequence
+import math
+from collections import Counter
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx
-from onnx import numpy_helper
 
 from netident.errors import InputError
 from netident.formats.failures import listed
-from netident.formats.limits import MAX_FILE_BYTES, MAX_TRACED, MAX_WEIGHTS, check_size
+from netident.formats.limits import (
+    MAX_CONSTANTS,
+    MAX_FILE_BYTES,
+    MAX_TRACED,
+    check_size,
+    in_proportion_to,
+)
+from netident.formats.onnx.batches import Batch, MisfitError, Trace, free_axes, trace_one_sample
 from netident.formats.onnx.classifier import split_classifier
+from netident.formats.onnx.free_sizes import FreeSizes, SizeMattersError
 from netident.formats.onnx.nodes import Node, all_nodes, needed_for, producers_of
 from netident.formats.onnx.operators import Call, evaluate
-from netident.formats.precision import weight_arrays
+from netident.formats.onnx.opsets import check_version, opsets_of
+from netident.formats.onnx.tensors import Stored, TensorReader, initializers
 from netident.formats.records import METADATA_KEY, stamped_precision
 from netident.formats.tracing import MixedSamplesError, NotAffineError, Signal, Tracer, gates
+from netident.formats.tracing.signal import NO_SAMPLE
 from netident.network import Network, Port, Signature
 from netident.network.storage import PRECISIONS
 from netident.scope import Scope
 
-_OLDEST_OPSET = 6
 _NEXT_STEP = "Select an earlier tensor with --until."
-
-
-class _MisfitError(InputError):
-    """Shapes do not fit, which may only mean that the batch was guessed wrongly."""
 
 
 @dataclass(frozen=True)
@@ -40,48 +45,19 @@ class _Refusal:
 def read_onnx(path: Path, until: str | None) -> Network:
     check_size([path.stat().st_size], MAX_FILE_BYTES, "in bytes, the file")
     model = onnx.load(path, format="protobuf", load_external_data=False)
-    graph = _Graph(model, path, until)
-    ports = graph.inputs
-    free = [[a for a, size in enumerate(port.shape) if not isinstance(size, int)] for port in ports]
-    leading = {port.shape[0] if len(port.shape) > 1 else 1 for port in ports}
-
-    # A batch of several samples shows whether the graph keeps them apart.
-    if any(free):
-        try:
-            network = graph.trace(2, free)
-        except _MisfitError:  # Declared free, but the graph only runs on one sample.
-            return graph.trace(1, free)
-        if graph.reads_shapes and not _same_weights(network, graph.trace(3, free)):
-            raise InputError(f"its values depend on the size of the batch. {_NEXT_STEP}")
-        return network
-    if len(leading) == 1 and leading != {1}:
-        try:
-            return graph.trace(1, [[0]] * len(ports))
-        except (_MisfitError, MixedSamplesError):  # The first axis is part of the one sample.
-            pass
-    return graph.trace(1, free)
-
-
-def _same_weights(a: Network, b: Network) -> bool:
-    first, second = ([x.tobytes() for x in weight_arrays(network)] for network in (a, b))
-    return first == second
+    with in_proportion_to(path.stat().st_size):
+        return trace_one_sample(_Graph(model, path, until))
 
 
 class _Graph:
     def __init__(self, model: onnx.ModelProto, path: Path, until: str | None) -> None:
         graph = model.graph
-        opsets = [x.version for x in model.opset_import if x.domain in ("", "ai.onnx")]
-        if not graph.output or not opsets:
-            raise ValueError("it has no outputs" if opsets else "it names no opset")
-        self.opset = opsets[0]
-        if self.opset < _OLDEST_OPSET:
-            raise InputError(
-                f"opset {self.opset} is older than {_OLDEST_OPSET}. "
-                "Upgrade the model with onnx.version_converter."
-            )
-        self._folder, self._numbers = path.parent, 0
+        opsets = opsets_of(model)
+        if not graph.output:
+            raise ValueError("it has no outputs")
+        self.opset, self._tensors = opsets[""], TensorReader(path.parent)
         self._metadata = {entry.key: entry.value for entry in model.metadata_props}
-        self._initializers = {tensor.name: tensor for tensor in graph.initializer}
+        self._initializers = initializers(graph)
         self._constants: dict[str, np.ndarray] = {}
         inputs = [info for info in graph.input if info.name not in self._initializers]
         self._producers = producers_of(
@@ -98,7 +74,13 @@ class _Graph:
             self._outputs = [self._find(name.strip()) for name in until.split(",")]
         self._nodes = needed_for(self._outputs, self._producers)
         self._scope = self._find_scope(path, until, [info.name for info in graph.output])
-        self.reads_shapes = any(node.operator in ("Shape", "Size") for node in self._nodes)
+        self._attributes: dict[Node, dict[str, np.ndarray]] = {}
+        for node in self._nodes:  # All weights come first, since the limits grow with them.
+            check_version(node, opsets)
+            for name in node.inputs:
+                self._constant(name)
+            tensors = {k: x for k, x in node.attributes.items() if isinstance(x, Stored)}
+            self._attributes[node] = {k: self._tensors.array(x) for k, x in tensors.items()}
         used = {name for node in self._nodes for name in node.inputs}
         self.inputs = [_input_port(x) for x in inputs if until is None or x.name in used]
         if not self.inputs:
@@ -125,49 +107,58 @@ class _Graph:
             f"From the end, the tensors are {listed(list(self._producers)[::-1], 20)}."
         )
 
-    def _array(self, tensor: onnx.TensorProto) -> np.ndarray:
-        check_size(tensor.dims, MAX_WEIGHTS, f'the tensor "{tensor.name}"')
-        try:
-            return numpy_helper.to_array(tensor, str(self._folder))
-        except Exception as error:
-            if not onnx.external_data_helper.uses_external_data(tensor):
-                raise
-            raise InputError(
-                f'the tensor "{tensor.name}" lies in a separate data file, which cannot be read '
-                f"({error}). Put that file, whole and not as a link, beside the model."
-            ) from error
-
     def _constant(self, name: str) -> np.ndarray | None:
         if name not in self._constants and name in self._initializers:
-            self._constants[name] = self._array(self._initializers[name])
-            self._numbers += self._constants[name].size
-            check_size([self._numbers], MAX_WEIGHTS, "the model's weights")
+            self._constants[name] = self._tensors.array(self._initializers[name])
         return self._constants.get(name)
 
-    def trace(self, free_size: int, batch_axes: Sequence[Sequence[int]]) -> Network:
-        shapes = [[x if isinstance(x, int) else free_size for x in p.shape] for p in self.inputs]
-        try:
-            tracer = Tracer(shapes, batch_axes)
-        except InputError:
-            raise
-        except ValueError as error:
-            raise _MisfitError(f"{error}.") from error
+    def check(self, batch: Batch) -> None:
+        """Run the nodes, only for what they refuse."""
+        self._run_all(batch, FreeSizes())
+
+    def _start(self, batch: Batch) -> tuple[Tracer, list[Signal]]:
+        """Beside inputs that have a batch, one without belongs to no sample in particular."""
+        count = max(math.prod(shape[k] for k in axes) for shape, axes in zip(*batch, strict=True))
+        shared = [count > 1 and not axes for axes in batch.axes]
+        shapes = [[count, *x] if s else x for x, s in zip(batch.shapes, shared, strict=True)]
+        batch_axes = [[0] if s else x for x, s in zip(batch.axes, shared, strict=True)]
+        tracer = Tracer(shapes, batch_axes)
+        return tracer, [
+            replace(x, rows=x.rows[0, ...], samples=np.full(x.shape[1:], NO_SAMPLE)) if s else x
+            for x, s in zip(tracer.inputs, shared, strict=True)
+        ]
+
+    def _run_all(self, batch: Batch, sizes: FreeSizes | None) -> tuple[Tracer, dict[str, Any]]:
+        tracer, inputs = self._start(batch)
         values: dict[str, Any] = {"": None}
-        values.update(zip((port.name for port in self.inputs), tracer.inputs, strict=True))
+        values.update(zip((port.name for port in self.inputs), inputs, strict=True))
         order = {node: index for index, node in enumerate(self._nodes)}
+        last_uses = _last_uses(self._nodes, self._outputs)
         traced = constant = 0
         for node in self._nodes:
             for name in node.inputs:
                 self._look_up(name, values, tracer, str(node))
-            results = self._run(node, values, tracer, order)
+            results = self._run(node, values, tracer, order, sizes)
             traced += sum(x.size for x in results if isinstance(x, Signal))
-            constant += sum(x.size for x in results if isinstance(x, np.ndarray))
+            if node.operator != "Constant":
+                given = [values[name] for name in node.inputs]
+                constant += sum(_new_entries(x, given) for x in results)
             check_size([traced], MAX_TRACED, f"the values computed up to {node}")
-            check_size([constant], 2 * MAX_WEIGHTS, f"the constants computed up to {node}")
+            check_size([constant], MAX_CONSTANTS, f"the constants computed up to {node}")
             for name, result in zip(node.outputs, results, strict=False):
                 if name:
                     values[name] = result
+            for name in set(node.inputs):
+                if last_uses.get(name) is node and isinstance(values[name], Signal):
+                    del values[name]
+        return tracer, values
 
+    def trace(self, batch: Batch) -> Trace:
+        sizes = FreeSizes() if any(map(free_axes, self.inputs)) else None
+        tracer, values = self._run_all(batch, sizes)
+        return Trace(self._finish(tracer, values), sizes is not None and sizes.needs_another_size)
+
+    def _finish(self, tracer: Tracer, values: dict[str, Any]) -> Network:
         outputs = [self._look_up(name, values, tracer, "the output") for name in self._outputs]
         for output in outputs:
             if isinstance(output, _Refusal):
@@ -191,14 +182,19 @@ class _Graph:
         return values[name]
 
     def _run(
-        self, node: Node, values: dict[str, Any], tracer: Tracer, order: dict[Node, int]
+        self,
+        node: Node,
+        values: dict[str, Any],
+        tracer: Tracer,
+        order: dict[Node, int],
+        sizes: FreeSizes | None,
     ) -> list[Any]:
         arguments = [values[name] for name in node.inputs]
         refusal = next((value for value in arguments if isinstance(value, _Refusal)), None)
         try:
             if refusal is None:
                 try:
-                    return self._evaluate(node, arguments, tracer)
+                    return self._evaluate(node, arguments, tracer, sizes)
                 except NotAffineError as error:
                     refusal = _Refusal(f"{node} cannot be represented: {error} {_NEXT_STEP}")
             if node.operator not in gates.ELEMENTWISE:
@@ -207,24 +203,28 @@ class _Graph:
                 result = tracer.activate(match.root * match.inner, match.activation, node.name)
                 return [result * match.outer]
             return [refusal]
-        except MixedSamplesError as error:
+        except (MixedSamplesError, SizeMattersError) as error:
             error.args = (f"{node} cannot be represented: {error} {_NEXT_STEP}",)
             raise
         except InputError as error:
             raise InputError(f"{node} cannot be read: {error} {_NEXT_STEP}") from error
         except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError) as error:
-            raise _MisfitError(
+            raise MisfitError(
                 f"{node} does not fit its inputs ({error}). Check the model with onnx.checker."
             ) from error
 
-    def _evaluate(self, node: Node, arguments: list[Any], tracer: Tracer) -> list[Any]:
-        tensors = {k: v for k, v in node.attributes.items() if isinstance(v, onnx.TensorProto)}
-        if tensors:
-            arrays = {key: self._array(tensor) for key, tensor in tensors.items()}
+    def _evaluate(
+        self, node: Node, arguments: list[Any], tracer: Tracer, sizes: FreeSizes | None
+    ) -> list[Any]:
+        if arrays := self._attributes[node]:
             node = replace(node, attributes={**node.attributes, **arrays})
         double = any(port.dtype == "float64" for port in self.inputs)
-        result = evaluate(Call(node, arguments, self.opset, tracer, double))
-        results = result if node.operator == "Split" else [result]
+        call = Call(node, arguments, self.opset, tracer, double)
+        if sizes is not None:
+            sizes.check(call)
+        results = evaluate(call) if node.operator == "Split" else [evaluate(call)]
+        if sizes is not None:
+            sizes.follow(call, results)
         return [x if isinstance(x, Signal) else _noted(np.asarray(x), tracer) for x in results]
 
     def _output_port(self, name: str, signal: Signal, tracer: Tracer) -> Port:
@@ -245,6 +245,24 @@ class _Graph:
 def _noted(constant: np.ndarray, tracer: Tracer) -> np.ndarray:
     """Exporters leave plain numbers such as 0.5 in float32 whatever the model's type."""
     return tracer.stored(constant) if constant.ndim else constant
+
+
+def _last_uses(nodes: list[Node], outputs: list[str]) -> dict[str, Node]:
+    """The node after which a value can be dropped, and with it a copy of its weights.
+
+    A spelled-out activation reads its argument twice, and is recognised only at its last node.
+    """
+    uses = Counter(x for node in nodes if node.operator in gates.ELEMENTWISE for x in node.inputs)
+    kept = {*outputs, *(name for name, count in uses.items() if count > 1)}
+    return {name: node for node in nodes for name in node.inputs if name not in kept}
+
+
+def _new_entries(result: Any, given: list[Any]) -> int:
+    """Of a constant. A transposed or reshaped one has none."""
+    if not isinstance(result, np.ndarray):
+        return 0
+    sources = (x for x in given if isinstance(x, np.ndarray) and x.size >= result.size)
+    return 0 if any(np.may_share_memory(x, result) for x in sources) else result.size
 
 
 def _port(info: onnx.ValueInfoProto) -> Port:

@@ -7,6 +7,7 @@ written here: its name alone proves nothing.
 
 import math
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 import onnx
@@ -49,9 +50,12 @@ def standard(activation: Activation, x: Tensor) -> Tensor | None:
 
 def as_function(activation: Activation, name: str) -> onnx.FunctionProto:
     """A function from float64 to float64, accurate to a few roundings."""
-    spec = activation.portable_spec
+    return _function(name, activation.portable_spec, lambda x: _spell(activation, x))
+
+
+def _function(name: str, spec: str, body: Callable[[Tensor], Tensor]) -> onnx.FunctionProto:
     op = Builder("float64", {"x", "y"})
-    op("Identity", _spell(activation, Tensor(op, "x")), output="y")
+    op("Identity", body(Tensor(op, "x")), output="y")
     constants = [helper.make_node("Constant", [], [x.name], value=x) for x in op.initializers]
     opsets = [helper.make_opsetid("", OPSET)]
     return helper.make_function(
@@ -68,15 +72,20 @@ def as_function(activation: Activation, name: str) -> onnx.FunctionProto:
 def spelled_activation(function: onnx.FunctionProto) -> Activation | None:
     try:
         activation = get_activation(function.doc_string)
-        expected = as_function(activation, function.name)
+        expected = [as_function(activation, function.name)]
     except InputError:
         return None
-    same = (
-        (function.input, function.output) == (expected.input, expected.output)
-        and len(function.node) == len(expected.node)
-        and all(map(_same_node, function.node, expected.node))
+    if activation.name == "arctan":  # As netident 0.1.0 wrote it.
+        expected.append(_function("", "", lambda x: _arctan(x, partial(x.op, "Cos"))))
+    return activation if any(_same_body(function, other) for other in expected) else None
+
+
+def _same_body(found: onnx.FunctionProto, expected: onnx.FunctionProto) -> bool:
+    return (
+        (found.input, found.output) == (expected.input, expected.output)
+        and len(found.node) == len(expected.node)
+        and all(map(_same_node, found.node, expected.node))
     )
-    return activation if same else None
 
 
 def _same_node(found: onnx.NodeProto, expected: onnx.NodeProto) -> bool:
@@ -144,12 +153,17 @@ def _gelu(x: Tensor) -> Tensor:
     return x.op("Relu", x) - size * half_erfc
 
 
-def _arctan(x: Tensor) -> Tensor:
+def _arctan(x: Tensor, cosine: Callable[[Tensor], Tensor]) -> Tensor:
     """Correct the float32 angle by the tangent of its error, which leaves the cube of that."""
     x = x.op("Clip", x, -1e30, 1e30)
     angle = x.op("Atan", x.cast("float32")).cast("float64")
-    sine, cosine = x.op("Sin", angle), x.op("Cos", angle)
-    return angle + (x * cosine - sine) / (cosine + x * sine)
+    sin, cos = x.op("Sin", angle), cosine(angle)
+    return angle + (x * cos - sin) / (cos + x * sin)
+
+
+def _cosine(x: Tensor) -> Tensor:
+    """onnxruntime 1.22 has Sin in float64, but not Cos."""
+    return x.op("Sin", x + math.pi / 2)
 
 
 def _isru(x: Tensor, a: float) -> Tensor:
@@ -183,7 +197,7 @@ _SPELLINGS: dict[str, Callable[..., Tensor]] = {
     "silu": lambda x: _gate(x, x),
     "gelu": _gelu,
     "gelu_tanh": lambda x: _gate(x, 2 * math.sqrt(2 / math.pi) * x * (1 + 0.044715 * x * x)),
-    "arctan": _arctan,
+    "arctan": lambda x: _arctan(x, _cosine),
     "softsign": lambda x: x / (1 + abs(x)),
     "isru": _isru,
     "soft_clipping": _soft_clipping,

@@ -11,6 +11,8 @@ from numpy.typing import ArrayLike, NDArray
 
 from netident.formats.limits import MAX_ENTRIES, check_size
 from netident.formats.tracing.signal import (
+    NO_SAMPLE,
+    MixedSamplesError,
     NotAffineError,
     Signal,
     Value,
@@ -27,6 +29,14 @@ _DISTANT = 1e3
 SOFTPLUS_THRESHOLD = 20
 """From here on PyTorch computes softplus as the identity, which is off by at most 2.1e-9."""
 SELU_ALPHA, SELU_GAIN = 1.6732632423543772, 1.0507009873554805
+
+
+def runs_over_samples(value: Value, axis: int) -> bool:
+    """Whether entries of different samples lie along this axis."""
+    if not isinstance(value, Signal) or not value.size:
+        return False
+    last = value.samples.max(axis, keepdims=True)
+    return bool(((value.samples != last) & (value.samples != NO_SAMPLE)).any())
 
 
 def reshape(value: Value, shape: Sequence[int]) -> Value:
@@ -88,6 +98,9 @@ def per_channel(values: Any, ndim: int) -> NDArray[Any]:
 
 
 def pad(value: Value, widths: Sequence[tuple[int, int]], fill: float = 0.0) -> Value:
+    sizes = [size + sum(pair) for size, pair in zip(value.shape, widths, strict=False)]
+    if sizes != list(value.shape[: len(sizes)]):
+        check_size((*sizes, *value.shape[len(sizes) :]), MAX_ENTRIES, "its result")
     for axis, pair in enumerate(widths):
         if any(pair):
             shapes = [(*value.shape[:axis], n, *value.shape[axis + 1 :]) for n in pair]
@@ -105,6 +118,15 @@ def same_padding(
         for size, taps, stride, dilation in zip(sizes, kernel, strides, dilations, strict=True)
     ]
     return [(amount // 2, amount - amount // 2) for amount in totals]
+
+
+def _check_within_samples(
+    x: Value, taps: Sequence[int], strides: Sequence[int], padding: Sequence[tuple[int, int]]
+) -> None:
+    """On a short axis a window may meet one sample and padding, and so seem to keep them apart."""
+    for axis, settings in enumerate(zip(taps, strides, map(tuple, padding), strict=True), 2):
+        if settings != (1, 1, (0, 0)) and runs_over_samples(x, axis):
+            raise MixedSamplesError
 
 
 def _windows(
@@ -137,6 +159,7 @@ def convolve(
     """Convolve (batch, channels, *space) with (filters, channels / groups, *taps)."""
     if x.ndim != kernel.ndim or x.shape[1] != kernel.shape[1] * groups:
         raise ValueError(f"a kernel of shape {kernel.shape} does not fit values of {x.shape}")
+    _check_within_samples(x, kernel.shape[2:], strides, padding)
     rank = kernel.ndim - 2
     windows = _windows(pad(x, [(0, 0), (0, 0), *padding]), kernel.shape[2:], strides, dilations)
     windows = move_axis(windows, 1, rank + 1)
@@ -164,6 +187,7 @@ def average_pool(
         ceil: Whether to keep a last window that overhangs the padding, if it starts before the
             end of the values. The overhang never counts.
     """
+    _check_within_samples(x, taps, strides, padding)
     dilations = dilations or [1] * len(taps)
     overhangs = [(0, 0), (0, 0)]
     for size, count, stride, gap, (before, after) in zip(
@@ -188,16 +212,17 @@ def average_pool(
 def maximum(tracer: Tracer, a: Value, b: Value, name: str) -> Value:
     if not isinstance(a, Signal):
         a, b = b, a
-    if not isinstance(b, Signal) and (as_floats(b) <= -UNBOUNDED).all():
-        return a + np.zeros(b.shape)
     if not isinstance(b, Signal) and (as_floats(b) < -_DISTANT).any():
-        return a + tracer.activate(np.maximum(as_floats(b), -UNBOUNDED) - a, "relu", name)
+        bounded = as_floats(b) != -np.inf
+        if not bounded.any():
+            return a + np.zeros(b.shape)
+        return a + tracer.activate(np.where(bounded, as_floats(b), 0) - a * bounded, "relu", name)
     return tracer.activate(a - b, "relu", name) + b
 
 
 def clip(tracer: Tracer, x: Value, low: ArrayLike, high: ArrayLike, name: str) -> Value:
     low, high = as_floats(low), as_floats(high)
-    if low.size == high.size == 1 and -UNBOUNDED < low.item() < high.item() < UNBOUNDED:
+    if low.size == high.size == 1 and -np.inf < low.item() < high.item() < np.inf:
         if low == -high:
             return tracer.activate(x, f"clipped_identity({high.item()!r})", name)
         if low.item() >= -_DISTANT:

@@ -3,8 +3,8 @@
 from typing import Any
 
 # Importing a group of operators enters them in the table.
-from netident.formats.onnx.operators import activations, arithmetic, movement  # noqa: F401
-from netident.formats.onnx.operators.call import OPERATORS, Call, check_broadcast
+from netident.formats.onnx.operators import activations, arithmetic, movement, windows  # noqa: F401
+from netident.formats.onnx.operators.call import OPERATORS, Call
 from netident.formats.onnx.operators.constants import ON_CONSTANTS
 from netident.formats.tracing import NotAffineError, Signal
 
@@ -15,8 +15,7 @@ def evaluate(call: Call) -> Any:
     """The node's result, or a list of them."""
     name = call.node.operator
     if name in ON_CONSTANTS and not any(isinstance(value, Signal) for value in call.values):
-        check_broadcast(call.values)
-        return ON_CONSTANTS[name](*call.values)
+        return ON_CONSTANTS[name](*call.operands())
     if name not in OPERATORS:
         raise NotAffineError("it is neither affine nor an activation that netident knows.")
     return OPERATORS[name](call)

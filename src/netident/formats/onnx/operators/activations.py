@@ -1,13 +1,18 @@
 """Operators that become a layer or a head."""
 
 import functools
+from typing import Any
 
 import numpy as np
 
+from netident.errors import InputError
 from netident.formats.onnx.nodes import ACTIVATION
 from netident.formats.onnx.operators.call import OPERATORS, Call, handles
-from netident.formats.tracing import Signal, Value, operations
+from netident.formats.tracing import NotAffineError, Signal, Value, operations
+from netident.formats.tracing.signal import as_floats
 
+_SOFTPLUS_THRESHOLD_IN_FLOAT64 = 34
+"""From here on, softplus and the identity differ by less than half a step of float64."""
 _PLAIN = {
     **{name: name.lower() for name in ("Relu", "Tanh", "Sigmoid", "Softplus", "Softsign")},
     "Atan": "arctan",
@@ -42,10 +47,22 @@ OPERATORS.update(
 )
 
 
+def _bound(call: Call, bound: Any) -> Any:
+    """Exporters write the largest number of a type for "no bound", since nothing lies beyond it."""
+    if isinstance(bound, Signal):
+        return bound
+    bound = np.asarray(bound)
+    # A bound has the type of its operand, but for the attributes of a Clip before opset 11.
+    double = call.double if call.node.attributes else bound.dtype == np.float64
+    largest = np.finfo(np.float64 if double else np.float32).max
+    beyond = np.abs(as_floats(bound)) >= largest
+    return np.where(beyond, np.copysign(np.inf, as_floats(bound)), bound).astype(bound.dtype)
+
+
 @handles("Clip")
 def _clip(call: Call) -> Value:
     bounds = call.constant(1, "min", -np.inf), call.constant(2, "max", np.inf)
-    low, high = (call.as_written(np.asarray(bound).item()) for bound in bounds)
+    low, high = (call.as_written(_bound(call, bound).item()) for bound in bounds)
     return operations.clip(call.tracer, call.x, low, high, call.name)
 
 
@@ -61,8 +78,22 @@ def _parametric_relu(call: Call) -> Value:
 def _extreme(call: Call) -> Value:
     sign = 1.0 if call.node.operator == "Max" else -1.0
     larger = functools.partial(operations.maximum, call.tracer, name=call.name)
-    values = sorted(call.values, key=lambda value: not isinstance(value, Signal))
+    values = sorted(
+        (_bound(call, x) for x in call.operands()), key=lambda value: not isinstance(value, Signal)
+    )
     return functools.reduce(larger, [value * sign for value in values]) * sign
+
+
+@handles("Greater")
+def _greater(call: Call) -> Value:
+    """Only of use as the switch in PyTorch's softplus, where it must not show in the result."""
+    threshold = call.constant(1)
+    if threshold.dtype == np.float64 and (threshold < _SOFTPLUS_THRESHOLD_IN_FLOAT64).any():
+        raise InputError(
+            "it makes the function jump. In float64 that includes a softplus with a threshold "
+            f"below {_SOFTPLUS_THRESHOLD_IN_FLOAT64}."
+        )
+    raise NotAffineError("it compares computed values.")
 
 
 @handles("Softmax", "LogSoftmax")

@@ -5,16 +5,18 @@ import operator
 from typing import Any
 
 import numpy as np
+import onnx
 
+from netident.arrays import Floats
 from netident.errors import InputError
-from netident.formats.onnx.operators.call import OPERATORS, Call, check_broadcast, handles
+from netident.formats.onnx.operators.call import OPERATORS, Call, handles
 from netident.formats.tracing import Signal, Value, operations
 from netident.formats.tracing.signal import as_floats, rearrange
 
 
 def _divide(a: Any, b: Any) -> Any:
     if not isinstance(a, Signal) and a.dtype.kind in "iu" and not isinstance(b, Signal):
-        return np.trunc(a / b).astype(a.dtype)
+        return ((a - np.fmod(a, b)) // b).astype(a.dtype)  # Rounds towards zero.
     return a / b
 
 
@@ -23,17 +25,12 @@ _BINARY = {"Add": operator.add, "Sub": operator.sub, "Mul": operator.mul, "Div":
 
 @handles(*_BINARY)
 def _binary(call: Call) -> Value:
-    a, b = call.values
-    if call.opset < 7 and call.get("broadcast") and call.get("axis") is not None:
-        b = operations.reshape(b, b.shape + (1,) * (a.ndim - call.get("axis") % a.ndim - b.ndim))
-    check_broadcast([a, b])
-    return _BINARY[call.node.operator](a, b)
+    return _BINARY[call.node.operator](*call.operands())
 
 
 @handles("Sum", "Mean")
 def _sum(call: Call) -> Value:
-    check_broadcast(call.values)
-    total = functools.reduce(operator.add, call.values)
+    total = functools.reduce(operator.add, call.operands())
     return total / len(call.values) if call.node.operator == "Mean" else total
 
 
@@ -45,55 +42,43 @@ OPERATORS["MatMul"] = lambda call: operations.matmul(call.x, call.values[1], cal
 def _gemm(call: Call) -> Value:
     a, b = call.values[:2]
     c = call.values[2] if len(call.values) > 2 else None
-    if a.ndim > 2:  # Early exporters relied on Caffe2, which flattens here.
-        a = operations.reshape(a, (a.shape[0], -1))
-    if b.ndim > 2:
-        b = operations.reshape(b, (b.shape[0], -1))
-    a = rearrange(a, np.transpose) if call.get("transA") else a
+    if call.opset < 29:  # Only matrices were allowed, but early exporters had Caffe2 flatten more.
+        a, b = (operations.reshape(x, (x.shape[0], -1)) if x.ndim > 2 else x for x in (a, b))
+    if b.ndim != 2:
+        raise ValueError(f"its second input is of shape {b.shape}, and no matrix")
+    a = operations.move_axis(a, -1, -2) if call.get("transA") and a.ndim > 1 else a
     b = rearrange(b, np.transpose) if call.get("transB") else b
     result = operations.matmul(a, b, call.layer_name)
     if call.get("alpha", 1) != 1:
         result = result * call.get("alpha")
-    if c is None:
+    if c is None or call.get("beta") == 0:
         return result
+    if np.broadcast_shapes(c.shape, result.shape)[-result.ndim :] != result.shape:
+        raise ValueError(f"an addend of shape {c.shape} does not fit a product of {result.shape}")
     return result + (c if call.get("beta", 1) == 1 else Signal.of(c) * call.get("beta"))
-
-
-@handles("Conv")
-def _conv(call: Call) -> Value:
-    kernel, bias = call.constant(1), call.constant(2)
-    rank = kernel.ndim - 2
-    strides, dilations = call.get("strides", [1] * rank), call.get("dilations", [1] * rank)
-    pads = call.get("pads", [0] * 2 * rank)
-    padding = list(zip(pads[:rank], pads[rank:], strict=True))
-    if (mode := call.get("auto_pad", "")).startswith("SAME"):
-        padding = operations.same_padding(call.x.shape[2:], kernel.shape[2:], strides, dilations)
-        padding = [(b, a) if mode == "SAME_LOWER" else (a, b) for a, b in padding]
-    result = operations.convolve(
-        call.x,
-        kernel,
-        call.layer_name,
-        strides=strides,
-        dilations=dilations,
-        padding=padding,
-        groups=call.get("group", 1),
-    )
-    return result if bias is None else result + operations.per_channel(bias, result.ndim)
 
 
 @handles("BatchNormalization")
 def _batch_normalization(call: Call) -> Value:
     if call.get("training_mode") or any(call.node.outputs[1:]):
         raise InputError("it is in training mode. Export the model in evaluation mode.")
-    gain, bias, mean, variance = (
-        operations.per_channel(call.constant(position), call.x.ndim) for position in range(1, 5)
-    )
+    x, statistics = call.x, [call.constant(position) for position in range(1, 5)]
+    # Up to opset 8, each position of a channel could have statistics of its own.
+    per_entry = call.opset < 9 and not call.get("spatial", 1)
+    channels = (x.shape[1:] if per_entry else x.shape[1:2]) or (1,)
+    if any(part.shape != channels for part in statistics):
+        shapes = " and ".join(sorted({str(list(part.shape)) for part in statistics}))
+        raise ValueError(f"statistics of shape {shapes} do not fit {list(channels)} channels")
+    gain, bias, mean, variance = (operations.per_channel(part, x.ndim) for part in statistics)
     return operations.normalise(call.x, mean, variance, call.get("epsilon", 1e-5), gain, bias)
 
 
 @handles("ai.onnx.ml.Scaler")
 def _scaler(call: Call) -> Value:
     offset, scale = (np.float32(call.get(*pair)) for pair in (("offset", 0), ("scale", 1)))
+    features = call.x.shape[-1] if call.x.ndim <= 2 else 1
+    if not {offset.size, scale.size} <= {1, features}:
+        raise ValueError(f"{scale.size} scales do not fit values of shape {call.x.shape}")
     return (call.x - call.tracer.stored(offset)) * scale
 
 
@@ -115,8 +100,18 @@ def _reduce(call: Call) -> Value:
 def _dequantize(call: Call) -> Value:
     """Quantised weights are only constants. Quantised activations are refused."""
     levels, scale, zero = call.constant(0), call.constant(1), call.constant(2, default=0)
-    if call.get("block_size"):
-        raise InputError("it is quantised in blocks.")
-    shape = [-1 if axis == call.get("axis", 1) % levels.ndim else 1 for axis in range(levels.ndim)]
-    steps = as_floats(levels) - as_floats(zero).reshape(shape)
-    return (steps * scale.reshape(shape)).astype(scale.dtype)
+    chosen = call.get("output_dtype")
+    dtype = onnx.helper.tensor_dtype_to_np_dtype(chosen) if chosen else scale.dtype
+
+    def spread(numbers: Any) -> Floats:
+        """From one number for the tensor, for each slice or for each block, to one per level."""
+        if np.size(numbers) == 1:
+            return as_floats(numbers).reshape(())
+        axis = range(levels.ndim)[call.get("axis", 1)]
+        if block := call.get("block_size"):
+            return np.take(as_floats(numbers), np.arange(levels.shape[axis]) // block, axis)
+        shape = [size if k == axis else 1 for k, size in enumerate(levels.shape)]
+        return as_floats(numbers).reshape(shape)
+
+    zero, scale = (np.broadcast_to(spread(numbers), levels.shape) for numbers in (zero, scale))
+    return ((as_floats(levels) - zero) * scale).astype(dtype)

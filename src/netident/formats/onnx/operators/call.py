@@ -1,17 +1,19 @@
 """What an operator is given, and the table in which it is entered."""
 
+import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from netident.activations import get_activation
-from netident.formats.limits import MAX_ENTRIES, check_size
+from netident.formats.limits import MAX_CONSTANTS, MAX_ENTRIES, check_size
 from netident.formats.onnx.nodes import Node
 from netident.formats.precision import shortest_decimal
 from netident.formats.tracing import NotAffineError, Signal, Tracer, Value
+from netident.formats.tracing.operations import reshape
 
 _WEIGHT_SUFFIX = re.compile(r"(\.weight(_from_\w+)?|/kernel(:\d+)?)$")
 _NODE_SUFFIX = re.compile(r"[/_](Gemm|MatMul|Conv|Conv2D)$")
@@ -52,6 +54,37 @@ class Call:
     def integers(self, position: int, attribute: str = "", default: Any = ()) -> list[int]:
         return [int(item) for item in np.ravel(self.constant(position, attribute, default))]
 
+    def slices(self) -> list[tuple[int, int, int, int]]:
+        """Of a Slice: (axis, start, end, step)."""
+        starts, ends = self.integers(1, "starts"), self.integers(2, "ends")
+        axes = self.integers(3, "axes", range(len(starts)))
+        return list(zip(axes, starts, ends, self.integers(4) or [1] * len(ends), strict=True))
+
+    def pad_widths(self) -> list[tuple[int, int]]:
+        """Of a Pad: what it adds before and after each axis."""
+        pads, axes = self.integers(1, "pads"), self.integers(3) or range(self.x.ndim)
+        widths = [(0, 0)] * self.x.ndim
+        for axis, before, after in zip(axes, pads[: len(axes)], pads[len(axes) :], strict=True):
+            widths[axis] = before, after
+        return widths
+
+    def operands(self) -> list[Any]:
+        """The inputs of an elementwise operator, shaped so that NumPy broadcasts them rightly."""
+        values = list(self.values)
+        if self.opset < 7 and self.get("broadcast") and self.get("axis") is not None:
+            a, b = values
+            values[1] = reshape(b, b.shape + (1,) * (a.ndim - self.get("axis") % a.ndim - b.ndim))
+        self.check_result(np.broadcast_shapes(*(value.shape for value in values)))
+        return values
+
+    def check_result(self, shape: Iterable[int]) -> None:
+        """Refuse a result that is too large, before it is computed."""
+        size = math.prod(map(int, shape))
+        if size > max((value.size for value in self.values if value is not None), default=0):
+            check_size([size], MAX_ENTRIES, "its result")
+            if not any(isinstance(value, Signal) for value in self.values):
+                check_size([size], MAX_CONSTANTS, "its result")
+
     def as_written(self, number: float) -> float:
         """A constant of an activation, without the noise that rounding it to float32 added."""
         return number if self.double else shortest_decimal(number)
@@ -82,8 +115,3 @@ def handles(*names: str) -> Callable[[Operator], Operator]:
         return function
 
     return register
-
-
-def check_broadcast(values: Sequence[Value]) -> None:
-    limit = max(MAX_ENTRIES, *(value.size for value in values))
-    check_size(np.broadcast_shapes(*(value.shape for value in values)), limit, "its result")

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 import onnx
 
-from netident.formats.limits import MAX_ENTRIES, check_size
 from netident.formats.onnx.operators.call import OPERATORS, Call, handles
 from netident.formats.tracing import NotAffineError, Signal, Value
 from netident.network.storage import PRECISIONS
@@ -53,12 +52,12 @@ def _constant(call: Call) -> Any:
 
 @handles("ConstantOfShape")
 def _constant_of_shape(call: Call) -> Value:
-    check_size(call.integers(0), MAX_ENTRIES, "its result")
+    call.check_result(call.integers(0))
     return np.full(call.integers(0), call.get("value", np.zeros(1, np.float32)).ravel()[0])
 
 
 @handles("Range")
 def _range(call: Call) -> Value:
     start, stop, step = (call.constant(position).item() for position in range(3))
-    check_size([(stop - start) // step], MAX_ENTRIES, "its result")
+    call.check_result([(stop - start) // step])
     return np.arange(start, stop, step, dtype=call.constant(0).dtype)

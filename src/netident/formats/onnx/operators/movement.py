@@ -8,7 +8,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from netident.errors import InputError
-from netident.formats.limits import MAX_ENTRIES, check_size
 from netident.formats.onnx.operators.call import OPERATORS, Call, handles
 from netident.formats.tracing import Value, operations
 from netident.formats.tracing.signal import concatenate, rearrange
@@ -26,29 +25,33 @@ def _reshape(call: Call, array: NDArray[Any]) -> NDArray[Any]:
 
 
 def _slice(call: Call, array: NDArray[Any]) -> NDArray[Any]:
-    starts, ends = call.integers(1, "starts"), call.integers(2, "ends")
-    axes, steps = call.integers(3, "axes", range(len(starts))), call.integers(4) or [1] * len(ends)
     index = [slice(None)] * array.ndim
-    for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
+    for axis, start, end, step in call.slices():
         index[axis] = slice(max(start, -array.shape[axis]), end, step)
     return array[tuple(index)]
 
 
 def _gather(call: Call, array: NDArray[Any]) -> NDArray[Any]:
     axis, indices = call.get("axis", 0), call.constant(1)
-    check_size([array.size // array.shape[axis], indices.size], MAX_ENTRIES, "its result")
+    call.check_result([array.size // array.shape[axis], indices.size])
     return np.take(array, indices, axis)
 
 
 def _expand(call: Call, array: NDArray[Any]) -> NDArray[Any]:
     shape = np.broadcast_shapes(array.shape, call.integers(1))
-    check_size(shape, MAX_ENTRIES, "its result")
+    call.check_result(shape)
     return np.broadcast_to(array, shape)
 
 
 def _tile(call: Call, array: NDArray[Any]) -> NDArray[Any]:
-    check_size([array.size, *call.integers(1)], MAX_ENTRIES, "its result")
-    return np.tile(array, call.integers(1))
+    repeats = call.integers(1)
+    call.check_result(size * count for size, count in zip(array.shape, repeats, strict=True))
+    return np.tile(array, repeats)
+
+
+def _extract(call: Call, array: NDArray[Any]) -> NDArray[Any]:
+    call.check_result([*array.shape[:-1], call.constant(1).size])
+    return array[..., call.integers(1)]
 
 
 _moves("Reshape", _reshape)
@@ -60,27 +63,38 @@ _moves("Flatten", lambda call, a: a.reshape(math.prod(a.shape[: call.get("axis",
 _moves("Transpose", lambda call, a: a.transpose(call.get("perm")))
 _moves("Squeeze", lambda call, a: a.squeeze(tuple(call.integers(1, "axes")) or None))
 _moves("Unsqueeze", lambda call, a: np.expand_dims(a, tuple(call.integers(1, "axes"))))
-_moves("ai.onnx.ml.ArrayFeatureExtractor", lambda call, a: a[..., call.integers(1)])
-OPERATORS["Concat"] = lambda call: concatenate(call.values, call.get("axis", 1))
+_moves("ai.onnx.ml.ArrayFeatureExtractor", _extract)
 OPERATORS["Identity"] = lambda call: call.x
+
+
+@handles("Concat")
+def _concat(call: Call) -> Value:
+    call.check_result([sum(value.size for value in call.values)])
+    return concatenate(call.values, call.get("axis", 1))
 
 
 @handles("Split")
 def _split(call: Call) -> list[Value]:
     axis, count = call.get("axis", 0), len(call.node.outputs)
     sizes = call.integers(1, "split") or [-(-call.x.shape[axis] // count)] * count
+    if call.integers(1, "split") and (len(sizes), sum(sizes)) != (count, call.x.shape[axis]):
+        raise ValueError(f"{count} parts of sizes {sizes} do not make up {call.x.shape[axis]}")
     return operations.split(call.x, np.cumsum(sizes)[:-1].tolist(), axis)
 
 
 @handles("Pad")
 def _pad(call: Call) -> Value:
-    pads, axes = call.integers(1, "pads"), call.integers(3) or range(call.x.ndim)
-    if call.get("mode", "constant") != "constant" or min(pads) < 0:
-        raise InputError("only padding with a constant can be read.")
-    widths = [(0, 0)] * call.x.ndim
-    for axis, *pair in zip(axes, pads[: len(axes)], pads[len(axes) :], strict=True):
-        widths[axis] = pair[0], pair[1]
-    return operations.pad(call.x, widths, np.ravel(call.constant(2, "value", 0.0))[0])
+    widths, mode = call.pad_widths(), call.get("mode", "constant")
+    kept = tuple(slice(max(-before, 0), min(after, 0) or None) for before, after in widths)
+    x = rearrange(call.x, lambda array: array[kept])
+    widths = [(max(before, 0), max(after, 0)) for before, after in widths]
+    call.check_result(size + sum(pair) for size, pair in zip(x.shape, widths, strict=True))
+    if mode == "constant":
+        padded = operations.pad(x, widths, np.ravel(call.constant(2, "value", 0))[0])
+        return np.asarray(padded, x.dtype) if isinstance(x, np.ndarray) else padded
+    if mode not in ("reflect", "edge", "wrap"):
+        raise ValueError(f"there is no mode {mode}")
+    return rearrange(x, lambda array: np.pad(array, widths, mode))
 
 
 @handles("Dropout")
