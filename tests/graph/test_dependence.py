@@ -129,3 +129,12 @@ def test_rounding_exact_weights_proves_no_independence():
         assert not result.independent
         np.testing.assert_allclose(result.coefficients, [1, -1 / 3])
     assert graph.independence([neuron(w, 0, SIGMA) for w in ("1/3", "sqrt(2)")]).proved
+
+
+@pytest.mark.parametrize("distance", [1e3, 1e6])
+def test_a_kink_beyond_the_samples_breaks_a_dependence(distance):
+    def deep(outgoing):
+        weights = [[[1], [1]], [[1, outgoing]], [[1]]]
+        return Network.from_layers(weights, [[0, -distance], [1], None], "relu")
+
+    assert verdict([deep(0), deep(1)]) == (True, False)

@@ -1,6 +1,7 @@
 """What `reduce` and `align` give must work in floating point, as onnxruntime computes it."""
 
 import numpy as np
+import onnx
 import pytest
 
 import netident as ni
@@ -103,3 +104,21 @@ def test_an_extreme_box_is_no_internal_error(cli, command, activation, box, tmp_
     limit = ["--timeout", 0.2] * (verb in ("reduce", "compare"))
     run = cli(verb, "a.npz", *rest, f"--box={box}", *limit)
     assert run.code != 2 or "The box must" in run.err
+
+
+@pytest.mark.parametrize("command", ["convert a.onnx", "reduce a.onnx", "align a.onnx a.onnx"])
+def test_a_folded_mean_is_not_taken_off_in_float32(cli, command, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model = onnx.parser.parse_model(
+        """<ir_version: 9, opset_import: ["": 20]>
+        g (float[n, 1] x) => (float[n, 1] y)
+        <float[1] mean = {8388608}, float[1, 2] A = {0.7, -1.3}, float[2, 1] B = {1.1, 0.6}>
+        { c = Sub(x, mean) z = MatMul(c, A) h = Relu(z) y = MatMul(h, B) }"""
+    )
+    onnx.save(model, "a.onnx")
+    points = 2.0**23 + np.arange(-5, 5)[:, None]
+    assert cli(*command.split(), "-o", "b.onnx").code == 0
+    np.testing.assert_allclose(run("b.onnx", points), run("a.onnx", points), atol=1e-5)
+    refused = cli(*command.split(), "-o", "c.onnx", "--dtype", "float32")
+    assert (refused.code, "Leave out --dtype" in refused.err) == (2, True)
+    assert not (tmp_path / "c.onnx").exists()

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from netident.cli.options import Dtype, Output, ReadOptions
 from netident.cli.report import Report
+from netident.cli.writing import check_dtype
 from netident.errors import InputError
 from netident.formats import save
 
@@ -24,6 +25,7 @@ def run(
     if output is None:
         raise InputError("Name the file to write after -o, as in: convert MODEL -o model.onnx")
     network = read.load(model)
+    check_dtype(network, dtype)
     save(network, output, dtype=dtype)
     data = {
         "output": output,

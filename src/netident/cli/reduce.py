@@ -10,9 +10,10 @@ from netident.arrays import DEFAULT_SEED, generator
 from netident.cli.cluster import Scheduler, connect
 from netident.cli.options import BoxOption, Dtype, Output, ReadOptions, parse_box
 from netident.cli.report import Report, show_progress
-from netident.cli.writing import Writer, check_format_like
+from netident.cli.writing import Writer, check_dtype, check_format_like
 from netident.errors import InputError
 from netident.files import atomic_path
+from netident.formats.offsets import has_folded_offset
 from netident.formats.precision import fits_float32, rounded
 from netident.network import FLOAT32, Network
 from netident.structure import Reduction, reduce
@@ -112,7 +113,10 @@ def _as_stored(
     """The network to write, and its bound. A float32 model stays one where the options allow."""
     original = result.original
     narrow = original.precision.relative >= FLOAT32.relative and fits_float32(original)
-    if dtype == "float32" or (dtype is None and narrow and not exact):
+    check_dtype(result.network, dtype)
+    if dtype == "float32" or (
+        dtype is None and narrow and not exact and not has_folded_offset(original)
+    ):
         stored = rounded(result.network, "float32")
         bound = result.bound + storage_bound(result.network, stored, result.box)
         if atol is None or bound <= atol:

@@ -14,7 +14,10 @@ from netident.cli.report import Exit, Report
 from netident.display import Drawable
 from netident.errors import InputError
 from netident.files import unused_name
-from netident.network import Network
+from netident.network import FLOAT32, Network
+
+_TOLERATED = 1e-3
+"""A share of an output's size. float16 would round the output itself by about as much."""
 
 
 def check_format(
@@ -37,6 +40,20 @@ def check_format(
 def check_format_like(path: Path | None, network: Network) -> None:
     """`check_format` for a result that is made from `network`."""
     check_format(path, (layer.activation for layer in network.layers), network.head)
+
+
+def check_dtype(network: Network, dtype: str | None) -> None:
+    """Refuse float32 for a network that bends so far from zero that float32 cannot follow it."""
+    # A plain float32 model never had a better arithmetic.
+    if dtype != "float32" or network.precision == FLOAT32:
+        return
+    from netident.structure.conditioning import float32_loss
+
+    if (loss := float32_loss(network)) > _TOLERATED:
+        raise InputError(
+            "In float32 this network would cancel large biases against its inputs, and its "
+            f"outputs would be off by about {loss:.1e} of their size. Leave out --dtype."
+        )
 
 
 class Writer:
@@ -84,6 +101,7 @@ class Writer:
         return None
 
     def _save(self, network: Network, dtype: str | None, path: Path) -> None:
+        check_dtype(network, dtype)
         if not (self._keep_replaced and path.is_file() and path.stat().st_size):
             formats.save(network, path, dtype=dtype)
             return

@@ -20,6 +20,10 @@ _SCALES = (0.1, 1.0, 3.0, 10.0, 100.0)
 _LARGEST_ERROR = 1e-10
 _MARGIN = 4
 """How many times the rounding error a combination must vary by, to count as not constant."""
+_CLEAR_FAILURE = 1e-7
+"""A share of the maps' size that the rounding of fitted coefficients does not reach."""
+_SEARCH_SECONDS = 2.0
+_SIZE_SAMPLES = 64
 
 
 @dataclass(frozen=True, eq=False)
@@ -143,10 +147,43 @@ def _why_neurons_are_independent(network: Network) -> str | None:
 
 
 def _test(graphs: list[Graph], count: int, samples: int, rng: np.random.Generator) -> Independence:
+    """Sample the maps, and add the inputs at which a search refutes what the samples suggest."""
+    scales = np.resize(_SCALES, max(samples, 8 * count))[:, None]
+    points = scales * rng.normal(size=(len(scales), graphs[0].n_inputs))
+    result = _test_on(graphs, count, points, scales)
+    # Each counterexample rules out one dimension of the combinations.
+    for _ in range(count):
+        if (point := _counterexample(graphs, result, rng)) is None:
+            break
+        points = np.vstack([points, point])
+        scales = np.vstack([scales, np.abs(point).max(initial=1.0)])
+        result = _test_on(graphs, count, points, scales)
+    return result
+
+
+def _counterexample(
+    graphs: list[Graph], found: Independence, rng: np.random.Generator
+) -> Floats | None:
+    """An input at which a sampled dependence fails, as behind a kink that no sample crossed."""
+    if found.coefficients is None or found.constant is None or any(x.head for x in graphs):
+        return None
+    from netident.comparison import compare
+
+    joint = _with_affine_readout(side_by_side(graphs)[0])
+    mixing = np.kron(found.coefficients, np.eye(len(found.constant)))
+    blocks = {source: mixing @ block for source, block in joint.output.weights.items()}
+    readout = Layer("output", blocks, mixing @ joint.output.bias + found.constant)
+    combination = Network(joint.n_inputs, (*joint.hidden, readout))
+    zero = Network.from_layers([np.zeros((readout.width, joint.n_inputs))], None, [])
+    size = np.abs(joint(rng.normal(size=(_SIZE_SAMPLES, joint.n_inputs)))).max() or 1.0
+    return compare(
+        combination, zero, atol=_CLEAR_FAILURE * size, timeout=_SEARCH_SECONDS, rng=rng
+    ).witness
+
+
+def _test_on(graphs: list[Graph], count: int, samples: Floats, scales: Floats) -> Independence:
     """Look for a combination whose change from its value at zero is no more than rounding."""
-    total = max(samples, 8 * count)
-    scales = np.resize(_SCALES, total)[:, None]
-    points = np.insert(scales * rng.normal(size=(total, graphs[0].n_inputs)), 0, 0.0, axis=0)
+    total, points = len(samples), np.insert(samples, 0, 0.0, axis=0)
     networks = [graph.network() for graph in graphs]
     with np.errstate(all="ignore"):
         values, errors = (
@@ -164,10 +201,10 @@ def _test(graphs: list[Graph], count: int, samples: int, rng: np.random.Generato
     noise = np.maximum(noise, 8 * UNIT * np.linalg.norm(changes, axis=0)) + 2.0**-500
     _, spreads, directions = np.linalg.svd(changes / noise, full_matrices=False)
     if spreads[-1] > _MARGIN * np.sqrt(count):
-        reason = f"on {total:,} random inputs, every combination varies by more than rounding."
+        reason = f"on {total:,} inputs, every combination varies by more than rounding."
         return Independence(True, False, reason)
     coefficients = directions[-1] / noise
     coefficients /= coefficients[np.argmax(np.abs(coefficients))]
     spread = np.abs(changes @ coefficients).max()
-    reason = f"on {total:,} random inputs, one combination varies by only {spread:.1e}."
+    reason = f"on {total:,} inputs, one combination varies by only {spread:.1e}."
     return Independence(False, False, reason, coefficients, -coefficients @ values[0])

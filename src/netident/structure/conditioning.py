@@ -9,13 +9,15 @@ from functools import cached_property
 import numpy as np
 
 from netident.arrays import DEFAULT_SEED, Bools, Floats, generator
-from netident.network import INPUT, Box, Network
+from netident.network import FLOAT32, INPUT, Box, Network
 
 MAX_GROWTH = 128.0
 """How many times more a rewritten network may round: 7 of the 24 bits of float32."""
 _POINTS = 64
 _REACH = 1e9
 """The largest inputs tried. Kinks further out show as large terms at all of them."""
+_LARGE_BIAS = 1e3
+"""Smaller ones move a preactivation by less than 1e-4 in float32."""
 _SINGLE = np.finfo(np.float32)
 
 
@@ -61,6 +63,24 @@ class Conditioning:
         relative = np.sort(np.where(noise > 0, noise / sizes, np.inf), axis=0)
         usual = np.take_along_axis(relative, (noise > 0).sum(axis=0, keepdims=True) // 4, axis=0)
         return MAX_GROWTH * np.maximum(noise, usual * sizes), in_range
+
+
+def float32_loss(network: Network) -> float:
+    """The share of an output's size that float32 loses where large first biases are cancelled."""
+    first = network.layers[0]
+    if INPUT not in first.weights or np.abs(first.bias).max(initial=0) < _LARGE_BIAS:
+        return 0.0
+    weights = first.weights[INPUT]
+    with np.errstate(all="ignore"):
+        centre = np.linalg.lstsq(weights, -first.bias)[0]
+        steps = generator(DEFAULT_SEED).normal(size=(_POINTS, network.n_inputs))
+        steps /= np.maximum(np.abs(weights).max(axis=0), _SINGLE.tiny)
+        # Far enough to move a preactivation by one, and to reach the usual neuron's bend.
+        reach = max(1.0, float(np.median(np.abs(weights @ centre + first.bias))))
+        points = centre + reach * steps
+        errors = FLOAT32.relative * np.median(_rounding_noise(network, points)[0], axis=0)
+        sizes = np.abs(network.trace(points)[1][len(network.hidden)]).max(axis=0)
+        return float((errors / sizes).max(initial=0.0, where=sizes > 0))
 
 
 def _rounding_noise(network: Network, points: Floats) -> tuple[Floats, Bools]:

@@ -10,6 +10,7 @@ from netident.activations import Activation
 from netident.errors import InputError
 from netident.formats.limits import MAX_FILE_BYTES
 from netident.formats.native import weight_key
+from netident.formats.offsets import has_folded_offset
 from netident.formats.onnx import spelling
 from netident.formats.onnx.builder import IR_VERSION, OPSET, Builder, Tensor
 from netident.formats.onnx.ports import ML_DOMAIN, Ports, value_info
@@ -57,13 +58,14 @@ def write_onnx(network: Network, path: Path, dtype: str | None) -> None:
 
 
 def _lossless_dtype(network: Network, ports: Ports) -> str:
-    """Narrow ports keep float32 arithmetic only while that loses no weight."""
+    """Narrow ports keep float32 arithmetic only while that loses no weight and no digits."""
     narrow = all(port.dtype != "float64" for port in ports.inputs + ports.outputs)
     constants = [value for layer in network.layers for _, value in layer.activation.parameters]
     with np.errstate(over="ignore"):
         singles = [float(np.float32(value)) for value in constants]
     short = all(a in (b, shortest_decimal(b)) for a, b in zip(constants, singles, strict=True))
-    return "float32" if narrow and short and fits_float32(network) else "float64"
+    lossless = narrow and short and fits_float32(network) and not has_folded_offset(network)
+    return "float32" if lossless else "float64"
 
 
 def _weighted_sum(layer: Layer, name: str, values: dict[int, Tensor], n_inputs: int) -> Tensor:
