@@ -19,9 +19,8 @@ from netident import formats
 from netident.arrays import DEFAULT_SEED, Bools, Floats, Ints, Seed, generator
 from netident.checkpoints.outcome import Outcome
 from netident.comparison import Verdict, compare
-from netident.comparison.checker.tolerance import Tolerance
+from netident.comparison.checker.sensitivity import Sensitivity
 from netident.comparison.deciding import DEFAULT_TIMEOUT
-from netident.comparison.sensitivity import Sensitivity
 from netident.comparison.verdict import HasVerdict
 from netident.errors import InputError
 from netident.files import PathLike
@@ -33,6 +32,8 @@ from netident.scope import Scope, merged, qualified
 Reader: TypeAlias = Callable[[Path], Network]
 
 _PROBES = 16
+_PROOF_ROOM = 16
+"""A proof lets a weight move at most this many times as far as storing it does."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -42,7 +43,7 @@ class Grouping(HasVerdict):
     Attributes:
         groups: Each file is proved equivalent to the first of its group.
         undecided: Pairs of first files that were shown neither equivalent nor different.
-            Every other pair of them differs in size, or beyond rounding at some input.
+            Every other pair of groups has files that differ in size, or beyond rounding.
         comparisons: How many pairs were compared.
         scope: What reading the files left out or assumed.
     """
@@ -71,10 +72,10 @@ class Grouping(HasVerdict):
 
 
 class _Fingerprint(NamedTuple):
-    """Output values, how far a relative change of 1 in the weights moves them, and their error."""
+    """Each tensor's precision; and output values, how far rounding moves them, and their error."""
 
     shape: tuple[int, int]
-    unit: float
+    units: tuple[float, ...]
     readings: Floats
     scope: tuple[Scope, ...]
 
@@ -125,14 +126,20 @@ class _Sorter:
         self.files, self.read, self.options = files, read, options
         self.executor, self.progress = executor, progress
         self.groups: dict[int, list[int]] = {}
+        self.references: dict[int, list[int]] = {}
         self.tried: set[tuple[int, int]] = set()
         self.undecided: list[tuple[int, int]] = []
         self.prints = list(spread(partial(_first_look, read, options["rng"]), files, executor))
 
     def run(self) -> None:
+        def rank(index: int) -> tuple[float, float, int, str]:
+            units, name = self.prints[index].units, str(self.files[index])
+            return max(units), sum(units), len(name), name
+
+        # Rounding makes equivalence intransitive, so the finest files lead, in a fixed order.
         by_shape = defaultdict(list)
-        for index, fingerprint in enumerate(self.prints):
-            by_shape[fingerprint.shape].append(index)
+        for index in sorted(range(len(self.files)), key=rank):
+            by_shape[self.prints[index].shape].append(index)
         for waiting in by_shape.values():
             leaders: list[int] = []
             while pairs := self._pair_up(waiting, leaders):
@@ -142,15 +149,15 @@ class _Sorter:
         """Each file with a leader that it may equal. A file that can equal none becomes one."""
         pairs = []
         readings = np.stack([self.prints[k].readings for k in (*leaders, *waiting)])
-        units = np.array([self.prints[k].unit for k in (*leaders, *waiting)])
         for index in waiting:
             count, own = len(leaders), self.prints[index]
-            alike = np.flatnonzero(~_are_apart(readings[:count], units[:count], own))
+            alike = np.flatnonzero(~_are_apart(readings[:count], own))
             leader = next(
                 (leaders[k] for k in alike if (leaders[k], index) not in self.tried), None
             )
             if leader is None:
-                readings[count], units[count], self.groups[index] = own.readings, own.unit, [index]
+                readings[count], self.groups[index] = own.readings, [index]
+                self.references[index] = [index]
                 leaders.append(index)
             else:
                 pairs.append((leader, index))
@@ -158,14 +165,25 @@ class _Sorter:
 
     def _settle(self, pairs: Sequence[tuple[int, int]], leaders: Sequence[int]) -> list[int]:
         """Compare the pairs, and return the files that are still without a group."""
+        compare_files: Callable[[tuple[Path, Path]], Outcome] = partial(
+            _compare, self.read, **self.options
+        )
         jobs = [(self.files[leader], self.files[index]) for leader, index in pairs]
-        outcomes = spread(partial(_compare, self.read, **self.options), jobs, self.executor)
         waiting, witnesses = [], {}
-        for (leader, index), outcome in zip(pairs, outcomes, strict=True):
+        for (leader, index), outcome in zip(
+            pairs, spread(compare_files, jobs, self.executor), strict=True
+        ):
             self.tried.add((leader, index))
+            references = self.references[leader]
+            for other in references[1:]:
+                if outcome.verdict is Verdict.EQUIVALENT:
+                    self.tried.add((other, index))
+                    outcome = compare_files((self.files[other], self.files[index]))
             self.progress(f"{self.files[index].name}, {self.files[leader].name}: {outcome.verdict}")
             if outcome.verdict is Verdict.EQUIVALENT:
                 self.groups[leader].append(index)
+                if _needs_own_test(self.prints[index], [self.prints[k] for k in references]):
+                    references.append(index)
                 continue
             waiting.append(index)
             if outcome.witness is None:
@@ -184,10 +202,16 @@ class _Sorter:
             self.prints[index] = more._replace(readings=readings)
 
 
-def _are_apart(readings: Floats, units: Floats, own: _Fingerprint) -> Bools:
+def _are_apart(readings: Floats, own: _Fingerprint) -> Bools:
     with np.errstate(all="ignore"):
         gaps, sums = np.abs(readings[:, 0] - own.readings[0]), readings + own.readings
-        return (gaps > np.maximum(units, own.unit)[:, None] * sums[:, 1] + sums[:, 2]).any(axis=1)
+        return (gaps > sums[:, 1] + sums[:, 2]).any(axis=1)
+
+
+def _needs_own_test(member: _Fingerprint, references: Sequence[_Fingerprint]) -> bool:
+    """Whether a member may tell files apart that the coarse tensors of its group's first cannot."""
+    is_finer = min(member.units) < max(references[0].units)
+    return is_finer and all(member.units != other.units for other in references)
 
 
 def _first_look(read: Reader, seed: int, path: Path) -> _Fingerprint:
@@ -203,15 +227,15 @@ def _look(read: Reader, points: Floats, outputs: Ints, path: Path) -> _Fingerpri
 
 
 def _fingerprint(network: Network, points: Floats, outputs: Ints) -> _Fingerprint:
-    tolerance, chosen = Tolerance.between(network, network), (np.arange(len(points)), outputs)
+    chosen = np.arange(len(points)), outputs
     with np.errstate(all="ignore"):
-        sensitivity = Sensitivity(network, tolerance.relative, tolerance.floor)
-        moves = sensitivity.at(points, outputs) / tolerance.relative
+        moves = _PROOF_ROOM * Sensitivity(network).at(points, outputs)
         readings = np.stack(
             [network(points)[chosen], moves, forward_error(network, points)[chosen]]
         )
-    shape = network.n_inputs, network.n_outputs
-    return _Fingerprint(shape, tolerance.relative, readings, network.scope)
+    precisions = (own.precision for layer in network.roundings for own in layer.values())
+    units = tuple(each.relative + each.absolute for each in precisions)
+    return _Fingerprint((network.n_inputs, network.n_outputs), units, readings, network.scope)
 
 
 def _compare(read: Reader, paths: tuple[Path, Path], **options: Any) -> Outcome:

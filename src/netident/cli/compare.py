@@ -24,7 +24,8 @@ from netident.cli.protection import Writes
 from netident.cli.report import Exit, Report, show_progress
 from netident.cli.writing import Writer
 from netident.comparison import Comparison, Proof, Verdict, compare
-from netident.comparison.deciding import DEFAULT_TIMEOUT, check_options, describe_proof, over_box
+from netident.comparison.deciding import DEFAULT_TIMEOUT, check_options, over_box
+from netident.comparison.wording import describe_proof
 from netident.errors import InputError
 from netident.formats import list_blocks, open_tensors
 from netident.network import Box
@@ -152,7 +153,7 @@ def _replay(
     a, b = map(read.load, in_proof_order(proof, *models))
     region = parse_box(box, a.n_inputs)
     _check_claim(proof, region, atol)
-    bound = proof.check(a, b, timeout=timeout)
+    bound = proof.check(a, b, box=region, timeout=timeout)
     if bound is not None and proof.box is None:
         bound = over_box(bound, region)
     if bound is None or (exact and bound > 0) or (atol is not None and bound > atol):

@@ -7,6 +7,7 @@ import numpy as np
 
 from netident.arrays import Floats
 from netident.comparison.checker.boxes import is_piecewise_linear
+from netident.comparison.checker.sensitivity import fixed_points
 from netident.comparison.leftovers import Orphan
 from netident.comparison.regions import growing_boxes, sample
 from netident.comparison.witness import Referee
@@ -29,8 +30,8 @@ def glance(referee: Referee, rng: np.random.Generator) -> None:
     if (box := referee.box) is not None:
         referee.consider(np.vstack([box.centre, box.sample(15, rng)]))
         return
-    sizes = np.append(0.0, np.logspace(-6, 3, 10))[:, None]
-    referee.consider(sizes * rng.normal(size=(len(sizes), referee.networks[0].n_inputs)))
+    # These are the inputs on which the checker refuses a proof.
+    referee.consider(fixed_points(referee.networks[0].n_inputs))
 
 
 class Hunt:

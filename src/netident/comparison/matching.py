@@ -1,7 +1,6 @@
 """Searching for a neuron mapping. Every step found here is only a proposal to the checker."""
 
 from collections.abc import Sequence
-from functools import lru_cache
 
 import numpy as np
 
@@ -12,20 +11,20 @@ from netident.comparison.checker.ledger import Entry, Ledger
 from netident.comparison.checker.steps import Clones, Linear, Regime, Step
 from netident.comparison.checker.tolerance import Tolerance
 from netident.comparison.neighbours import nearest
+from netident.comparison.sketching import (
+    CLOSE,
+    SKETCH,
+    keys_of,
+    random_directions,
+    rounded_scales,
+    with_opposites,
+)
 from netident.network import Network
 from netident.structure.clones import Symmetry, find_clones
 
-_SKETCH = 10
-_UNDERFLOW = 1e-300
-_MOSTLY = 0.9
 _NARROW = 256
 _MARGIN = 256
 """How many times further apart than rounding two sketches must be, to rule out clones."""
-
-
-@lru_cache(maxsize=4)
-def _directions(count: int) -> Floats:
-    return np.random.default_rng(count).normal(size=(count, _SKETCH))
 
 
 class Matcher:
@@ -81,9 +80,9 @@ class Matcher:
     def _straighten(self, index: int) -> None:
         """Propose the neurons whose weights on unbounded atoms all but vanish, or share a sign."""
         entry, atoms = self.ledger.entries[index], self.ledger.atoms
-        columns, coefficients, terms, _ = entry.forms
+        columns, coefficients, _, slack, _ = entry.forms
         typical = atoms.typical[columns]
-        noise = self.ledger.tolerance.relative * (terms @ typical) + 2.0**-48 * entry.typical
+        noise = slack @ typical / 2 + 2.0**-48 * entry.typical
         lengths, varying = np.abs(coefficients), np.append(typical[:-1], 0.0)
         spread = lengths @ varying
         candidates: dict[Regime, Bools] = {"constant": spread <= noise}
@@ -105,7 +104,7 @@ class Matcher:
         forms = entry.forms if len(neurons) == len(entry.standing) else entry.forms.take(neurons)
         if not np.isfinite(entry.reach).all():
             return
-        slack = self.ledger.tolerance.relative * forms.terms
+        slack = forms.slack / 2
         clones = find_clones(forms.coefficients, Symmetry.of(entry.activation), slack)
         copies = clones.copies
         partners = neurons[clones.keeper[copies]]
@@ -116,10 +115,10 @@ class Matcher:
         entry = self.ledger.entries[index]
         if len(entry.standing) > _NARROW:
             return False
-        columns, coefficients, terms, _ = entry.forms
+        columns, coefficients, _, slack, _ = entry.forms
         typical = np.append(self.ledger.atoms.typical[columns[:-1]], 0.0)
-        blur = self.ledger.tolerance.relative * (terms @ typical) / (np.abs(coefficients) @ typical)
-        sketch = self._key(index)[:, :_SKETCH]
+        blur = slack @ typical / 2 / (np.abs(coefficients) @ typical)
+        sketch = self._key(index)[:, :SKETCH]
         near = np.abs(sketch @ sketch.T) > 1 - 1e-12 - (_MARGIN * blur.max()) ** 2
         return np.count_nonzero(near) == len(near) and bool(near.diagonal().all())
 
@@ -137,8 +136,8 @@ class Matcher:
         )
         queries, count = self._key(index)[neurons], len(keys)
         if entry.activation.reflection is not None:
-            keys = np.vstack([keys, keys * np.append(-np.ones(_SKETCH + 1), 1.0)])
-        close = 8 * self.ledger.tolerance.relative
+            keys = with_opposites(keys)
+        close = CLOSE * self.ledger.tolerance.relative
         found = nearest(queries, keys, close)
         # Between neurons that rounding cannot tell apart, the guide decides.
         likely = np.flatnonzero(layers == index - self.boundary)
@@ -164,29 +163,18 @@ class Matcher:
         return related and bool(other.standing.any())
 
     def _key(self, index: int) -> Floats:
-        """Short rows that clones share, but for the sign of all entries except the last.
-
-        The weights' direction is kept apart from the bias, which would otherwise drown the tiny
-        weights that training leaves in unused neurons.
-        """
         if index in self._keys:
             return self._keys[index]
         entry, atoms = self.ledger.entries[index], self.ledger.atoms
         columns, coefficients = entry.forms.columns, entry.forms.coefficients
-        directions = _directions(atoms.one + 1)[columns] * atoms.typical[columns, None]
+        directions = random_directions(atoms.one + 1)[columns] * atoms.typical[columns, None]
         directions[-1] = 0
         inner, shift = standardise(entry.activation)
         sketch = inner * (coefficients @ directions)
         bias = inner * coefficients[:, -1] + shift
         bias *= atoms.typical[atoms.one]
-        length = np.sqrt(np.einsum("ij,ij->i", sketch, sketch)) + _UNDERFLOW
-        key = np.empty((len(bias), _SKETCH + 2))
-        key[:, :_SKETCH] = sketch / length[:, None]
-        key[:, -2] = np.arcsinh(bias / length) / 4
-        key[:, -1] = 0.0 if entry.activation.homogeneous else np.log(length + np.abs(bias)) / 4
-        key[~np.isfinite(key)] = 0.0
-        self._keys[index] = key
-        return key
+        self._keys[index] = keys_of(sketch, bias, entry.activation)
+        return self._keys[index]
 
     def _with_scales(self, step: Clones) -> Clones:
         """Fit each scale by least squares."""
@@ -194,14 +182,14 @@ class Matcher:
         sizes = np.empty(len(step.neurons))
         for rows in row_batches(len(sizes), len(entry.forms.columns), 1 << 15):
             sizes[rows] = self._ratios(entry, step.neurons[rows], target, step.partners[rows])
-        sizes = np.where(np.isfinite(sizes) & (sizes != 0), np.abs(sizes), 1.0)
-        unscaled = np.abs(sizes - 1) <= self.ledger.tolerance.relative
-        if unscaled.mean() >= _MOSTLY:
-            sizes[unscaled] = 1.0
+        sizes = rounded_scales(sizes, self.ledger.tolerance.relative)
         return step._replace(scales=step.scales * sizes)
 
     def _ratios(self, entry: Entry, neurons: Ints, target: Entry, partners: Ints) -> Floats:
         ours, theirs = on_common_columns(entry.forms.take(neurons), target.forms.take(partners))
         weights = theirs.coefficients * np.square(self.ledger.atoms.typical[ours.columns])
+        if self.ledger.tolerance.is_mixed:
+            sizes = (side.terms / side.slack for side in (ours, theirs))
+            weights *= np.square(np.nan_to_num(np.minimum(*sizes)))
         products = (np.einsum("ij,ij->i", weights, side.coefficients) for side in (ours, theirs))
         return np.divide(*products)

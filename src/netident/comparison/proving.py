@@ -13,36 +13,49 @@ from netident.comparison.checker.replay import finish, is_clip
 from netident.comparison.checker.steps import Step
 from netident.comparison.checker.tolerance import Tolerance
 from netident.comparison.matching import Matcher
-from netident.network import Network
+from netident.comparison.sketching import pair_by_sketches
+from netident.network import Box, Network
 
 _MAX_UNCLIPPED_WIDTH = 2048
 _MAX_ALIGNED_WIDTH = 512
 _LOOSENESS = (1e-7, 1e-5, 1e-3)
 
 
-def prove(a: Network, b: Network, tolerance: Tolerance) -> tuple[Proof, Finding] | None:
-    """A proof for all inputs and what it shows, with a bound of zero if any way gives one."""
-    for form in _forms(a, b):
-        first, second = form.arrange(a, b)
-        steps, finding = _attempt(first, second, tolerance, simplify=True)
-        if not (finding.holds and finding.bound == 0):
-            for plain_steps, plain in _pairings(first, second, tolerance, steps, finding.holds):
-                # Leaving near clones unmerged must not excuse what merging them has exposed.
-                is_calm = not finding.agree and np.all(plain.leftovers <= finding.ceiling)
-                if plain.holds and (plain.bound == 0 or is_calm):
-                    return replace(form, steps=plain_steps), plain
-        if finding.holds:
-            return replace(form, steps=steps), finding
+def prove(
+    a: Network, b: Network, tolerance: Tolerance, box: Box | None
+) -> tuple[Proof, float] | None:
+    """A proof for all inputs, freshly checked, and its bound: zero if any way gives that."""
+    with np.errstate(all="ignore"):
+        for proof in _proposals(a, b, tolerance):
+            if (bound := proof.check(a, b, box=box)) is not None:
+                return proof, bound
     return None
 
 
-def prove_within(a: Network, b: Network, atol: float) -> tuple[Proof, float] | None:
+def _proposals(a: Network, b: Network, tolerance: Tolerance) -> Iterator[Proof]:
+    for form in _forms(a, b):
+        first, second = form.arrange(a, b)
+        if (quick := pair_by_sketches(first, second, tolerance.relative)) is not None:
+            yield replace(form, steps=quick)
+        steps, finding = _attempt(first, second, tolerance, simplify=True)
+        if not (finding.holds and finding.bound == 0):
+            for plain_steps, plain in _pairings(first, second, tolerance, steps, finding.holds):
+                if plain.holds and (plain.bound == 0 or not finding.holds):
+                    yield replace(form, steps=plain_steps)
+        if finding.holds:
+            yield replace(form, steps=steps)
+
+
+def prove_within(
+    a: Network, b: Network, atol: float, box: Box | None = None
+) -> tuple[Proof, float] | None:
     """A proof that `|A(x) - B(x)| <= bound * max(1, |x|_inf)`, with a bound within `atol`."""
     form = next(_forms(a, b))
     for looseness in _LOOSENESS:
         steps, finding = _attempt(*form.arrange(a, b), Tolerance.loose(looseness), simplify=True)
-        if finding.bound <= atol:
-            return replace(form, steps=steps, atol=atol, looseness=looseness), finding.bound
+        proof = replace(form, steps=steps, atol=atol, looseness=looseness)
+        if finding.bound <= atol and (bound := proof.check(a, b, box=box)) is not None:
+            return proof, bound
     return None
 
 

@@ -9,8 +9,8 @@ from netident.comparison.checker.boxes import can_enclose
 from netident.comparison.checker.identities import relate, standardise
 from netident.comparison.checker.proof import Proof
 from netident.comparison.checker.steps import Clones
-from netident.comparison.checker.tolerance import FLOAT32_NOISE
 from netident.network import Box, Network
+from netident.network.rounding import FLOAT32_NOISE
 
 _SAMPLES = 256
 

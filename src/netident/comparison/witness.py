@@ -2,23 +2,19 @@
 
 from dataclasses import dataclass
 from fractions import Fraction
-from functools import cached_property
 
 import numpy as np
 
 from netident.arrays import Floats, Ints
 from netident.comparison.checker.boxes import MAX_ENCLOSURE
-from netident.comparison.checker.outputs import typical_noise
+from netident.comparison.checker.overflow import may_overflow, outputs_with_overflow, suspects
 from netident.comparison.checker.rational import evaluate_exactly
+from netident.comparison.checker.sensitivity import Allowance
 from netident.comparison.checker.tolerance import Tolerance
 from netident.comparison.checker.zonotopes import Enclosure, enclosure_size
-from netident.comparison.sensitivity import Sensitivity
-from netident.network import Box, Network
+from netident.network import Box, Network, Precision, as_box
 from netident.network.intervals import TINY, UNIT, forward_error, head_lipschitz
 from netident.network.network import apply_head
-
-CONDITIONING = 8
-"""A network's rounding counts as if it were at most this much worse conditioned than the other."""
 
 _FINALISTS = 6
 _REPLAYS = 3
@@ -44,6 +40,35 @@ class Witness:
         return self.gap > _DECISIVE * max(self.allowance, 2.0**-24 * max(map(abs, self.values)))
 
 
+@dataclass(frozen=True, eq=False)
+class Overflow:
+    """An input at which one file's arithmetic gives no finite output, and the other's does."""
+
+    point: Floats
+    output: int
+    values: tuple[float, float]
+    side: int
+    dtype: Precision
+
+
+def find_overflow(a: Network, b: Network, box: Box | None) -> Overflow | None:
+    """Without a box, among inputs of size one."""
+    with np.errstate(all="ignore"):
+        for side, (network, other) in enumerate([(a, b), (b, a)]):
+            if (dtype := may_overflow(network, box)) is None:
+                continue
+            points = suspects(network, box or as_box((-1, 1), a.n_inputs))
+            broken, _ = outputs_with_overflow(network, points)
+            sound, is_near = outputs_with_overflow(other, points)
+            shown = ~np.isfinite(broken) & np.isfinite(sound) & ~is_near[:, None]
+            for row, output in np.argwhere(shown)[:1].tolist():
+                own, its = float(broken[row, output]), float(sound[row, output])
+                return Overflow(
+                    points[row], output, (its, own) if side else (own, its), side, dtype
+                )
+    return None
+
+
 class Referee:
     """Replays candidate inputs on both networks, and keeps the best witness among them.
 
@@ -51,7 +76,6 @@ class Referee:
         atol: The gap to beat, times `max(1, |x|_inf)` if there is no box. By default that
             is what rounding the weights could cause.
         box: Candidates are moved into it.
-        generous: Put as much down to rounding as a proof would.
 
     Attributes:
         largest_gap: Met so far. Without a box, each is divided by `max(1, |x|_inf)`.
@@ -65,10 +89,9 @@ class Referee:
         *,
         box: Box | None = None,
         atol: float | None = None,
-        generous: bool = False,
     ) -> None:
         self.networks, self.tolerance, self.box, self.atol = (a, b), tolerance, box, atol
-        self.generous = generous
+        self._rounding = Allowance(a, b, of_weights=atol is None and bool(tolerance.stored))
         self.witness: Witness | None = None
         self.largest_gap = 0.0
 
@@ -121,24 +144,7 @@ class Referee:
         return np.ones(len(points)) if self.box else np.abs(points).max(axis=1, initial=1.0)
 
     def allowances(self, points: Floats, outputs: Ints) -> Floats:
-        if self.atol is not None:
-            return self.atol * self._reach(points)
-        if not self.tolerance.stored:
-            return np.zeros(len(points))
-        return self._shares @ [each.at(points, outputs) for each in self._sensitivities]
-
-    @cached_property
-    def _sensitivities(self) -> list[Sensitivity]:
-        unit = self.tolerance.relative if self.generous else self.tolerance.stored
-        return [Sensitivity(network, unit, self.tolerance.floor) for network in self.networks]
-
-    @cached_property
-    def _shares(self) -> Floats:
-        """How much of each network's rounding counts."""
-        noises = np.sqrt([typical_noise(network).sum() for network in self.networks])
-        if self.generous or not np.isfinite(noises).all():
-            return np.ones(2)
-        return np.fmin(1.0, CONDITIONING * noises.min() / noises)
+        return (self.atol or 0.0) * self._reach(points) + self._rounding.at(points, outputs)
 
     def _replay(self, point: Floats, output: int, allowance: float) -> tuple[float, float] | None:
         """Both values, if their gap exceeds `allowance` whatever our own arithmetic did."""

@@ -10,7 +10,7 @@ import numpy as np
 
 from netident.formats.checkpoint.tensors import Tensors
 from netident.formats.limits import MAX_STEPS, MAX_WEIGHTS, check_size
-from netident.formats.precision import fits_float32, read_precision
+from netident.formats.precision import as_stored, fits_float32, read_precision
 from netident.formats.records import METADATA_KEY, VERSION, check_version, read_signature
 from netident.formats.tracing.tracer import unique_names
 from netident.network import FLOAT32, INPUT, Layer, Network
@@ -45,13 +45,9 @@ def read_native(description: str, tensors: Tensors) -> Network:
         )
         for layer in record["layers"]
     )
-    return Network(
-        int(record["n_inputs"]),
-        layers,
-        head=record["head"],
-        precision=read_precision(record["precision"]),
-        signature=read_signature(record["signature"]),
-    )
+    signature = read_signature(record["signature"])
+    network = Network(int(record["n_inputs"]), layers, head=record["head"], signature=signature)
+    return as_stored(network, read_precision(record["precision"]))
 
 
 def _describe(network: Network, dtype: str | None) -> tuple[dict[str, Any], str]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from decimal import Decimal
 from itertools import pairwise
 from pathlib import Path
 from typing import TextIO
@@ -12,35 +13,37 @@ from netident.activations import get_activation
 from netident.arrays import Floats
 from netident.errors import InputError
 from netident.formats.limits import MAX_WEIGHTS, check_size
-from netident.formats.records import METADATA_KEY, stamp, stamped_precision
+from netident.formats.records import METADATA_KEY, stamp, with_stamp
 from netident.formats.tracing import Signal, Tracer
+from netident.formats.tracing.affine import Stored
 from netident.formats.tracing.operations import UNBOUNDED
 from netident.formats.tracing.signal import concatenate, rearrange
 from netident.network import INPUT, Layer, Network, Precision
+from netident.network.storage import FEWEST_DECIMALS
 from netident.scope import Scope
 
 CLIP_LAYER = "header_clip"
 """The ReLU layer that measures how far each input lies outside the header's bounds."""
 
-_FEWEST_DIGITS = 6
-"""Shorter numbers, such as 0.5, are taken as exact rather than as coarsely rounded."""
+_MOST = 0.75
+"""Of numbers rounded to fixed decimals, a tenth end in a zero that may have been dropped."""
 _STAMP = f"// {METADATA_KEY}: "
 
 
 class _Lines:
-    """The lines of numbers in a file, and the most significant digits seen among its weights."""
+    """The lines of numbers in a file, and how its weights are written."""
 
     def __init__(self, file: TextIO) -> None:
         self._lines = self._split(file)
         self.number = 0
         self._sample: list[str] = []
-        self._stamp: str | None = None
+        self.stamp: str | None = None
 
     def _split(self, file: TextIO) -> Iterator[list[str]]:
         previous = ""
         for self.number, line in enumerate(file, 1):
             if line.startswith(_STAMP):
-                self._stamp = line.removeprefix(_STAMP)
+                self.stamp = line.removeprefix(_STAMP)
             elif fields := line.partition("//")[0].replace(",", " ").split():
                 # Where lines end in commas, a file that stops on a digit may have lost others.
                 if line[-1] not in "\n," and "," in previous[-2:]:
@@ -75,12 +78,19 @@ class _Lines:
             )
         return [int(number) for number in numbers]
 
-    def finish(self) -> Precision:
+    def finish(self) -> tuple[Precision, Precision]:
+        """The precision of the weights, and that of the header, whose numbers have any size."""
         if next(self._lines, None):
             raise InputError(f"line {self.number} follows the last layer that the header lists.")
-        mantissas = (x.lower().partition("e")[0].replace(".", "") for x in self._sample)
-        digits = max(_FEWEST_DIGITS, *(len(x.lstrip("+-0")) for x in mantissas))
-        return stamped_precision(self._stamp, Precision.of_digits(digits))
+        numbers = [x.as_tuple() for x in map(Decimal, self._sample) if x.is_finite()]
+        lengths, places = [len(x.digits) for x in numbers], [-int(x.exponent) for x in numbers]
+        longest, most = max(lengths, default=0), max(places, default=0)
+        digits = Precision.of_digits(longest)
+        is_fixed = most >= FEWEST_DECIMALS and places.count(most) >= max(
+            _MOST * len(places), lengths.count(longest)
+        )
+        # With so many places, float64 is the coarser of the two.
+        return Precision.of_decimals(most) if is_fixed and longest < 16 else digits, digits
 
 
 def read_nnet(path: Path, raw: bool) -> Network:
@@ -103,25 +113,27 @@ def read_nnet(path: Path, raw: bool) -> Network:
             ]
             bias = [lines.numbers(f"a bias of layer {index}", 1) for _ in range(width)]
             layers.append((np.array(matrix), np.ravel(bias)))
-        precision = lines.finish()
+        precision, digits = lines.finish()
 
     has_header = any(line.tolist() != [0] for line in header)
     plain = raw or not has_header
     tracer = Tracer([[n_inputs]])
-    tracer.precision = precision
-    x = tracer.inputs[0] if plain else _enter(tracer, *header)
+    x = tracer.inputs[0] if plain else _enter(tracer, digits, *header)
     for index, (weights, offsets) in enumerate(layers, 1):
-        x = tracer.activate(
-            x.linear(weights, f"fc{index}") + offsets, "relu" if index < depth else "identity"
-        )
-    network = tracer.finish([x if plain else x * header[3][-1] + header[2][-1]])
+        sums = x.linear(Stored(weights, precision), f"fc{index}") + Stored(offsets, precision)
+        x = tracer.activate(sums, "relu" if index < depth else "identity")
+    if not plain:
+        x = x * Stored(header[3][-1:], digits) + Stored(header[2][-1:], digits)
+    network = with_stamp(tracer.finish([x]), lines.stamp)
     if not (raw and has_header):
         return network
     left_out = ("the header's clipping and normalisation",)
     return replace(network, scope=(Scope(str(path), "the layers", left_out),))
 
 
-def _enter(tracer: Tracer, low: Floats, high: Floats, means: Floats, ranges: Floats) -> Signal:
+def _enter(
+    tracer: Tracer, digits: Precision, low: Floats, high: Floats, means: Floats, ranges: Floats
+) -> Signal:
     """Clip and normalise. Spare entries are skipped; the last mean and range are the output's."""
     n, x = tracer.n_inputs, tracer.inputs[0]
     problem = None
@@ -140,11 +152,13 @@ def _enter(tracer: Tracer, low: Floats, high: Floats, means: Floats, ranges: Flo
     real = signs * bounds < UNBOUNDED
     if real.any():
         twice = rearrange(concatenate([x, x], 0), lambda array: array[real])
-        excess = tracer.activate((twice - bounds[real]) * signs[real], "relu", CLIP_LAYER)
+        excess = tracer.activate(
+            (twice - Stored(bounds[real], digits)) * signs[real], "relu", CLIP_LAYER
+        )
         sides = concatenate([excess, np.zeros(1)], 0)
         where = np.where(real, np.cumsum(real) - 1, -1)
         x = x + rearrange(sides, lambda a: a[where[:n]]) - rearrange(sides, lambda a: a[where[n:]])
-    return (x - means[:n]) / ranges[:n]
+    return (x - Stored(means[:n], digits)) / Stored(ranges[:n], digits)
 
 
 def write_nnet(network: Network, path: Path, dtype: str | None) -> None:

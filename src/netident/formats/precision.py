@@ -1,4 +1,4 @@
-"""The precision of weights that were stored, folded or rounded."""
+"""The precision of weights that were stored or rounded."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -11,6 +11,7 @@ from numpy.typing import DTypeLike
 from netident.arrays import Floats
 from netident.errors import InputError
 from netident.network import FLOAT32, FLOAT64, Layer, Network, Precision
+from netident.network.rounding import Rounding, fits, named_format, summarise
 from netident.network.storage import PRECISIONS
 
 DTYPES = ("float32", "float64")
@@ -22,22 +23,41 @@ def stored_precision(dtype: DTypeLike) -> Precision:
     return PRECISIONS.get(np.dtype(dtype).name, FLOAT64)
 
 
-def folded(stored: Precision, factors: int, slack: float) -> Precision:
-    """For weights that are products of `factors` stored numbers, in sums off by up to `slack`."""
-    if factors <= 1 and not slack:
-        return stored
-    if not math.isfinite(slack):
-        raise InputError("its weights overflow when they are combined.")
-    relative = math.expm1(max(factors, 1) * (stored.relative + 2 * FLOAT64.relative))
-    return Precision(f"{stored.name}, folded", relative, stored.absolute + slack)
-
-
 def read_precision(record: Mapping[str, Any]) -> Precision:
-    """The precision that a file of ours states. A wild one would make everything look equal."""
+    """The precision that a file of ours states. `as_stored` checks it against the numbers."""
     precision = Precision(str(record["name"]), float(record["relative"]), float(record["absolute"]))
     if not (0 <= precision.relative <= _COARSEST_CLAIM and 0 <= precision.absolute < math.inf):
         raise InputError(f"it states an impossible precision: {precision}.")
     return precision
+
+
+def as_stored(network: Network, stated: Precision) -> Network:
+    """A network just read, with the format that its file names if all its numbers fit that."""
+    named = named_format(stated.name) or FLOAT64
+    records = [
+        {key: layer.rounding.get(key, Rounding(FLOAT64)) for key in layer.tensors}
+        for layer in network.layers
+    ]
+    is_shown = all(
+        own.slack is None
+        and (
+            Precision.coarsest(own.precision, named) is own.precision
+            or fits(layer.tensors[key], named, then=own.precision)
+        )
+        for layer, record in zip(network.layers, records, strict=True)
+        for key, own in record.items()
+    )
+    if is_shown:
+        records = [
+            {key: Rounding(Precision.coarsest(own.precision, named)) for key, own in record.items()}
+            for record in records
+        ]
+    layers = tuple(
+        Layer(x.name, x.weights, x.bias, x.activation, record, x.arithmetic)
+        for x, record in zip(network.layers, records, strict=True)
+    )
+    precision = summarise((x.tensors[key], own) for x in layers for key, own in x.rounding.items())
+    return replace(network, layers=layers, precision=precision)
 
 
 def shortest_decimal(number: float) -> float:

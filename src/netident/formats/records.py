@@ -6,8 +6,8 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from netident.errors import InputError
-from netident.formats.precision import read_precision
-from netident.network import Port, Precision, Signature
+from netident.formats.precision import as_stored, read_precision
+from netident.network import Network, Port, Precision, Signature
 from netident.network.storage import PRECISIONS
 
 METADATA_KEY = "netident"
@@ -49,11 +49,11 @@ def stamp(precision: Precision) -> str:
     return json.dumps({"version": VERSION, "precision": asdict(precision)})
 
 
-def stamped_precision(text: str | None, found: Precision) -> Precision:
+def with_stamp(network: Network, text: str | None) -> Network:
     """Weights may once have been stored more coarsely than they are now."""
     if text is None:
-        return found
-    return Precision.coarsest(read_precision(check_version(json.loads(text))["precision"]), found)
+        return network
+    return as_stored(network, read_precision(check_version(json.loads(text))["precision"]))
 
 
 def read_signature(record: Mapping[str, Any] | None) -> Signature | None:

@@ -265,7 +265,8 @@ class Graph:
             or any(block[:, is_output[parents]].any() for _, parents, block in self.blocks())
         ):
             return self
-        last = Layer("output", self.incoming(self.outputs), self.biases[self.outputs], *kinds)
+        kind = next(iter(kinds), "identity")
+        last = Layer("output", self.incoming(self.outputs), self.biases[self.outputs], kind)
         doubled = replace(
             self,
             layers=(*self.layers, last),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from types import MappingProxyType
 from typing import Any, Literal, TypeAlias
 
@@ -14,7 +15,9 @@ from netident.activations import IDENTITY, Activation, ActivationLike, get_activ
 from netident.arrays import Floats, real_array, row_batches
 from netident.display import Drawable
 from netident.errors import InputError
-from netident.network.storage import FLOAT64, PRECISIONS, Precision, Signature
+from netident.network.arithmetic import EXACT, Arithmetic
+from netident.network.rounding import BIAS, Rounding, declared_precision, resolve
+from netident.network.storage import FLOAT64, Precision, Signature
 from netident.scope import Scope
 
 INPUT = -1
@@ -37,6 +40,11 @@ def _frozen(values: ArrayLike, ndim: int, what: str) -> Floats:
     return array
 
 
+def _declared(tensors: Mapping[int, Any]) -> dict[int, Rounding]:
+    types = {key: declared_precision(tensor) for key, tensor in tensors.items()}
+    return {key: Rounding(found) for key, found in types.items() if found}
+
+
 @dataclass(frozen=True, eq=False, init=False, repr=False)
 class Layer:
     """`activation(sum of weights[source] @ values[source] + bias)`.
@@ -44,12 +52,16 @@ class Layer:
     Attributes:
         weights: For each source that the layer reads, a (width, source width) matrix.
             A source is `INPUT` or the index of an earlier layer.
+        rounding: What is known of how its `tensors` were stored. By default, from their types.
+        arithmetic: The types in which its file computes it.
     """
 
     name: str
     weights: Mapping[int, Floats]
     bias: Floats
     activation: Activation
+    rounding: Mapping[int, Rounding]
+    arithmetic: Arithmetic
 
     def __init__(
         self,
@@ -57,7 +69,13 @@ class Layer:
         weights: Mapping[int, ArrayLike],
         bias: ArrayLike,
         activation: ActivationLike = IDENTITY,
+        rounding: Mapping[int, Rounding] | None = None,
+        arithmetic: Arithmetic = EXACT,
     ) -> None:
+        if rounding is None:
+            rounding = _declared({**weights, BIAS: bias})
+        object.__setattr__(self, "rounding", MappingProxyType(dict(rounding)))
+        object.__setattr__(self, "arithmetic", arithmetic)
         blocks = {
             int(source): _frozen(weights[source], 2, f"The weights of layer {name!r}")
             for source in sorted(weights)
@@ -71,6 +89,11 @@ class Layer:
     @property
     def width(self) -> int:
         return len(self.bias)
+
+    @property
+    def tensors(self) -> dict[int, Floats]:
+        """The weights by source, and the bias as a column under `BIAS`."""
+        return {**self.weights, BIAS: self.bias[:, None]}
 
     def preactivation(self, values: Mapping[int, Floats]) -> Floats:
         """The (n, width) arguments of the activation, from each source's (n, size) values."""
@@ -87,7 +110,8 @@ class Layer:
         return f"Layer({self.name!r}, {self.width} {self.activation}, reads {list(self.weights)})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Layer, (self.name, dict(self.weights), self.bias, self.activation)
+        parts = self.name, dict(self.weights), self.bias, self.activation
+        return Layer, (*parts, dict(self.rounding), self.arithmetic)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -96,7 +120,7 @@ class Network(Drawable):
 
     Attributes:
         head: A softmax applied across the outputs, after the last layer.
-        precision: The precision in which the weights were stored.
+        precision: The coarsest in which weights were stored. `roundings` has each tensor's.
         signature: Tensor names, shapes and types of the file that it came from.
         scope: What reading left out or had to assume. Empty for a whole model with a graph.
     """
@@ -146,8 +170,7 @@ class Network(Drawable):
                 A list with one more entry activates the last layer too.
             precision: By default, that of the coarsest array among the weights.
         """
-        dtypes = (str(getattr(block, "dtype", "")).removeprefix("torch.") for block in weights)
-        precision = precision or Precision.coarsest(*(PRECISIONS.get(x, FLOAT64) for x in dtypes))
+        precision = precision or Precision.coarsest(*filter(None, map(declared_precision, weights)))
         count = len(weights)
         names = names or [f"fc{index + 1}" for index in range(count)]
         biases = [None] * count if biases is None else biases
@@ -164,8 +187,21 @@ class Network(Drawable):
         for index, (name, bias) in enumerate(zip(names, biases, strict=True)):
             block = _frozen(weights[index], 2, f"The weights of layer {name!r}")
             offsets = np.zeros(len(block)) if bias is None else bias
-            layers.append(Layer(name, {index - 1: block}, offsets, activations[index]))
+            rounding = _declared({index - 1: weights[index], BIAS: bias})
+            layers.append(Layer(name, {index - 1: block}, offsets, activations[index], rounding))
         return cls(layers[0].weights[INPUT].shape[1], tuple(layers), head=head, precision=precision)
+
+    @cached_property
+    def roundings(self) -> tuple[dict[int, Rounding], ...]:
+        """For each layer, the rounding of each of its `tensors`."""
+        tensors = [layer.tensors for layer in self.layers]
+        return resolve(tensors, [layer.rounding for layer in self.layers], self.precision)
+
+    @property
+    def cast(self) -> Precision | None:
+        """The coarsest type to which the file rounds computed values, if it narrows any."""
+        casts = [layer.arithmetic.cast for layer in self.layers if layer.arithmetic.cast]
+        return Precision.coarsest(*casts) if casts else None
 
     @property
     def hidden(self) -> tuple[Layer, ...]:

@@ -6,6 +6,11 @@ import numpy as np
 
 from netident.arrays import Floats
 
+FEWEST_DIGITS = 6
+"""Shorter numbers in a text, such as 0.5, are taken as exact rather than as coarsely rounded."""
+FEWEST_DECIMALS = 3
+"""Likewise. Two decimals would move a weight of 1 further than bfloat16, the coarsest type."""
+
 
 @dataclass(frozen=True)
 class Precision:
@@ -21,11 +26,22 @@ class Precision:
     @staticmethod
     def of_digits(digits: int) -> "Precision":
         """Decimal text with this many significant digits."""
-        return Precision(f"{digits} digits", max(5 * 10.0**-digits, FLOAT64.relative), 0.0)
+        digits = max(digits, FEWEST_DIGITS)
+        relative = 5 * 10.0**-digits
+        return (
+            Precision(f"{digits} digits", relative, 0.0) if relative > FLOAT64.relative else FLOAT64
+        )
+
+    @staticmethod
+    def of_decimals(decimals: int) -> "Precision":
+        """Decimal text with this many places after the point."""
+        decimals = max(decimals, FEWEST_DECIMALS)
+        return Precision(f"{decimals} decimals", FLOAT64.relative, 0.5 * 10.0**-decimals)
 
     @staticmethod
     def coarsest(*precisions: "Precision") -> "Precision":
-        return max(precisions, key=lambda precision: precision.relative, default=FLOAT64)
+        """The one that moves a weight of size 1 furthest."""
+        return max(precisions, key=lambda each: each.relative + each.absolute, default=FLOAT64)
 
 
 FLOAT64 = Precision("float64", 2.0**-53, 0.0)
@@ -33,6 +49,13 @@ FLOAT32 = Precision("float32", 2.0**-24, 2.0**-150)
 FLOAT16 = Precision("float16", 2.0**-11, 2.0**-25)
 BFLOAT16 = Precision("bfloat16", 2.0**-8, 2.0**-134)
 PRECISIONS = {precision.name: precision for precision in (FLOAT64, FLOAT32, FLOAT16, BFLOAT16)}
+LARGEST = {
+    FLOAT64: float(np.finfo(np.float64).max),
+    FLOAT32: float(np.finfo(np.float32).max),
+    FLOAT16: float(np.finfo(np.float16).max),
+    BFLOAT16: (2 - 2.0**-7) * 2.0**127,
+}
+"""The largest finite number of each type."""
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ import numpy as np
 from netident.activations import Activation
 from netident.arrays import Floats, Ints
 from netident.errors import InputError
-from netident.network import FLOAT32, INPUT, Layer, Network, Precision
+from netident.network import BIAS, INPUT, Layer, Network, Precision
 from netident.network.intervals import (
     UNIT,
     Interval,
@@ -29,11 +29,9 @@ from netident.network.intervals import (
     round_up,
     sum_error,
 )
+from netident.network.rounding import Rounding, stored_unit
 from netident.structure.arithmetic import abs_product, add_product, add_rows
 from netident.structure.steps import Neuron, Step
-
-BIAS = -2
-"""A source whose one value is 1. Ghosts have lower numbers still."""
 
 
 def _is_rectifier(activation: Activation) -> bool:
@@ -46,7 +44,7 @@ class Sheet:
     """One layer of a draft. Its arrays are replaced, never changed in place.
 
     Attributes:
-        blocks: Weights by source, `BIAS` and ghosts included.
+        blocks: Weights by source, `BIAS` included, and ghosts under lower numbers still.
         slack: How far each weight may be from its value before any rounding. Empty when only
             exact equalities count.
         ids: The neurons' original positions. Added neurons continue the count.
@@ -79,7 +77,8 @@ class Draft:
     """A network that can be edited. `copy` is cheap, so a rewrite can be tried and dropped.
 
     Args:
-        precision: Treat weights as rounded to this. None treats them as exact.
+        precision: Treat weights as rounded to this; if it is the network's, each tensor to its
+            own. None treats them as exact.
         ranges: Bounds on every source's values, which confine the draft to a box.
     """
 
@@ -90,6 +89,10 @@ class Draft:
         ranges: Mapping[int, Interval] | None = None,
     ) -> None:
         self.original, self.precision = network, precision
+        self.roundings = network.roundings
+        if precision not in (None, network.precision):
+            uniform = Rounding(precision)
+            self.roundings = tuple(dict.fromkeys(own, uniform) for own in self.roundings)
         self.sheets = [self._sheet(index, layer) for index, layer in enumerate(network.layers)]
         self.steps: list[Step] = []
         self._last_ghost = BIAS
@@ -108,14 +111,13 @@ class Draft:
             sheet.slack = {}
 
     def _sheet(self, index: int, layer: Layer) -> Sheet:
-        blocks = {**layer.weights, BIAS: layer.bias[:, None]}
+        blocks = layer.tensors
         slack = {}
         if self.precision is not None:
             # Room for storage, for one earlier pass through float32 or finer, and for arithmetic.
-            stored = self.precision.relative
-            relative = stored + min(stored, FLOAT32.relative) + 4 * UNIT
             slack = {
-                s: relative * np.abs(w) + 2 * self.precision.absolute for s, w in blocks.items()
+                s: own.widened(np.abs(blocks[s]), stored_unit(own.precision) + 4 * UNIT, 2)
+                for s, own in self.roundings[index].items()
             }
         width = layer.width
         ids, drift, stretch = np.arange(width), np.zeros(width), np.ones(width)

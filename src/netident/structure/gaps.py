@@ -1,14 +1,15 @@
 """How far a draft's outputs may be from the original's, and how far rounding would move them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from netident.arrays import Floats
-from netident.network import INPUT, Box, Network, Precision
+from netident.network import INPUT, Box, Network
 from netident.network.intervals import (
     LIBRARY_ULPS,
     UNIT,
+    Interval,
     head_lipschitz,
     linear_bounds,
     round_up,
@@ -63,17 +64,36 @@ def storage_bound(network: Network, stored: Network, box: Box | None) -> float:
         return bound(draft)
 
 
-def _rounding(draft: Draft, index: int, precision: Precision) -> Floats:
+def cast_bound(network: Network, ranges: Mapping[int, Interval] | None) -> float:
+    """`bound` between a network and its file, which rounds values where it narrows their type."""
+    if network.cast is None:
+        return 0.0
+    draft = Draft(network, ranges=ranges)
+    for sheet, layer in zip(draft.sheets, network.layers, strict=True):
+        sheet.drift = sheet.drift + layer.arithmetic.cast_error(draft.sizes)
+    return bound(draft)
+
+
+def _rounding(draft: Draft, index: int) -> Floats:
     """How far rounding a layer's weights and sums could move its preactivations."""
     sheet = draft.sheets[index]
     real = {source: block for source, block in sheet.blocks.items() if source >= BIAS}
-    terms = sum(block.shape[1] for block in real.values()) + LIBRARY_ULPS
-    return (precision.relative + terms * UNIT) * draft.extent(real, sheet.width)
+    sums = (sum(block.shape[1] for block in real.values()) + LIBRARY_ULPS) * UNIT
+    # A folded weight has two stored factors at least. A skip that a rewrite added has no tensor.
+    units = {
+        source: own.precision.relative * (1 if own.slack is None else 2)
+        for source, own in draft.roundings[index].items()
+    }
+    parts = (
+        (units.get(source, min(units.values())) + sums) * draft.extent({source: block}, sheet.width)
+        for source, block in real.items()
+    )
+    return sum(parts, np.zeros(sheet.width))
 
 
-def allowance(draft: Draft, precision: Precision) -> Floats:
-    """What `gap` would be if every weight were rounded once to this precision."""
-    return _reach(draft, [_rounding(draft, index, precision) for index in range(len(draft.sheets))])
+def allowance(draft: Draft) -> Floats:
+    """What `gap` would be if every weight were rounded once to its precision."""
+    return _reach(draft, [_rounding(draft, index) for index in range(len(draft.sheets))])
 
 
 def _output_weights(draft: Draft) -> Floats:
@@ -96,14 +116,12 @@ def influence(draft: Draft, weights: Floats | None = None) -> list[Floats]:
 
 def rounding_budget(before: Draft, after: Draft, index: int) -> float:
     """What a rewrite of one layer may cost, in units of `influence(before)`."""
-    precision = before.precision or before.original.precision
     weights = _output_weights(before)
 
     def movement(draft: Draft) -> float:
         pulls = influence(draft, weights)
         moved = (
-            sheet.activation.lipschitz
-            * float(pulls[sheet.index] @ _rounding(draft, sheet.index, precision))
+            sheet.activation.lipschitz * float(pulls[sheet.index] @ _rounding(draft, sheet.index))
             for sheet in (draft.sheets[index], *draft.readers(index))
         )
         # Each layer is counted twice over the whole network: for itself, and as a reader.

@@ -18,7 +18,7 @@ from netident.scope import qualified
 from netident.structure.canonical import canonicalise
 from netident.structure.conditioning import Conditioning
 from netident.structure.draft import Draft
-from netident.structure.gaps import CANCELLATION, allowance, bound, gap
+from netident.structure.gaps import CANCELLATION, allowance, bound, cast_bound, gap
 from netident.structure.merging import simplify
 from netident.structure.minimality import least_width
 from netident.structure.near import approximate
@@ -165,6 +165,12 @@ def reduce(
             bounds, undecided = prove_bounds(network, box, deadline, rng, executor, progress)
             ranges = value_bounds(network, box, bounds)
             deadline = max(deadline, time.monotonic() + min(timeout, _SEARCH_SECONDS))
+        casts = cast_bound(network, ranges)
+        if atol is not None and network.cast is not None and (atol := atol - casts) <= 0:
+            raise InputError(
+                f"The model rounds computed values to {network.cast.name}, and a reduced one "
+                f"would not. That alone may move an output by {casts:.2e}. Raise atol above it."
+            )
         shrink = partial(_shrink_within_rounding, network, bounds, ranges, skips, exact, atol)
         conditioning, draft = Conditioning(network, box), shrink(deadline, _any_draft)
         if held_back := not (_only_adds_weights(draft) or conditioning.accepts(draft.network())):
@@ -196,7 +202,7 @@ def reduce(
         original=network,
         network=reduced,
         steps=tuple(draft.steps),
-        bound=moved,
+        bound=moved + casts,
         observed=check_against(network, reduced, moved, box, rng) if changed else 0.0,
         least_neurons=least,
         box=box,
@@ -302,11 +308,8 @@ def _is_within_rounding(draft: Draft, atol: float | None) -> bool:
         return True
     if atol is not None:
         return bound(draft) <= atol
-    precision = draft.original.precision
-    before = allowance(draft.start, precision)
-    return bool(
-        (gap(draft) <= np.minimum(before, CANCELLATION * allowance(draft, precision))).all()
-    )
+    before = allowance(draft.start)
+    return bool((gap(draft) <= np.minimum(before, CANCELLATION * allowance(draft))).all())
 
 
 def _least_neurons(

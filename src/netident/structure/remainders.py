@@ -112,7 +112,9 @@ def _weighted_flips(draft: Draft, merged: Draft, skips: Skips) -> Flips:
     sizes = np.abs(gain * skips.outgoing(draft)) @ np.abs(draft.rows(skips.index, skips.sources))
     sizes = (sizes + np.abs(skips.weights(draft))) * columns
     rows = 1 / _scales(sizes.max(axis=1, keepdims=True))
-    relative = 0.0 if draft.precision is None else 2 * draft.precision.relative
+    involved = (skips.index, *(reader.index for reader in draft.readers(skips.index)))
+    units = (own.precision.relative for k in involved for own in draft.roundings[k].values())
+    relative = 0.0 if draft.precision is None else 2 * max(units)
     slack = relative * sizes + sum_error(sizes, draft.sheets[skips.index].width)
     return Flips(
         normals=merged.rows(skips.index, skips.sources) * columns,

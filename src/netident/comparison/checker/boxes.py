@@ -147,6 +147,7 @@ def is_piecewise_linear(network: Network) -> bool:
 def _suits_a_program(first: Network, second: Network) -> bool:
     return (
         first.head == second.head
+        and not (first.cast or second.cast)
         and is_piecewise_linear(first)
         and is_piecewise_linear(second)
         and sum(first.widths + second.widths) + 2 * first.n_outputs <= _MAX_PROGRAM_NEURONS

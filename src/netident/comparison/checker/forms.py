@@ -9,15 +9,20 @@ from typing import NamedTuple
 import numpy as np
 
 from netident.arrays import Bools, Floats, Ints
+from netident.comparison.checker.tolerance import Tolerance
+from netident.network import BIAS, Layer
 from netident.network.intervals import TINY, UNIT
+from netident.network.rounding import FLOAT64_NOISE, Rounding
 from netident.structure.arithmetic import two_sum
 
-WORST, INEXACT, TYPICAL = range(3)
+WORST, INEXACT, TYPICAL, EXCUSED = ERRORS = range(4)
 """The columns of an array of errors.
 
 WORST: a proved bound, to be multiplied by `max(1, |x|_inf)`.
 INEXACT: positive unless the error is exactly zero. Unlike the bound, it cannot underflow.
-TYPICAL: the squared error when signs are random. It judges conditioning and proves nothing.
+TYPICAL: the squared error when signs are random, each part over its tensor's relative tolerance.
+    It judges conditioning and proves nothing.
+EXCUSED: likewise, of the parts that are more than the sizes of their weights explain.
 """
 
 
@@ -28,7 +33,8 @@ class Atoms:
         size: `|atom| <= size * max(1, |x|_inf)`.
         low, high: Its range over all inputs.
         typical: Its size on inputs of size one, when signs are random.
-        noise: The square of how far rounding the weights typically moves it.
+        noise: The square of how far rounding the weights typically moves it, over the
+            relative tolerance.
     """
 
     def __init__(self, count: int) -> None:
@@ -45,24 +51,29 @@ class Forms(NamedTuple):
     Attributes:
         columns: Ascending, and ending in the constant.
         terms: For each coefficient, the sum of the magnitudes that were added up to make it.
+        slack: For each coefficient, how far from its counterpart rounding may have left it.
     """
 
     columns: Ints
     coefficients: Floats
     terms: Floats
+    slack: Floats
     errors: Floats
 
     def take(self, rows: Bools | Ints | slice) -> Forms:
-        return Forms(self.columns, self.coefficients[rows], self.terms[rows], self.errors[rows])
+        return Forms(self.columns, *(part[rows] for part in self[1:]))
 
     def over(self, columns: Ints) -> Forms:
         """The same forms over a superset of their columns."""
         if len(columns) == len(self.columns):
             return self
-        coefficients, terms = np.zeros((2, len(self.errors), len(columns)))
-        places = np.searchsorted(columns, self.columns)
-        coefficients[:, places], terms[:, places] = self.coefficients, self.terms
-        return Forms(columns, coefficients, terms, self.errors)
+        wide = np.zeros((3, len(self.errors), len(columns)))
+        wide[..., np.searchsorted(columns, self.columns)] = (
+            self.coefficients,
+            self.terms,
+            self.slack,
+        )
+        return Forms(columns, wide[0], wide[1], wide[2], self.errors)
 
 
 def on_common_columns(first: Forms, second: Forms) -> tuple[Forms, Forms]:
@@ -93,7 +104,7 @@ class Values:
     @staticmethod
     def of_atoms(first: int, count: int) -> Values:
         atoms = np.arange(first, first + count)
-        return Values(atoms, np.ones(count), np.zeros(count), np.zeros((count, 3)))
+        return Values(atoms, np.ones(count), np.zeros(count), np.zeros((count, len(ERRORS))))
 
     def take(self, first: int, stop: int) -> Values:
         """The neurons from `first` up to `stop`."""
@@ -112,7 +123,7 @@ class Values:
 def scale_errors(errors: Floats, factors: Floats | float) -> Floats:
     scaled = errors.copy()
     scaled[:, WORST] *= np.abs(factors)
-    scaled[:, TYPICAL] *= np.square(factors)
+    scaled[:, TYPICAL:] *= np.square(np.asarray(factors))[..., None]
     return scaled
 
 
@@ -132,47 +143,49 @@ def subtract(
     """
     ours, theirs = on_common_columns(ours, theirs)
     errors = ours.errors + scale_errors(theirs.errors, scales)
-    coefficients, terms = theirs.coefficients, theirs.terms
+    coefficients, terms, slack = theirs.coefficients, theirs.terms, theirs.slack
     if np.any(scales != 1):
         factors = np.asarray(scales)[..., None]
         errors[:, INEXACT] += not is_exact_product(coefficients, factors)
         coefficients, terms = factors * coefficients, np.abs(factors) * terms
+        slack = np.abs(factors) * slack
     coefficients, terms = ours.coefficients - coefficients, ours.terms + terms
+    slack = np.maximum(ours.slack, slack)
     if np.any(shifts):
         coefficients[:, -1] -= shifts
         terms[:, -1] += np.abs(shifts)
+        slack[:, -1] += FLOAT64_NOISE * np.abs(shifts)
         errors[:, INEXACT] = 1
-    return Forms(ours.columns, coefficients, terms, errors)
+    return Forms(ours.columns, coefficients, terms, slack, errors)
 
 
 def combine(
-    weights: Mapping[int, Floats],
-    bias: Floats,
+    layer: Layer,
+    roundings: Mapping[int, Rounding],
     values: Mapping[int, Values],
     atoms: Atoms,
-    floor: float,
+    tolerance: Tolerance,
 ) -> Forms:
-    """The forms of `bias + sum(weights[source] @ values[source])`.
-
-    Args:
-        floor: Added to the magnitude of each weight in `terms`.
-    """
+    """The forms of a layer's preactivations, from those of its sources' values."""
+    weights = layer.weights
     used = np.zeros(atoms.one + 1, dtype=bool)
     used[atoms.one] = True
     for source in weights:
         used[values[source].atoms[values[source].gains != 0]] = True
         for remainder in values[source].remainders:
             used[remainder.forms.columns] = True
-    total = _Sum(np.flatnonzero(used), bias, floor)
+    total = _Sum(np.flatnonzero(used), layer.bias)
+    total.slack[:, -1:] = tolerance.slack(total.terms[:, -1:], roundings[BIAS])
     for source, block in weights.items():
-        total.add(block, values[source])
+        lengths = np.abs(block)
+        total.add(block, lengths, tolerance.slack(lengths, roundings[source]), values[source])
     if total.rounded:
         summands = 4 + sum(2 * block.shape[1] + 2 for block in weights.values())
         sizes = atoms.size[total.columns]
         rounding = UNIT * (total.terms @ sizes) + TINY * sizes.sum()
         total.errors[:, WORST] += 2 * summands * rounding
         total.errors[:, INEXACT] = 1
-    return Forms(total.columns, total.coefficients, total.terms, total.errors)
+    return Forms(total.columns, total.coefficients, total.terms, total.slack, total.errors)
 
 
 def _turns(values: Values) -> list[Ints]:
@@ -189,30 +202,33 @@ def _turns(values: Values) -> list[Ints]:
 class _Sum:
     """Forms being added up, and whether any operation on them may have rounded."""
 
-    def __init__(self, columns: Ints, bias: Floats, floor: float) -> None:
-        self.columns, self.floor, self.rounded = columns, floor, False
-        self.coefficients = np.zeros((len(bias), len(columns)))
-        self.terms = np.zeros_like(self.coefficients)
-        self.coefficients[:, -1], self.terms[:, -1] = bias, np.abs(bias) + floor
-        self.errors = np.zeros((len(bias), 3))
+    def __init__(self, columns: Ints, bias: Floats) -> None:
+        self.columns, self.rounded = columns, False
+        self.coefficients, self.terms, self.slack = (
+            np.zeros((len(bias), len(columns))) for _ in range(3)
+        )
+        self.coefficients[:, -1], self.terms[:, -1] = bias, np.abs(bias)
+        self.errors = np.zeros((len(bias), len(ERRORS)))
         self.filled = np.zeros(len(columns), dtype=bool)
 
-    def add(self, block: Floats, values: Values) -> None:
-        lengths = np.abs(block)
+    def add(self, block: Floats, lengths: Floats, slack: Floats, values: Values) -> None:
         if values.errors.any():
             self._inherit(lengths, values.errors)
-        if self.floor:
-            lengths += self.floor
         for neurons in _turns(values):
-            self._add_columns(values.atoms[neurons], neurons, block, lengths, values.gains)
+            self._add_columns(values.atoms[neurons], neurons, (block, lengths, slack), values.gains)
         if values.offsets.any():
             self.coefficients[:, -1] += block @ values.offsets
             self.terms[:, -1] += lengths @ np.abs(values.offsets)
+            self.slack[:, -1] += slack @ np.abs(values.offsets)
             self.rounded = True
         for neurons, slopes, forms in values.remainders:
             places = np.searchsorted(self.columns, forms.columns)
             self.coefficients[:, places] += (block[:, neurons] * slopes) @ forms.coefficients
-            self.terms[:, places] += (lengths[:, neurons] * np.abs(slopes)) @ forms.terms
+            sizes = lengths[:, neurons] * np.abs(slopes)
+            self.terms[:, places] += sizes @ forms.terms
+            # A product is as coarse as its coarser factor.
+            own = (slack[:, neurons] * np.abs(slopes)) @ forms.terms
+            self.slack[:, places] += np.maximum(own, sizes @ forms.slack)
             self.filled[places] = self.rounded = True
             # A product that underflows here is multiplied by a coefficient afterwards.
             self.terms[:, places] += TINY / UNIT * forms.terms.max(axis=0)
@@ -221,23 +237,26 @@ class _Sum:
         inexact = lengths @ (errors[:, INEXACT] > 0) > 0
         self.errors[:, WORST] += lengths @ errors[:, WORST] + TINY * inexact
         self.errors[:, INEXACT] += inexact
-        self.errors[:, TYPICAL] += np.square(lengths) @ errors[:, TYPICAL]
+        self.errors[:, TYPICAL:] += np.square(lengths) @ errors[:, TYPICAL:]
 
     def _add_columns(
-        self, atoms: Ints, neurons: Ints, block: Floats, lengths: Floats, gains: Floats
+        self, atoms: Ints, neurons: Ints, parts: tuple[Floats, Floats, Floats], gains: Floats
     ) -> None:
+        block, lengths, slack = parts
         places, gains = np.searchsorted(self.columns, atoms), gains[neurons]
         if len(neurons) < block.shape[1] or (neurons[1:] < neurons[:-1]).any():
-            block, lengths = block.take(neurons, axis=1), lengths.take(neurons, axis=1)
+            block, lengths, slack = (part.take(neurons, axis=1) for part in parts)
         if (gains != 1).any():
             self.rounded = self.rounded or not is_exact_product(block, gains)
-            block, lengths = block * gains, lengths * np.abs(gains)
+            block, lengths, slack = block * gains, lengths * np.abs(gains), slack * np.abs(gains)
         is_run = places[-1] - places[0] == len(places) - 1
         where = slice(places[0], places[-1] + 1) if is_run else places
         if self.filled[where].any():
             self.coefficients[:, where], lost = two_sum(self.coefficients[:, where], block)
             self.terms[:, where] += lengths
+            self.slack[:, where] += slack
             self.rounded = self.rounded or bool(lost.any())
         else:
             self.coefficients[:, where], self.terms[:, where] = block, lengths
+            self.slack[:, where] = slack
         self.filled[where] = True

@@ -1,14 +1,16 @@
 """Rewriting two networks over shared atoms, one checked step at a time."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
 from netident.activations import Activation
 from netident.arrays import Bools, Floats, Ints, row_batches
 from netident.comparison.checker.forms import (
+    ERRORS,
+    EXCUSED,
     INEXACT,
     TYPICAL,
     WORST,
@@ -28,8 +30,9 @@ from netident.comparison.checker.identities import (
 )
 from netident.comparison.checker.steps import Clones, Linear, Step
 from netident.comparison.checker.tolerance import Tolerance
-from netident.network import INPUT, Layer, Network
+from netident.network import BIAS, INPUT, Layer, Network
 from netident.network.intervals import TINY, UNIT, evaluation_error, magnitude
+from netident.network.rounding import FLOAT64_NOISE
 
 _NEGLIGIBLE = 2.0**-50
 """A term this far below its neuron's size is lost in any float64 sum."""
@@ -69,29 +72,38 @@ class Entry:
     relied_on: Bools
 
     @cached_property
-    def median_coefficients(self) -> Forms:
-        """One row: each column's lower median magnitude."""
-        sizes = np.abs(self.forms.coefficients)
-        middle = (len(sizes) - 1) // 2
-        medians = np.partition(sizes, middle, axis=0)[middle : middle + 1]
-        return Forms(self.forms.columns, medians, medians, np.zeros((1, 3)))
+    def median_bias_slack(self) -> float:
+        slack = self.forms.slack[:, -1]
+        return float(np.partition(slack, (len(slack) - 1) // 2)[(len(slack) - 1) // 2])
+
+
+def bias_slack(ours: Entry, rows: Ints, theirs: Entry, partners: Ints, scales: Floats) -> Floats:
+    """A bias that came out small from a subtraction, as a folded one can, is only as precise as
+    the weights around it. Allow the lesser of its row's slack and that of the layer's biases.
+    """
+    own, other = (
+        np.minimum(entry.forms.slack[neurons].sum(axis=1), entry.median_bias_slack)
+        for entry, neurons in ((ours, rows), (theirs, partners))
+    )
+    return np.maximum(own, np.abs(scales) * other)
 
 
 class Ledger:
     """Call `open` for each of `layers` in turn, and `apply` steps to it.
 
     Attributes:
-        has_excused: Whether any weight has passed only by being small beside its neighbours.
+        is_strained: Whether any weight has passed that storage alone may not explain.
     """
 
     def __init__(self, first: Network, second: Network, tolerance: Tolerance) -> None:
         self.networks, self.tolerance = (first, second), tolerance
         self.layers: Sequence[Layer] = (*first.layers, *second.layers)
+        self._roundings = (*first.roundings, *second.roundings)
         self.atoms = Atoms(first.n_inputs + sum(layer.width for layer in self.layers))
         self.entries: list[Entry] = []
         self._inputs = Values.of_atoms(0, first.n_inputs)
         self._next_atom = first.n_inputs
-        self.has_excused = False
+        self.is_strained = False
 
     def open(self) -> Entry:
         """Write the next layer over the atoms, with all its neurons standing."""
@@ -101,7 +113,9 @@ class Ledger:
             source: self._inputs if source == INPUT else self.entries[start + source].values
             for source in layer.weights
         }
-        forms = combine(layer.weights, layer.bias, values, self.atoms, self.tolerance.floor)
+        forms = combine(layer, self._roundings[index], values, self.atoms, self.tolerance)
+        if layer.arithmetic.cast is not None:
+            self._add_casts(layer, start, forms.errors)
         entry = self.enter(forms, layer.activation, self._next_atom)
         self._next_atom += layer.width
         self.entries.append(entry)
@@ -112,6 +126,20 @@ class Ledger:
         else:
             self._describe_atoms(entry)
         return entry
+
+    def _add_casts(self, layer: Layer, start: int, errors: Floats) -> None:
+        arithmetic, inputs = layer.arithmetic, np.ones((2, self.networks[0].n_inputs))
+        assert arithmetic.cast is not None
+        sizes = {INPUT: inputs, BIAS: np.ones((2, 1))}
+        for source in layer.weights.keys() - {INPUT}:
+            entry = self.entries[start + source]
+            sizes[source] = magnitude(entry.activation, np.stack([entry.reach, entry.typical]))
+        errors[:, WORST] += arithmetic.cast_error({s: size[0] for s, size in sizes.items()})
+        errors[:, INEXACT] = 1
+        for source, block in arithmetic.cast_errors.items():
+            errors[:, TYPICAL] += (
+                np.square(block / arithmetic.cast.relative) @ sizes[source][1] ** 2
+            )
 
     def enter(self, forms: Forms, activation: Activation, first_atom: int = 0) -> Entry:
         count, atoms, columns = len(forms.errors), self.atoms, forms.columns
@@ -125,7 +153,6 @@ class Ledger:
         moments = squares @ np.column_stack([typical**2, atoms.noise[columns]])
         # After an overflow nothing may be excused as small, and NaN fails every comparison.
         energy, inherited = np.where(np.isinf(moments), np.nan, moments).T
-        subnormal = self.tolerance.floor**2 * (typical @ typical)
         return Entry(
             activation,
             first_atom,
@@ -133,7 +160,7 @@ class Ledger:
             reach=reach,
             peak=reach - lowered + 8 * len(columns) * UNIT * reach,
             typical=np.where(energy < _UNDERFLOW, spread, np.sqrt(energy)),
-            noise=self.tolerance.relative**2 * (energy + subnormal) + inherited,
+            noise=energy + inherited,
             values=Values.of_atoms(first_atom, count),
             standing=np.ones(count, dtype=bool),
             relied_on=np.zeros(count, dtype=bool),
@@ -178,14 +205,15 @@ class Ledger:
     def _merge(self, entry: Entry, target: Entry, step: Clones, identity: Identity) -> Bools:
         sizes = np.abs(step.scales) if entry.activation.homogeneous else np.ones(len(step.scales))
         numbers = as_floats(identity, sizes)
-        accepted, errors = np.empty(len(sizes), dtype=bool), np.empty((len(sizes), 3))
+        accepted, errors = np.empty(len(sizes), dtype=bool), np.empty((len(sizes), len(ERRORS)))
         for rows in row_batches(len(sizes), len(entry.forms.columns), CACHE_ELEMENTS):
-            ours = entry.forms.take(step.neurons[rows])
-            residual = subtract(ours, target.forms.take(step.partners[rows]), *numbers[:2, rows])
+            own, partners = step.neurons[rows], step.partners[rows]
+            residual = subtract(
+                entry.forms.take(own), target.forms.take(partners), *numbers[:2, rows]
+            )
+            room = partial(bias_slack, entry, own, target, partners, numbers[0, rows])
             accepted[rows], errors[rows] = self.judge(
-                residual,
-                entry.typical[step.neurons[rows]],
-                None if target is entry else (target, step.partners[rows], numbers[0, rows]),
+                residual, entry.typical[own], None if target is entry else room
             )
         neurons, partners = step.neurons[accepted], step.partners[accepted]
         scales, shifts, gains, slopes, offsets = numbers[:, accepted]
@@ -211,34 +239,54 @@ class Ledger:
         return accepted
 
     def judge(
-        self, residual: Forms, typical: Floats, peers: tuple[Entry, Ints, Floats] | None = None
+        self, residual: Forms, typical: Floats, bias_slack: Callable[[], Floats] | None = None
     ) -> tuple[Bools, Floats]:
         """Which forms are zero up to rounding, and the errors of taking them for zero.
 
         Args:
             typical: The size of the neuron that each form belongs to.
-            peers: The layer, neurons and scales that the forms were compared with.
+            bias_slack: Gives more room for each bias, if that is needed.
         """
         atoms, columns = self.atoms, residual.columns
         gaps, sizes = np.abs(residual.coefficients), atoms.size[columns]
-        within = gaps <= self.tolerance.relative * residual.terms
-        accepted: Bools = np.all(within, axis=1)
-        if not accepted.all():
-            rows = np.flatnonzero(~accepted)
-            plausible = atoms.typical[columns] * self._stretches[columns]
-            excused = gaps[rows] * plausible <= _NEGLIGIBLE * typical[rows, None]
-            if peers is not None:
-                allowance = self._cancellation(peers[0], peers[1][rows], columns)
-                excused |= gaps[rows] <= allowance * np.abs(peers[2][rows, None])
-            accepted[rows] = (within[rows] | excused).all(axis=1)
-            self.has_excused |= bool(accepted[rows].any())
-        errors = residual.errors.copy()
+        tolerance, errors = self.tolerance, residual.errors.copy()
+        accepted: Bools = np.all(gaps <= tolerance.storage_share * residual.slack, axis=1)
+        beyond = None
+        if tolerance.small_unit is not None:
+            explained = 2 * tolerance.relative * residual.terms
+            beyond = np.maximum(np.minimum(gaps, residual.slack) - explained, 0.0)
+            plausible = atoms.typical[columns] * self._common_stretch[columns]
+            errors[:, EXCUSED] += np.square(beyond / tolerance.small_unit) @ np.square(plausible)
+        if len(rows := np.flatnonzero(~accepted)):
+            room = np.zeros(len(gaps)) if bias_slack is None else bias_slack()
+            accepted[rows], excused = self._excuse(residual.take(rows), typical[rows], room[rows])
+            errors[rows, EXCUSED] += excused
+            self.is_strained |= bool(accepted[rows].any())
         inexact = (errors[:, INEXACT] > 0) | gaps.any(axis=1)
         rounding = _OWN_ROUNDING * (residual.terms @ sizes) + TINY * sizes.sum()
         errors[:, WORST] += np.where(inexact, gaps @ sizes + rounding, 0.0)
         errors[:, INEXACT] = inexact
+        if beyond is not None:
+            gaps -= beyond
+        if tolerance.is_mixed:
+            # Each gap counts against its own tensor's precision, not the coarsest.
+            finer = np.where(gaps <= residual.slack, tolerance.relative * residual.terms, 0.0)
+            gaps *= np.fmax(finer / residual.slack, 1.0)
+        gaps /= tolerance.relative
         errors[:, TYPICAL] += np.square(gaps, out=gaps) @ np.square(atoms.typical[columns])
         return accepted, errors
+
+    def _excuse(self, residual: Forms, typical: Floats, bias_slack: Floats) -> tuple[Bools, Floats]:
+        """Which forms are within their slack but for small weights, and the EXCUSED of those."""
+        columns, gaps = residual.columns, np.abs(residual.coefficients)
+        outside = ~(gaps <= residual.slack)
+        effects = gaps * (self.atoms.typical[columns] * self._stretches[columns])
+        is_small = effects <= _NEGLIGIBLE * typical[:, None]
+        effects = np.where(outside, effects / FLOAT64_NOISE, 0.0)
+        is_small[:, -1] |= gaps[:, -1] <= bias_slack
+        effects[:, -1] *= FLOAT64_NOISE / self.tolerance.relative
+        accepted: Bools = np.all(is_small | ~outside, axis=1)
+        return accepted, np.square(effects).sum(axis=1)
 
     @cached_property
     def _stretches(self) -> Floats:
@@ -251,13 +299,12 @@ class Ledger:
         stretches[: len(largest)] = 1 / largest.clip(1 / _LARGEST_INPUT, 1.0)
         return stretches
 
-    def _cancellation(self, entry: Entry, rows: Ints, columns: Ints) -> Floats:
-        """A weight that came out small from a subtraction, as a folded bias can, is only as
-        precise as the weights around it. Allow the lesser of its row's and its column's size.
-        """
-        in_column = entry.median_coefficients.over(columns).coefficients
-        in_row = np.abs(entry.forms.coefficients[rows]).sum(axis=1, keepdims=True)
-        return self.tolerance.relative * np.minimum(in_row, in_column)
+    @cached_property
+    def _common_stretch(self) -> Floats:
+        """Like `_stretches`, but over 1 only if all the inputs have small weights."""
+        stretches, inputs = np.ones(self.atoms.one + 1), slice(self.networks[0].n_inputs)
+        stretches[inputs] = self._stretches[inputs].min(initial=_LARGEST_INPUT)
+        return stretches
 
     def _straighten(self, entry: Entry, step: Linear, accepted: Bools) -> Bools:
         activation, neurons = entry.activation, step.neurons[accepted]

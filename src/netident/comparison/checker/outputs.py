@@ -1,16 +1,28 @@
 """Comparing the outputs, once a ledger has rewritten every layer."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from netident.arrays import Floats, Ints, row_batches
-from netident.comparison.checker.forms import INEXACT, TYPICAL, WORST, Forms, combine, subtract
-from netident.comparison.checker.ledger import CACHE_ELEMENTS, Entry, Ledger
-from netident.comparison.checker.tolerance import FLOAT64_NOISE
-from netident.network import INPUT, Network
-from netident.network.intervals import TINY, head_lipschitz, magnitude
+from netident.comparison.checker.conditioning import merged_noise, typical_noise
+from netident.comparison.checker.forms import (
+    ERRORS,
+    EXCUSED,
+    INEXACT,
+    TYPICAL,
+    WORST,
+    Forms,
+    combine,
+    subtract,
+)
+from netident.comparison.checker.ledger import CACHE_ELEMENTS, Entry, Ledger, bias_slack
+from netident.comparison.checker.tolerance import Tolerance
+from netident.network import FLOAT64, Layer
+from netident.network.intervals import TINY, head_lipschitz
+from netident.network.rounding import FLOAT64_NOISE, Rounding
 
 CONDITIONING = 4
 """How many times more than rounding the better network the leftovers may move an output."""
@@ -29,20 +41,16 @@ class Finding(NamedTuple):
         bound: `|A(x) - B(x)| <= bound * max(1, |x|_inf)`, whether or not the forms agree.
         agree: Whether every coefficient of the outputs agrees to within the tolerance.
         stable: Whether the leftovers move no output much more than rounding would move it in the
-            better-conditioned network.
+            better-conditioned network, and the weights excused as small have small effects.
         noise_only: Whether the leftovers are so small that float64 arithmetic may have made them.
-        has_excused: As in the ledger.
-        leftovers: Per output, the squared gap when signs are random.
-        ceiling: The most that `stable` could allow it to be, however the networks are stored.
+        is_strained: As in the ledger.
     """
 
     bound: float
     agree: bool
     stable: bool
     noise_only: bool = False
-    has_excused: bool = False
-    leftovers: Floats | float = 0.0
-    ceiling: Floats | float = np.inf
+    is_strained: bool = False
 
     @property
     def holds(self) -> bool:
@@ -54,32 +62,39 @@ def conclude(ledger: Ledger) -> Finding:
     if first.head != second.head:
         return Finding(np.inf, agree=False, stable=False)
     count, relative = first.n_outputs, ledger.tolerance.relative
-    agree, errors, noise = True, np.zeros((count, 3)), np.zeros(count)
-    for rows, residual, ours, local_rows, merged_noise in _residuals(ledger):
-        peers = ours, local_rows, np.ones(len(rows))
-        accepted, errors[rows] = ledger.judge(residual, ours.typical[local_rows], peers)
-        agree, noise[rows] = agree and bool(accepted.all()), merged_noise
+    agree, errors, noise = True, np.zeros((count, len(ERRORS))), np.zeros(count)
+    for rows, residual, ours, theirs, own in _residuals(ledger):
+        room = partial(bias_slack, ours, own, theirs, own, np.ones(len(rows)))
+        accepted, errors[rows] = ledger.judge(residual, ours.typical[own], room)
+        agree, noise[rows] = (
+            agree and bool(accepted.all()),
+            np.minimum(ours.noise, theirs.noise)[own],
+        )
 
-    def allowing(own: Floats) -> Floats:
-        return own + own[:1] if first.head else own
+    def within(allowed: Floats, column: int = TYPICAL) -> bool:
+        allowed = allowed + allowed[:1] if first.head else allowed
+        return bool(((errors[:, column] <= allowed) | (errors[:, INEXACT] == 0)).all())
 
-    def within(own: Floats) -> bool:
-        return bool(((errors[:, TYPICAL] <= allowing(own)) | (errors[:, INEXACT] == 0)).all())
-
-    stable, most = within(CONDITIONING**2 * noise), _MOST_CANCELLATION**2 * noise
+    stable = within(CONDITIONING**2 * noise)
     if agree and not stable:
-        stored = relative**2 * np.minimum(typical_noise(first), typical_noise(second))
-        stable = within(CONDITIONING**2 * stored.clip(noise, most))
+        stored = np.minimum(typical_noise(first), typical_noise(second))
+        stable = within(CONDITIONING**2 * stored.clip(noise, _MOST_CANCELLATION**2 * noise))
+    if agree and stable and errors[:, TYPICAL].any() and ledger.tolerance.stored:
+        # Leaving near clones unmerged must not excuse what merging them would expose.
+        stable = within((CONDITIONING * _MOST_CANCELLATION) ** 2 * merged_noise(first, relative))
+    if agree and stable and errors[:, EXCUSED].any():
+        # On an input that only the excused weights read, the outputs are as at the origin.
+        quiet = np.minimum(typical_noise(first, 0.0), typical_noise(second, 0.0))
+        stable = within(CONDITIONING**2 * np.maximum(quiet, np.minimum(noise, 1.0)), EXCUSED)
     worst = np.where(errors[:, INEXACT] > 0, errors[:, WORST] + TINY, 0.0).max(initial=0.0)
     bound = np.inf if np.isnan(worst) else float(worst) * head_lipschitz(first) * _BOUND_ROUNDING
     noise_only = within((FLOAT64_NOISE / relative) ** 2 * noise)
-    conditioning = errors[:, TYPICAL], allowing(CONDITIONING**2 * most)
-    return Finding(bound, agree, stable, noise_only, ledger.has_excused, *conditioning)
+    return Finding(bound, agree, stable, noise_only, ledger.is_strained)
 
 
-def _residuals(ledger: Ledger) -> Iterator[tuple[Ints, Forms, Entry, Ints, Floats]]:
-    """Batches of: outputs, the second network's forms less the first's, an entry and its rows
-    that hold the first's, and the lesser noise of the two.
+def _residuals(ledger: Ledger) -> Iterator[tuple[Ints, Forms, Entry, Entry, Ints]]:
+    """Batches of: outputs, the second network's forms less the first's, and the entries and
+    rows that hold them.
     """
     first = ledger.networks[0]
     ends = ledger.entries[len(first.layers) - 1], ledger.entries[-1]
@@ -97,8 +112,7 @@ def _residuals(ledger: Ledger) -> Iterator[tuple[Ints, Forms, Entry, Ints, Float
                 common = common or residual.take(slice(0, 1))
                 residual = subtract(residual, common)
                 residual.errors[:, INEXACT] += common.coefficients.any()
-            noise = np.minimum(ours.noise[rows], theirs.noise[rows])
-            yield outputs[rows], residual, ours, np.arange(rows.start, rows.stop), noise
+            yield outputs[rows], residual, ours, theirs, np.arange(rows.start, rows.stop)
 
 
 def _values(ledger: Ledger, entry: Entry, neurons: slice) -> Entry:
@@ -106,23 +120,9 @@ def _values(ledger: Ledger, entry: Entry, neurons: slice) -> Entry:
     if entry.activation.is_identity:
         return ledger.enter(entry.forms.take(neurons), entry.activation)
     values, count = entry.values.take(neurons.start, neurons.stop), neurons.stop - neurons.start
-    forms = combine({0: np.eye(count)}, np.zeros(count), {0: values}, ledger.atoms, 0.0)
+    readout = Layer("values", {0: np.eye(count)}, np.zeros(count))
+    # Values that were reached through a scale are as uncertain as it is.
+    tolerance = Tolerance("", ledger.tolerance.relative, floor=0.0, stored=0.0)
+    exact = dict.fromkeys(readout.tensors, Rounding(FLOAT64))
+    forms = combine(readout, exact, {0: values}, ledger.atoms, tolerance)
     return ledger.enter(forms, entry.activation)
-
-
-def typical_noise(network: Network) -> Floats:
-    """The squared effect on each output of changing every weight by its own size, to first order
-    and with random signs.
-    """
-    energies, noises = {INPUT: np.ones(network.n_inputs)}, {INPUT: np.zeros(network.n_inputs)}
-    for index, layer in enumerate(network.layers):
-        energy, inherited = np.square(layer.bias), np.zeros(layer.width)
-        for source, block in layer.weights.items():
-            squares = np.square(block)
-            energy, inherited = (
-                energy + squares @ energies[source],
-                inherited + squares @ noises[source],
-            )
-        energies[index] = np.square(magnitude(layer.activation, np.sqrt(energy)))
-        noises[index] = layer.activation.lipschitz**2 * (energy + inherited)
-    return noises[len(network.hidden)]

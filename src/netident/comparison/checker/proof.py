@@ -14,12 +14,13 @@ from typing import Any, get_args
 import numpy as np
 
 from netident.comparison.checker.boxes import Round, tighten
-from netident.comparison.checker.replay import fits, replay, unclip
+from netident.comparison.checker.overflow import may_overflow
+from netident.comparison.checker.replay import fits, is_refuted, replay, unclip
 from netident.comparison.checker.steps import Clones, Linear, Regime, Step
 from netident.comparison.checker.tolerance import Tolerance
 from netident.errors import InputError
 from netident.files import PathLike, atomic_path
-from netident.network import Box, Network, as_box
+from netident.network import Box, BoxLike, Network, as_box
 
 FORMAT, VERSION = "netident proof", 1
 MAX_BYTES = 1 << 28
@@ -58,28 +59,40 @@ class Proof:
         first, second = (b, a) if self.swapped else (a, b)
         return (unclip(first), unclip(second)) if self.unclipped else (first, second)
 
-    def check(self, a: Network, b: Network, *, timeout: float = 60.0) -> float | None:
+    def check(
+        self, a: Network, b: Network, *, box: BoxLike | None = None, timeout: float = 60.0
+    ) -> float | None:
         """The bound that the mapping proves for these networks, or None if it proves none.
 
+        Every guard that a verdict of EQUIVALENT rests on is applied here.
+
         Args:
+            box: The inputs asked about, on which neither file's arithmetic may overflow.
             timeout: Seconds for bounding a box again. Proofs for all inputs need no limit.
         """
         if (a.n_inputs, a.n_outputs) != (b.n_inputs, b.n_outputs):
             return None
+        if self.box is not None:
+            rounds = self.rounds(a, b, time.monotonic() + timeout)
+            return next((bound for bound, _ in rounds if bound <= (self.atol or 0.0)), None)
         if self.atol is None:
             finding = replay(*self.arrange(a, b), self.steps, Tolerance.between(a, b))
-            return finding.bound if finding is not None and finding.holds else None
-        if self.box is None:
+            if finding is None or not finding.holds or is_refuted(finding, a, b):
+                return None
+        else:
             finding = replay(*self.arrange(a, b), self.steps, Tolerance.loose(self.looseness))
-            return finding.bound if finding is not None and finding.bound <= self.atol else None
-        rounds = self.rounds(a, b, time.monotonic() + timeout)
-        return next((bound for bound, _ in rounds if bound <= self.atol), None)
+            if finding is None or not finding.bound <= self.atol:
+                return None
+        region = None if box is None else as_box(box, a.n_inputs)
+        return None if may_overflow(a, region) or may_overflow(b, region) else finding.bound
 
     def rounds(self, a: Network, b: Network, deadline: float) -> Iterator[Round]:
         """Ever tighter bounds on the box."""
         first, second = self.arrange(a, b)
         layers = (*first.layers, *second.layers)
         if self.box is None or self.atol is None or len(self.box.low) != a.n_inputs:
+            return
+        if may_overflow(a, self.box) or may_overflow(b, self.box):
             return
         clones = [step for step in self.steps if isinstance(step, Clones) and fits(step, layers)]
         yield from tighten(first, second, clones, self.box, self.atol, deadline)

@@ -9,9 +9,12 @@ from netident.activations import IDENTITY
 from netident.comparison.checker.ledger import Ledger
 from netident.comparison.checker.outputs import Finding, conclude
 from netident.comparison.checker.rational import is_exact
+from netident.comparison.checker.sensitivity import Allowance, is_coarse
 from netident.comparison.checker.steps import Clones, Step
 from netident.comparison.checker.tolerance import Tolerance
-from netident.network import INPUT, Layer, Network
+from netident.network import BIAS, INPUT, Layer, Network
+from netident.network.arithmetic import Arithmetic
+from netident.network.rounding import Rounding
 
 
 def replay(
@@ -33,9 +36,24 @@ def finish(ledger: Ledger, steps: Sequence[Step]) -> Finding:
     """The ledger's conclusion, with a bound of zero wherever exact arithmetic can show it."""
     finding = conclude(ledger)
     promising = finding.agree and (finding.noise_only or not finding.stable)
+    promising &= not any(network.cast for network in ledger.networks)
     if finding.bound > 0 and promising and is_exact(*ledger.networks, steps):
         return Finding(0.0, agree=True, stable=True)
     return finding
+
+
+def is_refuted(finding: Finding, a: Network, b: Network) -> bool:
+    """Whether some fixed inputs show a gap that a search for a witness would report.
+
+    Weights that all match to their storage precision, in networks that are about equally well
+    conditioned, leave no such gap, so then nothing is evaluated.
+    """
+    if finding.bound == 0:
+        return False
+    allowance = Allowance(a, b)
+    with np.errstate(all="ignore"):
+        is_plain = not (finding.is_strained or is_coarse(a) or is_coarse(b))
+        return not (is_plain and (allowance.shares == 1).all()) and allowance.is_exceeded()
 
 
 def fits(step: Step, layers: Sequence[Layer]) -> bool:
@@ -64,21 +82,24 @@ def is_clip(layer: Layer) -> bool:
 def unclip(network: Network) -> Network:
     """Write each clip as `low + relu(z - low) - relu(z - high)`, with no arithmetic on weights."""
     layers: list[Layer] = []
-    places = {INPUT: INPUT}
+    places = {INPUT: INPUT, BIAS: BIAS}
     for index, layer in enumerate(network.layers):
         weights = {places[source]: block for source, block in layer.weights.items()}
         clips = is_clip(layer) and layer.activation.breakpoints == tuple(
             tail.intercept for tail in layer.activation.tails
         )
-        layers.append(
-            Layer(layer.name, weights, layer.bias, IDENTITY if clips else layer.activation)
-        )
+        activation, own = IDENTITY if clips else layer.activation, network.roundings[index]
+        rounding = {places[key]: found for key, found in own.items()}
+        errors = {places[key]: block for key, block in layer.arithmetic.cast_errors.items()}
+        casts = Arithmetic(cast=layer.arithmetic.cast, cast_errors=errors)
+        layers.append(Layer(layer.name, weights, layer.bias, activation, rounding, casts))
         if clips:
             eye, ends = np.eye(layer.width), np.repeat(layer.activation.breakpoints, layer.width)
-            layers.append(
-                Layer(layer.name, {len(layers) - 1: np.vstack([eye, eye])}, -ends, "relu")
-            )
-            readout = {len(layers) - 1: np.hstack([eye, -eye])}
-            layers.append(Layer(layer.name, readout, ends[: layer.width]))
+            for block, bias, kind in (
+                (np.vstack([eye, eye]), -ends, "relu"),
+                (np.hstack([eye, -eye]), ends[: layer.width], "identity"),
+            ):
+                like_bias = dict.fromkeys((len(layers) - 1, BIAS), Rounding(own[BIAS].precision))
+                layers.append(Layer(layer.name, {len(layers) - 1: block}, bias, kind, like_bias))
         places[index] = len(layers) - 1
     return replace(network, layers=tuple(layers))

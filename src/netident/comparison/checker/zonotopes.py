@@ -17,9 +17,9 @@ from netident.activations import Activation
 from netident.arrays import Floats, Ints
 from netident.comparison.checker.identities import as_floats, relate
 from netident.comparison.checker.steps import Clones
-from netident.comparison.checker.tolerance import FLOAT32_NOISE
 from netident.network import INPUT, Box, Layer, Network
 from netident.network.intervals import TINY, UNIT, Interval, activate, evaluation_error, sum_error
+from netident.network.rounding import FLOAT32_NOISE
 
 _OWN_ROUNDING = 16 * UNIT
 _WORTH_A_SYMBOL = 1e-6
@@ -157,6 +157,9 @@ class Enclosure:
             slack += value.slack @ lengths
             size += (np.abs(value.centre) + value.radius) @ lengths
             terms += block.shape[1] + 1
+        if layer.arithmetic.cast is not None:
+            sizes = {source: values[source].interval.magnitude for source in layer.weights}
+            slack += layer.arithmetic.cast_error(sizes)
         return Zonotope(centre, generators, slack + sum_error(size, 2 * terms))
 
     def _follow_partners(

@@ -20,7 +20,6 @@ from netident.formats.checkpoint.tensors import Tensors
 from netident.formats.failures import listed
 from netident.formats.limits import MAX_WEIGHTS, check_size
 from netident.formats.tracing import Signal, Tracer, operations
-from netident.formats.tracing.signal import as_floats
 from netident.network import Network
 from netident.parallel import Progress
 from netident.scope import Scope
@@ -92,7 +91,7 @@ def _weights(name: str, tensors: Tensors, tracer: Tracer) -> np.ndarray:
             f'"{name}" is quantised to {array.dtype}, and its scale is not known. '
             "Save the weights as floating-point numbers."
         )
-    return as_floats(array)
+    return array
 
 
 def _apply_dense(x: Signal, layer: DenseTensors, tensors: Tensors, tracer: Tracer) -> Signal:

@@ -70,7 +70,7 @@ class Use:
         """Shape statistics so that they run along the layer's axes."""
         axes = np.ravel(() if self.config["axis"] is None else self.config["axis"]) % self.x.ndim
         shape = [size if axis in axes else 1 for axis, size in enumerate(self.x.shape)]
-        return as_floats(numbers).reshape(shape if np.size(numbers) > 1 else ())
+        return np.asarray(numbers).reshape(shape if np.size(numbers) > 1 else ())
 
 
 def apply_layer(layer: Mapping[str, Any], use: Use) -> Value:

@@ -31,7 +31,7 @@ def from_sklearn(model: Any) -> Network:
         x = _transform(transformer, x, tracer)
     for index, (weights, bias) in enumerate(zip(mlp.coefs_, mlp.intercepts_, strict=True)):
         x = tracer.activate(x, mlp.activation) if index else x
-        x = Signal.of(x).linear(tracer.stored(weights).T, f"fc{index + 1}") + bias
+        x = Signal.of(x).linear(weights.T, f"fc{index + 1}") + bias
     if mlp.out_activation_ == "softmax":
         return tracer.finish([tracer.softmax(x, [0], "softmax", "softmax")])
     if mlp.out_activation_ not in ("identity", "logistic"):

@@ -25,7 +25,7 @@ from netident.formats.onnx.nodes import Node, all_nodes, needed_for, producers_o
 from netident.formats.onnx.operators import Call, evaluate
 from netident.formats.onnx.opsets import check_version, opsets_of
 from netident.formats.onnx.tensors import Stored, TensorReader, initializers
-from netident.formats.records import METADATA_KEY, stamped_precision
+from netident.formats.records import METADATA_KEY, with_stamp
 from netident.formats.tracing import MixedSamplesError, NotAffineError, Signal, Tracer, gates
 from netident.formats.tracing.signal import NO_SAMPLE
 from netident.network import Network, Port, Signature
@@ -122,7 +122,7 @@ class _Graph:
         shared = [count > 1 and not axes for axes in batch.axes]
         shapes = [[count, *x] if s else x for x, s in zip(batch.shapes, shared, strict=True)]
         batch_axes = [[0] if s else x for x, s in zip(batch.axes, shared, strict=True)]
-        tracer = Tracer(shapes, batch_axes)
+        tracer = Tracer(shapes, batch_axes, [port.dtype for port in self.inputs])
         return tracer, [
             replace(x, rows=x.rows[0, ...], samples=np.full(x.shape[1:], NO_SAMPLE)) if s else x
             for x, s in zip(tracer.inputs, shared, strict=True)
@@ -137,7 +137,7 @@ class _Graph:
         traced = constant = 0
         for node in self._nodes:
             for name in node.inputs:
-                self._look_up(name, values, tracer, str(node))
+                self._look_up(name, values, str(node))
             results = self._run(node, values, tracer, order, sizes)
             traced += sum(x.size for x in results if isinstance(x, Signal))
             if node.operator != "Constant":
@@ -159,7 +159,7 @@ class _Graph:
         return Trace(self._finish(tracer, values), sizes is not None and sizes.needs_another_size)
 
     def _finish(self, tracer: Tracer, values: dict[str, Any]) -> Network:
-        outputs = [self._look_up(name, values, tracer, "the output") for name in self._outputs]
+        outputs = [self._look_up(name, values, "the output") for name in self._outputs]
         for output in outputs:
             if isinstance(output, _Refusal):
                 raise InputError(output.message)
@@ -171,14 +171,13 @@ class _Graph:
         signature = Signature(tuple(self.inputs), ports)
         if self._classifier is not None:
             signature = self._classifier.around(signature)
-        precision = stamped_precision(self._metadata.get(METADATA_KEY), network.precision)
-        return replace(network, signature=signature, precision=precision)
+        return with_stamp(replace(network, signature=signature), self._metadata.get(METADATA_KEY))
 
-    def _look_up(self, name: str, values: dict[str, Any], tracer: Tracer, reader: str) -> Any:
+    def _look_up(self, name: str, values: dict[str, Any], reader: str) -> Any:
         if name not in values:
             if (constant := self._constant(name)) is None:
                 raise InputError(f'{reader} needs the tensor "{name}", which nothing provides.')
-            values[name] = _noted(constant, tracer)
+            values[name] = constant
         return values[name]
 
     def _run(
@@ -225,7 +224,7 @@ class _Graph:
         results = evaluate(call) if node.operator == "Split" else [evaluate(call)]
         if sizes is not None:
             sizes.follow(call, results)
-        return [x if isinstance(x, Signal) else _noted(np.asarray(x), tracer) for x in results]
+        return [x if isinstance(x, Signal) else np.asarray(x) for x in results]
 
     def _output_port(self, name: str, signal: Signal, tracer: Tracer) -> Port:
         """The declared port, with sizes from the trace wherever the file leaves them open."""
@@ -240,11 +239,6 @@ class _Graph:
         elif tracer.batch_axes(signal) not in ((), (0,)):
             raise MixedSamplesError  # A port cannot say which of its fixed axes is the batch.
         return Port(name, tuple(shape), dtype)
-
-
-def _noted(constant: np.ndarray, tracer: Tracer) -> np.ndarray:
-    """Exporters leave plain numbers such as 0.5 in float32 whatever the model's type."""
-    return tracer.stored(constant) if constant.ndim else constant
 
 
 def _last_uses(nodes: list[Node], outputs: list[str]) -> dict[str, Node]:

@@ -1,190 +1,285 @@
-"""A list of affine functions of a network's input and of its layers."""
+"""Affine functions of a network's input and layers, with what rounding may have done to them."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import NamedTuple, TypeAlias
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike, NDArray
 
 from netident.arrays import Floats, Ints
-from netident.formats.limits import MAX_UNROLLED, MAX_WEIGHTS, check_size
-from netident.network import FLOAT64
+from netident.errors import InputError
+from netident.formats.tracing.table import Picks, Table, Term, dense, is_range, only_selects
+from netident.network import BIAS, FLOAT64, Precision
+from netident.network.arithmetic import Arithmetic, Stage
+from netident.network.rounding import Rounding, declared_precision, fits, shown_precision
+from netident.network.storage import FLOAT16, LARGEST, PRECISIONS
+
+_BEFORE = "stored as"
 
 
-class Picks(NamedTuple):
-    """A matrix of `width` columns whose row `i` holds only `scale[i]`, in column `columns[i]`."""
-
-    columns: Ints
-    scale: Floats
-    width: int
+def as_floats(numbers: ArrayLike) -> Floats:
+    if np.iscomplexobj(numbers):
+        raise InputError("it has complex weights.")
+    return np.asarray(numbers, dtype=np.float64)
 
 
-Term: TypeAlias = Picks | Floats
+def converted(constant: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
+    """Cast a constant. Its new type remembers a coarser one that the numbers were stored in."""
+    before, after = declared_precision(constant), PRECISIONS.get(dtype.name)
+    if before and after and before.relative > after.relative and dtype.kind == "f":
+        dtype = np.dtype(dtype, metadata={_BEFORE: before})
+    return constant.astype(dtype)
 
 
-def dense(term: Term) -> Floats:
-    if not isinstance(term, Picks):
-        return term
-    shape = len(term.scale), term.width
-    check_size(shape, MAX_UNROLLED, "a skip or an elementwise layer, as a matrix,")
-    matrix = np.zeros(shape)
-    matrix[np.arange(len(matrix)), term.columns] = term.scale
-    return matrix
+@dataclass(frozen=True)
+class Stored:
+    """Numbers of the model, in float64, and how far storing them may have moved each."""
+
+    numbers: Floats
+    precision: Precision
+
+    @staticmethod
+    def of(numbers: ArrayLike | Stored) -> Stored:
+        if isinstance(numbers, Stored):
+            return numbers
+        floats, declared = as_floats(numbers), declared_precision(numbers)
+        before = (getattr(getattr(numbers, "dtype", None), "metadata", None) or {}).get(_BEFORE)
+        if before is not None and fits(floats, before):
+            return Stored(floats, before)
+        return Stored(floats, shown_precision([floats], declared) if declared else FLOAT64)
+
+    @property
+    def slack(self) -> Floats:
+        return self.precision.rounding(self.numbers)
 
 
 @dataclass(frozen=True)
 class Affine:
-    """The vector `sum of terms[source] @ values[source] + offset`.
+    """A table of functions.
 
     Attributes:
-        slack: For each row, a bound on what float64 sums have added to any coefficient's error.
-        factors: The most stored numbers that were multiplied to give one coefficient.
+        plain: For each source whose coefficients are stored numbers as they are, their precision.
+            Most layers are like that, and need no table of slack.
+        slack: Bounds on what storage and our float64 sums did to the other coefficients.
+        offsets: The coarsest precision among the numbers in the offset, if there are any.
+        is_folded: Whether the offset took arithmetic on stored numbers.
+        precision: The coarsest among the numbers behind the coefficients in `slack`.
+        casts: Bounds on what narrowing casts do to the values, over the sources' magnitudes.
+        cast: The coarsest type of those casts.
+        dtype: The type in which the model holds the values, if it says.
+        held: The steps on the way here whose values may overflow.
         name: That of the last weight matrix applied.
     """
 
-    terms: Mapping[int, Term]
-    offset: Floats
-    slack: Floats
-    factors: int = 0
+    table: Table
+    slack: Table
+    casts: Table
+    plain: Mapping[int, Precision] = field(default_factory=dict)
+    offsets: Precision | None = None
+    is_folded: bool = False
+    precision: Precision = FLOAT64
+    cast: Precision | None = None
+    dtype: Precision | None = None
+    held: tuple[tuple[Table, Precision], ...] = ()
     name: str = ""
 
     @staticmethod
-    def of_source(source: int, width: int) -> Affine:
-        identity = Picks(np.arange(width), np.ones(width), width)
-        return Affine({source: identity}, np.zeros(width), np.zeros(width))
+    def of_source(source: int, width: int, dtype: Precision | None = None) -> Affine:
+        identity, zeros = Picks(np.arange(width), np.ones(width), width), Table.zeros(width)
+        return Affine(Table({source: identity}, zeros.offset), zeros, zeros).typed(dtype)
+
+    @staticmethod
+    def of_constants(constants: Stored) -> Affine:
+        numbers, zeros = constants.numbers, Table.zeros(len(constants.numbers))
+        if not constants.precision.absolute and not numbers.any():  # Padding.
+            return Affine(zeros, zeros, zeros)
+        slack = Table({}, constants.slack)
+        return Affine(Table({}, numbers), slack, zeros, offsets=constants.precision)
 
     @staticmethod
     def stack(parts: Sequence[Affine]) -> Affine:
         if len(parts) == 1:
             return parts[0]
-        sources = dict.fromkeys(source for part in parts for source in part.terms)
-        return Affine(
-            {source: _stack_terms(parts, source) for source in sources},
-            np.concatenate([part.offset for part in parts]),
-            np.concatenate([part.slack for part in parts]),
-            max(part.factors for part in parts),
-            "+".join(dict.fromkeys(part.name for part in parts if part.name))[:200],
-        )
+        kinds: dict[int, set[Precision | None]] = {}
+        for part in parts:
+            for source in part.table.terms:
+                kinds.setdefault(source, set()).add(part.plain.get(source))
+        mixed = [source for source, found in kinds.items() if len(found) > 1]
+        parts = [part._spelled_out(mixed) for part in parts]
+        tables = (Table.stack([getattr(x, key) for x in parts]) for key in _TABLES)
+        name = "+".join(dict.fromkeys(part.name for part in parts if part.name))[:200]
+        return _joined(parts, *tables, name=name, is_folded=False)
 
     def __len__(self) -> int:
-        return len(self.offset)
+        return len(self.table)
 
     def whole_source(self) -> int | None:
         """The source whose values these are, unchanged and in order, if there is one."""
-        if len(self.terms) != 1 or self.offset.any():
-            return None
-        ((source, term),) = self.terms.items()
-        return source if _is_identity(term) else None
+        return self.table.whole_source() if self.cast is None else None
 
     def take(self, rows: Ints) -> Affine:
-        if _is_range(rows, len(self)):
+        if is_range(rows, len(self)):
             return self
-        terms: dict[int, Term] = {}
-        for source, term in self.terms.items():
-            if not isinstance(term, Picks):
-                check_size((len(rows), term.shape[1]), MAX_WEIGHTS, "a weight matrix")
-                terms[source] = term[rows]
-            elif term.scale[rows].any():
-                terms[source] = Picks(term.columns[rows], term.scale[rows], term.width)
-        return replace(self, terms=terms, offset=self.offset[rows], slack=self.slack[rows])
+        return replace(self, **{key: getattr(self, key).take(rows) for key in _TABLES})
 
-    def scaled(self, gains: Floats) -> Affine:
-        terms = {
-            source: term._replace(scale=term.scale * gains)
-            if isinstance(term, Picks)
-            else term * gains[:, None]
-            for source, term in self.terms.items()
-        }
-        powers_of_two = np.isin(np.frexp(gains)[0], (-0.5, 0, 0.5)).all()
-        factors = self.factors + (not powers_of_two)
-        return Affine(terms, self.offset * gains, self.slack * np.abs(gains), factors, self.name)
+    def scaled(self, gains: Stored) -> Affine:
+        table, sizes = self.table.scaled(gains.numbers), np.abs(gains.numbers)
+        if (sizes == 1).all():
+            return replace(self, table=table)
+        own = self._spelled_out(self.plain)
+        # Exporters write 0.5 or 2 for the number itself, not for a rounded one.
+        is_exact = np.isin(np.frexp(sizes)[0], (0, 0.5)).all()
+        slack, precision = own.slack.scaled(sizes), FLOAT64 if is_exact else gains.precision
+        if not is_exact:
+            slack = slack.plus(abs(self.table).scaled(gains.slack + _sum_error(0) * sizes))
+        return own._after(table, slack, self.casts.scaled(sizes), precision)
 
     def plus(self, other: Affine) -> Affine:
-        terms = {**self.terms, **other.terms}
-        pairs: list[tuple[Term, Term]] = [(self.offset[:, None], other.offset[:, None])]
-        for source in self.terms.keys() & other.terms.keys():
-            pairs.append((self.terms[source], other.terms[source]))
-            terms[source] = _add_terms(*pairs[-1])
-        factors, slack = max(self.factors, other.factors), self.slack + other.slack
-        for pair in pairs:
-            a, b = map(_row_peaks, pair)
-            slack += _sum_error(2, factors) * np.where((a > 0) & (b > 0), a + b, 0)
-        return Affine(terms, self.offset + other.offset, slack, factors, self.name or other.name)
+        shared = list(self.table.terms.keys() & other.table.terms.keys())
+        parts = [self._spelled_out(shared), other._spelled_out(shared)]
+        table, slack, casts = (getattr(parts[0], x).plus(getattr(parts[1], x)) for x in _TABLES)
+        is_summed = self.table.offset.any() and other.table.offset.any()
+        if shared or is_summed:
+            summed = table.without([source for source in table.terms if source not in shared])
+            slack = slack.plus(abs(summed).scaled(FLOAT64.relative))
+        name = self.name or other.name
+        return _joined(parts, table, slack, casts, name=name, is_folded=bool(is_summed))
 
-    def mapped(self, matrix: Floats, name: str) -> Affine:
+    def mapped(self, matrix: Stored, name: str) -> Affine:
         """`matrix @ self`."""
-        terms: dict[int, Term] = {}
-        summed: list[Term] = [self.offset[:, None]]
-        for source, term in self.terms.items():
-            check_size((len(matrix), _width(term)), MAX_WEIGHTS, "a weight matrix")
-            if not isinstance(term, Picks):
-                terms[source] = matrix @ term
-                summed.append(term)
-            elif _is_identity(term):
-                terms[source] = matrix
-            else:
-                used = np.flatnonzero(term.scale)
-                columns, products = term.columns[used], matrix[:, used] * term.scale[used]
-                terms[source] = block = np.zeros((len(matrix), term.width))
-                if np.bincount(columns).max(initial=0) <= 1:
-                    block[:, columns] = products
-                else:
-                    np.add.at(block.T, columns, products.T)
-                    summed.append(term)
-        peaks = np.max([_row_peaks(term) for term in summed], axis=0)
-        slack = self.slack + _sum_error(len(self), self.factors) * peaks
-        slack = np.abs(matrix) @ slack if slack.any() else np.zeros(len(matrix))
-        return Affine(terms, matrix @ self.offset, slack, self.factors + 1, name)
+        kept = [
+            source
+            for source, term in self.table.terms.items()
+            if source not in self.slack.terms and source not in self.plain and only_selects(term)
+        ]
+        own, folded = self._spelled_out(self.plain), abs(self.table.without(kept))
+        slack = casts = Table.zeros(len(matrix.numbers))
+        if not (folded.is_zero and own.slack.is_zero and own.casts.is_zero):
+            sizes = np.abs(matrix.numbers)
+            errors = matrix.slack + _sum_error(len(self)) * sizes
+            slack = own.slack.mapped(sizes).plus(folded.mapped(errors))
+            casts = own.casts.mapped(sizes)
+        result = own._after(self.table.mapped(matrix.numbers), slack, casts, matrix.precision)
+        return replace(result, plain=dict.fromkeys(kept, matrix.precision), name=name)
 
-    @property
-    def n_columns(self) -> int:
-        return sum(map(_width, self.terms.values()))
+    def typed(self, dtype: Precision | None) -> Affine:
+        """The same values, held in this type."""
+        if dtype is None or dtype == FLOAT64:
+            return replace(self, dtype=dtype)
+        # Only float16 has so short a range that steps between a source and a layer are kept.
+        is_watched = dtype == FLOAT16 or self.table.whole_source() is not None
+        return replace(self, dtype=dtype, held=self.held + ((self.table, dtype),) * is_watched)
+
+    def rounded_to(self, dtype: Precision, *, floor: float = 0.0) -> Affine:
+        """After a narrowing cast, of values that are taken to be no smaller than `floor`."""
+        sizes = abs(self.table).plus(self.casts)
+        sizes = Table(sizes.terms, sizes.offset + floor + dtype.absolute / dtype.relative)
+        casts = self.casts.plus(sizes.scaled(dtype.relative))
+        return replace(self, casts=casts, cast=_coarsest([self.cast, dtype]))
+
+    def _spelled_out(self, sources: Iterable[int]) -> Affine:
+        """With the rounding of these sources' coefficients moved into `slack`."""
+        chosen = {source: self.plain[source] for source in sources if source in self.plain}
+        if not chosen:
+            return self
+        terms = {
+            source: precision.rounding(dense(self.table.terms[source]))
+            for source, precision in chosen.items()
+            if source in self.table.terms
+        }
+        return replace(
+            self,
+            slack=Table({**self.slack.terms, **terms}, self.slack.offset),
+            plain={source: x for source, x in self.plain.items() if source not in chosen},
+            precision=Precision.coarsest(self.precision, *chosen.values()),
+        )
+
+    def _after(self, table: Table, slack: Table, casts: Table, factors: Precision) -> Affine:
+        """The product with numbers of the precision `factors`."""
+        has_offset = bool(self.table.offset.any())
+        return replace(
+            self,
+            table=table,
+            slack=slack,
+            casts=casts,
+            offsets=_coarsest([self.offsets, factors]) if has_offset else self.offsets,
+            is_folded=has_offset,
+            precision=Precision.coarsest(self.precision, *[factors] * bool(slack.terms)),
+        ).typed(self.dtype)
+
+    def rounding(self, places: Mapping[int, int]) -> dict[int, Rounding]:
+        """That of the layer with these weights, whose sources are at `places`."""
+        found = {}
+        for source in self.table.terms:
+            slack = dense(self.slack.terms[source]) if source in self.slack.terms else None
+            found[places[source]] = (
+                Rounding(self.plain.get(source, FLOAT64))
+                if slack is None
+                else Rounding(self.precision, slack)
+            )
+        slack = self.slack.offset[:, None] if self.is_folded else None
+        return {**found, BIAS: Rounding(self.offsets or FLOAT64, slack)}
+
+    def arithmetic(self, places: Mapping[int, int]) -> Arithmetic:
+        reads: dict[int, Precision] = {}
+        stages = []
+        for table, dtype in self.held:
+            if (source := table.whole_source()) is not None and source in self.table.terms:
+                known = reads.get(places[source], FLOAT64)
+                reads[places[source]] = min(known, dtype, key=LARGEST.__getitem__)
+            elif table is not self.table and all(s in self.table.terms for s in table.terms):
+                weights = {places[s]: _matrix(term) for s, term in table.terms.items()}
+                stages.append(Stage(weights, table.offset, dtype))
+        errors = {places[source]: dense(term) for source, term in self.casts.terms.items()}
+        return Arithmetic(
+            sums=self.dtype,
+            reads=reads,
+            stages=tuple(stages),
+            cast=self.cast,
+            cast_errors={**errors, BIAS: self.casts.offset[:, None]} if self.cast else {},
+        )
 
 
-def _width(term: Term) -> int:
-    return term.width if isinstance(term, Picks) else term.shape[1]
+_TABLES = ("table", "slack", "casts")
 
 
-def _row_peaks(term: Term) -> Floats:
-    return np.abs(term.scale) if isinstance(term, Picks) else np.abs(term).max(axis=1, initial=0)
+def _joined(
+    parts: Sequence[Affine], table: Table, slack: Table, casts: Table, *, name: str, is_folded: bool
+) -> Affine:
+    """The result of adding or stacking `parts`."""
+    types = [part.dtype for part in parts if part.dtype]
+    is_folded |= len({part.offsets for part in parts if part.table.offset.any()}) > 1
+    with_offsets = [part for part in parts if part.table.offset.any()] or parts
+    return Affine(
+        table,
+        slack,
+        casts,
+        plain={source: x for part in parts for source, x in part.plain.items()},
+        offsets=_coarsest([part.offsets for part in with_offsets]),
+        is_folded=is_folded or any(part.is_folded for part in parts),
+        precision=Precision.coarsest(*(part.precision for part in parts)),
+        cast=_coarsest([part.cast for part in parts]),
+        held=tuple({(id(x[0]), x[1]): x for part in parts for x in part.held}.values()),
+        name=name,
+    ).typed(max(types, key=LARGEST.__getitem__, default=None))
 
 
-def _sum_error(count: int, factors: int) -> float:
-    """The error of a sum of `count` products, relative to the sum of their sizes."""
-    return (count + 2 * factors + 1) * FLOAT64.relative
+def _coarsest(precisions: Sequence[Precision | None]) -> Precision | None:
+    return Precision.coarsest(*filter(None, precisions)) if any(precisions) else None
 
 
-def _is_range(indices: Ints, count: int) -> bool:
-    return len(indices) == count and bool((indices == np.arange(count)).all())
+def _sum_error(count: int) -> float:
+    """The error of a float64 sum of `count` products, relative to the sum of their sizes."""
+    return (count + 2) * FLOAT64.relative
 
 
-def _is_identity(term: Term) -> bool:
-    return (
-        isinstance(term, Picks)
-        and _is_range(term.columns, term.width)
-        and bool((term.scale == 1).all())
-    )
+def _matrix(term: Term) -> Any:
+    if not isinstance(term, Picks):
+        return term
+    from scipy.sparse import csr_array
 
-
-def _add_terms(a: Term, b: Term) -> Term:
-    if isinstance(a, Picks) and isinstance(b, Picks):
-        columns = np.where(a.scale != 0, a.columns, b.columns)
-        if ((columns == b.columns) | (b.scale == 0)).all():
-            return Picks(columns, a.scale + b.scale, a.width)
-    return dense(a) + dense(b)
-
-
-def _stack_terms(parts: Sequence[Affine], source: int) -> Term:
-    width = next(_width(part.terms[source]) for part in parts if source in part.terms)
-    terms = [
-        part.terms.get(source, Picks(np.zeros(len(part), np.intp), np.zeros(len(part)), width))
-        for part in parts
-    ]
-    picks = [term for term in terms if isinstance(term, Picks)]
-    if len(picks) < len(terms):
-        check_size((sum(map(len, parts)), width), MAX_WEIGHTS, "a weight matrix")
-        return np.concatenate([dense(term) for term in terms])
-    columns = np.concatenate([term.columns for term in picks])
-    return Picks(columns, np.concatenate([term.scale for term in picks]), width)
+    rows = np.arange(len(term.scale))
+    return csr_array((term.scale, (rows, term.columns)), shape=(len(rows), term.width))

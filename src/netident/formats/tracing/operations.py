@@ -10,6 +10,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import ArrayLike, NDArray
 
 from netident.formats.limits import MAX_ENTRIES, check_size
+from netident.formats.tracing.affine import Stored
 from netident.formats.tracing.signal import (
     NO_SAMPLE,
     MixedSamplesError,
@@ -88,8 +89,9 @@ def normalise(
     x: Value, mean: ArrayLike, variance: ArrayLike, epsilon: float, gain: ArrayLike, bias: ArrayLike
 ) -> Signal:
     """Batch normalisation at inference. The statistics must broadcast against `x`."""
-    deviation = np.sqrt(as_floats(variance) + epsilon)
-    return (Signal.of(x) - as_floats(mean)) / deviation * as_floats(gain) + as_floats(bias)
+    stored = Stored.of(variance)
+    deviation = Stored(np.sqrt(stored.numbers + epsilon), stored.precision)
+    return (Signal.of(x) - Stored.of(mean)) / deviation * Stored.of(gain) + Stored.of(bias)
 
 
 def per_channel(values: Any, ndim: int) -> NDArray[Any]:

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from netident.arrays import Floats, Ints
+from netident.arrays import Ints
 from netident.errors import InputError
 from netident.formats.limits import MAX_ENTRIES, MAX_UNROLLED, check_size
-from netident.formats.tracing.affine import Affine
+from netident.formats.tracing.affine import Affine, Stored
+from netident.formats.tracing.affine import as_floats as as_floats
 
 NO_SAMPLE = -1
 
@@ -44,12 +45,11 @@ class Signal:
     __array_ufunc__ = None  # Makes `array + signal` come here.
 
     @staticmethod
-    def of(value: Value | float) -> Signal:
+    def of(value: Value | Stored | float) -> Signal:
         if isinstance(value, Signal):
             return value
         numbers, rows = _distinct_numbers(value)
-        table = Affine({}, numbers, np.zeros_like(numbers), factors=int(numbers.any()))
-        return Signal(table, rows, np.full(rows.shape, NO_SAMPLE))
+        return Signal(Affine.of_constants(numbers), rows, np.full(rows.shape, NO_SAMPLE))
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -63,24 +63,27 @@ class Signal:
     def size(self) -> int:
         return self.rows.size
 
-    def __add__(self, other: Value | float) -> Signal:
+    def __add__(self, other: Value | Stored | float) -> Signal:
         other = Signal.of(other)
         mine, theirs, rows = _distinct_pairs(self.rows, other.rows)
         samples = _common_sample(np.stack(np.broadcast_arrays(self.samples, other.samples), -1))
         return Signal(self.table.take(mine).plus(other.table.take(theirs)), rows, samples)
 
-    def __mul__(self, other: Value | float) -> Signal:
+    def __mul__(self, other: Value | Stored | float) -> Signal:
         if isinstance(other, Signal):
             raise NotAffineError("it multiplies two computed values.")
         gains, which = _distinct_numbers(other)
         mine, theirs, rows = _distinct_pairs(self.rows, which)
-        table = self.table.take(mine).scaled(gains[theirs])
+        table = self.table.take(mine).scaled(replace(gains, numbers=gains.numbers[theirs]))
         return Signal(table, rows, np.broadcast_to(self.samples, rows.shape))
 
-    def __truediv__(self, other: Value | float) -> Signal:
+    def __truediv__(self, other: Value | Stored | float) -> Signal:
         if isinstance(other, Signal):
             raise NotAffineError("it divides by a computed value.")
-        return self * (1 / as_floats(other))
+        divisor = Stored.of(other)
+        # The inverse of a number is as precise, relatively, as the number.
+        precision = replace(divisor.precision, absolute=0.0)
+        return self * Stored(1 / divisor.numbers, precision)
 
     def __rtruediv__(self, other: Value | float) -> Signal:
         return Signal.of(other) / self
@@ -88,7 +91,7 @@ class Signal:
     def __neg__(self) -> Signal:
         return self * -1.0
 
-    def __sub__(self, other: Value | float) -> Signal:
+    def __sub__(self, other: Value | Stored | float) -> Signal:
         return self + -Signal.of(other)
 
     def __rsub__(self, other: Value | float) -> Signal:
@@ -96,9 +99,10 @@ class Signal:
 
     __radd__, __rmul__ = __add__, __mul__
 
-    def linear(self, weights: ArrayLike, name: str = "") -> Signal:
+    def linear(self, weights: ArrayLike | Stored, name: str = "") -> Signal:
         """Apply an (outputs, inputs) matrix along the last axis."""
-        matrix = as_floats(weights)
+        stored = Stored.of(weights)
+        matrix = stored.numbers
         if matrix.ndim != 2 or matrix.shape[1:] != self.shape[-1:] or not matrix.size:
             raise ValueError(f"weights of shape {matrix.shape} do not fit values of {self.shape}")
         shape = (*self.shape[:-1], len(matrix))
@@ -110,9 +114,9 @@ class Signal:
         ]
         samples = _common_sample(self.samples)
         if len(lines) > 1:
-            unrolled = len(lines), len(matrix), self.table.n_columns
+            unrolled = len(lines), len(matrix), self.table.table.n_columns
             check_size(unrolled, MAX_UNROLLED, "unrolled into a dense layer, it")
-        parts = [self.table.take(np.frombuffer(x, np.intp)).mapped(matrix, name) for x in lines]
+        parts = [self.table.take(np.frombuffer(x, np.intp)).mapped(stored, name) for x in lines]
         rows = np.add.outer(np.array(which) * len(matrix), np.arange(len(matrix)))
         return Signal(
             Affine.stack(parts), rows.reshape(shape), np.broadcast_to(samples[..., None], shape)
@@ -125,12 +129,6 @@ class Signal:
 
 
 Value: TypeAlias = Signal | NDArray[Any]
-
-
-def as_floats(numbers: ArrayLike) -> Floats:
-    if np.iscomplexobj(numbers):
-        raise InputError("it has complex weights.")
-    return np.asarray(numbers, dtype=np.float64)
 
 
 def rearrange(value: Value, move: Callable[[NDArray[Any]], Any]) -> Value:
@@ -165,9 +163,10 @@ def _common_sample(samples: Ints) -> Ints:
     return sample[..., 0]
 
 
-def _distinct_numbers(value: ArrayLike) -> tuple[Floats, Ints]:
-    numbers, which = np.unique(as_floats(value), return_inverse=True)
-    return numbers, which.reshape(np.shape(value))
+def _distinct_numbers(value: ArrayLike | Stored) -> tuple[Stored, Ints]:
+    stored = Stored.of(value)
+    numbers, which = np.unique(stored.numbers, return_inverse=True)
+    return Stored(numbers, stored.precision), which.reshape(stored.numbers.shape)
 
 
 def _first_appearances(keys: Ints) -> tuple[Ints, Ints]:

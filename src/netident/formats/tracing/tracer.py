@@ -10,8 +10,7 @@ import numpy as np
 from netident.activations import IDENTITY, ActivationLike, get_activation
 from netident.errors import InputError
 from netident.formats.limits import MAX_ENTRIES, MAX_WEIGHTS, check_size
-from netident.formats.precision import folded, stored_precision
-from netident.formats.tracing.affine import Affine, dense
+from netident.formats.tracing.affine import Affine
 from netident.formats.tracing.signal import (
     NO_SAMPLE,
     MixedSamplesError,
@@ -19,7 +18,10 @@ from netident.formats.tracing.signal import (
     Signal,
     Value,
 )
+from netident.formats.tracing.table import dense
 from netident.network import FLOAT64, INPUT, Head, Layer, Network, Precision
+from netident.network.rounding import summarise
+from netident.network.storage import LARGEST, PRECISIONS
 
 _SOURCES: dict[Head, int] = {"softmax": -2, "log_softmax": -3}
 """What stands for the result of a head, among the sources of a signal."""
@@ -31,12 +33,17 @@ class Tracer:
     Args:
         shapes: Of the input tensors. Their entries make up a row, in order.
         batch_axes: For each tensor, the axes that run over samples.
+        dtypes: For each tensor, the name of its type, if the model says how it computes.
     """
 
     def __init__(
-        self, shapes: Sequence[Sequence[int]], batch_axes: Sequence[Sequence[int]] | None = None
+        self,
+        shapes: Sequence[Sequence[int]],
+        batch_axes: Sequence[Sequence[int]] | None = None,
+        dtypes: Sequence[str] = (),
     ) -> None:
-        self.precision: Precision = FLOAT64
+        types = [PRECISIONS[name] for name in dtypes]
+        self._own_type = min(types, key=lambda each: each.relative, default=FLOAT64)
         self._layers: list[tuple[Affine, ActivationLike]] = []
         self._head: tuple[Affine, Head, str] | None = None
         self._weights = 0
@@ -57,13 +64,33 @@ class Tracer:
         if len(counts) != 1:
             raise ValueError("the inputs do not share one batch size")
         self.n_samples = counts.pop()
-        table = Affine.of_source(INPUT, self.n_inputs)
+        widest = max(types, key=LARGEST.__getitem__, default=None)
+        table = Affine.of_source(INPUT, self.n_inputs, widest)
         self.inputs = [Signal(table, rows, samples) for rows, samples in tensors]
 
     def stored(self, weights: Any) -> Any:
-        """Note the type in which the model keeps these weights, and hand them back."""
-        self.precision = Precision.coarsest(self.precision, stored_precision(weights.dtype))
         return weights
+
+    def cast(self, signal: Signal, dtype: Any) -> Signal:
+        """Convert computed values to a floating type, which may be given by its name.
+
+        Going back to the type of the model's inputs rounds no more than its every step does.
+        """
+        name = (dtype if isinstance(dtype, str) else str(getattr(dtype, "name", dtype))).split(".")[
+            -1
+        ]
+        if name not in PRECISIONS:
+            raise NotAffineError(f"it rounds computed values to {name}.")
+        target, table = PRECISIONS[name], signal.table
+        if not (_holds(target, table.dtype or FLOAT64) or _holds(target, self._own_type)):
+            if self._head is not None and table.whole_source() == _SOURCES[self._head[1]]:
+                # A logit off by this much moves the head's result further than the cast does.
+                logits, head, origin = self._head
+                logits = logits.rounded_to(target, floor=2 + math.log(len(logits)))
+                self._head = logits, head, origin
+            else:
+                table = table.rounded_to(target)
+        return replace(signal, table=table.typed(target))
 
     def activate(self, value: Value, activation: ActivationLike, name: str = "") -> Signal:
         """Add a layer. It takes the name of its weights, or `name` if it has none."""
@@ -71,10 +98,11 @@ class Tracer:
         if get_activation(activation).is_identity:
             return signal
         table, rows = signal.distinct()
-        self._weights += len(table) * table.n_columns
+        self._weights += len(table) * table.table.n_columns
         check_size([self._weights], MAX_WEIGHTS, "the network's weights")
         self._layers.append((replace(table, name=table.name or name), activation))
-        return Signal(Affine.of_source(len(self._layers) - 1, len(table)), rows, signal.samples)
+        values = Affine.of_source(len(self._layers) - 1, len(table), table.dtype)
+        return Signal(values, rows, signal.samples)
 
     def softmax(self, value: Value, axes: Sequence[int], head: Head, name: str) -> Signal:
         signal = Signal.of(value)
@@ -88,7 +116,7 @@ class Tracer:
         if count != len(table) or (lines != np.arange(count)).any():
             raise InputError("a softmax can only be read where it runs over all outputs at once.")
         self._head = table, head, name
-        return Signal(Affine.of_source(_SOURCES[head], count), rows, signal.samples)
+        return Signal(Affine.of_source(_SOURCES[head], count, table.dtype), rows, signal.samples)
 
     def log_of_softmax(self, value: Value) -> Signal:
         """Stands for a new head. The plain softmax can no longer be an output."""
@@ -137,7 +165,7 @@ class Tracer:
         layers = [*self._layers, (output, IDENTITY)]
         last = output.whole_source()
         kept = _ancestors(layers, last if last is not None and last >= 0 else len(self._layers))
-        if self._head is not None and any(x < INPUT for k in kept for x in layers[k][0].terms):
+        if self._head is not None and any(x < INPUT for k in kept for x in _sources(layers[k])):
             raise InputError(
                 f"the softmax {self._head[2]!r} is not the last step and the only output. "
                 "Select an earlier tensor with --until."
@@ -146,19 +174,21 @@ class Tracer:
         position = {INPUT: INPUT} | {index: new for new, index in enumerate(kept)}
         tables = [layers[index][0] for index in kept]
         names = unique_names([table.name or f"fc{k + 1}" for k, table in enumerate(tables)])
-        built = (
+        built = tuple(
             Layer(
                 name,
-                {position[source]: dense(term) for source, term in table.terms.items()},
-                table.offset + 0.0,  # Clears the sign of a negated zero.
+                {position[source]: dense(term) for source, term in table.table.terms.items()},
+                table.table.offset + 0.0,  # Clears the sign of a negated zero.
                 layers[index][1],
+                table.rounding(position),
+                table.arithmetic(position),
             )
             for name, table, index in zip(names, tables, kept, strict=True)
         )
-        network = Network(self.n_inputs, tuple(built), head=head)
-        factors = max(table.factors for table in tables)
-        slack = float(max(table.slack.max(initial=0) for table in tables))
-        return replace(network, precision=folded(self.precision, factors, slack))
+        precision = summarise((x.tensors[k], own) for x in built for k, own in x.rounding.items())
+        if not math.isfinite(precision.absolute):
+            raise InputError("its weights overflow when they are combined.")
+        return Network(self.n_inputs, built, head=head, precision=precision)
 
 
 def unique_names(names: Sequence[str]) -> list[str]:
@@ -173,9 +203,18 @@ def unique_names(names: Sequence[str]) -> list[str]:
     return list(counts)
 
 
+def _holds(wide: Precision, narrow: Precision) -> bool:
+    """Whether every number of the second type is one of the first."""
+    return wide.relative <= narrow.relative and LARGEST[wide] >= LARGEST[narrow]
+
+
+def _sources(layer: tuple[Affine, ActivationLike]) -> list[int]:
+    return list(layer[0].table.terms)
+
+
 def _ancestors(layers: Sequence[tuple[Affine, ActivationLike]], last: int) -> list[int]:
     needed = {last}
     for index in range(last, -1, -1):
         if index in needed:
-            needed.update(source for source in layers[index][0].terms if source >= 0)
+            needed.update(source for source in _sources(layers[index]) if source >= 0)
     return sorted(needed)

@@ -75,11 +75,13 @@ def _batch_normalization(call: Call) -> Value:
 
 @handles("ai.onnx.ml.Scaler")
 def _scaler(call: Call) -> Value:
-    offset, scale = (np.float32(call.get(*pair)) for pair in (("offset", 0), ("scale", 1)))
+    offset, scale = (
+        np.asarray(call.get(*pair), np.float32) for pair in (("offset", 0), ("scale", 1))
+    )
     features = call.x.shape[-1] if call.x.ndim <= 2 else 1
     if not {offset.size, scale.size} <= {1, features}:
         raise ValueError(f"{scale.size} scales do not fit values of shape {call.x.shape}")
-    return (call.x - call.tracer.stored(offset)) * scale
+    return (call.x - offset) * scale
 
 
 @handles("ReduceSum", "ReduceMean", "ReduceProd", "GlobalAveragePool")

@@ -8,8 +8,9 @@ import numpy as np
 import onnx
 
 from netident.formats.onnx.operators.call import OPERATORS, Call, handles
-from netident.formats.tracing import NotAffineError, Signal, Value
-from netident.network.storage import PRECISIONS
+from netident.formats.tracing import Signal, Value
+from netident.formats.tracing.affine import converted
+from netident.network import FLOAT64
 
 ON_CONSTANTS: dict[str, Callable[..., Any]] = {
     **{name: getattr(np, name.lower()) for name in ("Sqrt", "Exp", "Log", "Reciprocal", "Abs")},
@@ -28,14 +29,12 @@ def _cast(call: Call) -> Value:
     if call.node.operator == "Cast":
         dtype = onnx.helper.tensor_dtype_to_np_dtype(call.get("to"))
     elif isinstance(like := call.values[1], Signal):
-        dtype = np.dtype(np.float64 if call.double else np.float32)
+        dtype = np.dtype((like.table.dtype or FLOAT64).name)
     else:
         dtype = like.dtype
     if not isinstance(call.x, Signal):
-        return call.x.astype(dtype)
-    if dtype.name not in PRECISIONS:
-        raise NotAffineError(f"it rounds computed values to {dtype.name}.")
-    return call.x
+        return converted(call.x, dtype)
+    return call.tracer.cast(call.x, dtype)
 
 
 OPERATORS["Shape"] = lambda call: np.array(call.x.shape, np.int64)[

@@ -1,0 +1,108 @@
+"""Whether a file's own arithmetic can overflow on the inputs asked about."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+
+from netident.arrays import Bools, Floats
+from netident.network import INPUT, Box, Layer, Network, Precision, as_box
+from netident.network.derivatives import backpropagate
+from netident.network.intervals import Interval, interval_bounds, linear_bounds, value_bounds
+from netident.network.network import apply_head
+from netident.network.storage import FLOAT64, LARGEST
+
+_ROUNDING = 1 + 2.0**-6
+"""The file's own rounding may carry a value this far across the end of its type's range."""
+_FOLDING = 2
+"""A folded layer's sums are not quite the file's, so they must pass the range by this factor."""
+_NEURONS, _JUMPS = 8, 4
+"""Per layer, the neurons that are pushed to their extremes, and the corners tried for each."""
+
+
+def may_overflow(network: Network, box: Box | None) -> Precision | None:
+    """The type that may overflow. On a box that must be ruled out by bounds.
+
+    Every type overflows somewhere, so without a box only inputs of size one are searched.
+    """
+    if all(layer.arithmetic.sums in (None, FLOAT64) for layer in network.layers) and not any(
+        layer.arithmetic.reads for layer in network.layers
+    ):
+        return None
+    region = box or as_box((-1, 1), network.n_inputs)
+    with np.errstate(all="ignore"):
+        if _exceeded(network, region, interval_bounds(network, region)) is None:
+            return None
+        if box is not None:
+            return _exceeded(network, box, linear_bounds(network, box))
+        points = suspects(network, region)
+        at_points = Box(points, points)
+        return _exceeded(network, at_points, [Interval(z, z) for z in network.trace(points)[0]])
+
+
+def _exceeded(network: Network, box: Box, bounds: Sequence[Interval]) -> Precision | None:
+    values = value_bounds(network, box, bounds)
+    for layer, sums in zip(network.layers, bounds, strict=True):
+        for sizes, dtype in _held(layer, sums, values):
+            if dtype != FLOAT64 and not (sizes * _ROUNDING <= LARGEST[dtype]).all():
+                return dtype
+    return None
+
+
+def _held(
+    layer: Layer, sums: Interval, values: Mapping[int, Interval]
+) -> Iterator[tuple[Floats, Precision]]:
+    """Bounds on the magnitudes of all that the file holds on the way to a layer's sums."""
+    for source, dtype in layer.arithmetic.reads.items():
+        yield values[source].magnitude, dtype
+    for weights, offset, dtype in layer.arithmetic.stages:
+        centre, radius = offset, 0.0
+        for source, block in weights.items():
+            low, high = values[source]
+            centre = centre + (block @ (low / 2 + high / 2).T).T
+            radius = radius + (abs(block) @ (high / 2 - low / 2).T).T
+        yield np.abs(centre) + radius, dtype
+    if layer.arithmetic.sums is not None:
+        yield sums.magnitude, layer.arithmetic.sums
+
+
+def suspects(network: Network, box: Box) -> Floats:
+    """Corners of the box at which values are large: its ends, and some for each layer."""
+    points = [np.stack([box.low, box.high, box.centre])]
+    for index, interval in enumerate(interval_bounds(network, box)):
+        neurons = np.argsort(-interval.magnitude)[:_NEURONS]
+        seed = np.zeros((2 * len(neurons), len(interval.low)))
+        seed[np.arange(len(seed)), np.tile(neurons, 2)] = np.repeat([1.0, -1.0], len(neurons))
+        upstream = Network(network.n_inputs, network.layers[: index + 1])
+        corners = box.sample(len(seed), np.random.default_rng(index))
+        for _ in range(_JUMPS if index else 1):
+            slopes = backpropagate(upstream, upstream.trace(corners)[0], index, seed)[INPUT]
+            corners = np.where(slopes > 0, box.high, np.where(slopes < 0, box.low, corners))
+            points.append(corners)
+    return np.vstack(points)
+
+
+def outputs_with_overflow(network: Network, points: Floats) -> tuple[Floats, Bools]:
+    """The outputs when each value that is certain to overflow becomes infinite, as in IEEE 754.
+
+    Also, for each point, whether any value comes near to overflowing.
+    """
+    values, is_near = {INPUT: points}, np.zeros(len(points), dtype=bool)
+    for index, layer in enumerate(network.layers):
+        read = dict(values)
+        for source, dtype in layer.arithmetic.reads.items():
+            is_used = layer.weights[source].any(axis=0)
+            read[source] = _saturated(np.where(is_used, values[source], 0.0), dtype, _ROUNDING)
+        sums = layer.preactivation(read)
+        exact = {source: Interval(value, value) for source, value in values.items()}
+        for sizes, dtype in _held(layer, Interval(sums, sums), exact):
+            sizes = np.broadcast_to(sizes, (len(points), sizes.shape[-1]))
+            is_near |= ~(sizes * _ROUNDING <= LARGEST[dtype]).all(axis=1)
+        if layer.arithmetic.sums is not None:
+            is_folded = any(own.slack is not None for own in layer.rounding.values())
+            sums = _saturated(sums, layer.arithmetic.sums, _FOLDING if is_folded else _ROUNDING)
+        values[index] = layer.activation.value(sums)
+    return apply_head(values[len(network.hidden)], network.head), is_near
+
+
+def _saturated(values: Floats, dtype: Precision, margin: float) -> Floats:
+    return np.where(np.abs(values) / margin > LARGEST[dtype], np.copysign(np.inf, values), values)
