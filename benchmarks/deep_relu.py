@@ -17,6 +17,9 @@ LIMITS = {
     "40-20-10-10-1": (60_000, 40),
     "80-40-20-1": (95_000, 35),
 }
+NARROW = (2, 8, 8, 1), (3, 8, 8, 1), (5, 8, 8, 8, 1), (10, 8, 8, 8, 8, 1)
+"""Layouts whose neurons often switch on slivers only."""
+NARROW_SEEDS = range(70_000, 70_125)
 
 
 def error(network, truth):
@@ -66,6 +69,35 @@ def fresh(layout, bias, folder):
     return job
 
 
+def largest_difference(network, truth, box=None):
+    """On a million inputs at mixed scales. In a box, most of them lie on its walls and corners."""
+    rng, largest = np.random.default_rng(0), 0.0
+    for _ in range(50):
+        inputs = rng.normal(size=(20_000, truth.n_inputs)) * 10 ** rng.uniform(-0.5, 2, (20_000, 1))
+        inputs = inputs if box is None else np.clip(inputs / 3, *box)
+        largest = max(largest, np.abs(network(inputs) - truth(inputs)).max())
+    return float(largest)
+
+
+def narrow(layout, seeds, box, folder):
+    def job():
+        queries, differences = [], []
+        for seed in seeds:
+            truth = random_network(layout, rng=seed)
+            result = ni.recover(truth, layout[0], box=box, max_queries=150_000)
+            queries.append(result.queries)
+            if result.success:
+                differences.append(largest_difference(result.network, truth, box))
+        return {
+            "failed": len(seeds) - len(differences),
+            "false claims": sum(difference > 1e-6 for difference in differences),
+            "queries": int(np.median(queries)),
+            "worst difference": max(differences),
+        }
+
+    return job
+
+
 def cases():
     for layout, (queries, seconds) in LIMITS.items():
         targets = {"queries": queries, "error": ERROR, "seconds": seconds}
@@ -86,3 +118,9 @@ def cases():
         build = partial(random_network, layout, activation, SEED)
         name = f"recover {activation} {'-'.join(map(str, layout))}"
         yield Case(name, partial(one, build), {"error": ERROR}, repeats=1)
+    for seeds, box in ((NARROW_SEEDS, None), (NARROW_SEEDS[:25], (-1, 1))):
+        for layout in NARROW:
+            name = f"{len(seeds)} of narrow ReLU {'-'.join(map(str, layout))}"
+            name += " in a box" if box else ""
+            job = partial(narrow, layout, seeds, box)
+            yield Case(name, job, {"false claims": 0}, repeats=1, slow=True)

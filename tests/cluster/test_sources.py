@@ -71,7 +71,7 @@ def test_recover_with_a_scheduler_resumes_without_one(cli, scheduler, sources):
     assert (spread["success"], spread["layout"]) == (True, "4-2-1")
     assert len(list(sources.glob("*.start"))) <= 2
     resumed = cli(*arguments).json
-    assert (resumed["error"], resumed["queries"]) == (spread["error"], spread["queries"] + 16)
+    assert (resumed["error"], resumed["queries"]) == (spread["error"], spread["queries"])
 
 
 @pytest.mark.parametrize(

@@ -59,7 +59,21 @@ def test_a_noisy_run_replays_from_its_log(tmp_path):
     first = ni.recover(function, 30, log=tmp_path / "log")
     second = ni.recover(function, 30, log=tmp_path / "log")
     assert (first.network.output.bias == second.network.output.bias).all()
-    assert len(function.rows) == first.queries + 16
+    # Only the final check is asked again, and it is not logged twice.
+    assert f"on {len(function.rows) - first.queries} fresh points" in second.message
+    assert len(logged_rows(tmp_path / "log")) == first.queries == second.queries
+
+
+def test_a_log_hides_no_change_in_one_corner(tmp_path):
+    old = random_network((8, 6, 1), bias=0.1)
+    assert ni.recover(old, 8, box=(-1, 1), log=tmp_path / "log").success
+    with pytest.raises(ni.OracleError, match="no longer"):
+        ni.recover(
+            lambda x: old(x)[:, 0] + np.maximum(x @ np.resize([1, -1], 8) - 7.9, 0),
+            8,
+            box=(-1, 1),
+            log=tmp_path / "log",
+        )
 
 
 def test_the_log_of_another_function_gives_no_success(tmp_path):

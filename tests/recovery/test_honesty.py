@@ -92,4 +92,5 @@ def test_a_deep_neuron_that_switches_on_one_far_input_in_10_000_is_not_missed():
     network = random_network((10, 8, 8, 8, 8, 1), rng=901)
     result = ni.recover(network, 10)
     far = 1e4 * np.random.default_rng(1).normal(size=(200_000, 10))
-    assert not result.success or relative_error(result.network, network, far) < 1e-8
+    assert result.success
+    assert relative_error(result.network, network, far) < 1e-8

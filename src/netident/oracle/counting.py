@@ -130,6 +130,30 @@ class Oracle:
         self.queries += count
         return values
 
+    def ask_anew(self, count: int, build: Callable[[slice], Floats]) -> tuple[Floats, Floats]:
+        """Like `ask`, but every answer comes from the function.
+
+        Returns:
+            The values, and what the log had for the same rows: NaN where it had nothing.
+        """
+        log = self.log
+        if log is None or log.recalled == log.stored or not 0 < count <= self.remaining:
+            values = self.ask(count, build)
+            return values, np.full_like(values, np.nan)
+        batches = self._batches(count)
+        values = self._live(batches, build)
+        earlier = np.full_like(values, np.nan)
+        for batch in batches:
+            rows = build(batch)
+            known, recalled = log.recall(rows)
+            for place, answer in zip(np.flatnonzero(known), recalled, strict=True):
+                self._expect_width(len(answer))
+                earlier[batch.start + place] = answer
+            if not known.all():
+                log.record(rows[~known], values[batch][~known])
+        self.queries += count
+        return values, earlier
+
     def _batches(self, count: int) -> list[slice]:
         most = SMALL_BATCH_ROWS if self.log or self._spread else BATCH_ROWS
         batches = row_batches(count, 1, min(most, BATCH_NUMBERS // self.n_inputs))

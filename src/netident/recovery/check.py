@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
 
-from netident.arrays import Floats
+from netident.arrays import Floats, Ints
+from netident.errors import OracleError
 from netident.network import INPUT, Network
 from netident.recovery.heads import PLAIN
 from netident.recovery.search import Search, radii
@@ -17,8 +19,8 @@ SCALES = (1e-3, 0.2, 4.0, 30.0, 1e3, 1e6, 1e9)
 """Multiples of the function's own scale that are checked besides the ordinary points."""
 
 BOX_POINTS = 8192
-
-_MOST_PER_SCALE = 16_384
+MOST_INPUTS_FOR_ALL_CORNERS = 16
+"""65,536 queries. Any neuron of the first layer that switches in a box does so between corners."""
 
 
 class _Batch(NamedTuple):
@@ -27,7 +29,7 @@ class _Batch(NamedTuple):
     points: Floats
     values: Floats
     allowed: Floats
-    ordinary: bool
+    ordinary: bool = False
 
 
 @dataclass
@@ -38,6 +40,8 @@ class Check:
         bounded: Whether the caller gave a box.
         error: Of the last network judged: on the ordinary points, over the outputs' spread.
         fresh: The points asked since that network was settled.
+        rivals: The number of its rivals that were drawn and excluded.
+        all_corners: Whether every corner of the box has been asked.
     """
 
     search: Search
@@ -45,6 +49,8 @@ class Check:
     batches: list[_Batch] = field(default_factory=list)
     error: float = np.inf
     fresh: int = 0
+    rivals: int = 0
+    all_corners: bool = False
 
     def run(self, candidate: Network) -> bool:
         """Ask fresh points, a few at first, and stop at the first failure.
@@ -54,8 +60,8 @@ class Check:
         network, self.error = self.search.restore(candidate), 0.0
         if not all(self._passes(network, batch) for batch in self.batches):
             return False
-        self.fresh = 0
-        for batch in self._in_box(candidate) if self.bounded else self._everywhere(network):
+        self.fresh = self.rivals = 0
+        for batch in self._in_box(candidate) if self.bounded else self._everywhere(candidate):
             self.batches.append(batch)
             self.fresh += len(batch.points)
             if not self._passes(network, batch):
@@ -69,11 +75,21 @@ class Check:
         self.error = before
         return False
 
-    def spot_check(self, candidate: Network, rng: np.random.Generator) -> bool:
-        """Ask a few more ordinary points, drawn from a generator that the search does not use."""
-        points = replace(self.search, rng=rng).sample(16)
-        batch = _Batch(points, self._ask(points), self.batches[0].allowed, ordinary=False)
-        return self._passes(self.search.restore(candidate), batch)
+    def scope(self, network: Network) -> str:
+        """What a pass has shown, and what it has not."""
+        where = "in the box" if self.bounded else f"at scales from {SCALES[0]:g} to {SCALES[-1]:g}"
+        shown = f"It matches on {self.fresh:,} fresh points {where}"
+        if self.all_corners:
+            shown += f", and at all {2 ** len(self._free_inputs):,} corners"
+        if self.rivals:
+            shown += f", which also exclude {self.rivals:,} rival networks"
+        if self.bounded and not self.all_corners:
+            rest = f"a neuron confined to those of the 2^{len(self._free_inputs)} corners that no"
+        elif len(network.hidden) > 1:
+            rest = "a neuron that acts only where no"
+        else:
+            rest = "a deeper neuron, or a group that cancels, which acts only where no"
+        return f"{shown}. Not excluded: {rest} query reached."
 
     def _passes(self, network: Network, batch: _Batch) -> bool:
         gaps = np.abs(network(self.search.to_inputs(batch.points)) - batch.values)
@@ -81,11 +97,22 @@ class Check:
             spread = self._spread(batch.values)
             self.error = max(self.error, float((gaps / spread).max()))
         excess = np.nan_to_num(gaps / batch.allowed, nan=np.inf).max(axis=1)
-        self.search.failure = batch.points[excess.argmax()] if excess.max() > 1 else None
-        return self.search.failure is None
+        failures = batch.points[np.argsort(-excess, kind="stable")[: np.sum(excess > 1)]]
+        self.search.failures, self.search.failure = failures, next(iter(failures), None)
+        return not len(failures)
 
-    def _ask(self, points: Floats) -> Floats:
-        return self.search.oracle.ask(len(points), lambda rows: self.search.to_inputs(points[rows]))
+    def _ask(self, points: Floats, allow: Callable[[Floats], Floats]) -> _Batch:
+        """Never from the query log, which may be that of another function."""
+        search = self.search
+        values, logged = search.oracle.ask_anew(len(points), lambda x: search.to_inputs(points[x]))
+        allowed = allow(values)
+        # Each of the two answers may be off by what is allowed.
+        if (np.abs(values - logged) > 2 * allowed).any():
+            raise OracleError(
+                "The function no longer gives the answers in the query log. "
+                "Start a new log, or remove this one."
+            )
+        return _Batch(points, values, allowed)
 
     def _spread(self, values: Floats) -> Floats:
         """Each output's standard deviation; for one that is constant here, its usual size."""
@@ -98,40 +125,59 @@ class Check:
     def _noise(self) -> Floats:
         return self.search.noise * self.search.output_scale
 
-    def _ordinary(self, points: Floats) -> _Batch:
-        values = self._ask(points)
-        spread = self._spread(values)
-        noise = self._noise * np.hypot(
-            1, radii(points).mean() * self.search.noise_growth / self.search.noise
-        )
-        return _Batch(
-            points, values, self.search.tolerance_at(noise / spread) * spread, ordinary=True
-        )
-
-    def _everywhere(self, network: Network) -> Iterator[_Batch]:
+    def _ordinary(self, points: Floats, least: Floats | float = 0.0) -> _Batch:
         search = self.search
-        share = _points_per_scale(search, network)
+        noise = self._noise * np.hypot(1, radii(points).mean() * search.noise_growth / search.noise)
+
+        def allow(values: Floats) -> Floats:
+            spread = self._spread(values)
+            return np.maximum(search.tolerance_at(noise / spread) * spread, least)
+
+        return self._ask(points, allow)._replace(ordinary=True)
+
+    def _everywhere(self, candidate: Network) -> Iterator[_Batch]:
+        search, network = self.search, self.search.restore(candidate)
+        deep = _has_rivals(candidate) and len(candidate.hidden) > 1
+        # One missed neuron of one layer shows on half of all far points, so few suffice.
+        share, least, most = (50, 100, 1000) if deep else (500, 12, 128)
+        share = int(np.clip(search.oracle.queries // share, least, most))
         usual = self._ordinary(search.rng.standard_normal((4 * share, search.n_inputs)))
         yield usual
+        if deep:
+            for points in self._against_rivals(candidate):
+                yield self._at_any_scale(network, points, usual, 1)
         if (search.input_scale != 1).any():
             normal = search.rng.standard_normal((3 * share, search.n_inputs))
-            given = self._ordinary(normal / search.input_scale)
             floor = np.minimum(100 * self._noise, usual.allowed)
-            yield given._replace(allowed=np.maximum(given.allowed, floor))
-
+            yield self._ordinary(normal / search.input_scale, floor)
         shape = (len(SCALES), share, search.n_inputs)
         points = search.rng.standard_normal(shape) * np.reshape(SCALES, (-1, 1, 1))
-        points = points.reshape(-1, search.n_inputs)
-        values = self._ask(points)
-        sizes = np.abs(values - usual.values.mean(axis=0)).reshape(len(SCALES), share, -1)
-        growth = np.repeat(sizes.max(axis=1), share, axis=0)
-        if search.noise_growth and search.head is PLAIN:
-            # An output that stays flat out here is still a sum of terms that grow.
-            growth = np.maximum(growth, np.outer(radii(points), search.output_scale) / 10)
-        else:
-            growth += self._steepness(network, points) / search.tolerance
-        allowed = usual.allowed + search.tolerance * growth
-        yield _Batch(points, values, allowed, ordinary=False)
+        yield self._at_any_scale(network, points.reshape(-1, search.n_inputs), usual, share)
+
+    def _at_any_scale(self, network: Network, points: Floats, usual: _Batch, run: int) -> _Batch:
+        """The error allowed grows with the largest answer in each `run` of points."""
+        search = self.search
+
+        def allow(values: Floats) -> Floats:
+            sizes = np.abs(values - usual.values.mean(axis=0)).reshape(-1, run, values.shape[1])
+            growth = np.repeat(sizes.max(axis=1), run, axis=0)
+            if search.noise_growth and search.head is PLAIN:
+                # An output that stays flat out here is still a sum of terms that grow.
+                growth = np.maximum(growth, np.outer(radii(points), search.output_scale) / 10)
+            else:
+                growth += self._steepness(network, points) / search.tolerance
+            return usual.allowed + search.tolerance * growth
+
+        return self._ask(points, allow)
+
+    def _against_rivals(self, candidate: Network) -> Iterator[Floats]:
+        """Points where the candidate differs from networks that match all batches so far."""
+        from netident.recovery.rivals import Rivals
+
+        rivals = Rivals(candidate, self.search.rng, bounded=self.search.box is not None)
+        rivals.confirm(np.vstack([batch.points for batch in self.batches]))
+        yield from rivals.batches()
+        self.rivals = rivals.drawn
 
     def _steepness(self, network: Network, points: Floats) -> Floats:
         """How far the outputs move when far points move by the tolerance, as on a step's edge."""
@@ -141,28 +187,38 @@ class Check:
         moves = (reach * search.rng.standard_normal(points.shape) for _ in range(3))
         return np.max([np.abs(network(search.to_inputs(points + x)) - centre) for x in moves], 0)
 
+    @property
+    def _free_inputs(self) -> Ints:
+        """Those whose range in the box is more than one value."""
+        return np.flatnonzero(self.search.input_scale)
+
     def _in_box(self, candidate: Network) -> Iterator[_Batch]:
         usual = self._ordinary(self.search.sample(128))
         yield usual
+        for points in self._aimed_in_box(candidate):
+            yield self._ask(points, lambda _: usual.allowed)
+
+    def _aimed_in_box(self, candidate: Network) -> Iterator[Floats]:
+        search, free = self.search, self._free_inputs
         count, earlier = 64, sum(len(batch.points) for batch in self.batches) - self.fresh
         wanted = max(BOX_POINTS - earlier, BOX_POINTS // 2)
-        while self.fresh < wanted:
-            points = _corners(candidate, min(count, wanted - self.fresh), self.search.rng)
-            yield _Batch(points, self._ask(points), usual.allowed, ordinary=False)
+        few = len(free) <= MOST_INPUTS_FOR_ALL_CORNERS
+        # Corners and the points against rivals take the place of some random ones.
+        while self.fresh < (wanted // 2 if few else wanted):
+            yield _corners(candidate, min(count, wanted - self.fresh), search.rng)
             count = min(2 * count, 512)
+        if _has_rivals(candidate) and (len(candidate.hidden) > 1 or (few and search.depth != 1)):
+            yield from self._against_rivals(candidate)
+        if few and not self.all_corners and search.affordable(2 ** len(free)):
+            corners = np.zeros((2 ** len(free), search.n_inputs))
+            corners[:, free] = list(product((-1.0, 1.0), repeat=len(free)))
+            # They stay among the batches, and so count for later candidates too.
+            self.all_corners = True
+            yield corners
 
 
-def _points_per_scale(search: Search, network: Network) -> int:
-    spent = search.oracle.queries
-    if len(network.hidden) < 2 or not all(x.activation.piecewise_linear for x in network.hidden):
-        # A missed neuron shows on half of all far points, so few suffice; costly runs get more.
-        return int(np.clip(spent // 500, 12, 128))
-    # A deep piecewise-linear network can be wrong on a sliver of space and right elsewhere.
-    usual = int(np.clip(spent // 50, 100, 1000))
-    if network.is_chain:
-        return usual
-    # Skips mean that some weights were left open, which is when such slivers occur.
-    return max(usual, min(_MOST_PER_SCALE, (1 << 20) // search.n_inputs, search.affordable(30)))
+def _has_rivals(candidate: Network) -> bool:
+    return all(candidate.widths or [0]) and all(x.activation.homogeneous for x in candidate.hidden)
 
 
 def _corners(candidate: Network, count: int, rng: np.random.Generator) -> Floats:

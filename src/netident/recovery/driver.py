@@ -11,14 +11,14 @@ import numpy as np
 
 from netident.activations import ActivationLike, get_activation
 from netident.arrays import DEFAULT_SEED, Seed, generator
-from netident.errors import InputError, OracleError
+from netident.errors import InputError
 from netident.files import PathLike
 from netident.network import INPUT, Box, BoxLike, Layer, Network, as_box
 from netident.network.outcome import Recovery, Status
 from netident.oracle import BudgetSpent, Function, Oracle
 from netident.oracle.log import open_log
 from netident.parallel import Progress, silent
-from netident.recovery.check import SCALES, Check
+from netident.recovery.check import Check
 from netident.recovery.heads import PLAIN
 from netident.recovery.methods import Method, costly_methods, direct_methods, obstacle
 from netident.recovery.search import Search
@@ -161,7 +161,6 @@ class _Run:
 
     def _success(self, candidate: Candidate, check: Check) -> Recovery:
         search = self.search
-        self._confirm_log(candidate.network, check)
         network = search.restore(without_empty_layer(candidate.network))
         if search.width is not None and sum(network.widths) > search.width:
             self.closest = check.error, network
@@ -179,18 +178,6 @@ class _Run:
             minimal=minimal,
             line=search.line,
         )
-
-    def _confirm_log(self, network: Network, check: Check) -> None:
-        """A check that was replayed from a log says nothing about the function of today."""
-        log = self.oracle.log
-        if log is None or not log.recalled:
-            return
-        asked = self.oracle.queries - log.recalled
-        if asked < check.fresh and not check.spot_check(network, np.random.default_rng(log.stored)):
-            raise OracleError(
-                "The function no longer gives the answers in the query log. "
-                "Start a new log, or remove this one."
-            )
 
     def _failure(self, status: Status, message: str) -> Recovery:
         if self.closest is None and self.search.best is not None:
@@ -210,12 +197,7 @@ class _Run:
 def _account(network: Network, check: Check, *, minimal: bool) -> Iterator[str]:
     """What a success does and does not show."""
     search = check.search
-    where = "in the box" if check.bounded else f"at scales from {SCALES[0]:g} to {SCALES[-1]:g}"
-    yield f"Recovered. It matches on {check.fresh:,} fresh points {where}."
-    if check.bounded:
-        yield "A neuron confined to a corner that no query reached would be missed."
-    elif len(network.hidden) > 1:
-        yield "At depth, a neuron that switches only where no query went would be missed."
+    yield f"Recovered. {check.scope(network)}"
     if search.noise > 1e-12:
         yield f"The answers carry noise of {search.noise:.0e} of their spread."
     if not network.is_chain:

@@ -40,6 +40,7 @@ class Search:
         best: The best partial candidate, which is returned if the search stops early.
         line: The first line searched for kinks, in the caller's coordinates.
         failure: The point at which the last candidate failed its check by most.
+        failures: The points of that batch at which it failed, the worst first.
         reason: Why the last method gave up, as a sentence for the user.
     """
 
@@ -63,6 +64,7 @@ class Search:
     best: Network | None = None
     line: QueriedLine | None = None
     failure: Floats | None = None
+    failures: Floats | None = None
     reason: str = ""
 
     @property

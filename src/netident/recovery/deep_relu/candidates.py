@@ -12,7 +12,7 @@ from netident.oracle import BudgetSpent
 from netident.recovery.deep_relu.answers import Answers
 from netident.recovery.deep_relu.assembly import layered, lift, with_skips
 from netident.recovery.deep_relu.atlas import Atlas
-from netident.recovery.deep_relu.hunting import boundary_points, corner_points
+from netident.recovery.deep_relu.hunting import boundary_points
 from netident.recovery.deep_relu.measuring import kinks_on_line, restrict_to_span
 from netident.recovery.deep_relu.polishing import polished
 from netident.recovery.deep_relu.surface import scatter
@@ -26,7 +26,7 @@ MAX_NEURONS = 600
 AUDIT_EVERY = 5
 """Idle lines between audits. A line is idle if the number of neurons reaches no new height."""
 MAX_AUDITS = 4
-MAX_REJECTIONS = 4
+MAX_REJECTIONS = 12
 HIDDEN_SHARE = 0.3
 """From the second audit on, a surface may go unseen at this share of its points."""
 LENIENT_WORK = 3
@@ -86,7 +86,7 @@ class _Recovery:
             forms = self._assemble(stalled=idle > 0)
             network = forms[0]
             if self.answers.worst(network) < NEARLY:
-                self._hunt(network)
+                self._hunt()
             if self.answers.worst(network) < NEARLY:
                 finished = (polished(form, self.answers) for form in forms)
                 if exact := next((x for x in finished if self.answers.worst(x) < 1), None):
@@ -112,24 +112,22 @@ class _Recovery:
                 atlas.audit()
 
     def _take_rejection(self) -> None:
-        """After a narrow failure, or one in the caller's check, go over every neuron again."""
+        """After a narrow failure, or one in the caller's check."""
+        view, failures = self.view, self.search.failures
         self.rejections += 1
-        if self.search.failure is not None:
-            self._ask(self.view.contract(self.search.failure[None]))
-        self.atlas.audit()
-
-    def _hunt(self, network: Network) -> None:
-        view, corners = self.view, corner_points(self.view, network)
-        points = np.vstack([corners, boundary_points(view, self.atlas)])
-        self._ask(points)
+        if failures is None or not len(failures):
+            self.atlas.audit()
+            return
+        failures, self.search.failures = failures[:20], None
+        self._ask(view.contract(failures))
         if view.basis is not None:
-            # Every neuron is on at some of these, so whatever it reads off the span shows.
-            rows = np.r_[: len(corners) : 10, len(corners) : len(points)] - len(points)
-            inside = Answers(*(column[rows] for column in self.answers))
-            offsets = self.search.sample(len(rows)) * size(inside.points)[:, None]
-            moved = view.expand(inside.points - view.contract(offsets)) + offsets
-            if inside.misfit(self.search(moved)).max() > NEARLY:
+            inside = Answers(*(column[-len(failures) :] for column in self.answers))
+            far = size(failures) / size(inside.points)
+            if (inside.misfit(self.search(failures)) > NEARLY * far).any():
                 raise _SpanTooSmallError
+
+    def _hunt(self) -> None:
+        self._ask(np.vstack([boundary_points(self.view, self.atlas), self.view.sample(1000)]))
 
     def _ask(self, points: Floats) -> None:
         self.answers = self.answers.joined(Answers.ask(self.view, points))

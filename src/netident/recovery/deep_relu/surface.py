@@ -78,13 +78,18 @@ def without_phantoms(view: View, sketch: Sketch, evidence: Evidence) -> Neuron:
             break
         points = view.confine(np.vstack([starts, phantoms, scatter(view, phantoms, 1000)]))
         values = sketch.values(points)
-        depths = hinges(values, neuron.sides)[:, evidence.open].sum(axis=1)
-        heights = sketch.evaluate(neuron, points, values)[0][depths > 0]
-        ratios = heights / depths[depths > 0]
-        # The ratio is largest just past a hinge, where the sign is still known.
-        sign = np.sign(np.median(ratios[np.argsort(np.abs(ratios))[-20:]]))
-        push = np.clip(-2 * np.min(sign * ratios), 0.0, MAX_PUSH)
-        neuron = neuron._replace(bends=neuron.bends + sign * push * evidence.open)
+        depths = hinges(values, neuron.sides)[:, evidence.open]
+        heights = sketch.evaluate(neuron, points, values)[0]
+        # Just past a hinge the sign is still known. Hinges lie on both sides of the surface.
+        shallow = np.where(depths > 0, depths / size(points)[:, None], np.inf)
+        signs = np.sign(np.sign(heights)[np.argsort(shallow, axis=0)[:15]].sum(axis=0))
+        bends = neuron.bends.copy()
+        for sign in (1, -1):
+            total = depths[:, signs == sign].sum(axis=1)
+            ratios = sign * heights[total > 0] / total[total > 0]
+            push = np.clip(-2 * ratios.min(initial=0), 0.0, MAX_PUSH)
+            bends[evidence.open] += sign * push * (signs == sign)
+        neuron = neuron._replace(bends=bends)
     return neuron
 
 

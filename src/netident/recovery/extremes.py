@@ -1,0 +1,127 @@
+"""Where a ratio of two piecewise-linear functions is largest. Nothing here asks the oracle.
+
+Ratios treat near and far alike: `a / b > t` wherever the neuron `a - t * b` is on.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from netident.arrays import Bools, Floats, row_batches
+from netident.recovery.hinges import Hinges
+from netident.recovery.search import radii
+
+STEP_LENGTHS = np.geomspace(0.5, 0.01, 20)
+"""Over the size of the point. The last step of the way is left to `to_vertices`."""
+MOMENTUM = 0.5
+"""Cancels the part of the gradient that changes sign across a ridge."""
+FARTHEST = 1e4
+"""The radius that stands for infinity: biases move a neuron's surface by 0.01% there."""
+
+
+def dots(a: Floats, b: Floats) -> Floats:
+    return np.einsum("ni,ni->n", a, b)
+
+
+class Ratios(NamedTuple):
+    """`gains . features / costs . features`, one for each row. Costs are positive everywhere."""
+
+    gains: Floats
+    costs: Floats
+
+    def at(self, features: Floats) -> Floats:
+        """Each ratio at its own point."""
+        return dots(self.gains, features) / dots(self.costs, features)
+
+    def table(self, features: Floats) -> Floats:
+        """Each ratio at every point."""
+        table, costs = self.gains @ features.T, self.costs @ features.T
+        # In float32, rounding can cancel a small cost altogether.
+        table /= np.maximum(costs, 1e-3, out=costs)
+        return table
+
+    def ascent(self, hinges: Hinges, values: Floats, heights: Floats) -> Floats:
+        """Affine functions that rise where the ratios rise above `heights`."""
+        return hinges.gradients(values, self.gains - heights[:, None] * self.costs)
+
+
+def climb(
+    hinges: Hinges,
+    ratios: Ratios,
+    points: Floats,
+    allowed: Callable[[Floats], Bools],
+    *,
+    bounded: bool,
+) -> Floats:
+    """The best point on each path of subgradient ascent, among those with `allowed` values."""
+    best, record = points.copy(), np.full(len(points), -np.inf)
+    heading = np.zeros_like(points)
+    for length in STEP_LENGTHS:
+        values, features = hinges.evaluate(points)
+        heights = ratios.at(features)
+        better = (heights > record) & allowed(values)
+        best[better], record[better] = points[better], heights[better]
+        ascent = ratios.ascent(hinges, values, heights)[:, :-1]
+        if bounded:
+            ascent *= (np.abs(points) < 1) | (ascent * points < 0)
+        heading = MOMENTUM * heading + ascent / (radii(ascent) + 1e-300)[:, None]
+        points = points + length * np.hypot(1, radii(points))[:, None] * heading
+        points = np.clip(points, -1, 1) if bounded else _within_reach(points)
+    return best
+
+
+def to_vertices(
+    hinges: Hinges, ratios: Ratios, points: Floats, inset: Floats, *, bounded: bool
+) -> Floats:
+    """From each point, go uphill to a vertex of its linear region, which may lie at infinity.
+
+    Args:
+        inset: For each point, the share of the way that it stops short.
+    """
+    dimension = hinges.dimension
+    # In homogeneous coordinates a region is a cone, and infinity is one more of its walls.
+    walls = np.eye(1, dimension + 1, dimension)
+    if bounded:
+        walls = walls + np.vstack([sign * np.eye(dimension, dimension + 1) for sign in (1, -1)])
+    found = np.empty_like(points)
+    for batch in row_batches(len(points), (hinges.count + len(walls)) * dimension, 1 << 17):
+        values, features = hinges.evaluate(points[batch])
+        own = Ratios(ratios.gains[batch], ratios.costs[batch])
+        faces = hinges.pieces(values) * np.where(values > 0, 1.0, -1.0)[..., None]
+        faces = np.hstack([faces, np.broadcast_to(walls, (len(faces), *walls.shape))])
+        start = features[:, : dimension + 1]
+        vertex = _shoot(faces, start, own.ascent(hinges, values, own.at(features)))
+        vertex += inset[batch, None] * (start - vertex)
+        found[batch] = vertex[:, :-1] / np.maximum(vertex[:, -1:], 1e-100)
+    return np.clip(found, -1, 1) if bounded else _within_reach(found)
+
+
+def _shoot(faces: Floats, start: Floats, heading: Floats) -> Floats:
+    """Move within the cones `faces @ y >= 0`, keeping to each face that is met."""
+    rows, point = np.arange(len(start)), start.copy()
+    slack = np.einsum("nfd,nd->nf", faces, point)
+    # The faces add up to a function that is positive on the cone. Held fixed, it bounds the way.
+    normal, held = faces.sum(axis=1), np.empty((len(start), 0, start.shape[1]))
+    for _ in range(start.shape[1] - 1):
+        normal = _unit(normal - np.einsum("nk,nkd->nd", (held @ normal[..., None])[..., 0], held))
+        held = np.hstack([held, normal[:, None]])
+        heading = _unit(heading - dots(heading, normal)[:, None] * normal)
+        rates = (faces @ heading[..., None])[..., 0]
+        # Faces already met have a rate of zero, up to rounding.
+        times = np.where(rates < -1e-9, slack / np.maximum(-rates, 1e-9), np.inf)
+        first = times.argmin(axis=1)
+        time = np.nan_to_num(times[rows, first], posinf=0.0)[:, None]
+        point += time * heading
+        slack, normal = np.maximum(slack + time * rates, 0.0), faces[rows, first]
+    return point
+
+
+def _unit(vectors: Floats) -> Floats:
+    """Zero for a vector that is only what rounding left of a cancellation."""
+    lengths = np.sqrt(dots(vectors, vectors))[:, None]
+    return vectors / np.where(lengths > 1e-10, lengths, np.inf)
+
+
+def _within_reach(points: Floats) -> Floats:
+    return points / np.maximum(radii(points) / FARTHEST, 1.0)[:, None]

@@ -1,0 +1,256 @@
+"""Inputs at which a ReLU candidate and its rivals would differ.
+
+A *rival* agrees with the candidate on every point confirmed so far, and differs elsewhere. It has
+
+- one more neuron, which is off at all those points and cuts a corner off the set of activations
+  that its layer reads; or
+- another value for some weights of one neuron, which matter only where that neuron is off at all
+  those points. This is how a weight stays open: the neuron's surface never meets its input's.
+
+Either way it differs where a ratio of features exceeds its largest confirmed value. Rivals are
+drawn at random, and each ratio is maximised on the candidate, which costs no query.
+"""
+
+from collections.abc import Iterator
+from functools import partial
+
+import numpy as np
+
+from netident.arrays import Bools, Floats, Ints, row_batches
+from netident.network import Network
+from netident.recovery.extremes import FARTHEST, Ratios, climb, to_vertices
+from netident.recovery.hinges import Hinges
+from netident.recovery.search import radii
+
+DRAWS = 600
+"""Rivals of each kind in one round."""
+POOL = 800
+"""Random inputs in one round, from which the climbs start."""
+MARGIN = 2e-3
+"""A rival counts if its neuron gets this far above zero, over the size of what it reads."""
+MOST_FOR_VERTICES = 16
+"""Above this dimension, exact vertices cost too much and are too many to matter one by one."""
+FEW = 15
+"""A round that needs fewer new points than this, about 1% of its rivals, is a layer's last."""
+MOST_POINTS = 2500, 700
+"""So is one that passes this many in all. In the second case, of many inputs, each rival needs
+a point of its own, so more rounds would never end."""
+SEEN_ENOUGH = 3
+"""One point may be where a wrong weight happens to make no difference."""
+SOFTENING = 0.02
+"""Keeps the ratio for an open weight finite on the neuron's surface."""
+
+
+class Rivals:
+    """Draws rivals of one candidate, and remembers the points that have excluded some.
+
+    Attributes:
+        drawn: Rivals so far.
+    """
+
+    def __init__(self, candidate: Network, rng: np.random.Generator, *, bounded: bool) -> None:
+        self.rng, self.bounded, self.drawn = rng, bounded, 0
+        hinges, outputs = Hinges.of(candidate)
+        self.slope = candidate.hidden[0].activation.tails[0].slope
+        self.chain, self.axes = candidate.is_chain, None
+        if not bounded:
+            hinges, self.axes = _whitened(hinges, outputs)
+        self.hinges = hinges
+        self.hinges = _normalised(hinges, self._sample(POOL))
+        self.confirmed = np.empty((0, hinges.dimension))
+
+    def confirm(self, points: Floats) -> None:
+        """Take note of points at which the function agrees with the candidate."""
+        own = points if self.axes is None else points @ self.axes.T
+        self.confirmed = np.vstack([self.confirmed, own])
+
+    def batches(self) -> Iterator[Floats]:
+        """Points to ask, a round for each layer in turn. The caller stops at a difference."""
+        most = MOST_POINTS[self.hinges.dimension > MOST_FOR_VERTICES]
+        spent = dict.fromkeys(range(len(self.hinges.levels)), 0)
+        while spent:
+            for level in list(spent):
+                points = self._round(level)
+                self.confirmed = np.vstack([self.confirmed, points])
+                spent[level] += len(points)
+                if len(points):
+                    yield self._lift(points)
+                if len(points) < FEW or spent[level] >= most:
+                    del spent[level]
+
+    def _round(self, level: int) -> Floats:
+        """The points that best expose fresh rivals that read the layer, the widest gap first."""
+        hinges, rng = self.hinges, self.rng
+        read, reader = self._states(level, self.confirmed)
+        unseen = np.argwhere(read.T @ reader < SEEN_ENOUGH)
+        kinds = [self._extra_neurons(level)]
+        if level + 1 < len(hinges.levels):
+            kinds.append(self._other_weights(level, unseen))
+        ratios = Ratios(*map(np.vstack, zip(*kinds, strict=True)))
+        count = len(ratios.gains)
+        self.drawn += count
+        # With skips, a difference may reach the output although a whole layer is off.
+        anywhere = rng.random(count) < (0.2 if self.chain else 0.5)
+        shows = partial(self._shows, level)
+
+        known, _ = self._best(ratios, self.confirmed, level, anywhere)
+        pool = np.vstack([self._sample(POOL), rng.permutation(self.confirmed)[: POOL // 3]])
+        _, starts = self._best(ratios, pool, level, anywhere)
+        # The best start is often on a peak that is known already.
+        starts[::3] = self._sample(len(starts[::3]))
+        points = climb(hinges, ratios, starts, lambda z: anywhere | shows(z), bounded=self.bounded)
+        if hinges.dimension <= MOST_FOR_VERTICES:
+            inset = 10 ** rng.uniform(-4, -2, count)
+            points = to_vertices(hinges, ratios, points, inset, bounded=self.bounded)
+        nudges = 10 ** rng.uniform(-3, -1, (count, 1)) * np.hypot(1, radii(points))[:, None]
+        beside = points + nudges * rng.normal(size=points.shape)
+        beside = np.clip(beside, -1, 1) if self.bounded else beside
+        reached, points = self._best(ratios, points, level, anywhere)
+        gaps = reached - known - MARGIN
+        order = np.argsort(-gaps)[: np.sum(gaps > 0)]
+        _, firsts = np.unique(points[order], axis=0, return_index=True)
+        return np.vstack([self._with_pairs(level, unseen, beside), points[order[np.sort(firsts)]]])
+
+    def _states(self, level: int, points: Floats) -> tuple[Floats, Floats]:
+        """For a layer and the next, if any: 1 for each neuron that is on, then each one off."""
+        values, _ = self.hinges.evaluate(points)
+        shows = self._shows(level, values)[:, None]
+        layers = (values[:, layer] for layer in self.hinges.levels[level : level + 2])
+        states = [1.0 * (np.hstack([z > 0, z < 0]) & shows) for z in layers]
+        return states[0], states[-1]
+
+    def _with_pairs(self, level: int, pairs: Ints, points: Floats) -> Floats:
+        """For each pair of states, a point that has both, if any does."""
+        read, reader = self._states(level, points)
+        pairs = pairs[(read.T @ reader)[pairs[:, 0], pairs[:, 1]] > 0]
+        return points[np.unique((read[:, pairs[:, 0]] * reader[:, pairs[:, 1]]).argmax(axis=0))]
+
+    def _best(
+        self, ratios: Ratios, points: Floats, level: int, anywhere: Bools
+    ) -> tuple[Floats, Floats]:
+        """Each ratio's largest value among the points, and where it takes it."""
+        record = np.full(len(anywhere), -1e9)
+        best = np.zeros((len(anywhere), points.shape[1]))
+        used = self.hinges.first + self.hinges.below(level + 2).count
+        single = Ratios._make(part[:, :used].astype(np.float32) for part in ratios)
+        for batch in row_batches(len(points), len(anywhere), 1 << 18):
+            values, features = self.hinges.evaluate(points[batch])
+            table = single.table(features[:, :used].astype(np.float32))
+            table[np.ix_(~anywhere, ~self._shows(level, values))] = -np.inf
+            places = table.argmax(axis=1)
+            heights = table[np.arange(len(table)), places]
+            better = heights > record
+            record[better], best[better] = heights[better], points[batch][places[better]]
+        return record, best
+
+    def _shows(self, level: int, values: Floats) -> Bools:
+        """Where a change in the layer after `level` gets through all later ones."""
+        shows = np.ones(len(values), dtype=bool)
+        for later in () if self.slope else self.hinges.levels[level + 2 :]:
+            shows &= (values[:, later] > 0).any(axis=1)
+        return shows
+
+    def _activations(self, level: int, slope: float) -> Floats:
+        """A layer's outputs in terms of the features, for this slope left of zero."""
+        hinges, layer = self.hinges, self.hinges.levels[level]
+        rows = hinges.weights[layer]
+        return slope * rows + (1 - slope) * np.eye(
+            len(rows), rows.shape[1], hinges.first + layer.start
+        )
+
+    def _size(self, level: int) -> Floats:
+        """One plus the sum of a layer's absolute outputs."""
+        size = self._activations(level, -abs(self.slope)).sum(axis=0)
+        size[self.hinges.dimension] += 1
+        return size
+
+    def _extra_neurons(self, level: int) -> Ratios:
+        rng, reads = self.rng, self._activations(level, self.slope)
+        gains = self._weights(len(reads)) @ reads
+        gains[:, self.hinges.dimension] += rng.normal(size=DRAWS)
+        costs = np.tile(self._size(level), (DRAWS, 1))
+        if level and not self.chain:
+            # A skip stands for neurons that are always on, and they pass the earlier layer on.
+            reads, shares = self._activations(level - 1, self.slope), rng.random((DRAWS, 1)) ** 4
+            gains += shares * (self._weights(len(reads)) @ reads)
+            costs += shares * self._size(level - 1)
+        return Ratios(gains, costs)
+
+    def _other_weights(self, level: int, unseen: Ints) -> Ratios:
+        """Some hinges of a layer, over how far one neuron of the next is from being on, or off.
+
+        Most are for the `unseen` pairs of states, whose weights the confirmed points leave open.
+        """
+        rng = self.rng
+        (hinges, shortfalls), (depths, distances) = self._halves(level), self._halves(level + 1)
+        aimed = min(40 * len(unseen), 3 * DRAWS // 4)
+        count = aimed + DRAWS // 4
+        pairs = rng.integers([len(hinges), len(distances)], size=(count, 2))
+        pairs[:aimed] = rng.choice(unseen, aimed)
+        read, reader = pairs.T
+        # Mostly one weight; else several, since only a sum of them may be open.
+        shape = count, len(hinges)
+        chosen = rng.random(shape) * (rng.random(shape) < rng.random((count, 1)) ** 3 / 4)
+        chosen[np.arange(count), read] = 1.0
+        softening = SOFTENING * 10 ** rng.uniform(-0.5, 1.5, (count, 1))
+        gains = softening * (chosen @ hinges)
+        costs = distances[reader] + softening * self._size(level) + gains
+        # A surface may only just cross a hinge, so half go for the closest approach of the two.
+        closest = np.arange(0, aimed, 2)
+        read, reader = read[closest], reader[closest]
+        balance = 10 ** rng.uniform(-0.5, 1, (len(closest), 1))
+        gains[closest] = balance * (SOFTENING * hinges[read] - shortfalls[read])
+        gains[closest] += SOFTENING * depths[reader] - distances[reader]
+        costs[closest] = self._size(level) + shortfalls[read]
+        return Ratios(gains, costs)
+
+    def _halves(self, level: int) -> tuple[Floats, Floats]:
+        """For each state of a layer, in terms of the features: how far into it, and how far out."""
+        on = self._activations(level, 0.0)
+        off = self._activations(level, -1.0) - on
+        return np.vstack([on, off]), np.vstack([off, on])
+
+    def _weights(self, width: int) -> Floats:
+        """Random rows. Most favour a few inputs, as a neuron that is seldom on does."""
+        normal = self.rng.normal(size=(DRAWS, width))
+        cap = np.where(self.rng.random((DRAWS, 1)) < 0.5, np.inf, 0.0)
+        return np.minimum(normal, cap + 0.5 + 0.1 * normal)
+
+    def _sample(self, count: int) -> Floats:
+        normal = self.rng.normal(size=(count, self.hinges.dimension))
+        if self.bounded:
+            return np.clip(normal * 10 ** self.rng.uniform(-0.5, 1, (count, 1)), -1, 1)
+        return normal * FARTHEST ** (self.rng.random((count, 1)) ** 2) / 3
+
+    def _lift(self, points: Floats) -> Floats:
+        """To the search's coordinates, at random in the directions that the candidate ignores."""
+        if self.axes is None:
+            return points
+        inverse = np.linalg.pinv(self.axes).T
+        lifted = points @ inverse
+        aside = self.rng.normal(size=lifted.shape) * np.hypot(1, radii(lifted))[:, None]
+        return lifted + aside - aside @ self.axes.T @ inverse
+
+
+def _whitened(hinges: Hinges, outputs: Floats) -> tuple[Hinges, Floats]:
+    """In coordinates `axes @ x`, in which the first layer is well conditioned; and those axes."""
+    rows = np.vstack([hinges.weights, 1e-2 * outputs])[:, : hinges.dimension]
+    rows[: hinges.levels[0].stop] /= (
+        np.linalg.norm(rows[hinges.levels[0]], axis=1)[:, None] + 1e-300
+    )
+    _, strengths, basis = np.linalg.svd(rows, full_matrices=False)
+    strengths = strengths / strengths[0]
+    kept = strengths > 1e-9
+    # The floor keeps a direction that hardly matters from sending the inputs out of all bounds.
+    axes = np.maximum(strengths[kept], 1e-2)[:, None] * basis[kept]
+    linear = hinges.weights[:, : hinges.dimension] @ np.linalg.pinv(axes)
+    weights = np.hstack([linear, hinges.weights[:, hinges.dimension :]])
+    return Hinges(len(axes), weights, hinges.level_of), axes
+
+
+def _normalised(hinges: Hinges, points: Floats) -> Hinges:
+    """With every preactivation about as large as the point."""
+    values = hinges.evaluate(points)[0] / np.hypot(1, radii(points))[:, None]
+    sizes = np.maximum(radii(values.T), 1e-100)
+    weights = hinges.weights / sizes[:, None] * np.append(np.ones(hinges.first), sizes)
+    return Hinges(hinges.dimension, weights, hinges.level_of)

@@ -1,0 +1,116 @@
+"""The final check alone, on candidates that are wrong where random points do not fall."""
+
+import numpy as np
+import pytest
+
+import netident as ni
+from netident.network import Box
+from netident.oracle import Oracle
+from netident.recovery.check import Check
+from netident.recovery.hinges import Hinges
+from netident.recovery.search import Search
+from tests.support.networks import random_graph, random_network
+
+
+def passes(candidate, function, *, bounded=False, seed=0):
+    ones = np.ones(candidate.n_inputs)
+    box = Box(-ones, ones) if bounded else None
+    with Oracle(function, len(ones)) as oracle:
+        search = Search(
+            oracle=oracle,
+            rng=np.random.default_rng(seed),
+            progress=print,
+            centre=0 * ones,
+            input_scale=ones,
+            output_scale=np.ones(1),
+            box=box,
+            limits=box,
+            noise=1e-15,
+            noise_growth=1e-15,
+        )
+        return Check(search, bounded=bounded).run(candidate)
+
+
+def many_inputs(size, rng, *, bounded):
+    normal = rng.normal(size=(300_000, size))
+    if bounded:
+        return np.clip(normal, -1, 1)
+    return normal * 10 ** rng.uniform(-0.5, 2, (len(normal), 1))
+
+
+@pytest.mark.parametrize("bounded", [False, True])
+@pytest.mark.parametrize("layout", [(3, 8, 8, 1), (5, 8, 8, 8, 1)])
+@pytest.mark.parametrize("seed", range(2))
+def test_a_neuron_that_is_on_at_3_inputs_in_300_000_is_noticed(layout, bounded, seed):
+    candidate, rng = random_network(layout, rng=seed), np.random.default_rng(seed)
+    last, mixture = len(layout) - 3, rng.normal(size=8)
+
+    def height(inputs):
+        read = candidate.trace(inputs)[1][last]
+        return read @ mixture / (1 + read.sum(axis=1))
+
+    threshold = np.unique(height(many_inputs(layout[0], rng, bounded=bounded)))[-4]
+
+    def function(inputs):
+        read = candidate.trace(inputs)[1][last]
+        neuron = read @ (mixture - threshold) - threshold
+        return candidate(inputs)[:, 0] + np.maximum(neuron, 0)
+
+    assert passes(candidate, candidate, bounded=bounded)
+    assert not passes(candidate, function, bounded=bounded)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_weight_that_matters_in_a_thin_wedge_only_is_noticed(seed):
+    rng = np.random.default_rng(seed)
+    first = np.linalg.qr(rng.normal(size=(6, 6)))[0]
+
+    def network(weight):
+        # With a positive weight, the last neuron is on where h0 is 100 times the sum of the others.
+        second = np.vstack([np.eye(6)[1:] - 0.3, [weight, -1, -1, -1, -1, -1]])
+        first_layer = np.vstack([first[0], first[1:3], -first[1:3], first[3]])
+        return ni.Network.from_layers(
+            [first_layer, second, np.ones((1, 6))], [None, -np.ones(6), None], "relu"
+        )
+
+    inputs = rng.normal(size=(100_000, 6)) * 1000
+    assert np.mean(network(0.01)(inputs) != network(-1.0)(inputs)) < 1e-4
+    assert not passes(network(-1.0), network(0.01), seed=seed)
+    assert not passes(network(0.01), network(0.02), seed=seed)
+
+
+@pytest.mark.parametrize("layout", [(14, 6, 1), (12, 6, 6, 1)])
+def test_a_neuron_in_one_corner_of_a_box_is_recovered(layout):
+    size, rng = layout[0], np.random.default_rng(0)
+    network, corner = random_network(layout, bias=0.2), rng.choice([-1.0, 1.0], size)
+
+    def function(inputs):
+        return network(inputs)[:, 0] + np.maximum(inputs @ corner - (size - 0.5), 0)
+
+    result = ni.recover(function, size, box=(-1, 1))
+    near = corner * rng.uniform(0.95, 1, (100, size))
+    assert result.success
+    assert result.network(near)[:, 0] == pytest.approx(function(near), abs=1e-7)
+    assert f"all {2**size:,} corners" in result.message
+
+
+@pytest.mark.parametrize(("size", "budget"), [(20, None), (16, 30_000)])
+def test_corners_that_were_not_all_asked_are_outside_the_verdict(size, budget):
+    result = ni.recover(random_network((size, 6, 1)), size, box=(-1, 1), max_queries=budget)
+    assert result.success
+    assert f"Not excluded: a neuron confined to those of the 2^{size} corners" in result.message
+
+
+@pytest.mark.parametrize("activation", ["relu", "leaky_relu(0.2)"])
+def test_the_flat_form_has_the_values_and_the_slopes_of_the_network(activation):
+    network = random_graph((4, 5, 6, 3, 2), activation)
+    points = np.random.default_rng(0).normal(size=(20, 4))
+    hinges, outputs = Hinges.of(network)
+    values, features = hinges.evaluate(points)
+    assert values == pytest.approx(np.hstack(network.trace(points)[0][:-1]))
+    assert features @ outputs.T == pytest.approx(network(points))
+    moved = np.column_stack([points + 1e-7, np.ones(20)])
+    local = np.sum(hinges.gradients(values, outputs[0]) * moved, axis=1)
+    assert local == pytest.approx(network(points + 1e-7)[:, 0], abs=1e-12)
+    local = np.einsum("nkd,nd->nk", hinges.pieces(values), moved)
+    assert local == pytest.approx(hinges.evaluate(points + 1e-7)[0], abs=1e-12)
