@@ -50,11 +50,16 @@ def climb(
     hinges: Hinges,
     ratios: Ratios,
     points: Floats,
+    strides: Floats,
     allowed: Callable[[Floats], Bools],
     *,
     bounded: bool,
 ) -> Floats:
-    """The best point on each path of subgradient ascent, among those with `allowed` values."""
+    """The best point on each path of subgradient ascent, among those with `allowed` values.
+
+    Args:
+        strides: For each path, a factor on the lengths of its steps.
+    """
     best, record = points.copy(), np.full(len(points), -np.inf)
     heading = np.zeros_like(points)
     for length in STEP_LENGTHS:
@@ -66,7 +71,7 @@ def climb(
         if bounded:
             ascent *= (np.abs(points) < 1) | (ascent * points < 0)
         heading = MOMENTUM * heading + ascent / (radii(ascent) + 1e-300)[:, None]
-        points = points + length * np.hypot(1, radii(points))[:, None] * heading
+        points = points + (length * strides * np.hypot(1, radii(points)))[:, None] * heading
         points = np.clip(points, -1, 1) if bounded else _within_reach(points)
     return best
 

@@ -93,37 +93,47 @@ class Rivals:
         anywhere = rng.random(count) < (0.2 if self.chain else 0.5)
         shows = partial(self._shows, level)
 
-        known, _ = self._best(ratios, self.confirmed, level, anywhere)
-        pool = np.vstack([self._sample(POOL), rng.permutation(self.confirmed)[: POOL // 3]])
-        _, starts = self._best(ratios, pool, level, anywhere)
-        # The best start is often on a peak that is known already.
-        starts[::3] = self._sample(len(starts[::3]))
-        points = climb(hinges, ratios, starts, lambda z: anywhere | shows(z), bounded=self.bounded)
+        known, peaks = self._best(ratios, self.confirmed, level, anywhere)
+        _, starts = self._best(ratios, self._sample(POOL), level, anywhere)
+        # Some start anywhere, to find other peaks. Some start on the best confirmed point, with
+        # short steps, since a neuron may be on in one small island only.
+        kind = rng.integers(3, size=count)
+        starts[kind == 1], starts[kind == 2] = self._sample(count)[kind == 1], peaks[kind == 2]
+        strides = np.where(kind == 2, 10 ** rng.uniform(-2.5, 0, count), 1.0)
+        points = climb(
+            hinges, ratios, starts, strides, lambda z: anywhere | shows(z), bounded=self.bounded
+        )
         if hinges.dimension <= MOST_FOR_VERTICES:
             inset = 10 ** rng.uniform(-4, -2, count)
             points = to_vertices(hinges, ratios, points, inset, bounded=self.bounded)
-        nudges = 10 ** rng.uniform(-3, -1, (count, 1)) * np.hypot(1, radii(points))[:, None]
-        beside = points + nudges * rng.normal(size=points.shape)
-        beside = np.clip(beside, -1, 1) if self.bounded else beside
+        beside = self._around(points[DRAWS:] if len(kinds) > 1 else points, 8 if len(unseen) else 0)
         reached, points = self._best(ratios, points, level, anywhere)
         gaps = reached - known - MARGIN
         order = np.argsort(-gaps)[: np.sum(gaps > 0)]
         _, firsts = np.unique(points[order], axis=0, return_index=True)
         return np.vstack([self._with_pairs(level, unseen, beside), points[order[np.sort(firsts)]]])
 
+    def _around(self, points: Floats, copies: int) -> Floats:
+        """The points, and copies at all short distances, which cross the faces of a vertex."""
+        centres = np.tile(points, (copies, 1))
+        lengths = 10 ** self.rng.uniform(-3.5, -1, len(centres)) * np.hypot(1, radii(centres))
+        moved = centres + lengths[:, None] * self.rng.normal(size=centres.shape)
+        return np.vstack([np.clip(moved, -1, 1) if self.bounded else moved, points])
+
     def _states(self, level: int, points: Floats) -> tuple[Floats, Floats]:
         """For a layer and the next, if any: 1 for each neuron that is on, then each one off."""
         values, _ = self.hinges.evaluate(points)
         shows = self._shows(level, values)[:, None]
         layers = (values[:, layer] for layer in self.hinges.levels[level : level + 2])
-        states = [1.0 * (np.hstack([z > 0, z < 0]) & shows) for z in layers]
+        states = [(np.hstack([z > 0, z < 0]) & shows).astype(float) for z in layers]
         return states[0], states[-1]
 
     def _with_pairs(self, level: int, pairs: Ints, points: Floats) -> Floats:
-        """For each pair of states, a point that has both, if any does."""
+        """For each pair of states, the first and the last point that has both, if any does."""
         read, reader = self._states(level, points)
         pairs = pairs[(read.T @ reader)[pairs[:, 0], pairs[:, 1]] > 0]
-        return points[np.unique((read[:, pairs[:, 0]] * reader[:, pairs[:, 1]]).argmax(axis=0))]
+        both = read[:, pairs[:, 0]] * reader[:, pairs[:, 1]]
+        return points[np.unique([both.argmax(axis=0), len(both) - 1 - both[::-1].argmax(axis=0)])]
 
     def _best(
         self, ratios: Ratios, points: Floats, level: int, anywhere: Bools
@@ -198,7 +208,7 @@ class Rivals:
         # A surface may only just cross a hinge, so half go for the closest approach of the two.
         closest = np.arange(0, aimed, 2)
         read, reader = read[closest], reader[closest]
-        balance = 10 ** rng.uniform(-0.5, 1, (len(closest), 1))
+        balance = 10 ** rng.uniform(-1.5, 1, (len(closest), 1))
         gains[closest] = balance * (SOFTENING * hinges[read] - shortfalls[read])
         gains[closest] += SOFTENING * depths[reader] - distances[reader]
         costs[closest] = self._size(level) + shortfalls[read]
