@@ -128,6 +128,7 @@ def _success_message(assessment: Assessment, units: Units) -> str:
         sentences = ["The network explains the table to rounding, held-out rows included."]
     else:
         sentences = ["The network explains the table down to its noise, held-out rows included."]
+    sentences.append("Not excluded: a neuron that acts away from the rows, or below their noise.")
     if assessment.patterned:
         sentences.append(
             "The residuals are within the stated noise but follow a pattern, so the weights may "
