@@ -9,7 +9,15 @@ from scipy.special import softmax
 from netident.errors import InputError
 from netident.formats import load
 from netident.formats.precision import weight_arrays
-from tests.support.keras_files import layer, write_keras, write_named_weights
+from tests.support.keras_files import (
+    bounds,
+    function,
+    layer,
+    wrapped,
+    write_function,
+    write_keras,
+    write_named_weights,
+)
 
 RNG = np.random.default_rng(0)
 A, B, C = (RNG.normal(size=shape).astype("f4") for shape in [(4, 4), (8, 3), (4, 2)])
@@ -128,27 +136,6 @@ def test_the_reference_models(shared):
     assert load(models / "omlt_big.keras")([0.5]) == pytest.approx([7.747038e-05], rel=1e-5)
     found = load(models / "mlperf_ad01_bn.h5")(np.linspace(-40, 0, 640))[::300]
     assert found == pytest.approx([-47.96593, -22.853838, -13.958698], rel=1e-5)
-
-
-def function(name, *arguments, **options):
-    """`keras.ops.<name>` as Keras 3 saves it. An argument "x" is the model's input."""
-    x = {"class_name": "__keras_tensor__", "config": {"keras_history": ["x", 0, 0]}}
-    call = {"args": [x if item == "x" else item for item in arguments], "kwargs": {}}
-    return {"class_name": name, "config": {"name": "f", **options}, "inbound_nodes": [call]}
-
-
-def wrapped(name, node):
-    """`tf.<name>` as Keras 2 saves it."""
-    config = {"name": "f", "trainable": True, "function": name}
-    return {"class_name": "TFOpLambda", "config": config, "inbound_nodes": [node]}
-
-
-def write_function(path, description):
-    return write_keras(path, [4], [layer("", "f", description=description)])
-
-
-def bounds(start=None, stop=None):
-    return {"start": start, "stop": stop, "step": None}
 
 
 @both_layouts

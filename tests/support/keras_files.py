@@ -14,7 +14,11 @@ def layer(kind, name, *sources, weights=(), **config):
     return {"kind": kind, "name": name, "sources": sources, "weights": weights, "config": config}
 
 
-def write_keras(path, shape, layers, *, sequential=False):
+def tensor(name, index=0):
+    return {"class_name": "__keras_tensor__", "config": {"keras_history": [name, 0, index]}}
+
+
+def write_keras(path, shape, layers, *, sequential=False, outputs=None):
     """The input is named `x`, and the last layer is the output. The suffix picks the layout."""
     new = path.suffix == ".keras" or path.name.endswith(".weights.h5")
     entry = layer(
@@ -23,6 +27,7 @@ def write_keras(path, shape, layers, *, sequential=False):
     config = {"layers": [_describe(x, new, sequential) for x in (entry, *layers)]}
     if not sequential:
         config |= {"input_layers": [["x", 0, 0]], "output_layers": [[layers[-1]["name"], 0, 0]]}
+        config["output_layers"] = outputs or config["output_layers"]
     model = json.dumps(
         {"class_name": "Sequential" if sequential else "Functional", "config": config}
     )
@@ -72,9 +77,27 @@ def _describe(x, new, sequential):
     entry["config"] |= x["config"]
     if sequential:
         return entry
-    tensors = [
-        {"class_name": "__keras_tensor__", "config": {"keras_history": [source, 0, 0]}}
-        for source in x["sources"]
-    ]
+    tensors = list(map(tensor, x["sources"]))
     call = {"args": [tensors], "kwargs": {}} if new else [[s, 0, 0, {}] for s in x["sources"]]
     return entry | {"name": x["name"], "inbound_nodes": [call] if x["sources"] else []}
+
+
+def function(name, *arguments, **options):
+    """`keras.ops.<name>` as Keras 3 saves it. An argument "x" is the model's input."""
+    x = tensor("x")
+    call = {"args": [x if item == "x" else item for item in arguments], "kwargs": {}}
+    return {"class_name": name, "config": {"name": "f", **options}, "inbound_nodes": [call]}
+
+
+def wrapped(name, node):
+    """`tf.<name>` as Keras 2 saves it."""
+    config = {"name": "f", "trainable": True, "function": name}
+    return {"class_name": "TFOpLambda", "config": config, "inbound_nodes": [node]}
+
+
+def write_function(path, description):
+    return write_keras(path, [4], [layer("", "f", description=description)])
+
+
+def bounds(start=None, stop=None):
+    return {"start": start, "stop": stop, "step": None}

@@ -11,14 +11,15 @@ from netident.errors import InputError
 Config: TypeAlias = Mapping[str, Any]
 
 MODELS = ("Sequential", "Functional", "Model")
+_PACKAGES = ("keras", "tf_keras", "tensorflow")
 
 
 class Reference(NamedTuple):
-    """Output `tensor` of call number `call` of a layer."""
+    """Output `tensor` of call number `call` of a layer, or for None all that the call returns."""
 
     layer: str
     call: int
-    tensor: int
+    tensor: int | None
 
 
 class Call(NamedTuple):
@@ -32,22 +33,64 @@ class Call(NamedTuple):
         return [x for x in leaves(list(self)) if isinstance(x, Reference)]
 
     def resolved(self, look_up: Callable[[Reference], Any]) -> "Call":
-        def resolve(item: Any) -> Any:
-            if isinstance(item, dict):
-                return {key: resolve(part) for key, part in item.items()}
-            if isinstance(item, list):
-                return list(map(resolve, item))
-            return look_up(item) if isinstance(item, Reference) else item
+        return Call(*resolve(list(self), look_up))
 
-        return Call(*resolve(list(self)))
+
+def resolve(item: Any, look_up: Callable[[Reference], Any]) -> Any:
+    """The same lists and dictionaries, with values in place of the references."""
+    if isinstance(item, dict):
+        return {key: resolve(part, look_up) for key, part in item.items()}
+    if isinstance(item, list):
+        return [resolve(part, look_up) for part in item]
+    return look_up(item) if isinstance(item, Reference) else item
 
 
 def leaves(item: Any) -> Iterator[Any]:
+    """In the order by which Keras numbers tensors: a dictionary's goes by key, not by the file."""
     if not isinstance(item, list | dict):
         yield item
         return
-    for part in item.values() if isinstance(item, dict) else item:
+    for part in map(item.get, sorted(item)) if isinstance(item, dict) else item:
         yield from leaves(part)
+
+
+def match_inputs(expected: Any, given: Any) -> list[Any]:
+    """The values for a model's inputs, in the order of `leaves(expected)`."""
+    if isinstance(given, dict):
+        if not isinstance(expected, dict):  # The keys are then the names of its input layers.
+            pairs = [(x.layer, x) for x in leaves(expected)]
+        else:
+            pairs = sorted(expected.items())
+        if missing := [key for key, _ in pairs if key not in given]:
+            raise InputError(f'it is given nothing under the key "{missing[0]}".')
+        return [value for key, part in pairs for value in match_inputs(part, given[key])]
+    if isinstance(expected, list) and isinstance(given, list) and len(expected) == len(given):
+        return [
+            value for pair in zip(expected, given, strict=True) for value in match_inputs(*pair)
+        ]
+    values, count = list(leaves(given)), len(list(leaves(expected)))
+    if len(values) != count:
+        raise InputError(f"it is given {len(values)} tensor(s) for {count} input(s).")
+    return values
+
+
+def is_built_in(item: Config) -> bool:
+    """Whether a class or function is Keras's own. A `.h5` file gives no module to tell by."""
+    package = str(item.get("module", "keras")).partition(".")[0]
+    return package in _PACKAGES or item["class_name"] == "Functional"  # That one is not public.
+
+
+def is_model(layer: Config) -> bool:
+    return layer["class_name"] in MODELS and is_built_in(layer)
+
+
+def type_of(config: Config) -> str | None:
+    """The type in which a layer computes, if it names one."""
+    policy = config.get("dtype")
+    name = policy.get("config", {}).get("name") if isinstance(policy, dict) else policy
+    if not isinstance(name, str) or name == "_infer":
+        return None
+    return name.rpartition("_from_")[2].removeprefix("mixed_")
 
 
 def parse(description: str | bytes) -> Config:
@@ -71,29 +114,40 @@ def parse(description: str | bytes) -> Config:
 
 def layers_of(model: Config) -> list[Config]:
     config = model["config"]
-    return config if isinstance(config, list) else config.get("layers", [])
+    layers = config if isinstance(config, list) else config.get("layers", [])
+    for position, layer in enumerate(layers):
+        # A custom layer chooses what it saves, and may leave out its name.
+        layer.setdefault("name", layer["config"].get("name") or f"{layer['class_name']}#{position}")
+    return layers
 
 
 def name_of(layer: Config) -> str:
-    return layer.get("name") or layer["config"]["name"]
+    return layer["name"]
 
 
-def input_shapes(model: Config) -> list[Any]:
+class Input(NamedTuple):
+    """What a model declares about one of its inputs."""
+
+    shape: list[int | None] | None
+    dtype: str | None
+
+
+def inputs_of(model: Config) -> list[Input]:
     layers = layers_of(model)
-    if model["class_name"] == "Sequential":
-        if layers[0]["class_name"] in MODELS:
-            return input_shapes(layers[0])
-        first = [layers[0]["config"]]
-    else:
+    if model["class_name"] != "Sequential":
         by_name = {name_of(layer): layer["config"] for layer in layers}
-        first = [by_name[x.layer] for x in _ends(model, "input")]
+        first = [by_name[x.layer] for x in leaves(_ends(model, "input"))]
+    elif is_model(layers[0]):
+        return inputs_of(layers[0])
+    else:
+        first = [layers[0]["config"]]
     built = model["config"].get("build_input_shape") if isinstance(model["config"], dict) else None
-    shapes = [x.get("batch_shape") or x.get("batch_input_shape") or built for x in first]
-    if None in shapes:
-        raise InputError("the model was saved before it was built. Call it once, then save it.")
-    if any("float" not in str(x.get("dtype") or "float") for x in first):
+    if any("float" not in (type_of(x) or "float") for x in first):
         raise InputError("an input does not hold real numbers. Save the part after it as a model.")
-    return shapes
+    return [
+        Input(x.get("batch_shape") or x.get("batch_input_shape") or built, type_of(x))
+        for x in first
+    ]
 
 
 def _decode(item: Any) -> Any:
@@ -123,25 +177,50 @@ def _call(node: Any) -> Call:
     return Call([_decode(node)], _decode(entry[3]) if len(entry) > 3 else {})
 
 
-def _ends(model: Config, side: str) -> list[Reference]:
-    return list(leaves(_decode(model["config"][f"{side}_layers"])))
+def _ends(model: Config, side: str) -> Any:
+    return _decode(model["config"][f"{side}_layers"])
 
 
-def wiring(model: Config) -> tuple[list[Reference], dict[tuple[str, int], Call], list[Reference]]:
-    """The model's inputs, the arguments of each call of a layer, and the model's outputs."""
+def check_numbering(model: Config) -> None:
+    """Refuse a nested model that returned an `OrderedDict`.
+
+    Its outputs were numbered in its order, yet it is saved as a plain dictionary, whose keys Keras
+    sorts on loading. It shows in the list of layers, where last layers stand in the order numbered.
+    """
+    if model["class_name"] == "Sequential" or not isinstance(ends := _ends(model, "output"), dict):
+        return
+    read = {x.layer for call in wiring(model)[1].values() for x in call.references}
+    listed = [name_of(layer) for layer in layers_of(model)]
+    as_sorted, as_written = (
+        list(dict.fromkeys(x.layer for x in leaves(order) if x.layer not in read))
+        for order in (ends, list(ends.values()))
+    )
+    if as_sorted != as_written == sorted(as_written, key=listed.index):
+        raise InputError(
+            "it seems to return an OrderedDict, whose order Keras loses in the file. "
+            "Return a plain dict or a list."
+        )
+
+
+def wiring(model: Config) -> tuple[Any, dict[tuple[str, int], Call], Any]:
+    """The model's inputs, the arguments of each call of a layer, and the model's outputs.
+
+    Inputs and outputs are references, in the lists and dictionaries that the model has them in.
+    """
     layers = layers_of(model)
     if model["class_name"] == "Sequential":
         names = [name_of(layer) for layer in layers if layer["class_name"] != "InputLayer"]
-        steps = [Reference(name, 0, 0) for name in ("", *names)]
+        steps = [Reference(name, 0, None) for name in ("", *names)]
         calls = {(name, 0): Call([step], {}) for name, step in zip(names, steps, strict=False)}
         if len(calls) < len(names):
             raise InputError("a Sequential model lists one layer twice. Save it as Functional.")
-        return steps[:1], calls, steps[-1:]
+        return steps[0], calls, steps[-1]
 
     inputs, outputs = _ends(model, "input"), _ends(model, "output")
     uses = {name_of(x): list(map(_call, x["inbound_nodes"])) for x in layers}
     last_call: dict[str, int] = {}
-    for x in (*outputs, *(x for calls in uses.values() for call in calls for x in call.references)):
+    read = (x for calls in uses.values() for call in calls for x in call.references)
+    for x in (*leaves(outputs), *read):
         last_call[x.layer] = max(x.call, last_call.get(x.layer, 0))
     # Some versions count a nested model's own construction as its first call.
     calls = {

@@ -5,76 +5,100 @@ may be that of a layer too: its `Average` averages along an axis, and the layer 
 """
 
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
 from netident.errors import InputError
+from netident.formats.keras import activations
 from netident.formats.keras.description import Call, Config, name_of
-from netident.formats.tracing import Signal, Tracer, Value, operations
+from netident.formats.keras.layers import IDLE_AT_INFERENCE, average_pool
+from netident.formats.tracing import MixedSamplesError, Signal, Tracer, Value, operations
 from netident.formats.tracing.signal import as_floats, concatenate, rearrange
 
 _WRAPPERS = ("TFOpLambda", "SlicingOpLambda")
-_PLAIN = {
-    **{name: name for name in ("relu", "tanh", "sigmoid", "softplus", "softsign", "silu")},
-    "relu6": "clipped_relu(6)",
-}
+_MODULES = ("", "nn", "math", "linalg", "compat.v1", "__operators__")
+"""Others, such as `keras.backend`, give the same names other arguments."""
 _BINARY = {
     "add": operator.add,
     "subtract": operator.sub,
     "multiply": operator.mul,
     **dict.fromkeys(("divide", "truediv", "truedivide"), operator.truediv),
 }
-_SYNONYMS = {"concat": "concatenate", "reducemean": "mean", "reducesum": "sum", "average": "mean"}
+_SYNONYMS = {
+    "concat": "concatenate",
+    "reducemean": "mean",
+    "reducesum": "sum",
+    "average": "mean",
+    "absolute": "abs",
+    "atan": "arctan",
+    "clipbyvalue": "clip",
+    "stopgradient": "identity",
+}
 
 
 def is_function(layer: Config) -> bool:
-    """Every layer says whether it is trainable, and a `.h5` file gives no other sign."""
-    config, built_in = layer["config"], layer.get("module", "keras.").startswith("keras.")
-    return layer["class_name"] in _WRAPPERS or (
-        built_in and "name" in config and "trainable" not in config
+    """Layers say whether they are trainable, but for some dropouts. `.h5` gives no other sign."""
+    kind, config = layer["class_name"], layer["config"]
+    return kind in _WRAPPERS or (
+        "name" in config
+        and not {"trainable", "layers"} & config.keys()
+        and kind not in IDLE_AT_INFERENCE
     )
 
 
-def apply_function(layer: Config, call: Call, tracer: Tracer) -> Value:
+def apply_function(layer: Config, call: Call, tracer: Tracer) -> Value | list[Value]:
     options = {key: value for key, value in call.keywords.items() if value is not None}
-    if layer["class_name"] in _WRAPPERS:
+    wrapped = layer["class_name"] in _WRAPPERS
+    if wrapped:
         function = layer["config"]["function"]
     else:
         function, options = layer["class_name"], {**layer["config"], **options}
     module, _, key = function.rpartition(".")
-    key = key.lower().replace("_", "")
-    known = _functions(tracer, name_of(layer)).get(_SYNONYMS.get(key, key))
-    # Other modules, such as `keras.backend`, give these names other arguments.
-    if known is None or module not in ("", "nn", "math", "__operators__"):
+    key, name = key.lower().replace("_", ""), name_of(layer)
+    functions = {
+        **activations.by_name(tracer, name, keras_ops=not wrapped),
+        **_arithmetic(tracer, name),
+        **_MOVES,
+        "cast": lambda x: tracer.cast(x, options["dtype"]),
+    }
+    del functions["linear"], functions["swish"]  # Keras saves neither, so these are custom layers.
+    known = {x.replace("_", ""): f for x, f in functions.items()}.get(_SYNONYMS.get(key, key))
+    if known is None or module not in _MODULES:
         raise InputError(f"netident does not know the function {function}.")
     given = {k: x for k, x in options.items() if k not in ("name", "dtype")}
     return known(*call.arguments, **given)
 
 
-def _functions(tracer: Tracer, name: str) -> Mapping[str, Callable[..., Value]]:
+def _arithmetic(tracer: Tracer, name: str) -> Mapping[str, Callable[..., Value]]:
     """Under the argument names of both libraries. Any other argument is a `TypeError`."""
 
-    def activate(x: Value, activation: str) -> Value:
-        return tracer.activate(x, activation, name)
+    def clip(
+        x: Value,
+        x_min: Any = None,
+        x_max: Any = None,
+        clip_value_min: Any = None,
+        clip_value_max: Any = None,
+    ) -> Value:
+        low = next(bound for bound in (x_min, clip_value_min, -np.inf) if bound is not None)
+        high = next(bound for bound in (x_max, clip_value_max, np.inf) if bound is not None)
+        if not np.all(as_floats(low) <= as_floats(high)):
+            raise InputError("its lower bound lies above its upper one.")
+        return operations.clip(tracer, x, low, high, name)
 
     return {
-        **{key: lambda x, spec=spec: activate(x, spec) for key, spec in _PLAIN.items()},
         **{key: lambda x, y, f=f: f(_operand(x), _operand(y)) for key, f in _BINARY.items()},
         "negative": operator.neg,
-        "gelu": lambda x, approximate=False: activate(x, "gelu_tanh" if approximate else "gelu"),
-        "elu": lambda x, alpha=1.0: activate(x, f"elu({float(alpha)!r})"),
-        "leakyrelu": lambda x, alpha=0.2, negative_slope=None: operations.parametric_relu(
-            tracer, x, alpha if negative_slope is None else negative_slope, name
-        ),
-        "softmax": lambda x, axis=-1: tracer.softmax(x, [axis], "softmax", name),
-        "logsoftmax": lambda x, axis=-1: tracer.softmax(x, [axis], "log_softmax", name),
-        "concatenate": lambda values, axis: concatenate(list(map(_operand, values)), axis),
-        "reshape": lambda x, shape=None, newshape=None: operations.reshape(x, shape or newshape),
-        "getitem": _slice,
+        "abs": lambda x: tracer.activate(x, "leaky_relu(-1)", name),
+        "arctan": lambda x: tracer.activate(x, "arctan", name),
+        "clip": clip,
+        "maximum": lambda x, y: operations.maximum(tracer, _operand(x), _operand(y), name),
+        "minimum": lambda x, y: -operations.maximum(tracer, -_operand(x), -_operand(y), name),
+        "matmul": lambda a, b: operations.matmul(_operand(a), _operand(b), name),
         "sum": lambda x, axis, keepdims=False: _total(x, axis, keepdims, mean=False),
         "mean": lambda x, axis, keepdims=False: _total(x, axis, keepdims, mean=True),
+        "average_pool": average_pool,
     }
 
 
@@ -82,12 +106,71 @@ def _operand(value: Any) -> Value:
     return value if isinstance(value, Signal) else as_floats(value)
 
 
+def _total(x: Value, axis: Any, keep: bool, *, mean: bool) -> Value:
+    return operations.total(x, np.ravel(axis).tolist(), keep=keep, mean=mean)
+
+
+def _check_within_samples(x: Value, axes: Iterable[int]) -> None:
+    """A step that names positions or a size of the batch may suit the two samples traced."""
+    if any(operations.runs_over_samples(x, axis) for axis in axes):
+        raise MixedSamplesError
+
+
 def _slice(x: Value, slice_spec: Any) -> Value:
     index = tuple(slice_spec) if isinstance(slice_spec, list) else (slice_spec,)
-    if not all(part in (None, ...) or isinstance(part, int | slice) for part in index):
+    if not all(part is None or part is ... or type(part) in (int, slice) for part in index):
         raise InputError("only slices and single positions can be read.")
+    parts = [part for part in index if part is not None]
+    if ... in parts:
+        gap = parts.index(...)
+        parts[gap : gap + 1] = [slice(None)] * (x.ndim + 1 - len(parts))
+    whole = (slice(None), slice(0, None))
+    _check_within_samples(x, (axis for axis, part in enumerate(parts) if part not in whole))
     return rearrange(x, lambda array: array[index])
 
 
-def _total(x: Value, axis: Any, keep: bool, *, mean: bool) -> Value:
-    return operations.total(x, np.ravel(axis).tolist(), keep=keep, mean=mean)
+def _reshape(x: Value, shape: Any = None, newshape: Any = None) -> Value:
+    sizes = np.ravel(shape or newshape).tolist()
+    result = operations.reshape(x, sizes)
+    _check_within_samples(result, (axis for axis, size in enumerate(sizes) if size != -1))
+    return result
+
+
+def _split(
+    x: Value, axis: int = 0, indices_or_sections: Any = None, num_or_size_splits: Any = None
+) -> list[Value]:
+    """Keras lists where to cut, and TensorFlow how long the parts are."""
+    _check_within_samples(x, [axis])
+    size, cuts = x.shape[axis], indices_or_sections or num_or_size_splits
+    if isinstance(cuts, int):
+        if size % cuts:
+            raise InputError(f"{size} entries do not make {cuts} equal parts.")
+        cuts = range(size // cuts, size, size // cuts)
+    elif num_or_size_splits:
+        cuts = np.cumsum([size - sum(cuts) - 1 if n == -1 else n for n in cuts])[:-1]
+    return operations.split(x, cuts, axis)
+
+
+def _transpose(x: Value, axes: Any = None, perm: Any = None, conjugate: bool = False) -> Value:
+    return rearrange(x, lambda array: array.transpose(axes or perm))
+
+
+def _expand_dims(x: Value, axis: Any) -> Value:
+    return rearrange(x, lambda array: np.expand_dims(array, axis))
+
+
+_MOVES: Mapping[str, Callable[..., Value | list[Value]]] = {
+    "identity": lambda x: x,
+    "getitem": _slice,
+    "reshape": _reshape,
+    "split": _split,
+    "transpose": _transpose,
+    "expand_dims": _expand_dims,
+    "squeeze": lambda x, axis: rearrange(x, lambda array: array.squeeze(tuple(np.ravel(axis)))),
+    "moveaxis": operations.move_axis,
+    "swapaxes": lambda x, axis1, axis2: rearrange(x, lambda array: array.swapaxes(axis1, axis2)),
+    "concatenate": lambda values, axis: concatenate(list(map(_operand, values)), axis),
+    "stack": lambda values, axis=0: concatenate(
+        [_expand_dims(_operand(x), axis) for x in values], axis
+    ),
+}

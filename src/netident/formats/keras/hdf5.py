@@ -15,7 +15,7 @@ import numpy as np
 
 from netident.errors import InputError
 from netident.formats.checkpoint.blocks import natural_order
-from netident.formats.limits import MAX_WEIGHTS, check_size
+from netident.formats.limits import MAX_UNPACKED, check_size, in_force
 
 _SECONDS, _BYTES_PER_SECOND = 2, 2_000_000
 _WALL_CLOCK_FACTOR = 30
@@ -30,7 +30,7 @@ class Contents:
         index = json.loads(stream.readline())
         if "refusal" in index:
             raise InputError(index["refusal"])
-        check_size([index["size"]], MAX_WEIGHTS, "the model's weights")
+        check_size([index["size"]], MAX_UNPACKED, "the model's weights")
         self.attributes: dict[str, dict[str, Any]] = {
             _path(name): attributes for name, attributes in index["attributes"].items()
         }
@@ -53,7 +53,7 @@ def _unpack(content: bytes) -> bytes:
     seconds = _SECONDS + len(content) / _BYTES_PER_SECOND
     script = Path(__file__).with_name("unpack.py")
     done = subprocess.run(
-        [sys.executable, "-P", str(script), str(MAX_WEIGHTS), str(seconds)],
+        [sys.executable, "-P", str(script), str(in_force(MAX_UNPACKED)), str(seconds)],
         input=content,
         capture_output=True,
         timeout=_WALL_CLOCK_FACTOR * seconds,

@@ -1,6 +1,7 @@
 """What each Keras layer does to signals. Channels come last unless a layer says otherwise."""
 
 import functools
+import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -9,20 +10,16 @@ from typing import Any
 import numpy as np
 
 from netident.errors import InputError
+from netident.formats.keras import activations
+from netident.formats.keras.description import is_built_in, type_of
 from netident.formats.precision import shortest_decimal
 from netident.formats.tracing import Tracer, Value, operations
+from netident.formats.tracing.affine import converted
 from netident.formats.tracing.signal import as_floats, concatenate, rearrange
 
-_ACTIVATIONS = {
-    **{name: name for name in ("linear", "relu", "elu", "gelu", "silu", "swish", "tanh")},
-    **{name: name for name in ("sigmoid", "softplus", "softsign")},
-    "relu6": "clipped_relu(6)",
-    "leaky_relu": "leaky_relu(0.2)",
-    "hard_tanh": "clipped_identity",
-}
-_IDLE_AT_INFERENCE = (
+IDLE_AT_INFERENCE = (
     *("Identity", "Dropout", "AlphaDropout", "GaussianDropout", "GaussianNoise"),
-    *("SpatialDropout1D", "SpatialDropout2D", "ActivityRegularization"),
+    *("SpatialDropout1D", "SpatialDropout2D", "SpatialDropout3D", "ActivityRegularization"),
 )
 _SMALLEST_DEVIATION = 1e-7
 
@@ -46,6 +43,11 @@ class Use:
     def channels_first(self) -> bool:
         return self.config.get("data_format") == "channels_first"
 
+    @property
+    def space(self) -> range:
+        """The axes that are neither the batch nor the channels."""
+        return range(2, self.x.ndim) if self.channels_first else range(1, self.x.ndim - 1)
+
     def take(self, *defaults: Any) -> list[Any]:
         """The weights in order, one for each default that is None."""
         if not self.weights:
@@ -59,7 +61,7 @@ class Use:
                 "for. Quantised layers cannot be read, nor activations with weights inside a layer."
             )
         stored = iter(self.weights)
-        return [self.tracer.stored(next(stored)) if x is None else x for x in defaults]
+        return [next(stored) if x is None else x for x in defaults]
 
     def parameter(self, *keys: str) -> float:
         """A constant of an activation, which Keras 2 rounds to float32 before it saves it."""
@@ -75,33 +77,46 @@ class Use:
 
 def apply_layer(layer: Mapping[str, Any], use: Use) -> Value:
     kind = layer["class_name"]
-    if kind not in _LAYERS or not layer.get("module", "keras").startswith(("keras", "tf_keras")):
-        raise InputError("it is neither affine nor an activation that netident knows.")
+    if kind not in _LAYERS or not is_built_in(layer):
+        raise InputError(
+            "it is a custom layer, or neither affine nor an activation that netident knows."
+        )
     return _LAYERS[kind](use)
 
 
 def _activate(use: Use, x: Value) -> Value:
     activation: Any = use.config.get("activation") or "linear"
-    if isinstance(activation, dict) and isinstance(activation["config"], dict):
-        return apply_layer(activation, replace(use, config=activation["config"], values=[x]))
-    if isinstance(activation, dict) and str(activation.get("module")).startswith("keras"):
-        activation = activation["config"]
-    if activation in ("softmax", "log_softmax"):
-        return use.tracer.softmax(x, [-1], activation, use.name)
-    if activation == "selu":
-        return operations.selu(use.tracer, x, use.name)
-    if not isinstance(activation, str) or activation not in _ACTIVATIONS:
+    if isinstance(activation, dict) and isinstance(activation.get("config"), dict):
+        inner = replace(use, config=activation["config"], weights=(), values=[x])
+        if activation["class_name"] == "PReLU":
+            raise InputError("its activation has weights. Make that a layer of its own.")
+        return apply_layer(activation, inner)
+    module = ""
+    if isinstance(activation, dict) and "config" in activation and is_built_in(activation):
+        module, activation = activation.get("module", ""), activation["config"]
+    known = activations.by_name(use.tracer, use.name, keras_ops=".ops" in module)
+    # Keras 2 and 3 define hard_sigmoid differently, and each loads the other's files.
+    if not isinstance(activation, str) or activation not in known or activation == "hard_sigmoid":
         raise InputError(f"netident does not know its activation {str(activation)[:80]}.")
-    return use.tracer.activate(x, _ACTIVATIONS[activation], use.name)
+    return known[activation](x)
+
+
+def _kernel_and_bias(use: Use) -> list[Any]:
+    kernel, bias = use.take(None, None if use.config.get("use_bias", True) else 0.0)
+    if isinstance(bias, np.ndarray) and bias.shape != kernel.shape[-1:]:
+        raise InputError(f"it has {kernel.shape[-1]} units, and a bias of shape {bias.shape}.")
+    if (dtype := type_of(use.config)) in ("float16", "bfloat16"):  # As in mixed precision.
+        return [converted(np.asarray(x), np.dtype(dtype)) for x in (kernel, bias)]
+    return [kernel, bias]
 
 
 def _dense(use: Use) -> Value:
-    kernel, bias = use.take(None, None if use.config.get("use_bias", True) else 0.0)
+    kernel, bias = _kernel_and_bias(use)
     return _activate(use, operations.matmul(use.x, kernel, use.name) + bias)
 
 
 def _convolution(use: Use) -> Value:
-    kernel, bias = use.take(None, None if use.config.get("use_bias", True) else 0.0)
+    kernel, bias = _kernel_and_bias(use)
     x = use.x if use.channels_first else operations.move_axis(use.x, -1, 1)
     taps, strides, dilations = kernel.shape[:-2], use.config["strides"], use.config["dilation_rate"]
     padding = {
@@ -122,9 +137,47 @@ def _convolution(use: Use) -> Value:
     return _activate(use, result if use.channels_first else operations.move_axis(result, 1, -1))
 
 
+def average_pool(
+    x: Value, pool_size: Any, strides: Any = None, padding: Any = "valid", data_format: Any = None
+) -> Value:
+    first, rank = data_format == "channels_first", x.ndim - 2
+    x = x if first else operations.move_axis(x, -1, 1)
+    taps, steps = (np.broadcast_to(n, rank).tolist() for n in (pool_size, strides or pool_size))
+    widths = {
+        "valid": [(0, 0)] * rank,
+        "same": operations.same_padding(x.shape[2:], taps, steps, [1] * rank),
+    }[padding]
+    result = operations.average_pool(x, taps, strides=steps, padding=widths)
+    return result if first else operations.move_axis(result, 1, -1)
+
+
+def _pooling(use: Use) -> Value:
+    return average_pool(
+        use.x, *map(use.config.get, ("pool_size", "strides", "padding", "data_format"))
+    )
+
+
+def _global_pooling(use: Use) -> Value:
+    return operations.total(use.x, use.space, keep=use.config.get("keepdims", False), mean=True)
+
+
+def _margins(use: Use, key: str) -> list[tuple[int, int]]:
+    """What a layer adds or takes away at the two ends of each axis."""
+    pairs = dict(zip(use.space, np.reshape(use.config[key], (-1, 2)).tolist(), strict=True))
+    return [tuple(pairs.get(axis, (0, 0))) for axis in range(use.x.ndim)]
+
+
+def _cropping(use: Use) -> Value:
+    kept = tuple(slice(before, -after or None) for before, after in _margins(use, "cropping"))
+    return rearrange(use.x, lambda array: array[kept])
+
+
 def _batch_normalization(use: Use) -> Value:
     scaled, centred = use.config.get("scale", True), use.config.get("center", True)
     stored = use.take(None if scaled else 1.0, None if centred else 0.0, None, None)
+    channels = math.prod(use.x.shape[axis] for axis in np.ravel(use.config["axis"]))
+    if wrong := [x.size for x in use.weights if x.size != channels]:
+        raise InputError(f"it has statistics for {wrong[0]} channel(s), and is given {channels}.")
     gain, bias, mean, variance = map(use.along, stored)
     return operations.normalise(use.x, mean, variance, use.config["epsilon"], gain, bias)
 
@@ -140,11 +193,8 @@ def _normalization(use: Use) -> Value:
 
 
 def _relu(use: Use) -> Value:
-    cap, slope = use.config.get("max_value"), use.parameter("negative_slope")
-    if use.config.get("threshold") or (slope and cap is not None):
-        raise InputError("a ReLU with a threshold, or with both a slope and a cap, is not known.")
-    spec = f"leaky_relu({slope!r})" if cap is None else f"clipped_relu({float(cap)!r})"
-    return use.tracer.activate(use.x, spec, use.name)
+    slope, cap = use.parameter("negative_slope"), use.config.get("max_value")
+    return activations.relu(use.tracer, use.name, use.x, slope, cap, use.config.get("threshold"))
 
 
 def _flatten(use: Use) -> Value:
@@ -161,9 +211,25 @@ def _merge(combine: Callable[[Any, Any], Any]) -> Callable[[Use], Value]:
     return merge
 
 
+def _extreme(sign: float) -> Callable[[Use], Value]:
+    def merge(use: Use) -> Value:
+        larger = functools.partial(operations.maximum, use.tracer, name=use.name)
+        return _merge(larger)(replace(use, values=[x * sign for x in use.values])) * sign
+
+    return merge
+
+
+def _in_each_rank(kind: str, apply: Callable[[Use], Value]) -> dict[str, Callable[[Use], Value]]:
+    return {f"{kind}{rank}D": apply for rank in (1, 2, 3)}
+
+
 _LAYERS: dict[str, Callable[[Use], Value]] = {
-    **dict.fromkeys(_IDLE_AT_INFERENCE, lambda use: use.x),
-    **dict.fromkeys(("Conv1D", "Conv2D", "Conv3D"), _convolution),
+    **dict.fromkeys(IDLE_AT_INFERENCE, lambda use: use.x),
+    **_in_each_rank("Conv", _convolution),
+    **_in_each_rank("AveragePooling", _pooling),
+    **_in_each_rank("GlobalAveragePooling", _global_pooling),
+    **_in_each_rank("ZeroPadding", lambda use: operations.pad(use.x, _margins(use, "padding"))),
+    **_in_each_rank("Cropping", _cropping),
     "Dense": _dense,
     "BatchNormalization": _batch_normalization,
     "Normalization": _normalization,
@@ -186,6 +252,8 @@ _LAYERS: dict[str, Callable[[Use], Value]] = {
     "Concatenate": lambda use: concatenate(use.values, use.config["axis"]),
     "Add": _merge(operator.add),
     "Subtract": _merge(operator.sub),
+    "Maximum": _extreme(1.0),
+    "Minimum": _extreme(-1.0),
     "Multiply": _merge(operator.mul),
     "Average": lambda use: _merge(operator.add)(use) / len(use.values),
 }

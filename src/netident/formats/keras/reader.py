@@ -14,15 +14,21 @@ from netident.errors import InputError
 from netident.formats.checkpoint.chain import read_chain
 from netident.formats.failures import first_bytes, listed
 from netident.formats.keras.description import (
-    MODELS,
     Call,
     Config,
+    Input,
     Reference,
-    input_shapes,
+    check_numbering,
+    inputs_of,
+    is_built_in,
+    is_model,
     layers_of,
     leaves,
+    match_inputs,
     name_of,
     parse,
+    resolve,
+    type_of,
     wiring,
 )
 from netident.formats.keras.functions import apply_function, is_function
@@ -40,12 +46,15 @@ from netident.formats.limits import (
     MAX_NESTING,
     MAX_STEPS,
     check_size,
+    in_proportion_to,
     read_member,
 )
-from netident.formats.tracing import Signal, Tracer, Value
+from netident.formats.tracing import Signal, Tracer, Value, operations
 from netident.network import Network
 from netident.parallel import Progress
 from netident.scope import Scope
+
+_NEXT_STEP = "Select an earlier layer with --until."
 
 
 def read_keras(
@@ -55,31 +64,40 @@ def read_keras(
     until: str | None,
     progress: Progress,
 ) -> Network:
-    if first_bytes(path).startswith(b"PK"):
-        with zipfile.ZipFile(path) as archive:
-            model = parse(read_member(archive, "config.json", MAX_DESCRIPTION_BYTES))
-            contents = Contents(read_member(archive, "model.weights.h5", MAX_FILE_BYTES))
-        return _trace(path, model, NumberedWeights(contents), until)
-    check_size([path.stat().st_size], MAX_FILE_BYTES, "in bytes, the file")
-    contents = Contents(path.read_bytes())
-    if description := contents.attributes[""].get("model_config"):
-        return _trace(path, parse(description), NamedWeights(contents), until)
+    zipped = first_bytes(path).startswith(b"PK")
+    with in_proportion_to(path.stat().st_size):
+        if zipped:
+            with zipfile.ZipFile(path) as archive:
+                model = parse(read_member(archive, "config.json", MAX_DESCRIPTION_BYTES))
+                contents = Contents(read_member(archive, "model.weights.h5", MAX_FILE_BYTES))
+            return _trace(path, model, NumberedWeights(contents), until)
+        check_size([path.stat().st_size], MAX_FILE_BYTES, "in bytes, the file")
+        contents = Contents(path.read_bytes())
+        if description := contents.attributes[""].get("model_config"):
+            return _trace(path, parse(description), NamedWeights(contents), until)
     tensors = loose_tensors(path, contents, whole=layers is None)
     return read_chain(tensors, activation, layers, progress)
 
 
 def _trace(path: Path, model: Config, weights: Weights, until: str | None) -> Network:
-    if model["class_name"] not in MODELS or not layers_of(model):
+    if not is_model(model) or not layers_of(model):
         raise InputError(
             f"{model['class_name']} is a model whose steps are code, not data in the file. "
             "Export it to ONNX."
         )
-    shapes = input_shapes(model)
-    if any(None in shape[1:] for shape in shapes):
+    inputs = inputs_of(model)
+    shapes = [x.shape for x in inputs if x.shape]
+    if len(shapes) < len(inputs):
+        _check_built_in(layers_of(model)[0])  # It may not have saved the shape that it was given.
+        raise InputError("the model was saved before it was built. Call it once, then save it.")
+    if any(not all(shape[1:]) for shape in shapes):
         raise InputError("an input has a size that is left open. Save the model with fixed sizes.")
-    tracer = Tracer([[2, *shape[1:]] for shape in shapes], [[0]] * len(shapes))
+    dtypes = [x.dtype or "float32" for x in inputs]
+    tracer = Tracer(
+        [[2, *filter(None, shape[1:])] for shape in shapes], [[0]] * len(shapes), dtypes
+    )
     run = _Run(tracer)
-    network = tracer.finish(run.model(model, weights, tracer.inputs, 0, until))
+    network = tracer.finish(list(leaves(run.model(model, weights, tracer.inputs, 0, until))))
     if not run.left_out:
         return network
     return replace(network, scope=(Scope(str(path), f"as far as {until}", run.left_out),))
@@ -94,34 +112,35 @@ class _Run:
         self,
         model: Config,
         weights: Weights,
-        values: Sequence[Value],
+        given: Any,
         depth: int,
         until: str | None,
-    ) -> list[Value]:
+    ) -> Any:
+        """The model's outputs, in the lists and dictionaries that it returns them in."""
         check_size([depth], MAX_NESTING, "the nesting of its models")
         layers = layers_of(model)
         by_name = {
             name_of(x): (x, w) for x, w in zip(layers, weights.of_layers(layers), strict=True)
         }
         inputs, calls, outputs = wiring(model)
-        ends = [x[:2] for x in outputs]
+        ends = [x[:2] for x in leaves(outputs)]
         if until is not None:
-            outputs = [Reference(name, call, 0) for name, call in calls if name == until]
+            outputs = [Reference(name, call, None) for name, call in calls if name == until]
             if not outputs:
                 raise InputError(
                     f'there is no layer "{until}". They are {listed(list(by_name), 40)}.'
                 )
 
-        results = {x[:2]: [value] for x, value in zip(inputs, values, strict=True)}
+        results = self._enter(model, inputs, given)
         parents: dict[Any, list[Any]] = {}
-        waiting = [x[:2] for x in outputs]
+        waiting = [x[:2] for x in leaves(outputs)]
         while waiting:
             if (key := waiting.pop()) not in parents and key not in results:
                 parents[key] = [x[:2] for x in calls[key].references]
                 waiting += parents[key]
 
-        def look_up(x: Reference) -> Value:
-            return results[x[:2]][x.tensor]
+        def look_up(x: Reference) -> Any:
+            return results[x[:2]] if x.tensor is None else list(leaves(results[x[:2]]))[x.tensor]
 
         for key in TopologicalSorter(parents).static_order():
             if key not in results:
@@ -130,28 +149,71 @@ class _Run:
             dropped = set(ends) - {x[:2] for x in outputs}
             unread = (key[0] for key in calls if key not in results or key in dropped)
             self.left_out = tuple(dict.fromkeys(unread))
-        return list(map(look_up, outputs))
+        return resolve(outputs, look_up)
 
-    def _layer(self, layer: Config, weights: Weights, call: Call, depth: int) -> list[Value]:
+    def _enter(self, model: Config, inputs: Any, given: Any) -> dict[Any, Any]:
+        declared = inputs_of(model)
+        if model["class_name"] != "Sequential":
+            values = list(map(self._conform, match_inputs(inputs, given), declared))
+            return {x[:2]: value for x, value in zip(leaves(inputs), values, strict=True)}
+        if not isinstance(given, dict) and len(values := list(leaves(given))) == 1:
+            given = self._conform(values[0], declared[0])
+        return {inputs[:2]: given}
+
+    def _conform(self, value: Value, declared: Input) -> Value:
+        """Keras adds or drops a last axis of size 1, to give a model the rank that it expects."""
+        value = self._cast(value, declared.dtype)
+        rank = len(declared.shape) if declared.shape else value.ndim
+        if value.ndim == rank + 1 and value.shape[-1] == 1:
+            return operations.reshape(value, value.shape[:-1])
+        if declared.shape and value.ndim == rank - 1 and declared.shape[-1] == 1:
+            return operations.reshape(value, (*value.shape, 1))
+        return value
+
+    def _cast(self, value: Value, dtype: str | None) -> Value:
+        return self._tracer.cast(value, dtype) if dtype and isinstance(value, Signal) else value
+
+    def _layer(self, layer: Config, weights: Weights, call: Call, depth: int) -> Any:
         self._steps += 1
         check_size([self._steps], MAX_STEPS, "its list of layers")
+        _check_built_in(layer)
         if call.keywords.get("training"):
             raise InputError(
                 f'layer "{name_of(layer)}" is called with training=True, so the model is not fixed.'
             )
-        values = [x for x in leaves(list(call)) if isinstance(x, Signal | np.ndarray)]
-        if layer["class_name"] in MODELS:
-            return self.model(layer, weights, values, depth + 1, None)
         try:
-            if is_function(layer):
-                return [apply_function(layer, call, self._tracer)]
-            if any(type(x) in (int, float) for x in leaves(call.arguments)):
-                raise InputError("it takes a plain number in place of a tensor.")
+            if is_function(layer) and not weights.arrays():
+                return apply_function(layer, call, self._tracer)
+            given = _only_argument(call)
+            if is_model(layer):
+                check_numbering(layer)
+                return self.model(layer, weights, given, depth + 1, None)
+            values = [self._cast(x, type_of(layer["config"])) for x in leaves(given)]
             use = Use(name_of(layer), layer["config"], weights.arrays(), values, self._tracer)
-            return [apply_layer(layer, use)]
+            return apply_layer(layer, use)
         except (ValueError, LookupError, TypeError) as error:
             reason = str(error) if isinstance(error, InputError) else f"{error!r}."
             raise InputError(
-                f'layer "{name_of(layer)}" ({layer["class_name"]}) cannot be read: {reason} '
-                "Select an earlier layer with --until."
+                f'layer "{name_of(layer)}" ({layer["class_name"]}) cannot be read: '
+                f"{reason.removesuffix(f' {_NEXT_STEP}')} {_NEXT_STEP}"
             ) from error
+
+
+def _check_built_in(layer: Config) -> None:
+    if not is_built_in(layer) or not (is_model(layer) or layer["config"].get("name")):
+        raise InputError(
+            f'layer "{name_of(layer)}" ({layer["class_name"]}) is a custom layer, whose steps are '
+            f"code and not in the file. Export the model to ONNX. {_NEXT_STEP}"
+        )
+
+
+def _only_argument(call: Call) -> Any:
+    """The tensors that a layer is applied to. Anything beside them must have no effect."""
+    keywords = dict(call.keywords)
+    given, *others = call.arguments or [keywords.pop("inputs" if "inputs" in keywords else "x")]
+    for key, value in (*enumerate(others, 2), *keywords.items()):
+        if any(x is not None and x is not False for x in leaves(value)):
+            raise InputError(f"it is called with a further argument ({key}).")
+    if not all(isinstance(x, Signal | np.ndarray) for x in leaves(given)):
+        raise InputError("it takes a plain number in place of a tensor.")
+    return given

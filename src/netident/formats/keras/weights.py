@@ -37,7 +37,7 @@ class NamedWeights:
         return [NamedWeights(self._contents, self._of(layer)) for layer in layers]
 
     def _of(self, layer: Mapping[str, Any]) -> list[str]:
-        name = layer["config"].get("name")
+        name = layer["config"].get("name") or layer["name"]
         if self._paths is not None:
             own = [path for path in self._paths if name in path.split("/")[2:-1]]
             # Keras 2 leaves the names of nested models out of the paths.
