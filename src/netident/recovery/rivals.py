@@ -13,6 +13,7 @@ drawn at random, and each ratio is maximised on the candidate, which costs no qu
 
 from collections.abc import Iterator
 from functools import partial
+from itertools import zip_longest
 
 import numpy as np
 
@@ -30,11 +31,13 @@ MARGIN = 2e-3
 """A rival counts if its neuron gets this far above zero, over the size of what it reads."""
 MOST_FOR_VERTICES = 16
 """Above this dimension, exact vertices cost too much and are too many to matter one by one."""
-FEW = 15
-"""A round that needs fewer new points than this, about 1% of its rivals, is a layer's last."""
+FEW = 12
+"""A round of extra neurons that needs fewer new points than this is a layer's last."""
 MOST_POINTS = 2500, 700
 """So is one that passes this many in all. In the second case, of many inputs, each rival needs
 a point of its own, so more rounds would never end."""
+PATIENCE = 4
+"""Rounds that reach no new pair of states. The thinnest wedges turn up in one round of two."""
 SEEN_ENOUGH = 3
 """One point may be where a wrong weight happens to make no difference."""
 SOFTENING = 0.02
@@ -65,28 +68,36 @@ class Rivals:
         self.confirmed = np.vstack([self.confirmed, own])
 
     def batches(self) -> Iterator[Floats]:
-        """Points to ask, a round for each layer in turn. The caller stops at a difference."""
-        most = MOST_POINTS[self.hinges.dimension > MOST_FOR_VERTICES]
-        spent = dict.fromkeys(range(len(self.hinges.levels)), 0)
-        while spent:
-            for level in list(spent):
-                points = self._round(level)
-                self.confirmed = np.vstack([self.confirmed, points])
-                spent[level] += len(points)
-                if len(points):
-                    yield self._lift(points)
-                if len(points) < FEW or spent[level] >= most:
-                    del spent[level]
+        """Points to ask, a round of each kind in turn. The caller stops at a difference."""
+        depth = len(self.hinges.levels)
+        kinds = [self._rounds_of_weights(level) for level in range(depth - 1)]
+        kinds += [self._rounds_of_neurons(level) for level in range(depth)]
+        for rounds in zip_longest(*kinds, fillvalue=self.confirmed[:0]):
+            if len(points := np.vstack(rounds)):
+                yield self._lift(points)
 
-    def _round(self, level: int) -> Floats:
-        """The points that best expose fresh rivals that read the layer, the widest gap first."""
+    def _rounds_of_neurons(self, level: int) -> Iterator[Floats]:
+        spent = 0
+        while spent < MOST_POINTS[self.hinges.dimension > MOST_FOR_VERTICES]:
+            yield (points := self._expose(self._extra_neurons(level), level))
+            spent += len(points)
+            if len(points) < FEW:
+                return
+
+    def _rounds_of_weights(self, level: int) -> Iterator[Floats]:
+        fewest, idle = np.inf, 0
+        while fewest and idle < PATIENCE:
+            read, reader = self._states(level, self.confirmed)
+            unseen = np.argwhere(read.T @ reader < SEEN_ENOUGH)
+            fewest, idle = len(unseen), 0 if len(unseen) < fewest else idle + 1
+            yield self._expose(self._other_weights(level, unseen), level, unseen)
+
+    def _expose(self, ratios: Ratios, level: int, unseen: Ints | None = None) -> Floats:
+        """The points that best expose these rivals, and some that show `unseen` pairs of states.
+
+        They count as confirmed from here on.
+        """
         hinges, rng = self.hinges, self.rng
-        read, reader = self._states(level, self.confirmed)
-        unseen = np.argwhere(read.T @ reader < SEEN_ENOUGH)
-        kinds = [self._extra_neurons(level)]
-        if level + 1 < len(hinges.levels):
-            kinds.append(self._other_weights(level, unseen))
-        ratios = Ratios(*map(np.vstack, zip(*kinds, strict=True)))
         count = len(ratios.gains)
         self.drawn += count
         # With skips, a difference may reach the output although a whole layer is off.
@@ -106,16 +117,16 @@ class Rivals:
         if hinges.dimension <= MOST_FOR_VERTICES:
             inset = 10 ** rng.uniform(-4, -2, count)
             points = to_vertices(hinges, ratios, points, inset, bounded=self.bounded)
-        beside = self._around(points[DRAWS:] if len(kinds) > 1 else points, 8 if len(unseen) else 0)
-        reached, points = self._best(ratios, points, level, anywhere)
-        gaps = reached - known - MARGIN
-        order = np.argsort(-gaps)[: np.sum(gaps > 0)]
-        _, firsts = np.unique(points[order], axis=0, return_index=True)
-        return np.vstack([self._with_pairs(level, unseen, beside), points[order[np.sort(firsts)]]])
+        reached, best = self._best(ratios, points, level, anywhere)
+        chosen = np.unique(best[reached > known + MARGIN], axis=0)
+        if unseen is not None and len(unseen):
+            chosen = np.vstack([chosen, self._with_pairs(level, unseen, self._around(points))])
+        self.confirmed = np.vstack([self.confirmed, chosen])
+        return chosen
 
-    def _around(self, points: Floats, copies: int) -> Floats:
+    def _around(self, points: Floats) -> Floats:
         """The points, and copies at all short distances, which cross the faces of a vertex."""
-        centres = np.tile(points, (copies, 1))
+        centres = np.tile(points, (8, 1))
         lengths = 10 ** self.rng.uniform(-3.5, -1, len(centres)) * np.hypot(1, radii(centres))
         moved = centres + lengths[:, None] * self.rng.normal(size=centres.shape)
         return np.vstack([np.clip(moved, -1, 1) if self.bounded else moved, points])
@@ -194,7 +205,7 @@ class Rivals:
         rng = self.rng
         (hinges, shortfalls), (depths, distances) = self._halves(level), self._halves(level + 1)
         aimed = min(40 * len(unseen), 3 * DRAWS // 4)
-        count = aimed + DRAWS // 4
+        count = aimed + DRAWS // 10
         pairs = rng.integers([len(hinges), len(distances)], size=(count, 2))
         pairs[:aimed] = rng.choice(unseen, aimed)
         read, reader = pairs.T
