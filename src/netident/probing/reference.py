@@ -13,7 +13,7 @@ import numpy as np
 
 from netident.arrays import Floats
 from netident.errors import InputError
-from netident.network import INPUT, Layer, Network
+from netident.network import BIAS, INPUT, Layer, Network
 from netident.network.network import apply_head
 from netident.network.parameters import flatten, unflatten
 from netident.parallel import spread
@@ -26,6 +26,8 @@ _PER_ADDITION, _PER_PRODUCT = 0.06, 0.75
 _PER_ACTIVATION = 1.0
 _SLOPE_WINDOW = 2.0**-12
 """Slopes are read this share of the noise to either side, in case rounding crosses a kink."""
+_STORAGE_WINDOW = 4.0
+"""Likewise for stored weights, in standard deviations, which their errors hardly ever pass."""
 _SMALLEST = 1e-120
 """Below this, squares of rounding errors underflow."""
 _CACHE_ELEMENTS = 1 << 16
@@ -72,6 +74,43 @@ def make_reference(network: Network, design: Design, executor: Executor | None =
     if (single == weights).all() or not np.isfinite(single).all():
         return Reference(outputs, noise, outputs)
     return Reference(outputs, noise, evaluate(unflatten(network, single), design, executor))
+
+
+def storage_noise(network: Network, design: Design) -> Floats:
+    """The standard deviation of each output, if each weight is off by up to its own rounding."""
+    # An error that is uniform within a bound has a third of its square as its variance.
+    squares = [
+        {key: np.square(own.of(layer.tensors[key])) / 3 for key, own in roundings.items()}
+        for layer, roundings in zip(network.layers, network.roundings, strict=True)
+    ]
+    with np.errstate(all="ignore"):
+        parts = [_storage_variance(network, squares, x) for x in _blocks(network, design)]
+        return np.sqrt(np.nan_to_num(np.vstack(parts)))
+
+
+def _storage_variance(network: Network, squares: list[dict[int, Floats]], block: Lines) -> Floats:
+    values: dict[int, Floats] = {}
+    variances: dict[int, Floats] = {}
+    for index, (layer, own) in enumerate(zip(network.layers, squares, strict=True)):
+        total = _preactivation(layer, block, values)
+        variance = np.tile(own[BIAS][:, 0], (block.size, 1))
+        for source, weights in layer.weights.items():
+            if source == INPUT:
+                variance += block.squared().project(own[INPUT], np.zeros(layer.width))
+            else:
+                variance += np.square(values[source]) @ own[source].T
+                variance += variances[source] @ np.square(weights).T
+        # The rounding may have carried a preactivation across a kink.
+        window = _STORAGE_WINDOW * np.sqrt(np.abs(variance))
+        slopes = [np.square(layer.activation.derivative(total + x)) for x in (-window, 0, window)]
+        values[index] = layer.activation.value(total)
+        variances[index] = np.abs(variance) * np.max(slopes, axis=0)
+    logits, variance = values[len(network.hidden)], variances[len(network.hidden)]
+    if network.head is None:
+        return variance
+    shares = apply_head(logits, "softmax")
+    variance = variance + (shares * variance).sum(axis=1, keepdims=True)
+    return variance if network.head == "log_softmax" else variance * np.square(shares)
 
 
 def _blocks(network: Network, design: Design) -> Iterator[Lines]:

@@ -2,42 +2,37 @@
 
 import math
 import os
-from collections.abc import Iterator
 from concurrent.futures import Executor
 from dataclasses import dataclass, replace
 from enum import StrEnum
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from netident.arrays import Floats, Ints, real_array
+from netident.arrays import Floats, real_array
 from netident.errors import InputError
 from netident.files import PathLike
-from netident.network import FLOAT32, FLOAT64, Network, Precision
+from netident.network import FLOAT32, Network
+from netident.network.storage import FLOAT16
 from netident.oracle import Function, Oracle
 from netident.parallel import Progress, silent
-from netident.probing.designs.design import Design
 from netident.probing.probe_set import Probes
-from netident.probing.reference import evaluate, evaluate_noisily
+from netident.probing.reference import evaluate
+from netident.probing.standards import Standard, closest, list_standards
 from netident.probing.storage import load_probes
 from netident.probing.tolerance import (
     Format,
-    Text,
-    format_of_network,
     format_of_values,
     last_digit_rounding,
     named_precision,
     sample,
-    unresolved_outputs,
 )
 from netident.scope import Scope, merged, qualified
 from netident.structure.steps import list_some
 
 _CLEAR = 4.0
 """A probe fails when it is off by this many tolerances. Less may be an unusual runtime."""
-_CANCELLING = 8.0
-"""A copy that cancels large terms passes while it rounds at most this much worse, in float32."""
 _REPORTS = 10
 _NOT_EXACT = (
     "The match is not exact: the copy's weights were rounded or rearranged, or changed by about as "
@@ -105,40 +100,6 @@ class Verification:
         return f"{self.message}\n{self.worst}\nWhat a match shows: {self.guarantee}"
 
 
-class _Standard(NamedTuple):
-    """One way in which outputs may be right.
-
-    Attributes:
-        inferred: Whether it was guessed from the source.
-        given: Whether the user named it, and so accepts how coarse it is.
-        text: The rounding to a number of digits that it allows for.
-        ceiling: Larger deviations are not passed, even where the tolerance explains them.
-    """
-
-    name: str
-    expected: Floats
-    tolerance: Floats
-    inferred: bool = False
-    text: Text = Text()
-    given: bool = False
-    ceiling: Floats | float = math.inf
-
-    def ratios(self, observed: Floats) -> Floats:
-        """Deviations in tolerances; zero where there is no value."""
-        with np.errstate(over="ignore"):
-            deviations = np.abs(observed - self.expected)
-            return np.where(np.isnan(observed), 0.0, deviations / (self.tolerance + 1e-300))
-
-    def unresolved(self, observed: Floats) -> Ints:
-        """The outputs on whose own scale a match shows little."""
-        if self.given and not self.text.rounds:
-            return np.zeros(0, dtype=np.intp)
-        printing = self.text.rounding(self.expected)
-        deviation = np.abs(observed - self.expected) + printing
-        tolerance = printing if self.given else self.tolerance
-        return np.flatnonzero(unresolved_outputs(self.expected, tolerance, deviation))
-
-
 def verify(
     probes: Probes | PathLike,
     source: Network | Function | ArrayLike,
@@ -172,23 +133,46 @@ def verify(
         raise InputError("The outputs hold no finite number.")
 
     if atol is None:
-        standards = _standards(probes, source, observed, precision)
+        standards = list_standards(probes, source, observed, precision)
     else:
         fixed = np.full_like(observed, atol)
-        standards = iter([_Standard("given", reference.outputs, fixed, given=True)])
+        standards = iter([Standard("given", reference.outputs, fixed, given=True)])
     clear = _CLEAR if atol is None else 1.0
     with np.errstate(all="ignore"):
-        standard = _closest(standards, observed, clear)
+        standard = closest(standards, observed, clear)
     if recorded < probes.size and standard.ratios(observed).max() > 1:
         raise InputError(
             f"There are {recorded:,} rows of outputs for {probes.size:,} probes, and they do not "
             "match the first probes. Record one row for each probe, in order."
         )
     result = _judge(probes, observed, standard, clear)
-    if result.passed and standard.inferred and isinstance(source, Network):
-        result = replace(result, message=f"{result.message} {_NOT_EXACT}")
+    if result.passed and isinstance(source, Network):
+        result = _qualify(result, probes, source, exact=not standard.inferred)
     scope = merged(probes.scope, source.scope if isinstance(source, Network) else ())
     return replace(result, message=qualified(result.message, scope), scope=scope)
+
+
+def _qualify(result: Verification, probes: Probes, source: Network, *, exact: bool) -> Verification:
+    """A network was evaluated in float64, so say what its file's own types would change."""
+    if any(FLOAT16 in (x.arithmetic.sums, *x.arithmetic.reads.values()) for x in source.layers):
+        from netident.comparison.checker.overflow import outputs_with_overflow
+
+        with np.errstate(all="ignore"):
+            batches = (outputs_with_overflow(source, batch)[0] for batch in probes.batches())
+            broken = sum(int((~np.isfinite(batch)).any(axis=1).sum()) for batch in batches)
+        if broken:
+            message = (
+                f"Undecided. The weights match, but the file overflows float16 on {broken:,} of "
+                f"{probes.size:,} probes. Build the probes with the box that the inputs lie in."
+            )
+            return replace(result, outcome=Outcome.UNDECIDED, message=message)
+    notes = [] if exact else [_NOT_EXACT]
+    if source.cast is not None:
+        notes.append(
+            f"That is without the file's rounding of computed values to {source.cast.name}; "
+            "--runtime onnxruntime includes it."
+        )
+    return replace(result, message=" ".join([result.message, *notes]))
 
 
 def _observe(probes: Probes, source: Any, executor: Executor | None, progress: Progress) -> Floats:
@@ -236,60 +220,7 @@ def _as_rows(values: ArrayLike, size: int) -> Floats:
     return rows.reshape(len(rows), -1)
 
 
-def _standards(
-    probes: Probes, source: Any, observed: Floats, precision: str | None
-) -> Iterator[_Standard]:
-    """What to hold the outputs against, the strictest first."""
-    outputs, noise, rounded = probes.reference
-
-    def standards_for(form: Format, noise: Floats, *, inferred: bool) -> Iterator[_Standard]:
-        tolerance, given = form.tolerance(noise, outputs), precision is not None
-        standard = _Standard(str(form), outputs, tolerance, inferred, form.text, given)
-        yield standard
-        if precision is None and form.arithmetic == FLOAT64 and rounded is not outputs:
-            yield standard._replace(name=f"{form} on float32 weights", expected=rounded)
-
-    strict = list(standards_for(Format(FLOAT64), noise, inferred=False))
-    yield from strict
-    if isinstance(source, Network):
-        form = format_of_network(source)
-    else:
-        # Exact outputs can be short numbers by chance, so those that deviate get an equal say.
-        deviating = observed[(strict[0].ratios(observed) > 1) & np.isfinite(observed)]
-        form = format_of_values(
-            np.append(sample(observed[np.isfinite(observed)]), sample(deviating))
-        )
-    if precision is not None:
-        form = form._replace(arithmetic=named_precision(precision))
-    yield from standards_for(form, noise, inferred=precision is None)
-    if not isinstance(source, Network):
-        return
-
-    # An equal function that cancels large terms rounds more than the original does. But a copy
-    # must not buy itself any tolerance it likes that way.
-    worst = int(strict[0].ratios(observed).max(axis=1).argmax())
-    _, own = evaluate_noisily(source, Design(probes.geometry.single(worst)))
-    if (own > 1.5 * noise[worst]).any():
-        usual = Format(Precision.coarsest(form.arithmetic, FLOAT32)).tolerance(noise, outputs)
-        noise = np.fmax(noise, evaluate_noisily(source, probes.geometry)[1])
-        for standard in standards_for(form, noise, inferred=precision is None):
-            name = f"{standard.name}, widened for the copy's own rounding"
-            yield standard._replace(name=name, ceiling=_CANCELLING * usual)
-
-
-def _closest(standards: Iterator[_Standard], observed: Floats, clear: float) -> _Standard:
-    """The first standard that is met, or else the one that the fewest values miss."""
-    misses = []
-    for standard in standards:
-        ratios = standard.ratios(observed)
-        if ratios.max() <= 1:
-            return standard
-        worst = ratios.max()
-        misses.append(((worst > clear, (ratios > 1).sum(), np.round(np.log10(worst))), standard))
-    return min(misses, key=lambda miss: miss[0])[1]
-
-
-def _judge(probes: Probes, observed: Floats, standard: _Standard, clear: float) -> Verification:
+def _judge(probes: Probes, observed: Floats, standard: Standard, clear: float) -> Verification:
     ratios, present = standard.ratios(observed), ~np.isnan(observed)
     place = np.unravel_index(np.where(present, ratios, -1).argmax(), ratios.shape)
     index, output = map(int, place)
@@ -345,7 +276,7 @@ def _judge(probes: Probes, observed: Floats, standard: _Standard, clear: float) 
     )
 
 
-def _lost_in_print(observed: Floats, standard: _Standard, ratios: Floats) -> bool:
+def _lost_in_print(observed: Floats, standard: Standard, ratios: Floats) -> bool:
     """Whether each value's own last digit explains it. Spreadsheets print to a fixed width."""
     outside = ratios > 1
     excess = (np.abs(observed - standard.expected) - standard.tolerance)[outside]
@@ -362,13 +293,13 @@ def _formats_differ(probes: Probes, observed: Floats) -> bool:
     for output in range(probes.n_outputs):
         expected, noise, values = (x[:, [output]] for x in (*probes.reference[:2], observed))
         form = format_of_values(sample(values))
-        own = _Standard("", expected, form.tolerance(noise, expected), True, form.text)
+        own = Standard("", expected, form.tolerance(noise, expected), True, form.text)
         if own.ratios(values).max() > 1 or len(own.unresolved(values)):
             return False
     return True
 
 
-def _hint(probes: Probes, observed: Floats, standard: _Standard) -> str:
+def _hint(probes: Probes, observed: Floats, standard: Standard) -> str:
     """A harmless cause that would explain a failure, if there is one."""
     single = Format(FLOAT32).tolerance(probes.reference.noise, standard.expected)
     if standard._replace(tolerance=single).ratios(observed).max() <= 1:
