@@ -1,3 +1,5 @@
+import sys
+
 import numpy as np
 import pytest
 
@@ -16,7 +18,9 @@ def model(tmp_path, monkeypatch):
     save(NETWORK, "model.onnx")
 
 
-def test_probes_then_verify(cli, tmp_path):
+def test_probes_then_verify(cli, tmp_path, monkeypatch):
+    # The script's folder joins the path, where later process pools would take it for `copy`.
+    monkeypatch.setattr(sys, "path", [*sys.path])
     built = cli("probes", "model.onnx", "-o", "m.probes", "--points", "x.csv", "--json")
     assert (built.code, built.json["size"], built.json["strength"]) == (0, 40, "proved")
     assert 0 < built.json["sensitivity"]["at_most"] < 1
