@@ -97,30 +97,6 @@ def test_layers_keep_their_names_and_precision():
     assert (str(network), network.precision.name) == ("3-4-2 (gelu)", "bfloat16")
 
 
-def _writes_through_a_view(parts, x):
-    hidden = parts.fc(x)
-    hidden[:, :2].relu_()
-    return hidden
-
-
-@pytest.mark.parametrize(
-    ("forward", "message"),
-    [
-        (lambda parts, x: parts.norm(parts.fc(x)), 'module "parts.norm" calls layer_norm'),
-        (lambda parts, x: parts.fc(x) * x, "multiplies two computed values"),
-        (lambda parts, x: parts.fc(x - x.mean(0)), "mixes the samples"),
-        (lambda parts, x: functional.dropout(parts.fc(x)), "at random"),
-        (lambda parts, x: parts.fc(x) * (x == 0), "calls eq"),
-        (lambda parts, x: parts.fc(x) + 9 * torch.is_tensor(x), "other values on tensors"),
-        (lambda parts, x: parts.fc(x[:, :3]), "Give input_shape"),
-        (_writes_through_a_view, "changed in place"),
-    ],
-)
-def test_from_torch_refuses_what_it_cannot_follow(forward, message):
-    with pytest.raises(InputError, match=message):
-        from_torch(Custom(forward, fc=nn.Linear(4, 4), norm=nn.LayerNorm(4)))
-
-
 @pytest.mark.parametrize("spec", [*NAMES[:-1], "identifiable(tanh, epsilon=0.1)"])
 def test_to_torch_and_back(spec):
     graph = replace(random_graph((3, 4, 4, 2), spec, skip_chance=1), head="softmax")

@@ -16,7 +16,8 @@ def from_torch(
 ) -> Network:
     """The network that a `torch.nn.Module` computes in evaluation mode.
 
-    The module's own `forward` is run on symbols, so it may use skips and functional calls.
+    Its own `forward` is run, and followed through the operators that PyTorch dispatches. It may
+    use skips and functional calls, but not branch on a computed value.
 
     Args:
         input_shape: Of one sample, without the batch axis; or one such shape per argument of

@@ -1,0 +1,65 @@
+"""Keeping a module's elementwise steps, so that `x * sigmoid(x)` and its like can be recognised."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from netident.formats.tracing import Signal, Tracer, Value, gates
+from netident.formats.tracing.signal import as_floats
+
+_OPERATORS = {name.lower(): name for name in gates.ELEMENTWISE - {"Where", "Greater", "Softplus"}}
+
+
+class Operand(NamedTuple):
+    """A computed tensor. It has no value if it is only part of a spelling, as `x**3` is."""
+
+    key: str
+    value: Value | None
+
+
+@dataclass(eq=False)
+class Step:
+    operator: str
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+
+
+class Spellings:
+    def __init__(self, tracer: Tracer) -> None:
+        self._tracer = tracer
+        self._values: dict[str, Any] = {}
+        self._producers: dict[str, Step] = {}
+        self._order: dict[Step, int] = {}
+
+    def add_step(
+        self, name: str, operands: Iterable[Operand | np.ndarray], keywords: Mapping[str, Any]
+    ) -> Step | None:
+        """Note a call of an ATen operator, unless it cannot be part of a spelling."""
+        operator = _OPERATORS.get("sub" if name == "rsub" else name)
+        if operator is None or keywords:
+            return None
+        keys = tuple(map(self._note, operands))
+        step = Step(operator, keys[::-1] if name == "rsub" else keys, ())
+        self._order[step] = len(self._order)
+        self.set_result(step, f"step {len(self._order)}")
+        return step
+
+    def set_result(self, step: Step, key: str) -> None:
+        step.outputs = (key,)
+        self._producers[key] = step
+
+    def recognise(self, step: Step, name: str) -> Signal | None:
+        match = gates.recognise(step, self._values, self._producers, self._order)
+        if match is None:
+            return None
+        return self._tracer.activate(match.root * match.inner, match.activation, name) * match.outer
+
+    def _note(self, operand: Operand | np.ndarray) -> str:
+        if not isinstance(operand, Operand):
+            # In float64 a number is taken as it stands, and not for an ideal constant near it.
+            number = as_floats(operand) if operand.size == 1 else operand
+            operand = Operand(f"constant {len(self._values)}", number)
+        self._values[operand.key] = operand.value
+        return operand.key
