@@ -3,6 +3,11 @@
 import os
 from pathlib import Path
 
+from netident.checkpoints.blocks import (
+    CheckpointComparison,
+    are_whole_checkpoints,
+    compare_checkpoints,
+)
 from netident.checkpoints.pair import blame_header
 from netident.comparison import Comparison, Verdict, compare
 from netident.comparison.deciding import DEFAULT_TIMEOUT
@@ -20,13 +25,19 @@ def assert_equivalent(
     atol: float | None = None,
     exact: bool = False,
     timeout: float = DEFAULT_TIMEOUT,
-) -> Comparison:
+) -> Comparison | CheckpointComparison:
     """Fail, with the explanation, unless two networks or model files are proved equivalent.
 
-    UNDECIDED fails too. The options are those of `netident.compare`.
+    UNDECIDED fails too. The options are those of `netident.compare`. Two whole checkpoints pass
+    only if all their tensors and settings are equal.
     """
     __tracebackhide__ = True  # pytest then points at the caller.
     paths = [Path(x) if isinstance(x, str | os.PathLike) else None for x in (a, b)]
+    if paths[0] and paths[1] and are_whole_checkpoints(paths[0], paths[1]):
+        result = compare_checkpoints(paths[0], paths[1], exact=exact, timeout=timeout)
+        if result.verdict is not Verdict.EQUIVALENT:
+            raise AssertionError(printable(str(result)))
+        return result
     first, second = (load(x) if isinstance(x, str | os.PathLike) else x for x in (a, b))
     comparison = compare(first, second, box=box, atol=atol, exact=exact, timeout=timeout)
     if comparison.verdict is not Verdict.EQUIVALENT:

@@ -1,5 +1,6 @@
 import json
 import multiprocessing
+from argparse import Namespace
 from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
@@ -42,16 +43,71 @@ def pool():
         yield executor
 
 
-def test_disguised_blocks_and_identical_tensors_cover_the_model(original, tmp_path, cli):
+def test_equal_tensors_and_settings_are_equivalent(original, tmp_path, cli):
     others = {name: array.astype(np.float32) for name, array in OTHERS.items()}
-    copy = write(tmp_path / "b", [BLOCKS[0], *map(disguise, BLOCKS[1:])], others, dtype="float32")
+    copy = write(tmp_path / "b", others=others, dtype="float32")
+    assert assert_equivalent(original, copy).exact
+    run = cli("compare", original, copy, "--json")
+    assert (run.code, run.json["exact"], len(run.json["blocks"])) == (0, True, 3)
+    assert "--layers" in cli("compare", original, copy, "--box", "0:1").err
+
+
+def test_equivalent_blocks_do_not_make_equivalent_models(original, tmp_path):
+    copy = write(tmp_path / "b", [BLOCKS[0], *map(disguise, BLOCKS[1:])])
     result = compare_checkpoints(original, copy)
-    assert result.verdict is Verdict.EQUIVALENT
+    assert result.verdict is Verdict.UNDECIDED
+    assert {outcome.verdict for outcome in result.blocks.values()} == {Verdict.EQUIVALENT}
     assert [outcome.exact for outcome in result.blocks.values()] == [True, False, False]
     assert set(result.identical) == set(OTHERS)
-    run = cli("compare", original, copy, "--json")
-    assert (run.code, run.json["exact"], len(run.json["blocks"])) == (0, False, 3)
-    assert "--layers" in cli("compare", original, copy, "--box", "0:1").err
+    assert {name[:3] for name in result.changed_in_blocks} == {"h.1", "h.2"}
+    with pytest.raises(AssertionError, match="UNDECIDED for the whole models"):
+        assert_equivalent(original, copy)
+
+
+@pytest.mark.parametrize(
+    "name", ["adapter_model.safetensors", "modeling.py", "1_Pooling/config.json"]
+)
+def test_other_files_that_are_loaded_count_as_settings(original, tmp_path, name):
+    copy = write(tmp_path / "b")
+    (copy / "README.md").write_text("Changes nothing.")
+    assert compare_checkpoints(original, copy).exact
+    (copy / name).parent.mkdir(exist_ok=True)
+    (copy / name).write_text("{}")
+    assert compare_checkpoints(original, copy).settings == (name,)
+
+
+def test_a_missing_configuration_is_not_borrowed(original, tmp_path):
+    copy = write(tmp_path / "b")
+    (copy / "config.json").unlink()
+    result = compare_checkpoints(original, copy)
+    assert result.settings == ("config.json, which only A has",)
+    assert "--activation" in result.blocks["h.0.mlp"].message
+
+
+def test_settings_saved_with_the_tensors_count(tmp_path):
+    torch = pytest.importorskip("torch")
+    state = {"conv.weight": torch.ones(2, 1, 3)}
+    extras = {
+        "a": {"args": Namespace(stride=1), "hyper_parameters": {"act": "relu"}},
+        "b": {"args": Namespace(stride=2), "hyper_parameters": {"act": "tanh"}},
+        "hidden": {"teacher": torch.nn.Linear(1, 1)},
+    }
+    for name, extra in extras.items():
+        torch.save({"state_dict": state, **extra}, tmp_path / f"{name}.pt")
+    a, b, hidden = (tmp_path / f"{name}.pt" for name in extras)
+    assert compare_checkpoints(a, a).exact
+    assert compare_checkpoints(a, b).settings == ("args().0.stride", "hyper_parameters.act")
+    assert compare_checkpoints(hidden, hidden).verdict is Verdict.UNDECIDED
+
+
+def test_one_block_under_other_settings_is_not_taken_for_a_chain(tmp_path, cli):
+    a, b = (write(tmp_path / x, BLOCKS[:1], {}, residual=x == "a") for x in "ab")
+    assert cli("compare", a, b).code == 3
+    assert cli("compare", a, b, "--activation", "relu").code == 0
+
+
+def test_a_missing_file_is_named(original, tmp_path, cli):
+    assert "absent: there is no such file" in cli("compare", original, tmp_path / "absent").err
 
 
 @pytest.mark.parametrize(
@@ -62,6 +118,7 @@ def test_disguised_blocks_and_identical_tensors_cover_the_model(original, tmp_pa
         ({"others": OTHERS | {"extra": np.ones(1)}}, "only_in_b"),
         ({"blocks": BLOCKS[:2]}, "only_in_a"),
         ({"num_heads": 2}, "settings"),
+        ({"window": None}, "settings"),
     ],
 )
 def test_anything_uncovered_withholds_the_claim(original, tmp_path, changes, field):
@@ -79,7 +136,7 @@ def test_a_planted_block_is_named_with_any_executor(original, tmp_path, pool):
     planted = store(plant_rare(BLOCKS[1], 0))
     copy = write(tmp_path / "b", [BLOCKS[0], planted, BLOCKS[2]])
     result = compare_checkpoints(original, copy)
-    assert result.verdict is Verdict.DIFFERENT
+    assert result.verdict is Verdict.UNDECIDED
     witness = result.blocks["h.1.mlp"].witness
     assert np.abs(BLOCKS[1](witness) - planted(witness)).max() > 1e-3
     assert str(compare_checkpoints(original, copy, executor=pool)) == str(result)

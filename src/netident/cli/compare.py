@@ -17,6 +17,7 @@ from netident.checkpoints import (
     compare_checkpoints,
     group_files,
 )
+from netident.checkpoints.blocks import are_whole_checkpoints
 from netident.checkpoints.pair import blame_header, in_proof_order, tie_to_files
 from netident.cli.cluster import Scheduler, connect
 from netident.cli.options import BoxOption, Plot, ReadOptions, parse_box
@@ -27,7 +28,6 @@ from netident.comparison import Comparison, Proof, Verdict, compare
 from netident.comparison.deciding import DEFAULT_TIMEOUT, check_options, over_box
 from netident.comparison.wording import describe_proof
 from netident.errors import InputError
-from netident.formats import list_blocks, open_tensors
 from netident.network import Box
 
 _EXITS = {
@@ -52,7 +52,8 @@ def run(
 ) -> Report:
     """Prove two models equivalent, or find an input where they differ.
 
-    Two large checkpoints are compared block by block. Three or more models are grouped by function.
+    Two whole checkpoints are compared tensor by tensor, and block by block. Three or more models
+    are grouped by function.
 
     Args:
         models: Two or more model files.
@@ -75,14 +76,11 @@ def run(
         _refuse({"proof": proof, "plot": plot}, "with --replay")
         return _replay(Proof.load(replay), models, read, box, atol, exact, timeout)
 
-    try:
-        a, b = map(read.load, models)
-    except InputError:
-        if read.layers is not None or not _are_checkpoints(models):
-            raise
+    if read.layers is None and are_whole_checkpoints(*models, activation=read.activation):
         _refuse(for_pairs, "on whole checkpoints. Pick one block with --layers")
         job = partial(compare_checkpoints, *models, activation=read.activation, **options)
         return _run_spread(job, scheduler)
+    a, b = map(read.load, models)
     region = parse_box(box, a.n_inputs)
     with show_progress() as progress:
         comparison = compare(a, b, box=region, atol=atol, progress=progress, **options)
@@ -94,22 +92,6 @@ def run(
 def _refuse(options: Mapping[str, object], when: str) -> None:
     if given := [f"--{name}" for name, value in options.items() if value is not None]:
         raise InputError(f"{' and '.join(given)} cannot be used {when}.")
-
-
-def _are_checkpoints(paths: tuple[Path, ...]) -> bool:
-    """Whether both hold feed-forward blocks, and one holds more than a single block."""
-    try:
-        blocks = [list_blocks(path) for path in paths]
-    except InputError:
-        return False
-    return all(blocks) and any(
-        _count_tensors(path) > len(own[0].tensors) for path, own in zip(paths, blocks, strict=True)
-    )
-
-
-def _count_tensors(path: Path) -> int:
-    with open_tensors(path) as tensors:
-        return len(tensors)
 
 
 def _report_pair(

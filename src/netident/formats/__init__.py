@@ -1,6 +1,7 @@
 """Networks from and to files and live objects. Reading never runs code from a file."""
 
-from netident.formats.checkpoint.blocks import Block, DenseTensors, list_blocks
+from netident.formats.checkpoint.blocks import Block, list_blocks
+from netident.formats.checkpoint.layers import DenseTensors
 from netident.formats.checkpoint.tensors import Tensors, open_tensors
 from netident.formats.dispatch import check_model_path, load, save
 from netident.formats.live import from_sklearn, from_torch, to_torch, torch_activation

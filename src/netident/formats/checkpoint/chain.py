@@ -9,14 +9,12 @@ import numpy as np
 
 from netident.activations import IDENTITY, Activation, ActivationLike, get_activation
 from netident.errors import InputError
-from netident.formats.checkpoint.blocks import (
-    Block,
-    DenseTensors,
-    as_chain,
-    find_blocks,
-    find_layers,
-)
+from netident.formats.checkpoint.blocks import Block, find_blocks
+from netident.formats.checkpoint.config import QUICK_GELU
+from netident.formats.checkpoint.layers import DenseTensors, as_chain, find_layers
+from netident.formats.checkpoint.pruning import with_masks_applied
 from netident.formats.checkpoint.tensors import Tensors
+from netident.formats.checkpoint.unused import UnusedTensors, advice_on
 from netident.formats.failures import listed
 from netident.formats.limits import MAX_WEIGHTS, check_size
 from netident.formats.tracing import Signal, Tracer, operations
@@ -26,8 +24,15 @@ from netident.scope import Scope
 
 _MAX_REORDERED = 6
 _BATCH_NORM_EPSILON = 1e-5
+_QUICK_GELU_GAIN = 1.702
+"""CLIP's `x * sigmoid(1.702 * x)` is a stretched SiLU."""
+_BATCH_NORM_KEYS = ("running_mean", "running_var", "weight", "bias", "num_batches_tracked")
 _HEADS = ("softmax", "log_softmax")
 _RESIDUAL = re.compile(r"(?<![a-z])(res|resid|residual|resnet|resblock|skip|shortcut)s?(?![a-z])")
+
+
+class NotAChainError(InputError):
+    """The file holds more than dense layers that follow one another."""
 
 
 def read_chain(
@@ -37,6 +42,7 @@ def read_chain(
     progress: Progress,
 ) -> Network:
     """Each stage is a list of steps that follow one another with no activation between them."""
+    tensors = with_masks_applied(tensors)
     found, blocks = find_layers(tensors.shapes), find_blocks(tensors)
     if layers is None:
         stages = _whole_file(tensors, found, blocks)
@@ -51,6 +57,11 @@ def read_chain(
             "Name them in order from input to output."
         )
     dense = {layer.name: layer for layer in chain}
+    norms = [step for stage in stages for step in stage if step not in dense]
+    used = {f"{norm}.{key}" for norm in norms for key in _BATCH_NORM_KEYS}
+    if reason := UnusedTensors(tensors.shapes).in_chain(chain, used):
+        raise InputError(f"this chain cannot be represented: {reason}.")
+    used.update(name for layer in chain for name in layer.tensors)
     sizes = [layer.sizes(tensors.shapes) for layer in chain]
     check_size([sum(a * b for a, b in sizes)], MAX_WEIGHTS, "the network's weights")
     configured = (x.activation for x in blocks if [[y.name] for y in x.layers] == stages)
@@ -64,17 +75,23 @@ def read_chain(
                 x = _apply_dense(x, dense[step], tensors, tracer)
             else:
                 x = _apply_batch_norm(x, step, tensors, tracer)
-        x = tracer.activate(x, function, stage[0])
+        if isinstance(function, Activation):
+            x = tracer.activate(x, function, stage[0])
+        else:
+            x = Signal.of(operations.stretched(tracer, x, "silu", _QUICK_GELU_GAIN, stage[0]))
     if head is not None:
         x = tracer.softmax(x, [0], "softmax" if head == "softmax" else "log_softmax", head)
     network = tracer.finish([x])
     order = listed(["+".join(stage) for stage in stages], separator=" -> ")
-    used = {name for layer in chain for name in layer.tensors}
-    norms = tuple(f"{step}." for stage in stages for step in stage if step not in dense)
-    left_out = tuple(name for name in tensors if name not in used and not name.startswith(norms))
-    scope = Scope(
-        str(tensors.path), order if left_out else None, left_out, f"the chain {order}, {network}"
-    )
+    assumed = f"the chain {order}, {network}"
+    if QUICK_GELU in activations:
+        assumed += ", with quick GELU as a stretched SiLU"
+    if any(layer.transposed for layer in chain):
+        assumed += ", stored as (inputs, outputs)"
+    if norms:
+        assumed += f", with an epsilon of {_BATCH_NORM_EPSILON:g} in BatchNorm"
+    left_out = tuple(name for name in tensors if name not in used)
+    scope = Scope(str(tensors.path), order if left_out else None, left_out, assumed)
     network = replace(network, scope=(scope,))
     if len(stages) > 1:
         progress(
@@ -82,6 +99,20 @@ def read_chain(
             "A skip, or any other step without weights, would not show in it."
         )
     return network
+
+
+def is_more_than_a_chain(tensors: Tensors) -> bool:
+    """Whether these are the weights of a model that cannot be read whole, for want of its graph."""
+    if tensors.description is not None:
+        return False
+    tensors = with_masks_applied(tensors)
+    found = find_layers(tensors.shapes)
+    try:
+        _whole_file(tensors, found, find_blocks(tensors))
+    except InputError as error:
+        has_weights = bool(found) or any("weight" in name or "kernel" in name for name in tensors)
+        return has_weights and isinstance(error, NotAChainError)
+    return False
 
 
 def _weights(name: str, tensors: Tensors, tracer: Tracer) -> np.ndarray:
@@ -111,26 +142,33 @@ def _apply_batch_norm(x: Signal, name: str, tensors: Tensors, tracer: Tracer) ->
     return operations.normalise(x, mean, variance, _BATCH_NORM_EPSILON, gain, bias)
 
 
+def split_activations(
+    given: ActivationLike | Sequence[ActivationLike],
+) -> tuple[list[Activation | str], str | None]:
+    """The activations, among which quick GELU stays a name, and the head."""
+    if isinstance(given, str):
+        given = re.split(r",(?![^()]*\))", given)
+    items = [given] if isinstance(given, Activation) else list(given)
+    head = str(items.pop()).strip() if items and str(items[-1]).strip() in _HEADS else None
+    return [QUICK_GELU if str(x).strip() == QUICK_GELU else get_activation(x) for x in items], head
+
+
 def _activations(
     given: ActivationLike | Sequence[ActivationLike] | None, count: int
-) -> tuple[list[Activation], str | None]:
+) -> tuple[list[Activation | str], str | None]:
     """One for each of `count` layers, and the head."""
     if given is None and count > 1:
         raise InputError(
-            "the file holds weights only, and does not say which activation goes between them. "
+            "the file holds weights only, and nothing says which activation goes between them. "
             "Name it with --activation, for example --activation relu."
         )
-    if isinstance(given, str):
-        given = re.split(r",(?![^()]*\))", given)
-    items = [given] if isinstance(given, Activation) else list(given or [])
-    head = str(items.pop()).strip() if items and str(items[-1]).strip() in _HEADS else None
-    activations = [get_activation(item) for item in items]
+    activations, head = split_activations(given or [])
     if len(activations) == 1:
         activations *= count - 1
     if len(activations) not in (count - 1, count):
         raise InputError(
-            f"{len(items)} activations do not fit {count} layers. Give one for all hidden layers, "
-            "one for each, or one more for the output."
+            f"{len(activations)} activations do not fit {count} layers. Give one for all hidden "
+            "layers, one for each, or one more for the output."
         )
     return [*activations, IDENTITY][:count], head
 
@@ -145,13 +183,12 @@ def _whole_file(
         reason = (
             f"it is not just a chain of dense layers: it holds {listed(others, 3) or 'nothing'}."
         )
-        if any(name.endswith(".running_var") for name in others):
-            reason += " Say where each BatchNorm goes, as in --layers fc1+bn1,fc2."
-        raise InputError(f"{reason} {_menu(blocks, found)}")
+        advice = f"{advice}." if (advice := advice_on(others)) else ""
+        raise NotAChainError(f"{reason}{advice} {_menu(blocks, found)}")
     for block in blocks:
         _check_loadable(block)
     if sign := _sign_of_skips(found, blocks, tensors):
-        raise InputError(
+        raise NotAChainError(
             f"{sign}, which suggests skips, and a file of weights does not show them. Use "
             "netident.from_torch, or export the model to ONNX. If it is a plain chain, name its "
             f"layers in order with --layers, from: {listed(list(found), 40)}."
@@ -188,7 +225,7 @@ def _sign_of_skips(
 
 def _check_loadable(block: Block) -> None:
     if block.refusal:
-        raise InputError(f"the block {block.name} cannot be represented: {block.refusal}.")
+        raise NotAChainError(f"the block {block.name} cannot be represented: {block.refusal}.")
 
 
 def _fits_as_named(order: Sequence[str], found: dict[str, DenseTensors], tensors: Tensors) -> bool:
@@ -203,9 +240,16 @@ def _select(
     layers: str | Sequence[str],
 ) -> list[list[str]]:
     names = [name.strip() for name in (layers.split(",") if isinstance(layers, str) else layers)]
-    if block := _named_block(",".join(names), blocks, found):
+    if len(names) == 1 and (block := _named_block(names[0], blocks, found)):
         _check_loadable(block)
         return [[layer.name] for layer in block.layers]
+    for block in blocks:
+        if (
+            block.is_gated
+            and {layer.name for layer in block.layers} & set(names)
+            and len(names) > 1
+        ):
+            _check_loadable(block)
     by_weight = {layer.weight: layer.name for layer in found.values()}
     stages = [[by_weight.get(step, step) for step in name.split("+")] for name in names]
     for stage in stages:

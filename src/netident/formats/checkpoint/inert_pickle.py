@@ -79,7 +79,9 @@ def read_pickle(file: IO[bytes], external: list[Call] | None = None) -> Any:
                 if external is not None:
                     external.append(stack[-1])
             case "BUILD":
-                stack.pop()
+                state, target = stack.pop(), stack[-1]
+                if isinstance(target, Call) and isinstance(target.arguments, list):
+                    target.arguments.append(state)
             case _:
                 raise InputError(f"it is no file from torch.save: its pickle uses {name}.")
     return stack.pop()

@@ -3,7 +3,7 @@
 import io
 import mmap
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -47,15 +47,17 @@ _NOT_A_STATE_DICT = (
 )
 
 
-def open_state_dict(path: Path, start: bytes, files: ExitStack) -> dict[str, Entry]:
+def open_state_dict(
+    path: Path, start: bytes, files: ExitStack
+) -> tuple[dict[str, Entry], dict[str, str | None]]:
+    """The tensors, and the settings that were saved with them."""
     top, storages = (_open_archive if start.startswith(b"PK") else _open_legacy)(path, files)
     calls = dict(_tensor_calls(top, "", 0, set()))
     if not calls:
         raise InputError(_NOT_A_STATE_DICT)
     wrapper = next((x for x in _WRAPPERS if all(name.startswith(x) for name in calls)), "")
-    return {
-        name.removeprefix(wrapper): _entry(name, call, storages) for name, call in calls.items()
-    }
+    entries = {x.removeprefix(wrapper): _entry(x, call, storages) for x, call in calls.items()}
+    return entries, dict(_settings(top, "", 0, {}, calls.keys()))
 
 
 def _open_archive(path: Path, files: ExitStack) -> tuple[Any, _Storages]:
@@ -102,19 +104,48 @@ def _tensor_calls(item: Any, name: str, depth: int, seen: set[int]) -> Iterator[
     check_size([depth], MAX_NESTING, "the nesting of its dictionaries")
     if isinstance(item, Call) and item.function.startswith("torch._utils._rebuild_parameter"):
         item = item.arguments[0]
-    if (
-        isinstance(item, Call)
-        and item.function.startswith("torch._")
-        and "rebuild" in item.function
-    ):
+    if _is_tensor(item):
         yield name, item
     elif isinstance(item, dict | list) and id(item) not in seen:
         seen.add(id(item))
-        for key, child in item.items() if isinstance(item, dict) else enumerate(item):
-            if not (isinstance(child, dict) and "param_groups" in child):
-                yield from _tensor_calls(
-                    child, f"{name}.{key}" if name else str(key), depth + 1, seen
-                )
+        for key, child in _children(item, name):
+            yield from _tensor_calls(child, key, depth + 1, seen)
+
+
+def _settings(
+    item: Any, name: str, depth: int, seen: dict[int, str], tensors: Container[str]
+) -> Iterator[tuple[str, str | None]]:
+    """All else under its dotted name, such as the hyperparameters in a Lightning checkpoint."""
+    if name in tensors:
+        return
+    if _is_tensor(item) or depth > MAX_NESTING:  # It lies inside an object that we do not rebuild.
+        yield name, None
+    elif id(item) in seen:
+        yield name, f"as {seen[id(item)]}"
+    elif isinstance(item, Call):
+        seen[id(item)] = name
+        yield name, item.function
+        yield from _settings(item.arguments, f"{name}()", depth + 1, seen, tensors)
+    elif isinstance(item, dict | list):
+        seen[id(item)] = name
+        for key, child in _children(item, name):
+            yield from _settings(child, key, depth + 1, seen, tensors)
+    else:
+        yield name, repr(item)
+
+
+def _is_tensor(item: Any) -> bool:
+    return (
+        isinstance(item, Call)
+        and item.function.startswith("torch._")
+        and "rebuild" in item.function
+    )
+
+
+def _children(item: dict | list, name: str) -> Iterator[tuple[str, Any]]:
+    for key, child in item.items() if isinstance(item, dict) else enumerate(item):
+        if not (isinstance(child, dict) and "param_groups" in child):
+            yield f"{name}.{key}" if name else str(key), child
 
 
 def _entry(name: str, call: Call, storages: _Storages) -> Entry:

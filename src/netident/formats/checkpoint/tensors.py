@@ -37,6 +37,7 @@ class Tensors(Mapping[str, np.ndarray]):
         shapes: Known without reading any tensor.
         ordered: Whether the names come in the order in which they were saved.
         description: What netident wrote about the network, if the file is ours.
+        settings: What else the file holds, as text. None stands for what could not be read.
     """
 
     def __init__(
@@ -46,10 +47,12 @@ class Tensors(Mapping[str, np.ndarray]):
         *,
         ordered: bool = False,
         description: str | None = None,
+        settings: Mapping[str, str | None] | None = None,
     ) -> None:
         self.path, self.entries = path, entries
         self.shapes = {name: entry.shape for name, entry in entries.items()}
         self.ordered, self.description = ordered, description
+        self.settings = settings or {}
 
     def __getitem__(self, name: str) -> np.ndarray:
         entry = self.entries[name]
@@ -100,7 +103,8 @@ def _open(path: Path, files: ExitStack) -> Tensors:
     if suffix in TORCH_SUFFIXES:
         from netident.formats.checkpoint.state_dict import open_state_dict
 
-        return Tensors(path, open_state_dict(path, start, files), ordered=True)
+        entries, settings = open_state_dict(path, start, files)
+        return Tensors(path, entries, ordered=True, settings=settings)
     raise InputError(f"only files ending in {', '.join(SUFFIXES)} hold named tensors.")
 
 
@@ -113,7 +117,8 @@ def _open_safetensors(path: Path, files: ExitStack) -> Tensors:
         name: Entry(tuple(file.get_slice(name).get_shape()), partial(file.get_tensor, name))
         for name in file.keys()  # noqa: SIM118
     }
-    return Tensors(path, entries, description=(file.metadata() or {}).get(METADATA_KEY))
+    settings = file.metadata() or {}
+    return Tensors(path, entries, description=settings.get(METADATA_KEY), settings=settings)
 
 
 def _open_npz(path: Path, files: ExitStack) -> Tensors:
@@ -159,4 +164,8 @@ def _open_shards(index: Path, files: ExitStack) -> Tensors:
             raise InputError(f"the shard {name!r} is not a file of weights in the same folder.")
         with reading(index.with_name(name)):
             shards[name] = _open(index.with_name(name), files)
-    return Tensors(index, {name: shards[shard].entries[name] for name, shard in homes.items()})
+    # transformers loads whatever a shard holds, whether or not the index lists it.
+    entries = {name: entry for shard in shards.values() for name, entry in shard.entries.items()}
+    entries |= {name: shards[shard].entries[name] for name, shard in homes.items()}
+    settings = {key: value for shard in shards.values() for key, value in shard.settings.items()}
+    return Tensors(index, entries, settings=settings)

@@ -14,7 +14,7 @@ import ml_dtypes
 import numpy as np
 
 from netident.errors import InputError
-from netident.formats.checkpoint.blocks import natural_order
+from netident.formats.checkpoint.layers import natural_order
 from netident.formats.limits import MAX_UNPACKED, check_size, in_force
 
 _SECONDS, _BYTES_PER_SECOND = 2, 2_000_000

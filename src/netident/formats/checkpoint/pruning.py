@@ -1,0 +1,33 @@
+"""Tensors that `torch.nn.utils.prune` stores as an original and a mask."""
+
+from collections.abc import Container
+from functools import partial
+
+import numpy as np
+
+from netident.formats.checkpoint.tensors import Entry, Tensors
+
+
+def stored_names(name: str, stored: Container[str]) -> tuple[str, ...]:
+    """The tensors of the file behind one of `with_masks_applied`."""
+    return (name,) if name in stored else (f"{name}_orig", f"{name}_mask")
+
+
+def with_masks_applied(tensors: Tensors) -> Tensors:
+    """Each `x_orig` and `x_mask` become the `x` that PyTorch would compute from them."""
+    entries, masks = {}, set()
+    for key, entry in tensors.entries.items():
+        name = key.removesuffix("_orig")
+        mask = f"{name}_mask"
+        if name not in tensors and tensors.shapes.get(mask) == entry.shape:
+            entries[name] = Entry(entry.shape, partial(_product, tensors, key, mask))
+            masks.add(mask)
+        else:
+            entries[key] = entry
+    kept = {name: entry for name, entry in entries.items() if name not in masks}
+    return Tensors(tensors.path, kept, ordered=tensors.ordered) if masks else tensors
+
+
+def _product(tensors: Tensors, original: str, mask: str) -> np.ndarray:
+    values = tensors[original]
+    return values * tensors[mask].astype(values.dtype)
