@@ -206,3 +206,23 @@ def test_a_narrowing_cast_is_rounding(narrow):
     plain, cast = (from_torch(After(f)) for f in (torch.relu, lambda h: narrow(h).relu()))
     assert compare(plain, cast, exact=True, timeout=1).verdict is not Verdict.EQUIVALENT
     assert not compare(plain, cast).exact
+
+
+def test_autocast_and_inference_mode():
+    module = nn.Sequential(nn.Linear(4, 5), nn.BatchNorm1d(5), nn.ReLU(), nn.Linear(5, 2))
+    plain = from_torch(module)
+    with torch.inference_mode():
+        assert compare(plain, from_torch(module)).exact
+    with torch.autocast("cpu", torch.bfloat16):
+        assert from_torch(module).precision.name.startswith("bfloat16")
+
+
+def test_a_float16_module_overflows_where_its_type_does():
+    module = nn.Sequential(nn.Linear(1, 4), nn.ReLU(), nn.Linear(4, 1)).half()
+    half, full = from_torch(module), from_torch(module.float())
+    assert compare(half, full, box=(0, 2e5), atol=1e3).verdict is not Verdict.EQUIVALENT
+
+
+def test_the_switch_in_softplus_is_named_where_the_type_can_show_it():
+    assert from_torch(After(functional.softplus)).scope == ()
+    assert "beyond 20" in from_torch(After(functional.softplus).double()).scope[0].left_out[0]

@@ -1,6 +1,7 @@
 """Reading scikit-learn's multilayer perceptrons, alone or behind scalers in a pipeline."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ from netident.errors import InputError, import_extra
 from netident.formats.tracing import Signal, Tracer, Value, operations
 from netident.formats.tracing.signal import concatenate
 from netident.network import Network
+from netident.scope import Scope
 
 
 def from_sklearn(model: Any) -> Network:
@@ -25,6 +27,13 @@ def from_sklearn(model: Any) -> Network:
     for step in (*transformers, mlp):
         if not hasattr(step, "n_features_in_"):
             raise InputError(f"The {type(step).__name__} has not been fitted. Call fit first.")
+    network = _read(transformers, mlp)
+    if type(mlp) is MLPRegressor:
+        return network
+    return replace(network, scope=(Scope("MLPClassifier", "predict_proba", ("classes_",)),))
+
+
+def _read(transformers: list[Any], mlp: Any) -> Network:
     tracer = Tracer([[(*transformers, mlp)[0].n_features_in_]])
     x: Value = tracer.inputs[0]
     for transformer in transformers:

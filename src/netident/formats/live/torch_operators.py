@@ -48,16 +48,18 @@ class Operators:
 
     Attributes:
         name: That of the innermost module that is running.
+        softplus_threshold: The lowest at which a softplus switches to the identity.
     """
 
     def __init__(self, tracer: Tracer) -> None:
         self._tracer, self.name = tracer, ""
+        self.softplus_threshold = math.inf
 
     def find(self, name: str) -> Callable[..., Value] | None:
         if name in _PLAIN:
             return lambda x: self._activate(x, _PLAIN[name])
         name = _SYNONYMS.get(name, name)
-        return None if name.startswith("_") or name == "name" else getattr(self, name, None)
+        return getattr(self, name) if name[0] != "_" and name in vars(Operators) else None
 
     def _activate(self, x: Value, activation: str) -> Value:
         return self._tracer.activate(x, activation, self.name)
@@ -202,6 +204,7 @@ class Operators:
     def softplus(self, x: Value, beta: float = 1.0, threshold: float = 20.0) -> Value:
         if threshold < operations.SOFTPLUS_THRESHOLD:
             raise InputError(f"it jumps at its threshold of {threshold}.")
+        self.softplus_threshold = min(self.softplus_threshold, threshold)
         return operations.stretched(self._tracer, x, "softplus", beta, self.name)
 
     def log_sigmoid_forward(self, x: Value) -> Value:

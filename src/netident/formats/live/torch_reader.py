@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -11,14 +12,18 @@ import torch
 from netident.arrays import DEFAULT_SEED
 from netident.errors import InputError
 from netident.formats.live.torch_check import check_against
-from netident.formats.live.torch_tracing import Tracing
+from netident.formats.live.torch_tracing import Tracing, numpy_type
 from netident.formats.tracing import Tracer
 from netident.network import Network
+from netident.network.storage import PRECISIONS
+from netident.scope import Scope
 
 _BATCH = 3
 """More than one sample, so that mixing them shows."""
 _CHECKED_SIZES = np.geomspace(0.1, 30, 8)
 """Of the samples in the check: from where activations are nearly linear to where they saturate."""
+_SEAMLESS = 34
+"""Beyond this, softplus rounds to the identity in float64. In float32 it does from 15 on."""
 
 
 def read_module(module: Any, input_shape: Any) -> Network:
@@ -31,7 +36,9 @@ def read_module(module: Any, input_shape: Any) -> Network:
         raise InputError("The module has no weights yet: they are lazy, or on the meta device.")
     shapes, rng = _input_shapes(module, input_shape), np.random.default_rng(DEFAULT_SEED)
     like = tensors[0] if tensors else torch.zeros(1)
-    tracer = Tracer([[_BATCH, *shape] for shape in shapes], [[0]] * len(shapes))
+    if (dtype := numpy_type(like.dtype).name) not in PRECISIONS:
+        raise InputError(f"The module is quantised to {dtype}. Convert it with module.float().")
+    tracer = Tracer([[_BATCH, *x] for x in shapes], [[0]] * len(shapes), [dtype] * len(shapes))
 
     def draw(sizes: np.ndarray) -> list[Any]:
         arrays = ((rng.normal(size=(*shape[::-1], len(sizes))) * sizes).T for shape in shapes)
@@ -57,7 +64,10 @@ def read_module(module: Any, input_shape: Any) -> Network:
                 f"{list(map(tuple, shapes))}: {error}. Give input_shape, or export the model to "
                 "ONNX."
             ) from error
-    return network
+    if dtype != "float64" or tracing.operators.softplus_threshold >= _SEAMLESS:
+        return network
+    switch = f"its switch to the identity beyond {tracing.operators.softplus_threshold:g}"
+    return replace(network, scope=(Scope(type(module).__name__, "the smooth softplus", (switch,)),))
 
 
 def _input_shapes(module: Any, input_shape: Any) -> Sequence[Sequence[int]]:

@@ -51,7 +51,7 @@ class Tracing(ShadowMode):
         super().__init__()
         self.modules = [""]
         self.refusal: InputError | None = None
-        self._tracer, self._operators = tracer, Operators(tracer)
+        self._tracer, self.operators = tracer, Operators(tracer)
         self._spellings = Spellings(tracer)
         self._scratch: set[int] = set()
         # Number 0 is the constant 0, which operators such as `tril` write of their own accord.
@@ -89,7 +89,7 @@ class Tracing(ShadowMode):
     def follow(self, operator: Any, arguments: Any, keywords: dict[str, Any]) -> Any:
         name = operator.overloadpacket.__name__.removesuffix("_")
         name = name if operator.namespace == "aten" else f"{operator.namespace}::{name}"
-        function = self._operators.find(name)
+        function = self.operators.find(name)
         if function is None and name not in MOVING:
             with self:  # In inference mode, `linear` and its like arrive whole.
                 if (result := operator.decompose(*arguments, **keywords)) is not NotImplemented:
@@ -138,7 +138,7 @@ class Tracing(ShadowMode):
 
     @contextmanager
     def _calling(self, name: str) -> Iterator[None]:
-        self._operators.name = self.modules[-1]
+        self.operators.name = self.modules[-1]
         try:
             yield
         except InputError as error:
