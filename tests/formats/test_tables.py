@@ -38,6 +38,13 @@ def read(tmp_path):
         "# " + CLEAN.replace(",", "   "),
         "Run 7,,\nExported,2024,\n\n" + CLEAN,
         ",a,b,y\n0,1.5,-2,1234.25\n1,0.25,4e-3,6\n2,7,8.5,-9\n",
+        "Run 7 of the second rig\n" + CLEAN.replace(",", " "),
+        "Rig,left,cold\n\n" + CLEAN,
+        '"a" "b" "y"\n"1" 1.5 -2 1234.25\n"2" 0.25 4e-3 6\n"3" 7 8.5 -9\n',
+        '"a";"b";"y"\n"7";1,5;-2;1234,25\n"7.1";0,25;4e-3;6\n"3";7;8,5;-9\n',
+        "a b y\n1 1.5 -2 1234.25\n5 0.25 4e-3 6\n2 7 8.5 -9\n",
+        "Cars\na\tb\ty\nFiat 128\t1.5\t-2\t1234.25\nValiant\t0.25\t4e-3\t6\nVolvo\t7\t8.5\t-9\n",
+        "      a     b        y\n0  1.50    -2  1234.25\n1  0.25  4e-3        6\n2  7  8.5  -9\n",
         'a,b,y\n"1,5",-2,"1234,25"\n"0,25",4e-3,6\n7,"8,5",-9\n',
     ],
 )
@@ -52,6 +59,36 @@ def test_without_a_header_the_first_row_is_kept(read, title):
     table = read(title + HEADLESS)
     assert table.names == ("1", "2", "3")
     assert table.numbers().tolist() == VALUES
+
+
+@pytest.mark.parametrize("title", ["Run\n", "Run,seven,\n", "Rig,left\n\n"])
+def test_a_title_takes_no_column_for_row_labels(read, title):
+    rows = "1,0.5\n2,0.25\n" if title == "Run\n" else "1,0.5,3\n2,0.25,4\n"
+    assert read(title + rows).numbers()[:, 0].tolist() == [1, 2]
+
+
+@pytest.mark.parametrize(
+    "title",
+    [
+        "",
+        "Results\n",
+        "Results\n\n",
+        "Outputs of run 7\n",
+        "Outputs, run 7, rig\n",
+        "# rig\n",
+    ],
+)
+@pytest.mark.parametrize("name", ["", "y0\n", "force\n"])
+@pytest.mark.parametrize("rows", ["1.5\n-0.25\n7\n3\n", "1,5\n-0,25\n7\n3,0\n"])
+def test_a_single_column(read, title, name, rows):
+    table = read(title + name + rows)
+    assert table.numbers().tolist() == [[1.5], [-0.25], [7], [3]]
+    assert not name or table.names == (name.strip(),)
+
+
+def test_one_column_of_r(read):
+    assert read('"x"\n"1" 0.5\n"2" 7\n').numbers().tolist() == [[0.5], [7]]
+    assert read("x\n1 0.5\n2 7\n", header=True).numbers().tolist() == [[0.5], [7]]
 
 
 def test_numbers_as_column_names(read):
@@ -74,6 +111,11 @@ def test_numbers_as_column_names(read):
         ("a,b,y\nm,s,kg\n" + HEADLESS, "line 2, column 'a': 'm'"),
         (GERMAN + "1;2.5;3\n", "line 5, column 'b': '2.5'"),
         ("a;y\n1,234;5\n2,500;6\n", "line 2: '1,234' may have decimals"),
+        ("y\n1,5\n2,25\n", "one number with a decimal comma, or two"),
+        ("y0\ntimeout\n1\n2\n", "line 2, column 'y0': 'timeout'"),
+        ("force\n#DIV/0!\n1\n2\n", "line 2, column 'force'"),
+        ("x0,y0\n1\n2\n", "'y0' holds no number"),
+        ("in,out\n1.5,\n2.5,\n", "'out' holds no number"),
         ("a,b,y\n", "no rows"),
         ("\n\n", "empty"),
         (CLEAN.encode("utf-16"), "not UTF-8"),

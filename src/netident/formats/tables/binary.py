@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from netident.arrays import Floats
 from netident.errors import InputError
-from netident.formats.tables.table import Table, check_size, positions
+from netident.formats.tables.table import MAX_COLUMNS, Table, check_size, positions
 
 _DAMAGE = (
     *(ValueError, EOFError, OSError, MemoryError, RuntimeError, SyntaxError, TypeError),
@@ -76,6 +76,8 @@ def _table(file: Path, arrays: dict[str, NDArray[Any]]) -> Table:
     # Single values in an archive, such as a version, are not columns.
     arrays = {name: array for name, array in arrays.items() if array.ndim}
     check_size(file, sum(array.size for array in arrays.values()))
+    if (count := sum(math.prod(array.shape[1:]) for array in arrays.values())) > MAX_COLUMNS:
+        raise InputError(f"{file} has {count:,} columns, past the limit of {MAX_COLUMNS:,}.")
     lengths = {name: len(array) for name, array in arrays.items()}
     if len(set(lengths.values())) > 1:
         raise InputError(f"The arrays in {file} differ in their numbers of rows: {lengths}.")

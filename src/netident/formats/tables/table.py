@@ -9,6 +9,8 @@ from netident.arrays import Floats
 from netident.errors import InputError
 
 MAX_CELLS = 50_000_000
+MAX_COLUMNS = 1_000_000
+"""Each column costs a name and an array, far more than a cell does."""
 _SHOWN = 5
 
 

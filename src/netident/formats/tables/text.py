@@ -1,28 +1,22 @@
-"""Delimited text: finding the separator, the header and the decimal mark."""
+"""Delimited text: finding the separator and the decimal mark."""
 
 import csv
 import io
-from collections import Counter
+import re
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
 from netident.errors import InputError
+from netident.formats.tables.header import SAMPLE_ROWS, Row, take_header
 from netident.formats.tables.numerals import DecimalMark, marks_of, parse_all, vote_on_mark
 from netident.formats.tables.table import Table, check_size, positions
 
 MAX_BYTES = 1 << 28
 _SEPARATORS = ",;\t| "
-_SAMPLE_ROWS, _SAMPLE_CELLS = 100, 50
-_MISSING = {"na", "n/a", "#n/a", "nan", "null", "none", "inf", "-inf", "-", "?"}
-
-
-class _Row(NamedTuple):
-    line: int
-    cells: list[str]
+_SAMPLE_CELLS, _SAMPLE_CHARACTERS = 50, 1 << 20
 
 
 def read_text(file: Path, decimal: DecimalMark | None, header: bool | None) -> Table:
@@ -31,14 +25,18 @@ def read_text(file: Path, decimal: DecimalMark | None, header: bool | None) -> T
     text = file.read_text(encoding="utf-8-sig", errors="backslashreplace")
     if "\0" in text:
         raise InputError(f"{file} is not UTF-8 text. Save it as 'CSV UTF-8', Parquet or NumPy.")
-    separator = max(_SEPARATORS, key=lambda candidate: _plausibility(text, candidate))
+    start = text[:_SAMPLE_CHARACTERS]
+    separator = max(_SEPARATORS, key=lambda candidate: _plausibility(start, candidate))
+    lines = start.split("\n")
+    if separator == "," and _is_one_column(file, lines[:SAMPLE_ROWS], decimal):
+        separator, decimal = ";", ","
     try:
         rows = list(_split(text, separator))
     except csv.Error as error:
         raise InputError(f"{file} cannot be read as a table: {error}.") from error
     if not rows:
         raise InputError(f"{file} is empty.")
-    names, rows = _take_header(rows, header)
+    names, rows = take_header(rows, header, separator, lines)
     check_size(file, len(rows) * len(names))
     for row in rows:
         if len(row.cells) > len(names):
@@ -60,7 +58,7 @@ def read_text(file: Path, decimal: DecimalMark | None, header: bool | None) -> T
     )
 
 
-def _split(text: str, separator: str) -> Iterator[_Row]:
+def _split(text: str, separator: str) -> Iterator[Row]:
     """The rows that are not blank, without their trailing empty cells."""
     reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
     line = 1
@@ -70,14 +68,14 @@ def _split(text: str, separator: str) -> Iterator[_Row]:
         if separator == " " and cells[:1] == ["#"]:
             del cells[0]
         if cells:
-            yield _Row(line, cells)
+            yield Row(line, cells)
         line = reader.line_num + 1
 
 
 def _plausibility(text: str, separator: str) -> tuple[float, int]:
     """The share of the first rows' text that `separator` cuts into numbers, and their count."""
     try:
-        rows = list(islice(_split(text[: 1 << 20], separator), _SAMPLE_ROWS))
+        rows = list(islice(_split(text, separator), SAMPLE_ROWS))
     except csv.Error:
         return 0.0, 0
     cells = [cell for row in rows[len(rows) // 2 :] for cell in row.cells[:_SAMPLE_CELLS]]
@@ -85,43 +83,27 @@ def _plausibility(text: str, separator: str) -> tuple[float, int]:
     return len("".join(numbers)) / max(1, len("".join(cells))), len(numbers)
 
 
-def _take_header(rows: list[_Row], header: bool | None) -> tuple[list[str], list[_Row]]:
-    """Column names, blank where there are none, and the rows of data.
-
-    Only a title is skipped: any other row that is not the header counts as data, so that its
-    faults are reported.
-    """
-    sample = rows[:_SAMPLE_ROWS]
-    lengths = Counter(len(row.cells) for row in sample[len(sample) // 2 :])
-    width = lengths.most_common(1)[0][0]
-    numbers = [sum(bool(marks_of(cell)) for cell in row.cells) for row in sample]
-    usual = max(1, Counter(numbers[len(sample) // 2 :]).most_common(1)[0][0])
-    for index, row in enumerate(sample):
-        full = len(row.cells) >= width
-        if full and header is not False and (header or _names_columns(row.cells)):
-            names = [row.cells[0].removeprefix("#"), *row.cells[1:]]
-            return [name.strip() for name in names], rows[index + 1 :]
-        if full and numbers[index] >= usual:
-            break
-    start = next((i for i, row in enumerate(sample) if not _is_title(row.cells, width)), 0)
-    return [""] * max(lengths), rows[start:]
-
-
-def _names_columns(cells: list[str]) -> bool:
-    """Whether cells are words, or the labels 0, 1, 2 that pandas gives to nameless columns."""
-    filled = [cell.strip() for cell in cells if cell.strip()]
-    numerals = [cell for cell in filled if marks_of(cell)]
-    words = [cell for cell in filled if not marks_of(cell) and cell.casefold() not in _MISSING]
-    if not numerals:
-        return 2 * len(words) >= len(cells)
-    return len(numerals) > 2 and numerals == [str(index) for index in range(len(numerals))]
-
-
-def _is_title(cells: list[str], width: int) -> bool:
-    first = cells[0].strip()
-    if first.startswith("#") and first.casefold() not in _MISSING:
+def _is_one_column(file: Path, lines: list[str], decimal: DecimalMark | None) -> bool:
+    """Whether lines such as `3,14` hold one number each, and not two whole ones."""
+    filled = [line.strip() for line in lines if line.strip()]
+    first = next((k for k, line in enumerate(filled) if marks_of(line)), len(filled))
+    data, above = filled[first:], filled[first - 1] if first else None
+    if (
+        decimal == "."
+        or not any("," in line for line in data)
+        or not all(re.fullmatch(r"[-+−]?\d+(,\d+)?([eE].*)?", x) for x in data[len(data) // 2 :])
+        or (above is not None and len(next(csv.reader([above]))) == 2)
+    ):
+        return False
+    # No whole number is written -0 or 05.
+    if decimal == "," or any(re.search(r"^[-−]0,|,0\d", line) for line in data):
         return True
-    return len(cells) < width and not any(map(marks_of, cells)) and first.casefold() not in _MISSING
+    if above is not None and "," not in above:
+        raise InputError(
+            f"{file}: below {above[:40]!r}, {data[-1]!r} may be one number with a decimal comma, "
+            "or two. Give the decimal mark: --decimal , or --decimal ."
+        )
+    return False
 
 
 def _is_margin(names: list[str], index: int, column: tuple[str, ...]) -> bool:
@@ -132,7 +114,7 @@ def _is_margin(names: list[str], index: int, column: tuple[str, ...]) -> bool:
     return (labels and len(set(column)) == len(column)) or not "".join(column).strip()
 
 
-def _decimal_mark(file: Path, rows: list[_Row], separator: str) -> DecimalMark:
+def _decimal_mark(file: Path, rows: list[Row], separator: str) -> DecimalMark:
     if mark := vote_on_mark(cell for row in rows for cell in row.cells):
         return mark
     # Semicolons are the habit of places where 1.234 can mean a thousand and more.
