@@ -218,7 +218,9 @@ def whole_checkpoints(folder):
         tensors[second] = np.ascontiguousarray(tensors[second][:, order] / scales)
     require("safetensors.numpy").save_file(tensors, copy := folder / "model.safetensors")
     job = partial(compare_checkpoints, original, copy, activation="relu")
-    return lambda: {"blocks": len(expect(ni.Verdict.EQUIVALENT, job()).blocks)}
+    return lambda: {
+        "blocks": len([expect(ni.Verdict.EQUIVALENT, x) for x in job().blocks.values()])
+    }
 
 
 def many_files(folder):

@@ -62,6 +62,8 @@ def test_results_in_python_say_so(files, tmp_path):
         ni.testing.assert_equivalent(whole, ni.reduce(b).network),
         ni.verify(tmp_path / "a.probes", whole).message,
         ni.verify(ni.probes(whole), b),
+        ni.align(a, b),
+        ni.twin(a, RNG.normal(size=(4, 3))),
         ni.inspect(a),
         ni.reduce(a),
     ]:

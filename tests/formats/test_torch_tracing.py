@@ -3,6 +3,7 @@
 import itertools
 import math
 import warnings
+from functools import reduce
 
 import numpy as np
 import pytest
@@ -226,3 +227,22 @@ def test_a_float16_module_overflows_where_its_type_does():
 def test_the_switch_in_softplus_is_named_where_the_type_can_show_it():
     assert from_torch(After(functional.softplus)).scope == ()
     assert "beyond 20" in from_torch(After(functional.softplus).double()).scope[0].left_out[0]
+
+
+STEPS = [
+    *(READABLE[name] for name in ("clamp_min", "view", "where", "log_sigmoid")),
+    lambda h: h * h.sigmoid(),
+    lambda h: h.view(-1, 3, 4).transpose(1, 2).flatten(1),
+    lambda h: h.view(-1, 3, 4).permute(2, 0, 1).tanh().permute(1, 2, 0).reshape(-1, 12),
+    lambda h: torch.stack(h.chunk(2, 1)[::-1], 2).flatten(1),
+    lambda h: h.clone().sub_(h.mean(1, keepdim=True), alpha=0.3).abs_(),
+    lambda h: functional.prelu(h, torch.linspace(-1, 1, 12).to(h)),
+    lambda h: functional.avg_pool1d(h[:, None], 3, 1, 1)[:, 0] + h,
+    lambda h: h.view(-1, 3, 4).tril().flatten(1) + h[:, :1].expand(-1, 12),
+]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_random_programs(seed):
+    chosen = np.random.default_rng(seed).choice(STEPS, 6)
+    assert_matches(After(lambda h: reduce(lambda x, step: step(x), chosen, h)).double(), atol=1e-8)

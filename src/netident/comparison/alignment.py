@@ -23,6 +23,7 @@ from netident.comparison.draft import (
 from netident.display import Drawable
 from netident.errors import InputError
 from netident.network import Network
+from netident.scope import merged, qualified
 from netident.structure.conditioning import Conditioning
 
 MAX_WIDTH = 16_384
@@ -84,7 +85,7 @@ class Alignment(Drawable):
                 f"{layer.name}: {paired.sum()} paired, {moved.sum()} moved, {(scales < 0).sum()} "
                 f"flipped, {(np.abs(np.abs(scales) - 1) > _COPY).sum()} rescaled"
             )
-        return "\n".join(lines)
+        return qualified("\n".join(lines), merged(self.reference.scope, self.original.scope))
 
 
 def check_interfaces(a: Network, b: Network) -> None:

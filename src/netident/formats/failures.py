@@ -6,7 +6,6 @@ from pathlib import Path
 
 import numpy as np
 
-from netident.display import listed as listed
 from netident.errors import InputError, NetidentError
 
 

@@ -8,6 +8,7 @@ from itertools import permutations
 import numpy as np
 
 from netident.activations import IDENTITY, Activation, ActivationLike, get_activation
+from netident.display import listed
 from netident.errors import InputError
 from netident.formats.checkpoint.blocks import Block, find_blocks
 from netident.formats.checkpoint.config import QUICK_GELU
@@ -15,7 +16,6 @@ from netident.formats.checkpoint.layers import DenseTensors, as_chain, find_laye
 from netident.formats.checkpoint.pruning import with_masks_applied
 from netident.formats.checkpoint.tensors import Tensors
 from netident.formats.checkpoint.unused import UnusedTensors, advice_on
-from netident.formats.failures import listed
 from netident.formats.limits import MAX_WEIGHTS, check_size
 from netident.formats.tracing import Signal, Tracer, operations
 from netident.network import Network

@@ -26,7 +26,7 @@ OWN_ACTIVATIONS = {
     *("pp_ocrv5_server_det", "pp_ocrv6_medium_det", "qwen3_omni_moe_talker_text", "qwen4_exp"),
     *("qwen4_exp_text", "t5gemma2_encoder", "timm_backbone", "timm_wrapper", "vitmatte"),
 }
-"""The model types of transformers 5.27 that benchmarks/configured_activations.py reports."""
+"""The model types of transformers 5.27 that scripts/configured_activations.py reports."""
 
 _KEYS = (
     *("dense_act_fn", "feed_forward_proj", "hidden_activation", "hidden_act"),

@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 
 from netident.activations import ActivationLike
+from netident.display import listed
 from netident.errors import InputError
 from netident.formats.checkpoint.chain import read_chain
-from netident.formats.failures import first_bytes, listed
+from netident.formats.failures import first_bytes
 from netident.formats.keras.description import (
     Call,
     Config,

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import onnx
 
+from netident.display import listed
 from netident.errors import InputError
-from netident.formats.failures import listed
 from netident.formats.limits import (
     MAX_CONSTANTS,
     MAX_FILE_BYTES,

@@ -17,6 +17,7 @@ from netident.probing.twins.slack import Slack, Unknowns
 from netident.probing.twins.spare import with_extra_neuron, with_idle_neuron, with_moved_kink
 from netident.probing.twins.stretching import Stretcher
 from netident.probing.twins.unseen import along_unseen_direction
+from netident.scope import qualified
 from netident.structure.steps import count, list_some
 
 _WIDENINGS = (1.0, 4.0, 256.0)
@@ -93,6 +94,13 @@ def twin(
         raise InputError(
             f"twin takes a Network, not a {type(network).__name__}. See also twin_pair."
         )
+    result = _find_twin(network, points, box, rng, progress)
+    return replace(result, message=qualified(result.message, network.scope))
+
+
+def _find_twin(
+    network: Network, points: ArrayLike, box: BoxLike | None, rng: Seed, progress: Progress
+) -> Twin:
     if network.head is not None and network.n_outputs == 1:
         raise InputError("A softmax over one output is constant, so this network has no twin.")
     rows = np.unique(check_points(points, network.n_inputs), axis=0)

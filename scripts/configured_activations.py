@@ -4,7 +4,7 @@ Each architecture is built without weights, once as it comes and once with other
 its configuration. Prints the model types for which netident names a wrong activation, or one that
 could not be checked. They belong in `OWN_ACTIVATIONS`. Takes about five minutes.
 
-    python benchmarks/configured_activations.py [MODEL_TYPE ...]
+    python scripts/configured_activations.py [MODEL_TYPE ...]
 """
 
 import importlib
