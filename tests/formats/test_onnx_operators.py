@@ -29,6 +29,7 @@ def test_average_pooling(seed, path):
     if seed % 4:
         settings |= {"pads": rng.integers(np.tile(taps, 2)), "ceil_mode": rng.integers(2)}
         settings["dilations"] = rng.integers(1, 3, rank)
+        settings["count_include_pad"] *= 1 - settings["ceil_mode"]  # Both at once are tested below.
     else:
         settings["auto_pad"] = rng.choice(['"VALID"', '"SAME_UPPER"', '"SAME_LOWER"'])
         settings["strides"] = np.minimum(strides, taps)
@@ -37,6 +38,13 @@ def test_average_pooling(seed, path):
     attributes = ", ".join(f"{key}={value.tolist()}" for key, value in settings.items())
     write_model(path, ports, f"y = AveragePool<{attributes}>(x)", opset=19)
     assert_matches_runtime(load(path), path)
+
+
+def test_a_window_counts_its_padding_but_not_its_overhang(path):
+    """As PyTorch does. onnxruntime 1.22 counts the overhang too."""
+    settings = "kernel_shape=[3], strides=[2], pads=[1,0], ceil_mode=1, count_include_pad=1"
+    write_model(path, "(float[N,1,5] x) => (float[N,1,3] y)", f"y = AveragePool<{settings}>(x)")
+    assert load(path)([3.0, 6.0, 9.0, 12.0, 2.0]) == pytest.approx([3, 9, 7])
 
 
 @pytest.mark.parametrize(

@@ -65,6 +65,12 @@ def test_a_large_input(shape, tmp_path):
     assert_refused_in_little_memory(write_model(tmp_path / "m.onnx", ports, "y = Relu(x)"))
 
 
+def test_a_large_product_of_two_thin_matrices(tmp_path):
+    body = "c = ConstantOfShape(s) r = Transpose(c) u = MatMul(x, c) y = MatMul(u, r)"
+    ports = "(float[1,4000] x) => (float[1,4000] y)"
+    assert_refused_in_little_memory(write_model(tmp_path / "m.onnx", ports, body, s=[4000, 1]))
+
+
 def test_weights_beside_the_file_count_towards_its_size(tmp_path):
     ports, body = "(float[N,700] x) => (float[N,700] y)", "n = Neg(A) y = MatMul(x, n)"
     path = write_model(tmp_path / "m.onnx", ports, body, A=(700, 700))

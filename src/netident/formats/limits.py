@@ -27,9 +27,9 @@ class Limit(int):
         return limit
 
 
-MAX_WEIGHTS = Limit(1 << 28, least=1 << 24, per_byte=1 << 14)
-"""Numbers in one tensor, and in one network: 2 GiB as float64. Unrolling repeats a kernel at each
-position, and a layer of 128 x 128 positions is about the largest that fits."""
+MAX_WEIGHTS = Limit(1 << 28, least=1 << 21, per_byte=1 << 14)
+"""Numbers in one tensor, and in one network: 2 GiB as float64. A file of 2 KB already reaches
+`MAX_UNROLLED`, since the kernel of a convolution is that small."""
 MAX_UNROLLED = 1 << 25
 """Weights of one matrix that the file does not store, such as an unrolled convolution."""
 MAX_ENTRIES = Limit(1 << 24, least=1 << 20, per_byte=1 << 10)
