@@ -114,8 +114,9 @@ class _Overlooking(Matcher):
         for index, entry in reversed(list(enumerate(ledger.entries))):
             is_output = index in (self.boundary - 1, len(ledger.entries) - 1)
             live.append(read[entry.values.atoms] & (entry.values.gains != 0) | is_output)
-            columns, coefficients, _, slack, _ = entry.forms.take(np.flatnonzero(live[-1]))
-            read[columns] |= (np.abs(coefficients) > slack / 2).any(axis=0)
+            forms = entry.forms.take(np.flatnonzero(live[-1]))
+            is_read = np.abs(forms.coefficients) > forms.slack(ledger.tolerance)
+            read[forms.columns] |= is_read.any(axis=0)
         return live[::-1]
 
 

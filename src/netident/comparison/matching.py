@@ -80,9 +80,9 @@ class Matcher:
     def _straighten(self, index: int) -> None:
         """Propose the neurons whose weights on unbounded atoms all but vanish, or share a sign."""
         entry, atoms = self.ledger.entries[index], self.ledger.atoms
-        columns, coefficients, _, slack, _ = entry.forms
+        columns, coefficients = entry.forms[:2]
         typical = atoms.typical[columns]
-        noise = slack @ typical / 2 + 2.0**-48 * entry.typical
+        noise = entry.forms.slack(self.ledger.tolerance) @ typical + 2.0**-48 * entry.typical
         lengths, varying = np.abs(coefficients), np.append(typical[:-1], 0.0)
         spread = lengths @ varying
         candidates: dict[Regime, Bools] = {"constant": spread <= noise}
@@ -104,7 +104,7 @@ class Matcher:
         forms = entry.forms if len(neurons) == len(entry.standing) else entry.forms.take(neurons)
         if not np.isfinite(entry.reach).all():
             return
-        slack = forms.slack / 2
+        slack = forms.slack(self.ledger.tolerance)
         clones = find_clones(forms.coefficients, Symmetry.of(entry.activation), slack)
         copies = clones.copies
         partners = neurons[clones.keeper[copies]]
@@ -115,9 +115,9 @@ class Matcher:
         entry = self.ledger.entries[index]
         if len(entry.standing) > _NARROW:
             return False
-        columns, coefficients, _, slack, _ = entry.forms
+        columns, coefficients = entry.forms[:2]
         typical = np.append(self.ledger.atoms.typical[columns[:-1]], 0.0)
-        blur = slack @ typical / 2 / (np.abs(coefficients) @ typical)
+        blur = entry.forms.slack(self.ledger.tolerance) @ typical / (np.abs(coefficients) @ typical)
         sketch = self._key(index)[:, :SKETCH]
         near = np.abs(sketch @ sketch.T) > 1 - 1e-12 - (_MARGIN * blur.max()) ** 2
         return np.count_nonzero(near) == len(near) and bool(near.diagonal().all())
@@ -189,7 +189,7 @@ class Matcher:
         ours, theirs = on_common_columns(entry.forms.take(neurons), target.forms.take(partners))
         weights = theirs.coefficients * np.square(self.ledger.atoms.typical[ours.columns])
         if self.ledger.tolerance.is_mixed:
-            sizes = (side.terms / side.slack for side in (ours, theirs))
+            sizes = (side.terms / side.slack(self.ledger.tolerance) for side in (ours, theirs))
             weights *= np.square(np.nan_to_num(np.minimum(*sizes)))
         products = (np.einsum("ij,ij->i", weights, side.coefficients) for side in (ours, theirs))
         return np.divide(*products)

@@ -13,6 +13,7 @@ from netident.comparison.checker.replay import finish, is_clip
 from netident.comparison.checker.steps import Step
 from netident.comparison.checker.tolerance import Tolerance
 from netident.comparison.matching import Matcher
+from netident.comparison.scales import refit_scales
 from netident.comparison.sketching import pair_by_sketches
 from netident.network import Box, Network
 
@@ -35,8 +36,7 @@ def prove(
 def _proposals(a: Network, b: Network, tolerance: Tolerance) -> Iterator[Proof]:
     for form in _forms(a, b):
         first, second = form.arrange(a, b)
-        if (quick := pair_by_sketches(first, second, tolerance.relative)) is not None:
-            yield replace(form, steps=quick)
+        yield from _sketched(form, first, second, tolerance, crowded=False)
         steps, finding = _attempt(first, second, tolerance, simplify=True)
         if not (finding.holds and finding.bound == 0):
             for plain_steps, plain in _pairings(first, second, tolerance, steps, finding.holds):
@@ -44,6 +44,16 @@ def _proposals(a: Network, b: Network, tolerance: Tolerance) -> Iterator[Proof]:
                     yield replace(form, steps=plain_steps)
         if finding.holds:
             yield replace(form, steps=steps)
+        yield from _sketched(form, first, second, tolerance, crowded=True)
+
+
+def _sketched(
+    form: Proof, first: Network, second: Network, tolerance: Tolerance, *, crowded: bool
+) -> Iterator[Proof]:
+    if (steps := pair_by_sketches(first, second, tolerance.relative, crowded=crowded)) is not None:
+        yield replace(form, steps=steps)
+        if tolerance.is_mixed and any((np.abs(step.scales) != 1).any() for step in steps):
+            yield replace(form, steps=refit_scales(first, second, steps))
 
 
 def prove_within(

@@ -1,13 +1,14 @@
 """Pairing neurons by a few random projections of their weights, in one pass over each network."""
 
 from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 
 from netident.activations import Activation
 from netident.arrays import Floats, Ints
-from netident.comparison.checker.identities import as_floats, relate, standardise
-from netident.comparison.checker.steps import Clones, Step
+from netident.comparison.checker.identities import relate, standardise
+from netident.comparison.checker.steps import Clones
 from netident.comparison.neighbours import nearest
 from netident.network import INPUT, Layer, Network
 from netident.network.intervals import magnitude
@@ -18,6 +19,8 @@ CLOSE = 8
 """Keys of clones are within this many tolerances of each other."""
 
 _UNDERFLOW = 1e-300
+_MAX_CROWDED = 2048
+"""Finding crowds takes memory that grows as the square of a layer's width."""
 _MOSTLY = 0.9
 """If this share of a layer's scales are powers of two but for rounding, those were meant."""
 
@@ -57,36 +60,59 @@ def rounded_scales(sizes: Floats, relative: float) -> Floats:
     return np.where(is_power, powers, sizes) if is_power.mean() >= _MOSTLY else sizes
 
 
-def pair_by_sketches(first: Network, second: Network, relative: float) -> tuple[Step, ...] | None:
+class _Sketched(NamedTuple):
+    """One layer of both networks: projections of the weights, then the biases; and the keys."""
+
+    sums: tuple[Floats, Floats]
+    keys: Floats
+    queries: Floats
+
+
+def pair_by_sketches(
+    first: Network, second: Network, relative: float, *, crowded: bool = False
+) -> tuple[Clones, ...] | None:
     """Steps for a second network that is the first reordered, flipped, rescaled and split.
 
     None if some neuron has no clear partner. Like every search, it only proposes.
+
+    Args:
+        crowded: Allow for neurons that rounding has made alike on the way in. They count as one
+            on the way up, and are told apart by their outgoing weights on the way down.
     """
     if [_wiring(layer) for layer in first.layers] != [_wiring(layer) for layer in second.layers]:
         return None
     # A value's last column is its constant part.
     inputs = np.column_stack([random_directions(first.n_inputs), np.zeros(first.n_inputs)])
-    ours, theirs, steps = {INPUT: inputs}, {INPUT: inputs}, []
+    ours, theirs = {INPUT: inputs}, {INPUT: inputs}
+    steps: dict[int, Clones] = {}
+    layers: dict[int, _Sketched] = {}
     for index, (known, sought) in enumerate(zip(first.layers, second.layers, strict=True)):
         sums, activation = (_sums(known, ours), _sums(sought, theirs)), known.activation
         if activation.is_identity:
             ours[index], theirs[index] = sums
             continue
-        if (found := _partners(*sums, activation, relative)) is None:
+        if not 0 < known.width <= sought.width or (crowded and known.width > _MAX_CROWDED):
             return None
-        partners, scales = found
-        steps.append(
-            Clones(len(first.layers) + index, np.arange(sought.width), index, partners, scales)
-        )
+        layer = layers[index] = _Sketched(sums, *_keys(sums, activation))
+        found, close = np.arange(known.width), CLOSE * relative
+        if known.width < sought.width or np.abs(layer.keys[found] - layer.queries).max() > close:
+            found = nearest(layer.queries, layer.keys, close)
+        is_onto = crowded or len(set((found % known.width).tolist())) == known.width
+        if not (is_onto and np.abs(layer.keys[found] - layer.queries).max() <= close):
+            return None
+        step = steps[index] = _step(first, index, layer, found, relative)
         sizes = magnitude(activation, np.abs(sums[0]).mean(axis=1))
         fresh = np.random.default_rng(index).normal(size=(known.width, SKETCH))
         ours[index] = np.column_stack([sizes[:, None] * fresh, np.zeros(known.width)])
-        theirs[index] = ours[index][partners] * np.abs(scales)[:, None]
-        if (flipped := scales < 0).any() and (flip := relate(activation, activation, True, 0.0)):
-            _, _, gain, _, offset = as_floats(flip, np.ones(1))
-            theirs[index][flipped] *= gain
-            theirs[index][flipped, -1] = offset
-    return tuple(steps)
+        if crowded:
+            crowds = _step(
+                first, index, layer._replace(sums=sums[:1] * 2), _crowds(layer, close), 0
+            )
+            ours[index] = _values(ours[index], crowds, activation)
+        theirs[index] = _values(ours[index], step, activation)
+    if crowded:
+        _tell_apart(first, second, layers, steps, relative)
+    return tuple(steps.values())
 
 
 def _wiring(layer: Layer) -> tuple[Activation, list[int]]:
@@ -101,27 +127,76 @@ def _sums(layer: Layer, values: dict[int, Floats]) -> Floats:
     return total
 
 
-def _partners(
-    known: Floats, sought: Floats, activation: Activation, relative: float
-) -> tuple[Ints, Floats] | None:
-    if not 0 < len(known) <= len(sought):
-        return None
+def _keys(sums: tuple[Floats, Floats], activation: Activation) -> tuple[Floats, Floats]:
+    """The first network's keys, followed by those of its flipped neurons; and the second's."""
     inner, shift = standardise(activation)
-    keys, queries = (
-        keys_of(inner * sums[:, :-1], inner * sums[:, -1] + shift, activation)
-        for sums in (known, sought)
-    )
-    if activation.reflection is not None and not activation.reflection.slope:
-        keys = with_opposites(keys)
-    found, close = np.arange(len(known)), CLOSE * relative
-    if len(known) < len(sought) or not (np.abs(keys[found] - queries) <= close).all():
-        found = nearest(queries, keys, close)
-    partners = found % len(known)
-    if np.abs(keys[found] - queries).max() > close or len(set(partners.tolist())) < len(known):
-        return None
-    scales = np.where(found < len(known), 1.0, -1.0)
-    if activation.homogeneous:
+    keys, queries = (keys_of(inner * x[:, :-1], inner * x[:, -1] + shift, activation) for x in sums)
+    flips = activation.reflection is not None and not activation.reflection.slope
+    return with_opposites(keys) if flips else keys, queries
+
+
+def _step(first: Network, index: int, layer: _Sketched, found: Ints, relative: float) -> Clones:
+    """The step that gives each neuron the partner whose key is at `found`."""
+    known, sought = layer.sums
+    partners, scales = found % len(known), np.where(found < len(known), 1.0, -1.0)
+    if first.layers[index].activation.homogeneous:
         own = known[partners]
         ratios = np.einsum("ij,ij->i", own, sought) / np.einsum("ij,ij->i", own, own)
         scales *= rounded_scales(ratios, relative)
-    return partners, scales
+    return Clones(len(first.layers) + index, np.arange(len(sought)), index, partners, scales)
+
+
+def _values(known: Floats, step: Clones, activation: Activation) -> Floats:
+    values = known[step.partners] * np.abs(step.scales)[:, None]
+    if (flipped := step.scales < 0).any() and (flip := relate(activation, activation, True, 0.0)):
+        values[flipped] *= float(flip.gain)
+        values[flipped, -1] += float(flip.offset)
+    return values
+
+
+def _crowds(layer: _Sketched, close: float) -> Ints:
+    """For each neuron of the first network, the lowest key that a chain of close keys reaches."""
+    from scipy.sparse.csgraph import connected_components
+    from scipy.spatial.distance import cdist
+
+    width = len(layer.sums[0])
+    _, labels = connected_components(cdist(layer.keys, layer.keys, "chebyshev") <= 2 * close)
+    order = np.argsort(np.arange(len(labels)) % width, kind="stable")
+    return order[np.unique(labels[order], return_index=True)[1]][labels[:width]]
+
+
+def _tell_apart(
+    first: Network,
+    second: Network,
+    layers: dict[int, _Sketched],
+    steps: dict[int, Clones],
+    relative: float,
+) -> None:
+    """From the outputs down, pair by the direction of the outgoing weights as well."""
+    last = len(first.hidden)
+    outputs = np.random.default_rng(last).normal(size=(first.n_outputs, SKETCH))
+    pulls: list[dict[int, Floats]] = [{last: outputs}, {last: outputs}]
+    for index in range(last, -1, -1):
+        if index not in pulls[0]:
+            continue
+        if index in layers:
+            layer, (ours, theirs) = layers[index], (_unit_rows(side[index]) for side in pulls)
+            sign = getattr(first.layers[index].activation.reflection, "sign", 1)
+            keys = np.hstack([layer.keys, np.vstack([ours, sign * ours])[: len(layer.keys)]])
+            queries = np.hstack([layer.queries, theirs])
+            found = nearest(queries, keys, relative)
+            # A neuron that nothing reads has no outgoing direction.
+            is_near = np.abs(layer.keys[found] - layer.queries).max(axis=1) <= CLOSE * relative
+            found = np.where(is_near, found, nearest(layer.queries, layer.keys, relative))
+            step = steps[index] = _step(first, index, layer, found, relative)
+            sizes = np.abs(layer.sums[0]).max(axis=1, keepdims=True) + _UNDERFLOW
+            pulls[0][index] = np.random.default_rng(index).normal(size=(len(sizes), SKETCH)) / sizes
+            copies = np.bincount(step.partners)[step.partners]
+            pulls[1][index] = pulls[0][index][step.partners] / (copies * step.scales)[:, None]
+        for network, side in zip((first, second), pulls, strict=True):
+            for source, block in network.layers[index].weights.items():
+                side[source] = side.get(source, 0.0) + block.T @ side[index]
+
+
+def _unit_rows(rows: Floats) -> Floats:
+    return np.nan_to_num(rows / np.linalg.norm(rows, axis=1, keepdims=True), posinf=0.0, neginf=0.0)

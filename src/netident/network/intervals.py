@@ -4,6 +4,7 @@ Every bound allows for the float64 rounding of its own computation.
 """
 
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -196,12 +197,17 @@ def _substitute(
 
 def magnitude(activation: Activation, preactivation: Floats) -> Floats:
     """Given `|z| <= preactivation * m` for some `m >= 1`, the like bound on `|activation(z)|`."""
-    at_zero = np.abs(activation(np.zeros(1)))
-    bound = activation.lipschitz * preactivation + at_zero + evaluation_error(activation, at_zero)
-    if activation.is_step and activation.monotone:
-        ceiling = np.array([max(abs(tail.intercept) for tail in activation.tails)])
-        bound = np.fmin(bound, ceiling + evaluation_error(activation, ceiling))
-    return round_up(bound, 3)
+    at_zero, ceiling = _levels(activation)
+    bound = activation.lipschitz * preactivation + at_zero
+    return round_up(bound if ceiling is None else np.fmin(bound, ceiling), 3)
+
+
+@lru_cache(maxsize=256)
+def _levels(activation: Activation) -> tuple[float, float | None]:
+    """Bounds on the activation's magnitude at zero, and everywhere if it has one."""
+    levels = np.abs([activation(np.zeros(1))[0], *(tail.intercept for tail in activation.tails)])
+    at_zero, *tails = (levels + evaluation_error(activation, levels)).tolist()
+    return at_zero, max(tails) if activation.is_step and activation.monotone else None
 
 
 def head_lipschitz(network: Network) -> float:

@@ -5,6 +5,7 @@ type, or if its numbers lie on that format's grid, as they do after a widening c
 file merely states makes it coarser.
 """
 
+import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -100,6 +101,11 @@ def fits(numbers: Floats, precision: Precision, *, then: Precision = FLOAT64) ->
 
 def shown_precision(tensors: Sequence[Floats], known: Precision = FLOAT64) -> Precision:
     """The narrower type that all these tensors were widened from, or else `known`."""
+    # Nearly always, the first number already has too many digits.
+    first = next((float(x.flat[0]) for x in tensors if x.size), 0.0)
+    narrower = FLOAT32 if known.relative < FLOAT32.relative else FLOAT16
+    if not (math.frexp(first)[0] / narrower.relative).is_integer():
+        return known
     share = -(-_SAMPLE // max(1, len(tensors)))
     samples = [x.flat[:: max(1, x.size // share) | 1] for x in tensors]
     fractions, exponents = np.frexp(np.concatenate([np.zeros(0), *samples]))

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from netident.arrays import Bools, Floats, Ints
-from netident.comparison.checker.tolerance import Tolerance
+from netident.comparison.checker.tolerance import Tolerance, own_slack
 from netident.network import BIAS, Layer
 from netident.network.intervals import TINY, UNIT
 from netident.network.rounding import FLOAT64_NOISE, Rounding
@@ -51,29 +51,36 @@ class Forms(NamedTuple):
     Attributes:
         columns: Ascending, and ending in the constant.
         terms: For each coefficient, the sum of the magnitudes that were added up to make it.
-        slack: For each coefficient, how far from its counterpart rounding may have left it.
+        own_slack: For each coefficient, how far from its counterpart rounding may have left it.
+            None under a uniform tolerance, where that is in proportion to `terms`.
     """
 
     columns: Ints
     coefficients: Floats
     terms: Floats
-    slack: Floats
     errors: Floats
+    own_slack: Floats | None = None
+
+    def slack(self, tolerance: Tolerance) -> Floats:
+        return tolerance.relative * self.terms if self.own_slack is None else self.own_slack
 
     def take(self, rows: Bools | Ints | slice) -> Forms:
-        return Forms(self.columns, *(part[rows] for part in self[1:]))
+        slack = None if self.own_slack is None else self.own_slack[rows]
+        parts = self.coefficients[rows], self.terms[rows], self.errors[rows]
+        return Forms(self.columns, *parts, slack)
 
     def over(self, columns: Ints) -> Forms:
         """The same forms over a superset of their columns."""
         if len(columns) == len(self.columns):
             return self
-        wide = np.zeros((3, len(self.errors), len(columns)))
-        wide[..., np.searchsorted(columns, self.columns)] = (
-            self.coefficients,
-            self.terms,
-            self.slack,
-        )
-        return Forms(columns, wide[0], wide[1], wide[2], self.errors)
+
+        def widened(array: Floats) -> Floats:
+            wide = np.zeros((len(array), len(columns)))
+            wide[:, np.searchsorted(columns, self.columns)] = array
+            return wide
+
+        slack = None if self.own_slack is None else widened(self.own_slack)
+        return Forms(columns, widened(self.coefficients), widened(self.terms), self.errors, slack)
 
 
 def on_common_columns(first: Forms, second: Forms) -> tuple[Forms, Forms]:
@@ -143,20 +150,20 @@ def subtract(
     """
     ours, theirs = on_common_columns(ours, theirs)
     errors = ours.errors + scale_errors(theirs.errors, scales)
-    coefficients, terms, slack = theirs.coefficients, theirs.terms, theirs.slack
+    coefficients, terms, factors = theirs.coefficients, theirs.terms, np.asarray(scales)[..., None]
     if np.any(scales != 1):
-        factors = np.asarray(scales)[..., None]
         errors[:, INEXACT] += not is_exact_product(coefficients, factors)
         coefficients, terms = factors * coefficients, np.abs(factors) * terms
-        slack = np.abs(factors) * slack
-    coefficients, terms = ours.coefficients - coefficients, ours.terms + terms
-    slack = np.maximum(ours.slack, slack)
+    coefficients, terms, slack = ours.coefficients - coefficients, ours.terms + terms, None
+    if ours.own_slack is not None and theirs.own_slack is not None:
+        # The coarser side stands for both.
+        slack = 2 * np.maximum(ours.own_slack, np.abs(factors) * theirs.own_slack)
+        slack[:, -1] += FLOAT64_NOISE * np.abs(shifts)
     if np.any(shifts):
         coefficients[:, -1] -= shifts
         terms[:, -1] += np.abs(shifts)
-        slack[:, -1] += FLOAT64_NOISE * np.abs(shifts)
         errors[:, INEXACT] = 1
-    return Forms(ours.columns, coefficients, terms, slack, errors)
+    return Forms(ours.columns, coefficients, terms, errors, slack)
 
 
 def combine(
@@ -174,18 +181,16 @@ def combine(
         used[values[source].atoms[values[source].gains != 0]] = True
         for remainder in values[source].remainders:
             used[remainder.forms.columns] = True
-    total = _Sum(np.flatnonzero(used), layer.bias)
-    total.slack[:, -1:] = tolerance.slack(total.terms[:, -1:], roundings[BIAS])
+    total = _Sum(np.flatnonzero(used), layer.bias, roundings[BIAS], tolerance)
     for source, block in weights.items():
-        lengths = np.abs(block)
-        total.add(block, lengths, tolerance.slack(lengths, roundings[source]), values[source])
+        total.add(block, roundings[source], values[source])
     if total.rounded:
         summands = 4 + sum(2 * block.shape[1] + 2 for block in weights.values())
         sizes = atoms.size[total.columns]
         rounding = UNIT * (total.terms @ sizes) + TINY * sizes.sum()
         total.errors[:, WORST] += 2 * summands * rounding
         total.errors[:, INEXACT] = 1
-    return Forms(total.columns, total.coefficients, total.terms, total.slack, total.errors)
+    return Forms(total.columns, total.coefficients, total.terms, total.errors, total.slack)
 
 
 def _turns(values: Values) -> list[Ints]:
@@ -202,61 +207,79 @@ def _turns(values: Values) -> list[Ints]:
 class _Sum:
     """Forms being added up, and whether any operation on them may have rounded."""
 
-    def __init__(self, columns: Ints, bias: Floats) -> None:
-        self.columns, self.rounded = columns, False
-        self.coefficients, self.terms, self.slack = (
-            np.zeros((len(bias), len(columns))) for _ in range(3)
-        )
-        self.coefficients[:, -1], self.terms[:, -1] = bias, np.abs(bias)
+    def __init__(
+        self, columns: Ints, bias: Floats, rounding: Rounding, tolerance: Tolerance
+    ) -> None:
+        self.columns, self.tolerance, self.rounded = columns, tolerance, False
+        self.coefficients = np.zeros((len(bias), len(columns)))
+        self.terms = np.zeros(self.coefficients.shape)
+        self.coefficients[:, -1], self.terms[:, -1] = bias, np.abs(bias) + tolerance.floor
+        self.slack = None
+        if not tolerance.is_uniform:
+            self.slack = np.zeros(self.coefficients.shape)
+            self.slack[:, -1:] = own_slack(self.terms[:, -1:], rounding)
         self.errors = np.zeros((len(bias), len(ERRORS)))
         self.filled = np.zeros(len(columns), dtype=bool)
 
-    def add(self, block: Floats, lengths: Floats, slack: Floats, values: Values) -> None:
+    def add(self, block: Floats, rounding: Rounding, values: Values) -> None:
+        lengths = np.abs(block)
         if values.errors.any():
             self._inherit(lengths, values.errors)
+        if self.tolerance.floor:
+            lengths += self.tolerance.floor
+        sizes = [(self.terms, lengths)]
+        if self.slack is not None:
+            sizes.append((self.slack, own_slack(lengths, rounding)))
         for neurons in _turns(values):
-            self._add_columns(values.atoms[neurons], neurons, (block, lengths, slack), values.gains)
+            self._add_columns(values.atoms[neurons], neurons, block, sizes, values.gains)
         if values.offsets.any():
             self.coefficients[:, -1] += block @ values.offsets
-            self.terms[:, -1] += lengths @ np.abs(values.offsets)
-            self.slack[:, -1] += slack @ np.abs(values.offsets)
+            for total, own in sizes:
+                total[:, -1] += own @ np.abs(values.offsets)
             self.rounded = True
         for neurons, slopes, forms in values.remainders:
             places = np.searchsorted(self.columns, forms.columns)
             self.coefficients[:, places] += (block[:, neurons] * slopes) @ forms.coefficients
-            sizes = lengths[:, neurons] * np.abs(slopes)
-            self.terms[:, places] += sizes @ forms.terms
-            # A product is as coarse as its coarser factor.
-            own = (slack[:, neurons] * np.abs(slopes)) @ forms.terms
-            self.slack[:, places] += np.maximum(own, sizes @ forms.slack)
+            factors = [own[:, neurons] * np.abs(slopes) for _, own in sizes]
+            self.terms[:, places] += factors[0] @ forms.terms
+            if self.slack is not None:
+                # A product is as coarse as its coarser factor.
+                inherited = factors[0] @ forms.slack(self.tolerance)
+                self.slack[:, places] += np.maximum(factors[1] @ forms.terms, inherited)
             self.filled[places] = self.rounded = True
             # A product that underflows here is multiplied by a coefficient afterwards.
             self.terms[:, places] += TINY / UNIT * forms.terms.max(axis=0)
 
     def _inherit(self, lengths: Floats, errors: Floats) -> None:
-        inexact = lengths @ (errors[:, INEXACT] > 0) > 0
-        self.errors[:, WORST] += lengths @ errors[:, WORST] + TINY * inexact
-        self.errors[:, INEXACT] += inexact
+        worst, inexact = (lengths @ np.column_stack([errors[:, WORST], errors[:, INEXACT] > 0])).T
+        self.errors[:, WORST] += worst + TINY * (inexact > 0)
+        self.errors[:, INEXACT] += inexact > 0
         self.errors[:, TYPICAL:] += np.square(lengths) @ errors[:, TYPICAL:]
 
     def _add_columns(
-        self, atoms: Ints, neurons: Ints, parts: tuple[Floats, Floats, Floats], gains: Floats
+        self,
+        atoms: Ints,
+        neurons: Ints,
+        block: Floats,
+        sizes: list[tuple[Floats, Floats]],
+        gains: Floats,
     ) -> None:
-        block, lengths, slack = parts
         places, gains = np.searchsorted(self.columns, atoms), gains[neurons]
         if len(neurons) < block.shape[1] or (neurons[1:] < neurons[:-1]).any():
-            block, lengths, slack = (part.take(neurons, axis=1) for part in parts)
+            block = block.take(neurons, axis=1)
+            sizes = [(total, own.take(neurons, axis=1)) for total, own in sizes]
         if (gains != 1).any():
             self.rounded = self.rounded or not is_exact_product(block, gains)
-            block, lengths, slack = block * gains, lengths * np.abs(gains), slack * np.abs(gains)
+            block, sizes = block * gains, [(total, own * np.abs(gains)) for total, own in sizes]
         is_run = places[-1] - places[0] == len(places) - 1
         where = slice(places[0], places[-1] + 1) if is_run else places
         if self.filled[where].any():
             self.coefficients[:, where], lost = two_sum(self.coefficients[:, where], block)
-            self.terms[:, where] += lengths
-            self.slack[:, where] += slack
+            for total, own in sizes:
+                total[:, where] += own
             self.rounded = self.rounded or bool(lost.any())
         else:
-            self.coefficients[:, where], self.terms[:, where] = block, lengths
-            self.slack[:, where] = slack
+            self.coefficients[:, where] = block
+            for total, own in sizes:
+                total[:, where] = own
         self.filled[where] = True

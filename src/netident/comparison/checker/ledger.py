@@ -29,7 +29,7 @@ from netident.comparison.checker.identities import (
     value_range,
 )
 from netident.comparison.checker.steps import Clones, Linear, Step
-from netident.comparison.checker.tolerance import Tolerance
+from netident.comparison.checker.tolerance import STORAGE_SHARE, Tolerance
 from netident.network import BIAS, INPUT, Layer, Network
 from netident.network.intervals import TINY, UNIT, evaluation_error, magnitude
 from netident.network.rounding import FLOAT64_NOISE
@@ -71,28 +71,12 @@ class Entry:
     standing: Bools
     relied_on: Bools
 
-    @cached_property
-    def median_bias_slack(self) -> float:
-        slack = self.forms.slack[:, -1]
-        return float(np.partition(slack, (len(slack) - 1) // 2)[(len(slack) - 1) // 2])
-
-
-def bias_slack(ours: Entry, rows: Ints, theirs: Entry, partners: Ints, scales: Floats) -> Floats:
-    """A bias that came out small from a subtraction, as a folded one can, is only as precise as
-    the weights around it. Allow the lesser of its row's slack and that of the layer's biases.
-    """
-    own, other = (
-        np.minimum(entry.forms.slack[neurons].sum(axis=1), entry.median_bias_slack)
-        for entry, neurons in ((ours, rows), (theirs, partners))
-    )
-    return np.maximum(own, np.abs(scales) * other)
-
 
 class Ledger:
     """Call `open` for each of `layers` in turn, and `apply` steps to it.
 
     Attributes:
-        is_strained: Whether any weight has passed that storage alone may not explain.
+        is_strained: Whether any weight was further off than storing it explains.
     """
 
     def __init__(self, first: Network, second: Network, tolerance: Tolerance) -> None:
@@ -211,7 +195,7 @@ class Ledger:
             residual = subtract(
                 entry.forms.take(own), target.forms.take(partners), *numbers[:2, rows]
             )
-            room = partial(bias_slack, entry, own, target, partners, numbers[0, rows])
+            room = partial(self.bias_slack, entry, own, target, partners, numbers[0, rows])
             accepted[rows], errors[rows] = self.judge(
                 residual, entry.typical[own], None if target is entry else room
             )
@@ -238,6 +222,21 @@ class Ledger:
             values.add_remainder(neurons, slopes, target.forms.take(partners))
         return accepted
 
+    def bias_slack(
+        self, ours: Entry, rows: Ints, theirs: Entry, partners: Ints, scales: Floats
+    ) -> Floats:
+        """A bias that came out small from a subtraction, as a folded one can, is only as precise
+        as the weights around it. Allow the lesser of its row's slack and the median bias's.
+        """
+
+        def of(entry: Entry, neurons: Ints) -> Floats:
+            sizes = entry.forms.terms if entry.forms.own_slack is None else entry.forms.own_slack
+            unit = self.tolerance.relative if entry.forms.own_slack is None else 1.0
+            median = np.quantile(sizes[:, -1], 0.5, method="lower")
+            return unit * np.minimum(sizes[neurons].sum(axis=1), median)
+
+        return np.maximum(of(ours, rows), np.abs(scales) * of(theirs, partners))
+
     def judge(
         self, residual: Forms, typical: Floats, bias_slack: Callable[[], Floats] | None = None
     ) -> tuple[Bools, Floats]:
@@ -250,18 +249,19 @@ class Ledger:
         atoms, columns = self.atoms, residual.columns
         gaps, sizes = np.abs(residual.coefficients), atoms.size[columns]
         tolerance, errors = self.tolerance, residual.errors.copy()
-        accepted: Bools = np.all(gaps <= tolerance.storage_share * residual.slack, axis=1)
+        slack = residual.slack(tolerance)
+        accepted: Bools = np.all(gaps <= slack, axis=1)
+        self.is_strained = self.is_strained or not (gaps <= STORAGE_SHARE * slack).all()
         beyond = None
         if tolerance.small_unit is not None:
             explained = 2 * tolerance.relative * residual.terms
-            beyond = np.maximum(np.minimum(gaps, residual.slack) - explained, 0.0)
+            beyond = np.maximum(np.minimum(gaps, slack) - explained, 0.0)
             plausible = atoms.typical[columns] * self._common_stretch[columns]
             errors[:, EXCUSED] += np.square(beyond / tolerance.small_unit) @ np.square(plausible)
         if len(rows := np.flatnonzero(~accepted)):
             room = np.zeros(len(gaps)) if bias_slack is None else bias_slack()
             accepted[rows], excused = self._excuse(residual.take(rows), typical[rows], room[rows])
             errors[rows, EXCUSED] += excused
-            self.is_strained |= bool(accepted[rows].any())
         inexact = (errors[:, INEXACT] > 0) | gaps.any(axis=1)
         rounding = _OWN_ROUNDING * (residual.terms @ sizes) + TINY * sizes.sum()
         errors[:, WORST] += np.where(inexact, gaps @ sizes + rounding, 0.0)
@@ -270,8 +270,8 @@ class Ledger:
             gaps -= beyond
         if tolerance.is_mixed:
             # Each gap counts against its own tensor's precision, not the coarsest.
-            finer = np.where(gaps <= residual.slack, tolerance.relative * residual.terms, 0.0)
-            gaps *= np.fmax(finer / residual.slack, 1.0)
+            finer = np.where(gaps <= slack, tolerance.relative * residual.terms, 0.0)
+            gaps *= np.fmax(finer / slack, 1.0)
         gaps /= tolerance.relative
         errors[:, TYPICAL] += np.square(gaps, out=gaps) @ np.square(atoms.typical[columns])
         return accepted, errors
@@ -279,7 +279,7 @@ class Ledger:
     def _excuse(self, residual: Forms, typical: Floats, bias_slack: Floats) -> tuple[Bools, Floats]:
         """Which forms are within their slack but for small weights, and the EXCUSED of those."""
         columns, gaps = residual.columns, np.abs(residual.coefficients)
-        outside = ~(gaps <= residual.slack)
+        outside = ~(gaps <= residual.slack(self.tolerance))
         effects = gaps * (self.atoms.typical[columns] * self._stretches[columns])
         is_small = effects <= _NEGLIGIBLE * typical[:, None]
         effects = np.where(outside, effects / FLOAT64_NOISE, 0.0)

@@ -1,6 +1,7 @@
 """Comparing the outputs, once a ledger has rewritten every layer."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -18,9 +19,8 @@ from netident.comparison.checker.forms import (
     combine,
     subtract,
 )
-from netident.comparison.checker.ledger import CACHE_ELEMENTS, Entry, Ledger, bias_slack
-from netident.comparison.checker.tolerance import Tolerance
-from netident.network import FLOAT64, Layer
+from netident.comparison.checker.ledger import CACHE_ELEMENTS, Entry, Ledger
+from netident.network import Layer
 from netident.network.intervals import TINY, head_lipschitz
 from netident.network.rounding import FLOAT64_NOISE, Rounding
 
@@ -64,7 +64,7 @@ def conclude(ledger: Ledger) -> Finding:
     count, relative = first.n_outputs, ledger.tolerance.relative
     agree, errors, noise = True, np.zeros((count, len(ERRORS))), np.zeros(count)
     for rows, residual, ours, theirs, own in _residuals(ledger):
-        room = partial(bias_slack, ours, own, theirs, own, np.ones(len(rows)))
+        room = partial(ledger.bias_slack, ours, own, theirs, own, np.ones(len(rows)))
         accepted, errors[rows] = ledger.judge(residual, ours.typical[own], room)
         agree, noise[rows] = (
             agree and bool(accepted.all()),
@@ -122,7 +122,10 @@ def _values(ledger: Ledger, entry: Entry, neurons: slice) -> Entry:
     values, count = entry.values.take(neurons.start, neurons.stop), neurons.stop - neurons.start
     readout = Layer("values", {0: np.eye(count)}, np.zeros(count))
     # Values that were reached through a scale are as uncertain as it is.
-    tolerance = Tolerance("", ledger.tolerance.relative, floor=0.0, stored=0.0)
-    exact = dict.fromkeys(readout.tensors, Rounding(FLOAT64))
-    forms = combine(readout, exact, {0: values}, ledger.atoms, tolerance)
+    own = ledger.networks[entry is ledger.entries[-1]].roundings[-1].values()
+    coarsest = max((rounding.precision for rounding in own), key=lambda each: each.relative)
+    roundings = dict.fromkeys(readout.tensors, Rounding(replace(coarsest, absolute=0.0)))
+    forms = combine(
+        readout, roundings, {0: values}, ledger.atoms, replace(ledger.tolerance, floor=0.0)
+    )
     return ledger.enter(forms, entry.activation)

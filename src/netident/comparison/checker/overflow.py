@@ -24,12 +24,18 @@ def may_overflow(network: Network, box: Box | None) -> Precision | None:
 
     Every type overflows somewhere, so without a box only inputs of size one are searched.
     """
-    if all(layer.arithmetic.sums in (None, FLOAT64) for layer in network.layers) and not any(
-        layer.arithmetic.reads for layer in network.layers
-    ):
+    types = {
+        dtype
+        for layer in network.layers
+        for dtype in (layer.arithmetic.sums, *layer.arithmetic.reads.values())
+    } - {None, FLOAT64}
+    if not types:
         return None
     region = box or as_box((-1, 1), network.n_inputs)
     with np.errstate(all="ignore"):
+        is_direct = not any(layer.arithmetic.stages for layer in network.layers)
+        if is_direct and _norm_bound(network, region) < min(LARGEST[x] for x in types if x) / 2:
+            return None
         if _exceeded(network, region, interval_bounds(network, region)) is None:
             return None
         if box is not None:
@@ -37,6 +43,17 @@ def may_overflow(network: Network, box: Box | None) -> Precision | None:
         points = suspects(network, region)
         at_points = Box(points, points)
         return _exceeded(network, at_points, [Interval(z, z) for z in network.trace(points)[0]])
+
+
+def _norm_bound(network: Network, box: Box) -> float:
+    """A crude bound on every value, which nearly always settles float32 at no cost."""
+    norms = {INPUT: float(np.linalg.norm(np.abs(box).max(axis=0)))}
+    for index, layer in enumerate(network.layers):
+        sums = (np.linalg.norm(block) * norms[source] for source, block in layer.weights.items())
+        total = sum(sums, np.linalg.norm(layer.bias))
+        at_zero = abs(float(layer.activation(np.zeros(1))[0])) * layer.width
+        norms[index] = float(max(1.0, layer.activation.lipschitz) * total + at_zero)
+    return sum(norms.values())
 
 
 def _exceeded(network: Network, box: Box, bounds: Sequence[Interval]) -> Precision | None:

@@ -45,15 +45,12 @@ def finish(ledger: Ledger, steps: Sequence[Step]) -> Finding:
 def is_refuted(finding: Finding, a: Network, b: Network) -> bool:
     """Whether some fixed inputs show a gap that a search for a witness would report.
 
-    Weights that all match to their storage precision, in networks that are about equally well
-    conditioned, leave no such gap, so then nothing is evaluated.
+    Weights that all match to a fine storage precision leave no such gap.
     """
-    if finding.bound == 0:
+    if finding.bound == 0 or not (finding.is_strained or is_coarse(a) or is_coarse(b)):
         return False
-    allowance = Allowance(a, b)
     with np.errstate(all="ignore"):
-        is_plain = not (finding.is_strained or is_coarse(a) or is_coarse(b))
-        return not (is_plain and (allowance.shares == 1).all()) and allowance.is_exceeded()
+        return Allowance(a, b).is_exceeded()
 
 
 def fits(step: Step, layers: Sequence[Layer]) -> bool:

@@ -44,10 +44,10 @@ class Allowance:
             return np.zeros(len(points))
         effects = np.array([each.at(points, outputs) for each in self._sensitivities])
         # As in a proof, the coarser side stands for both.
-        return 2 * (self.shares[:, None] * effects).max(axis=0)
+        return 2 * (self._shares[:, None] * effects).max(axis=0)
 
     @cached_property
-    def shares(self) -> Floats:
+    def _shares(self) -> Floats:
         """How much of each network's rounding counts."""
         noises = np.sqrt([typical_noise(network).sum() for network in self.networks])
         if not (self.of_weights and np.isfinite(noises).all()):

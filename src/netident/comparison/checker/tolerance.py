@@ -3,14 +3,28 @@
 from dataclasses import dataclass
 
 from netident.arrays import Floats
-from netident.network import FLOAT32, Network, Precision
+from netident.network import BIAS, FLOAT32, FLOAT64, Network, Precision
 from netident.network.rounding import FLOAT64_NOISE, Rounding, converted_unit, stored_unit
 from netident.network.storage import BFLOAT16
 
-_SIDES = 2
-"""Weights are compared through a fitted scale, which is as uncertain as they are."""
-_ABSOLUTE_TIMES = 4
-"""Likewise, for the rounding that is not in proportion to a weight."""
+STORAGE_SHARE = stored_unit(FLOAT32) / converted_unit(FLOAT32)
+"""The part of a weight's slack that a witness is certain to be held against."""
+
+
+def own_slack(sizes: Floats, rounding: Rounding) -> Floats:
+    """One side's share of the room between two weights, from a tensor's magnitudes."""
+    # Weights are compared through a fitted scale, which is as uncertain as they are.
+    return rounding.widened(sizes, converted_unit(rounding.precision), times=2)
+
+
+def _roundings(network: Network) -> list[Rounding]:
+    """Of the tensors that a file holds. It holds none for a bias that it leaves out."""
+    return [
+        own
+        for layer, rounding in zip(network.layers, network.roundings, strict=True)
+        for key, own in rounding.items()
+        if key != BIAS or own.precision is not FLOAT64 or layer.bias.any()
+    ] or [Rounding(FLOAT64)]
 
 
 @dataclass(frozen=True)
@@ -19,8 +33,8 @@ class Tolerance:
 
     Attributes:
         relative: The widest allowance, as a share of the two weights' summed magnitudes.
-        floor: For a loose tolerance, added to each magnitude.
-        stored: The coarsest `stored_unit`. Unless it is zero, each tensor has its own allowance.
+        floor: Added to each magnitude, under a uniform tolerance.
+        stored: The coarsest `stored_unit`, or zero if the rounding of weights does not count.
         is_mixed: Whether the tensors of one network differ in their relative precision.
         small_unit: Set if some weights have more room than their size explains, by an absolute
             precision or by folding: the share of an output that they may move it by.
@@ -43,7 +57,7 @@ class Tolerance:
         """From the networks' tensors, or with `exact` for float64 noise alone."""
         if exact:
             return Tolerance("float64", FLOAT64_NOISE, 0.0, 0.0)
-        sides = [[own for layer in x.roundings for own in layer.values()] for x in (a, b)]
+        sides = [_roundings(a), _roundings(b)]
         precisions = [{own.precision for own in side} for side in sides]
         found = sorted(precisions[0] | precisions[1], key=lambda each: each.name)
         coarsest = max(found, key=lambda each: each.relative)
@@ -57,16 +71,10 @@ class Tolerance:
         if cast := a.cast or b.cast:
             name += f"; values cast to {Precision.coarsest(cast, b.cast or cast).name}"
         is_mixed = any(len({each.relative for each in side}) > 1 for side in precisions)
-        return Tolerance(name, relative, 0.0, stored_unit(coarsest), is_mixed, small_unit)
-
-    def slack(self, sizes: Floats, rounding: Rounding) -> Floats:
-        """How far each weight of a tensor, given its magnitude, may be from its counterpart."""
-        if not self.stored:
-            return _SIDES * self.relative * (sizes + self.floor)
-        unit = _SIDES * converted_unit(rounding.precision)
-        return rounding.widened(sizes, unit, _ABSOLUTE_TIMES)
+        floor = 0.0 if is_mixed or small_unit else 2 * coarsest.absolute / relative
+        return Tolerance(name, relative, floor, stored_unit(coarsest), is_mixed, small_unit)
 
     @property
-    def storage_share(self) -> float:
-        """The part of `slack` that a witness is certain to be held against."""
-        return stored_unit(FLOAT32) / converted_unit(FLOAT32)
+    def is_uniform(self) -> bool:
+        """Whether `relative` and `floor` say all, so that no weight needs a slack of its own."""
+        return not self.is_mixed and self.small_unit is None
