@@ -5,7 +5,7 @@ import math
 import numpy as np
 import onnx
 import onnxruntime
-from onnx import numpy_helper
+from onnx import helper, numpy_helper
 
 
 def write_model(path, ports, body, *, opset=17, dtype=np.float32, rng=0, extra="", **constants):
@@ -58,3 +58,16 @@ def assert_matches_runtime(network, path, tolerance=2e-5):
 def ports_of(path):
     runtime = session(path)
     return [(x.name, x.shape, x.type) for x in (*runtime.get_inputs(), *runtime.get_outputs())]
+
+
+def save_graph(path, nodes, n_inputs, **tensors):
+    """A float32 model from rows `x` to `y`."""
+    ends = [
+        [helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, shape)]
+        for name, shape in (("x", ["n", n_inputs]), ("y", None))
+    ]
+    weights = [numpy_helper.from_array(array, name) for name, array in tensors.items()]
+    graph = helper.make_graph(nodes, "graph", *ends, weights)
+    opsets = [helper.make_opsetid("", 20)]
+    onnx.save(helper.make_model(graph, opset_imports=opsets, ir_version=9), path)
+    return path

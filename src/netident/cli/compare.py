@@ -135,7 +135,8 @@ def _replay(
     a, b = map(read.load, in_proof_order(proof, *models))
     region = parse_box(box, a.n_inputs)
     _check_claim(proof, region, atol)
-    bound = proof.check(a, b, box=region, timeout=timeout)
+    found = proof.judge(a, b, region, timeout)
+    bound, by_solver = (None, False) if found is None else (found.bound, found.by_solver)
     if bound is not None and proof.box is None:
         bound = over_box(bound, region)
     if bound is None or (exact and bound > 0) or (atol is not None and bound > atol):
@@ -145,7 +146,7 @@ def _replay(
             "Give the options that it was made with, or compare them afresh."
         )
         return Report(message, {"verdict": Verdict.UNDECIDED, "message": message}, Exit.UNDECIDED)
-    message = describe_proof(a, b, bound, atol, on_box=region is not None)
+    message = describe_proof(a, b, bound, atol, region is not None, by_solver)
     data = {"verdict": Verdict.EQUIVALENT, "message": message, "exact": bound == 0, "bound": bound}
     return Report(f"{message}\nChecked the proof: {proof}.", {**data, "box": region})
 

@@ -9,10 +9,11 @@ from netident.arrays import DEFAULT_SEED, Seed, generator
 from netident.comparison.alignment import check_interfaces
 from netident.comparison.checker.overflow import may_overflow
 from netident.comparison.checker.proof import Proof
+from netident.comparison.checker.sensitivity import Allowance
 from netident.comparison.checker.tolerance import Tolerance
 from netident.comparison.hunting import ROUNDS, Hunt, glance
 from netident.comparison.leftovers import find_leftovers
-from netident.comparison.proving import prove, prove_within
+from netident.comparison.proving import is_nearly_proved, prove, prove_within
 from netident.comparison.resemblance import pair_on_box
 from netident.comparison.verdict import Comparison
 from netident.comparison.witness import Referee, find_overflow
@@ -23,6 +24,8 @@ from netident.parallel import Progress, silent
 
 DEFAULT_TIMEOUT = 30.0
 
+_BEYOND_ANY_PROOF = 64
+"""Times a witness's allowance: a proof's room is 8 times that, in a network 8 times as touchy."""
 _FINEST_LEVEL = 2.0**-36
 """Bounding in float64 cannot get much closer than this share of the outputs."""
 
@@ -79,14 +82,32 @@ def compare(
         if referee.witness is None:
             goal = _rounding_level(referee, box, rng) if atol is None else atol
             claim = pair_on_box(a, b, box, goal, rng)
-            bound = min(bound, _bound_on_box(claim, hunt, timeout))
-            if bound <= goal and referee.witness is None:
-                return question.equivalent(claim, bound)
+            found, by_solver = _bound_on_box(claim, hunt, timeout)
+            if found <= goal and referee.witness is None:
+                return question.equivalent(claim, found, by_solver=by_solver)
+            bound = min(bound, found)
     if referee.witness is None:
         glance(referee, rng)
+    if _might_have_a_proof(referee):
+        referee.witness = None
     return question.unproved(
         referee, leftovers, bound, weights_match=proved is not None, overflows=overflows
     )
+
+
+def _might_have_a_proof(referee: Referee) -> bool:
+    """A proof allows weights more room than a witness must beat. So that no replay can pass what
+    was refuted, a narrow witness counts only where the checker would refuse every mapping.
+    """
+    witness, (a, b) = referee.witness, referee.networks
+    if witness is None or referee.atol is not None or not referee.tolerance.stored:
+        return False
+    if witness.gap > _BEYOND_ANY_PROOF * witness.allowance:
+        return False
+    with np.errstate(all="ignore"):
+        if Allowance(a, b).is_exceeded():
+            return False
+    return is_nearly_proved(a, b, referee.tolerance)
 
 
 def over_box(bound: float, box: Box | None) -> float:
@@ -119,20 +140,23 @@ def check_options(atol: float | None, exact: bool, timeout: float) -> None:
         raise InputError("exact allows no gap and atol allows one. Give only one of them.")
 
 
-def _bound_on_box(claim: Proof, hunt: Hunt, timeout: float) -> float:
-    """Tighten the bound until it is met or refuted, with a harder hunt if that takes a while."""
+def _bound_on_box(claim: Proof, hunt: Hunt, timeout: float) -> tuple[float, bool]:
+    """Tighten the bound until it is met or refuted, with a harder hunt if that takes a while.
+
+    Also says whether a bound that is met came from a solver.
+    """
     referee, bound, goal = hunt.referee, math.inf, claim.atol or 0.0
-    for bound, suspects in claim.rounds(*referee.networks, hunt.deadline):
+    for bound, suspects, by_solver in claim.rounds(*referee.networks, hunt.deadline):
         if bound <= goal:
-            return bound
+            return bound, by_solver
         hunt.progress(f"The gap on the box is at most {rounded_up(bound)}")
         referee.consider(suspects)
         if referee.witness is None and time.monotonic() > hunt.deadline - 0.9 * timeout:
             hunt.run(until=ROUNDS - 1)
         if referee.witness is not None:
-            return bound
+            return bound, False
     hunt.run()
-    return bound
+    return bound, False
 
 
 def _rounding_level(referee: Referee, box: Box, rng: np.random.Generator) -> float:

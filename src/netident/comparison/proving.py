@@ -9,7 +9,7 @@ from netident.arrays import Ints
 from netident.comparison.alignment import align, align_quickly
 from netident.comparison.checker.outputs import Finding
 from netident.comparison.checker.proof import Proof
-from netident.comparison.checker.replay import finish, is_clip
+from netident.comparison.checker.replay import finish, is_clip, replay
 from netident.comparison.checker.steps import Step
 from netident.comparison.checker.tolerance import Tolerance
 from netident.comparison.matching import Matcher
@@ -19,6 +19,10 @@ from netident.network import Box, Network
 
 _MAX_UNCLIPPED_WIDTH = 2048
 _MAX_ALIGNED_WIDTH = 512
+_MOST_BLUR = 2.0**-7
+"""A neuron that is blurred more than bfloat16 would has faded, and says nothing of the others."""
+_NEARLY = 2
+"""The search's scales leave at most about twice the gaps that the best ones would."""
 _LOOSENESS = (1e-7, 1e-5, 1e-3)
 
 
@@ -50,10 +54,32 @@ def _proposals(a: Network, b: Network, tolerance: Tolerance) -> Iterator[Proof]:
 def _sketched(
     form: Proof, first: Network, second: Network, tolerance: Tolerance, *, crowded: bool
 ) -> Iterator[Proof]:
-    if (steps := pair_by_sketches(first, second, tolerance.relative, crowded=crowded)) is not None:
+    relative = tolerance.relative
+    if tolerance.small_unit is not None:
+        relative = max(relative, _absolute_blur(first), _absolute_blur(second))
+    if (steps := pair_by_sketches(first, second, relative, crowded=crowded)) is not None:
         yield replace(form, steps=steps)
-        if tolerance.is_mixed and any((np.abs(step.scales) != 1).any() for step in steps):
+        if not tolerance.is_uniform and any((np.abs(step.scales) != 1).any() for step in steps):
             yield replace(form, steps=refit_scales(first, second, steps))
+
+
+def _absolute_blur(network: Network) -> float:
+    """The most that an absolute precision changes a neuron, relative to its weights."""
+    shares = (
+        own[source].precision.absolute / np.abs(block).mean(axis=1)
+        for layer, own in zip(network.layers, network.roundings, strict=True)
+        for source, block in layer.weights.items()
+        if block.size
+    )
+    return max((float(x.max(initial=0.0, where=x < _MOST_BLUR)) for x in shares), default=0.0)
+
+
+def is_nearly_proved(a: Network, b: Network, tolerance: Tolerance) -> bool:
+    """Whether the weights match so nearly that a mapping which the search missed might pass."""
+    wider = tolerance.widened(_NEARLY)
+    with np.errstate(all="ignore"):
+        findings = (replay(*x.arrange(a, b), x.steps, wider) for x in _proposals(a, b, wider))
+        return any(finding is not None and finding.holds for finding in findings)
 
 
 def prove_within(

@@ -26,9 +26,16 @@ def rounded_up(bound: float) -> str:
     return f"{float(Context(2, ROUND_CEILING).create_decimal(repr(float(bound)))):.2g}"
 
 
-def describe_proof(a: Network, b: Network, bound: float, atol: float | None, on_box: bool) -> str:
+def describe_proof(
+    a: Network, b: Network, bound: float, atol: float | None, on_box: bool, by_solver: bool = False
+) -> str:
     """The sentences for an EQUIVALENT verdict."""
-    return "\n".join([_claim(a, b, bound, atol, on_box), *_on_arithmetic(a, b, on_box)])
+    lines = [_claim(a, b, bound, atol, on_box), *_on_arithmetic(a, b, on_box)]
+    if by_solver:
+        lines.insert(
+            1, "That bound is from the solver HiGHS, widened for its tolerance, and trusts it."
+        )
+    return "\n".join(lines)
 
 
 def _on_arithmetic(a: Network, b: Network, on_box: bool) -> Iterator[str]:
@@ -45,11 +52,22 @@ def _on_arithmetic(a: Network, b: Network, on_box: bool) -> Iterator[str]:
             )
 
 
+def _may_differ_in_constants(a: Network, b: Network) -> bool:
+    """A slope of 0.1 is read as 0.1, in whichever type a file has rounded it to."""
+    types = {layer.arithmetic.sums for layer in (*a.layers, *b.layers)}
+    activations = {layer.activation for layer in a.layers}
+    return len(types) > 1 and any(
+        each.parameters or each.name.startswith(("gelu", "softplus")) for each in activations
+    )
+
+
 def _claim(a: Network, b: Network, bound: float, atol: float | None, on_box: bool) -> str:
     precision = Tolerance.between(a, b).name
     if bound == 0:
         folded = any("folded" in network.precision.name for network in (a, b))
-        caveat = " as loaded, with affine steps folded in float64" if folded else ""
+        readings = ["affine steps folded in float64"] * folded
+        readings += ["the activations' constants taken as written"] * _may_differ_in_constants(a, b)
+        caveat = f" as loaded, with {' and '.join(readings)}" if readings else ""
         return f"EQUIVALENT on all inputs, exactly{caveat}."
     gap = f"No output differs by more than {rounded_up(bound)}"
     if not on_box:
@@ -69,11 +87,11 @@ class Question:
     atol: float | None
     tolerance: Tolerance
 
-    def equivalent(self, proof: Proof, bound: float) -> Comparison:
+    def equivalent(self, proof: Proof, bound: float, *, by_solver: bool = False) -> Comparison:
         atol = self.atol if proof.box is None else proof.atol
         return Comparison(
             verdict=Verdict.EQUIVALENT,
-            message=describe_proof(self.a, self.b, bound, atol, self.box is not None),
+            message=describe_proof(self.a, self.b, bound, atol, self.box is not None, by_solver),
             notes=(f"Proof: {proof}.",),
             exact=bound == 0,
             bound=bound,

@@ -23,10 +23,15 @@ _HEAD_ROUNDING = 2.0**-40
 
 
 class Round(NamedTuple):
-    """The bound over the whole box so far, and points at which the gap may be large."""
+    """The bound over the whole box so far, and points at which the gap may be large.
+
+    Attributes:
+        by_solver: Whether the bound is an integer program's, which we cannot check.
+    """
 
     bound: float
     suspects: Floats
+    by_solver: bool = False
 
 
 def can_enclose(first: Network, second: Network, box: Box) -> bool:
@@ -189,4 +194,6 @@ def solve_programs(
         proved = max(proved, found.bound)
         if found.point is not None:
             yield Round(bound, found.point[None])
-    yield Round(min(bound, proved * head_lipschitz(first)), np.empty((0, first.n_inputs)))
+    yield Round(
+        min(bound, proved * head_lipschitz(first)), np.empty((0, first.n_inputs)), by_solver=True
+    )

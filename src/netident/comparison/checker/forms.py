@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from netident.arrays import Bools, Floats, Ints
-from netident.comparison.checker.tolerance import Tolerance, own_slack
+from netident.comparison.checker.tolerance import Tolerance
 from netident.network import BIAS, Layer
 from netident.network.intervals import TINY, UNIT
 from netident.network.rounding import FLOAT64_NOISE, Rounding
@@ -217,7 +217,7 @@ class _Sum:
         self.slack = None
         if not tolerance.is_uniform:
             self.slack = np.zeros(self.coefficients.shape)
-            self.slack[:, -1:] = own_slack(self.terms[:, -1:], rounding)
+            self.slack[:, -1:] = tolerance.own_slack(self.terms[:, -1:], rounding)
         self.errors = np.zeros((len(bias), len(ERRORS)))
         self.filled = np.zeros(len(columns), dtype=bool)
 
@@ -229,7 +229,7 @@ class _Sum:
             lengths += self.tolerance.floor
         sizes = [(self.terms, lengths)]
         if self.slack is not None:
-            sizes.append((self.slack, own_slack(lengths, rounding)))
+            sizes.append((self.slack, self.tolerance.own_slack(lengths, rounding)))
         for neurons in _turns(values):
             self._add_columns(values.atoms[neurons], neurons, block, sizes, values.gains)
         if values.offsets.any():

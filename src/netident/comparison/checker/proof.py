@@ -64,17 +64,20 @@ class Proof:
     ) -> float | None:
         """The bound that the mapping proves for these networks, or None if it proves none.
 
-        Every guard that a verdict of EQUIVALENT rests on is applied here.
-
         Args:
             box: The inputs asked about, on which neither file's arithmetic may overflow.
             timeout: Seconds for bounding a box again. Proofs for all inputs need no limit.
         """
+        found = self.judge(a, b, None if box is None else as_box(box, a.n_inputs), timeout)
+        return None if found is None else found.bound
+
+    def judge(self, a: Network, b: Network, box: Box | None, timeout: float) -> Round | None:
+        """Apply every guard that a verdict of EQUIVALENT rests on."""
         if (a.n_inputs, a.n_outputs) != (b.n_inputs, b.n_outputs):
             return None
         if self.box is not None:
             rounds = self.rounds(a, b, time.monotonic() + timeout)
-            return next((bound for bound, _ in rounds if bound <= (self.atol or 0.0)), None)
+            return next((each for each in rounds if each.bound <= (self.atol or 0.0)), None)
         if self.atol is None:
             finding = replay(*self.arrange(a, b), self.steps, Tolerance.between(a, b))
             if finding is None or not finding.holds or is_refuted(finding, a, b):
@@ -83,8 +86,9 @@ class Proof:
             finding = replay(*self.arrange(a, b), self.steps, Tolerance.loose(self.looseness))
             if finding is None or not finding.bound <= self.atol:
                 return None
-        region = None if box is None else as_box(box, a.n_inputs)
-        return None if may_overflow(a, region) or may_overflow(b, region) else finding.bound
+        if may_overflow(a, box) or may_overflow(b, box):
+            return None
+        return Round(finding.bound, np.empty((0, a.n_inputs)))
 
     def rounds(self, a: Network, b: Network, deadline: float) -> Iterator[Round]:
         """Ever tighter bounds on the box."""

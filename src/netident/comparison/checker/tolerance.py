@@ -1,6 +1,6 @@
 """What counts as rounding between two networks."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from netident.arrays import Floats
 from netident.network import BIAS, FLOAT32, FLOAT64, Network, Precision
@@ -9,12 +9,6 @@ from netident.network.storage import BFLOAT16
 
 STORAGE_SHARE = stored_unit(FLOAT32) / converted_unit(FLOAT32)
 """The part of a weight's slack that a witness is certain to be held against."""
-
-
-def own_slack(sizes: Floats, rounding: Rounding) -> Floats:
-    """One side's share of the room between two weights, from a tensor's magnitudes."""
-    # Weights are compared through a fitted scale, which is as uncertain as they are.
-    return rounding.widened(sizes, converted_unit(rounding.precision), times=2)
 
 
 def _roundings(network: Network) -> list[Rounding]:
@@ -38,6 +32,7 @@ class Tolerance:
         is_mixed: Whether the tensors of one network differ in their relative precision.
         small_unit: Set if some weights have more room than their size explains, by an absolute
             precision or by folding: the share of an output that they may move it by.
+        factor: On every tensor's own allowance. No proof is checked with another than 1.
     """
 
     name: str
@@ -46,6 +41,7 @@ class Tolerance:
     stored: float
     is_mixed: bool = False
     small_unit: float | None = None
+    factor: float = 1.0
 
     @staticmethod
     def loose(relative: float) -> "Tolerance":
@@ -73,6 +69,15 @@ class Tolerance:
         is_mixed = any(len({each.relative for each in side}) > 1 for side in precisions)
         floor = 0.0 if is_mixed or small_unit else 2 * coarsest.absolute / relative
         return Tolerance(name, relative, floor, stored_unit(coarsest), is_mixed, small_unit)
+
+    def widened(self, factor: float) -> "Tolerance":
+        return replace(self, relative=factor * self.relative, factor=factor * self.factor)
+
+    def own_slack(self, sizes: Floats, rounding: Rounding) -> Floats:
+        """One side's share of the room between two weights, from a tensor's magnitudes."""
+        # Weights are compared through a fitted scale, which is as uncertain as they are.
+        unit = self.factor * converted_unit(rounding.precision)
+        return rounding.widened(sizes, unit, times=2 * self.factor)
 
     @property
     def is_uniform(self) -> bool:

@@ -72,9 +72,9 @@ def read_chain(
     for stage, function in zip(stages, activations, strict=True):
         for step in stage:
             if step in dense:
-                x = _apply_dense(x, dense[step], tensors, tracer)
+                x = _apply_dense(x, dense[step], tensors)
             else:
-                x = _apply_batch_norm(x, step, tensors, tracer)
+                x = _apply_batch_norm(x, step, tensors)
         if isinstance(function, Activation):
             x = tracer.activate(x, function, stage[0])
         else:
@@ -115,8 +115,8 @@ def is_more_than_a_chain(tensors: Tensors) -> bool:
     return False
 
 
-def _weights(name: str, tensors: Tensors, tracer: Tracer) -> np.ndarray:
-    array = tracer.stored(tensors[name])
+def _weights(name: str, tensors: Tensors) -> np.ndarray:
+    array = tensors[name]
     if array.dtype.itemsize == 1:
         raise InputError(
             f'"{name}" is quantised to {array.dtype}, and its scale is not known. '
@@ -125,16 +125,16 @@ def _weights(name: str, tensors: Tensors, tracer: Tracer) -> np.ndarray:
     return array
 
 
-def _apply_dense(x: Signal, layer: DenseTensors, tensors: Tensors, tracer: Tracer) -> Signal:
-    matrix = _weights(layer.weight, tensors, tracer)
+def _apply_dense(x: Signal, layer: DenseTensors, tensors: Tensors) -> Signal:
+    matrix = _weights(layer.weight, tensors)
     x = x.linear(matrix.T if layer.transposed else matrix, layer.name)
-    return x if layer.bias is None else x + _weights(layer.bias, tensors, tracer).ravel()
+    return x if layer.bias is None else x + _weights(layer.bias, tensors).ravel()
 
 
-def _apply_batch_norm(x: Signal, name: str, tensors: Tensors, tracer: Tracer) -> Signal:
+def _apply_batch_norm(x: Signal, name: str, tensors: Tensors) -> Signal:
     defaults = {"running_mean": 0.0, "running_var": 1.0, "weight": 1.0, "bias": 0.0}
     mean, variance, gain, bias = (
-        _weights(f"{name}.{key}", tensors, tracer) if f"{name}.{key}" in tensors else default
+        _weights(f"{name}.{key}", tensors) if f"{name}.{key}" in tensors else default
         for key, default in defaults.items()
     )
     if np.shape(variance) != x.shape:

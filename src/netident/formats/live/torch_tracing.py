@@ -66,7 +66,7 @@ class Tracing(ShadowMode):
 
     def read(self, tensor: Any) -> Value:
         if not self.is_computed(tensor):
-            return self._tracer.stored(_as_array(tensor))
+            return _as_array(tensor)
         return self._finished(self.twin(tensor))
 
     def see_call(self, name: str, arguments: Any) -> None:
@@ -227,8 +227,8 @@ class Tracing(ShadowMode):
         for owner in np.unique(owners):
             if isinstance(value := self._values[owner], _RefusalError):
                 raise value
-            part = rearrange(value, itemgetter(numbers[owners == owner] - self._starts[owner]))
-            parts.append(part if isinstance(part, Signal) else self._tracer.stored(part))
+            own = numbers[owners == owner] - self._starts[owner]
+            parts.append(rearrange(value, itemgetter(own)))
         whole = parts[0] if len(parts) == 1 else concatenate(parts or [np.zeros(0)], 0)
         return operations.reshape(rearrange(whole, itemgetter(np.argsort(order))), twin.shape)
 

@@ -173,6 +173,11 @@ class Affine:
         is_watched = dtype == FLOAT16 or self.table.whole_source() is not None
         return replace(self, dtype=dtype, held=self.held + ((self.table, dtype),) * is_watched)
 
+    def cast_to(self, dtype: Precision) -> Affine:
+        """Likewise, without forgetting the range of the type that held them until now."""
+        before = ((self.table, self.dtype),) if self.dtype else ()
+        return replace(self, held=self.held + before).typed(dtype)
+
     def rounded_to(self, dtype: Precision, *, floor: float = 0.0) -> Affine:
         """After a narrowing cast, of values that are taken to be no smaller than `floor`."""
         sizes = abs(self.table).plus(self.casts)
@@ -225,17 +230,19 @@ class Affine:
 
     def arithmetic(self, places: Mapping[int, int]) -> Arithmetic:
         reads: dict[int, Precision] = {}
-        stages = []
+        stages, sums = [], self.dtype
         for table, dtype in self.held:
             if (source := table.whole_source()) is not None and source in self.table.terms:
                 known = reads.get(places[source], FLOAT64)
                 reads[places[source]] = min(known, dtype, key=LARGEST.__getitem__)
-            elif table is not self.table and all(s in self.table.terms for s in table.terms):
+            elif table is self.table:
+                sums = min(sums or dtype, dtype, key=LARGEST.__getitem__)
+            elif all(s in self.table.terms for s in table.terms):
                 weights = {places[s]: _matrix(term) for s, term in table.terms.items()}
                 stages.append(Stage(weights, table.offset, dtype))
         errors = {places[source]: dense(term) for source, term in self.casts.terms.items()}
         return Arithmetic(
-            sums=self.dtype,
+            sums=sums,
             reads=reads,
             stages=tuple(stages),
             cast=self.cast,

@@ -68,9 +68,6 @@ class Tracer:
         table = Affine.of_source(INPUT, self.n_inputs, widest)
         self.inputs = [Signal(table, rows, samples) for rows, samples in tensors]
 
-    def stored(self, weights: Any) -> Any:
-        return weights
-
     def cast(self, signal: Signal, dtype: Any) -> Signal:
         """Convert computed values to a floating type, which may be given by its name.
 
@@ -90,7 +87,7 @@ class Tracer:
                 self._head = logits, head, origin
             else:
                 table = table.rounded_to(target)
-        return replace(signal, table=table.typed(target))
+        return replace(signal, table=table.cast_to(target))
 
     def activate(self, value: Value, activation: ActivationLike, name: str = "") -> Signal:
         """Add a layer. It takes the name of its weights, or `name` if it has none."""
