@@ -16,12 +16,13 @@ from netident.formats.limits import MAX_WEIGHTS, check_size
 from netident.formats.records import METADATA_KEY, stamp, with_stamp
 from netident.formats.tracing import Signal, Tracer
 from netident.formats.tracing.affine import Stored
-from netident.formats.tracing.operations import UNBOUNDED
 from netident.formats.tracing.signal import concatenate, rearrange
 from netident.network import INPUT, Layer, Network, Precision
 from netident.network.storage import FEWEST_DECIMALS
 from netident.scope import Scope
 
+_UNBOUNDED = 3.4e38
+"""Exporters write the largest float32 for "no bound"."""
 CLIP_LAYER = "header_clip"
 """The ReLU layer that measures how far each input lies outside the header's bounds."""
 
@@ -149,7 +150,7 @@ def _enter(
         raise InputError(f"its header {problem}. Pass --raw to read the layers without it.")
     # As x + relu(low - x) - relu(x - high), clipping adds no rounding inside the bounds.
     bounds, signs = np.concatenate([low[:n], high[:n]]), np.repeat([-1.0, 1.0], n)
-    real = signs * bounds < UNBOUNDED
+    real = signs * bounds < _UNBOUNDED
     if real.any():
         twice = rearrange(concatenate([x, x], 0), lambda array: array[real])
         excess = tracer.activate(

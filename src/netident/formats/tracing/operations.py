@@ -23,8 +23,6 @@ from netident.formats.tracing.signal import (
 )
 from netident.formats.tracing.tracer import Tracer
 
-UNBOUNDED = 3.4e38
-"""Exporters write the largest float32 for "no bound"."""
 _DISTANT = 1e3
 """Adding a bound larger than this, and taking it away again, would cost ordinary values digits."""
 SOFTPLUS_THRESHOLD = 20
