@@ -246,3 +246,9 @@ STEPS = [
 def test_random_programs(seed):
     chosen = np.random.default_rng(seed).choice(STEPS, 6)
     assert_matches(After(lambda h: reduce(lambda x, step: step(x), chosen, h)).double(), atol=1e-8)
+
+
+def test_a_compiled_module_is_read_as_it_was_written():
+    module = After(torch.tanh)
+    with warnings.catch_warnings(action="ignore"):
+        assert compare(from_torch(torch.compile(module, backend="eager")), from_torch(module)).exact

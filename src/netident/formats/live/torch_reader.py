@@ -1,5 +1,6 @@
 """Reading a PyTorch module from the operators that one run of it dispatches."""
 
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -81,7 +82,7 @@ def _input_shapes(module: Any, input_shape: Any) -> Sequence[Sequence[int]]:
 
 @contextmanager
 def _evaluating(module: Any, running: list[str]) -> Iterator[None]:
-    """Evaluation mode, and hooks that say which module is running. Both are undone afterwards."""
+    """Eager evaluation mode, and hooks that say which module is running, all undone afterwards."""
 
     def enter(name: str, *_: Any) -> None:
         running.append(name)
@@ -94,5 +95,7 @@ def _evaluating(module: Any, running: list[str]) -> Iterator[None]:
             undo.callback(setattr, part, "training", part.training)
             undo.enter_context(part.register_forward_pre_hook(partial(enter, name)))
             undo.enter_context(part.register_forward_hook(leave))
+        if "torch._dynamo" in sys.modules:  # Otherwise nothing is compiled, and the import is slow.
+            undo.enter_context(torch.compiler.set_stance("force_eager"))
         module.eval()
         yield

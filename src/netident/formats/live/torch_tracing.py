@@ -80,7 +80,9 @@ class Tracing(ShadowMode):
                 raise InputError(_BRANCHES)
 
     def run_on_constants(self, operator: Any, arguments: Any, keywords: dict[str, Any]) -> Any:
-        self._refuse_chance(operator)
+        if torch.Tag.nondeterministic_seeded in operator.tags:
+            with self._calling(operator.overloadpacket.__name__):
+                raise InputError("it draws values at random even in evaluation mode.")
         result = operator(*arguments, **keywords)
         if operator is torch.ops.aten.lift_fresh.default or not is_view(result, arguments):
             self._scratch.update(map(address, tensors_in(result)))
@@ -94,7 +96,6 @@ class Tracing(ShadowMode):
             with self:  # In inference mode, `linear` and its like arrive whole.
                 if (result := operator.decompose(*arguments, **keywords)) is not NotImplemented:
                     return result
-        self._refuse_chance(operator)
         with self._calling(name):
             targets = written_by(operator, arguments, keywords)
             for target in targets:
@@ -144,11 +145,6 @@ class Tracing(ShadowMode):
         except InputError as error:
             self.refusal = self.refusal or self._explained(name, error)
             raise self.refusal from None
-
-    def _refuse_chance(self, operator: Any) -> None:
-        if torch.Tag.nondeterministic_seeded in operator.tags:
-            with self._calling(operator.overloadpacket.__name__):
-                raise InputError("it draws values at random even in evaluation mode.")
 
     def _prepare_write(self, tensor: Any) -> None:
         if not self.is_computed(tensor):
