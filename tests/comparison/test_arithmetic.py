@@ -5,10 +5,11 @@ import pytest
 from onnx import TensorProto
 from onnx.helper import make_node
 from onnx.reference import ReferenceEvaluator
+from scipy.special import erf
 
 import netident as ni
 from netident.comparison import Verdict, compare
-from tests.support.onnx_models import save_graph
+from tests.support.onnx_models import save_graph, write_model
 
 HALF, SINGLE, DOUBLE = TensorProto.FLOAT16, TensorProto.FLOAT, TensorProto.DOUBLE
 
@@ -127,3 +128,15 @@ def test_float32_overflows_too(tmp_path):
     a = ni.load(with_cast(tmp_path / "a.onnx", None, None))
     ni.save(a, tmp_path / "b.onnx", dtype="float64")
     assert compare(a, ni.load(tmp_path / "b.onnx"), box=(-1e39, 1e39)).verdict is Verdict.DIFFERENT
+
+
+def test_gelu_with_16_bit_constants_is_not_exactly_gelu(tmp_path):
+    ports, root = "(float16[n, 1] x) => (float16[n, 1] y)", 2**0.5 * 1.003
+    body = "s = Div(x, root) e = Erf(s) p = Add(e, one) h = Mul(x, half) y = Mul(h, p)"
+    path = write_model(
+        tmp_path / "b.onnx", ports, body, dtype=np.float16, root=root, one=1.0, half=0.5
+    )
+    ideal = ni.Network.from_layers([[[1.0]]], None, ["gelu"])
+    x = np.linspace(-1, 1, 21)
+    gap = np.abs(x / 2 * (1 + erf(x / float(np.float16(root)))) - ideal(x[:, None])[:, 0]).max()
+    assert compare(ideal, ni.load(path)).bound >= gap > 1e-4

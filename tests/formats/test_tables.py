@@ -91,6 +91,13 @@ def test_one_column_of_r(read):
     assert read("x\n1 0.5\n2 7\n", header=True).numbers().tolist() == [[0.5], [7]]
 
 
+def test_a_first_row_that_counts_is_not_dropped_on_a_guess(read):
+    text = "0,1,2\n1,1,2.5\n2,3,0.25\n"
+    with pytest.raises(InputError, match="--no-header"):
+        read(text)
+    assert [len(read(text, header=header)) for header in (True, False)] == [2, 3]
+
+
 def test_numbers_as_column_names(read):
     assert read("0,1,2\n" + HEADLESS).numbers().tolist() == VALUES
     assert len(read("0,1,2\n" + HEADLESS, header=False)) == 4

@@ -252,3 +252,12 @@ def test_a_compiled_module_is_read_as_it_was_written():
     module = After(torch.tanh)
     with warnings.catch_warnings(action="ignore"):
         assert compare(from_torch(torch.compile(module, backend="eager")), from_torch(module)).exact
+
+
+def test_a_path_for_a_lone_sample_is_seen():
+    class Lone(torch.nn.Linear):
+        def forward(self, x):
+            return super().forward(x) + (len(x) == 1)
+
+    with pytest.raises(InputError, match="size of the batch"):
+        from_torch(Lone(3, 2))

@@ -53,11 +53,12 @@ def _on_arithmetic(a: Network, b: Network, on_box: bool) -> Iterator[str]:
 
 
 def _may_differ_in_constants(a: Network, b: Network) -> bool:
-    """A slope of 0.1 is read as 0.1, in whichever type a file has rounded it to."""
+    """A file's slope of 0.1 is read as 0.1 in any type, and its GELU as the ideal one."""
     types = {layer.arithmetic.sums for layer in (*a.layers, *b.layers)}
-    activations = {layer.activation for layer in a.layers}
-    return len(types) > 1 and any(
-        each.parameters or each.name.startswith(("gelu", "softplus")) for each in activations
+    return types != {None} and any(
+        layer.activation.name.startswith(("gelu", "softplus"))
+        or (len(types) > 1 and bool(layer.activation.parameters))
+        for layer in a.layers
     )
 
 

@@ -6,21 +6,14 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from numpy.typing import DTypeLike
 
 from netident.arrays import Floats
 from netident.errors import InputError
 from netident.network import FLOAT32, FLOAT64, Layer, Network, Precision
 from netident.network.rounding import Rounding, fits, named_format, summarise
-from netident.network.storage import PRECISIONS
 
 DTYPES = ("float32", "float64")
 _COARSEST_CLAIM = 1 / 16
-
-
-def stored_precision(dtype: DTypeLike) -> Precision:
-    """Integers are exact, so they count as the finest."""
-    return PRECISIONS.get(np.dtype(dtype).name, FLOAT64)
 
 
 def read_precision(record: Mapping[str, Any]) -> Precision:

@@ -29,7 +29,7 @@ from netident.comparison.checker.identities import (
     value_range,
 )
 from netident.comparison.checker.steps import Clones, Linear, Step
-from netident.comparison.checker.tolerance import STORAGE_SHARE, Tolerance
+from netident.comparison.checker.tolerance import Tolerance
 from netident.network import BIAS, INPUT, Layer, Network
 from netident.network.intervals import TINY, UNIT, evaluation_error, magnitude
 from netident.network.rounding import FLOAT64_NOISE
@@ -251,7 +251,7 @@ class Ledger:
         tolerance, errors = self.tolerance, residual.errors.copy()
         slack = residual.slack(tolerance)
         accepted: Bools = np.all(gaps <= slack, axis=1)
-        self.is_strained = self.is_strained or not (gaps <= STORAGE_SHARE * slack).all()
+        self.is_strained = self.is_strained or not (gaps <= tolerance.storage_share * slack).all()
         beyond = None
         if tolerance.small_unit is not None:
             explained = 2 * tolerance.relative * residual.terms

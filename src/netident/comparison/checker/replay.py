@@ -9,7 +9,7 @@ from netident.activations import IDENTITY
 from netident.comparison.checker.ledger import Ledger
 from netident.comparison.checker.outputs import Finding, conclude
 from netident.comparison.checker.rational import is_exact
-from netident.comparison.checker.sensitivity import Allowance, is_coarse
+from netident.comparison.checker.sensitivity import Allowance
 from netident.comparison.checker.steps import Clones, Step
 from netident.comparison.checker.tolerance import Tolerance
 from netident.network import BIAS, INPUT, Layer, Network
@@ -45,9 +45,9 @@ def finish(ledger: Ledger, steps: Sequence[Step]) -> Finding:
 def is_refuted(finding: Finding, a: Network, b: Network) -> bool:
     """Whether some fixed inputs show a gap that a search for a witness would report.
 
-    Weights that all match to a fine storage precision leave no such gap.
+    Weights that all match to their storage precision leave no such gap.
     """
-    if finding.bound == 0 or not (finding.is_strained or is_coarse(a) or is_coarse(b)):
+    if finding.bound == 0 or not finding.is_strained:
         return False
     with np.errstate(all="ignore"):
         return Allowance(a, b).is_exceeded()

@@ -74,7 +74,7 @@ class Allowance:
         return bool((spare > errors[rows, outputs]).any())
 
 
-def is_coarse(network: Network) -> bool:
+def _is_coarse(network: Network) -> bool:
     precisions = (own.precision for layer in network.roundings for own in layer.values())
     coarsest = Precision.coarsest(*precisions, network.cast or FLOAT64)
     return coarsest.relative + coarsest.absolute > _COARSE
@@ -96,7 +96,7 @@ class Sensitivity:
             for layer, rounding in zip(network.layers, network.roundings, strict=True)
         ]
         self.squares = [{s: np.square(w.T) for s, w in x.weights.items()} for x in network.layers]
-        self.deviations = _DEVIATIONS + np.sqrt(network.n_inputs) if is_coarse(network) else None
+        self.deviations = _DEVIATIONS + np.sqrt(network.n_inputs) if _is_coarse(network) else None
         last = (_unit(own.precision) for own in network.roundings[-1].values())
         self.unit = min(last) if of_weights else 0.0
         """Of the outputs themselves."""

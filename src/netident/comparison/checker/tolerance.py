@@ -7,9 +7,6 @@ from netident.network import BIAS, FLOAT32, FLOAT64, Network, Precision
 from netident.network.rounding import FLOAT64_NOISE, Rounding, converted_unit, stored_unit
 from netident.network.storage import BFLOAT16
 
-STORAGE_SHARE = stored_unit(FLOAT32) / converted_unit(FLOAT32)
-"""The part of a weight's slack that a witness is certain to be held against."""
-
 
 def _roundings(network: Network) -> list[Rounding]:
     """Of the tensors that a file holds. It holds none for a bias that it leaves out."""
@@ -78,6 +75,13 @@ class Tolerance:
         # Weights are compared through a fitted scale, which is as uncertain as they are.
         unit = self.factor * converted_unit(rounding.precision)
         return rounding.widened(sizes, unit, times=2 * self.factor)
+
+    @property
+    def storage_share(self) -> float:
+        """The part of every weight's slack that a witness is held against."""
+        if self.is_mixed:
+            return stored_unit(FLOAT32) / converted_unit(FLOAT32)
+        return self.stored / self.relative
 
     @property
     def is_uniform(self) -> bool:

@@ -73,6 +73,15 @@ def _repeat(operator: Any, arguments: Sequence[Any], keywords: dict[str, Any]) -
     return operator(*arguments, **keywords)
 
 
+def _on_first_sample(module: Any, inputs: list[Any]) -> Floats:
+    """Its outputs as one row, or none if the module takes no batch of one."""
+    try:
+        outputs = tensors_in(module(*(x[:1].clone() for x in inputs)))
+    except (RuntimeError, ValueError, IndexError):
+        return np.zeros(0)
+    return torch.cat([x.to("cpu", torch.float64).flatten() for x in outputs]).numpy()
+
+
 def check_against(module: Any, network: Network, inputs: list[Any]) -> None:
     """Fail if the module's path depends on the batch, on earlier calls, or on being followed."""
 
@@ -95,6 +104,10 @@ def check_against(module: Any, network: Network, inputs: list[Any]) -> None:
             finite = np.isfinite(followed)
             rounding = np.abs(followed - ideal).max(axis=0, where=finite, initial=0)
             same_path = (np.abs(plain - followed) <= _SPREAD * rounding + noise) | ~finite
+            # Code that squeezes or branches on the batch may treat a lone sample differently.
+            if (alone := _on_first_sample(module, inputs)).shape == plain[0].shape:
+                own = torch.finfo(inputs[0].dtype).eps * wide.largest
+                same_path[0] &= ~(np.abs(alone - plain[0]) > _SPREAD * (rounding + own))
             if same_path.all() and (np.abs(ours - ideal) <= noise).all():
                 return
     raise InputError(

@@ -4,8 +4,10 @@ import re
 from collections import Counter
 from typing import NamedTuple
 
+from netident.errors import InputError
 from netident.formats.tables.numerals import marks_of
 
+_WHOLE = re.compile(r"[-+−]?\d+")
 SAMPLE_ROWS = 100
 _MISSING = re.compile(r"na|#?n/a|nan|null|none|-?inf|-|\?|#[a-z/0]+[!?]", re.IGNORECASE)
 """What programs and spreadsheets put in place of a number."""
@@ -54,6 +56,11 @@ def take_header(rows: list[Row], header: bool | None, separator: str, lines: lis
             return Header(names, [Row(line, cells[1:]) for line, cells in rows[first:]])
         if named or (header and full):
             index = _past_titles(named, sample, width) if named else full[0]
+            if header is None and _could_be_data(sample[index], sample[index + 1 :]):
+                raise InputError(
+                    f"line {sample[index].line} counts 0, 1, 2 and so on, and may name the columns "
+                    "or be a row of whole numbers like others below. Give --header or --no-header."
+                )
             names = [rows[index].cells[0].removeprefix("#"), *rows[index].cells[1:]]
             return Header([name.strip() for name in names], rows[index + 1 :])
     titles = (_is_comment(x.cells) or _is_title(x.cells, width, longest) for x in sample)
@@ -107,6 +114,13 @@ def _names_columns(cells: list[str]) -> bool:
     if not numerals:
         return 2 * sum(map(_is_word, cells)) >= len(cells)
     return len(numerals) > 2 and numerals == [str(index) for index in range(len(numerals))]
+
+
+def _could_be_data(labels: Row, below: list[Row]) -> bool:
+    """Whether every label is a numeral, above a row or a column that is all whole numbers."""
+    whole = [[bool(_WHOLE.fullmatch(cell.strip())) for cell in row.cells] for row in below]
+    lines = (*whole, *zip(*whole, strict=False))
+    return all(cell.strip().isdecimal() for cell in labels.cells) and any(map(all, lines))
 
 
 def _is_comment(cells: list[str]) -> bool:

@@ -9,14 +9,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 from numpy.polynomial import Polynomial
 
-from netident.formats.precision import stored_precision
 from netident.formats.tracing.operations import SOFTPLUS_THRESHOLD
 from netident.formats.tracing.signal import Signal
+from netident.network import FLOAT64, Precision
+from netident.network.rounding import FLOAT32_NOISE, declared_precision
 
 _GATES = ("Erf", "Tanh", "Sigmoid", "Softplus", "Abs")
 ELEMENTWISE = {
@@ -100,17 +102,23 @@ def recognise(
 
 
 def _match(nodes: Sequence[Node], root: str, values: Mapping[str, Any]) -> Match:
-    forms, rounding = {root: _Form(_X)}, 0.0
+    forms, coarsest = {root: _Form(_X)}, FLOAT64
     for node in nodes:
         for name in set(node.inputs) - forms.keys():
             constant = values[name]
             if constant.size != 1 or constant.ndim > values[root].ndim:
                 raise _OtherFormError
             forms[name] = _Form(Polynomial([float(constant.item())]))
-            rounding = max(rounding, stored_precision(constant.dtype).relative)
+            coarsest = Precision.coarsest(coarsest, declared_precision(constant) or FLOAT64)
         forms[node.outputs[0]] = _apply(node.operator, *(forms[name] for name in node.inputs))
-    activation, inner, outer = _name(forms[nodes[-1].outputs[0]], 8 * rounding)
-    return Match(values[root], activation, inner, outer)
+    activation, inner, outer, deviation = _name(forms[nodes[-1].outputs[0]], 8 * coarsest.relative)
+    signal = values[root]
+    if deviation > FLOAT32_NOISE:
+        # 16-bit constants are visibly not GELU's. They do no more than a cast this coarse would.
+        signal = replace(
+            signal, table=signal.table.rounded_to(replace(coarsest, relative=deviation))
+        )
+    return Match(signal, activation, inner, outer)
 
 
 def _apply(operator: str, a: _Form, *others: _Form) -> _Form:
@@ -169,25 +177,27 @@ def _coefficients(polynomial: Polynomial, *powers: int) -> list[float]:
     return [float(polynomial.coef[power]) for power in powers]
 
 
-def _name(form: _Form, tolerance: float) -> tuple[str, float, float]:
+def _name(form: _Form, tolerance: float) -> tuple[str, float, float, float]:
+    """The activation, its inner and outer factors, and how far its constants are from the ideal."""
     if form.gate in ("Softplus", "Softsign", "Sigmoid"):
         _coefficients(form.p)
         (inner,) = _coefficients(form.r, 1)
         if form.gate != "Sigmoid":
-            return form.gate.lower(), inner, _coefficients(form.q, 0)[0]
-        return "silu", inner, _coefficients(form.q, 1)[0] / inner
+            return form.gate.lower(), inner, _coefficients(form.q, 0)[0], 0.0
+        return "silu", inner, _coefficients(form.q, 1)[0] / inner, 0.0
     (half,), (gated,) = _coefficients(form.p, 1), _coefficients(form.q, 1)
     if abs(gated) != abs(half):
         raise _OtherFormError
-    argument = form.r * (gated / half)  # Both gates are odd.
+    argument, deviation = form.r * (gated / half), 0.0  # Both gates are odd.
     if form.gate == "Erf":
         activation, inner = "gelu", _coefficients(argument, 1)[0] * math.sqrt(2)
     elif form.gate == "Tanh":
         linear, cubic = _coefficients(argument, 1, 3)
         activation, inner = "gelu_tanh", linear / math.sqrt(2 / math.pi)
-        if not math.isclose(cubic, 0.044715 * linear * inner**2, rel_tol=tolerance):
+        if not (deviation := abs(cubic / (0.044715 * linear * inner**2) - 1)) <= tolerance:
             raise _OtherFormError
     else:
         raise _OtherFormError
-    inner = 1.0 if math.isclose(inner, 1, rel_tol=tolerance) else inner
-    return activation, inner, 2 * half / inner
+    if math.isclose(inner, 1, rel_tol=tolerance):
+        inner, deviation = 1.0, deviation + abs(inner - 1)
+    return activation, inner, 2 * half / inner, deviation

@@ -81,7 +81,8 @@ def _scaler(call: Call) -> Value:
     features = call.x.shape[-1] if call.x.ndim <= 2 else 1
     if not {offset.size, scale.size} <= {1, features}:
         raise ValueError(f"{scale.size} scales do not fit values of shape {call.x.shape}")
-    return (call.x - offset) * scale
+    result = (call.x - offset) * scale
+    return call.tracer.cast(result, "float32") if isinstance(result, Signal) else result
 
 
 @handles("ReduceSum", "ReduceMean", "ReduceProd", "GlobalAveragePool")

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import onnx
 
+from netident.errors import InputError
 from netident.formats.onnx.operators.call import OPERATORS, Call, handles
 from netident.formats.tracing import Signal, Value
 from netident.formats.tracing.affine import converted
@@ -33,6 +34,8 @@ def _cast(call: Call) -> Value:
     else:
         dtype = like.dtype
     if not isinstance(call.x, Signal):
+        if dtype.name.startswith(("float8", "float6", "float4")) and dtype != call.x.dtype:
+            raise InputError(f"it rounds constants to {dtype.name}. Store them in that type.")
         return converted(call.x, dtype)
     return call.tracer.cast(call.x, dtype)
 
