@@ -217,10 +217,7 @@ def whole_checkpoints(folder):
         tensors[first] = tensors[first][order] * scales[:, None]
         tensors[second] = np.ascontiguousarray(tensors[second][:, order] / scales)
     require("safetensors.numpy").save_file(tensors, copy := folder / "model.safetensors")
-    job = partial(compare_checkpoints, original, copy, activation="relu")
-    return lambda: {
-        "blocks": len([expect(ni.Verdict.EQUIVALENT, x) for x in job().blocks.values()])
-    }
+    return lambda: {"changed": len(compare_checkpoints(original, copy).changes)}
 
 
 def many_files(folder):

@@ -3,12 +3,12 @@
 import os
 from pathlib import Path
 
-from netident.checkpoints.blocks import (
+from netident.checkpoints.pair import blame_header
+from netident.checkpoints.weights import (
     CheckpointComparison,
     are_whole_checkpoints,
     compare_checkpoints,
 )
-from netident.checkpoints.pair import blame_header
 from netident.comparison import Comparison, Verdict, compare
 from netident.comparison.deciding import DEFAULT_TIMEOUT
 from netident.display import printable
@@ -34,7 +34,7 @@ def assert_equivalent(
     __tracebackhide__ = True  # pytest then points at the caller.
     paths = [Path(x) if isinstance(x, str | os.PathLike) else None for x in (a, b)]
     if paths[0] and paths[1] and are_whole_checkpoints(paths[0], paths[1]):
-        result = compare_checkpoints(paths[0], paths[1], exact=exact, timeout=timeout)
+        result = compare_checkpoints(paths[0], paths[1])
         if result.verdict is not Verdict.EQUIVALENT:
             raise AssertionError(printable(str(result)))
         return result

@@ -48,19 +48,17 @@ def test_equal_tensors_and_settings_are_equivalent(original, tmp_path, cli):
     copy = write(tmp_path / "b", others=others, dtype="float32")
     assert assert_equivalent(original, copy).exact
     run = cli("compare", original, copy, "--json")
-    assert (run.code, run.json["exact"], len(run.json["blocks"])) == (0, True, 3)
+    assert (run.code, run.json["exact"], len(run.json["identical"])) == (0, True, 14)
     assert "--layers" in cli("compare", original, copy, "--box", "0:1").err
 
 
-def test_equivalent_blocks_do_not_make_equivalent_models(original, tmp_path):
+def test_disguised_weights_are_never_different(original, tmp_path, pool):
     copy = write(tmp_path / "b", [BLOCKS[0], *map(disguise, BLOCKS[1:])])
     result = compare_checkpoints(original, copy)
     assert result.verdict is Verdict.UNDECIDED
-    assert {outcome.verdict for outcome in result.blocks.values()} == {Verdict.EQUIVALENT}
-    assert [outcome.exact for outcome in result.blocks.values()] == [True, False, False]
-    assert set(result.identical) == set(OTHERS)
-    assert {name[:3] for name in result.changed_in_blocks} == {"h.1", "h.2"}
-    with pytest.raises(AssertionError, match="UNDECIDED for the whole models"):
+    assert {name[:3] for name in result.changed} == {"h.1", "h.2"}
+    assert str(compare_checkpoints(original, copy, executor=pool)) == str(result)
+    with pytest.raises(AssertionError, match=r"file\.py:name"):
         assert_equivalent(original, copy)
 
 
@@ -81,7 +79,6 @@ def test_a_missing_configuration_is_not_borrowed(original, tmp_path):
     (copy / "config.json").unlink()
     result = compare_checkpoints(original, copy)
     assert result.settings == ("config.json, which only A has",)
-    assert "--activation" in result.blocks["h.0.mlp"].message
 
 
 def test_settings_saved_with_the_tensors_count(tmp_path):
@@ -127,26 +124,10 @@ def test_anything_uncovered_withholds_the_claim(original, tmp_path, changes, fie
     assert getattr(result, field)[0] in str(result)
 
 
-def test_the_same_tensors_under_another_activation_differ(original, tmp_path):
-    result = compare_checkpoints(original, write(tmp_path / "b", hidden_act="gelu"))
-    assert {outcome.verdict for outcome in result.blocks.values()} == {Verdict.DIFFERENT}
-
-
-def test_a_planted_block_is_named_with_any_executor(original, tmp_path, pool):
-    planted = store(plant_rare(BLOCKS[1], 0))
-    copy = write(tmp_path / "b", [BLOCKS[0], planted, BLOCKS[2]])
-    result = compare_checkpoints(original, copy)
-    assert result.verdict is Verdict.UNDECIDED
-    witness = result.blocks["h.1.mlp"].witness
-    assert np.abs(BLOCKS[1](witness) - planted(witness)).max() > 1e-3
-    assert str(compare_checkpoints(original, copy, executor=pool)) == str(result)
-
-
 def test_a_real_checkpoint_against_itself(checkpoint):
     path = checkpoint("google-t5/t5-small")
     result = compare_checkpoints(path, path)
     assert result.exact
-    assert len(result.blocks) == 12
 
 
 def test_many_files_are_grouped_in_few_comparisons(tmp_path, pool, cli):

@@ -65,7 +65,7 @@ def test_probes_and_verify(executor):
 
 def test_checkpoints_and_groups(executor, checkpoints, files):
     found = compare_checkpoints(*checkpoints, executor=executor)
-    assert found.verdict is ni.Verdict.DIFFERENT
+    assert found.changes
     assert str(found) == str(compare_checkpoints(*checkpoints))
     assert str(group_files(files, executor=executor)) == str(group_files(files))
 

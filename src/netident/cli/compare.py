@@ -17,8 +17,8 @@ from netident.checkpoints import (
     compare_checkpoints,
     group_files,
 )
-from netident.checkpoints.blocks import are_whole_checkpoints
 from netident.checkpoints.pair import blame_header, in_proof_order, tie_to_files
+from netident.checkpoints.weights import are_whole_checkpoints
 from netident.cli.cluster import Scheduler, connect
 from netident.cli.options import BoxOption, Plot, ReadOptions, parse_box
 from netident.cli.protection import Writes
@@ -78,8 +78,7 @@ def run(
 
     if read.layers is None and are_whole_checkpoints(*models, activation=read.activation):
         _refuse(for_pairs, "on whole checkpoints. Pick one block with --layers")
-        job = partial(compare_checkpoints, *models, activation=read.activation, **options)
-        return _run_spread(job, scheduler)
+        return _run_spread(partial(compare_checkpoints, *models), scheduler)
     a, b = map(read.load, models)
     region = parse_box(box, a.n_inputs)
     with show_progress() as progress:
@@ -118,7 +117,7 @@ def _run_spread(
         result = job(executor=executor, progress=progress)
     data = {"verdict": result.verdict, **asdict(result)}
     if isinstance(result, CheckpointComparison):
-        data |= {"exact": result.exact, "message": result.message}
+        data = result.as_dict()
     return Report(str(result), data, _EXITS[result.verdict])
 
 

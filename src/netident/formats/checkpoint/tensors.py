@@ -23,6 +23,8 @@ IN_A_FOLDER = [
     for name in ("model.safetensors", "pytorch_model.bin")
     for index in ("", ".index.json")
 ]
+_MAX_ENTRIES = 2**32
+"""Room for a table of 256,000 tokens by 16,384."""
 
 
 class Entry(NamedTuple):
@@ -55,9 +57,13 @@ class Tensors(Mapping[str, np.ndarray]):
         self.settings = settings or {}
 
     def __getitem__(self, name: str) -> np.ndarray:
+        return self.whole(name, MAX_WEIGHTS)
+
+    def whole(self, name: str, limit: int = _MAX_ENTRIES) -> np.ndarray:
+        """A tensor that may be too large for a `Network`."""
         entry = self.entries[name]
         with reading(self.path):
-            check_size(entry.shape, MAX_WEIGHTS, f'the tensor "{name}"')
+            check_size(entry.shape, limit, f'the tensor "{name}"')
             return entry.read()
 
     def __contains__(self, name: object) -> bool:

@@ -1,0 +1,206 @@
+"""Comparing weights that come without a graph, tensor by tensor.
+
+Names do not show how a model is wired, and other weights can give the same function. So equal
+tensors and settings give EQUIVALENT, and nothing gives DIFFERENT.
+"""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Executor
+from contextlib import AbstractContextManager
+from dataclasses import asdict, dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from netident.activations import ActivationLike
+from netident.checkpoints.changes import Change, measure
+from netident.checkpoints.pairing import Pair, added_prefix, pair_tensors
+from netident.checkpoints.settings import differing_files, differing_settings
+from netident.comparison import Verdict
+from netident.comparison.verdict import HasVerdict
+from netident.display import listed
+from netident.errors import InputError
+from netident.files import PathLike
+from netident.formats import Tensors, open_tensors
+from netident.formats.checkpoint.chain import is_more_than_a_chain
+from netident.formats.checkpoint.config import read_config
+from netident.formats.checkpoint.layers import natural_order
+from netident.formats.checkpoint.tensors import SUFFIXES
+from netident.formats.failures import first_bytes, reading
+from netident.parallel import Progress, silent, spread
+
+Opener: TypeAlias = Callable[[], AbstractContextManager[Tensors]]
+
+_JOBS = 32
+"""Each job opens both checkpoints anew, and gives one line of progress."""
+_SHOWN = 12
+_SUPPLY_THE_MODULE = (
+    "To compare them as functions, load each into its torch module and pass the modules, on the "
+    "command line as file.py:name. An ONNX export or a Hugging Face folder will do too."
+)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class CheckpointComparison(HasVerdict):
+    """Two sets of weights, tensor by tensor. Tensors go by their names in A.
+
+    Attributes:
+        identical: Tensors whose partner has the same shape and values, whatever its type.
+        changes: All other pairs, the largest change first.
+        renamed: The names in B, where they are not those in A.
+        prefix: What all names of one side have in addition. None if the names differ otherwise.
+        settings: The keys in `config.json` or in the files, and the files of code or adapters in
+            their folders, on which the two disagree.
+        notes: Why there is no graph, if one might be expected.
+    """
+
+    identical: tuple[str, ...]
+    changes: tuple[Change, ...]
+    renamed: dict[str, str]
+    prefix: str | None
+    only_in_a: tuple[str, ...]
+    only_in_b: tuple[str, ...]
+    settings: tuple[str, ...]
+    notes: tuple[str, ...] = ()
+
+    @property
+    def changed(self) -> tuple[str, ...]:
+        return tuple(change.a for change in self.changes)
+
+    @property
+    def exact(self) -> bool:
+        differences = self.changes, self.only_in_a, self.only_in_b, self.settings
+        return self.prefix is not None and not any(differences)
+
+    @property
+    def verdict(self) -> Verdict:
+        """EQUIVALENT if all tensors and settings are equal, and otherwise UNDECIDED."""
+        return Verdict.EQUIVALENT if self.exact else Verdict.UNDECIDED
+
+    @property
+    def message(self) -> str:
+        if self.exact:
+            wrapped = f", apart from the prefix {listed([self.prefix])}" if self.prefix else "."
+            return (
+                "EQUIVALENT when run by the same code, exactly: all tensors and settings are "
+                f"equal{wrapped}"
+            )
+        if self.only_in_a or self.only_in_b or any(x.kind != "cast" for x in self.changes):
+            finding = "their tensors differ"
+        elif self.changes:
+            finding = "their tensors differ only by casts"
+        else:
+            finding = f"only their {'names' if self.prefix is None else 'settings'} differ"
+        return f"UNDECIDED: {finding}, and weights alone do not show how a model is wired."
+
+    def as_dict(self) -> dict[str, Any]:
+        derived = ("verdict", "message", "exact", "changed")
+        return {**{name: getattr(self, name) for name in derived}, **asdict(self)}
+
+    def __str__(self) -> str:
+        if self.exact:
+            return self.message
+        casts = [change for change in self.changes if change.kind == "cast"]
+        others = [change for change in self.changes if change.kind != "cast"]
+        lines = [
+            self.message,
+            f"Tensors paired: {len(self.identical)} identical, {len(casts)} cast, "
+            f"{len(others)} changed.",
+        ]
+        if others:
+            lines += ["Changes, as a share of each tensor's norm:", *map(str, others[:_SHOWN])]
+        if len(others) > _SHOWN:
+            lines.append(f"And {len(others) - _SHOWN} smaller ones; --json lists them all.")
+        if casts:
+            kinds = listed(sorted({" to ".join(change.dtypes) for change in casts}))
+            lines.append(f"Casts: {kinds}, by at most {casts[0].relative:.2g} of a tensor's norm.")
+        for label, names, limit in (
+            ("Renamed", [f"{a} -> {b}" for a, b in self.renamed.items()], 3),
+            ("Only in A", self.only_in_a, 8),
+            ("Only in B", self.only_in_b, 8),
+            ("Settings that differ", self.settings, 8),
+        ):
+            if names:
+                lines.append(f"{label}: {len(names)} ({listed(names, limit)})")
+        return "\n".join([*lines, *self.notes, _SUPPLY_THE_MODULE])
+
+
+def compare_checkpoints(
+    a: PathLike, b: PathLike, *, executor: Executor | None = None, progress: Progress = silent
+) -> CheckpointComparison:
+    """Pair the tensors of two checkpoints, and measure each change. Neither model is run.
+
+    Args:
+        executor: Its workers must be able to read both files under the same paths.
+    """
+    paths = Path(a).absolute(), Path(b).absolute()
+    openers = partial(open_tensors, paths[0]), partial(open_tensors, paths[1])
+
+    def settings(first: Tensors, second: Tensors) -> tuple[str, ...]:
+        keys = differing_settings(first, second)
+        if any(path.is_dir() for path in paths):
+            return keys + differing_files(first.path.parent, second.path.parent)
+        return keys
+
+    return compare_tensors(openers, settings, executor=executor, progress=progress)
+
+
+def compare_tensors(
+    openers: tuple[Opener, Opener],
+    settings: Callable[[Tensors, Tensors], tuple[str, ...]],
+    *,
+    executor: Executor | None = None,
+    progress: Progress = silent,
+) -> CheckpointComparison:
+    """`compare_checkpoints` for tensors from anywhere. `settings` names what else differs."""
+    with openers[0]() as first, openers[1]() as second:
+        if not first or not second:
+            raise InputError(f"{(second if first else first).path} holds no tensors.")
+        pairs, differing = pair_tensors(first, second), settings(first, second)
+        only_in_a = _in_order(set(first) - {pair.a for pair in pairs})
+        only_in_b = _in_order(set(second) - {pair.b for pair in pairs})
+    size = max(_JOBS, math.ceil(len(pairs) / _JOBS))
+    jobs = [pairs[k : k + size] for k in range(0, len(pairs), size)]
+    measured: list[Change] = []
+    for some in spread(partial(_measure, openers), jobs, executor):
+        measured += some
+        if len(jobs) > 1:
+            progress(f"Compared {len(measured)} of {len(pairs)} tensors")
+    changes = [x for x in measured if x.kind != "equal" or x.transposed]
+    return CheckpointComparison(
+        identical=tuple(x.a for x in measured if x.kind == "equal" and not x.transposed),
+        changes=tuple(sorted(changes, key=lambda change: -change.relative)),
+        renamed={pair.a: pair.b for pair in pairs if pair.a != pair.b},
+        prefix=added_prefix(pairs),
+        only_in_a=only_in_a,
+        only_in_b=only_in_b,
+        settings=differing,
+    )
+
+
+def are_whole_checkpoints(a: Path, b: Path, *, activation: ActivationLike | None = None) -> bool:
+    """Whether two files are for `compare_checkpoints`, and not each one network to `load`."""
+    for path in (a, b):
+        if not path.is_dir():
+            with reading(path):
+                first_bytes(path)
+    if not all(path.is_dir() or path.suffix.lower() in SUFFIXES for path in (a, b)):
+        return False
+    with open_tensors(a) as first, open_tensors(b) as second:
+        if first.description is not None or second.description is not None:
+            return False
+        if any(map(is_more_than_a_chain, (first, second))):
+            return True
+        # If nobody vouches for the chain, a setting that we do not know may change it.
+        is_configured = activation is None and all(read_config(x.path) for x in (first, second))
+        return is_configured and bool(differing_settings(first, second))
+
+
+def _measure(openers: tuple[Opener, Opener], pairs: Sequence[Pair]) -> list[Change]:
+    with openers[0]() as first, openers[1]() as second:
+        return [measure(pair, first.whole(pair.a), second.whole(pair.b)) for pair in pairs]
+
+
+def _in_order(names: Iterable[str]) -> tuple[str, ...]:
+    return tuple(sorted(names, key=natural_order))
