@@ -18,7 +18,7 @@ RELU = random_network((5, 6, 1))
         (lambda x: np.linalg.norm(x, axis=1), "norm"),
         (lambda x: np.sin(1e9 * x[:, 0]), "rough"),
         (lambda x: np.sign(x[:, 0]), "Found no network"),
-        (lambda x: x.argmax(axis=1), "Found no network"),
+        (lambda x: x.argmax(axis=1), "labels"),
     ],
 )
 def test_other_functions_fail_with_a_cause(function, cause):

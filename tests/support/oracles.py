@@ -41,3 +41,17 @@ class Recorder:
     @property
     def rows(self):
         return np.concatenate(self.batches)
+
+
+def misidentified(result, truth):
+    """How many identified first-layer neurons lie over 0.1% from every true one."""
+
+    def rows(network):
+        layer = network.layers[0]
+        whole = np.column_stack([layer.weights[-1], layer.bias])
+        lengths = np.maximum(np.linalg.norm(whole, axis=1, keepdims=True), 1e-300)
+        return whole / lengths if layer.activation.homogeneous else whole
+
+    true = np.vstack([rows(truth), -rows(truth)])
+    found = rows(result.network)[result.identified[0]] if result.identified else []
+    return sum(np.linalg.norm(true - x, axis=1).min() > 1e-3 * np.linalg.norm(x) for x in found)

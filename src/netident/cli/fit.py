@@ -8,7 +8,8 @@ from cyclopts import Parameter
 
 from netident.arrays import DEFAULT_SEED
 from netident.cli.cluster import Scheduler, connect
-from netident.cli.options import Dtype, Output, Plot
+from netident.cli.options import Dtype, OtherOutput, Output, Plot
+from netident.cli.outcomes import interruption, outcome_of
 from netident.cli.report import Exit, Report, show_progress
 from netident.cli.writing import Writer, check_format
 from netident.display import one_line
@@ -30,7 +31,10 @@ def run(
     activation: str | None = None,
     depth: int | None = None,
     noise: float | None = None,
+    timeout: float | None = None,
+    tolerance: float | None = None,
     output: Output = None,
+    partial: OtherOutput = None,
     dtype: Dtype = None,
     picture: Annotated[Plot, Parameter(name="--plot")] = None,
     decimal: DecimalMark | None = None,
@@ -52,26 +56,33 @@ def run(
         activation: By default the common ones are tried.
         depth: The number of hidden layers. By default none to three are tried.
         noise: The standard deviation of the noise in the targets, if you know it.
+        timeout: Stop searching after this many seconds, and judge the best network so far.
+        tolerance: Accept any network that is within this share of the targets' spread on every row.
         output: Write the network to this file, if the fit succeeds.
+        partial: Write the best network to this file, if the fit fails or on Ctrl-C.
         decimal: The decimal mark of a text file, where its numbers leave that open.
         header: Whether a text file has column names, where those look like numbers.
         effort: Multiplies the work that each search may spend.
         seed: Chooses the held-out rows and the random starts.
         device: A torch device for the fitting loop, such as cuda.
     """
-    check_format(output, [activation])
+    for path in (output, partial):
+        check_format(path, [activation])
     if seed < 0:
         raise InputError("The seed must not be negative.")
     data = read_table(table, decimal=decimal, header=header)
     read, written = _choose_columns(data, inputs, target, ignore)
     values = data.numbers(read + written)
     with connect(scheduler) as executor, show_progress() as progress:
-        result = fit(
+        result, code = outcome_of(
+            fit,
             *np.hsplit(values, [len(read)]),
             activation=activation,
             depth=depth,
             noise=noise,
             effort=effort,
+            timeout=timeout,
+            tolerance=tolerance,
             rng=seed,
             executor=executor,
             device=device,
@@ -88,15 +99,15 @@ def run(
         lines.append(f"left out      {_listed(unused)}")
     if result.success:
         lines += ["", *_weight_lines(result, *names)]
-    if output is not None and not result.success:
-        lines.append(f"Nothing was written to {output}. --json gives the best network found.")
+    path = output if code is Exit.SUCCESS else partial
+    if path is None and output is not None:
+        lines.append(f"Nothing was written to {output}. --partial FILE keeps the best network.")
     files = Writer()
-    output = files.network(output if result.success else None, result.network, dtype)
+    output = files.network(path, result.network, dtype)
     files.plot(picture, result)
     described = _describe(result) | {"inputs": names[0], "targets": names[1]}
     described["output"] = output
-    code = Exit.SUCCESS if result.success else Exit.UNDECIDED
-    return files.report("\n".join(lines), described, code)
+    return files.report("\n".join(lines), described | interruption(code), code)
 
 
 def _choose_columns(
@@ -154,6 +165,8 @@ def _describe(result: Fit) -> dict[str, Any]:
         "held_out": len(result.held_out),
         "error": result.error,
         "noise": result.noise,
+        "identified": result.identified,
+        "tolerance": result.tolerance,
         "undetermined": result.undetermined,
         "layers": [
             {

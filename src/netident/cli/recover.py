@@ -6,8 +6,9 @@ from typing import Annotated, Any
 from netident.arrays import DEFAULT_SEED
 from netident.cli.cluster import Scheduler, connect
 from netident.cli.options import BoxOption, Dtype, OtherOutput, Output, Plot, ReadOptions, parse_box
+from netident.cli.outcomes import interruption, outcome_of
 from netident.cli.protection import Writes
-from netident.cli.report import Exit, Report, show_progress
+from netident.cli.report import Report, show_progress
 from netident.cli.sources import SourceOptions, open_source
 from netident.cli.writing import Writer, check_format
 from netident.errors import InputError
@@ -25,6 +26,8 @@ def run(
     width: int | None = None,
     box: BoxOption = None,
     max_queries: int | None = None,
+    timeout: float | None = None,
+    tolerance: float | None = None,
     log: Annotated[Path | None, Writes.LOG] = None,
     partial: OtherOutput = None,
     dtype: Dtype = None,
@@ -46,8 +49,10 @@ def run(
         depth: The number of hidden layers, if you know it.
         width: The width of the one hidden layer, if you know it.
         max_queries: Never ask for more rows than this.
+        timeout: Stop after this many seconds, with the best candidate so far.
+        tolerance: Accept any network that matches to this share of the outputs' spread.
         log: Keep every answer in this file, and resume from it.
-        partial: Write the best candidate to this file, if none passes the check.
+        partial: Write the best candidate to this file, if none passes the check or on Ctrl-C.
         seed: Chooses the queries.
     """
     for path in (output, partial):
@@ -62,7 +67,8 @@ def run(
         if None not in (size, inputs) and size != inputs:
             raise InputError(f"{source} takes {size} inputs, but --inputs is {inputs}.")
         n_inputs = size or inputs or 0
-        result = recover(
+        result, code = outcome_of(
+            recover,
             function,
             n_inputs,
             activation=_hidden_activation(read.activation),
@@ -70,6 +76,8 @@ def run(
             width=width,
             box=parse_box(box, n_inputs),
             max_queries=max_queries,
+            timeout=timeout,
+            tolerance=tolerance,
             log=log,
             executor=executor,
             rng=seed,
@@ -81,7 +89,7 @@ def run(
     files = Writer(keep_replaced=size is None)
     data = describe(result) | {"output": files.network(path, result.network, dtype)}
     files.plot(plot, result)
-    return files.report(text, data, Exit.SUCCESS if result.success else Exit.UNDECIDED)
+    return files.report(text, data | interruption(code), code)
 
 
 def _hidden_activation(option: str | None) -> str | None:
@@ -101,4 +109,6 @@ def describe(result: Recovery) -> dict[str, Any]:
         "floor": result.floor,
         "error": result.error,
         "minimal": result.minimal,
+        "identified": result.identified,
+        "tolerance": result.tolerance,
     }

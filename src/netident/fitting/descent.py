@@ -1,5 +1,7 @@
 """Levenberg-Marquardt steps, each followed by quasi-Newton steps that reuse its factorisation."""
 
+import math
+import time
 from dataclasses import dataclass
 
 from netident.fitting.chain import Chain
@@ -29,10 +31,12 @@ class Descent:
 
     Attributes:
         work: Multiplications left to spend. It bounds a search alike on every machine.
+        deadline: On the clock of `time.time`. After it no step is taken, and no work is left.
         converged: Whether the last run stopped for want of progress.
     """
 
     work: float
+    deadline: float = math.inf
     damping: float = 1e-3
     converged: bool = False
 
@@ -42,6 +46,9 @@ class Descent:
         """Take up to `steps` steps, until two in a row gain too little, or too small a share."""
         point, idle = objective.start(), 0
         for _ in range(steps):
+            if time.time() > self.deadline:
+                self.work = -math.inf
+                break
             self.work -= objective.step_cost()
             before = point.loss
             point = self._step(objective, point)

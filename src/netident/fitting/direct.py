@@ -16,11 +16,18 @@ from netident.network.parameters import flatten, unflatten
 from netident.parallel import Progress, silent
 
 
-def polish(network: Network, inputs: Floats, targets: Floats, *, max_steps: int = 50) -> Network:
+def polish(
+    network: Network,
+    inputs: Floats,
+    targets: Floats,
+    *,
+    max_steps: int = 50,
+    deadline: float = np.inf,
+) -> Network:
     """Improve a plain chain's weights on rows of shape (n, n_inputs) and (n, n_outputs)."""
     units = Units.of(inputs, targets, decorrelate=False)
     rows = Rows.of(units, inputs, targets)
-    search = GrowFitPrune(rows, Descent(np.inf), np.random.default_rng(DEFAULT_SEED))
+    search = GrowFitPrune(rows, Descent(np.inf, deadline), np.random.default_rng(DEFAULT_SEED))
     chain = Chain.of(network)
     start = units.standard(chain).rewritten([*map(base_of, chain.activations)])
     fitted = units.original(search.polish(start, rows, max_steps).rewritten(chain.activations))
@@ -38,6 +45,7 @@ def grow_fit_prune(
     effort: float = 10.0,
     rng: Seed = DEFAULT_SEED,
     progress: Progress = silent,
+    deadline: float = np.inf,
 ) -> Network:
     """The smallest network that one search finds for the rows. It may not explain them.
 
@@ -54,6 +62,6 @@ def grow_fit_prune(
     if start is not None:
         depth = len(start.widths)
         first = units.standard(Chain.of(start)).rewritten([base_of(wanted)] * depth)
-    search = GrowFitPrune(rows, Descent(effort * WORK_UNIT), random, progress=progress)
+    search = GrowFitPrune(rows, Descent(effort * WORK_UNIT, deadline), random, progress=progress)
     found = search.run(base_of(wanted), depth, first)
     return units.original(found.rewritten([wanted] * depth)).network

@@ -35,6 +35,8 @@ class NetworkRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         depth: int | None = None,
         noise: ArrayLike | None = None,
         effort: float = 1.0,
+        timeout: float | None = None,
+        tolerance: float | None = None,
         device: str | None = None,
         random_state: Any = DEFAULT_SEED,
     ) -> None:
@@ -42,6 +44,8 @@ class NetworkRegressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         self.depth = depth
         self.noise = noise
         self.effort = effort
+        self.timeout = timeout
+        self.tolerance = tolerance
         self.device = device
         self.random_state = random_state
 

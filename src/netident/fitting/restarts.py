@@ -5,6 +5,7 @@ the same for any number of workers.
 """
 
 import importlib
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor
 from contextlib import AbstractContextManager
@@ -25,6 +26,7 @@ from netident.parallel import Progress, silent, spread
 
 COMMON_ACTIVATIONS = ("tanh", "relu", "gelu", "silu", "softplus", "elu", "arctan")
 DEPTHS = (1, 2, 3)
+OUT_OF_TIME, INTERRUPTED = "Ran out of time", "Interrupted"
 _USUAL_ROWS = 3_000
 # No rival family is likely to come as close by approximation.
 _DECISIVE_VARIANCE = 1e-12
@@ -42,6 +44,7 @@ class Found(NamedTuple):
     attempt: Attempt
     chain: Chain
     unfinished: bool
+    interrupted: bool = False
 
 
 def one_thread() -> AbstractContextManager[object]:
@@ -53,20 +56,35 @@ def one_thread() -> AbstractContextManager[object]:
 
 
 def _search(
-    rows: Rows, effort: float, device: str | None, progress: Progress, task: tuple[Attempt, int]
+    rows: Rows,
+    effort: float,
+    deadline: float,
+    device: str | None,
+    progress: Progress,
+    task: tuple[Attempt, int],
 ) -> Found:
     attempt, seed = task
     share = effort_share(rows.inputs.shape[1] + rows.targets.shape[1])
     work = effort * attempt.effort * share * max(1, len(rows) / _USUAL_ROWS) * WORK_UNIT
-    descent, rng = Descent(work), np.random.default_rng(seed)
+    descent, rng = Descent(work, deadline), np.random.default_rng(seed)
     with one_thread():
         search = GrowFitPrune(rows, descent, rng, open_device(device), progress)
-        chain = search.run(base_of(attempt.activation), attempt.depth, attempt.start)
+        try:
+            chain = search.run(base_of(attempt.activation), attempt.depth, attempt.start)
+        except KeyboardInterrupt:
+            if search.best is None:
+                raise
+            return Found(rows.score(search.best), attempt, search.best, True, interrupted=True)
         return Found(rows.score(chain), attempt, chain, descent.work < 0)
 
 
 @dataclass
 class Restarts:
+    """Attributes:
+    close_enough: Whether a chain meets the caller's tolerance, which ends the search.
+    stopped: What ended the search early, as the start of a sentence.
+    """
+
     rows: Rows
     assess: Callable[[Chain], Assessment]
     rng: np.random.Generator
@@ -74,6 +92,9 @@ class Restarts:
     executor: Executor | None
     device: str | None
     progress: Progress
+    deadline: float
+    close_enough: Callable[[Chain], bool]
+    stopped: str = ""
     found: list[Found] = field(default_factory=list)
     _assessed: dict[Chain, Assessment] = field(default_factory=dict)
 
@@ -82,10 +103,15 @@ class Restarts:
     ) -> tuple[Activation, Assessment]:
         """The best fit. Nothing here looks at held-out rows."""
         activations = [activation] if activation else [*map(get_activation, COMMON_ACTIVATIONS)]
-        for wave in self._waves(activations, depth):
-            self._try(wave)
-            if self._decided:
-                break
+        try:
+            for wave in self._waves(activations, depth):
+                self._try(wave)
+                if self.stopped or self._decided:
+                    break
+        except KeyboardInterrupt:
+            if not self.found:
+                raise
+            self.stopped = INTERRUPTED
         return self.found[0].attempt.activation, self._leader
 
     @property
@@ -97,6 +123,8 @@ class Restarts:
 
     @property
     def _decided(self) -> bool:
+        if self.close_enough(self.found[0].chain):
+            return True
         close = self.rows.variance(self.found[0].chain) < _DECISIVE_VARIANCE
         return close and self._leader.explains and not self._leader.n_undetermined
 
@@ -132,13 +160,16 @@ class Restarts:
 
     def _try(self, wave: list[Attempt]) -> None:
         seeds = self.rng.integers(1 << 62, size=len(wave)).tolist()
-        search = partial(
-            _search, self.rows, self.effort, self.device, silent if self.executor else self.progress
-        )
+        progress = silent if self.executor else self.progress
+        search = partial(_search, self.rows, self.effort, self.deadline, self.device, progress)
         results = spread(search, zip(wave, seeds, strict=True), self.executor)
         for found in results:
             self.progress(f"search {len(self.found) + 1} ended at {found.chain.network}")
             self.found.append(found)
             self.found.sort(key=lambda one: one.score)
-            if self._decided:
+            if found.interrupted:
+                raise KeyboardInterrupt
+            if time.time() > self.deadline:
+                self.stopped = OUT_OF_TIME
+            if self.stopped or self._decided:
                 return

@@ -36,6 +36,7 @@ class Fit(Recovery, Drawable):
         lines = [
             self.message,
             f"network       {self.network}",
+            f"identified    {self._identified_counts}",
             f"rows          {self.queries:,} ({len(self.held_out):,} held out)",
             f"residuals     {', '.join(f'{level:.2g}' for level in self.noise)}",
         ]

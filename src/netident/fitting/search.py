@@ -55,13 +55,18 @@ class Stage(NamedTuple):
 
 @dataclass
 class GrowFitPrune:
-    """One search from one random start, within `descent.work`."""
+    """One search from one random start, within `descent.work`.
+
+    Attributes:
+        best: The best chain so far, for a caller who interrupts the search.
+    """
 
     rows: Rows
     descent: Descent
     rng: np.random.Generator
     device: Device = field(default_factory=Device)
     progress: Progress = silent
+    best: Chain | None = None
 
     def run(self, activation: Activation, depth: int, start: Chain | None = None) -> Chain:
         sizes = self.rows.inputs.shape[1], self.rows.targets.shape[1]
@@ -80,7 +85,8 @@ class GrowFitPrune:
                 break
             found, stage, done = self._advance(stage)
             if best is None or self.rows.score(found) < self.rows.score(best) - 2:
-                best, idle = found, 0
+                best = self.best = found
+                idle = 0
             else:
                 idle += 1 if stage.at_noise and stage.n_rows >= len(self.rows) else 0.5
             if done:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from concurrent.futures import Executor
+from dataclasses import replace
 from functools import partial
 from numbers import Integral, Real
 
@@ -14,16 +15,21 @@ from netident.errors import InputError
 from netident.fitting.assessment import Assessment, Checked
 from netident.fitting.chain import Chain, Units
 from netident.fitting.device import open_device
-from netident.fitting.restarts import Restarts, one_thread
+from netident.fitting.restarts import INTERRUPTED, Restarts, one_thread
 from netident.fitting.result import Fit
 from netident.fitting.rows import Rows
 from netident.fitting.sample import LEAST_HELD_OUT, checked_noise, checked_table, hold_out
-from netident.fitting.uncertainty import canonical, presented, standard_errors
+from netident.fitting.uncertainty import canonical, identified_neurons, presented, standard_errors
 from netident.network import Network
-from netident.network.outcome import Status
-from netident.parallel import Progress, silent
+from netident.network.outcome import Interrupted, Status, checked_tolerance
+from netident.parallel import Heartbeat, Progress, deadline_after, silent
 
 MAX_DEPTH = 8
+
+_MARGIN = 0.5
+"""Of the tolerance, for the fitted rows: held-out ones do worse."""
+_PEAK_OVER_RMS = 20.0
+"""The residuals of an approximation peak at the edge of the data."""
 
 
 def fit(
@@ -34,6 +40,8 @@ def fit(
     depth: int | None = None,
     noise: ArrayLike | None = None,
     effort: float = 1.0,
+    timeout: float | None = None,
+    tolerance: float | None = None,
     rng: Seed = DEFAULT_SEED,
     executor: Executor | None = None,
     device: str | None = None,
@@ -50,19 +58,26 @@ def fit(
         noise: The standard deviation of the noise in `y`, if known: one number, or one for each
             output. Left out, residuals count as noise only if they show no pattern.
         effort: Multiplies the work that each search may spend.
+        timeout: Seconds, after which the search ends and its best network is judged.
+        tolerance: Accept any network that is within this share of each output's spread on every
+            row, whether or not its residuals are noise.
         executor: Runs the searches side by side. The result does not depend on it.
         device: A torch device for the fitting loop, such as "cuda". None is NumPy.
         locate: Turns a row's index into the words that a message names it by.
+
+    Raises:
+        Interrupted: On Ctrl-C. It is a `KeyboardInterrupt` that holds the best fit so far.
     """
     inputs, targets = checked_table(X, y)
     stated = checked_noise(noise, targets.shape[1])
     wanted = _checked_options(activation, depth, effort)
+    accepted, deadline = checked_tolerance(tolerance), deadline_after(timeout)
     open_device(device)
     random = generator(rng)
     fitted, held = hold_out(inputs, targets, random)
     if len(fitted) < LEAST_HELD_OUT or not np.ptp(inputs[fitted], axis=0).any():
         return _without_search(inputs, targets)
-    with one_thread():
+    with one_thread(), Heartbeat(progress) as report:
         units = Units.of(inputs[fitted], targets[fitted])
         rows = Rows.of(units, inputs[fitted], targets[fitted], stated)
         seed = int(random.integers(1 << 62))
@@ -70,14 +85,51 @@ def fit(
         def assess(chain: Chain) -> Assessment:
             return Assessment(canonical(chain, units), rows, stated is not None, seed)
 
-        restarts = Restarts(rows, assess, random, effort, executor, device, progress)
+        def close_enough(chain: Chain) -> bool:
+            if accepted is None:
+                return False
+            return np.abs(chain.network(rows.inputs) - rows.targets).max() <= _MARGIN * accepted
+
+        # A search need not go far below what the caller accepts.
+        sought = replace(rows, floor=np.maximum(rows.floor, (accepted or 0) / _PEAK_OVER_RMS))
+        restarts = Restarts(
+            sought, assess, random, effort, executor, device, report, deadline, close_enough
+        )
         chosen, assessment = restarts.run(wanted, depth)
         present = partial(presented, units=units, activation=chosen)
         # What is checked is the network that the caller gets, in the table's own units.
         residuals = (targets - present(assessment.chain).network(inputs)) / units.output_scale
         magnitudes = np.abs(targets) / np.hypot(units.output_mean, units.output_scale)
         table = Checked(residuals, magnitudes, fitted, held, locate)
-        return _conclude(assessment, table, units, present, inputs)
+        report("Judging the best network")
+        result = _conclude(assessment, table, units, present, inputs)
+    if accepted is not None:
+        result = _held_to(accepted, result, float(np.abs(residuals).max()))
+    if restarts.stopped and not result.success:
+        message = f"{restarts.stopped}. Of the best network so far: {result.message}"
+        result = replace(result, status=Status.BUDGET_SPENT, message=message)
+    if restarts.stopped == INTERRUPTED:
+        raise Interrupted(result)
+    return result
+
+
+def _held_to(tolerance: float, result: Fit, worst: float) -> Fit:
+    """The verdict under the caller's tolerance, given the largest residual of all rows."""
+    if result.success and worst <= tolerance:
+        return result
+    unknown = tuple(np.zeros_like(marks) for marks in result.identified)
+    if worst > tolerance:
+        miss = f"A row is off by {worst:.1e} of the spread, above the tolerance {tolerance:g}."
+        if result.success:
+            return replace(result, status=Status.NO_FIT, message=f"{miss} That is the rows' noise.")
+        return replace(result, message=f"{miss} {result.message}")
+    message = (
+        f"The network matches every row to the tolerance {tolerance:g}, held-out rows included, "
+        "and only to that: the layout and weights behind the table may differ."
+    )
+    return replace(
+        result, status=Status.SUCCESS, message=message, identified=unknown, tolerance=tolerance
+    )
 
 
 def _checked_options(
@@ -109,6 +161,10 @@ def _conclude(
         network=network,
         queries=len(inputs),
         error=float(np.abs(table.residuals[held]).max()),
+        identified=tuple(
+            marks & (not objection and not assessment.patterned)
+            for marks in identified_neurons(network, errors, assessment.undetermined)
+        ),
         noise=assessment.noise * units.output_scale,
         weight_errors=tuple(matrix[:, :-1] for matrix in errors),
         bias_errors=tuple(matrix[:, -1] for matrix in errors),
@@ -151,6 +207,7 @@ def _without_search(inputs: Floats, targets: Floats) -> Fit:
         network=Network.from_layers([weights], [targets.mean(axis=0)], []),
         queries=len(inputs),
         error=np.inf,
+        identified=(),
         noise=targets.std(axis=0),
         weight_errors=(weights + np.inf,),
         bias_errors=(np.full(len(weights), np.inf),),

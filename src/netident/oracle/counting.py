@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor
 from contextlib import closing
@@ -28,10 +29,16 @@ SMALL_BATCH_ROWS = 256
 """A batch in flight is lost when the run or its worker is killed, so such batches are small."""
 SPREAD_PARTS = 32
 """Parts per request under an executor. It ignores the number of workers, so that results do."""
+_BATCH_SECONDS = 0.5
+"""Under a deadline, since a batch cannot be cut short."""
 
 
 class BudgetSpent(Exception):
     """The next request would pass `max_queries`."""
+
+
+class OutOfTime(BudgetSpent):
+    """The deadline has passed."""
 
 
 def _answer(function: Function, rows: Floats) -> Floats:
@@ -80,6 +87,7 @@ class Oracle:
     Attributes:
         queries: Rows answered so far, whether by the function or from the log.
         n_outputs: Zero until the first answer.
+        deadline: On the clock of `time.time`. No batch is started after it.
     """
 
     def __init__(
@@ -90,6 +98,7 @@ class Oracle:
         max_queries: int | None = None,
         executor: Executor | None = None,
         log: QueryLog | None = None,
+        deadline: float = np.inf,
     ) -> None:
         if max_queries is not None and not max_queries >= 0:
             raise InputError(f"max_queries cannot be {max_queries}.")
@@ -98,6 +107,8 @@ class Oracle:
         self.queries = 0
         self.max_queries = max_queries
         self.log = log
+        self.deadline = deadline
+        self._seconds_per_row = _BATCH_SECONDS
         self._spread = executor is not None
         self._job = Job(partial(_answer, as_function(function)), executor)
 
@@ -111,6 +122,10 @@ class Oracle:
     def remaining(self) -> float:
         return np.inf if self.max_queries is None else self.max_queries - self.queries
 
+    def check_time(self) -> None:
+        if time.time() > self.deadline:
+            raise OutOfTime
+
     def __call__(self, points: Floats) -> Floats:
         """The (n, n_outputs) float64 values at `points`."""
         return self.ask(len(points), lambda batch: np.array(points[batch], dtype=np.float64))
@@ -120,14 +135,15 @@ class Oracle:
 
         Raises:
             BudgetSpent: Before any of the rows is asked, if they do not all fit in the budget.
+            OutOfTime: Between batches.
         """
         if count > self.remaining:
             raise BudgetSpent
         if not count:
             return np.empty((0, self.n_outputs))
-        batches = self._batches(count)
+        batches, start = self._batches(count), time.time()
         values = self._logged(batches, build, self.log) if self.log else self._live(batches, build)
-        self.queries += count
+        self._seconds_per_row = max(time.time() - start, 1e-9) / count
         return values
 
     def ask_anew(self, count: int, build: Callable[[slice], Floats]) -> tuple[Floats, Floats]:
@@ -151,11 +167,12 @@ class Oracle:
                 earlier[batch.start + place] = answer
             if not known.all():
                 log.record(rows[~known], values[batch][~known])
-        self.queries += count
         return values, earlier
 
     def _batches(self, count: int) -> list[slice]:
         most = SMALL_BATCH_ROWS if self.log or self._spread else BATCH_ROWS
+        if self.deadline < np.inf:
+            most = min(most, max(1, int(_BATCH_SECONDS / self._seconds_per_row)))
         batches = row_batches(count, 1, min(most, BATCH_NUMBERS // self.n_inputs))
         if not self._spread or len(batches) >= SPREAD_PARTS:
             return batches
@@ -165,9 +182,15 @@ class Oracle:
         return [slice(*ends) for ends in pairwise(edges)]
 
     def _live(self, batches: list[slice], build: Callable[[slice], Floats]) -> Floats:
-        answers = list(self._job.map(map(build, batches)))
-        for values in answers:
-            self._expect_width(values.shape[1])
+        self.check_time()
+        answers = []
+        with closing(self._job.map(map(build, batches))) as arriving:
+            for values in arriving:
+                self._expect_width(values.shape[1])
+                self.queries += len(values)
+                answers.append(values)
+                if len(answers) < len(batches):
+                    self.check_time()
         return np.concatenate(answers)
 
     def _logged(
@@ -180,12 +203,14 @@ class Oracle:
         def unanswered() -> Iterator[Floats]:
             positions = count_up()
             for batch in batches:
+                self.check_time()
                 rows, places = build(batch), np.arange(batch.start, batch.stop)
                 known, recalled = log.recall(rows)
                 if recalled:
                     for width in set(map(len, recalled)):
                         self._expect_width(width)
                     parts.append((places[known], np.array(recalled)))
+                    self.queries += len(recalled)
                 if not known.all():
                     out[next(positions)] = places[~known], rows[~known]
                     yield rows[~known]  # A copy of its own, which the function may overwrite.
@@ -197,11 +222,13 @@ class Oracle:
             if values.shape[1] == self.n_outputs:
                 log.record(rows, values)
             parts.append((places, values))
+            self.queries += len(values)
             del out[position]
 
         with closing(self._job.map(unanswered(), keep=record)) as answers:
             for values in answers:
                 self._expect_width(values.shape[1])
+                self.check_time()
         places, values = map(np.concatenate, zip(*parts, strict=True))
         return values[np.argsort(places)]
 

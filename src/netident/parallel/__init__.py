@@ -5,8 +5,9 @@ from typing import TypeAlias
 
 from netident.parallel.crews import WorkerError
 from netident.parallel.job import Job, spread
+from netident.parallel.pacing import Heartbeat, deadline_after
 
-__all__ = ["Job", "Progress", "WorkerError", "silent", "spread"]
+__all__ = ["Heartbeat", "Job", "Progress", "WorkerError", "deadline_after", "silent", "spread"]
 
 Progress: TypeAlias = Callable[[str], None]
 """Receives one short line each time the work moves on."""

@@ -10,23 +10,28 @@ from dataclasses import replace
 import numpy as np
 
 from netident.activations import ActivationLike, get_activation
-from netident.arrays import DEFAULT_SEED, Seed, generator
+from netident.arrays import DEFAULT_SEED, Bools, Seed, generator
 from netident.errors import InputError
 from netident.files import PathLike
 from netident.network import INPUT, Box, BoxLike, Layer, Network, as_box
-from netident.network.outcome import Recovery, Status
-from netident.oracle import BudgetSpent, Function, Oracle
+from netident.network.outcome import Interrupted, Recovery, Status, checked_tolerance
+from netident.oracle import BudgetSpent, Function, Oracle, OutOfTime
 from netident.oracle.log import open_log
-from netident.parallel import Progress, silent
+from netident.parallel import Heartbeat, Progress, deadline_after, silent
+from netident.recovery.candidate import Candidate
 from netident.recovery.check import Check
 from netident.recovery.heads import PLAIN
-from netident.recovery.methods import Method, costly_methods, direct_methods, obstacle
+from netident.recovery.identification import doubts_after_check, identified
+from netident.recovery.methods import LABELS, Method, costly_methods, direct_methods, obstacle
 from netident.recovery.search import Search
-from netident.recovery.shallow.candidate import Candidate, without_empty_layer
+from netident.recovery.shallow.layer import without_empty_layer
 from netident.recovery.shallow.narrowing import plain_forms
-from netident.recovery.survey import output_maps, survey
+from netident.recovery.survey import gives_labels, output_maps, survey
 
 MAX_INPUTS = 100_000
+
+_NEAR_MISS = 0.1
+"""A failed candidate with a greater error than this is not worth a mention."""
 
 
 def recover(
@@ -38,6 +43,8 @@ def recover(
     width: int | None = None,
     box: BoxLike | None = None,
     max_queries: int | None = None,
+    timeout: float | None = None,
+    tolerance: float | None = None,
     log: PathLike | None = None,
     executor: Executor | None = None,
     rng: Seed = DEFAULT_SEED,
@@ -54,11 +61,16 @@ def recover(
         box: `(low, high)`. No query leaves it, and success is claimed on it only. Without a
             box, queries have entries as large as 1e32.
         max_queries: Never exceeded. When it runs out, the result holds what was found.
+        timeout: Seconds, after which the result likewise holds what was found.
+        tolerance: Accept any network that matches to this share of the outputs' spread. By
+            default the error must be as small as the precision of the answers allows.
         log: A file that keeps every answer, from which a later call resumes.
         executor: Evaluates the batches of queries side by side.
+        progress: Is given a line at least every two seconds, at times from another thread.
 
     Raises:
         OracleError: If the function raises, returns NaN, changes shape or is not deterministic.
+        Interrupted: On Ctrl-C. It is a `KeyboardInterrupt` that holds what was found.
     """
     n_inputs = _count("n_inputs", n_inputs, 1, MAX_INPUTS)
     depth = None if depth is None else _count("depth", depth, 1, 64)
@@ -68,16 +80,23 @@ def recover(
             raise InputError("A width can be given for one hidden layer only.")
     limits = None if box is None else as_box(box, n_inputs).check_searchable()
     given = None if activation is None else get_activation(activation)
+    accepted, deadline = checked_tolerance(tolerance), deadline_after(timeout)
     with (
         open_log(log, n_inputs) as opened,
         Oracle(
-            function, n_inputs, max_queries=max_queries, executor=executor, log=opened
+            function,
+            n_inputs,
+            max_queries=max_queries,
+            executor=executor,
+            log=opened,
+            deadline=deadline,
         ) as oracle,
+        Heartbeat(progress, lambda: f"{oracle.queries:,} queries, ") as report,
     ):
         search = Search(
             oracle=oracle,
             rng=generator(rng),
-            progress=progress,
+            progress=report,
             centre=np.zeros(n_inputs) if limits is None else limits.centre,
             input_scale=np.ones(n_inputs) if limits is None else limits.radius,
             output_scale=np.ones(1),
@@ -86,6 +105,7 @@ def recover(
             width=width,
             box=None if limits is None else Box(-np.ones(n_inputs), np.ones(n_inputs)),
             limits=limits,
+            accepted=accepted,
         )
         return _Run(search).finish()
 
@@ -104,7 +124,9 @@ class _Run:
         self.start = self.search = search
         self.oracle = search.oracle
         self.closest: tuple[float, Network] | None = None
+        self.searches: list[Search] = []
         self.reason = ""
+        self.one_layer = False
 
     def finish(self) -> Recovery:
         try:
@@ -112,27 +134,32 @@ class _Run:
                 self.search = search
                 if result := self._try(method):
                     return result
-                # A later method knows more, unless it is only guessing at an output map.
-                if search.head is PLAIN or not self.reason:
+                # A later method knows more, unless it is only guessing at an output map, or at
+                # a depth that the first look has ruled out.
+                if not self.reason or (search.head is PLAIN and not self.one_layer):
                     self.reason = search.reason or self.reason
+        except OutOfTime:
+            return self._cut_short("Ran out of time", "Raise the timeout.")
         except BudgetSpent:
-            if self.search.best is not None:
-                self.closest = np.inf, self.search.restore(self.search.best)
-            found = sum(self.closest[1].widths) if self.closest else 0
-            return self._failure(
-                Status.BUDGET_SPENT,
-                f"Ran out of queries with {found} neurons found, and no check passed. "
-                f"Raise max_queries above {self.oracle.max_queries:,}.",
-            )
-        return self._failure(Status.NO_FIT, f"Found no network that matches. {self.reason}".strip())
+            advice = f"Raise max_queries above {self.oracle.max_queries:,}."
+            return self._cut_short("Ran out of queries", advice)
+        except KeyboardInterrupt:
+            raise Interrupted(self._cut_short("Interrupted", "")) from None
+        return self._failure(Status.NO_FIT, f"Found no network that matches. {self._cause()}")
 
     def _plan(self) -> Iterator[tuple[Search, Method]]:
         """Direct methods under every possible output map first, then the costly ones."""
         surveys = []
-        for head in output_maps(self.start):
+        heads, values = output_maps(self.start)
+        if self.start.activation is None and gives_labels(self.start, values):
+            self.reason = LABELS
+            return
+        for head in heads:
             surveys.append(findings := survey(replace(self.start, head=head)))
+            self.searches.append(findings.search)
             self.reason = self.reason or obstacle(findings)
             yield from ((findings.search, method) for method in direct_methods(findings))
+        self.one_layer = surveys[0].one_layer
         # Undoing a map that is not there would make a straight function look curved.
         straight = [x for x in surveys[:1] if x.search.head is PLAIN and not x.curved]
         for findings in straight or surveys:
@@ -141,26 +168,35 @@ class _Run:
     def _try(self, method: Method) -> Recovery | None:
         search = self.search
         check = Check(search, bounded=search.limits is not None)
-        search.failure = None
-        for candidate in method(search):
+        search.failure, search.reason = None, ""
+        for candidate in self._candidates(method):
             search.progress(f"Checking {candidate.network.layout} on fresh points")
             if check.run(candidate.network):
-                return self._success(self._simplest(candidate, check), check)
+                return self._success(candidate, check)
             if self.closest is None or check.error < self.closest[0]:
                 self.closest = check.error, search.restore(candidate.network)
         return None
+
+    def _candidates(self, method: Method) -> Iterator[Candidate]:
+        """The method's own, and what it gave up on if that may be close enough for the caller."""
+        search = self.search
+        last = search.best
+        for candidate in method(search):
+            last = candidate.network
+            yield candidate
+        if search.approximate and search.best is not None and search.best is not last:
+            yield Candidate(search.best)
 
     def _simplest(self, candidate: Candidate, check: Check) -> Candidate:
         network, search = candidate.network, self.search
         if len(network.hidden) != 1 or list(network.output.weights) != [INPUT, 0]:
             return candidate
-        # A skip that the check would not notice counts as none.
-        tolerance = np.sqrt(search.n_outputs) * search.tolerance / 4
-        forms = plain_forms(candidate, search.activation, tolerance, bounded=check.bounded)
-        return next((x for x in forms if check.also_passes(x.network)), Candidate(network))
+        forms = plain_forms(candidate, search, bounded=check.bounded)
+        return next((x for x in forms if check.also_passes(x.network)), candidate)
 
-    def _success(self, candidate: Candidate, check: Check) -> Recovery:
+    def _success(self, found: Candidate, check: Check) -> Recovery:
         search = self.search
+        candidate = self._simplest(found, check)
         network = search.restore(without_empty_layer(candidate.network))
         if search.width is not None and sum(network.widths) > search.width:
             self.closest = check.error, network
@@ -168,16 +204,40 @@ class _Run:
                 Status.NO_FIT,
                 f"The narrowest match found has {sum(network.widths)} neurons, not {search.width}.",
             )
-        minimal = candidate.separate and not check.bounded
+        simplified = candidate is not found or network.is_chain
+        minimal = candidate.separate and simplified and len(network.hidden) < 2
+        minimal &= not (check.bounded or search.approximate)
+        doubts = doubts_after_check(search, candidate, check.error)
+        marks = identified(search, candidate._replace(doubts=doubts))
         return Recovery(
             status=Status.SUCCESS,
-            message=" ".join(_account(network, check, minimal=minimal)),
+            message=" ".join(_account(network, marks, check, minimal=minimal)),
             network=network,
             queries=self.oracle.queries,
             error=check.error,
+            identified=marks[: len(network.hidden)],
             minimal=minimal,
+            tolerance=search.accepted if search.approximate else None,
             line=search.line,
         )
+
+    def _cause(self) -> str:
+        if self.closest is None or not self.closest[0] < _NEAR_MISS:
+            return self.reason
+        error, network = self.closest
+        if error <= self.search.tolerance:
+            return f"{self.reason} The closest, {network}, is wrong away from ordinary points."
+        return (
+            f"{self.reason} The closest, {network}, is off by {error:.1e} of the spread. "
+            "Give a tolerance above that to accept such a match."
+        )
+
+    def _cut_short(self, what: str, advice: str) -> Recovery:
+        if self.search.best is not None:
+            self.closest = np.inf, self.search.restore(self.search.best)
+        found = sum(self.closest[1].widths) if self.closest else 0
+        message = f"{what} with {found} neurons found, and no check passed. {advice}"
+        return self._failure(Status.BUDGET_SPENT, message)
 
     def _failure(self, status: Status, message: str) -> Recovery:
         if self.closest is None and self.search.best is not None:
@@ -185,19 +245,43 @@ class _Run:
         shape = max(1, self.oracle.n_outputs), self.oracle.n_inputs
         zero = Network(shape[1], (Layer("fc1", {INPUT: np.zeros(shape)}, np.zeros(shape[0])),))
         error, network = self.closest or (np.inf, zero)
+        marks = tuple(np.zeros(width, dtype=bool) for width in network.widths)
+        for search in self.searches:
+            if search.verified is not None:
+                kept = identified(search, search.verified)
+                if _total(kept) > _total(marks):
+                    error, network, marks = np.inf, search.restore(search.verified.network), kept
+        if _total(marks):
+            message = f"{message.strip()} The {_total(marks)} identified neurons were verified."
         return Recovery(
             status=status,
-            message=message,
+            message=" ".join(message.split()),
             network=network,
             queries=self.oracle.queries,
             error=error,
+            identified=marks,
         )
 
 
-def _account(network: Network, check: Check, *, minimal: bool) -> Iterator[str]:
+def _total(marks: tuple[Bools, ...]) -> int:
+    return sum(int(layer.sum()) for layer in marks)
+
+
+def _account(
+    network: Network, marks: tuple[Bools, ...], check: Check, *, minimal: bool
+) -> Iterator[str]:
     """What a success does and does not show."""
     search = check.search
-    yield f"Recovered. {check.scope(network)}"
+    if search.approximate:
+        yield (
+            f"Matched to the tolerance {search.accepted:g}, and only to that: the function's own "
+            "layout and weights may differ."
+        )
+    else:
+        yield "Recovered."
+    yield check.scope(network)
+    if open_neurons := sum(network.widths) - _total(marks):
+        yield f"{open_neurons} of its neurons are not identified, and may have other weights."
     if search.noise > 1e-12:
         yield f"The answers carry noise of {search.noise:.0e} of their spread."
     if not network.is_chain:

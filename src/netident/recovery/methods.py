@@ -7,15 +7,19 @@ from typing import TypeAlias
 import numpy as np
 
 from netident.activations import get_activation
+from netident.recovery.candidate import Candidate
 from netident.recovery.search import Search
 from netident.recovery.shallow.bends import bend_candidates
-from netident.recovery.shallow.candidate import Candidate
 from netident.recovery.shallow.kinks import kink_candidates
 from netident.recovery.shallow.steps import step_candidates
 from netident.recovery.survey import MAX_NOISE, Far, Survey, keeps_bending
 
 Method: TypeAlias = Callable[[Search], Iterator[Candidate]]
 
+LABELS = (
+    "Its answers are labels: a few whole numbers, with jumps between them. Recovery needs the "
+    "scores behind them, such as logits or probabilities."
+)
 _PERIODIC = "It keeps bending far away, where networks settle: is it periodic?"
 
 
@@ -75,13 +79,13 @@ def _refit(search: Search) -> Iterator[Candidate]:
 def _deep_relu(search: Search) -> Iterator[Candidate]:
     from netident.recovery.deep_relu import deep_relu_candidates
 
-    return map(Candidate, deep_relu_candidates(search))
+    return (x if isinstance(x, Candidate) else Candidate(x) for x in deep_relu_candidates(search))
 
 
 def _deep_smooth(search: Search) -> Iterator[Candidate]:
     from netident.recovery.deep_smooth import deep_smooth_candidates
 
-    return map(Candidate, deep_smooth_candidates(search))
+    return deep_smooth_candidates(search)
 
 
 def obstacle(findings: Survey) -> str:
@@ -89,6 +93,8 @@ def obstacle(findings: Survey) -> str:
     search, g = findings.search, findings.search.activation
     if search.noise > MAX_NOISE:
         return "Its answers are too rough or too noisy: close inputs give unrelated values."
+    if search.tolerance < search.noise:
+        return f"Its answers carry noise of {search.noise:.0e}, which is above the tolerance."
     if findings.far is Far.GROWING:
         return "It grows faster than any network: is it a product or a power?"
     if findings.far is Far.RESTLESS:

@@ -13,6 +13,7 @@ from netident.network import INPUT, Box, Layer, Network
 from netident.network.outcome import QueriedLine
 from netident.oracle import Oracle
 from netident.parallel import Progress
+from netident.recovery.candidate import Candidate
 from netident.recovery.heads import PLAIN, OutputMap
 
 
@@ -36,8 +37,11 @@ class Search:
         noise_growth: Further noise per unit of a point's radius.
         rounding: The unit roundoff of the arithmetic behind the answers.
         finest: The tolerance for answers without noise.
+        accepted: The caller's tolerance, which replaces the one that the noise allows.
         minus: A network that is subtracted from every answer.
         best: The best partial candidate, which is returned if the search stops early.
+        verified: Leading layers that stand whatever follows them, with their doubts. After a
+            failure it is returned rather than `best`.
         line: The first line searched for kinks, in the caller's coordinates.
         failure: The point at which the last candidate failed its check by most.
         failures: The points of that batch at which it failed, the worst first.
@@ -60,8 +64,10 @@ class Search:
     noise_growth: float = 0.0
     rounding: float = 2.0**-53
     finest: float = 1e-7
+    accepted: float | None = None
     minus: Network | None = None
     best: Network | None = None
+    verified: Candidate | None = None
     line: QueriedLine | None = None
     failure: Floats | None = None
     failures: Floats | None = None
@@ -80,7 +86,17 @@ class Search:
         """The largest error, relative to the outputs' spread, that the final check accepts."""
         return float(self.tolerance_at(self.noise))
 
+    @property
+    def approximate(self) -> bool:
+        """Whether the caller accepts a greater error than the noise accounts for."""
+        return bool(self.tolerance > self._tolerance_for(self.noise))
+
     def tolerance_at(self, noise: Floats | float) -> Floats:
+        if self.accepted is None:
+            return self._tolerance_for(noise)
+        return np.full(np.shape(noise), self.accepted)
+
+    def _tolerance_for(self, noise: Floats | float) -> Floats:
         """`finest` in float64, 1e-4 in float32, and eight sigmas of any greater noise."""
         return np.maximum(np.clip(1000 * noise, self.finest, 1e-4), 8 * noise)
 

@@ -19,6 +19,8 @@ MAX_NOISE = 1e-2
 """Repeated answers that differ by more than this share of the outputs' spread are refused."""
 
 _ORDINARY_POINTS = 16
+_MOST_LABELS = 100_000
+_LABEL_BISECTIONS = 40
 _RADII = np.exp2(np.arange(-20.0, 21, 2))
 _NEARBY_RADII = np.exp2(np.arange(-8.0, 9, 2))
 
@@ -49,9 +51,14 @@ class Survey:
     far: Far
     shallow: bool
 
+    @property
+    def one_layer(self) -> bool:
+        """Whether the far view was had, and is that of a single hidden layer."""
+        return self.shallow and (self.far is Far.KINKS or (self.far is Far.STEPS and self.curved))
 
-def output_maps(search: Search) -> list[OutputMap]:
-    """Check that answers repeat, and list the final maps to try undoing, likeliest first."""
+
+def output_maps(search: Search) -> tuple[list[OutputMap], Floats]:
+    """Check that answers repeat. Returns the final maps to try, likeliest first, and answers."""
     points = search.sample(_ORDINARY_POINTS)
     values = search(points)
     drift = np.abs(search(points[:4]) - values[:4]).max(axis=0)
@@ -71,10 +78,31 @@ def output_maps(search: Search) -> list[OutputMap]:
         far = search(1e6 * points[:4])
         heads = possible_heads(np.vstack([values, far]), rounding)
         if np.abs(far - far.round()).max() < 1e-6:
-            return [*heads, PLAIN]
+            return [*heads, PLAIN], values
     if heads and heads[0].name.endswith("softmax"):
-        return [*heads, PLAIN]
-    return [PLAIN, *heads]
+        return [*heads, PLAIN], values
+    return [PLAIN, *heads], values
+
+
+def gives_labels(search: Search, values: Floats) -> bool:
+    """Whether the answers jump between a few whole numbers, with nothing in between."""
+    if (values != values.round()).any() or np.abs(values).max() > _MOST_LABELS:
+        return False
+    points = search.sample(_ORDINARY_POINTS)
+    answers = search(points)
+    other = np.argmax((answers != answers[0]).any(axis=1))
+    if not other:
+        return False
+    # A network that saturates at whole numbers still passes through the values between them.
+    inside, outside = points[0], points[other]
+    for _ in range(_LABEL_BISECTIONS):
+        middle = (inside + outside) / 2
+        (value,) = search(middle[None])
+        if (value != value.round()).any():
+            return False
+        inside, outside = (middle, outside) if (value == answers[0]).all() else (inside, middle)
+    # Rounded answers are whole numbers too, but many different ones.
+    return len(np.unique(answers)) <= _ORDINARY_POINTS * 3 // 4
 
 
 def survey(search: Search) -> Survey:

@@ -10,6 +10,7 @@ from netident.fitting import grow_fit_prune
 from netident.fitting.chain import Chain, base_of
 from netident.fitting.restarts import COMMON_ACTIVATIONS
 from netident.network import Network
+from netident.recovery.candidate import Candidate
 from netident.recovery.deep_smooth.peeling import peeled_candidates
 from netident.recovery.deep_smooth.span import MAX_RANK, input_span
 from netident.recovery.deep_smooth.students import SHORT_ROUNDS, Students
@@ -22,7 +23,7 @@ _SPOT_CHECKS, _MOST_REFITTED = 30, 2_000
 _SHARP, _NEAR = 1e-10, 1e-3
 
 
-def deep_smooth_candidates(search: Search) -> Iterator[Network]:
+def deep_smooth_candidates(search: Search) -> Iterator[Candidate]:
     """Networks that match the rows they were tried on. The work is bounded."""
     activations = _possible_activations(search)
     first = activations[0]
@@ -31,8 +32,8 @@ def deep_smooth_candidates(search: Search) -> Iterator[Network]:
         for network in peeled_candidates(search, base_of(first)):
             network = Chain.of(network).rewritten([first] * len(network.hidden)).network
             search.best = _settled(search, network)
-            yield search.best
-    yield from _fitted_candidates(search, activations)
+            yield Candidate(search.best, separate=search.best is network)
+    yield from map(Candidate, _fitted_candidates(search, activations))
 
 
 def _possible_activations(search: Search) -> list[Activation]:
@@ -55,7 +56,15 @@ def _settled(search: Search, network: Network) -> Network:
     count = 2 * network.n_parameters // search.n_outputs + _SPOT_CHECKS
     points = _spread_out(search, np.eye(search.n_inputs), count)
     g = network.hidden[0].activation
-    return grow_fit_prune(points, search(points), g, start=network, effort=2, rng=search.rng)
+    return grow_fit_prune(
+        points,
+        search(points),
+        g,
+        start=network,
+        effort=2,
+        rng=search.rng,
+        deadline=search.oracle.deadline,
+    )
 
 
 def _fitted_candidates(search: Search, activations: list[Activation]) -> Iterator[Network]:
@@ -78,16 +87,17 @@ def _fitted_candidates(search: Search, activations: list[Activation]) -> Iterato
     start = (
         _composed(known, basis.T) if known and known.is_chain and all(known.widths or [0]) else None
     )
-    for student in students.matches(
-        activations, (search.depth,) if search.depth else depths, start
-    ):
-        search.best = _composed(student, basis)
-        yield search.best
-    error, closest = students.closest
-    search.best = _composed(closest, basis)
-    search.reason = (
-        f"The closest smooth network, {search.best}, is off by {error:.0e} of the spread."
-    )
+    try:
+        for student in students.matches(
+            activations, (search.depth,) if search.depth else depths, start
+        ):
+            search.best = _composed(student, basis)
+            yield search.best
+    finally:
+        if students.best:
+            search.best = _composed(students.closest[1], basis)
+    error = students.closest[0]
+    search.reason = f"Fitting got no closer than {error:.0e} of the spread, with {search.best}."
 
 
 def _spread_out(search: Search, basis: Floats, count: int) -> Floats:

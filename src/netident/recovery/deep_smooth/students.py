@@ -57,6 +57,8 @@ class Students:
         """Each student that matches held-out rows to the search's tolerance."""
         starts = {(start.hidden[0].activation, len(start.widths)): start} if start else {}
         at_noise = min(max(100 * self.search.noise, 1e-12), self.search.tolerance / 2)
+        if self.search.approximate:
+            at_noise = self.search.tolerance / 2
         inputs, values = self.draw(self.first_rows + _HELD_OUT)
         for number, (rows, effort, resume) in enumerate(self.rounds):
             if (missing := rows * self.first_rows + _HELD_OUT - len(inputs)) > 0:
@@ -68,6 +70,7 @@ class Students:
                 error = float(np.abs(student(inputs[:_HELD_OUT]) - values[:_HELD_OUT]).max())
                 if kind not in self.best or error < self.best[kind][0]:
                     self.best[kind] = error, student
+                self.search.oracle.check_time()
                 if error <= at_noise:
                     yield student
             # A match that stops short of the noise has spare neurons, so it waits for a rival.
@@ -97,6 +100,7 @@ class Students:
             effort=effort,
             rng=self.search.rng,
             progress=self.search.progress,
+            deadline=self.search.oracle.deadline,
         )
 
     def _kinds(

@@ -12,10 +12,11 @@ import numpy as np
 from netident.activations import NAMES, Activation, get_activation
 from netident.arrays import Floats
 from netident.network import INPUT, Network
+from netident.recovery.candidate import Candidate
 from netident.recovery.search import Search
-from netident.recovery.shallow.candidate import Candidate, one_layer
 from netident.recovery.shallow.isolation import isolate
 from netident.recovery.shallow.kinks import kink_candidates
+from netident.recovery.shallow.layer import one_layer
 from netident.recovery.shallow.profiles import Profile, fit_profile
 from netident.recovery.shallow.settling import settle
 
@@ -45,7 +46,9 @@ def bend_candidates(search: Search) -> Iterator[Candidate]:
     known = (g for g in map(get_activation, NAMES) if g.is_kink and not g.piecewise_linear)
     activations = [search.activation] if search.activation else list(known)
     afar = search.from_afar(search.horizon)
-    for _, (outline, separate) in zip(range(_MAX_CANDIDATES), kink_candidates(afar), strict=False):
+    for _, (outline, separate, _) in zip(
+        range(_MAX_CANDIDATES), kink_candidates(afar), strict=False
+    ):
         search.best = outline
         search.progress(f"Reading the bends of {outline.widths[0]} neurons")
         length = 2048.0 if search.exact else 64.0

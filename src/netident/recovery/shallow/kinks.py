@@ -8,11 +8,11 @@ import numpy as np
 from netident.arrays import Bools, Floats
 from netident.network import Network
 from netident.network.outcome import QueriedLine
+from netident.recovery.candidate import Candidate
 from netident.recovery.heads import PLAIN
 from netident.recovery.jacobians import Jacobians
 from netident.recovery.lines import CurvedError, Pieces, find_kinks
 from netident.recovery.search import Search, radii
-from netident.recovery.shallow.candidate import Candidate
 from netident.recovery.shallow.jumps import read_line
 from netident.recovery.shallow.neurons import Neurons, worth_measuring_again
 from netident.recovery.shallow.pairs import measure_again
@@ -24,6 +24,7 @@ _MAX_IDLE_ROUNDS = 3
 _MAX_CLEAR_LINES = 8
 _MOST_CONTRADICTED = 0.6
 """A line that contradicts more of the known neurons than this points to a deeper network."""
+_SIGMAS = 5.0
 _ROUGH = 0.1
 """A neuron whose error is this share of its size cannot be steered around."""
 
@@ -66,7 +67,8 @@ class _Rounds:
             search.best = self._network()
             # The kinks of one line were seen apart. Those of several lines may coincide.
             distinct = (known < 0 and search.exact) or self.neurons.are_distinct()
-            yield Candidate(search.best, distinct and bool((self.neurons.doubts < _ROUGH).all()))
+            separate = distinct and bool((self.neurons.doubts < _ROUGH).all())
+            yield Candidate(search.best, separate, (_SIGMAS * self.neurons.doubts,) * distinct)
 
             idle = idle + 1 if len(self.neurons) <= known else 0
             known = len(self.neurons)

@@ -8,7 +8,9 @@ import numpy as np
 from netident.activations import Activation, get_activation
 from netident.arrays import Floats
 from netident.network import INPUT
-from netident.recovery.shallow.candidate import Candidate, one_layer
+from netident.recovery.candidate import Candidate
+from netident.recovery.search import Search
+from netident.recovery.shallow.layer import one_layer
 from netident.structure.orientations import Flips
 from netident.structure.subsets import subset_sum
 from netident.structure.width import linear_gain, narrowest
@@ -18,18 +20,18 @@ _MAX_EXPLICIT = 1 << 22
 _SECONDS = 5.0
 
 
-def plain_forms(
-    candidate: Candidate, given: Activation | None, tolerance: float, *, bounded: bool
-) -> Iterator[Candidate]:
-    """The same function without a skip, to within `tolerance` on the skip's weights.
+def plain_forms(candidate: Candidate, search: Search, *, bounded: bool) -> Iterator[Candidate]:
+    """The same function without a skip, with the kinks in the same order.
 
     In a box, a skip that no orientation cancels stays: it is the neurons that never switch.
     """
-    network, separate = candidate
+    (network, separate, doubts), given = candidate, search.activation
+    # A skip that the check would not notice counts as none.
+    tolerance = np.sqrt(search.n_outputs) * search.tolerance / 4
     (hidden, output), g = network.layers, network.layers[0].activation
     rows, outgoing, linear = hidden.weights[INPUT], output.weights[0], output.weights[INPUT]
     if np.linalg.norm(linear) <= tolerance and given in (None, g):
-        yield Candidate(one_layer(rows, hidden.bias, g, outgoing, output.bias), separate)
+        yield Candidate(one_layer(rows, hidden.bias, g, outgoing, output.bias), separate, doubts)
     if not linear_gain(g):
         return
 
@@ -52,7 +54,7 @@ def plain_forms(
         signs = np.where(flipped, -1.0, 1.0)
         constant = constant + shifts[:, flipped] @ hidden.bias[flipped]
         plain = one_layer(rows * signs[:, None], hidden.bias * signs, h, scaled, constant)
-        return Candidate(plain, separate)
+        return Candidate(plain, separate, doubts)
 
     h = given or g
     if linear_gain(h) and (found := cancelled(h)):
@@ -63,13 +65,16 @@ def plain_forms(
                 yield found
     scaled, remainder, constant = rewritten(h)
     if bounded or not linear_gain(h):
-        yield Candidate(one_layer(rows, hidden.bias, h, scaled, constant, remainder))
+        yield Candidate(
+            one_layer(rows, hidden.bias, h, scaled, constant, remainder), separate, doubts
+        )
         return
     wide = narrowest(rows, hidden.bias, scaled, remainder, h, tolerance=tolerance)
     plain = one_layer(wide.weights, wide.biases, h, wide.outgoing, constant + wide.constant)
     # Extra neurons are needed only if no error of measurement could have made the remainder.
     lenient = narrowest(rows, hidden.bias, scaled, remainder, h, tolerance=100 * tolerance)
-    yield Candidate(plain, separate and lenient.minimal and lenient.extra == wide.extra)
+    doubts = tuple(np.append(layer, np.full(wide.extra, np.inf)) for layer in doubts)
+    yield Candidate(plain, separate and lenient.minimal and lenient.extra == wide.extra, doubts)
 
 
 def _leaks(rows: Floats, outgoing: Floats, linear: Floats, tolerance: float) -> list[float]:

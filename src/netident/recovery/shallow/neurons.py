@@ -11,7 +11,7 @@ from netident.arrays import Bools, Floats, Ints
 from netident.network import Network
 from netident.recovery.jacobians import Jacobians
 from netident.recovery.search import Search, radii
-from netident.recovery.shallow.candidate import one_layer
+from netident.recovery.shallow.layer import one_layer
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,9 @@ import numpy as np
 from netident.arrays import Floats
 from netident.fitting import grow_fit_prune, polish
 from netident.network import INPUT, Network
+from netident.recovery.candidate import Candidate
 from netident.recovery.search import Search
-from netident.recovery.shallow.candidate import Candidate, one_layer
+from netident.recovery.shallow.layer import one_layer
 
 MAX_PARAMETERS = 4000
 
@@ -37,10 +38,11 @@ def refit_candidates(search: Search) -> Iterator[Candidate]:
     clear = noise <= 4 * np.median(noise)
     points, values, level = points[clear], values[clear], np.sqrt(np.mean(noise[clear] ** 2))
 
-    polished = polish(_without_skip(start, points), points, values, max_steps=15)
+    deadline = search.oracle.deadline
+    polished = polish(_without_skip(start, points), points, values, max_steps=15, deadline=deadline)
     g = start.layers[0].activation
     pruned = grow_fit_prune(
-        points, values, g, start=polished, noise=level, effort=3, rng=search.rng
+        points, values, g, start=polished, noise=level, effort=3, rng=search.rng, deadline=deadline
     )
     for chain in (pruned, polished):
         yield Candidate(_with_skip(chain, points))

@@ -5,7 +5,7 @@ import numpy as np
 from netident.arrays import Floats
 from netident.network import INPUT, Network
 from netident.recovery.search import Search, radii
-from netident.recovery.shallow.candidate import one_layer
+from netident.recovery.shallow.layer import one_layer
 
 _MAX_STEPS = 12
 _DISTANT = 2.5

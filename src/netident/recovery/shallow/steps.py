@@ -7,11 +7,12 @@ import numpy as np
 from netident.activations import Activation
 from netident.arrays import Floats
 from netident.network import Network
+from netident.recovery.candidate import Candidate
 from netident.recovery.circles import bisect_steps, crossing_angles, on_circle
 from netident.recovery.search import Search, radii
-from netident.recovery.shallow.candidate import Candidate, one_layer
 from netident.recovery.shallow.edges import Crossings, Ridge, read_steps
 from netident.recovery.shallow.isolation import isolate
+from netident.recovery.shallow.layer import one_layer
 from netident.recovery.shallow.neurons import worth_measuring_again
 from netident.recovery.shallow.settling import settle
 

@@ -1,24 +1,10 @@
-"""What the one-layer methods produce."""
-
-from typing import NamedTuple
+"""Networks of one hidden layer."""
 
 import numpy as np
 
 from netident.activations import Activation
 from netident.arrays import Floats
 from netident.network import INPUT, Layer, Network
-
-
-class Candidate(NamedTuple):
-    """A network that awaits the final check.
-
-    Attributes:
-        separate: Whether each neuron was seen on its own, well above the error of measurement.
-            Only then can the width be called minimal.
-    """
-
-    network: Network
-    separate: bool = False
 
 
 def one_layer(

@@ -1,0 +1,122 @@
+"""Which neurons the answers pin down.
+
+A method that measures neurons one by one states its own errors. For smooth layers the errors
+follow from the check: they are the most that a neuron could move before the match would suffer.
+"""
+
+import numpy as np
+
+from netident.arrays import Bools, Floats, row_batches
+from netident.network import INPUT, Layer, Network
+from netident.network.derivatives import jacobian
+from netident.network.outcome import IDENTIFIED_TO
+from netident.network.parameters import parameter_jacobian, split
+from netident.recovery.candidate import Candidate
+from netident.recovery.search import Search
+
+_MOST_PARAMETERS = 2600
+"""A QR factorisation of this size takes a few seconds."""
+_FEW_PARAMETERS = 300
+"""And of this size, next to no time."""
+_SAFETY = 10.0
+"""Covers what a neuron's neighbours could take over when it is judged on its own."""
+_CROWDED = 0.99
+"""Above this cosine with another, a neuron cannot be judged on its own."""
+_SENSITIVITY_POINTS = 64
+
+
+def identified(search: Search, candidate: Candidate) -> tuple[Bools, ...]:
+    """The neurons whose doubts are small enough in the caller's coordinates."""
+    marks = [np.zeros(width, dtype=bool) for width in candidate.network.widths]
+    for layer, mark, doubts in zip(candidate.network.hidden, marks, candidate.doubts, strict=False):
+        reads_input = INPUT in layer.weights
+        mark[:] = doubts < IDENTIFIED_TO / (_magnification(search, layer) if reads_input else 1)
+    return tuple(marks)
+
+
+def _magnification(search: Search, layer: Layer) -> Floats | float:
+    """What undoing the scales and the centre of the inputs does to a neuron's relative error."""
+    if not search.input_scale.all():
+        return np.inf  # No answer depends on the weights of an input that the box holds fixed.
+    rows, inverse = layer.weights[INPUT], 1 / search.input_scale
+    before = np.maximum(np.linalg.norm(rows, axis=1), 1e-300)
+    after = np.maximum(np.linalg.norm(rows * inverse, axis=1), 1e-300)
+    whole = np.hypot(after, layer.bias - rows @ (inverse * search.centre))
+    in_bias = np.hypot(before, layer.bias) + before * np.linalg.norm(inverse * search.centre)
+    return np.maximum(before * inverse.max() / after, in_bias / whole)
+
+
+def doubts_after_check(search: Search, candidate: Candidate, error: float) -> tuple[Floats, ...]:
+    """The doubts of a candidate that matches the function to `error`."""
+    network, error = candidate.network, max(error, search.noise)
+    if not all(network.widths or [0]):
+        return ()
+    if any(layer.activation.piecewise_linear for layer in network.hidden):
+        # A kink can be wrong on a sliver that no sensitivity shows, so it must have been measured.
+        if len(network.hidden) > 1 or not candidate.doubts:
+            return candidate.doubts
+        rows, outgoing = network.layers[0].weights[INPUT], network.output.weights[0]
+        effects = np.linalg.norm(rows, axis=1) * np.abs(outgoing).max(axis=0)
+        return (np.maximum(candidate.doubts[0], error / np.maximum(effects, 1e-300)),)
+    measured = len(network.hidden) == 1 and candidate.separate
+    if network.n_parameters <= (_FEW_PARAMETERS if measured else _MOST_PARAMETERS):
+        return _all_at_once(network, search.sample(_rows_for(network)), error)
+    if measured:
+        return (_one_by_one(network, np.abs(network.output.weights[0]).max(axis=0), error),)
+    return _first_layer_apart(search, network, error) if candidate.separate else ()
+
+
+def _rows_for(network: Network) -> int:
+    return 100 + 3 * network.n_parameters // min(network.n_outputs, 6)
+
+
+def _all_at_once(network: Network, points: Floats, error: float) -> tuple[Floats, ...]:
+    """How far each neuron can move, with all others free, for this root mean square change."""
+    from scipy.linalg import lapack
+
+    size = network.n_parameters
+    triangle = np.asfortranarray(1e-14 * np.eye(size))  # Keeps a free parameter's bound finite.
+    for batch in row_batches(len(points), size * network.n_outputs):
+        block = parameter_jacobian(network, points[batch]).reshape(-1, size)
+        triangle = lapack.dtpqrt(0, min(size, 64), triangle, block, overwrite_a=True)[0]
+    moves = np.linalg.norm(lapack.dtrtri(triangle)[0], axis=1)
+    moves *= error * np.sqrt(len(points) * network.n_outputs)
+    doubts = []
+    for layer, errors in zip(network.hidden, split(network, moves), strict=False):
+        lengths = np.linalg.norm(np.hstack([*layer.weights.values()]), axis=1)
+        doubts.append(np.linalg.norm(errors, axis=1) / np.maximum(lengths, 1e-300))
+    return tuple(doubts)
+
+
+def _one_by_one(network: Network, effects: Floats, error: float) -> Floats:
+    """For the first layer: the least that a change of scale or bias does beyond a linear term."""
+    layer = network.layers[0]
+    rows, g = layer.weights[INPUT], layer.activation
+    lengths = np.maximum(np.linalg.norm(rows, axis=1), 1e-300)
+    t, weights = np.polynomial.hermite_e.hermegauss(40)
+    z = lengths[:, None] * t + layer.bias[:, None]
+    slopes = g.derivative(z) * lengths[:, None]
+    columns = np.stack(np.broadcast_arrays(1.0, t, g.value(z), slopes, slopes * t), axis=2)
+    triangles = np.asarray(np.linalg.qr(columns * np.sqrt(weights / weights.sum())[:, None], "r"))
+    least = np.linalg.svd(triangles[:, 3:, 3:], compute_uv=False)[:, -1]
+    units, crowded = rows / lengths[:, None], np.zeros(len(rows), dtype=bool)
+    for batch in row_batches(len(rows), len(rows)):
+        crowded[batch] = np.sum(np.abs(units[batch] @ units.T) > _CROWDED, axis=1) > 1
+    return np.where(crowded, np.inf, _SAFETY * error / np.maximum(effects * least, 1e-200))
+
+
+def _first_layer_apart(search: Search, network: Network, error: float) -> tuple[Floats, ...]:
+    """A first layer that was measured neuron by neuron is held fixed, to judge the others."""
+    later = network.layers[1:]
+    rest = Network.from_layers(
+        [layer.weights[index] for index, layer in enumerate(later)],
+        [layer.bias for layer in later],
+        [layer.activation for layer in later],
+    )
+    count = _rows_for(rest) if rest.n_parameters <= _MOST_PARAMETERS else 0
+    values = network.trace(search.sample(max(count, _SENSITIVITY_POINTS)))[1][0]
+    slopes = jacobian(rest, values[:_SENSITIVITY_POINTS])
+    doubts = _one_by_one(network, np.sqrt(np.mean(slopes**2, axis=(0, 1))), error)
+    if not count or doubts.max() > IDENTIFIED_TO:
+        return (doubts,)
+    return doubts, *_all_at_once(rest, values, error)
