@@ -57,7 +57,7 @@ def interrupted_after(rows):
     function = Recorder(RELU)
 
     def stop(x):
-        if sum(map(len, function.batches)) > rows:
+        if sum(map(len, function.batches)) + len(x) > rows:
             raise KeyboardInterrupt
         return function(x)
 
@@ -71,15 +71,16 @@ def test_ctrl_c_stays_an_interrupt_and_carries_what_was_found():
     with pytest.raises(KeyboardInterrupt) as stop:
         ni.recover(interrupted_after(1000), 40)
     assert not stop.value.result.success
-    assert stop.value.result.network.widths == (16,)
+    assert 4 <= stop.value.result.network.widths[0] < 16
 
 
 def test_ctrl_c_writes_the_partial_file_only(tmp_path, capsys):
     full, partial = tmp_path / "full.npz", tmp_path / "partial.npz"
     options = ["--inputs", "40", "-o", str(full), "--partial", str(partial), "--json"]
     assert main(["recover", f"{__file__}:late", *options]) == 130
-    assert json.loads(capsys.readouterr().out)["identified"] == [[False] * 16]
-    assert ni.load(partial).widths == (16,)
+    assert json.loads(capsys.readouterr().out)["identified"] == [
+        [False] * ni.load(partial).widths[0]
+    ]
     assert not full.exists()
 
 

@@ -22,7 +22,14 @@ from netident.recovery.candidate import Candidate
 from netident.recovery.check import Check
 from netident.recovery.heads import PLAIN
 from netident.recovery.identification import doubts_after_check, identified
-from netident.recovery.methods import LABELS, Method, costly_methods, direct_methods, obstacle
+from netident.recovery.methods import (
+    LABELS,
+    Method,
+    costly_methods,
+    direct_methods,
+    late_obstacle,
+    obstacle,
+)
 from netident.recovery.search import Search
 from netident.recovery.shallow.layer import without_empty_layer
 from netident.recovery.shallow.narrowing import plain_forms
@@ -163,6 +170,9 @@ class _Run:
         # Undoing a map that is not there would make a straight function look curved.
         straight = [x for x in surveys[:1] if x.search.head is PLAIN and not x.curved]
         for findings in straight or surveys:
+            if cause := late_obstacle(findings):
+                self.reason = cause if findings is surveys[0] else self.reason
+                continue
             yield from ((findings.search, method) for method in costly_methods(findings))
 
     def _try(self, method: Method) -> Recovery | None:

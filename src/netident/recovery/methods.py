@@ -50,10 +50,6 @@ def costly_methods(findings: Survey) -> list[Method]:
     """What is left to try once the direct methods have failed."""
     search, g = findings.search, findings.search.activation
     straight = g.piecewise_linear if g else not findings.curved
-    if obstacle(findings):
-        return []
-    if not straight and keeps_bending(search):
-        return [_give_up_as_periodic]
     methods: list[Method] = []
     if search.best is not None and not (straight and search.exact):
         methods.append(_refit)
@@ -64,9 +60,13 @@ def costly_methods(findings: Survey) -> list[Method]:
     return methods
 
 
-def _give_up_as_periodic(search: Search) -> Iterator[Candidate]:
-    search.reason = _PERIODIC
-    return iter(())
+def late_obstacle(findings: Survey) -> str:
+    """Like `obstacle`, but it costs queries, so it waits until the direct methods have failed."""
+    g = findings.search.activation
+    straight = g.piecewise_linear if g else not findings.curved
+    return obstacle(findings) or (
+        _PERIODIC if not straight and keeps_bending(findings.search) else ""
+    )
 
 
 # These are imported on first use, so that one-layer recovery does not wait for them.

@@ -1,6 +1,8 @@
 """Reading neurons from the jumps of the Jacobian across the kinks of one line."""
 
+from collections.abc import Callable
 from contextlib import suppress
+from functools import cached_property
 from itertools import pairwise
 
 import numpy as np
@@ -13,17 +15,33 @@ from netident.recovery.search import Search, radii
 from netident.recovery.shallow.isolation import safe_steps, widen
 from netident.recovery.shallow.neurons import Neurons, goal, worst
 
+_LEAST_ROWS, _MOST_PARTS = 300, 6
 _INDEPENDENCE = 0.05
 """The least sine between a kink's outgoing weights and those of the others in its group."""
 
 
-def read_line(search: Search, pieces: Pieces, wanted: Bools) -> tuple[Neurons, Jacobians]:
+def read_line(
+    search: Search,
+    pieces: Pieces,
+    wanted: Bools,
+    keep: Callable[[Neurons, Jacobians], None] = lambda *_: None,
+) -> tuple[Neurons, Jacobians]:
     """Measure the `wanted` kinks of a line, and return the Jacobians that this took too.
 
     The line has given each kink's outgoing weights. Where those are independent, one pair of
     Jacobians serves a whole group of kinks, and least squares tells the neurons apart.
+
+    Args:
+        keep: Is given what was measured so far, if the run is stopped.
     """
     reading = _Reading(search, pieces, wanted)
+    try:
+        reading.measure()
+    except (BudgetSpent, KeyboardInterrupt):
+        if reading.parts:
+            neurons = reading.solve()
+            keep(neurons[np.isfinite(neurons.errors)], reading.jacobians)
+        raise
     neurons = reading.solve()
     # Off the line, only hyperplanes that are known can be avoided.
     if search.exact and goal(search) < neurons.total_error < np.inf:
@@ -49,10 +67,19 @@ class _Reading:
         # A step longer than the goal calls for only risks crossing a hyperplane.
         enough = 40 * search.noise * np.sqrt(search.n_inputs * len(clearances)) / goal(search)
         longest = stretch * clearances
-        steps = np.clip(search.n_outputs * enough * distances, longest / 8, longest)
-        self.jacobians = measure_jacobians(
-            search, pieces.at(self.centres[self.cuts]), steps[self.cuts, None]
-        )
+        self.steps = np.clip(search.n_outputs * enough * distances, longest / 8, longest)
+        self.parts: list[Jacobians] = []
+
+    def measure(self) -> None:
+        """In a few parts, so that a run which is stopped loses only the last."""
+        count = np.clip(len(self.cuts) * self.search.n_inputs // _LEAST_ROWS, 1, _MOST_PARTS)
+        for cuts in np.array_split(self.cuts, min(count, len(self.cuts))):
+            points = self.pieces.at(self.centres[cuts])
+            self.parts.append(measure_jacobians(self.search, points, self.steps[cuts, None]))
+
+    @cached_property
+    def jacobians(self) -> Jacobians:
+        return Jacobians(*map(np.concatenate, zip(*self.parts, strict=True)))
 
     def solve(self) -> Neurons:
         search, jacobians, direction = self.search, self.jacobians, self.pieces.direction
@@ -61,6 +88,8 @@ class _Reading:
         rows, errors = np.zeros((len(jumps), search.n_inputs)), np.full(len(jumps), np.inf)
         for start, end in self.groups:
             before, after = np.searchsorted(self.cuts, [start, end])
+            if after >= len(jacobians.points):
+                break
             change = jacobians.matrices[after] - jacobians.matrices[before]
             sizes = np.linalg.norm(jumps[start:end], axis=1)
             units = jumps[start:end] / sizes[:, None]

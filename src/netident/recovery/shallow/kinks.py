@@ -51,14 +51,16 @@ class _Rounds:
             ends = search.to_inputs(pieces.origin), pieces.direction * search.input_scale
             search.line = QueriedLine(*ends, pieces.samples, pieces.values * search.output_scale[0])
         search.progress(f"Measuring the {len(pieces.kinks)} kinks of a line")
-        self.neurons, jacobians = read_line(search, pieces, pieces.single)
-        self.anchor = _most_telling(jacobians)
+        self._keep(*read_line(search, pieces, pieces.single, self._keep))
+
+    def _keep(self, neurons: Neurons, jacobians: Jacobians) -> None:
+        self.neurons, self.anchor = neurons, _most_telling(jacobians)
+        self.search.best = self._network()
 
     def __iter__(self) -> Iterator[Candidate]:
         search, known, idle = self.search, -1, 0
         suspects = np.zeros(len(self.neurons), dtype=bool)
         for _ in range(_MAX_ROUNDS if search.box is None else _MAX_ROUNDS_IN_BOX):
-            search.best = self._network()
             if suspects.any():
                 self._measure_alone(suspects, suspected=True)
             if not search.exact and search.box is None:
@@ -91,6 +93,7 @@ class _Rounds:
         wanted = pieces.single & ~on_known
         if wanted.any() and suspects.sum() <= _MOST_CONTRADICTED * len(suspects):
             self.neurons = self.neurons.joined(read_line(view, pieces, wanted)[0])
+            self.search.best = self._network()
             self.search.progress(f"Found {len(self.neurons)} neurons")
         return np.append(suspects, np.zeros(len(self.neurons) - len(suspects), dtype=bool))
 
