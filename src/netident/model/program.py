@@ -1,0 +1,116 @@
+"""A whole model at fixed shapes: a flat list of nodes over a small closed set of primitives."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from enum import StrEnum
+from functools import cached_property
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+import numpy as np
+
+from netident.model.weights import Weight
+from netident.network.storage import FLOAT32, Precision
+
+Shape: TypeAlias = tuple[int, ...]
+Kind: TypeAlias = Literal["float", "int", "bool"]
+"""What a tensor's entries can be. All of them are held as float64."""
+
+
+class Op(StrEnum):
+    """The primitives. Each is described by the `Builder` method that makes it."""
+
+    INPUT = "input"
+    WEIGHT = "weight"
+    CONSTANT = "constant"
+
+    RESHAPE = "reshape"
+    TRANSPOSE = "transpose"
+    BROADCAST = "broadcast"
+    SLICE = "slice"
+    TAKE = "take"
+    WINDOWS = "windows"
+    PAD = "pad"
+    CONCAT = "concat"
+
+    ADD = "add"
+    MUL = "mul"
+    MATMUL = "matmul"
+    CONV = "conv"
+    SUM = "sum"
+    CUMSUM = "cumsum"
+    WHERE = "where"
+    LOOKUP = "lookup"
+    ARGSORT = "argsort"
+
+    UNIT = "unit"
+    SOFTMAX = "softmax"
+    MAX = "max"
+    RANK = "rank"
+    OPAQUE = "opaque"
+
+
+VIEWS = frozenset({Op.RESHAPE, Op.TRANSPOSE, Op.BROADCAST, Op.SLICE, Op.TAKE, Op.WINDOWS})
+"""Each entry of the result is an entry of the one operand."""
+MOVES = VIEWS | {Op.PAD, Op.CONCAT}
+UNITS = frozenset({Op.UNIT, Op.SOFTMAX, Op.MAX, Op.RANK, Op.OPAQUE})
+"""The primitives that are not polynomial."""
+
+
+class Node(NamedTuple):
+    """One primitive.
+
+    Attributes:
+        operands: Indices of earlier nodes.
+        detail: What else the primitive needs, such as a permutation or a `Weight`.
+        name: Where it is in the user's model: a module's path, or an ONNX node's name.
+        varies: Whether it depends on an input.
+    """
+
+    op: Op
+    operands: tuple[int, ...]
+    detail: Any
+    shape: Shape
+    kind: Kind
+    name: str
+    varies: bool
+
+
+class Guard(NamedTuple):
+    """The program is the model only at inputs where this node has this value."""
+
+    node: int
+    value: np.ndarray
+    name: str
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    """Nodes in running order.
+
+    Attributes:
+        inputs: The node of each input port.
+        arithmetic: The coarsest type in which the deployed model computes.
+    """
+
+    nodes: tuple[Node, ...]
+    inputs: Mapping[str, int]
+    outputs: Mapping[str, int]
+    guards: tuple[Guard, ...] = ()
+    arithmetic: Precision = FLOAT32
+
+    @cached_property
+    def weights(self) -> tuple[Weight, ...]:
+        return tuple(node.detail for node in self.nodes if node.op is Op.WEIGHT)
+
+    def ancestors(self, ends: Iterable[int]) -> list[int]:
+        """These nodes and all that they read, in running order."""
+        needed = set(ends)
+        for index in range(max(needed, default=-1), -1, -1):
+            if index in needed:
+                needed.update(self.nodes[index].operands)
+        return sorted(needed)
+
+
+def kind_of(dtype: Any) -> Kind:
+    letter = np.dtype(dtype).kind
+    return "bool" if letter == "b" else "int" if letter in "iu" else "float"
