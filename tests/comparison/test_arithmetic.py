@@ -140,3 +140,30 @@ def test_gelu_with_16_bit_constants_is_not_exactly_gelu(tmp_path):
     x = np.linspace(-1, 1, 21)
     gap = np.abs(x / 2 * (1 + erf(x / float(np.float16(root)))) - ideal(x[:, None])[:, 0]).max()
     assert compare(ideal, ni.load(path)).bound >= gap > 1e-4
+
+
+def test_a_cast_back_to_float16_inputs_is_rounding_too(tmp_path):
+    def load(middle):
+        body = f"w = Cast<to=1>(x) z = MatMul(w, A) {middle} y = Relu(u)"
+        ports = "(float16[n, 3] x) => (float[n, 4] y)"
+        return ni.load(write_model(tmp_path / "m.onnx", ports, body, A=(3, 4)))
+
+    a, b = load("u = Identity(z)"), load("c = Cast<to=10>(z) u = Cast<to=1>(c)")
+    assert compare(a, b, exact=True, timeout=0).verdict is Verdict.UNDECIDED
+
+
+@pytest.mark.parametrize(("size", "is_rounding"), [(1.0, True), (1e-9, False)])
+def test_no_verb_overlooks_a_cast_that_underflows(size, is_rounding, tmp_path, cli):
+    def write(name, middle):
+        body = f"z = MatMul(x, A) {middle} h = Relu(u) y = MatMul(h, B)"
+        weights = {"A": size * np.eye(3)[:, ::-1] + size / 3, "B": np.ones((3, 1)) / size}
+        return write_model(tmp_path / name, "(float[n, 3] x) => (float[n, 1] y)", body, **weights)
+
+    probes = ni.probes(ni.load(write("a.onnx", "u = Identity(z)")), box=(-1, 1))
+    cast = write("b.onnx", "c = Cast<to=10>(z) u = Cast<to=1>(c)")
+    assert ni.verify(probes, ni.load(cast)).passed == is_rounding
+    assert ni.verify(probes, ni.load(cast), atol=1e-9).outcome == "undecided"
+    for verb in ("convert", "reduce"):
+        done = cli(verb, cast, "-o", tmp_path / "c.onnx")
+        assert done.code == (0 if is_rounding else 2)
+        assert "float16" in done.out + done.err

@@ -295,3 +295,27 @@ def test_a_numpy_tolerance_is_a_number_like_any_other():
         for kind in (float, np.float64, np.float32)
     }
     assert len(messages) == 1
+
+
+@SEEDS
+def test_fixed_decimals_are_judged_on_the_box_asked_about(seed, tmp_path):
+    a = random_network((3, 8, 1), rng=seed)
+    a = edited(a, 0, weights={INPUT: a.layers[0].weights[INPUT].clip(-1, 1) * [4e-6, 1, 1]})
+    b = as_nnet(a, "{:.5f}".format, tmp_path / "b.nnet")
+    assert compare(a, b, box=(-1, 1)).verdict is Verdict.EQUIVALENT
+    assert compare(a, b, box=([0, -1, -1], [1e7, 1, 1]), timeout=0).proof is None
+
+
+@SEEDS
+@pytest.mark.parametrize("style", ["{:.5f}".format, lambda x: repr(round(x, 5))])
+def test_faded_neurons_in_fixed_decimals_and_then_in_float32(seed, style, tmp_path):
+    a = random_network((6, 24, 12, 2), rng=seed)
+    fading = np.where(np.arange(24) % 2, 1.0, np.geomspace(1e-9, 1e-4, 24))
+    first, second = a.layers[:2]
+    a = edited(
+        a, 0, weights={INPUT: first.weights[INPUT] * fading[:, None]}, bias=first.bias * fading
+    )
+    a = store(edited(a, 1, weights={0: second.weights[0] * fading}))
+    b = as_nnet(a, style, tmp_path / "b.nnet")
+    ni.save(b, tmp_path / "c.onnx", dtype="float32")
+    assert verdict(a, b) is verdict(b, ni.load(tmp_path / "c.onnx")) is Verdict.EQUIVALENT

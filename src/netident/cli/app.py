@@ -76,6 +76,8 @@ def _run(tokens: Sequence[str]) -> Report | None:
     except KeyboardInterrupt:
         return _failure("interrupted", Exit.INTERRUPTED)
     except SystemExit as stop:
+        if isinstance(stop.__context__, BrokenPipeError):  # The reader of the help has left.
+            return Report("")
         return _failure(f"the code being run called exit({stop.code!r})")
     except Exception as error:
         # Python would exit with 1, which reads as "different".

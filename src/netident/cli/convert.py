@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from netident.cli.options import Dtype, Output, ReadOptions
+from netident.cli.options import Dtype, Output, ReadOptions, check_casts
 from netident.cli.report import Report
 from netident.cli.writing import check_dtype
 from netident.errors import InputError
@@ -25,6 +25,7 @@ def run(
     if output is None:
         raise InputError("Name the file to write after -o, as in: convert MODEL -o model.onnx")
     network = read.load(model)
+    check_casts(network)
     check_dtype(network, dtype)
     save(network, output, dtype=dtype)
     data = {
@@ -34,4 +35,7 @@ def run(
         "head": network.head,
         "parameters": network.n_parameters,
     }
-    return Report(f"Wrote {output}: {network}, {network.n_parameters:,} parameters.", data)
+    text = f"Wrote {output}: {network}, {network.n_parameters:,} parameters."
+    if network.cast is not None:
+        text += f"\nLeft out: the original's rounding of computed values to {network.cast.name}."
+    return Report(text, data)

@@ -1,7 +1,7 @@
 """Options that several commands share."""
 
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -13,7 +13,7 @@ from netident.cli.report import note_scope
 from netident.display import one_line
 from netident.errors import InputError
 from netident.files import PathLike
-from netident.network import Box, Network, as_box
+from netident.network import Box, Layer, Network, as_box
 
 Dtype = Annotated[
     Literal["float32", "float64"] | None,
@@ -62,6 +62,22 @@ class ReadOptions:
         )
         note_scope(network.scope)
         return network
+
+
+def check_casts(network: Network) -> None:
+    """Our files hold no narrowing casts, so refuse a model whose casts do more than round."""
+    if network.cast is None:
+        return
+    from netident.comparison import Verdict, compare
+
+    layers = (Layer(x.name, x.weights, x.bias, x.activation, x.rounding) for x in network.layers)
+    found = compare(network, replace(network, layers=tuple(layers)), timeout=0)
+    if found.verdict is not Verdict.EQUIVALENT:
+        raise InputError(
+            f"The model casts computed values to {network.cast.name}, which may do more than round "
+            "them: they cancel, underflow or overflow. A file without those casts could be another "
+            "function. Remove them from the model first."
+        )
 
 
 def parse_box(text: str | None, n_inputs: int) -> Box | None:

@@ -8,7 +8,7 @@ from cyclopts import Parameter
 from netident import formats
 from netident.arrays import DEFAULT_SEED, generator
 from netident.cli.cluster import Scheduler, connect
-from netident.cli.options import BoxOption, Dtype, Output, ReadOptions, parse_box
+from netident.cli.options import BoxOption, Dtype, Output, ReadOptions, check_casts, parse_box
 from netident.cli.report import Report, show_progress
 from netident.cli.writing import Writer, check_dtype, check_format_like
 from netident.errors import InputError
@@ -55,6 +55,8 @@ def run(
     """
     network = read.load(model)
     check_format_like(output, network)
+    if output is not None:
+        check_casts(network)
     with connect(scheduler) as executor, show_progress() as progress:
         result = reduce(
             network,

@@ -10,7 +10,7 @@ from netident.comparison.alignment import align, align_quickly
 from netident.comparison.checker.outputs import Finding
 from netident.comparison.checker.proof import Proof
 from netident.comparison.checker.replay import finish, is_clip, replay
-from netident.comparison.checker.steps import Step
+from netident.comparison.checker.steps import Clones, Step
 from netident.comparison.checker.tolerance import Tolerance
 from netident.comparison.matching import Matcher
 from netident.comparison.scales import refit_scales
@@ -49,6 +49,18 @@ def _proposals(a: Network, b: Network, tolerance: Tolerance) -> Iterator[Proof]:
         if finding.holds:
             yield replace(form, steps=steps)
         yield from _sketched(form, first, second, tolerance, crowded=True)
+    if a.widths == b.widths:
+        yield _in_place(a)
+
+
+def _in_place(network: Network) -> Proof:
+    """Converters keep the order, also of faded neurons that rounding has made unrecognisable."""
+    steps = (
+        Clones(len(network.layers) + index, places, index, places, np.ones(layer.width))
+        for index, layer in enumerate(network.layers)
+        if not layer.activation.is_identity and len(places := np.arange(layer.width))
+    )
+    return Proof(steps=tuple(steps))
 
 
 def _sketched(

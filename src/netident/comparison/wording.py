@@ -13,7 +13,7 @@ from netident.comparison.leftovers import Leftovers, explain, pair_loosely
 from netident.comparison.proving import prove_within
 from netident.comparison.verdict import Comparison, Verdict
 from netident.comparison.witness import Overflow, Referee
-from netident.network import FLOAT32, Box, Network, Precision
+from netident.network import FLOAT32, FLOAT64, Box, Network, Precision
 from netident.network.storage import FLOAT16, LARGEST
 
 _GROWTH = " * max(1, |x|_inf)"
@@ -30,7 +30,7 @@ def describe_proof(
     a: Network, b: Network, bound: float, atol: float | None, on_box: bool, by_solver: bool = False
 ) -> str:
     """The sentences for an EQUIVALENT verdict."""
-    lines = [_claim(a, b, bound, atol, on_box), *_on_arithmetic(a, b, on_box)]
+    lines = [_claim(a, b, bound, atol, on_box), *_on_arithmetic(a, b, atol, on_box)]
     if by_solver:
         lines.insert(
             1, "That bound is from the solver HiGHS, widened for its tolerance, and trusts it."
@@ -38,8 +38,15 @@ def describe_proof(
     return "\n".join(lines)
 
 
-def _on_arithmetic(a: Network, b: Network, on_box: bool) -> Iterator[str]:
-    """The claim is about real numbers, which 16-bit arithmetic visibly departs from."""
+def _on_arithmetic(a: Network, b: Network, atol: float | None, on_box: bool) -> Iterator[str]:
+    """The claim is about real numbers, which 16-bit arithmetic visibly departs from, and which
+    float32 arithmetic can by more than a tolerance.
+    """
+    if atol is not None and {x.arithmetic.sums for x in (*a.layers, *b.layers)} - {
+        None,
+        FLOAT64,
+    } == {FLOAT32}:
+        yield "This concerns exact arithmetic. A float32 runtime adds rounding of its own."
     for name, network in zip("AB", (a, b), strict=True):
         types = {layer.arithmetic.sums for layer in network.layers}
         types |= {dtype for layer in network.layers for dtype in layer.arithmetic.reads.values()}

@@ -83,7 +83,7 @@ class _Lines:
         """The precision of the weights, and that of the header, whose numbers have any size."""
         if next(self._lines, None):
             raise InputError(f"line {self.number} follows the last layer that the header lists.")
-        numbers = [x.as_tuple() for x in map(Decimal, self._sample) if x.is_finite()]
+        numbers = [x.as_tuple() for x in map(Decimal, self._sample) if x.is_finite() and x]
         lengths, places = [len(x.digits) for x in numbers], [-int(x.exponent) for x in numbers]
         longest, most = max(lengths, default=0), max(places, default=0)
         digits = Precision.of_digits(longest)

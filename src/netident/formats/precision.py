@@ -42,7 +42,7 @@ def as_stored(network: Network, stated: Precision) -> Network:
     )
     if is_shown:
         records = [
-            {key: Rounding(Precision.coarsest(own.precision, named)) for key, own in record.items()}
+            {key: Rounding(_after(named, own.precision)) for key, own in record.items()}
             for record in records
         ]
     layers = tuple(
@@ -51,6 +51,12 @@ def as_stored(network: Network, stated: Precision) -> Network:
     )
     precision = summarise((x.tensors[key], own) for x in layers for key, own in x.rounding.items())
     return replace(network, layers=layers, precision=precision)
+
+
+def _after(earlier: Precision, present: Precision) -> Precision:
+    """The coarser of two formats, but fixed decimals in float32 have the rounding of both."""
+    coarsest = Precision.coarsest(present, earlier)
+    return replace(coarsest, relative=max(earlier.relative, present.relative))
 
 
 def shortest_decimal(number: float) -> float:

@@ -33,6 +33,8 @@ from netident.structure.steps import list_some
 
 _CLEAR = 4.0
 """A probe fails when it is off by this many tolerances. Less may be an unusual runtime."""
+_DROWNED = 0.25
+"""Of an output's size. The worst case of an ordinary cast to bfloat16 stays below this."""
 _REPORTS = 10
 _NOT_EXACT = (
     "The match is not exact: the copy's weights were rounded or rearranged, or changed by about as "
@@ -147,12 +149,14 @@ def verify(
         )
     result = _judge(probes, observed, standard, clear)
     if result.passed and isinstance(source, Network):
-        result = _qualify(result, probes, source, exact=not standard.inferred)
+        result = _qualify(result, probes, source, atol, exact=not standard.inferred)
     scope = merged(probes.scope, source.scope if isinstance(source, Network) else ())
     return replace(result, message=qualified(result.message, scope), scope=scope)
 
 
-def _qualify(result: Verification, probes: Probes, source: Network, *, exact: bool) -> Verification:
+def _qualify(
+    result: Verification, probes: Probes, source: Network, atol: float | None, *, exact: bool
+) -> Verification:
     """A network was evaluated in float64, so say what its file's own types would change."""
     if any(FLOAT16 in (x.arithmetic.sums, *x.arithmetic.reads.values()) for x in source.layers):
         from netident.comparison.checker.overflow import outputs_with_overflow
@@ -168,11 +172,34 @@ def _qualify(result: Verification, probes: Probes, source: Network, *, exact: bo
             return replace(result, outcome=Outcome.UNDECIDED, message=message)
     notes = [] if exact else [_NOT_EXACT]
     if source.cast is not None:
-        notes.append(
-            f"That is without the file's rounding of computed values to {source.cast.name}; "
-            "--runtime onnxruntime includes it."
-        )
+        casts = f"the file's rounding of computed values to {source.cast.name}"
+        if _casts_matter(probes, source, atol):
+            message = (
+                f"Undecided. The weights match, but {casts} may move the outputs too far. "
+                "Run the file itself, with --runtime onnxruntime."
+            )
+            return replace(result, outcome=Outcome.UNDECIDED, message=message)
+        notes.append(f"That takes {casts} as rounding.")
     return replace(result, message=" ".join([result.message, *notes]))
+
+
+def _casts_matter(probes: Probes, source: Network, atol: float | None) -> bool:
+    """Whether narrowing casts may pass `atol` on some probe, or else drown an output."""
+    from netident.comparison.checker.sensitivity import Sensitivity
+
+    sensitivity, start = Sensitivity(source, of_weights=False), 0
+    sizes = np.abs(probes.reference.outputs).max(axis=0)
+    for batch in probes.batches():
+        gaps = np.abs(source(batch) - probes.reference.outputs[start : start + len(batch)])
+        # The outputs take turns, so that the work does not grow with their number.
+        turns, start = start + np.arange(max(len(batch), probes.n_outputs)), start + len(batch)
+        rows, outputs = turns % len(batch), turns % probes.n_outputs
+        with np.errstate(all="ignore"):
+            moves = sensitivity.at(batch[rows], outputs)
+        limits = _DROWNED * sizes[outputs] if atol is None else atol - gaps[rows, outputs]
+        if not (moves <= limits).all():
+            return True
+    return False
 
 
 def _observe(probes: Probes, source: Any, executor: Executor | None, progress: Progress) -> Floats:

@@ -89,8 +89,13 @@ class Reduction:
             )
         else:
             title = f"Found nothing to remove from {before}."
-        if self.network is not self.original:
+        if self.network is not self.original or before.cast:
             lines.append(describe_bound(self.bound, self.observed, self.box))
+        if before.cast:
+            lines.append(
+                f"The original rounds computed values to {before.cast.name}, and the result does "
+                "not. The bound includes that; the check does not."
+            )
         lines.append(self._minimality())
         if self.held_back:
             lines.append(
@@ -166,6 +171,11 @@ def reduce(
             ranges = value_bounds(network, box, bounds)
             deadline = max(deadline, time.monotonic() + min(timeout, _SEARCH_SECONDS))
         casts = cast_bound(network, ranges)
+        if exact and network.cast is not None:
+            raise InputError(
+                f"The model rounds computed values to {network.cast.name}, and a reduced one "
+                "would not, so none is exact. Do without exact."
+            )
         if atol is not None and network.cast is not None and (atol := atol - casts) <= 0:
             raise InputError(
                 f"The model rounds computed values to {network.cast.name}, and a reduced one "

@@ -255,7 +255,7 @@ class Ledger:
         beyond = None
         if tolerance.small_unit is not None:
             explained = 2 * tolerance.relative * residual.terms
-            beyond = np.maximum(np.minimum(gaps, slack) - explained, 0.0)
+            beyond = np.where((explained < gaps) & (gaps <= slack), gaps, 0.0)
             plausible = atoms.typical[columns] * self._common_stretch[columns]
             errors[:, EXCUSED] += np.square(beyond / tolerance.small_unit) @ np.square(plausible)
         if len(rows := np.flatnonzero(~accepted)):

@@ -15,7 +15,7 @@ import numpy as np
 
 from netident.comparison.checker.boxes import Round, tighten
 from netident.comparison.checker.overflow import may_overflow
-from netident.comparison.checker.replay import fits, is_refuted, replay, unclip
+from netident.comparison.checker.replay import fits, is_refuted, loses_an_output, replay, unclip
 from netident.comparison.checker.steps import Clones, Linear, Regime, Step
 from netident.comparison.checker.tolerance import Tolerance
 from netident.errors import InputError
@@ -81,6 +81,8 @@ class Proof:
         if self.atol is None:
             finding = replay(*self.arrange(a, b), self.steps, Tolerance.between(a, b))
             if finding is None or not finding.holds or is_refuted(finding, a, b):
+                return None
+            if finding.bound > 0 and loses_an_output(a, b, box):
                 return None
         else:
             finding = replay(*self.arrange(a, b), self.steps, Tolerance.loose(self.looseness))

@@ -6,15 +6,21 @@ from dataclasses import replace
 import numpy as np
 
 from netident.activations import IDENTITY
+from netident.arrays import DEFAULT_SEED, generator
 from netident.comparison.checker.ledger import Ledger
 from netident.comparison.checker.outputs import Finding, conclude
 from netident.comparison.checker.rational import is_exact
 from netident.comparison.checker.sensitivity import Allowance
 from netident.comparison.checker.steps import Clones, Step
 from netident.comparison.checker.tolerance import Tolerance
-from netident.network import BIAS, INPUT, Layer, Network
+from netident.network import BIAS, INPUT, Box, Layer, Network, as_box
 from netident.network.arithmetic import Arithmetic
 from netident.network.rounding import Rounding
+from netident.network.storage import BFLOAT16
+
+_SAMPLES = 32
+_LOST_SHARE = 2.0**-3
+"""Thirty times bfloat16's rounding, which leaves room for terms that cancel in an output."""
 
 
 def replay(
@@ -51,6 +57,20 @@ def is_refuted(finding: Finding, a: Network, b: Network) -> bool:
         return False
     with np.errstate(all="ignore"):
         return Allowance(a, b).is_exceeded()
+
+
+def loses_an_output(a: Network, b: Network, box: Box | None) -> bool:
+    """Whether an absolute precision has cost some output a good share of its size, on the box or
+    on inputs of size one. Weights alone cannot tell, since they do not show the inputs' units.
+    """
+    precisions = (own.precision for x in (a, b) for layer in x.roundings for own in layer.values())
+    if all(each.absolute <= BFLOAT16.absolute for each in precisions):
+        return False
+    points = (box or as_box((-1, 1), a.n_inputs)).sample(_SAMPLES, generator(DEFAULT_SEED))
+    with np.errstate(all="ignore"):
+        ours, theirs = a(points), b(points)
+        sizes = np.maximum(np.abs(ours), np.abs(theirs)).max(axis=0)
+        return bool((np.abs(ours - theirs).max(axis=0) > _LOST_SHARE * sizes).any())
 
 
 def fits(step: Step, layers: Sequence[Layer]) -> bool:

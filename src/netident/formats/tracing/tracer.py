@@ -19,7 +19,7 @@ from netident.formats.tracing.signal import (
     Value,
 )
 from netident.formats.tracing.table import dense
-from netident.network import FLOAT64, INPUT, Head, Layer, Network, Precision
+from netident.network import FLOAT32, FLOAT64, INPUT, Head, Layer, Network, Precision
 from netident.network.rounding import summarise
 from netident.network.storage import LARGEST, PRECISIONS
 
@@ -71,7 +71,7 @@ class Tracer:
     def cast(self, signal: Signal, dtype: Any) -> Signal:
         """Convert computed values to a floating type, which may be given by its name.
 
-        Going back to the type of the model's inputs rounds no more than its every step does.
+        In a float32 model, going back to float32 rounds no more than its every step does.
         """
         name = (dtype if isinstance(dtype, str) else str(getattr(dtype, "name", dtype))).split(".")[
             -1
@@ -79,7 +79,8 @@ class Tracer:
         if name not in PRECISIONS:
             raise NotAffineError(f"it rounds computed values to {name}.")
         target, table = PRECISIONS[name], signal.table
-        if not (_holds(target, table.dtype or FLOAT64) or _holds(target, self._own_type)):
+        is_usual = target == FLOAT32 and _holds(target, self._own_type)
+        if not (is_usual or _holds(target, table.dtype or FLOAT64)):
             if self._head is not None and table.whole_source() == _SOURCES[self._head[1]]:
                 # A logit off by this much moves the head's result further than the cast does.
                 logits, head, origin = self._head
