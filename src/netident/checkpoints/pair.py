@@ -51,7 +51,8 @@ def blame_header(comparison: Comparison, paths: Sequence[Path | None]) -> Compar
         load(path, raw=True) if path and header else network
         for path, header, network in zip(paths, has_header, comparison.networks, strict=True)
     )
-    if compare(a, b, timeout=0).verdict is not Verdict.EQUIVALENT:
+    is_stripped = any(x.scope != y.scope for x, y in zip((a, b), comparison.networks, strict=True))
+    if not is_stripped or compare(a, b, timeout=0).verdict is not Verdict.EQUIVALENT:
         return comparison
     note = "Only the .nnet header differs, which clips and normalises; see --raw."
     return replace(comparison, notes=(note,))
