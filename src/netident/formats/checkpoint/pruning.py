@@ -1,16 +1,10 @@
 """Tensors that `torch.nn.utils.prune` stores as an original and a mask."""
 
-from collections.abc import Container
 from functools import partial
 
 import numpy as np
 
 from netident.formats.checkpoint.tensors import Entry, Tensors
-
-
-def stored_names(name: str, stored: Container[str]) -> tuple[str, ...]:
-    """The tensors of the file behind one of `with_masks_applied`."""
-    return (name,) if name in stored else (f"{name}_orig", f"{name}_mask")
 
 
 def with_masks_applied(tensors: Tensors) -> Tensors:

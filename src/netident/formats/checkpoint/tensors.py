@@ -2,7 +2,7 @@
 
 import json
 import zipfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
@@ -40,6 +40,7 @@ class Tensors(Mapping[str, np.ndarray]):
         ordered: Whether the names come in the order in which they were saved.
         description: What netident wrote about the network, if the file is ours.
         settings: What else the file holds, as text. None stands for what could not be read.
+        files: Those that hold the tensors.
     """
 
     def __init__(
@@ -50,11 +51,12 @@ class Tensors(Mapping[str, np.ndarray]):
         ordered: bool = False,
         description: str | None = None,
         settings: Mapping[str, str | None] | None = None,
+        files: Sequence[Path] = (),
     ) -> None:
         self.path, self.entries = path, entries
         self.shapes = {name: entry.shape for name, entry in entries.items()}
         self.ordered, self.description = ordered, description
-        self.settings = settings or {}
+        self.settings, self.files = settings or {}, files or [path]
 
     def __getitem__(self, name: str) -> np.ndarray:
         return self.whole(name, MAX_WEIGHTS)
@@ -174,4 +176,4 @@ def _open_shards(index: Path, files: ExitStack) -> Tensors:
     entries = {name: entry for shard in shards.values() for name, entry in shard.entries.items()}
     entries |= {name: shards[shard].entries[name] for name, shard in homes.items()}
     settings = {key: value for shard in shards.values() for key, value in shard.settings.items()}
-    return Tensors(index, entries, settings=settings)
+    return Tensors(index, entries, settings=settings, files=[x.path for x in shards.values()])

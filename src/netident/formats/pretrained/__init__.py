@@ -1,0 +1,1 @@
+"""Hugging Face folders, as the modules that transformers builds from them."""
