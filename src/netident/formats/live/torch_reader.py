@@ -1,10 +1,7 @@
 """Reading a PyTorch module from the operators that one run of it dispatches."""
 
-import sys
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,8 +9,10 @@ import torch
 
 from netident.arrays import DEFAULT_SEED
 from netident.errors import InputError
+from netident.formats.aten.state import evaluating, followed
+from netident.formats.live.torch_arrays import numpy_type
 from netident.formats.live.torch_check import check_against
-from netident.formats.live.torch_tracing import Tracing, numpy_type
+from netident.formats.live.torch_tracing import Tracing
 from netident.formats.tracing import Tracer
 from netident.network import Network
 from netident.network.storage import PRECISIONS
@@ -27,7 +26,8 @@ _SEAMLESS = 34
 """Beyond this, softplus rounds to the identity in float64. In float32 it does from 15 on."""
 
 
-def read_module(module: Any, input_shape: Any) -> Network:
+def read_module(module: Any, input_shape: Any, batches: Iterable[int] = ()) -> Network:
+    """`batches` are further sizes of batch at which the module must be the same network."""
     if not isinstance(module, torch.nn.Module):
         raise InputError(f"Expected a torch.nn.Module, not {type(module).__name__}.")
     if any(isinstance(part, torch.jit.ScriptModule) for part in module.modules()):
@@ -47,7 +47,7 @@ def read_module(module: Any, input_shape: Any) -> Network:
 
     inputs = draw(np.ones(_BATCH))
     tracing = Tracing(tracer, inputs)
-    with _evaluating(module, tracing.modules), torch.no_grad():
+    with evaluating(module), followed(module, tracing.modules):
         try:
             result = tracing.run(module, inputs)
             if tracing.refusal is not None:
@@ -57,6 +57,8 @@ def read_module(module: Any, input_shape: Any) -> Network:
                 raise InputError("The module must return tensors that are made from its input.")
             network = tracer.finish([tracing.read(output) for output in outputs])
             check_against(module, network, draw(_CHECKED_SIZES))
+            for batch in batches:
+                check_against(module, network, draw(np.ones(batch)))
         except InputError:
             raise
         except (ValueError, TypeError, RuntimeError, LookupError, AttributeError) as error:
@@ -78,24 +80,3 @@ def _input_shapes(module: Any, input_shape: Any) -> Sequence[Sequence[int]]:
     if first is None:
         raise InputError("Give input_shape, the shape of one sample.")
     return [[first.in_features]]
-
-
-@contextmanager
-def _evaluating(module: Any, running: list[str]) -> Iterator[None]:
-    """Eager evaluation mode, and hooks that say which module is running, all undone afterwards."""
-
-    def enter(name: str, *_: Any) -> None:
-        running.append(name)
-
-    def leave(*_: Any) -> None:
-        running.pop()
-
-    with ExitStack() as undo:
-        for name, part in module.named_modules():
-            undo.callback(setattr, part, "training", part.training)
-            undo.enter_context(part.register_forward_pre_hook(partial(enter, name)))
-            undo.enter_context(part.register_forward_hook(leave))
-        if "torch._dynamo" in sys.modules:  # Otherwise nothing is compiled, and the import is slow.
-            undo.enter_context(torch.compiler.set_stance("force_eager"))
-        module.eval()
-        yield

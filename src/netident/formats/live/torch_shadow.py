@@ -15,10 +15,23 @@ from torch.utils._pytree import tree_leaves
 from netident.activations import Activation
 from netident.formats.live.torch_modules import catalogued
 
-_SHAPE_ONLY = {
+SHAPE_ONLY = {
     *("empty_like", "zeros_like", "ones_like", "full_like"),
     *("new_empty", "new_empty_strided", "new_zeros", "new_ones", "new_full"),
 }
+_EXPORTS = {
+    *("item", "__bool__", "__float__", "__int__", "tolist", "numpy", "__array__", "__dlpack__"),
+    *("data_ptr", "storage", "untyped_storage", "apply_", "map_", "map2_"),
+}
+_FROM_LISTS = {"tensor", "as_tensor", "asarray", "new_tensor"}
+
+
+def exported_by(name: str, arguments: Any, keywords: Any) -> list[Any]:
+    """The tensors whose numbers a call from Python reads, perhaps without the dispatcher."""
+    given = (*arguments, *(keywords or {}).values())
+    if name in _FROM_LISTS:
+        return tensors_in([x for x in given if isinstance(x, list | tuple)])
+    return tensors_in(given) if name in _EXPORTS else []
 
 
 def tensors_in(tree: Any) -> list[Any]:
@@ -54,7 +67,7 @@ class ShadowMode(TorchDispatchMode):
     def __torch_dispatch__(self, operator: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         keywords = kwargs or {}
         reads_input = any(map(self.is_computed, tensors_in((args, keywords))))
-        if reads_input and operator.overloadpacket.__name__ not in _SHAPE_ONLY:
+        if reads_input and operator.overloadpacket.__name__ not in SHAPE_ONLY:
             return self.follow(operator, args, keywords)
         return self.run_on_constants(operator, args, keywords)
 

@@ -10,15 +10,22 @@ from hashlib import blake2b
 from operator import itemgetter
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 import torch
 from torch.utils._pytree import tree_map_only
 
 from netident.activations import Activation
 from netident.errors import InputError
+from netident.formats.live.torch_arrays import as_array, numpy_type
 from netident.formats.live.torch_operators import MOVING, Operators
-from netident.formats.live.torch_shadow import ShadowMode, address, is_view, tensors_in, written_by
+from netident.formats.live.torch_shadow import (
+    ShadowMode,
+    address,
+    exported_by,
+    is_view,
+    tensors_in,
+    written_by,
+)
 from netident.formats.live.torch_spellings import Operand, Spellings
 from netident.formats.tracing import NotAffineError, Signal, Tracer, Value, operations
 from netident.formats.tracing.signal import concatenate, rearrange
@@ -26,11 +33,6 @@ from netident.formats.tracing.signal import concatenate, rearrange
 _UNKNOWN = "it is neither affine nor an activation that netident knows."
 _BRANCHES = "the model branches on a computed value, or takes one out of PyTorch."
 _COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge"}
-_EXPORTS = {
-    *("item", "__bool__", "__float__", "__int__", "tolist", "numpy", "__array__", "__dlpack__"),
-    *("data_ptr", "storage", "untyped_storage", "apply_", "map_", "map2_"),
-}
-_FROM_LISTS = {"tensor", "as_tensor", "asarray", "new_tensor"}
 _POSITIONS = {"index", "indices", "mask", "condition"}
 """The arguments of moving operators that say where entries go."""
 
@@ -66,16 +68,11 @@ class Tracing(ShadowMode):
 
     def read(self, tensor: Any) -> Value:
         if not self.is_computed(tensor):
-            return _as_array(tensor)
+            return as_array(tensor)
         return self._finished(self.twin(tensor))
 
     def see_call(self, name: str, arguments: Any) -> None:
-        if name in _FROM_LISTS:
-            given = (*arguments[0], *(arguments[1] or {}).values())
-            arguments = [x for x in given if isinstance(x, list | tuple)]
-        elif name not in _EXPORTS:
-            return
-        if any(map(self.is_computed, tensors_in(arguments))):
+        if any(map(self.is_computed, exported_by(name, *arguments))):
             with self._calling(name.strip("_")):
                 raise InputError(_BRANCHES)
 
@@ -123,7 +120,7 @@ class Tracing(ShadowMode):
         return result
 
     def twin_of_constant(self, tensor: Any) -> Any:
-        return self._numbered(_as_array(tensor).copy(), tensor.shape)
+        return self._numbered(as_array(tensor).copy(), tensor.shape)
 
     def twin_of_activation(self, x: Any, activation: Activation) -> Any:
         value = self._tracer.activate(self.read(x), activation, self.modules[-1])
@@ -200,7 +197,7 @@ class Tracing(ShadowMode):
         if not isinstance(item, torch.Tensor):
             return np.array(item)
         if not self.is_computed(item):
-            return _as_array(item)
+            return as_array(item)
         numbers = self.twin(item)
         try:
             return Operand(_key(numbers), self._finished(numbers))
@@ -227,19 +224,6 @@ class Tracing(ShadowMode):
             parts.append(rearrange(value, itemgetter(own)))
         whole = parts[0] if len(parts) == 1 else concatenate(parts or [np.zeros(0)], 0)
         return operations.reshape(rearrange(whole, itemgetter(np.argsort(order))), twin.shape)
-
-
-def numpy_type(dtype: Any) -> np.dtype:
-    name = str(dtype).removeprefix("torch.")
-    return np.dtype(getattr(ml_dtypes, name, name))
-
-
-def _as_array(tensor: Any) -> np.ndarray:
-    """In the tensor's own type, which NumPy may only know through ml_dtypes."""
-    tensor = tensor.detach().to_dense().cpu()
-    if tensor.dtype == torch.bfloat16:
-        return tensor.view(torch.int16).numpy().view(ml_dtypes.bfloat16)
-    return tensor.numpy(force=True)
 
 
 def _key(numbers: Any) -> str:

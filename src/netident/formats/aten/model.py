@@ -1,0 +1,211 @@
+"""A torch module behind the protocol of whole models."""
+
+import math
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from netident.errors import InputError
+from netident.formats.aten.memory import Memory, StoredTensors, UntraceableError, numbers_of
+from netident.formats.aten.settings import settings_of, thresholds_of
+from netident.formats.aten.state import evaluating, followed, named_parts, own_name
+from netident.formats.aten.tracing import Tracing
+from netident.formats.examples import arrays_in, mapped
+from netident.formats.live.torch_arrays import as_tensor, torch_type
+from netident.model import Builder, InputPort, Program, Tensors, Weight, interpret
+from netident.model.program import kind_of
+from netident.scope import Scope
+
+_ALWAYS_CHECKED = 1 << 22
+"""Weights. Beyond them a check costs a noticeable part of the comparison, and so a program is
+checked only if it has operators that no earlier one had."""
+_DEEPEST_OUTPUT = 8
+
+
+class TorchModel:
+    """A module, and how to call it.
+
+    Args:
+        call: The arguments, as a tuple or by keyword, with an `InputPort` for each tensor.
+        scope: What loading the module left out.
+    """
+
+    def __init__(
+        self, module: Any, call: Any, *, name: str | None = None, scope: Sequence[Scope] = ()
+    ) -> None:
+        self.module, self.name = module, name or type(module).__name__
+        self.inputs: list[InputPort] = list(arrays_in(call).values())
+        self._call, self._scope = call, tuple(scope)
+        registered = dict((*module.named_parameters(), *module.named_buffers()))
+        if any(x.is_meta or torch.nn.parameter.is_lazy(x) for x in registered.values()):
+            raise InputError(
+                f"{self.name} has no weights yet: they are lazy, or on the meta device."
+            )
+        self._device = next((x.device for x in registered.values()), "cpu")
+        self._stored = StoredTensors({own_name(name): x for name, x in registered.items()})
+        self._checked: set[str] = set()
+        self._state: set[str] = set()
+        self._is_vetted = False
+
+    @property
+    def weights(self) -> list[Weight]:
+        return [stored.weight for stored in self._stored.all if stored.is_real]
+
+    @cached_property
+    def settings(self) -> Mapping[str, object]:
+        return settings_of(self.module)
+
+    @cached_property
+    def thresholds(self) -> Mapping[str, int]:
+        return thresholds_of(self.settings)
+
+    @property
+    def scope(self) -> tuple[Scope, ...]:
+        """It grows when the module is seen to keep state."""
+        later = tuple(f"later values of {name}" for name in sorted(self._state))
+        return self._scope + ((Scope(self.name, "its next call", later),) if later else ())
+
+    def run(self, inputs: Tensors) -> Tensors:
+        if not self._is_vetted:  # Only tracing can stop a module before it overwrites its tensors.
+            self.lower(inputs)
+        return self._run(inputs)
+
+    def lower(self, inputs: Tensors) -> Program:
+        try:
+            program, outputs, operators = self._trace(inputs)
+            self._is_vetted = True
+            size = sum(math.prod(weight.shape) for weight in program.weights)
+            if size <= _ALWAYS_CHECKED or not operators <= self._checked:
+                _check(program, inputs, outputs)
+                self._checked |= operators
+        except UntraceableError as error:
+            self._is_vetted = True
+            return self._as_one_operator(inputs, str(error))
+        return program
+
+    def _arguments(self, inputs: Tensors) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        def tensor(_: Any, port: InputPort) -> Any:
+            return as_tensor(inputs[port.name], torch_type(port.dtype), self._device)
+
+        call = mapped(tensor, self._call)
+        return (call, {}) if isinstance(call, tuple) else ((), call)
+
+    @contextmanager
+    def _calling(self, inputs: Tensors, changed: dict[str, Any] | None = None) -> Iterator[None]:
+        try:
+            with warnings.catch_warnings(action="ignore"), evaluating(self.module, changed):
+                yield
+        except UntraceableError:
+            raise
+        except InputError as error:
+            raise InputError(f"{self.name} cannot be compared: {error}") from error
+        except Exception as error:
+            shapes = ", ".join(f"{x.name} {list(np.shape(inputs[x.name]))}" for x in self.inputs)
+            raise InputError(
+                f"{self.name} raised {type(error).__name__} on the input {shapes}: {error}"
+            ) from error
+
+    def _run(self, inputs: Tensors) -> Tensors:
+        with self._calling(inputs):
+            arguments, keywords = self._arguments(inputs)
+            outputs = _named_outputs(self.module(*arguments, **keywords))
+            return {name: numbers_of(tensor).copy() for name, tensor in outputs.items()}
+
+    def _trace(self, inputs: Tensors) -> tuple[Program, Tensors, set[str]]:
+        """The program, what the module returned, and the operators that it ran."""
+        if any(isinstance(part, torch.jit.ScriptModule) for part in self.module.modules()):
+            raise UntraceableError("TorchScript can branch unseen")
+        builder, changed = Builder(inputs), dict[str, Any]()
+        memory = Memory(builder, self._stored, self._attribute_names())
+        tracing = Tracing(builder, memory)
+        try:
+            with self._calling(inputs, changed), followed(self.module, tracing.modules):
+                arguments, keywords = self._arguments(inputs)
+                tensors = arrays_in(arguments or keywords).values()
+                for port, tensor in zip(self.inputs, tensors, strict=True):
+                    tracing.add_input(port.name, tensor)
+                outputs = _named_outputs(tracing.run(self.module, arguments, keywords))
+                program = builder.finish({name: tracing.result(x) for name, x in outputs.items()})
+        except InputError as error:
+            if isinstance(error.__cause__, InputError):
+                raise
+            self._run(inputs)  # If this raises too, the fault lies with the module or the input.
+            raise UntraceableError(
+                f"following it raised {type(error.__cause__).__name__}"
+            ) from error
+        self._state.update(name for name, old in changed.items() if memory.may_have_read(old))
+        return program, {name: numbers_of(x) for name, x in outputs.items()}, tracing.operators
+
+    def _attribute_names(self) -> dict[int, str]:
+        return {
+            id(item): f"{name}.{key}".lstrip(".")
+            for name, part in named_parts(self.module)
+            for key, item in vars(part).items()
+            if isinstance(item, torch.Tensor)
+        }
+
+    def _as_one_operator(self, inputs: Tensors, reason: str) -> Program:
+        """A module that cannot be followed can still be run. Its weights are operands, so that
+        the effect of their rounding can be measured.
+        """
+        b, names = Builder(inputs), [port.name for port in self.inputs]
+        stored = [
+            each for each in self._stored.all if each.is_real and not each.tensor.is_complex()
+        ]
+        operands = [b.input(x.name, np.shape(inputs[x.name]), x.dtype) for x in self.inputs]
+        operands += [b.weight(each.weight) for each in stored]
+
+        def output(name: str, *arrays: np.ndarray) -> np.ndarray:
+            with ExitStack() as undo:
+                for each, array in zip(stored, arrays[len(names) :], strict=True):
+                    undo.callback(setattr, each.tensor, "data", each.tensor.data)
+                    each.tensor.data = as_tensor(array, each.dtype, each.tensor.device)
+                return self._run(dict(zip(names, arrays, strict=False)))[name]
+
+        results = {}
+        for name, array in self._run(inputs).items():
+            label = f"{self.name} as a whole, since {reason} ({name} of object {id(self.module)})"
+            function = partial(output, name)
+            results[name] = b.opaque(label, function, operands, array.shape, kind_of(array.dtype))
+        return b.finish(results)
+
+
+def _named_outputs(result: Any) -> dict[str, Any]:
+    """Every number that a module returns, under the keys, fields and positions that lead to it."""
+
+    def found(item: Any, name: str, depth: int) -> Iterator[tuple[str, Any]]:
+        if isinstance(item, torch.Tensor | np.ndarray | np.generic | int | float):
+            yield name or "output", torch.as_tensor(item)
+        elif item is not None and not isinstance(item, torch.dtype | torch.device):
+            if isinstance(item, tuple | list) and not hasattr(item, "_asdict"):
+                parts = {f"{k}" if name else f"output_{k}": x for k, x in enumerate(item)}
+            elif isinstance(item, tuple | Mapping):
+                parts = getattr(item, "_asdict", lambda: item)()
+            elif hasattr(item, "__dict__") and depth < _DEEPEST_OUTPUT:
+                parts = {k: x for k, x in vars(item).items() if not isinstance(x, str)}
+            else:
+                raise InputError(f"it returns a {type(item).__name__}, which holds no numbers.")
+            for key, part in parts.items():
+                yield from found(part, f"{name}.{key}" if name else str(key), depth + 1)
+
+    if not (outputs := dict(found(result, "", 0))):
+        raise InputError("it returns no tensor.")
+    return outputs
+
+
+def _check(program: Program, inputs: Tensors, outputs: Tensors) -> None:
+    """Catch code that wrote to a tensor unseen, and rules that do not hold for this call."""
+    # A deep model may lose half the digits of its arithmetic.
+    allowed = 4 * math.sqrt(program.arithmetic.relative)
+    for name, ours in interpret(program, inputs).items():
+        theirs = outputs[name].astype(np.float64)
+        if kind_of(outputs[name].dtype) != "float" and program.arithmetic.relative > 2.0**-20:
+            continue  # 16-bit rounding reorders close scores.
+        real = np.isfinite(theirs) & (np.abs(theirs) < 1e30)
+        if not np.linalg.norm(ours[real] - theirs[real]) <= allowed * np.linalg.norm(theirs[real]):
+            raise UntraceableError(f"its operators do not account for {name}")
