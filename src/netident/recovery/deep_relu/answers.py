@@ -11,6 +11,10 @@ from netident.network import Network
 from netident.recovery.deep_relu.view import View, size
 
 
+def with_ones(points: Floats) -> Floats:
+    return np.column_stack([points, np.ones(len(points))])
+
+
 class Answers(NamedTuple):
     """Points, the (n, outputs) values there, and the misfit that each point is allowed."""
 
@@ -22,7 +26,11 @@ class Answers(NamedTuple):
     def ask(view: View, points: Floats) -> Answers:
         values, noise = view.ask(points)
         scale = size(points) * np.sqrt(values.shape[1])
-        return Answers(points, values, view.search.tolerance / 10 * scale + 1e5 * noise)
+        return Answers(
+            points,
+            values,
+            view.search.tolerance / 10 * scale + (1e5 if view.search.exact else 3) * noise,
+        )
 
     def joined(self, other: Answers) -> Answers:
         return Answers(*map(np.concatenate, zip(self, other, strict=True)))
@@ -42,3 +50,18 @@ class Answers(NamedTuple):
         weights = 1 / self.tolerances[:, None]
         solution = np.linalg.lstsq(features * weights, self.values * weights, rcond=1e-11)[0]
         return np.asarray(solution, dtype=np.float64)
+
+    def solve(self, features: Floats) -> tuple[Floats, Floats, float]:
+        """Like `regress`, but without the directions that the points do not determine.
+
+        Returns:
+            The weights; those directions, as columns; and how far the weights may be off.
+        """
+        weights = 1 / self.tolerances[:, None]
+        padding = np.zeros((max(0, features.shape[1] - len(features)), features.shape[1]))
+        left, strengths, right = np.linalg.svd(np.vstack([features * weights, padding]), False)
+        # A change of one along these moves the values by more than is tolerated.
+        firm = strengths > 1
+        pulls = left[: len(features), firm].T @ (self.values * weights)
+        solution = right[firm].T @ (pulls / strengths[firm, None])
+        return solution, right[~firm].T, float(1 / strengths[firm].min(initial=np.inf))

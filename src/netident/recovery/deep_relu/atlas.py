@@ -1,165 +1,279 @@
 """Collect neurons: find the kinks that no known neuron explains, and trace each one's surface."""
 
-from dataclasses import dataclass, field
-from functools import cache
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
 
 import numpy as np
+from numpy.linalg import norm
 
 from netident.arrays import Bools, Floats
-from netident.recovery.deep_relu.evidence import Evidence
-from netident.recovery.deep_relu.measuring import (
-    Facet,
-    Slope,
-    kinks_between,
-    measure_facet,
-    measure_slope,
-)
+from netident.recovery.deep_relu.evidence import MOST_SLACK, Evidence, Fit, fit_afresh
+from netident.recovery.deep_relu.leads import NEVER, Lead, across, narrow_down, next_levels, screen
+from netident.recovery.deep_relu.measuring import Segment, measure_facets, scan
+from netident.recovery.deep_relu.phantoms import least_base, without_phantoms
 from netident.recovery.deep_relu.sketch import Neuron, Sketch
-from netident.recovery.deep_relu.surface import without_phantoms
-from netident.recovery.deep_relu.tracing import Stray, trace
+from netident.recovery.deep_relu.surface import project, scatter
+from netident.recovery.deep_relu.tracing import Stray, Trace, trace
 from netident.recovery.deep_relu.view import View, size
+from netident.recovery.lines import CurvedError
 
-MAX_DETOURS = 12
-"""Extra segments, across neurons that made a surface stray, for each one studied."""
-MAX_TRIES = 10
-"""For one facet, over all levels."""
-
-
-@dataclass(eq=False)
-class _Lead:
-    """A facet on no known surface. Each try is a level, and the number of neurons below it."""
-
-    facet: Facet
-    tries: set[tuple[int, int]] = field(default_factory=set)
+LONG_RUN = 10
+"""A surface that strays after this many hits has met a neuron that seldom switches."""
+MAX_DETOURS = 6
+"""Places where surfaces strayed that are searched in a row without finding a neuron."""
 
 
 class Atlas:
-    """The neurons found so far, the evidence for each, and the facets still unexplained.
+    """The neurons found so far, and the facets still unexplained.
 
     Attributes:
-        tolerance: The share of a surface's predictions that may fail while it is traced.
+        changes: How often a neuron has been added or traced further.
     """
 
-    def __init__(self, view: View) -> None:
-        self.view, self.tolerance = view, 0.0
-        self._adopt([], [])
-        self._leads: list[_Lead] = []
+    def __init__(self, view: View, on_change: Callable[[], None]) -> None:
+        self.view, self.on_change = view, on_change
+        self.sketch, self.leads = Sketch(view.dimension), list[Lead]()
+        self.next_key = self.changes = 0
+        self._nowhere = np.empty((0, view.dimension))
 
-    def study(self, corners: Floats) -> None:
-        """Follow up the kinks of one segment, which are given in order between its two ends."""
-        self._take_leads(corners)
+    def study(self, segment: Segment) -> None:
+        """Follow up the kinks of a segment, and every lead that new neurons make promising."""
+        self._take_leads(segment)
         detours = 0
-        while detours < MAX_DETOURS and (attempt := self._next_try()):
-            lead, level = attempt
-            start = Evidence.of(lead.facet, level, self.sketch)
-            outcome = trace(self.view, self.sketch, start, self.tolerance)
-            if isinstance(outcome, Evidence):
-                self._add(outcome)
-            elif outcome and level == len(self.sketch.levels):
-                # Every known neuron was allowed for, so an unknown one is to blame.
+        while self.leads:
+            levels = next_levels(self.sketch, self.leads)
+            level, count = int(levels.min()), self.sketch.count
+            if level < (self.view.search.depth or NEVER):
+                self._sweep([self.leads[k] for k in np.flatnonzero(levels == level)], level)
+            elif detours < MAX_DETOURS and (waiting := self._unfollowed()):
                 detours += 1
-                self._take_leads(self._across(outcome))
+                self._follow(max(waiting, key=lambda lead: (lead.hits, -lead.level)))
+            else:
+                break
+            detours *= self.sketch.count <= count
+            self._drop_explained()
 
-    def _across(self, stray: Stray) -> Floats:
-        """The corners of a segment across the unknown neuron that made a surface stray."""
-        ends = np.array([stray.found, stray.missed + 0.3 * (stray.missed - stray.found)])
-        # Both ends are close to the surface, on which kinks are hard to tell apart.
-        ends += 0.03 * np.linalg.norm(ends[1] - ends[0]) * self.view.directions(2)
-        start, end = self.view.confine(ends)
-        return kinks_between(self.view, start, end)
+    def _unfollowed(self) -> list[Lead]:
+        return [x for x in self.leads if x.stray is not None and x.hits and not x.followed]
 
-    def _take_leads(self, corners: Floats) -> None:
-        @cache
-        def slope(piece: int) -> Slope | None:
-            start, end = corners[piece], corners[piece + 1]
-            middle = start + (end - start) * size(start) / (size(start) + size(end))
-            reach = np.linalg.norm([start, end] - middle, axis=1).min(initial=size(middle))
-            return measure_slope(self.view, middle, 0.02 * float(reach))
+    def _take_leads(self, segment: Segment) -> None:
+        kinks, blurs = segment.corners[1:-1], norm(segment.blurs, axis=1) / 4
+        if len(new := np.flatnonzero(segment.single & ~self._explains(kinks, blurs))):
+            self.leads += [Lead(Evidence.of(x)) for x in measure_facets(self.view, segment, new)]
+            self._drop_explained()
 
-        for index in np.flatnonzero(~self._explains(corners[1:-1])):
-            if (before := slope(index)) and (after := slope(index + 1)):
-                facet = measure_facet(self.view, corners[index + 1], before, after)
-                self._leads += [_Lead(facet)] if facet else []
+    def _explains(self, points: Floats, errors: Floats) -> Bools:
+        """Which kinks lie on a known surface."""
+        view, sketch = self.view, self.sketch
+        leeway = np.outer(size(points), np.hypot(3 * sketch.errors, MOST_SLACK))
+        near = np.abs(sketch.values(points)) < view.sigmas * np.hypot(leeway, errors[:, None])
+        return near.sum(axis=1) > 0
 
-    def _explains(self, points: Floats) -> Bools:
-        return _vanishes(self.sketch.values(points), points).sum(axis=1) > 0
+    def _drop_explained(self) -> None:
+        if facets := [lead.evidence.facet for lead in self.leads]:
+            points, errors = [x.point for x in facets], [x.point_error for x in facets]
+            explained = self._explains(np.array(points), np.array(errors))
+            self.leads = [self.leads[k] for k in np.flatnonzero(~explained)]
 
-    def _next_try(self) -> tuple[_Lead, int] | None:
-        """The lowest level comes first, so that a surface never bends at one that is incomplete."""
-        points = np.reshape([lead.facet.point for lead in self._leads], (-1, self.view.dimension))
-        self._leads = [
-            lead
-            for lead, explained in zip(self._leads, self._explains(points), strict=True)
-            if not explained and len(lead.tries) < MAX_TRIES
-        ]
-        levels = len(self.sketch.levels) + 1
-        for level in range(min(levels, self.view.search.depth or levels)):
-            attempt = level, int(np.sum(self.sketch.level_of < level))
-            for lead in self._leads:
-                if attempt not in lead.tries:
-                    lead.tries.add(attempt)
-                    return lead, level
+    def _sweep(self, leads: list[Lead], level: int) -> None:
+        """Try leads as neurons of one level, until one points to a neuron missing further down."""
+        fresh = [x for x in leads if len(x.evidence.points) == 1 and not x.evidence.patchy]
+        failures = screen(self.view, self.sketch.base(level).hinges, fresh)
+        for lead, (stray, hits) in failures.items():
+            lead.failed(level, self.next_key, stray, hits)
+        # The strongest kinks are measured best.
+        for lead in sorted(leads, key=lambda lead: lead.evidence.facet.normal_error):
+            if lead in failures or lead not in self.leads:
+                continue
+            if self._try(lead, level):
+                self._drop_explained()
+            elif lead.stray is not None and lead.hits >= LONG_RUN and not self._accounts_for(lead):
+                count = len(self.leads)
+                self._follow(lead)
+                if len(self.leads) > count:
+                    return
+
+    def _accounts_for(self, lead: Lead) -> bool:
+        """Whether a known neuron that the last try left out lies between its kinks and the miss."""
+        assert lead.stray is not None
+        values = self.sketch.values(np.vstack([lead.evidence.points, lead.stray.missed]))
+        separates = (values[:-1] * values[-1] < 0).all(axis=0)
+        return bool((separates & (self.sketch.level_of >= lead.level)).any())
+
+    def _try(self, lead: Lead, level: int) -> bool:
+        sketch = self.sketch
+        result = trace(self.view, sketch.base(level), sketch.base(), lead.evidence, self._nowhere)
+        if result.contradictory and result.hits >= LONG_RUN:
+            # Most likely, a stranger's kink was taken for one of its own.
+            lead.evidence = Evidence.of(lead.evidence.facet, patchy=lead.evidence.patchy)
+            result = trace(
+                self.view, sketch.base(level), sketch.base(), lead.evidence, self._nowhere
+            )
+        if result.error is not None:
+            self.leads.remove(lead)
+            neuron = self._settle(sketch, result, self.next_key, self._nowhere)
+            self.next_key += 1
+            # A neuron that seldom switches can be found after the neurons that read it.
+            lower = [x for x in sketch.neurons if x.level <= neuron.level]
+            readers = sketch.neurons[len(lower) :]
+            self._adopt(
+                self._with_readers(Sketch(sketch.dimension, [*lower, neuron]), readers, neuron)
+            )
+            return True
+        evidence = result.fit.evidence
+        if result.twin is not None and self._extend(result.twin, evidence.points, evidence, level):
+            self.leads.remove(lead)
+            return True
+        # Kinks that contradict each other, or that failed twice alike, may include a stranger's.
+        keep = result.stray is not None and len(evidence.points) > len(lead.evidence.points)
+        lead.evidence = evidence if keep else Evidence.of(evidence.facet, patchy=evidence.patchy)
+        lead.failed(level, self.next_key, result.stray, result.hits)
+        return False
+
+    def _follow(self, lead: Lead) -> None:
+        assert lead.stray is not None
+        lead.followed = True
+        fit = fit_afresh(self.view, self.sketch.base(lead.level), lead.evidence)
+        if self._search_stray(fit, self.sketch, lead.stray):
+            lead.evidence, lead.level = replace(lead.evidence, patchy=True), -1
+
+    def _search_stray(self, fit: Fit, others: Sketch, stray: Stray) -> bool:
+        """Look for the neuron that bends a surface; true if the surface just ends."""
+        stray, ends = narrow_down(fit, others.hinges, stray)
+        if not ends:
+            start, end = across(self.view, stray)
+            with suppress(CurvedError):
+                self._take_leads(scan(self.view, start, end - start, 0.0, 1.0))
+        return ends
+
+    def _settle(self, sketch: Sketch, result: Trace, key: int, hints: Floats) -> Neuron:
+        """The neuron, without insignificant bends, and at the lowest level that the rest allow."""
+        assert result.error is not None
+        fit = result.fit
+        level = int(sketch.level_of[: least_base(fit, hints)].max(initial=-1)) + 1
+        # A bend that was barely crossed is too ill known to tell from zero, so try it.
+        for candidate in range(level, sketch.depth + 1):
+            base = sketch.base(candidate)
+            if base.hinges.count >= fit.base.hinges.count:
+                break
+            lower = fit_afresh(self.view, base, fit.evidence)
+            if lower.misfit < max(self.view.sigmas / 3, 2 * fit.misfit):
+                fit = lower
+                break
+        row, keys = fit.row(without_phantoms(fit, hints)), sketch.keys[: fit.base.hinges.count]
+        level = int(sketch.level_of[: len(keys)].max(initial=-1)) + 1
+        affine, weights = row[: fit.first], row[fit.first :]
+        reads = keys[weights != 0], weights[weights != 0]
+        return Neuron(key, fit.evidence, affine, *reads, keys[fit.open], level, result.error)
+
+    def _adopt(self, sketch: Sketch) -> None:
+        self.sketch = sketch
+        self.changes += 1
+        self.on_change()
+
+    def _extend(self, index: int, hints: Floats, more: Evidence | None, level: int) -> bool:
+        """Trace a known neuron again, near the hints and with more kinks; true if that worked."""
+        view, (sketch, (neuron, *readers)) = self.view, self.sketch.split(index)
+        evidence = neuron.evidence
+        if more is not None:
+            # The two were measured on scales of their own, so take the errors loosely.
+            evidence = evidence.adding(more.points, 3 * more.errors)
+            evidence = replace(evidence, patchy=evidence.patchy or more.patchy)
+        for tried in range(min(max(level, neuron.level), sketch.depth), sketch.depth + 1):
+            result = trace(view, sketch.base(tried), sketch.base(), evidence, hints[-30:])
+            if result.error is not None:
+                neuron = self._settle(sketch, result, neuron.key, hints)
+                self._adopt(self._with_readers(sketch.adding(neuron), readers))
+                return True
+            if result.twin is not None:
+                return self._merge(int(sketch.keys[result.twin]), neuron, readers)
+        if result.stray is not None and self._search_stray(result.fit, sketch, result.stray):
+            patchy = neuron._replace(evidence=replace(neuron.evidence, patchy=True))
+            self.sketch = Sketch(view.dimension, [*sketch.neurons, patchy, *readers])
+        return False
+
+    def _merge(self, key: int, part: Neuron, readers: list[Neuron]) -> bool:
+        """Two known neurons have proved to be parts of one."""
+        before = self.sketch
+        self.sketch = before.split(before.index(part.key))[0]
+        index = self.sketch.index(key)
+        if not self._extend(index, part.evidence.points, part.evidence, part.level):
+            self.sketch = before
+            return False
+        self._adopt(self._with_readers(self.sketch, readers))
+        return True
+
+    def _with_readers(
+        self, sketch: Sketch, readers: list[Neuron], new: Neuron | None = None
+    ) -> Sketch:
+        """Put neurons back after a change below them. Those that fit no more become leads.
+
+        Args:
+            new: A neuron that their surfaces have still to be followed across.
+        """
+        for neuron in readers:
+            if refitted := self._refit(sketch, neuron):
+                sketch = sketch.adding(self._across(sketch, refitted, new) if new else refitted)
+            else:
+                self.leads.append(Lead(neuron.evidence))
+        return sketch
+
+    def _across(self, sketch: Sketch, neuron: Neuron, new: Neuron) -> Neuron:
+        """The neuron traced further, if its surface leads beyond the new one."""
+        view, hinges, points = self.view, sketch.hinges, neuron.evidence.points
+        index = sketch.index(new.key)
+        heights = sketch.values(points)[:, index] / size(points)
+        heights *= np.sign(heights[0])
+        if neuron.level <= new.level or (heights < -1e-4).any():
+            return neuron
+        nearest = points[np.argsort(heights)[:10]]
+        starts = np.vstack([nearest, scatter(view, new.evidence.points, 30)])
+        crossings = np.tile(hinges.weights[index], (len(starts), 1))
+        hints = project(view, hinges, sketch.row(neuron), starts, crossings)[0].points
+        if not len(hints):
+            return neuron
+        result = trace(view, sketch.base(neuron.level), sketch.base(), neuron.evidence, hints)
+        return neuron if result.error is None else self._settle(sketch, result, neuron.key, hints)
+
+    def _refit(self, sketch: Sketch, neuron: Neuron) -> Neuron | None:
+        view, evidence = self.view, neuron.evidence
+        if np.isin(neuron.reads, sketch.keys[sketch.level_of < neuron.level]).all():
+            heights = sketch.hinges.evaluate(evidence.points)[1] @ sketch.row(neuron)
+            leeway = np.hypot(neuron.error, evidence.slack) * size(evidence.points)
+            if (np.abs(heights) < view.sigmas * np.hypot(leeway, evidence.errors)).all():
+                return neuron
+        for level in range(min(neuron.level, sketch.depth), sketch.depth + 1):
+            fit = fit_afresh(view, sketch.base(level), evidence)
+            if fit.misfit < view.sigmas:
+                return self._settle(sketch, Trace(fit, 0, neuron.error), neuron.key, self._nowhere)
         return None
 
-    def _add(self, found: Evidence) -> None:
-        sketch, neuron = self.sketch, without_phantoms(self.view, self.sketch, found)
-        evidence, neurons, parts = [], [], []
-        for old, known in zip([*self.evidence, found], [*self.neurons, neuron], strict=True):
-            heights, _ = sketch.evaluate(neuron, old.points, sketch.values(old.points))
-            met = old.meeting(heights, found.level)
-            evidence.append(met)
-            neurons.append(known._replace(bends=np.append(known.bends, 0.0), sides=met.sides))
-            parts.append(old is not found and _vanishes(heights[:, None], old.points).mean() > 0.5)
-        self._adopt(evidence, neurons)
-        # A neuron that rarely switches can be found after the neurons that read it.
-        self._retrace(self.sketch.downstream(self.unreached[:, -1]))
-        # An earlier neuron may prove to have been only a part of this one.
-        self._forget(np.array(parts))
+    def correct(self, segment: Segment) -> None:
+        """Trace again the lowest neuron that switches on the segment where the function does not."""
+        starts, ends = segment.corners[:-1], segment.corners[1:]
+        before, after = (self.sketch.values(starts + x * (ends - starts)) for x in (1e-3, 1 - 1e-3))
+        leeway = self.view.sigmas * np.outer(size(starts), 3 * self.sketch.errors + MOST_SLACK)
+        phantom = (before * after < 0) & (np.minimum(np.abs(before), np.abs(after)) > leeway)
+        if phantom.any():
+            # Where the function is constant, all kinks are hidden.
+            values, noises = self.view.ask(np.stack([starts, ends])[:, (at := phantom.any(axis=1))])
+            phantom[at] &= (norm(values[1] - values[0], axis=1) > 100 * noises.max(axis=0))[:, None]
+        if phantom.any():
+            index = int(phantom.any(axis=0).argmax())
+            at = phantom[:, index]
+            shares = before[at, index] / (before - after)[at, index]
+            places = starts[at] + shares[:, None] * (ends - starts)[at]
+            nudges = (
+                1e-3 * self.view.spacing * size(places)[:, None, None] * self.view.directions(4)
+            )
+            hints = (places[:, None] + nudges).reshape(-1, self.view.dimension)
+            self._extend(index, hints, None, 0)
 
-    def _adopt(self, evidence: list[Evidence], neurons: list[Neuron]) -> None:
-        self.evidence, self.neurons = evidence, neurons
-        self.sketch = Sketch(self.view.dimension, neurons)
-
-    def audit(self) -> None:
-        """Test every surface again, and start afresh on those that fail."""
-        self._forget(self._retrace(np.ones(self.sketch.count, dtype=bool)))
-        for lead in self._leads:
-            lead.tries.clear()
-
-    def _retrace(self, chosen: Bools) -> Bools:
-        """Test the chosen neurons and try to cross their open hinges; return those that fail."""
-        failed = np.zeros_like(chosen)
-        for index in sorted(np.flatnonzero(chosen), key=lambda index: self.neurons[index].level):
-            outcome = trace(self.view, self.sketch, self.evidence[index], self.tolerance)
-            if isinstance(outcome, Evidence):
-                self.evidence[index] = outcome
-                self.neurons[index] = without_phantoms(self.view, self.sketch, outcome)
-                self._adopt(self.evidence, self.neurons)
-            else:
-                failed[index] = True
-        return failed
-
-    def _forget(self, chosen: Bools) -> None:
-        """Drop the chosen neurons and those that depend on them, keeping their facets as leads."""
-        dropped = self.sketch.downstream(chosen)
-        kept = np.flatnonzero(~dropped)
-        self._leads += [_Lead(self.evidence[index].facet) for index in np.flatnonzero(dropped)]
-        neurons = (self.neurons[index] for index in kept)
-        self._adopt(
-            [self.evidence[index].keeping(~dropped) for index in kept],
-            [old._replace(bends=old.bends[kept], sides=old.sides[kept]) for old in neurons],
-        )
-
-    @property
-    def unreached(self) -> Bools:
-        """For each neuron, the hinges that its surface has not been seen to cross."""
-        count = self.sketch.count
-        return np.array([e.open for e in self.evidence], dtype=bool).reshape(count, count)
+    def start_over(self) -> None:
+        """Give every lead another chance."""
+        self.leads = [Lead(Evidence.of(lead.evidence.facet)) for lead in self.leads]
 
     @property
     def kinks(self) -> Floats:
-        return np.vstack([np.empty((0, self.view.dimension)), *(e.points for e in self.evidence)])
-
-
-def _vanishes(values: Floats, points: Floats) -> Bools:
-    return np.abs(values) < 1e-7 * size(points)[:, None]
+        return np.vstack([self._nowhere, *(x.evidence.points for x in self.sketch.neurons)])

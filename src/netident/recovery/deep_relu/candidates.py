@@ -1,159 +1,215 @@
-"""The search as a whole: trace neurons, assemble a network, and hunt for what it gets wrong."""
+"""The search as a whole: trace neurons, assemble a network, and go where it is wrong."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
+from numpy.linalg import norm
 
 from netident.activations import get_activation
 from netident.arrays import Floats
 from netident.network import Network
 from netident.oracle import BudgetSpent
 from netident.recovery.deep_relu.answers import Answers
-from netident.recovery.deep_relu.assembly import layered, lift, with_skips
+from netident.recovery.deep_relu.assembly import lift, with_skips
+from netident.recovery.deep_relu.layering import layered
 from netident.recovery.deep_relu.atlas import Atlas
-from netident.recovery.deep_relu.hunting import boundary_points
-from netident.recovery.deep_relu.measuring import kinks_on_line, restrict_to_span
-from netident.recovery.deep_relu.polishing import polished
+from netident.recovery.deep_relu.measuring import Segment, restrict_to_span, scan
+from netident.recovery.deep_relu.polishing import GOOD_ENOUGH, can_polish, polished
 from netident.recovery.deep_relu.surface import scatter
 from netident.recovery.deep_relu.view import View, size
 from netident.recovery.lines import CurvedError
-from netident.recovery.search import Search
+from netident.recovery.search import Search, radii
 
 NEARLY = 100.0
 """A misfit below this many tolerances is put down to lost digits, which polishing restores."""
 MAX_NEURONS = 600
-AUDIT_EVERY = 5
-"""Idle lines between audits. A line is idle if the number of neurons reaches no new height."""
-MAX_AUDITS = 4
-MAX_REJECTIONS = 12
-HIDDEN_SHARE = 0.3
-"""From the second audit on, a surface may go unseen at this share of its points."""
-LENIENT_WORK = 3
-"""That lets wrong neurons in too, so it may only multiply the queries spent by this much."""
+IDLE_ROUNDS = 6
+"""Rounds in a row without progress, after which every lead gets another chance."""
+MAX_RESTARTS = 4
+MAX_REJECTIONS = 25
+MAX_NOISE = 1e-5
+"""Above this, a kink cannot be told from its neighbours."""
 
 
 def deep_relu_candidates(search: Search) -> Iterator[Network]:
-    """Networks of ReLU or leaky ReLU layers that match every point asked, hard ones included.
+    """Networks of ReLU or leaky ReLU layers that match every point asked.
 
     Keeps `search.best` up to date, and sets `search.reason` when it gives up.
     """
     if search.activation and not search.activation.homogeneous:
         search.reason = f"Deep networks of {search.activation} are not supported."
-    elif not search.exact:
-        search.reason = "A deep ReLU network can only be recovered from float64 answers."
-    else:
-        try:
+        return
+    if search.noise > MAX_NOISE:
+        search.reason = "A deep ReLU network can only be recovered from answers as fine as float32."
+        return
+    try:
+        # This line comes first because it turns a curved function away cheaply.
+        view, first = _first_line(search)
+        sites = np.empty((0, search.n_inputs))
+        while True:
             try:
-                yield from _Recovery(search, narrow=search.box is None)
-            except _SpanTooSmallError:
-                yield from _Recovery(search, narrow=False)
-        except CurvedError:
-            search.reason = "Its kinks are too many, or it is not piecewise linear."
-        else:
-            search.reason = "Some of its kinks lie on no neuron that could be traced."
+                narrow = search.box is None and search.exact and len(sites) < 12
+                inner = restrict_to_span(view, sites) if narrow else view
+                yield from _Recovery(search, inner, first)
+                break
+            except _SpanTooSmallError as error:
+                sites = np.vstack([sites, error.sites])
+    except CurvedError:
+        search.reason = "Its kinks are too many, or it is not piecewise linear."
+    else:
+        search.reason = "Some of its kinks lie on no neuron that could be traced."
+
+
+def _first_line(search: Search) -> tuple[View, Segment]:
+    # Rounding differs from one linear piece to another, so allow for more than was measured.
+    view = View(replace(search, noise=2 * search.noise, noise_growth=2 * search.noise_growth))
+    start, towards = view.confine(search.sample(2))
+    direction = (towards - start) / radii(towards - start)
+    back, ahead = np.minimum(
+        view.reach(np.stack([start, start]), np.outer([-1, 1], direction)), 100
+    )
+    segment = scan(view, start, direction, -back, ahead)
+    lengths = norm(np.diff(segment.corners, axis=0), axis=1) / size(segment.corners[1:])
+    return replace(view, spacing=min(float(np.median(lengths)), 0.1 * view.dimension**0.5)), segment
 
 
 class _SpanTooSmallError(Exception):
-    """The function depends on a direction that none of the sampled gradients showed."""
+    """At some sites, the function depends on a direction that no sampled gradient showed."""
+
+    def __init__(self, sites: Floats) -> None:
+        self.sites = sites
 
 
 class _Recovery:
-    def __init__(self, search: Search, *, narrow: bool) -> None:
+    def __init__(self, search: Search, view: View, first: Segment) -> None:
         self.search, self.rejections = search, 0
-        # Rounding differs from one linear piece to another, so allow for more than was measured.
-        view = View(replace(search, noise=2 * search.noise, noise_growth=2 * search.noise_growth))
-        # This line comes first because it turns a curved function away cheaply.
-        corners = kinks_on_line(view, *view.confine(search.sample(2)), reach=100.0)
-        self.view = view = restrict_to_span(view) if narrow else view
-        self.first_corners = view.contract(corners)
-        self.atlas = Atlas(view)
-        self.answers = Answers.ask(view, view.sample(50 + 2 * view.dimension))
+        self.view = view = replace(
+            view, spacing=view.spacing * (view.dimension / search.n_inputs) ** 0.5
+        )
+        self.first = Segment(view.contract(first.corners), view.contract(first.blurs), first.single)
+        self.atlas = Atlas(view, self._report)
+        self.answers = Answers.ask(view, view.sample(100 + 2 * view.dimension))
 
     def __iter__(self) -> Iterator[Network]:
         try:
             yield from self._candidates()
         except BudgetSpent:
-            self._assemble(stalled=False)
+            self._assemble()
             raise
 
+    def _report(self) -> None:
+        self.search.progress(f"Traced {self.atlas.sketch.count} neurons")
+
     def _candidates(self) -> Iterator[Network]:
-        corners = self.first_corners
+        atlas, segments = self.atlas, [self.first]
         for idle in self._rounds():
-            known = self.atlas.sketch.count
-            self.atlas.study(corners)
-            self._ask_around(corners, known)
-            forms = self._assemble(stalled=idle > 0)
-            network = forms[0]
-            if self.answers.worst(network) < NEARLY:
-                self._hunt()
-            if self.answers.worst(network) < NEARLY:
-                finished = (polished(form, self.answers) for form in forms)
-                if exact := next((x for x in finished if self.answers.worst(x) < 1), None):
-                    self.search.best = lift(exact, self.view)
-                    yield self.search.best
+            known = atlas.next_key
+            for segment in segments:
+                atlas.study(segment)
+                atlas.correct(segment)
+            self._ask_around(segments, known)
+            network = self._assemble()
+            worst = self.answers.worst(network)
+            if worst < NEARLY and (finished := self._finished(lenient=idle > 1)):
+                self.search.best = lift(finished, self.view)
+                yield self.search.best
                 self._take_rejection()
-            corners = self._line_through_misfit(network, idle)
+                # With the points that failed, the sketch may do as it is.
+                network = finished
+            segments = self._segments_through_misfit(network, idle)
 
     def _rounds(self) -> Iterator[int]:
-        """The number of idle lines before each round, for as long as going on is worthwhile."""
-        atlas, oracle = self.atlas, self.search.oracle
-        most, idle, limit = 0, 0, np.inf
-        while most < MAX_NEURONS and oracle.queries < limit and self.rejections < MAX_REJECTIONS:
+        """The number of idle rounds before each one, for as long as going on is worthwhile."""
+        atlas, most, idle, restarts = self.atlas, 0, 0, 0
+        while most < MAX_NEURONS and self.rejections < MAX_REJECTIONS:
+            rejections = self.rejections
             yield idle
-            idle = 0 if atlas.sketch.count > most else idle + 1
+            idle = 0 if atlas.sketch.count > most or self.rejections > rejections else idle + 1
             most = max(most, atlas.sketch.count)
-            audits, remainder = divmod(idle, AUDIT_EVERY)
-            if idle and not remainder:
-                if audits == MAX_AUDITS:
+            if idle and not idle % IDLE_ROUNDS:
+                if (
+                    idle == MAX_RESTARTS * IDLE_ROUNDS
+                    or (restarts := restarts + 1) > 3 * MAX_RESTARTS
+                ):
                     return
-                if audits == 2:
-                    atlas.tolerance, limit = HIDDEN_SHARE, min(limit, LENIENT_WORK * oracle.queries)
-                atlas.audit()
+                atlas.start_over()
+
+    def _finished(self, *, lenient: bool) -> Network | None:
+        """The plainest form of the sketch that matches all answers."""
+        sketch, rough = self.atlas.sketch, self.answers.loosened(NEARLY)
+        plain = layered(self.view, sketch, self.answers.loosened(10))
+        activation = plain.network.layers[0].activation
+        for form in (
+            plain.network,
+            with_skips(sketch, self.answers, activation, plain.signs)
+            if sketch.count
+            else plain.network,
+        ):
+            if rough.worst(form) < 1:
+                form = self._polished(form)
+                # The final check allows up to ten times as much.
+                if self.answers.worst(form) < (5 if lenient else 1):
+                    return form
+        return None
+
+    def _polished(self, network: Network) -> Network:
+        if self.answers.worst(network) < GOOD_ENOUGH or not can_polish(network):
+            return network
+        # The kinks reach every corner in which a weight shows.
+        if (wanted := 3 * network.n_parameters // network.n_outputs - len(self.answers.points)) > 0:
+            kinks = self.view.rng.choice(self.atlas.kinks, wanted)
+            moves = self.view.spacing * size(kinks)[:, None] * self.view.directions(wanted)
+            self._ask(self.view.confine(kinks + moves))
+        return polished(network, self.answers)
 
     def _take_rejection(self) -> None:
-        """After a narrow failure, or one in the caller's check."""
         view, failures = self.view, self.search.failures
         self.rejections += 1
-        if failures is None or not len(failures):
-            self.atlas.audit()
+        if failures is None:
             return
-        failures, self.search.failures = failures[:20], None
+        failures = failures[:20]
         self._ask(view.contract(failures))
         if view.basis is not None:
             inside = Answers(*(column[-len(failures) :] for column in self.answers))
             far = size(failures) / size(inside.points)
-            if (inside.misfit(self.search(failures)) > NEARLY * far).any():
-                raise _SpanTooSmallError
-
-    def _hunt(self) -> None:
-        self._ask(np.vstack([boundary_points(self.view, self.atlas), self.view.sample(1000)]))
+            if (off_span := inside.misfit(self.search(failures)) > far).any():
+                raise _SpanTooSmallError(failures[off_span][:4])
 
     def _ask(self, points: Floats) -> None:
         self.answers = self.answers.joined(Answers.ask(self.view, points))
 
-    def _ask_around(self, corners: Floats, known: int) -> None:
-        """Ask in every piece of the line, and on both sides of each new neuron's surface."""
-        new = self.atlas.evidence[known:]
-        beside = [scatter(self.view, evidence.points, 8) for evidence in new]
-        self._ask(self.view.confine(np.vstack([(corners[1:] + corners[:-1]) / 2, *beside])))
+    def _ask_around(self, segments: list[Segment], known: int) -> None:
+        """Ask in every piece of the segments, and on both sides of each new neuron's surface."""
+        new = [x for x in self.atlas.sketch.neurons if x.key >= known]
+        beside = [scatter(self.view, neuron.evidence.points, 8) for neuron in new]
+        beside += [self.view.rng.permutation(neuron.evidence.points)[:8] for neuron in new]
+        middles = [(x.corners[1:] + x.corners[:-1]) / 2 for x in segments]
+        self._ask(self.view.confine(np.vstack([self.answers.points[:0], *middles, *beside])))
 
-    def _assemble(self, *, stalled: bool) -> list[Network]:
-        """Networks for the neurons found so far, the plainest first."""
-        atlas, answers, activation = self.atlas, self.answers, self.search.activation
-        forms = [with_skips(atlas.sketch, answers, activation or get_activation("relu"))]
-        # Layers also extend a neuron better than the sketch does past hinges that it never crossed.
-        if answers.worst(forms[0]) < NEARLY or (stalled and atlas.unreached.any()):
-            rough = answers.loosened(NEARLY)
-            plain = layered(atlas.sketch, atlas.unreached, atlas.kinks, rough, activation)
-            forms = [plain, *forms] if rough.worst(plain) < 1 else forms
-        self.search.best = lift(forms[0], self.view)
-        self.search.progress(f"Traced {atlas.sketch.count} neurons: {self.search.best.layout}")
-        return forms
+    def _assemble(self) -> Network:
+        activation = self.search.activation or get_activation("relu")
+        network = with_skips(
+            self.atlas.sketch, self.answers, activation, np.ones(self.atlas.sketch.count)
+        )
+        self.search.best = lift(network, self.view)
+        return network
 
-    def _line_through_misfit(self, network: Network, idle: int) -> Floats:
-        """The corners of a line through one of the worst points, which a missed neuron cuts off."""
+    def _segments_through_misfit(self, network: Network, idle: int) -> list[Segment]:
+        """Two segments from one of the worst points, which a missed neuron cuts off."""
         view, misfit = self.view, self.answers.misfit(network(self.answers.points))
-        start = self.answers.points[view.rng.choice(np.argsort(misfit)[-1 - idle :])]
-        towards = view.contract(self.search.sample(1)[0]) * (1.0 if view.bounded else size(start))
-        return kinks_on_line(view, start, towards, reach=5.0)
+        worst = np.argsort(misfit)[-min(1 + 3 * idle, max(1, int(np.sum(misfit > 1)))) :]
+        start = view.confine(self.answers.points[view.rng.choice(worst)])
+        if view.bounded:
+            directions = view.contract(self.search.sample(2)) - start
+            directions[1] = view.inward(start, -directions[0] / 2)
+        else:
+            directions = np.outer([1, -1], view.rng.normal(size=view.dimension)) * size(start)
+        segments = []
+        for direction, reach in zip(
+            directions, view.reach(start[None], directions)[:2] if view.bounded else (4, 4)
+        ):
+            with suppress(CurvedError):
+                segments.append(scan(view, start, direction, 0.0, 0.999 * reach))
+        return segments

@@ -1,112 +1,182 @@
-"""The kinks found on one neuron's surface, and the neuron that they determine."""
+"""The kinks found on one neuron's surface, and what they say about its weights.
+
+Around the facet where the surface was first seen, the preactivation is affine in the inputs. Each
+earlier neuron `j` adds one term, which is zero on the facet's side of `j`:
+
+    z(x) = linear . x + offset + sum_j bends[j] * relu(-sides[j] * z_j(x))
+
+Every kink is a linear equation `z = 0`, so the coefficients have a Gaussian posterior. A bend is
+*open* while no kink lies beyond its neuron.
+"""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
+from numpy.linalg import norm
 
 from netident.arrays import Bools, Floats
-from netident.recovery.deep_relu.measuring import SIGNIFICANT, Facet
-from netident.recovery.deep_relu.sketch import Neuron, Sketch, hinges, with_ones
-from netident.recovery.deep_relu.view import size
+from netident.recovery.deep_relu.measuring import Facet
+from netident.recovery.deep_relu.view import View, size
+from netident.recovery.hinges import Hinges
 
-WELL_BEYOND = 1e-3
-"""A kink in its place this far beyond a neuron, over its size, shows that hinge to be zero."""
+LEAST_SLACK, MOST_SLACK = 1e-13, 1e-9
+"""How far a surface may be from its model, over the size of the point, for reasons other than
+noise: errors that the estimates miss, and neurons too faint to matter. It is raised as needed."""
 
 
-class Fit(NamedTuple):
-    """A neuron, and the covariance `root @ root.T` of its affine and `free` coefficients."""
+class Base(NamedTuple):
+    """The neurons that a surface may bend at, and how far each is off, over the point's size."""
 
-    neuron: Neuron
-    free: Bools
-    root: Floats
-
-    def spread(self, points: Floats, values: Floats) -> Floats:
-        """Rows whose inner products are the covariances of the neuron's values, over sizes."""
-        crossed = hinges(values, self.neuron.sides)[:, self.free]
-        return np.hstack([with_ones(points), crossed]) @ self.root / size(points)[:, None]
+    hinges: Hinges
+    errors: Floats
 
 
 @dataclass(frozen=True)
 class Evidence:
-    """What is known of one surface. The last three arrays have an entry per known neuron.
+    """Measurements of one surface. They hold whatever becomes of the other neurons.
 
     Attributes:
-        facet: Where the surface was first seen.
-        level: Only neurons of lower levels may bend it.
+        facet: Where it was first seen. Its normal fixes the neuron's scale and sign.
         points, errors: Its kinks, and the standard deviation of the neuron's value at each.
-        sides: The sign of each neuron at the facet.
-        free: The hinges whose coefficients the kinks determine.
-        open: The hinges that no kink lies beyond. Those neither free nor open are zero.
+        patchy: Whether it is known to end, where the few neurons that read it are off.
     """
 
     facet: Facet
-    level: int
     points: Floats
     errors: Floats
-    sides: Floats
-    free: Bools
-    open: Bools
+    patchy: bool = False
+    slack: float = LEAST_SLACK
 
     @staticmethod
-    def of(facet: Facet, level: int, sketch: Sketch) -> Evidence:
-        sides = np.where(sketch.values(facet.point[None])[0] < 0, -1.0, 1.0)
-        points, errors = facet.point[None], np.array([facet.point_error])
-        none = np.zeros(sketch.count, dtype=bool)
-        return Evidence(facet, level, points, errors, sides, none, sketch.level_of < level)
+    def of(facet: Facet, *, patchy: bool = False) -> Evidence:
+        return Evidence(facet, facet.point[None], np.array([facet.point_error]), patchy)
 
     def adding(self, points: Floats, errors: Floats) -> Evidence:
         return replace(
             self, points=np.vstack([self.points, points]), errors=np.append(self.errors, errors)
         )
 
-    def meeting(self, values: Floats, level: int) -> Evidence:
-        """Allow for one more neuron, given its values at the kinks."""
-        side = -1.0 if values[0] < 0 else 1.0
-        passed = (-side * values > WELL_BEYOND * size(self.points)).any()
-        return replace(
-            self,
-            sides=np.append(self.sides, side),
-            free=np.append(self.free, False),
-            open=np.append(self.open, level < self.level and not passed),
+    def without(self, index: int | Bools) -> Evidence:
+        points, errors = (np.delete(x, index, axis=0) for x in (self.points, self.errors))
+        return replace(self, points=points, errors=errors)
+
+    @cached_property
+    def blur(self) -> float:
+        """The usual error of one kink, over the size of the point."""
+        return float(np.median(self.errors / size(self.points)))
+
+
+class Fit:
+    """The posterior of one neuron's coefficients.
+
+    Attributes:
+        root: The covariance is `root @ root.T`.
+        reached: How far each kink lies beyond each neuron, over its size.
+        doubts: The standard deviation of each bend.
+        noise: Of one kink, from all causes, over the size of the point.
+        misfit: The largest residual of a kink, in standard deviations.
+    """
+
+    def __init__(
+        self, view: View, base: Base, evidence: Evidence, prior: Floats, last: Fit | None = None
+    ) -> None:
+        """Args:
+        prior: The standard deviation of each bend before any kink is seen.
+        last: A fit to fewer kinks, which tells how much the errors of `base` matter.
+        """
+        self.view, self.base, self.evidence, self.prior = view, base, evidence, prior
+        self.first = base.hinges.first
+        values = base.hinges.evaluate(evidence.points)[0]
+        self.sides = np.where(values[0] < 0, -1.0, 1.0)
+        design, sizes = self.design(evidence.points, values), size(evidence.points)
+        # A kink that is beyond a neuron by no more than its error may not be.
+        self.open = ~(design[:, self.first :] > np.outer(sizes, base.errors)).any(axis=0)
+        design[:, self.first :][:, self.open] = 0.0
+        self.reached = design[:, self.first :] / sizes[:, None]
+        self.inherited = base.errors * (np.hypot(last.bends, last.doubts) if last else prior / 100)
+        errors = np.hypot(evidence.errors, self.misplacement(design, sizes))
+        self._rows = design / errors[:, None]
+        self._solve(self._rows)
+        self.noise = float(np.median(errors / sizes))
+        self.misfit = float(np.abs(self._rows @ self.coefficients).max())
+
+    def outlier(self) -> int:
+        """The kink that the others contradict most. The facet's own is never chosen."""
+        freedom = np.maximum(1 - np.sum((self._rows @ self.root) ** 2, axis=1), 1e-6)
+        return 1 + int(np.argmax((np.abs(self._rows @ self.coefficients) / np.sqrt(freedom))[1:]))
+
+    def _solve(self, rows: Floats) -> None:
+        from scipy.linalg import lapack, qr
+
+        facet, dimension = self.evidence.facet, self.first - 1
+        spreads = np.concatenate([np.full(dimension, facet.normal_error), [1e9], self.prior])
+        mean = np.append(facet.normal, np.zeros(len(spreads) - dimension))
+        used = np.append(np.ones(self.first, dtype=bool), ~self.open)
+        system = np.vstack([rows[:, used], np.diag(1 / spreads[used])])
+        targets = np.append(np.zeros(len(rows)), mean[used] / spreads[used])
+        triangle = qr(system, mode="raw", check_finite=False)[1]
+        root, solution = lapack.dtrtri(triangle)[0], mean[used]
+        # The weights span many orders of magnitude, so the solution needs refining.
+        basis = system @ root
+        for _ in range(3):
+            solution = solution + root @ ((targets - system @ solution) @ basis)
+        self.coefficients, self.root = mean, np.diag(spreads)
+        self.coefficients[used], self.root[np.ix_(used, used)] = solution, root
+        self.doubts = norm(self.root[self.first :], axis=1)
+
+    @property
+    def bends(self) -> Floats:
+        return self.coefficients[self.first :]
+
+    def design(self, points: Floats, values: Floats) -> Floats:
+        """What the coefficients multiply, at points where the base has these values."""
+        offsets = points - self.evidence.facet.point
+        return np.column_stack([offsets, np.ones(len(points)), self.depths(values)])
+
+    def depths(self, values: Floats) -> Floats:
+        """How far the points lie beyond each neuron."""
+        return np.maximum(-self.sides * values, 0.0)
+
+    def beyond_open(self, values: Floats) -> Bools:
+        return (self.sides[self.open] * values[:, self.open] < 0).any(axis=1)
+
+    def misplacement(self, design: Floats, sizes: Floats) -> Floats:
+        """The error in the neuron's value that comes from the errors of other neurons."""
+        return (
+            np.sqrt((design[:, self.first :] > 0) @ self.inherited**2 + self.evidence.slack**2)
+            * sizes
         )
 
-    def keeping(self, kept: Bools) -> Evidence:
-        """Forget the neurons that are not kept."""
-        return replace(self, sides=self.sides[kept], free=self.free[kept], open=self.open[kept])
+    def row(self, bends: Floats | None = None) -> Floats:
+        """The neuron's weights on the base's features, optionally with other bends."""
+        bends = self.bends if bends is None else bends
+        row = np.append(self.coefficients[: self.first], bends)
+        row[self.first - 1] -= row[: self.first - 1] @ self.evidence.facet.point
+        # relu(-z) is relu(z) - z.
+        return row - (bends * (self.sides > 0)) @ self.base.hinges.weights
 
-    def beyond(self, values: Floats) -> Bools:
-        """For each point and neuron, whether the point lies beyond an open hinge."""
-        return self.open & (self.sides * values < 0)
 
-    def fit(self, sketch: Sketch) -> Fit:
-        """Weighted least squares, in which the facet's normal fixes the scale."""
-        dimension, blur = sketch.dimension, self.facet.normal_error
-        crossed = hinges(sketch.values(self.points), self.sides)[:, self.free]
-        rows = np.hstack([with_ones(self.points), crossed]) / self.errors[:, None]
-        # The faint prior on the hinges keeps the system regular whatever the kinks are.
-        prior = np.concatenate([np.full(dimension, 1 / blur), np.full(1 + self.free.sum(), 1e-6)])
-        rows = np.vstack([rows, np.diag(prior)])
-        targets = np.zeros(len(rows))
-        targets[len(self.points) :][:dimension] = self.facet.normal / blur
-        root = np.linalg.inv(np.linalg.qr(rows, mode="r"))
-        basis, solution = rows @ root, np.zeros(len(root))
-        # The weights span many orders of magnitude, so the solution needs refining.
-        for _ in range(3):
-            solution += root @ ((targets - rows @ solution) @ basis)
-        bends = np.zeros(sketch.count)
-        bends[self.free] = solution[dimension + 1 :]
-        error = float(np.median(self.errors / size(self.points)))
-        neuron = Neuron(solution[: dimension + 1], bends, self.sides, self.level, error)
-        return Fit(neuron, self.free, root)
+def fit_afresh(view: View, base: Base, evidence: Evidence) -> Fit:
+    """Without an earlier fit under this base."""
+    # Bends are mostly below 1. Exact answers can afford to allow for much more.
+    usual, caution = (10.0, 1e4) if view.search.exact else (1.0, 100.0)
+    # An ill-known neuron is a faint one, and it is faint because it bends the others little.
+    prior = np.minimum(usual, caution * max(evidence.blur, LEAST_SLACK) / (base.errors + 1e-300))
+    fit = Fit(view, base, evidence, prior)
+    if fit.open.all():
+        return fit
+    return refit(fit, evidence, np.where(fit.open, prior, 10 * prior))
 
-    def pruned(self, sketch: Sketch) -> Evidence:
-        """With insignificant hinges set to zero, and at the lowest level that the others allow."""
-        fit = self.fit(sketch)
-        doubt = np.linalg.norm(fit.root[sketch.dimension + 1 :], axis=1)
-        free = self.free.copy()
-        free[self.free] = np.abs(fit.neuron.bends[self.free]) > SIGNIFICANT * doubt
-        level = int(sketch.level_of[free].max(initial=-1)) + 1
-        return replace(self, free=free, level=level, open=self.open & (sketch.level_of < level))
+
+def refit(last: Fit, evidence: Evidence, prior: Floats) -> Fit:
+    """With the least slack that reconciles the kinks, if the most does."""
+    fit = loose = Fit(last.view, last.base, evidence, prior, last)
+    while loose.misfit > 10 and loose.noise * loose.misfit < 100 * MOST_SLACK:
+        if (slack := loose.noise * max(loose.misfit / 3, 3)) > MOST_SLACK:
+            break
+        loose = Fit(last.view, last.base, replace(evidence, slack=slack), prior, last)
+    return fit if loose.misfit > 2 * last.view.sigmas else loose

@@ -1,4 +1,4 @@
-"""Local measurements: the kinks of a line, Jacobians, and the exact place of one kink."""
+"""Local measurements: the kinks of a segment, Jacobians, and the exact place of one kink."""
 
 from dataclasses import replace
 from typing import NamedTuple
@@ -6,62 +6,78 @@ from typing import NamedTuple
 import numpy as np
 from numpy.linalg import norm
 
-from netident.arrays import Bools, Floats
+from netident.arrays import Bools, Floats, Ints, row_batches
 from netident.recovery.deep_relu.view import FAR, View, size
 from netident.recovery.lines import find_kinks
-from netident.recovery.search import radii
 
-MAX_SAMPLES_PER_LINE = 8000
-SIGNIFICANT = 30.0
-"""A difference of this many standard deviations is not rounding."""
-
-
-def kinks_between(view: View, start: Floats, end: Floats) -> Floats:
-    """The corners of a segment: its start, its kinks in order, and its end."""
-    return _corners(view, start, end - start, 0.0, 1.0)
+MAX_SAMPLES_PER_LINE = 20_000
+"""Enough for some 2,000 kinks."""
+ROUGHEST_NORMAL = 0.03
+"""Tracing can sharpen a normal that is this far off."""
 
 
-def kinks_on_line(view: View, start: Floats, towards: Floats, *, reach: float) -> Floats:
-    """The corners of a line, from wall to wall, or out to `reach` times the size of `start`."""
-    direction = (towards - start) * size(start) / radii(towards - start)
-    if not view.bounded:
-        return _corners(view, start, direction, -reach, reach)
-    walls = np.sort((np.array([[-1.0], [1.0]]) - start) / direction, axis=0)
-    return _corners(view, start, direction, walls[0].max(), walls[1].min())
+class Segment(NamedTuple):
+    """A straight stretch on which every kink was located.
+
+    Attributes:
+        corners: Its start, its kinks in order, and its end.
+        blurs: (kinks, dimension), how far along it each kink may be off.
+        single: False for kinks that lie too close to tell apart.
+    """
+
+    corners: Floats
+    blurs: Floats
+    single: Bools
 
 
-def _corners(view: View, origin: Floats, direction: Floats, low: float, high: float) -> Floats:
+def scan(view: View, origin: Floats, direction: Floats, low: float, high: float) -> Segment:
+    """The stretch `origin + t * direction`, for `t` from `low` to `high`."""
     line = view.expand(origin[None]), view.expand(direction[None]), low, high
     (pieces,) = find_kinks(view.search, *line, max_samples=MAX_SAMPLES_PER_LINE)
-    return origin + np.array([low, *pieces.kinks, high])[:, None] * direction
+    corners = origin + np.array([low, *pieces.kinks, high])[:, None] * direction
+    return Segment(corners, pieces.kink_errors[:, None] * direction, pieces.single)
 
 
-class Slope(NamedTuple):
-    """A (dimension, n_outputs) Jacobian, and the standard deviation of its rows."""
+def measure_slopes(view: View, points: Floats, steps: Floats) -> tuple[Floats, Floats]:
+    """Jacobians, from the longest steps up to `steps` that stay in each point's linear piece.
 
-    jacobian: Floats
-    error: float
+    Returns:
+        Shape (n, dimension, n_outputs), and the standard deviation of each one's rows. That is
+        infinite where no step was short enough.
+    """
+    centres, noises = view.ask(points)
+    jacobians = np.zeros((len(points), view.dimension, centres.shape[1]))
+    errors, steps = np.full(len(points), np.inf), np.minimum(steps, 0.1 * size(points))
+
+    def straight(at: Ints) -> Bools:
+        """Four queries tell whether `dimension` more are likely to be wasted."""
+        moves = 4 * steps[at, None] * view.directions(len(at))
+        moves = np.stack([view.inward(points[at], x) for x in (moves, -moves)])
+        near, far = view(np.stack([points[at] + moves / 2, points[at] + moves]))
+        bends = norm(centres[at] - 2 * near + far, axis=2).max(axis=0)
+        return bends < view.sigmas * noises[at]
+
+    def measure(at: Ints) -> None:
+        moves = view.inward(points[at], np.tile(steps[at, None], view.dimension))
+        rises = view(points[at, None] + moves[:, None] * np.eye(view.dimension)) - centres[at, None]
+        slopes = rises / moves[..., None]
+        blends = view.inward(points[at], steps[at, None] * view.directions(len(at)))
+        gaps = view(points[at] + blends) - centres[at] - np.einsum("nd,ndp->np", blends, slopes)
+        good = norm(gaps, axis=1) < view.sigmas * noises[at]
+        jacobians[at[good]], errors[at[good]] = slopes[good], 2 * (noises / steps)[at[good]]
+
+    for _ in range(12):
+        if not len(waiting := np.flatnonzero(np.isinf(errors))):
+            break
+        ready = waiting[straight(waiting)]
+        for batch in row_batches(len(ready), view.dimension * view.search.n_inputs):
+            measure(ready[batch])
+        steps[waiting] /= 3
+    return jacobians, errors
 
 
-def measure_slope(view: View, point: Floats, step: float) -> Slope | None:
-    """The Jacobian, from the longest steps up to `step` that stay in the point's linear piece."""
-    centre, noise = view.ask(point)
-    step = min(step, view.room(point).min() / 5)
-    for _ in range(8):
-        # Four queries tell whether `dimension` more are likely to be wasted.
-        trial = 5 * step * view.directions(2)
-        ends = view(np.stack([point - trial, point + trial]))
-        if norm(ends.sum(axis=0) - 2 * centre) < SIGNIFICANT * noise:
-            rises = view(point + step * np.eye(view.dimension)) - centre
-            blend = view.directions(1)[0]
-            if norm(view(point + step * blend) - centre - blend @ rises) < SIGNIFICANT * noise:
-                return Slope(rises / step, 2 * float(noise) / step)
-        step /= 5
-    return None
-
-
-def restrict_to_span(view: View) -> View:
-    """Drop the directions along which the function is constant.
+def restrict_to_span(view: View, sites: Floats) -> View:
+    """Drop the directions along which the function is constant, far out and at the `sites`.
 
     A first layer narrower than the input confines every gradient to the span of its rows.
     """
@@ -69,14 +85,48 @@ def restrict_to_span(view: View) -> View:
     rank = idle = 0
     while idle < 6 and rank < view.dimension:
         # Far out, each first-layer neuron is on at one of two opposite points.
-        point = FAR * view.rng.normal(size=view.dimension)
-        for slope in (measure_slope(view, side * point, 0.02 * FAR) for side in (1, -1)):
-            if slope is not None:
-                rows = np.vstack([rows, slope.jacobian.T / slope.error])
+        points = np.vstack([sites, FAR * np.outer([1, -1], view.rng.normal(size=view.dimension))])
+        jacobians, errors = measure_slopes(view, points, 0.02 * size(points))
+        rows, sites = np.vstack([rows, *(jacobians.mT / errors[:, None, None])]), sites[:0]
         _, strengths, basis = np.linalg.svd(rows, full_matrices=False)
-        found = int(np.sum(strengths > SIGNIFICANT * np.sqrt(sum(rows.shape))))
-        rank, idle = found, 0 if found > rank else idle + 1
+        found = int(np.sum(strengths > view.sigmas * np.sqrt(sum(rows.shape))))
+        rank, idle = found, 0 if found > rank else idle + min(view.search.n_outputs, 2)
     return replace(view, basis=basis[:rank]) if 0 < rank < view.dimension else view
+
+
+class Facet(NamedTuple):
+    """A point on some neuron's surface, the unit normal there, and their standard deviations.
+
+    Attributes:
+        strength: The change in the function's slope across it.
+    """
+
+    point: Floats
+    normal: Floats
+    point_error: float
+    normal_error: float
+    strength: float
+
+
+def measure_facets(view: View, segment: Segment, kinks: Ints) -> list[Facet]:
+    """The facets at some kinks, from the Jacobians of the pieces on their two sides."""
+    pieces, places = np.unique([kinks, kinks + 1], return_inverse=True)
+    starts, ends = segment.corners[pieces], segment.corners[pieces + 1]
+    middles = starts + (ends - starts) * (size(starts) / (size(starts) + size(ends)))[:, None]
+    reaches = norm([starts, ends] - middles, axis=2).min(axis=0)
+    jacobians, errors = measure_slopes(
+        view, middles, reaches * (0.03 if view.search.exact else 0.3)
+    )
+    facets = []
+    for kink, (before, after) in zip(kinks, places.reshape(2, -1).T, strict=True):
+        normals, strengths, _ = np.linalg.svd(jacobians[after] - jacobians[before], False)
+        error, normal = float(np.hypot(errors[before], errors[after])), normals[:, 0]
+        if error < ROUGHEST_NORMAL * strengths[0]:
+            # The blur is a bound of six standard deviations or more.
+            blur = abs(segment.blurs[kink] @ normal) / 4 + 1e-16
+            point = segment.corners[kink + 1]
+            facets.append(Facet(point, normal, blur, error / strengths[0], strengths[0]))
+    return facets
 
 
 class Kinks(NamedTuple):
@@ -94,8 +144,12 @@ class Kinks(NamedTuple):
     errors: Floats
 
 
-def locate_kinks(view: View, points: Floats, steps: Floats) -> Kinks:
-    """Look for a single kink within one step of each point. Queries reach three steps out."""
+def locate_kinks(view: View, points: Floats, steps: Floats, doubts: Floats) -> Kinks:
+    """Look for a single kink within one step of each point. Queries reach three steps out.
+
+    Args:
+        doubts: The standard deviation, in steps, of the prediction that it is at the point.
+    """
     places = np.array([-3.0, -1.0, 1.0, 3.0])[:, None, None]
     (far_left, left, right, far_right), noises = view.ask(points + places * steps)
     noise = noises.max(axis=0)
@@ -103,39 +157,19 @@ def locate_kinks(view: View, points: Floats, steps: Floats) -> Kinks:
     jump = right_slope - left_slope
     gap = (left + left_slope) - (right - right_slope)
     strength = norm(jump, axis=1)
-    bent = strength > SIGNIFICANT * noise
+    bent = strength > view.sigmas * noise
     offsets = np.einsum("np,np->n", gap, jump) / np.where(bent, strength, 1.0) ** 2
+    errors = 2 * noise / np.where(bent, strength, 1.0)
     found = bent & (np.abs(offsets) < 0.9)
-    if found.any():
-        at = offsets[found, None]
-        corners = view(points[found] + at * steps[found])
-        from_left = left[found] + (at + 1) * left_slope[found]
-        from_right = right[found] + (at - 1) * right_slope[found]
-        mismatch = norm(corners - from_left, axis=1) + norm(corners - from_right, axis=1)
-        found[found] = mismatch < SIGNIFICANT * noise[found]
-    absent = ~bent & (norm(right - left, axis=1) > 100 * SIGNIFICANT * noise)
-    return Kinks(found, absent, offsets, 2 * noise / np.where(bent, strength, 1.0))
-
-
-class Facet(NamedTuple):
-    """A point on some neuron's surface, the unit normal there, and their standard deviations."""
-
-    point: Floats
-    normal: Floats
-    point_error: float
-    normal_error: float
-
-
-def measure_facet(view: View, point: Floats, before: Slope, after: Slope) -> Facet | None:
-    """The facet at a kink, from the Jacobians of the pieces on its two sides."""
-    normals, strengths, _ = np.linalg.svd(after.jacobian - before.jacobian, full_matrices=False)
-    error = float(np.hypot(before.error, after.error))
-    if error >= 1e-5 * strengths[0]:
-        return None
-    normal = normals[:, 0]
-    step = min(1e-6 * float(size(point)), view.room(point).min() / 3)
-    kink = locate_kinks(view, point[None], step * normal[None])
-    if not kink.found[0]:
-        return None
-    exact = point + kink.offsets[0] * step * normal
-    return Facet(exact, normal, kink.errors[0] * step, error / strengths[0])
+    # Two kinks can pass for one, but hardly for one at just the place that was predicted.
+    if (unsure := found & (np.abs(offsets) > np.minimum(1e-4, 5 * np.hypot(doubts, errors)))).any():
+        # Just left of a single kink the function is on the left line, and likewise on the right.
+        margins = np.minimum(view.sigmas * errors[unsure], 0.3)
+        at = (offsets[unsure] + np.outer([-1, 1], margins))[..., None]
+        beside = view(points[unsure] + at * steps[unsure])
+        beside[0] -= left[unsure] + (at[0] + 1) * left_slope[unsure]
+        beside[1] -= right[unsure] + (at[1] - 1) * right_slope[unsure]
+        mismatch = norm(beside, axis=2).max(axis=0)
+        found[unsure] = mismatch < view.sigmas * noise[unsure]
+    sloping = norm(far_right - far_left, axis=1) > 10 * view.sigmas * noise
+    return Kinks(found, ~bent & sloping, offsets, errors)

@@ -7,17 +7,28 @@ from netident.network import Network
 from netident.network.parameters import flatten, parameter_jacobian, unflatten
 from netident.recovery.deep_relu.answers import Answers
 
-GOOD_ENOUGH = 0.01
+GOOD_ENOUGH = 0.003
 """A misfit, in tolerances, that is not worth improving."""
-MAX_MULTIPLICATIONS = 3e11
-DAMPING = 1e-11
+MAX_PARAMETERS = 4500
+"""A step costs their cube: 3e11 multiplications at this size."""
+DAMPING = 1e-13
+
+
+def can_polish(network: Network) -> bool:
+    return network.n_parameters <= MAX_PARAMETERS
 
 
 def polished(network: Network, answers: Answers) -> Network:
-    """After one Gauss-Newton step, if that is needed, affordable and a gain."""
+    """After Gauss-Newton steps, for as long as they are needed and a clear gain."""
+    for _ in range(4):
+        before, network = answers.worst(network), _step(network, answers)
+        if not GOOD_ENOUGH < answers.worst(network) < before / 2 or before < 1:
+            break
+    return network
+
+
+def _step(network: Network, answers: Answers) -> Network:
     count, before = network.n_parameters, answers.worst(network)
-    if before < GOOD_ENOUGH or not count < answers.values.size < MAX_MULTIPLICATIONS / count**2:
-        return network
     residuals = (answers.values - network(answers.points)) / answers.tolerances[:, None]
     gram, pull = np.zeros((count, count)), np.zeros(count)
     for batch in row_batches(len(residuals), count * network.n_outputs):

@@ -12,10 +12,16 @@ import numpy as np
 from numpy.linalg import norm
 
 from netident.activations import Activation, get_activation
-from netident.arrays import Floats
+from netident.arrays import Bools, Floats
 from netident.structure.subsets import subset_sum
 
-NEGLIGIBLE = 1e-7
+
+class Orientation(NamedTuple):
+    """Signs for a layer, and which of them the readers leave in no doubt."""
+
+    signs: Floats
+    sure: Bools
+    activation: Activation
 
 
 class Readers(NamedTuple):
@@ -33,46 +39,66 @@ class Readers(NamedTuple):
     remainders: Floats
 
 
-def beyond_span(columns: Floats, span: Floats) -> Floats:
+def beyond_span(columns: Floats, span: Floats, noise: float) -> Floats:
     """The part of each column that the columns of `span` cannot make."""
     if not span.size:
         return columns
     basis, strengths, _ = np.linalg.svd(span, full_matrices=False)
-    basis = basis[:, strengths > NEGLIGIBLE]
+    basis = basis[:, strengths > _negligible(noise)]
     return columns - basis @ (basis.T @ columns)
 
 
-def _equations(readers: Readers) -> tuple[Floats, Floats]:
+def _equations(readers: Readers, noise: float) -> tuple[Floats, Floats]:
     """`matrix @ tilts = targets`."""
     preactivations, outgoing, remainders = readers
     # Neurons that are always on add terms of their own, which only mixtures of readers escape.
-    mixtures = beyond_span(np.eye(outgoing.shape[1]), beyond_span(remainders, preactivations).T)
+    mixtures = beyond_span(
+        np.eye(outgoing.shape[1]), beyond_span(remainders, preactivations, noise).T, noise
+    )
     basis, triangle = np.linalg.qr(preactivations)
     matrix = np.vstack([triangle * weights for weights in (outgoing @ mixtures).T])
     return matrix, (basis.T @ remainders @ mixtures).T.ravel()
 
 
-def orient(groups: Sequence[Readers], activation: Activation | None) -> tuple[Floats, Activation]:
+def orient(groups: Sequence[Readers], activation: Activation | None, noise: float) -> Orientation:
     """The signs, and the activation if it was not known. Both are a guess where nothing fits."""
-    matrix, targets = map(np.concatenate, zip(*map(_equations, groups), strict=True))
-    tilts, _, rank, _ = np.linalg.lstsq(matrix, targets, rcond=1e-9)
-    activation = activation or _activation(np.abs(tilts))
+    equations = (_equations(group, noise) for group in groups)
+    matrix, targets = map(np.concatenate, zip(*equations, strict=True))
+    left, strengths, right = np.linalg.svd(matrix, full_matrices=False)
+    firm = strengths > _negligible(noise) / 10
+    tilts = right[firm].T @ (targets @ left[:, firm] / strengths[firm])
+    determined = np.sum(right[firm] ** 2, axis=0) > 1 - 1e-6
+    activation = activation or _activation(np.abs(tilts[determined]), noise)
     slope = activation.tails[0].slope
-    terms = matrix * (1 + slope) / (1 - slope)
-    if rank < len(tilts):
-        tolerance = NEGLIGIBLE * float(norm(terms))
-        goal = targets + terms.sum(axis=1)
+    tilt = (1 + slope) / (1 - slope)
+    signs = np.where(tilts * tilt < 0, -1.0, 1.0)
+    sure = determined & (np.abs(tilts - signs * tilt) < min(1e2 * _negligible(noise), 0.05))
+    if not determined.all():
+        terms = matrix[:, ~sure] * tilt
+        goal = targets - matrix[:, sure] @ (signs[sure] * tilt) + terms.sum(axis=1)
+        tolerance = _negligible(noise) * float(norm(matrix))
         positive = subset_sum(2 * terms, goal, tolerance, np.inf, thorough=False).chosen
         if positive is not None:
-            return np.where(positive, 1.0, -1.0), activation
-    return np.where(tilts * (1 - slope**2) < 0, -1.0, 1.0), activation
+            signs[~sure] = np.where(positive, 1.0, -1.0)
+            # No neuron, nor pair of them, can be turned around without the readers noticing.
+            gram = matrix.T @ matrix * np.outer(signs, signs)
+            pairs = np.add.outer(gram.diagonal(), gram.diagonal()) + 2 * gram
+            sure = pairs.min(axis=1) > (100 * tolerance) ** 2
+    return Orientation(signs, sure, activation)
 
 
-def _activation(tilts: Floats) -> Activation:
+def _negligible(noise: float) -> float:
+    """Errors in the neurons add up to some multiple of the noise, and there are many of them."""
+    return min(1e3 * noise, 1e-3)
+
+
+def _activation(tilts: Floats, noise: float) -> Activation:
     """The leaky ReLU on which most tilts agree, with the plainest slope they allow; else ReLU."""
+    if not len(tilts):
+        return get_activation("relu")
     tilt = np.median(tilts)
-    agreeing = tilts[np.abs(tilts - tilt) < NEGLIGIBLE]
-    if tilt < NEGLIGIBLE or len(agreeing) <= max(1, len(tilts) / 2):
+    agreeing = tilts[np.abs(tilts - tilt) < 10 * _negligible(noise)]
+    if tilt < _negligible(noise) or len(agreeing) <= max(1, len(tilts) / 2):
         return get_activation("relu")
     slope = float((tilt - 1) / (tilt + 1))
     doubt = 1e-12 + 3 * np.ptp(agreeing)

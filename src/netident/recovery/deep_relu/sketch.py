@@ -1,90 +1,82 @@
-"""The neurons found so far, in a form that needs neither their signs nor the leaky slope.
+"""The neurons found so far."""
 
-Where a neuron switches depends only on the neurons before it. Around one point of its surface
-its preactivation is affine in the inputs, and each earlier neuron `j` adds one term, a *hinge*,
-which is zero on that point's side of `j`:
+from __future__ import annotations
 
-    z(y) = linear . y + offset + sum_j bends[j] * relu(-sides[j] * z_j(y))
-"""
-
-from collections.abc import Sequence
+from collections.abc import Iterable
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
-from netident.arrays import Bools, Floats
-
-
-def with_ones(points: Floats) -> Floats:
-    return np.column_stack([points, np.ones(len(points))])
-
-
-def dots(a: Floats, b: Floats) -> Floats:
-    return np.einsum("ni,ni->n", a, b)
-
-
-def hinges(values: Floats, sides: Floats) -> Floats:
-    return np.maximum(-sides * values, 0.0)
+from netident.arrays import Bools, Floats, Ints
+from netident.recovery.deep_relu.evidence import Base, Evidence
+from netident.recovery.hinges import Hinges
 
 
 class Neuron(NamedTuple):
-    """One preactivation.
+    """One preactivation, `affine . (x, 1) + weights . relu(z[reads])`, and the evidence for it.
 
     Attributes:
-        affine: Shape (dimension + 1,), the offset last.
-        bends, sides: One entry for each neuron of the sketch.
-        level: Above the level of every neuron at which it bends. A plane has level 0.
-        error: About how far its value is off, over the size of the point.
+        key: Names the neuron for as long as its facet is the same. Later ones have greater keys.
+        reads, open: Keys: of the neurons that it reads, and of those whose bends are open.
+        level: Above the level of every neuron that it reads. A plane has level 0.
+        error: About how far its value is off near its surface, over the size of the point.
     """
 
+    key: int
+    evidence: Evidence
     affine: Floats
-    bends: Floats
-    sides: Floats
+    reads: Ints
+    weights: Floats
+    open: Ints
     level: int
     error: float
 
 
 class Sketch:
-    """Evaluates a list of neurons, a level at a time."""
+    """Neurons in the order of their levels. It never changes."""
 
-    def __init__(self, dimension: int, neurons: Sequence[Neuron]) -> None:
-        self.dimension, self.count = dimension, len(neurons)
-        square = self.count, self.count
-        self.affine = np.reshape([n.affine for n in neurons], (self.count, dimension + 1))
-        self.bends = np.reshape([n.bends for n in neurons], square)
-        self.sides = np.reshape([n.sides for n in neurons], square)
-        self.errors = np.array([n.error for n in neurons])
-        self.level_of = np.array([n.level for n in neurons], dtype=np.intp)
-        self.levels = [np.flatnonzero(self.level_of == k) for k in np.unique(self.level_of)]
-        # relu(-z) is relu(z) - z.
-        self._mirrored = self.bends * (self.sides > 0)
+    def __init__(self, dimension: int, neurons: Iterable[Neuron] = ()) -> None:
+        self.dimension, self.neurons = dimension, sorted(neurons, key=lambda x: x.level)
+        self.count = len(self.neurons)
+        self.keys = np.array([x.key for x in self.neurons], dtype=np.intp)
+        self.level_of = np.array([x.level for x in self.neurons], dtype=np.intp)
+        self.errors = np.array([x.error for x in self.neurons])
+        self.depth = int(self.level_of.max(initial=-1)) + 1
+        self._places = np.zeros(self.keys.max(initial=0) + 1, dtype=np.intp)
+        self._places[self.keys] = np.arange(self.count)
+
+    def index(self, key: int) -> int:
+        return int(self._places[key])
+
+    def row(self, neuron: Neuron) -> Floats:
+        """Its weights on this sketch's features, which must include all that it reads."""
+        row = np.append(neuron.affine, np.zeros(self.count))
+        row[self.dimension + 1 + self._places[neuron.reads]] = neuron.weights
+        return row
+
+    @cached_property
+    def hinges(self) -> Hinges:
+        rows = [self.row(neuron) for neuron in self.neurons]
+        shape = self.count, self.dimension + 1 + self.count
+        return Hinges(self.dimension, np.reshape(rows, shape), self.level_of)
 
     def values(self, points: Floats) -> Floats:
         """The (n, count) preactivations."""
-        values = points @ self.affine[:, :-1].T + self.affine[:, -1]
-        for level in self.levels[1:]:
-            positive = np.maximum(values, 0.0)
-            values[:, level] += positive @ self.bends[level].T - values @ self._mirrored[level].T
-        return values
+        return self.hinges.evaluate(points)[0]
 
-    def gradients(self, values: Floats, weights: Floats) -> Floats:
-        """The (n, dimension) gradients of `sum(weights * values)`, row by row."""
-        for level in reversed(self.levels[1:]):
-            part = weights[:, level]
-            weights = weights - part @ self._mirrored[level]
-            weights += (values > 0) * (part @ self.bends[level])
-        return weights @ self.affine[:, :-1]
+    def base(self, level: int | None = None) -> Base:
+        """The neurons below a level, or all."""
+        hinges = self.hinges if level is None else self.hinges.below(level)
+        return Base(hinges, self.errors[: hinges.count])
 
-    def evaluate(self, neuron: Neuron, points: Floats, values: Floats) -> tuple[Floats, Floats]:
-        """The values and gradients of one more neuron, given the sketch's values."""
-        weights = (neuron.sides * values < 0) * (-neuron.sides * neuron.bends)
-        linear, offset = neuron.affine[:-1], neuron.affine[-1]
-        heights = points @ linear + offset + dots(weights, values)
-        return heights, linear + self.gradients(values, weights)
+    def adding(self, neuron: Neuron) -> Sketch:
+        return Sketch(self.dimension, [*self.neurons, neuron])
 
-    def downstream(self, chosen: Bools) -> Bools:
-        """The chosen neurons and all that depend on them."""
-        reached = chosen.copy()
-        for level in self.levels[1:]:
-            reached[level] |= self.bends[level][:, reached].any(axis=1)
-        return reached
+    def split(self, index: int) -> tuple[Sketch, list[Neuron]]:
+        """Without a neuron and all that depend on it; and those, in order."""
+        taken: Bools = np.arange(self.count) == index
+        for level in self.hinges.levels:
+            taken[level] |= self.hinges.weights[level, self.dimension + 1 :][:, taken].any(axis=1)
+        kept = (self.neurons[k] for k in np.flatnonzero(~taken))
+        return Sketch(self.dimension, kept), [self.neurons[k] for k in np.flatnonzero(taken)]

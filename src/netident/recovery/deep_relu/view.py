@@ -22,10 +22,12 @@ class View:
 
     Attributes:
         basis: Orthonormal rows, one per coordinate. None keeps the search's own coordinates.
+        spacing: The usual distance between the kinks of a line, over the size of the point.
     """
 
     search: Search
     basis: Floats | None = None
+    spacing: float = 0.02
 
     @property
     def dimension(self) -> int:
@@ -34,6 +36,12 @@ class View:
     @property
     def bounded(self) -> bool:
         return self.search.box is not None
+
+    @property
+    def sigmas(self) -> float:
+        """A difference of this many standard deviations is not noise. Coarse answers leave less
+        room for caution."""
+        return 30.0 if self.search.exact else 4.0
 
     @property
     def rng(self) -> np.random.Generator:
@@ -60,7 +68,21 @@ class View:
         """How far each coordinate may move either way."""
         return 1 - np.abs(points) if self.bounded else np.full(points.shape, np.inf)
 
-    def confine(self, points: Floats, margin: float = 1e-3) -> Floats:
+    def ease(self, points: Floats) -> Floats | float:
+        """Factors on the coordinates of a move, so that those near a wall move less."""
+        return self.room(points) if self.bounded else 1.0
+
+    def inward(self, points: Floats, moves: Floats) -> Floats:
+        """The moves, with each coordinate reversed that would leave the cube."""
+        return np.where(np.abs(points + moves) > 1, -moves, moves) if self.bounded else moves
+
+    def reach(self, points: Floats, directions: Floats) -> Floats:
+        """The multiple of each direction that leads to a wall."""
+        if not self.bounded:
+            return np.full(len(points), np.inf)
+        return ((1 - points * np.sign(directions)) / (np.abs(directions) + 1e-300)).min(axis=1)
+
+    def confine(self, points: Floats, margin: float = 1e-4) -> Floats:
         return np.clip(points, margin - 1, 1 - margin) if self.bounded else points
 
     def sample(self, count: int) -> Floats:

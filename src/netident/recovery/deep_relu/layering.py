@@ -1,0 +1,331 @@
+"""From a sketch to the plainest layers that compute the same function.
+
+A neuron of the sketch is only known on the near side of the neurons that its surface never
+crossed. So each layer is solved anew from the one before, on the points where it is known. That
+often fixes what the surface left open, and shows that two surfaces belong to one neuron. Skips
+remain where nothing else will do: they stand for neurons that never switch.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+from numpy.linalg import norm
+
+from netident.activations import Activation, get_activation
+from netident.arrays import Bools, Floats, Ints
+from netident.network import INPUT, Layer, Network
+from netident.recovery.deep_relu.answers import Answers, with_ones
+from netident.recovery.deep_relu.signs import Readers, beyond_span, orient
+from netident.recovery.deep_relu.sketch import Sketch
+from netident.recovery.deep_relu.view import View, size
+
+KINKS_PER_NEURON = 10
+"""Of a neuron that is known everywhere. Others bring all that they have."""
+PINNED = 1e3
+"""Weights are pinned down if they are off by at most this many times the check's tolerance."""
+
+
+class Layering(NamedTuple):
+    """A network that has to be checked again.
+
+    Attributes:
+        identified: For each hidden layer, the neurons whose weights and sign the answers pin down.
+        signs: For each neuron of the sketch, -1 if it should be turned around.
+    """
+
+    network: Network
+    identified: tuple[Bools, ...]
+    signs: Floats
+
+
+class _Group(NamedTuple):
+    """Neurons of one layer, the points at which they are known, and their values there."""
+
+    members: Ints
+    rows: Ints
+    targets: Answers
+
+
+class _Solved(NamedTuple):
+    """One neuron's weights on `(1, all sources so far)`.
+
+    Attributes:
+        loose: (weights, k), the changes that make no difference where it is known.
+        doubt: How far the weights may be off otherwise, over their length. Infinite with a skip.
+    """
+
+    weights: Floats
+    loose: Floats
+    doubt: float
+
+
+def layered(view: View, sketch: Sketch, answers: Answers) -> Layering:
+    return _Layers(view, sketch, answers).build()
+
+
+class _Layers:
+    def __init__(self, view: View, sketch: Sketch, answers: Answers) -> None:
+        self.view, self.sketch, self.answers = view, sketch, answers
+        self.activation = view.search.activation
+        self.noise = 1e-10 if view.search.exact else view.search.noise
+        # 1 or -1 for each neuron and another whose surface it never crossed, else 0.
+        self.near_sides = np.zeros((sketch.count, sketch.count))
+        parts, self.kinks = [answers.points], list[Ints]()
+        for index, neuron in enumerate(sketch.neurons):
+            kinks = neuron.evidence.points
+            sides = np.sign(sketch.values(kinks))
+            self.near_sides[index] = sides[0] * (sides == sides[0]).all(axis=0)
+            if self.near_sides[index, sketch.level_of < max(neuron.level, 1)].any():
+                kinks = view.rng.permutation(kinks)[: 200 + 2 * view.dimension]
+            else:
+                kinks = kinks[-KINKS_PER_NEURON:]
+            self.kinks.append(sum(map(len, parts)) + np.arange(len(kinks)))
+            moves = view.spacing * size(kinks)[:, None] * view.directions(len(kinks))
+            parts += [kinks, view.confine(kinks + moves * view.rng.random((len(kinks), 1)) ** 2)]
+        self.points = np.vstack(parts)
+        self.values, self.sizes = sketch.values(self.points), size(self.points)
+        self.sources = {INPUT: self.points}
+        self.placed = np.zeros(sketch.count, dtype=bool)
+
+    def build(self) -> Layering:
+        sketch, signs = self.sketch, np.ones(self.sketch.count)
+        layers: list[Layer] = []
+        identified: list[Bools] = []
+        postponed = np.empty(0, dtype=np.intp)
+        for level in range(sketch.depth):
+            members = np.append(np.flatnonzero(sketch.level_of == level), postponed)
+            if not len(members):
+                continue
+            features = self._features()
+            solved = self._solve(features, list(self._groups(members)))
+            self.placed[members] = True
+            kept = self._without_duplicates(features, members, solved)
+            members, solved = members[kept], [solved[k] for k in kept]
+            readers = list(self._groups(np.flatnonzero(sketch.level_of == level + 1)))
+            weights = np.array([x.weights for x in solved])
+            parts = [self._readers(features, solved, group) for group in readers or [self._output]]
+
+            # A small surface may cross none of the layer before its own. Nothing here reads it.
+            unread = self._unread(members, parts) & bool(readers)
+            postponed, self.placed[members[unread]] = members[unread], False
+            members, weights = members[~unread], weights[~unread]
+            solved = [x for x, dropped in zip(solved, unread, strict=True) if not dropped]
+            if unread.any():
+                readers = list(self._groups(np.flatnonzero(sketch.level_of == level + 1)))
+                parts = [self._readers(features, solved, group) for group in readers]
+
+            orientation = orient(parts, self.activation, self.noise)
+            self.activation, signs[members] = orientation.activation, orientation.signs
+            weights *= orientation.signs[:, None]
+            self._absorb(features, weights, solved, readers or [self._output], parts)
+            sure = orientation.sure & np.array([self._is_pinned(x) for x in solved], dtype=bool)
+            if identified:
+                # Weights on a neuron mean nothing until that neuron is pinned down.
+                inputs = self.sources[len(layers) - 1] / self.sizes[:, None]
+                shares = np.abs(weights[:, -inputs.shape[1] :]) * norm(inputs, axis=0)
+                sure &= shares[:, ~identified[-1]].sum(axis=1) < PINNED * self.noise * shares.sum(
+                    axis=1
+                )
+            identified.append(sure)
+            layers.append(self._layer(len(layers), weights, self.activation))
+            self.sources[len(layers) - 1] = self.activation(features @ weights.T)
+        outputs = [x.weights for x in self._solve(self._features(), [self._output])]
+        layers.append(self._layer(len(layers), np.array(outputs), get_activation("identity")))
+        return Layering(Network(sketch.dimension, tuple(layers)), tuple(identified), signs)
+
+    def _features(self) -> Floats:
+        return np.column_stack([np.ones(len(self.points)), *self.sources.values()])
+
+    def _layer(self, index: int, weights: Floats, activation: Activation) -> Layer:
+        blocks = np.split(weights[:, 1:], np.cumsum([x.shape[1] for x in self.sources.values()]), 1)
+        used = {
+            k: x for k, x in zip(self.sources, blocks, strict=False) if x.any() or k == index - 1
+        }
+        return Layer(f"fc{index + 1}", used, weights[:, 0], activation)
+
+    @property
+    def _output(self) -> _Group:
+        count, width = self.answers.values.shape
+        return _Group(np.arange(width), np.arange(count), self.answers)
+
+    def _groups(self, neurons: Ints) -> Iterator[_Group]:
+        near_sides, errors = self.near_sides[neurons] * self.placed, self.sketch.errors[neurons]
+        # Neurons of a group share their tolerance, so a faint one goes alone.
+        faint = np.where(
+            errors > 10 * self.noise * (1 if self.view.search.exact else 30), neurons + 1, 0
+        )
+        keys = np.column_stack([near_sides, faint])
+        for key in np.unique(keys, axis=0):
+            members = np.flatnonzero((keys == key).all(axis=1))
+            violations = (self.values * key[:-1] < 0).sum(axis=1)
+            rows = np.flatnonzero(violations == violations.min())
+            known = self.values[np.ix_(rows, neurons[members])]
+            error = max(self.noise, errors[members].max()) * (100 if self.view.search.exact else 10)
+            tolerances = (
+                error * (self.sizes[rows] + np.abs(known).max(axis=1)) * len(members) ** 0.5
+            )
+            yield _Group(members, rows, Answers(self.points[rows], known, tolerances))
+
+    def _solve(self, features: Floats, groups: list[_Group]) -> list[_Solved]:
+        """Each neuron from as few of the latest sources as will do."""
+        solved: dict[int, _Solved] = {}
+        widths = np.cumsum([x.shape[1] for x in reversed(self.sources.values())])
+        for members, rows, targets in groups:
+            for width in widths:
+                used = np.r_[0, len(features.T) - width : len(features.T)]
+                local = features[np.ix_(rows, used)]
+                solution, loose, doubt = targets.solve(local)
+                if targets.misfit(local @ solution).max() < 1:
+                    break
+            weights, free = (np.zeros((len(features.T), x.shape[1])) for x in (solution, loose))
+            weights[used], free[used] = solution, loose
+            for member, column in zip(members, weights.T, strict=True):
+                relative = doubt / (norm(column) + 1e-300) if width == widths[0] else np.inf
+                solved[member] = _Solved(column, free, relative)
+        return [solved[member] for member in sorted(solved)]
+
+    def _without_duplicates(self, features: Floats, members: Ints, solved: list[_Solved]) -> Ints:
+        """Join the surfaces of each neuron, and keep each from switching where the sketch does not.
+
+        Returns:
+            The places in `members` of those that remain.
+        """
+        partial = [
+            k for k, neuron in enumerate(members) if self.near_sides[neuron, self.placed].any()
+        ]
+        parts = {k: [k] for k in range(len(members))}
+        for k in sorted(parts, key=lambda k: solved[k].loose.shape[1]):
+            for other in partial:
+                if (
+                    other != k
+                    and {k, other} <= parts.keys()
+                    and self._join(features, solved, k, members[other])
+                ):
+                    parts[k] += parts.pop(other)
+        for k, joined in parts.items():
+            if solved[k].loose.size:
+                signs = self._signs(features @ solved[k].weights, members[joined])
+                solved[k] = solved[k]._replace(weights=self._keeping(features, solved[k], signs))
+        return np.array(sorted(parts), dtype=np.intp)
+
+    def _join(self, features: Floats, solved: list[_Solved], k: int, other: int) -> bool:
+        """Make a neuron vanish on another's surface too, if that is more than its freedom explains."""
+        weights, loose, doubt = solved[k]
+        rows = self.kinks[other]
+        tolerance = (
+            30
+            * max(self.noise, self.sketch.errors[other])
+            * self.sizes[rows]
+            * max(1.0, norm(weights))
+        )
+        targets = Answers(self.points[rows], -features[rows] @ weights[:, None], tolerance)
+        shift, still_loose, _ = targets.solve(features[rows] @ loose)
+        if targets.misfit(features[rows] @ loose @ shift).max() > 1:
+            return False
+        fixed = loose.shape[1] - still_loose.shape[1]
+        if fixed + 1 >= len(features.T) - targets.solve(features[rows])[1].shape[1]:
+            return False
+        solved[k] = _Solved(weights + loose @ shift[:, 0], loose @ still_loose, doubt)
+        return True
+
+    def _signs(self, heights: Floats, parts: Ints) -> Floats:
+        """At each point, the sign of a neuron whose surfaces are those of several in the sketch."""
+        signs = np.sign(self.values[:, parts]).prod(axis=1)
+        beside = self.kinks[parts[0]] + len(self.kinks[parts[0]])
+        clear = np.abs(self.values[:, parts]).min(axis=1) > 1e3 * self.noise * self.sizes
+        return clear * signs * np.sign(np.sum(signs[beside] * np.sign(heights[beside])))
+
+    def _keeping(self, features: Floats, neuron: _Solved, signs: Floats) -> Floats:
+        """The weights, moved along their loose directions until the neuron has these signs."""
+        from scipy.optimize import nnls
+
+        scaled = features * (signs / self.sizes)[:, None]
+        heights, rates = scaled @ neuron.weights, scaled @ neuron.loose
+        movable = norm(rates, axis=1) > 1e3 * self.noise
+        # Half as much again as is needed, for the points in between.
+        rates, needs = rates[movable], -heights[movable] + 0.1 * norm(rates[movable], axis=1)
+        if not (needs > 0).any():
+            return neuron.weights
+        # Lawson and Hanson's least-distance programming.
+        system = np.vstack([rates.T, needs]) / norm(rates, axis=1)
+        goal = np.eye(len(system))[-1]
+        residual = system @ nnls(system, goal, maxiter=50 * len(system))[0] - goal
+        if residual[-1] > -1e-9:
+            return neuron.weights
+        return neuron.weights - 1.5 * neuron.loose @ residual[:-1] / residual[-1]
+
+    def _readers(self, features: Floats, solved: list[_Solved], group: _Group) -> Readers:
+        """Split what some neurons read of a layer into its absolute values and a remainder."""
+        earlier, targets = features[group.rows], group.targets
+        weights, loose = np.array([x.weights for x in solved]), np.hstack([x.loose for x in solved])
+        heights, margins = earlier @ weights.T, self.noise * self.sizes[group.rows, None]
+        switches = (heights > margins).any(axis=0) & (heights < -margins).any(axis=0)
+        absolutes = np.abs(heights) * switches
+        outgoing = targets.regress(np.hstack([absolutes, earlier]))[: len(weights)]
+        remainders = targets.values - absolutes @ outgoing
+        scale = 1 / (self.sizes[group.rows, None] * np.sqrt(len(earlier)))
+        # A neuron that keeps one sign on these points may be read in any amount, and so may
+        # what loose weights add.
+        free = with_ones(np.hstack([heights[:, ~switches], earlier @ loose])) * scale
+        return Readers(
+            beyond_span(heights * scale, free, self.noise),
+            outgoing,
+            beyond_span(remainders * scale, free, self.noise),
+        )
+
+    def _unread(self, members: Ints, parts: list[Readers]) -> Bools:
+        """Neurons that keep to one side of the whole next layer, which therefore cannot read them."""
+        read = np.hstack([x.outgoing for x in parts])
+        following = self.sketch.level_of == self.sketch.level_of[members].max() + 1
+        apart = (self.near_sides[np.ix_(members, np.flatnonzero(following))] != 0).all(axis=1)
+        unread = (np.abs(read).max(axis=1) < 1e3 * self.noise) & apart
+        return unread & ~unread.all()
+
+    def _absorb(
+        self,
+        features: Floats,
+        weights: Floats,
+        solved: list[_Solved],
+        groups: list[_Group],
+        parts: list[Readers],
+    ) -> None:
+        """Settle loose weights of neurons that are on where they matter, by what is read of them."""
+        assert self.activation is not None
+        if not (owners := [k for k, x in enumerate(solved) for _ in x.loose.T]):
+            return
+        heights, loose = features @ weights.T, np.hstack([x.loose for x in solved])
+        outputs = self.activation(heights)
+        effects = (features @ loose) * self.activation.derivative(heights)[:, owners]
+        matrix, goals = [], []
+        for (_, rows, targets), part in zip(groups, parts, strict=True):
+            outgoing = 2 * part.outgoing / (1 - self.activation.tails[0].slope)
+            scale = 1 / self.sizes[rows, None]
+            free = with_ones(outputs[np.ix_(rows, ~outgoing.any(axis=1))]) * scale
+            mixtures = np.linalg.qr(self.view.rng.normal(size=(outgoing.shape[1], 4)))[0]
+            left = beyond_span(
+                (targets.values - outputs[rows] @ outgoing) * scale, free, self.noise
+            )
+            moved = beyond_span(effects[rows] * scale, free, self.noise)
+            matrix += [moved * column[owners] for column in (outgoing @ mixtures).T]
+            goals += list((left @ mixtures).T)
+        system, goal = np.vstack(matrix), np.concatenate(goals)
+        shifts = np.linalg.lstsq(
+            np.vstack([system, 1e3 * self.noise * np.eye(len(owners))]),
+            np.pad(goal, (0, len(owners))),
+        )[0]
+        moved = (
+            weights + (loose * shifts @ (np.array(owners)[:, None] == np.arange(len(weights)))).T
+        )
+        flips = (features @ moved.T * heights < 0) & (
+            np.abs(heights) > 1e3 * self.noise * self.sizes[:, None]
+        )
+        if norm(system @ shifts - goal) < 1e-3 * norm(goal) and not flips.any():
+            weights[:] = moved
+
+    def _is_pinned(self, neuron: _Solved) -> bool:
+        return not neuron.loose.size and neuron.doubt < min(
+            PINNED * self.view.search.tolerance, 1e-2
+        )

@@ -1,0 +1,132 @@
+"""Facets on no known surface: which are worth tracing, and why the others stray."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.linalg import norm
+
+from netident.arrays import Floats, Ints
+from netident.recovery.deep_relu.evidence import MOST_SLACK, Evidence, Fit
+from netident.recovery.deep_relu.measuring import locate_kinks
+from netident.recovery.deep_relu.sketch import Sketch
+from netident.recovery.deep_relu.surface import project
+from netident.recovery.deep_relu.tracing import Stray, bracket, least_rises, read, widest_step
+from netident.recovery.deep_relu.view import View, size
+from netident.recovery.extremes import dots
+from netident.recovery.hinges import Hinges
+
+RAYS = 6
+"""A ray meets a neuron of the next layer first about as often as one of the layer before."""
+NEVER = 1 << 20
+
+
+@dataclass(eq=False)
+class Lead:
+    """A surface that is not in the sketch.
+
+    Attributes:
+        level, next_key: The last try allowed for the neurons below both. Level -1 before any.
+        stray: How that try failed, if it did so at a definite place.
+        hits: The predictions that held in that try.
+        followed: Whether the place where it strayed has been searched.
+    """
+
+    evidence: Evidence
+    level: int = -1
+    next_key: int = 0
+    stray: Stray | None = None
+    hits: int = 0
+    followed: bool = False
+
+    def failed(self, level: int, next_key: int, stray: Stray | None, hits: int) -> None:
+        self.level, self.next_key, self.stray, self.hits = level, next_key, stray, hits
+        self.followed = False
+
+
+def next_levels(sketch: Sketch, leads: list[Lead]) -> Ints:
+    """For each lead, the lowest level that allows for a neuron that could explain its failure."""
+    levels, keys = (np.array([[getattr(x, name)] for x in leads]) for name in ("level", "next_key"))
+    could = (sketch.level_of >= levels) | (sketch.keys >= keys)
+    if strays := {k: x.stray for k, x in enumerate(leads) if x.stray is not None}:
+        found, missed = (sketch.values(np.array(x)) for x in zip(*strays.values(), strict=True))
+        could[list(strays)] &= found * missed < 0
+    lowest = np.where(could, np.maximum(sketch.level_of + 1, levels), NEVER).min(1, initial=NEVER)
+    # A patchy surface fails no test by being absent, so it would pass at too low a level.
+    patchy = np.array([x.evidence.patchy for x in leads])
+    lowest = np.where(levels[:, 0] < 0, 0, lowest)
+    return np.where(patchy & (lowest < NEVER), sketch.depth, lowest)
+
+
+def screen(view: View, base: Hinges, leads: list[Lead]) -> dict[Lead, tuple[Stray, int]]:
+    """Test, for many facets at once, that each is flat as far as the nearest neuron of `base`.
+
+    Returns:
+        For those that are not: where they strayed, and after how many hits.
+    """
+    failures: dict[Lead, tuple[Stray, int]] = {}
+    for ray in range(RAYS):
+        if not (leads := [lead for lead in leads if lead not in failures]):
+            break
+        facets = [lead.evidence.facet for lead in leads]
+        points, normals, point_errors, normal_errors, _ = map(np.array, zip(*facets, strict=True))
+        sizes, tangents = size(points), view.ease(points) * view.directions(len(points))
+        tangents -= normals * dots(tangents, normals)[:, None]
+        tangents /= norm(tangents, axis=1, keepdims=True) + 1e-300
+        values, nudge = base.evaluate(points)[0], 1e-6 * sizes[:, None]
+        closing = (1 - base.evaluate(points + nudge * tangents)[0] / (values + 1e-300)) / nudge
+        widest = widest_step(view) * sizes
+        limits = [
+            1 / closing.max(axis=1, initial=1e-300),
+            view.reach(points, tangents),
+            2 * sizes * np.sqrt(view.dimension),
+            widest / (view.sigmas * normal_errors),
+        ]
+        distances = 0.9 * np.min(limits, axis=0)
+        ends = points + distances[:, None] * tangents
+        doubts = np.hypot(point_errors, distances * normal_errors)
+        doubts = np.hypot(doubts, MOST_SLACK / 10 * size(ends))
+        visible = np.minimum(least_rises(view, point_errors / sizes), view.spacing / 8) * size(ends)
+        lengths = np.max([visible, 2 * view.sigmas * doubts, 1e-3 * widest], axis=0)
+        walls = np.minimum(view.reach(ends, normals), view.reach(ends, -normals))
+        at = np.flatnonzero(3 * lengths < walls)
+        doubts = doubts[at] / lengths[at]
+        kinks = locate_kinks(view, ends[at], (lengths[:, None] * normals)[at], doubts)
+        displaced = np.abs(kinks.offsets) > view.sigmas * np.hypot(doubts, kinks.errors)
+        for index in at[kinks.absent | (kinks.found & displaced)]:
+            failures[leads[index]] = Stray(points[index], ends[index]), ray
+    return failures
+
+
+def narrow_down(fit: Fit, known: Hinges, stray: Stray) -> tuple[Stray, bool]:
+    """Close in on where a surface strays. Also tell whether it ends there, rather than bends."""
+    view, shares = fit.view, np.linspace(0, 1, 6)[1:-1, None]
+    absent = False
+    for _ in range(10):
+        length = norm(stray.missed - stray.found) / size(stray.found)
+        if length < (3e-3 * widest_step(view) if view.search.exact else view.spacing):
+            return stray, absent and view.search.exact
+        starts = stray.found + shares * (stray.missed - stray.found)
+        spots, _ = project(view, fit.base.hinges, fit.row(), starts)
+        directions = view.ease(spots.points) * spots.normals
+        brackets = bracket(
+            fit, known, spots, directions, widest_step(view) / (10 if view.search.exact else 1)
+        )
+        readings = read(fit, brackets)
+        first = min(np.flatnonzero(readings.missed), default=len(brackets.points))
+        found = [stray.found, *brackets.points[:first][readings.hit[:first]]][-1]
+        closer = Stray(found, [*brackets.points, stray.missed][first])
+        if norm(closer.missed - closer.found) > 0.9 * norm(stray.missed - stray.found):
+            break
+        stray, absent = closer, [*readings.absent, absent][first]
+        if first < len(brackets.points) and not absent and length < view.spacing:
+            break
+    return stray, False
+
+
+def across(view: View, stray: Stray) -> Floats:
+    """The ends of a segment across the unknown neuron that made a surface stray."""
+    middle, half = (stray.found + stray.missed) / 2, stray.missed - stray.found
+    half *= max(1.0, view.spacing / 2 * size(middle) / (norm(half) + 1e-300))
+    # On the surface itself, kinks are hard to tell apart.
+    aside = 0.1 * norm(half) * view.directions(2)
+    return view.confine(np.stack([middle - half, middle + half]) + aside)
