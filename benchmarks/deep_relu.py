@@ -6,6 +6,7 @@ import numpy as np
 
 import netident as ni
 from benchmarks.harness import Case, command, shared
+from tests.support.deep import mixed_scales, wrongly_identified
 from tests.support.networks import random_network
 
 SEED, FRESH = 5000, 10
@@ -70,27 +71,28 @@ def fresh(layout, bias, folder):
 
 
 def largest_difference(network, truth, box=None):
-    """On a million inputs at mixed scales. In a box, most of them lie on its walls and corners."""
+    """On a million inputs at mixed scales."""
     rng, largest = np.random.default_rng(0), 0.0
     for _ in range(50):
-        inputs = rng.normal(size=(20_000, truth.n_inputs)) * 10 ** rng.uniform(-0.5, 2, (20_000, 1))
-        inputs = inputs if box is None else np.clip(inputs / 3, *box)
+        inputs = mixed_scales(20_000, truth.n_inputs, rng, box)
         largest = max(largest, np.abs(network(inputs) - truth(inputs)).max())
     return float(largest)
 
 
 def narrow(layout, seeds, box, folder):
     def job():
-        queries, differences = [], []
+        queries, differences, wrong = [], [], 0
         for seed in seeds:
             truth = random_network(layout, rng=seed)
             result = ni.recover(truth, layout[0], box=box, max_queries=150_000)
             queries.append(result.queries)
+            wrong += wrongly_identified(result, truth, box)
             if result.success:
                 differences.append(largest_difference(result.network, truth, box))
         return {
             "failed": len(seeds) - len(differences),
             "false claims": sum(difference > 1e-6 for difference in differences),
+            "wrongly identified": wrong,
             "queries": int(np.median(queries)),
             "worst difference": max(differences),
         }
@@ -123,4 +125,6 @@ def cases():
             name = f"{len(seeds)} of narrow ReLU {'-'.join(map(str, layout))}"
             name += " in a box" if box else ""
             job = partial(narrow, layout, seeds, box)
-            yield Case(name, job, {"false claims": 0}, repeats=1, slow=True)
+            yield Case(
+                name, job, {"false claims": 0, "wrongly identified": 0}, repeats=1, slow=True
+            )

@@ -4,7 +4,9 @@ import pytest
 from netident.network import Network
 from netident.network.outcome import Status
 from netident.recovery import recover
+from tests.support.deep import mixed_scales, wrongly_identified
 from tests.support.networks import random_graph, random_network
+from tests.support.oracles import black_box
 
 
 def error(network, truth, low=None, high=None):
@@ -38,6 +40,8 @@ def test_the_function_the_layout_and_the_activation_are_found(layout, activation
     assert result.success
     assert error(result.network, truth) < 1e-8
     assert repr(result.network) == repr(truth)
+    assert result.identified[0].all()
+    assert not wrongly_identified(result, truth)
 
 
 def test_the_weights_are_the_true_ones_up_to_order_and_positive_scale():
@@ -99,6 +103,7 @@ def test_a_neuron_that_is_always_on_becomes_a_skip():
     result = recover(truth, 8)
     assert result.success
     assert (result.network.widths, result.network.is_chain) == ((8, 5), False)
+    assert not wrongly_identified(result, truth)
     assert error(result.network, truth) < 1e-8
 
 
@@ -126,10 +131,11 @@ def test_no_query_leaves_the_box(seed):
 
 def test_a_spent_budget_leaves_the_first_layer():
     truth = random_network((10, 10, 10, 1), rng=4)
-    result = recover(truth, 10, max_queries=2500)
+    result = recover(truth, 10, max_queries=3000)
     assert (result.status, result.success) == (Status.BUDGET_SPENT, False)
-    assert result.queries <= 2500
-    assert result.network.widths[0] == 10
+    assert result.queries <= 3000
+    assert result.identified[0].tolist() == [True] * 10
+    assert not wrongly_identified(result, truth)
 
 
 def test_a_network_deeper_than_stated_is_no_success():
@@ -142,9 +148,9 @@ def test_a_network_deeper_than_stated_is_no_success():
     [
         lambda x: x.max(axis=1),
         lambda x: random_network((5, 6, 6, 1))(x)[:, 0] + (x[:, 0] > 0.3),
-        lambda x: random_network((5, 6, 6, 1))(x).astype(np.float32),
+        lambda x: random_network((5, 6, 6, 1))(x).round(3),
     ],
-    ids=["maximum", "jump", "float32"],
+    ids=["maximum", "jump", "rounded"],
 )
 def test_other_functions_are_given_up_soon(function):
     result = recover(function, 5, activation="relu", depth=2, max_queries=50_000)
@@ -157,3 +163,49 @@ def test_runs_repeat():
     inputs = np.random.default_rng(0).normal(size=(100, 6))
     assert first.queries == second.queries
     assert np.array_equal(first.network(inputs), second.network(inputs))
+
+
+def far_error(network, truth):
+    inputs = mixed_scales(100_000, truth.n_inputs, np.random.default_rng(0))
+    return np.abs(network(inputs) - truth(inputs)).max()
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("layout", [(2, 8, 8, 1), (2, 20, 12, 2), (5, 8, 8, 8, 1)])
+def test_surfaces_that_meet_few_earlier_ones_leave_no_sliver(layout, seed):
+    truth = random_network(layout, rng=seed)
+    result = recover(truth, layout[0])
+    assert result.success
+    assert far_error(result.network, truth) < 1e-6
+    assert not wrongly_identified(result, truth)
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_near_parallel_neurons_are_told_apart(seed):
+    weights, biases = arrays(random_network((3, 10, 6, 2), rng=seed))
+    weights[0][:6] = weights[0][0] + 1e-3 * weights[0][4:]
+    truth = Network.from_layers(weights, biases, "relu")
+    result = recover(truth, 3)
+    assert result.success
+    assert result.network.widths[0] == 10
+    assert far_error(result.network, truth) < 1e-6
+
+
+def test_neurons_that_weight_decay_has_faded_do_not_get_in_the_way():
+    weights, biases = arrays(random_network((6, 12, 10, 2), rng=0))
+    weights[1][:, :5] *= [1e-3, 1e-6, 1e-9, 1e-11, 1e-14]
+    weights[2][:, :3] *= [1e-4, 1e-8, 1e-12]
+    truth = Network.from_layers(weights, biases, "relu")
+    result = recover(truth, 6)
+    assert result.success
+    assert error(result.network, truth) < 1e-7
+    assert not wrongly_identified(result, truth)
+
+
+@pytest.mark.parametrize("layout", [(8, 8, 8, 3), (12, 10, 6, 6, 4)])
+def test_float32_answers_will_do(layout):
+    truth = random_network(layout, rng=1)
+    result = recover(black_box(truth, np.float32), layout[0])
+    assert result.success
+    assert error(result.network, truth) < 1e-4
+    assert not wrongly_identified(result, truth)

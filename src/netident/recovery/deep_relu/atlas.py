@@ -250,7 +250,7 @@ class Atlas:
         return None
 
     def correct(self, segment: Segment) -> None:
-        """Trace again the lowest neuron that switches on the segment where the function does not."""
+        """Trace again the lowest neuron that switches where the segment has no kink."""
         starts, ends = segment.corners[:-1], segment.corners[1:]
         before, after = (self.sketch.values(starts + x * (ends - starts)) for x in (1e-3, 1 - 1e-3))
         leeway = self.view.sigmas * np.outer(size(starts), 3 * self.sketch.errors + MOST_SLACK)

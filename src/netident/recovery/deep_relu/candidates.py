@@ -11,12 +11,14 @@ from netident.activations import get_activation
 from netident.arrays import Floats
 from netident.network import Network
 from netident.oracle import BudgetSpent
+from netident.recovery.candidate import Candidate
 from netident.recovery.deep_relu.answers import Answers
 from netident.recovery.deep_relu.assembly import lift, with_skips
-from netident.recovery.deep_relu.layering import layered
 from netident.recovery.deep_relu.atlas import Atlas
+from netident.recovery.deep_relu.layering import layered
 from netident.recovery.deep_relu.measuring import Segment, restrict_to_span, scan
 from netident.recovery.deep_relu.polishing import GOOD_ENOUGH, can_polish, polished
+from netident.recovery.deep_relu.sketch import Sketch
 from netident.recovery.deep_relu.surface import scatter
 from netident.recovery.deep_relu.view import View, size
 from netident.recovery.lines import CurvedError
@@ -25,6 +27,8 @@ from netident.recovery.search import Search, radii
 NEARLY = 100.0
 """A misfit below this many tolerances is put down to lost digits, which polishing restores."""
 MAX_NEURONS = 600
+MOST_VERIFIED = 300
+"""Neurons that can be put into layers within seconds, after a run has been stopped."""
 IDLE_ROUNDS = 6
 """Rounds in a row without progress, after which every lead gets another chance."""
 MAX_RESTARTS = 4
@@ -33,7 +37,7 @@ MAX_NOISE = 1e-5
 """Above this, a kink cannot be told from its neighbours."""
 
 
-def deep_relu_candidates(search: Search) -> Iterator[Network]:
+def deep_relu_candidates(search: Search) -> Iterator[Candidate]:
     """Networks of ReLU or leaky ReLU layers that match every point asked.
 
     Keeps `search.best` up to date, and sets `search.reason` when it gives up.
@@ -92,17 +96,29 @@ class _Recovery:
         self.atlas = Atlas(view, self._report)
         self.answers = Answers.ask(view, view.sample(100 + 2 * view.dimension))
 
-    def __iter__(self) -> Iterator[Network]:
+    def __iter__(self) -> Iterator[Candidate]:
         try:
             yield from self._candidates()
-        except BudgetSpent:
-            self._assemble()
+        except (BudgetSpent, KeyboardInterrupt):
+            self._keep_verified()
             raise
+        self._keep_verified()
+
+    def _keep_verified(self) -> None:
+        """Leave the best whole network, and the leading layers that stand without the rest."""
+        self._assemble()
+        sketch = self.atlas.sketch
+        depth = max(1, sketch.level_of[MOST_VERIFIED:].min(initial=sketch.depth))
+        leading = Sketch(sketch.dimension, [x for x in sketch.neurons if x.level < depth])
+        if leading.count:
+            plain = layered(self.view, leading, self.answers)
+            doubts = tuple(plain.doubts[members] for members in plain.members)
+            self.search.verified = Candidate(lift(plain.network, self.view), doubts=doubts)
 
     def _report(self) -> None:
         self.search.progress(f"Traced {self.atlas.sketch.count} neurons")
 
-    def _candidates(self) -> Iterator[Network]:
+    def _candidates(self) -> Iterator[Candidate]:
         atlas, segments = self.atlas, [self.first]
         for idle in self._rounds():
             known = atlas.next_key
@@ -111,13 +127,10 @@ class _Recovery:
                 atlas.correct(segment)
             self._ask_around(segments, known)
             network = self._assemble()
-            worst = self.answers.worst(network)
-            if worst < NEARLY and (finished := self._finished(lenient=idle > 1)):
-                self.search.best = lift(finished, self.view)
-                yield self.search.best
+            if self.answers.worst(network) < NEARLY and (found := self._finished(lenient=idle > 1)):
+                network, self.search.best = found.network, lift(found.network, self.view)
+                yield found._replace(network=self.search.best)
                 self._take_rejection()
-                # With the points that failed, the sketch may do as it is.
-                network = finished
             segments = self._segments_through_misfit(network, idle)
 
     def _rounds(self) -> Iterator[int]:
@@ -136,23 +149,24 @@ class _Recovery:
                     return
                 atlas.start_over()
 
-    def _finished(self, *, lenient: bool) -> Network | None:
+    def _finished(self, *, lenient: bool) -> Candidate | None:
         """The plainest form of the sketch that matches all answers."""
-        sketch, rough = self.atlas.sketch, self.answers.loosened(NEARLY)
-        plain = layered(self.view, sketch, self.answers.loosened(10))
-        activation = plain.network.layers[0].activation
-        for form in (
-            plain.network,
-            with_skips(sketch, self.answers, activation, plain.signs)
-            if sketch.count
-            else plain.network,
-        ):
-            if rough.worst(form) < 1:
-                form = self._polished(form)
+        for form in self._forms():
+            if self.answers.worst(form.network) < NEARLY:
+                network = self._polished(form.network)
                 # The final check allows up to ten times as much.
-                if self.answers.worst(form) < (5 if lenient else 1):
-                    return form
+                if self.answers.worst(network) < (5 if lenient else 1):
+                    return form._replace(network=network)
         return None
+
+    def _forms(self) -> Iterator[Candidate]:
+        sketch = self.atlas.sketch
+        plain = layered(self.view, sketch, self.answers.loosened(10))
+        yield Candidate(plain.network, doubts=tuple(plain.doubts[x] for x in plain.members))
+        if sketch.count:
+            activation = plain.network.layers[0].activation
+            network = with_skips(sketch, self.answers, activation, plain.signs)
+            yield Candidate(network, doubts=(plain.doubts[sketch.hinges.levels[0]],))
 
     def _polished(self, network: Network) -> Network:
         if self.answers.worst(network) < GOOD_ENOUGH or not can_polish(network):
@@ -201,15 +215,12 @@ class _Recovery:
         view, misfit = self.view, self.answers.misfit(network(self.answers.points))
         worst = np.argsort(misfit)[-min(1 + 3 * idle, max(1, int(np.sum(misfit > 1)))) :]
         start = view.confine(self.answers.points[view.rng.choice(worst)])
+        ahead = view.rng.normal(size=view.dimension) * size(start)
         if view.bounded:
-            directions = view.contract(self.search.sample(2)) - start
-            directions[1] = view.inward(start, -directions[0] / 2)
-        else:
-            directions = np.outer([1, -1], view.rng.normal(size=view.dimension)) * size(start)
+            ahead = view.confine(view.sample(1)[0]) - start
         segments = []
-        for direction, reach in zip(
-            directions, view.reach(start[None], directions)[:2] if view.bounded else (4, 4)
-        ):
+        for direction in (ahead, view.inward(start, -ahead / 2)):
+            reach = min(4.0, 0.999 * view.reach(start[None], direction[None])[0])
             with suppress(CurvedError):
-                segments.append(scan(view, start, direction, 0.0, 0.999 * reach))
+                segments.append(scan(view, start, direction, 0.0, reach))
         return segments

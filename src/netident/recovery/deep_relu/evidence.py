@@ -18,7 +18,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.linalg import norm
 
-from netident.arrays import Bools, Floats
+from netident.arrays import Bools, Floats, Ints
 from netident.recovery.deep_relu.measuring import Facet
 from netident.recovery.deep_relu.view import View, size
 from netident.recovery.hinges import Hinges
@@ -60,7 +60,7 @@ class Evidence:
             self, points=np.vstack([self.points, points]), errors=np.append(self.errors, errors)
         )
 
-    def without(self, index: int | Bools) -> Evidence:
+    def without(self, index: int | Ints) -> Evidence:
         points, errors = (np.delete(x, index, axis=0) for x in (self.points, self.errors))
         return replace(self, points=points, errors=errors)
 
@@ -94,7 +94,9 @@ class Fit:
         self.sides = np.where(values[0] < 0, -1.0, 1.0)
         design, sizes = self.design(evidence.points, values), size(evidence.points)
         # A kink that is beyond a neuron by no more than its error may not be.
-        self.open = ~(design[:, self.first :] > np.outer(sizes, base.errors)).any(axis=0)
+        self.open: Bools = (
+            np.sum(design[:, self.first :] > np.outer(sizes, base.errors), axis=0) == 0
+        )
         design[:, self.first :][:, self.open] = 0.0
         self.reached = design[:, self.first :] / sizes[:, None]
         self.inherited = base.errors * (np.hypot(last.bends, last.doubts) if last else prior / 100)
@@ -142,7 +144,7 @@ class Fit:
         return np.maximum(-self.sides * values, 0.0)
 
     def beyond_open(self, values: Floats) -> Bools:
-        return (self.sides[self.open] * values[:, self.open] < 0).any(axis=1)
+        return (self.sides[self.open] * values[:, self.open] < 0).sum(axis=1) > 0
 
     def misplacement(self, design: Floats, sizes: Floats) -> Floats:
         """The error in the neuron's value that comes from the errors of other neurons."""

@@ -18,27 +18,34 @@ from netident.activations import Activation, get_activation
 from netident.arrays import Bools, Floats, Ints
 from netident.network import INPUT, Layer, Network
 from netident.recovery.deep_relu.answers import Answers, with_ones
-from netident.recovery.deep_relu.signs import Readers, beyond_span, orient
+from netident.recovery.deep_relu.signs import (
+    Orientation,
+    Readers,
+    beyond_span,
+    orient,
+    orient_planes,
+)
 from netident.recovery.deep_relu.sketch import Sketch
 from netident.recovery.deep_relu.view import View, size
 
 KINKS_PER_NEURON = 10
 """Of a neuron that is known everywhere. Others bring all that they have."""
-PINNED = 1e3
-"""Weights are pinned down if they are off by at most this many times the check's tolerance."""
 
 
 class Layering(NamedTuple):
     """A network that has to be checked again.
 
     Attributes:
-        identified: For each hidden layer, the neurons whose weights and sign the answers pin down.
-        signs: For each neuron of the sketch, -1 if it should be turned around.
+        members: For each hidden layer, the places of its neurons in the sketch.
+        signs: For each neuron of the sketch, -1 if it has been turned around.
+        doubts: For each, a bound on the relative error of its weights. Infinite if some of them
+            or its sign are open.
     """
 
     network: Network
-    identified: tuple[Bools, ...]
+    members: list[Ints]
     signs: Floats
+    doubts: Floats
 
 
 class _Group(NamedTuple):
@@ -91,50 +98,60 @@ class _Layers:
         self.placed = np.zeros(sketch.count, dtype=bool)
 
     def build(self) -> Layering:
-        sketch, signs = self.sketch, np.ones(self.sketch.count)
-        layers: list[Layer] = []
-        identified: list[Bools] = []
+        sketch, layers, places = self.sketch, list[Layer](), list[Ints]()
+        signs, doubts = np.ones(sketch.count), np.full(sketch.count, np.inf)
         postponed = np.empty(0, dtype=np.intp)
         for level in range(sketch.depth):
-            members = np.append(np.flatnonzero(sketch.level_of == level), postponed)
-            if not len(members):
+            if not len(members := np.append(np.flatnonzero(sketch.level_of == level), postponed)):
                 continue
             features = self._features()
             solved = self._solve(features, list(self._groups(members)))
-            self.placed[members] = True
             kept = self._without_duplicates(features, members, solved)
             members, solved = members[kept], [solved[k] for k in kept]
-            readers = list(self._groups(np.flatnonzero(sketch.level_of == level + 1)))
-            weights = np.array([x.weights for x in solved])
-            parts = [self._readers(features, solved, group) for group in readers or [self._output]]
-
-            # A small surface may cross none of the layer before its own. Nothing here reads it.
-            unread = self._unread(members, parts) & bool(readers)
+            self.placed[members] = True
+            groups, parts = self._read_by_next(level, features, solved)
+            # A small surface may cross none of the layer before its own, and so come too early.
+            unread = self._unread(members, parts, level)
             postponed, self.placed[members[unread]] = members[unread], False
-            members, weights = members[~unread], weights[~unread]
-            solved = [x for x, dropped in zip(solved, unread, strict=True) if not dropped]
             if unread.any():
-                readers = list(self._groups(np.flatnonzero(sketch.level_of == level + 1)))
-                parts = [self._readers(features, solved, group) for group in readers]
+                members, solved = members[~unread], [solved[k] for k in np.flatnonzero(~unread)]
+                groups, parts = self._read_by_next(level, features, solved)
 
-            orientation = orient(parts, self.activation, self.noise)
+            weights = np.array([x.weights for x in solved])
+            orientation = self._orient(members, weights, parts)
             self.activation, signs[members] = orientation.activation, orientation.signs
             weights *= orientation.signs[:, None]
-            self._absorb(features, weights, solved, readers or [self._output], parts)
-            sure = orientation.sure & np.array([self._is_pinned(x) for x in solved], dtype=bool)
-            if identified:
-                # Weights on a neuron mean nothing until that neuron is pinned down.
-                inputs = self.sources[len(layers) - 1] / self.sizes[:, None]
-                shares = np.abs(weights[:, -inputs.shape[1] :]) * norm(inputs, axis=0)
-                sure &= shares[:, ~identified[-1]].sum(axis=1) < PINNED * self.noise * shares.sum(
-                    axis=1
-                )
-            identified.append(sure)
+            self._absorb(features, weights, solved, groups, parts)
+            own = [np.inf if x.loose.size else x.doubt for x in solved]
+            own += self._inherited(weights, doubts[places[-1]]) if places else np.zeros(len(own))
+            doubts[members] = np.where(orientation.sure, own, np.inf)
+            places.append(members)
             layers.append(self._layer(len(layers), weights, self.activation))
             self.sources[len(layers) - 1] = self.activation(features @ weights.T)
         outputs = [x.weights for x in self._solve(self._features(), [self._output])]
         layers.append(self._layer(len(layers), np.array(outputs), get_activation("identity")))
-        return Layering(Network(sketch.dimension, tuple(layers)), tuple(identified), signs)
+        return Layering(Network(sketch.dimension, tuple(layers)), places, signs, doubts)
+
+    def _read_by_next(
+        self, level: int, features: Floats, solved: list[_Solved]
+    ) -> tuple[list[_Group], list[Readers]]:
+        following = np.flatnonzero(self.sketch.level_of == level + 1)
+        groups = list(self._groups(following)) or [self._output]
+        return groups, [self._readers(features, solved, group) for group in groups]
+
+    def _orient(self, members: Ints, weights: Floats, parts: list[Readers]) -> Orientation:
+        by_readers = orient(parts, self.activation, self.noise)
+        if len(self.sources) > 1 or by_readers.sure.all():
+            return by_readers
+        slopes = np.array([self.sketch.neurons[k].evidence.facet.slopes for k in members])
+        by_slopes = orient_planes(weights[:, 1:], slopes, self.activation, self.noise)
+        return max(by_readers, by_slopes, key=lambda orientation: orientation.sure.sum())
+
+    def _inherited(self, weights: Floats, doubts: Floats) -> Floats:
+        """Weights on a neuron are no surer than that neuron, in so far as it contributes."""
+        inputs = self.sources[len(self.sources) - 2] / self.sizes[:, None]
+        shares = np.abs(weights[:, -inputs.shape[1] :]) * norm(inputs, axis=0)
+        return shares @ np.minimum(doubts, 1e3) / (shares.sum(axis=1) + 1e-300)
 
     def _features(self) -> Floats:
         return np.column_stack([np.ones(len(self.points)), *self.sources.values()])
@@ -183,7 +200,10 @@ class _Layers:
             weights, free = (np.zeros((len(features.T), x.shape[1])) for x in (solution, loose))
             weights[used], free[used] = solution, loose
             for member, column in zip(members, weights.T, strict=True):
-                relative = doubt / (norm(column) + 1e-300) if width == widths[0] else np.inf
+                # Errors of the sketch do not average out over the points, but a tolerance is
+                # ten times their size or more.
+                relative = doubt * len(rows) ** 0.5 / 10 / (norm(column[1:]) + 1e-300)
+                relative = relative if width == widths[0] else np.inf
                 solved[member] = _Solved(column, free, relative)
         return [solved[member] for member in sorted(solved)]
 
@@ -212,15 +232,11 @@ class _Layers:
         return np.array(sorted(parts), dtype=np.intp)
 
     def _join(self, features: Floats, solved: list[_Solved], k: int, other: int) -> bool:
-        """Make a neuron vanish on another's surface too, if that is more than its freedom explains."""
+        """Make a neuron vanish on another's surface too, unless any neuron could be made to."""
         weights, loose, doubt = solved[k]
         rows = self.kinks[other]
-        tolerance = (
-            30
-            * max(self.noise, self.sketch.errors[other])
-            * self.sizes[rows]
-            * max(1.0, norm(weights))
-        )
+        error = max(self.noise, float(self.sketch.errors[other])) * max(1.0, float(norm(weights)))
+        tolerance = 30 * error * self.sizes[rows]
         targets = Answers(self.points[rows], -features[rows] @ weights[:, None], tolerance)
         shift, still_loose, _ = targets.solve(features[rows] @ loose)
         if targets.misfit(features[rows] @ loose @ shift).max() > 1:
@@ -276,13 +292,13 @@ class _Layers:
             beyond_span(remainders * scale, free, self.noise),
         )
 
-    def _unread(self, members: Ints, parts: list[Readers]) -> Bools:
-        """Neurons that keep to one side of the whole next layer, which therefore cannot read them."""
-        read = np.hstack([x.outgoing for x in parts])
-        following = self.sketch.level_of == self.sketch.level_of[members].max() + 1
-        apart = (self.near_sides[np.ix_(members, np.flatnonzero(following))] != 0).all(axis=1)
-        unread = (np.abs(read).max(axis=1) < 1e3 * self.noise) & apart
-        return unread & ~unread.all()
+    def _unread(self, members: Ints, parts: list[Readers], level: int) -> Bools:
+        """Neurons whose surfaces meet none of the next level's, and which it does not read."""
+        following = np.flatnonzero(self.sketch.level_of == level + 1)
+        apart = (self.near_sides[np.ix_(members, following)] != 0).all(axis=1)
+        read = np.abs(np.hstack([x.outgoing for x in parts])).max(axis=1)
+        unread: Bools = apart & (read < 1e3 * self.noise)
+        return unread & (len(following) > 0 and not unread.all())
 
     def _absorb(
         self,
@@ -292,7 +308,7 @@ class _Layers:
         groups: list[_Group],
         parts: list[Readers],
     ) -> None:
-        """Settle loose weights of neurons that are on where they matter, by what is read of them."""
+        """Settle the loose weights of neurons that are on where they matter, from their readers."""
         assert self.activation is not None
         if not (owners := [k for k, x in enumerate(solved) for _ in x.loose.T]):
             return
@@ -324,8 +340,3 @@ class _Layers:
         )
         if norm(system @ shifts - goal) < 1e-3 * norm(goal) and not flips.any():
             weights[:] = moved
-
-    def _is_pinned(self, neuron: _Solved) -> bool:
-        return not neuron.loose.size and neuron.doubt < min(
-            PINNED * self.view.search.tolerance, 1e-2
-        )

@@ -98,14 +98,14 @@ class Facet(NamedTuple):
     """A point on some neuron's surface, the unit normal there, and their standard deviations.
 
     Attributes:
-        strength: The change in the function's slope across it.
+        slopes: The gradients behind it and ahead of it, of the mixture of outputs that bends most.
     """
 
     point: Floats
     normal: Floats
     point_error: float
     normal_error: float
-    strength: float
+    slopes: Floats
 
 
 def measure_facets(view: View, segment: Segment, kinks: Ints) -> list[Facet]:
@@ -119,13 +119,15 @@ def measure_facets(view: View, segment: Segment, kinks: Ints) -> list[Facet]:
     )
     facets = []
     for kink, (before, after) in zip(kinks, places.reshape(2, -1).T, strict=True):
-        normals, strengths, _ = np.linalg.svd(jacobians[after] - jacobians[before], False)
+        normals, strengths, mixtures = np.linalg.svd(jacobians[after] - jacobians[before], False)
         error, normal = float(np.hypot(errors[before], errors[after])), normals[:, 0]
         if error < ROUGHEST_NORMAL * strengths[0]:
             # The blur is a bound of six standard deviations or more.
             blur = abs(segment.blurs[kink] @ normal) / 4 + 1e-16
             point = segment.corners[kink + 1]
-            facets.append(Facet(point, normal, blur, error / strengths[0], strengths[0]))
+            sides = [before, after] if (point - middles[before]) @ normal > 0 else [after, before]
+            slopes = jacobians[sides] @ mixtures[0]
+            facets.append(Facet(point, normal, blur, error / strengths[0], slopes))
     return facets
 
 

@@ -73,6 +73,8 @@ def orient(groups: Sequence[Readers], activation: Activation | None, noise: floa
     tilt = (1 + slope) / (1 - slope)
     signs = np.where(tilts * tilt < 0, -1.0, 1.0)
     sure = determined & (np.abs(tilts - signs * tilt) < min(1e2 * _negligible(noise), 0.05))
+    # Where many tilts are off, a few are right by chance.
+    sure &= sure.sum() > 0.7 * determined.sum()
     if not determined.all():
         terms = matrix[:, ~sure] * tilt
         goal = targets - matrix[:, sure] @ (signs[sure] * tilt) + terms.sum(axis=1)
@@ -85,6 +87,28 @@ def orient(groups: Sequence[Readers], activation: Activation | None, noise: floa
             pairs = np.add.outer(gram.diagonal(), gram.diagonal()) + 2 * gram
             sure = pairs.min(axis=1) > (100 * tolerance) ** 2
     return Orientation(signs, sure, activation)
+
+
+def orient_planes(
+    rows: Floats, slopes: Floats, activation: Activation | None, noise: float
+) -> Orientation:
+    """The signs of a first layer with independent rows, which need no knowledge of later layers.
+
+    Args:
+        slopes: (width, 2, dimension), gradients on the two sides of each neuron's plane.
+    """
+    width, gradients = len(rows), slopes.reshape(-1, slopes.shape[2]).T
+    # A gradient is a sum of rows, and a neuron's share in it changes by the slope at its plane.
+    shares, _, rank, _ = np.linalg.lstsq(rows.T, gradients, rcond=_negligible(noise))
+    below, above = np.diagonal(shares.reshape(width, width, 2))
+    tilts = (above + below) / (above - below + 1e-300)
+    missed = norm(rows.T @ shares - gradients, axis=0).reshape(width, 2).max(axis=1)
+    usable = (rank == width) & (missed < 1e2 * _negligible(noise) * np.abs(above - below))
+    activation = activation or _activation(np.abs(tilts[usable]), noise)
+    slope = activation.tails[0].slope
+    tilts *= (1 - slope) / (1 + slope)
+    sure = usable & (np.abs(np.abs(tilts) - 1) < min(1e2 * _negligible(noise), 0.05))
+    return Orientation(np.where(tilts < 0, -1.0, 1.0), sure & (sure.mean() > 0.7), activation)
 
 
 def _negligible(noise: float) -> float:

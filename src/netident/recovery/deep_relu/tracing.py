@@ -302,7 +302,7 @@ class _Tracer:
         """
         view, fit = self.view, self.fit
         # A bend that rests on one or two kinks has not been tested.
-        untested = (fit.reached > 0).sum(axis=0) < 3
+        untested: Bools = (fit.reached > 0).sum(axis=0) < 3
         rough = fit.doubts > (100 * fit.noise if finishing else widest_step(view))
         targets = np.flatnonzero(
             (fit.open | rough | (untested & finishing)) & (self.caution > 0.003)
@@ -320,10 +320,8 @@ class _Tracer:
         self.prior[neurons[lost]] = np.minimum(4 * self.prior[neurons[lost]], 1e3)
         self.suspects = brackets.points[lost]
         if len(wrong := neurons[readings.missed & untested[neurons]]):
-            known = (fit.reached[:, wrong] > 0).any(axis=1)
-            self.evidence = self.evidence.without(
-                np.pad(known, (0, len(self.evidence.points) - len(known)))
-            )
+            doubtful = np.flatnonzero(fit.reached[:, wrong].sum(axis=1))
+            self.evidence = self.evidence.without(doubtful)
         self.caution[neurons[~readings.hit]] /= 5 if view.search.exact else 2
         gains = norm(brackets.spreads, axis=1) / (fit.noise * size(brackets.points))
         return bool(
