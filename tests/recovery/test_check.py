@@ -98,7 +98,34 @@ def test_a_neuron_in_one_corner_of_a_box_is_recovered(layout):
 def test_corners_that_were_not_all_asked_are_outside_the_verdict(size, budget):
     result = ni.recover(random_network((size, 6, 1)), size, box=(-1, 1), max_queries=budget)
     assert result.success
-    assert f"Not excluded: a neuron confined to those of the 2^{size} corners" in result.message
+    assert "Not excluded: a neuron that acts at under 1 in" in result.message
+
+
+def spread_towards_corners(size, seed):
+    """One layer whose planes lie anywhere from the centre of the box to near a corner."""
+    rng = np.random.default_rng(seed)
+    rows = rng.normal(size=(12, size))
+    biases = -np.linspace(0.05, 0.95, 12) * np.abs(rows).sum(axis=1)
+    return ni.Network.from_layers([rows, rng.normal(size=(1, 12))], [biases, None], "relu"), rows
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_rare_neurons_call_for_every_corner(seed):
+    network, rows = spread_towards_corners(18, seed)
+    result = ni.recover(network, 18, box=(-1, 1))
+    assert result.success
+    assert result.network(np.sign(rows)) == pytest.approx(network(np.sign(rows)), abs=1e-7)
+
+
+@pytest.mark.parametrize(
+    ("size", "budget", "cause"), [(40, None, "probably unseen"), (18, 30_000, "max_queries")]
+)
+def test_rare_neurons_are_no_success_while_corners_are_left(size, budget, cause):
+    network, _ = spread_towards_corners(size, 0)
+    result = ni.recover(network, size, box=(-1, 1), max_queries=budget)
+    assert not result.success
+    assert cause in result.message
+    assert result.network.widths[0] >= 6
 
 
 @pytest.mark.parametrize("activation", ["relu", "leaky_relu(0.2)"])

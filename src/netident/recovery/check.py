@@ -4,14 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from itertools import product
 from typing import NamedTuple
 
 import numpy as np
 
 from netident.arrays import Floats, Ints
 from netident.errors import OracleError
-from netident.network import INPUT, Network
+from netident.network import Network
+from netident.recovery.corners import (
+    ENOUGH_HITS,
+    FEWEST_HITS,
+    UNIFORM_SHARE,
+    draw_corners,
+    numbered_corners,
+    rarest_share,
+)
 from netident.recovery.heads import PLAIN
 from netident.recovery.search import Search, radii
 
@@ -21,6 +28,15 @@ SCALES = (1e-3, 0.2, 4.0, 30.0, 1e3, 1e6, 1e9)
 BOX_POINTS = 8192
 MOST_INPUTS_FOR_ALL_CORNERS = 16
 """65,536 queries. Any neuron of the first layer that switches in a box does so between corners."""
+MOST_CORNERS = 1 << 20
+"""When rare neurons call for more: all corners of 20 inputs, and about a second's work."""
+_MOST_NUMBERS = 1 << 27
+"""In those corners, which are kept for later candidates at a byte each."""
+_BATCH = 8192
+
+
+class Inconclusive(Exception):
+    """No point contradicts the candidate, yet the evidence says that it is incomplete."""
 
 
 class _Batch(NamedTuple):
@@ -41,7 +57,7 @@ class Check:
         error: Of the last network judged: on the ordinary points, over the outputs' spread.
         fresh: The points asked since that network was settled.
         rivals: The number of its rivals that were drawn and excluded.
-        all_corners: Whether every corner of the box has been asked.
+        drawn, numbered: The corners of the box that were asked at random, and in order.
     """
 
     search: Search
@@ -50,7 +66,12 @@ class Check:
     error: float = np.inf
     fresh: int = 0
     rivals: int = 0
-    all_corners: bool = False
+    drawn: int = 0
+    numbered: int = 0
+
+    @property
+    def all_corners(self) -> bool:
+        return self.bounded and self.numbered == 2 ** len(self._free_inputs)
 
     def run(self, candidate: Network) -> bool:
         """Ask fresh points, a few at first, and stop at the first failure.
@@ -84,8 +105,10 @@ class Check:
         if self.rivals:
             shown += f", which also exclude {self.rivals:,} rival networks"
         if self.bounded and not self.all_corners:
-            rest = f"a neuron confined to those of the 2^{len(self._free_inputs)} corners that no"
-        elif len(network.hidden) > 1:
+            # By the rule of three, a greater share would have shown in 19 checks of 20.
+            rarity = int(UNIFORM_SHARE * self.drawn / 3)
+            return f"{shown}. Not excluded: a neuron that acts at under 1 in {rarity:,} corners."
+        if len(network.hidden) > 1:
             rest = "a neuron that acts only where no"
         else:
             rest = "a deeper neuron, or a group that cancels, which acts only where no"
@@ -98,6 +121,7 @@ class Check:
             self.error = max(self.error, float((gaps / spread).max()))
         excess = np.nan_to_num(gaps / batch.allowed, nan=np.inf).max(axis=1)
         failures = batch.points[np.argsort(-excess, kind="stable")[: np.sum(excess > 1)]]
+        failures = failures.astype(np.float64)
         self.search.failures, self.search.failure = failures, next(iter(failures), None)
         return not len(failures)
 
@@ -200,42 +224,44 @@ class Check:
 
     def _aimed_in_box(self, candidate: Network) -> Iterator[Floats]:
         search, free = self.search, self._free_inputs
-        count, earlier = 64, sum(len(batch.points) for batch in self.batches) - self.fresh
-        wanted = max(BOX_POINTS - earlier, BOX_POINTS // 2)
+        count, wanted = 64, max(BOX_POINTS - self.drawn, BOX_POINTS // 2)
         few = len(free) <= MOST_INPUTS_FOR_ALL_CORNERS
         # Corners and the points against rivals take the place of some random ones.
         while self.fresh < (wanted // 2 if few else wanted):
-            yield _corners(candidate, min(count, wanted - self.fresh), search.rng)
+            yield self._draw(candidate, min(count, wanted - self.fresh))
             count = min(2 * count, 512)
         if _has_rivals(candidate) and (len(candidate.hidden) > 1 or (few and search.depth != 1)):
             yield from self._against_rivals(candidate)
-        if few and not self.all_corners and search.affordable(2 ** len(free)):
-            corners = np.zeros((2 ** len(free), search.n_inputs))
-            corners[:, free] = list(product((-1.0, 1.0), repeat=len(free)))
-            # They stay among the batches, and so count for later candidates too.
-            self.all_corners = True
-            yield corners
+        yield from self._more_corners(candidate)
+
+    def _draw(self, candidate: Network, count: int) -> Floats:
+        self.drawn += count
+        return draw_corners(candidate, count, self.search.rng)
+
+    def _more_corners(self, candidate: Network) -> Iterator[Floats]:
+        """All of them if they are few; else as many as the rarest neuron found calls for."""
+        search, free = self.search, self._free_inputs
+        total, most = 2 ** len(free), min(MOST_CORNERS, _MOST_NUMBERS // search.n_inputs)
+        if len(free) > MOST_INPUTS_FOR_ALL_CORNERS or not search.affordable(total):
+            share = 1.0 if self.all_corners else rarest_share(candidate, search.rng)
+            needed = int(min(ENOUGH_HITS / max(share, 1e-30), most))
+            while self.drawn < needed and not (needed > total / 4 and total <= most and search.affordable(total)):
+                # Whole corners take an eighth of the memory.
+                yield np.sign(self._draw(candidate, min(needed - self.drawn, _BATCH))).astype(np.int8)
+            if self.drawn >= needed and share * self.drawn < FEWEST_HITS and total > most:
+                raise Inconclusive(
+                    f"{self.search.restore(candidate)} matches every point asked, but one of its "
+                    f"neurons switches at only about {share:.0e} of the box's corners, so others "
+                    "are probably unseen. Give a wider box, or none."
+                )
+            if share * self.drawn >= FEWEST_HITS and self.drawn >= needed:
+                return
+        # Those asked stay among the batches, and so count for later candidates too.
+        while self.numbered < total:
+            numbers = np.arange(self.numbered, min(self.numbered + _BATCH, total))
+            self.numbered += len(numbers)
+            yield numbered_corners(free, search.n_inputs, numbers).astype(np.int8)
 
 
 def _has_rivals(candidate: Network) -> bool:
     return all(candidate.widths or [0]) and all(x.activation.homogeneous for x in candidate.hidden)
-
-
-def _corners(candidate: Network, count: int, rng: np.random.Generator) -> Floats:
-    """Points of the cube where a neuron that seldom switches is likeliest to.
-
-    Such a neuron cuts off a corner. Neurons of a trained network resemble one another, so many
-    of the corners are extreme for a mix of a few known ones. The rest are lopsided at random.
-    """
-    size = candidate.n_inputs
-    rows = np.vstack([layer.weights[INPUT] for layer in candidate.layers if INPUT in layer.weights])
-    rows = rows / np.maximum(radii(rows), 1e-300)[:, None]
-    leaning = rng.standard_normal((count, size)) + 1.5 * rng.standard_normal((count, 1))
-    if len(rows):
-        aimed = leaning[: count // 2]
-        aimed *= 0.2
-        for _ in range(3):
-            weight = rng.standard_normal((len(aimed), 1)) * rng.exponential(size=(len(aimed), 1))
-            aimed += weight * rows[rng.integers(len(rows), size=len(aimed))]
-    # One point in four keeps some inputs inside their range.
-    return np.clip(leaning * rng.choice([1e9, 1e9, 1e9, 1.0], (count, 1)), -1, 1)
