@@ -124,7 +124,7 @@ def test_a_full_disk_is_named_and_loses_no_earlier_answer(tmp_path):
 
 def test_a_log_that_cannot_be_created_is_refused(tmp_path):
     (tmp_path / "link").symlink_to(tmp_path / "gone" / "log")
-    with pytest.raises(ni.InputError, match="query log"):
+    with pytest.raises(ni.InputError, match="no folder"):
         ni.recover(NETWORK, 30, log=tmp_path / "link")
 
 

@@ -245,9 +245,13 @@ class Check:
         if len(free) > MOST_INPUTS_FOR_ALL_CORNERS or not search.affordable(total):
             share = 1.0 if self.all_corners else rarest_share(candidate, search.rng)
             needed = int(min(ENOUGH_HITS / max(share, 1e-30), most))
-            while self.drawn < needed and not (needed > total / 4 and total <= most and search.affordable(total)):
+            while self.drawn < needed and not (
+                needed > total / 4 and total <= most and search.affordable(total)
+            ):
                 # Whole corners take an eighth of the memory.
-                yield np.sign(self._draw(candidate, min(needed - self.drawn, _BATCH))).astype(np.int8)
+                yield np.sign(self._draw(candidate, min(needed - self.drawn, _BATCH))).astype(
+                    np.int8
+                )
             if self.drawn >= needed and share * self.drawn < FEWEST_HITS and total > most:
                 raise Inconclusive(
                     f"{self.search.restore(candidate)} matches every point asked, but one of its "

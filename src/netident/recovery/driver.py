@@ -19,7 +19,7 @@ from netident.oracle import BudgetSpent, Function, Oracle, OutOfTime
 from netident.oracle.log import open_log
 from netident.parallel import Heartbeat, Progress, deadline_after, silent
 from netident.recovery.candidate import Candidate
-from netident.recovery.check import Check
+from netident.recovery.check import Check, Inconclusive
 from netident.recovery.heads import PLAIN
 from netident.recovery.identification import doubts_after_check, identified
 from netident.recovery.methods import (
@@ -181,8 +181,12 @@ class _Run:
         search.failure, search.reason = None, ""
         for candidate in self._candidates(method):
             search.progress(f"Checking {candidate.network.layout} on fresh points")
-            if check.run(candidate.network):
-                return self._success(candidate, check)
+            try:
+                if check.run(candidate.network):
+                    return self._success(candidate, check)
+            except Inconclusive as doubt:
+                self.closest = check.error, search.restore(candidate.network)
+                return self._failure(Status.NO_FIT, str(doubt))
             if self.closest is None or check.error < self.closest[0]:
                 self.closest = check.error, search.restore(candidate.network)
         return None

@@ -27,11 +27,11 @@ DRAWS = 600
 """Rivals of each kind in one round."""
 POOL = 800
 """Random inputs in one round, from which the climbs start."""
-MARGIN = 2e-3
+MARGIN = 1e-4
 """A rival counts if its neuron gets this far above zero, over the size of what it reads."""
 MOST_FOR_VERTICES = 16
 """Above this dimension, exact vertices cost too much and are too many to matter one by one."""
-FEW = 12
+FEW = 8
 """A round of extra neurons that needs fewer new points than this is a layer's last."""
 MOST_POINTS = 2500, 700
 """So is one that passes this many in all. In the second case, of many inputs, each rival needs
@@ -115,7 +115,7 @@ class Rivals:
             hinges, ratios, starts, strides, lambda z: anywhere | shows(z), bounded=self.bounded
         )
         if hinges.dimension <= MOST_FOR_VERTICES:
-            inset = 10 ** rng.uniform(-4, -2, count)
+            inset = 10 ** rng.uniform(-5, -3, count)
             points = to_vertices(hinges, ratios, points, inset, bounded=self.bounded)
         reached, best = self._best(ratios, points, level, anywhere)
         chosen = np.unique(best[reached > known + MARGIN], axis=0)
