@@ -65,6 +65,14 @@ class Builder(Recorder):
         kept = range(x.shape[axis])[start:stop:step] or range(0)
         if kept == range(x.shape[axis]):
             return x
+        if kept and kept.step == 1 and x.node.op is Op.CONCAT and x.node.detail == axis:
+            # Writing in place joins parts that have nothing to do with each other.
+            parts, at = [], 0
+            for part in x.operands:
+                ends = max(0, kept.start - at), max(0, kept.stop - at)
+                parts.append(self.slice(part, axis, *ends))
+                at += part.shape[axis]
+            return self.as_kind(self.concat(parts, axis), x.kind)
         shape = *x.shape[:axis], len(kept), *x.shape[axis + 1 :]
         return self.emit(Op.SLICE, [x], (axis, kept), shape, x.kind)
 

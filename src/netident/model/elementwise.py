@@ -8,11 +8,14 @@ import numpy as np
 from netident.activations import Activation
 from netident.model.builder import Axes, Builder
 from netident.model.functions import from_activation
-from netident.model.program import Op, kind_of
+from netident.model.program import UNITS, Op, kind_of
 from netident.model.recorder import Operand, Value
+from netident.network.storage import FLOAT16
 
 _NO_LIMIT = 1e30
 """Exporters write the largest float32 for a side that is not clipped."""
+_NO_LIMIT_IN_FLOAT16 = 64000.0
+"""Models clip just short of its largest number, 65,504, only to keep from overflowing."""
 
 
 def relu(b: Builder, x: Operand) -> Value:
@@ -63,12 +66,12 @@ def clip(b: Builder, x: Operand, low: "Operand | None", high: "Operand | None") 
         own = low if at == least else high if at == most else None
         return at if own is None else b.reshape(own, ())
 
-    result = source
+    result, reach = source, _NO_LIMIT_IN_FLOAT16 if b.arithmetic == FLOAT16 else _NO_LIMIT
     if lower == 0:
         result = b.unit("relu", source)
-    elif lower > -_NO_LIMIT:  # A distant bound would swallow the digits of `l + relu(x - l)`.
+    elif lower > -reach:  # A distant bound would swallow the digits of `l + relu(x - l)`.
         result = source + b.unit("relu", bound(lower) - source)
-    if upper < _NO_LIMIT:
+    if upper < reach:
         result = result - b.unit("relu", source - bound(upper))
     if result is not source:
         b.clips[result.index] = source, lower, upper
@@ -152,7 +155,25 @@ def greater_equal(b: Builder, x: Operand, y: Operand) -> Value:
 
 def equal(b: Builder, x: Operand, y: Operand) -> Value:
     x, y = b.value(x), b.value(y)
+    if math.isinf(b.scalar(y) or 0) and x.varies and not _may_be_infinite(x):
+        return b.broadcast(False, x.shape)
     return b.broadcast(True, x.shape) if x.index == y.index else b.unit("zero", x - y)
+
+
+def _may_be_infinite(x: Value) -> bool:
+    """Whether an infinity, such as a mask's, enters it other than through a unit."""
+    stack, seen = [x], set()
+    while stack:
+        node = (own := stack.pop()).node
+        fixed = (
+            node.detail if node.op is Op.CONSTANT else node.detail[1] if node.op is Op.PAD else 0
+        )
+        if np.isinf(fixed).any():
+            return True
+        if own.index not in seen and node.op not in UNITS - {Op.MAX}:
+            seen.add(own.index)
+            stack.extend(own.operands)
+    return False
 
 
 def truth(b: Builder, x: Operand) -> Value:

@@ -31,7 +31,8 @@ class Window(NamedTuple):
     def view(self, x: np.ndarray) -> np.ndarray:
         axes: Any = tuple(range(-len(self.size), 0))
         every = np.lib.stride_tricks.sliding_window_view(x, self.spans, axes)
-        return every[..., *(slice(None, None, n) for n in (*self.strides, *self.dilations))]
+        kept: Any = ..., *(slice(None, None, n) for n in (*self.strides, *self.dilations))
+        return every[kept]
 
 
 class Opaque(NamedTuple):
@@ -87,7 +88,8 @@ def convolve(x: Floats, kernel: Floats, window: Window, multiply: Multiply = np.
     per_line = groups * matrix.shape[2] * math.prod(counts[1:])
     for some in row_batches(len(images), per_line * counts[0]):
         for lines in row_batches(counts[0], per_line, 4 * BATCH_ELEMENTS):
-            part = patches[some, ..., lines, *(slice(None),) * (rank - 1)]
+            chosen: Any = some, ..., lines, *(slice(None),) * (rank - 1)
+            part = patches[chosen]
             columns = part.reshape(len(part), groups, matrix.shape[2], -1)
             target = result[some, :, lines]
             target[...] = multiply(matrix, columns).reshape(target.shape)

@@ -82,7 +82,7 @@ def attention(
         mask = b.value(mask)
         scores = b.where(mask, scores, -math.inf) if mask.kind == "bool" else scores + mask
     if causal is not None:
-        scores = b.where(np.tri(*scores.shape[-2:], causal, dtype=bool), scores, -math.inf)
+        scores = b.where(np.tri(scores.shape[-2], scores.shape[-1], causal) > 0, scores, -math.inf)
     return b.softmax(scores) @ value
 
 

@@ -106,7 +106,7 @@ class Recorder:
         self.clips: dict[int, tuple[Value, float, float]] = {}
         self._example = example or {}
         self._guards: list[Guard] = []
-        self._arithmetic = FLOAT64
+        self.arithmetic = FLOAT64
         self._shared: dict[Hashable, int] = {}
         self._values: dict[int, np.ndarray] = {}
 
@@ -133,6 +133,7 @@ class Recorder:
 
     def weight(self, weight: Weight) -> Value:
         numbers = weight.read()
+        self.computes_in(numbers.dtype)
         return self.emit(Op.WEIGHT, [], weight, weight.shape, kind_of(numbers.dtype))
 
     def constant(self, numbers: Any) -> Value:
@@ -154,7 +155,7 @@ class Recorder:
     def computes_in(self, dtype: Any) -> None:
         """Note a type that the deployed model computes in. The program itself never rounds."""
         name = str(getattr(dtype, "__name__", dtype)).removeprefix("torch.")
-        self._arithmetic = Precision.coarsest(self._arithmetic, PRECISIONS.get(name, FLOAT64))
+        self.arithmetic = Precision.coarsest(self.arithmetic, PRECISIONS.get(name, FLOAT64))
 
     def known(self, x: Operand) -> Floats | None:
         """The numbers of a value that depends on no input."""
@@ -203,15 +204,13 @@ class Recorder:
         kept = whole.ancestors([*inputs.values(), *ends.values(), *(x.node for x in self._guards)])
         new = {old: index for index, old in enumerate(kept)}
         nodes = (self.nodes[index] for index in kept)
-        program = Program(
+        return Program(
             tuple(x._replace(operands=tuple(new[i] for i in x.operands)) for x in nodes),
             {name: new[index] for name, index in inputs.items()},
             {name: new[index] for name, index in ends.items()},
+            tuple(guard._replace(node=new[guard.node]) for guard in self._guards),
+            self.arithmetic,
         )
-        types = (declared_precision(weight.read()) or FLOAT64 for weight in program.weights)
-        guards = tuple(guard._replace(node=new[guard.node]) for guard in self._guards)
-        arithmetic = Precision.coarsest(self._arithmetic, *types)
-        return Program(program.nodes, program.inputs, program.outputs, guards, arithmetic)
 
 
 def _kind(dtype: Any) -> Kind:

@@ -1,19 +1,19 @@
 """Stored tensors, left in their files or modules until a block of them is needed."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
 
-from netident.network.rounding import declared_precision, shown_precision
-from netident.network.storage import FLOAT64, Precision
+from netident.network.rounding import declared_precision, fits, shown_precision
+from netident.network.storage import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Precision
 
 _EXAMINED = 1 << 14
 """Entries examined for signs of a narrower type. A wider tensor shows itself in the first few."""
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Weight:
     """One stored tensor. A model returns the same object for it every time.
 
@@ -42,3 +42,15 @@ class Weight:
         return shown_precision(
             [sample[np.isfinite(sample)]], declared_precision(numbers) or FLOAT64
         )
+
+
+def share_precisions(weights: Sequence[Weight]) -> None:
+    """A small tensor cannot show that it was widened. It was, if it fits a type others show."""
+    shown = {weight.precision for weight in weights if len(weight.shape) > 1}
+    for precision in (x for x in (FLOAT32, FLOAT16, BFLOAT16) if x in shown):
+        for weight in weights:
+            is_finer = weight.stated is None and weight.precision.relative < precision.relative
+            if is_finer and (numbers := weight.read()).size <= _EXAMINED:
+                is_wide = declared_precision(numbers) in (None, FLOAT32)
+                if is_wide and fits(numbers.astype(np.float64).ravel(), precision):
+                    weight.precision = precision

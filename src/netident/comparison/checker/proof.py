@@ -5,11 +5,11 @@ from __future__ import annotations
 import json
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from types import NoneType
-from typing import Any, get_args
+from typing import Any, TypeVar, get_args
 
 import numpy as np
 
@@ -24,6 +24,7 @@ from netident.network import Box, BoxLike, Network, as_box
 
 FORMAT, VERSION = "netident proof", 1
 MAX_BYTES = 1 << 28
+_Parsed = TypeVar("_Parsed")
 _TYPES: dict[str, tuple[type, ...]] = {
     "steps": (list,),
     "swapped": (bool,),
@@ -123,23 +124,30 @@ class Proof:
 
     @staticmethod
     def load(path: PathLike) -> Proof:
-        if Path(path).stat().st_size > MAX_BYTES:
-            raise InputError(f"{path} is over {MAX_BYTES >> 20} MB, which is more than any proof.")
-        try:
-            document = json.loads(Path(path).read_bytes())
-            if (document["format"], document["version"]) != (FORMAT, VERSION):
-                raise ValueError(f"this netident reads version {VERSION} of {FORMAT!r} only")
-            return _from_document(document)
-        except (KeyError, TypeError, ValueError, OverflowError, RecursionError) as error:
-            raise InputError(
-                f"{path} is not a proof that can be read ({type(error).__name__}: {error}). "
-                "Write one with compare --proof."
-            ) from error
+        return read_document(path, FORMAT, VERSION, _from_document)
 
     def __str__(self) -> str:
         clones = sum(len(step.neurons) for step in self.steps if isinstance(step, Clones))
         linear = sum(len(step.neurons) for step in self.steps if isinstance(step, Linear))
         return f"{clones} neurons mapped onto others" + (f", {linear} never bend" if linear else "")
+
+
+def read_document(
+    path: PathLike, name: str, version: int, parse: Callable[[dict[str, Any]], _Parsed]
+) -> _Parsed:
+    """A proof of the format with this name, or an error that says what is wrong with the file."""
+    if Path(path).stat().st_size > MAX_BYTES:
+        raise InputError(f"{path} is over {MAX_BYTES >> 20} MB, which is more than any proof.")
+    try:
+        document = json.loads(Path(path).read_bytes())
+        if (document["format"], document["version"]) != (name, version):
+            raise ValueError(f"this netident reads version {version} of {name!r} only")
+        return parse(document)
+    except (LookupError, AttributeError, TypeError, ValueError, OverflowError, RecursionError) as e:
+        raise InputError(
+            f"{path} is not a proof that can be read ({type(e).__name__}: {e}). "
+            "Write one with compare --proof."
+        ) from e
 
 
 def _from_document(document: dict[str, Any]) -> Proof:

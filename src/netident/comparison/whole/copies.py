@@ -1,0 +1,126 @@
+"""Finding the tensors of one model among the other's, in any order, split, fused or transposed.
+
+A row's fingerprint is a sum over its entries' magnitudes, so it survives a shuffle of the columns.
+"""
+
+import math
+from collections.abc import Sequence
+from functools import cached_property
+from operator import truediv
+from typing import NamedTuple
+
+import numpy as np
+
+from netident.arrays import row_batches
+from netident.comparison.whole.noise import Storage, is_coarse, rounded
+from netident.model import Weight
+from netident.network.storage import Precision
+
+_MOSTLY = 0.9
+"""Share of its lines that make a tensor a copy. One that was rescaled keeps hardly any."""
+_MIXER = np.uint32(0x9E3779B1)
+
+
+class Prints(NamedTuple):
+    """Of a tensor as a matrix. A vector has its entries for rows, and no columns."""
+
+    rows: np.ndarray
+    columns: np.ndarray
+
+
+def fingerprints(
+    weight: Weight, precision: Precision | None = None, *, signed: bool = False
+) -> Prints:
+    """After rounding to this precision, if one is given."""
+    numbers = weight.read().squeeze()
+    matrix = numbers.reshape(len(numbers) if numbers.ndim else 1, -1)
+    if numbers.ndim == 3 and min(numbers.shape[1:]) > 7:  # Stacked matrices, and not a kernel.
+        matrix = numbers.reshape(-1, numbers.shape[-1])
+    rows, columns = np.empty(len(matrix), np.uint64), np.zeros(matrix.shape[1], np.uint64)
+    for part in row_batches(*matrix.shape, 1 << 17):
+        block = matrix[part] if precision is None else rounded(matrix[part], precision)
+        bits = block.astype(np.float32).view(np.uint32)
+        if not signed:
+            bits &= np.uint32(0x7FFFFFFF)
+        for _ in range(2):
+            bits ^= bits >> 15
+            bits *= _MIXER
+        rows[part] = bits.sum(axis=1, dtype=np.uint64)
+        columns += bits.sum(axis=0, dtype=np.uint64)
+    return Prints(rows, columns if numbers.ndim > 1 else columns[:0])
+
+
+class Inventory:
+    """The fingerprints of one model's tensors."""
+
+    def __init__(self, prints: Sequence[Prints]) -> None:
+        lines = [x for each in prints if len(each.columns) for x in each]
+        self._lines = np.unique(np.concatenate([np.zeros(1, np.uint64), *lines]))
+        self._vectors = [
+            np.unique(x.rows, return_counts=True) for x in prints if not len(x.columns)
+        ]
+
+    def missing(self, prints: Prints) -> tuple[int, int]:
+        """How many lines of a tensor are not here, and of how many."""
+        if len(prints.columns):
+            lacking = [(int(np.count_nonzero(~_among(x, self._lines))), len(x)) for x in prints]
+            return min(lacking, key=lambda pair: pair[0] / pair[1])
+        # Few numbers fit in 16 bits, so a vector's must all come from one tensor, or its parts.
+        values, counts = np.unique(prints.rows, return_counts=True)
+        best, size = 0, len(prints.rows)
+        for others, their_counts in self._vectors:
+            if (their_size := their_counts.sum()) == size or (their_size > size > 7):
+                at = np.minimum(np.searchsorted(others, values), len(others) - 1)
+                found = int(np.minimum(counts, their_counts[at])[others[at] == values].sum())
+                best = max(best, found if their_size == size or found == size else 0)
+        return size - best, size
+
+    def holds(self, prints: Prints) -> bool:
+        missing, count = self.missing(prints)
+        return missing <= (1 - _MOSTLY) * count or (missing == 1 and count > 3)
+
+
+def _among(values: np.ndarray, ordered: np.ndarray) -> np.ndarray:
+    return ordered[np.minimum(np.searchsorted(ordered, values), len(ordered) - 1)] == values
+
+
+class Copies:
+    """Sets up both models' `Storage`."""
+
+    def __init__(
+        self, weights: Sequence[Sequence[Weight]], storages: Sequence[Storage], *, narrow: bool
+    ) -> None:
+        self._weights = [[x for x in own if math.prod(x.shape)] for own in weights]
+        self._storages = storages
+        if narrow and any(is_coarse(x.precision) for own in weights for x in own):
+            prints = [{x: fingerprints(x) for x in own} for own in self._weights]
+            for side in (0, 1):
+                self._narrow(prints[side], prints[1 - side], storages[side])
+            for side, own in enumerate(prints):
+                others = Inventory(list(prints[1 - side].values()))
+                storages[side].copied.update(x for x, each in own.items() if others.holds(each))
+
+    @cached_property
+    def missing(self) -> list[dict[Weight, float]]:
+        """For each weight, the share of its lines that the other model lacks, signs included."""
+        prints = [
+            {x: fingerprints(x, storage.narrowed.get(x), signed=True) for x in own}
+            for own, storage in zip(self._weights, self._storages, strict=True)
+        ]
+        others = [Inventory(list(own.values())) for own in reversed(prints)]
+        return [
+            {x: truediv(*inventory.missing(each)) for x, each in own.items()}
+            for own, inventory in zip(prints, others, strict=True)
+        ]
+
+    @staticmethod
+    def _narrow(own: dict[Weight, Prints], others: dict[Weight, Prints], storage: Storage) -> None:
+        types = {x.precision for x in others if x.precision.name in ("float16", "bfloat16")}
+        everything = Inventory(list(others.values()))
+        for precision in sorted(types, key=lambda each: each.relative):
+            narrow = Inventory([each for x, each in others.items() if is_coarse(x.precision)])
+            for weight, prints in own.items():
+                if weight.precision != precision and not everything.holds(prints):
+                    candidate = fingerprints(weight, precision)
+                    if narrow.holds(candidate):
+                        own[weight], storage.narrowed[weight] = candidate, precision

@@ -1,0 +1,190 @@
+"""`compare_whole`: a randomised test of two whole models, or an input at which they differ."""
+
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import chain, islice
+
+import numpy as np
+
+from netident.arrays import DEFAULT_SEED, Seed, generator
+from netident.comparison.deciding import DEFAULT_TIMEOUT, check_options
+from netident.comparison.verdict import Verdict
+from netident.comparison.whole import aiming
+from netident.comparison.whole.examining import Finding
+from netident.comparison.whole.explaining import explain
+from netident.comparison.whole.opening import Opening, conclude, open_pair
+from netident.comparison.whole.proof import WholeProof
+from netident.comparison.whole.referee import Referee, Witness
+from netident.comparison.whole.result import WholeComparison
+from netident.comparison.whole.trials import Pair
+from netident.display import listed, one_line
+from netident.errors import InputError
+from netident.model import Model, Tensors
+from netident.parallel import Progress, silent
+
+_SAMPLES, _SAMPLES_FOR_ATOL = 150, 8
+_PATIENCE = 12
+"""Inputs that look promising and then prove to be rounding, before the search ends."""
+
+
+def compare_whole(
+    a: Model,
+    b: Model,
+    *,
+    example: Tensors | None = None,
+    atol: float | None = None,
+    exact: bool = False,
+    timeout: float = DEFAULT_TIMEOUT,
+    rng: Seed = DEFAULT_SEED,
+    progress: Progress = silent,
+    device: str | None = None,
+) -> WholeComparison:
+    """Test whether two whole models are one function, up to the rounding of their weights.
+
+    Args:
+        example: An input, by name. It gives shapes, and the sizes of real values.
+        atol: The gap that counts as a difference, in place of what rounding explains.
+        exact: Take the stored weights as exact.
+        timeout: Seconds for the search for a witness. The test always runs to its end.
+        device: A torch device for the large products.
+    """
+    check_options(atol, exact, timeout)
+    seed = int(generator(rng).integers(1 << 31))
+    opening = open_pair((a, b), example, exact, seed, device, progress)
+    pair, finding = opening.pair, conclude(opening)
+    referee, random = Referee(pair, atol), np.random.default_rng(seed)
+    first, tokens = explain(pair, finding)
+    referee.score(opening.native)
+    witness = None
+    if finding.reason is not None or atol is not None:
+        progress("Searching for an input that shows a difference")
+        points = _candidates(opening, finding, tokens, random)
+        witness = _search(referee, points, time.monotonic() + timeout)
+
+    domain = pair.domain
+    shapes = tuple(domain.shapes(sizes) for sizes in finding.sizes)
+    unpaired = [
+        f"{x.name} of {'AB'[x.ports[0] is None]}" for x in domain.variables if None in x.ports
+    ]
+    result = WholeComparison(
+        verdict=Verdict.UNDECIDED,
+        message=f"UNDECIDED: {one_line(finding.reason or '')}.{_scope(opening)}\n"
+        f"No input was found whose gap is beyond {'rounding' if atol is None else 'atol'}; "
+        f"the largest is {referee.largest_gap:.2g}.",
+        notes=tuple(finding.notes),
+        gap=referee.largest_gap,
+        first_difference=first,
+        profile=finding.profile,
+        shapes=shapes,
+        unpaired=(*unpaired, *opening.unpaired),
+    )
+    if witness is not None:
+        return _different(result, opening, witness, atol)
+    if finding.reason is not None:
+        return result
+    values = {x.name: x.values for x in domain.variables}
+    return replace(
+        result,
+        verdict=Verdict.EQUIVALENT,
+        message=_equivalent_message(opening, finding),
+        notes=(*result.notes, *_limits(pair, referee, atol)),
+        proof=WholeProof(seed=seed, shapes=shapes, values=values, exact=exact),
+        sensitivity=finding.sensitivity,
+    )
+
+
+def _candidates(
+    opening: Opening, finding: Finding, tokens: Sequence[int], rng: np.random.Generator
+) -> Iterator[Tensors]:
+    pair, outcome = opening.pair, finding.outcome
+    if outcome is None:
+        ordinary = (pair.domain.draw(pair.domain.sizes, rng) for _ in range(_SAMPLES_FOR_ATOL))
+        return chain([opening.point], ordinary)
+    sizes = outcome.trial.sizes
+    special = aiming.special_tokens(*(own.program for own in outcome.run.passes))[:24]
+    samples = aiming.at_random(
+        pair, [sizes, *sorted(finding.sizes, key=pair.domain.entries)[-1:]], rng
+    )
+    return chain(
+        aiming.holding(pair, sizes, tokens, rng),
+        [opening.point, outcome.trial.start or opening.point],
+        islice(samples, 4),
+        aiming.holding(pair, sizes, special, rng) if pair.domain.has("whole") else (),
+        aiming.towards_units(pair, outcome, finding.failure, rng) if finding.failure else (),
+        islice(samples, _SAMPLES),
+    )
+
+
+def _search(referee: Referee, points: Iterator[Tensors], deadline: float) -> Witness | None:
+    rejected: list[float] = []
+    for point in points:
+        try:
+            native = referee.native(point)
+            score = referee.score(native)
+            # Gaps like those that proved to be rounding are not worth another look.
+            is_new = len(rejected) < 2 or score > 1.5 * np.median(rejected)
+            if is_new and referee.is_promising(score, point):
+                if (witness := referee.judge(point, native)) is not None:
+                    return witness
+                rejected.append(score)
+        except InputError:
+            pass  # A model may refuse an unusual input. That shows nothing about its function.
+        if time.monotonic() > deadline or len(rejected) >= _PATIENCE:
+            break
+    return None
+
+
+def _scope(opening: Opening) -> str:
+    remarks = list(opening.pair.domain.remarks)
+    if opening.unpaired:
+        remarks.append(
+            f"these outputs have no partner and were left out: {listed(opening.unpaired)}"
+        )
+    text = one_line("; ".join(remarks))
+    return f" Note that {text}." if text else ""
+
+
+def _different(
+    result: WholeComparison, opening: Opening, witness: Witness, atol: float | None
+) -> WholeComparison:
+    place = f"{one_line(witness.output)}[{', '.join(map(str, witness.place))}]".removesuffix("[]")
+    limit = f"rounding accounts for {witness.allowed:.2g}" if atol is None else f"atol is {atol:g}"
+    return replace(
+        result,
+        verdict=Verdict.DIFFERENT,
+        message=f"DIFFERENT: at the witness, {place} is {witness.values[0]:.7g} in A and "
+        f"{witness.values[1]:.7g} in B.{_scope(opening)}\n"
+        f"The gap is {witness.gap:.3g}, where {limit}.",
+        witness=opening.pair.domain.feed(0, witness.point),
+        output=witness.output,
+        gap=witness.gap,
+    )
+
+
+def _equivalent_message(opening: Opening, finding: Finding) -> str:
+    pair, domain = opening.pair, opening.pair.domain
+    inputs = []
+    for x in (x for x in domain.variables if None not in x.ports):
+        shapes = dict.fromkeys("×".join(map(str, x.shape_at(n))) or "scalar" for n in finding.sizes)
+        span = f" from {x.values.first:.0f} to {x.values.second:.0f}" * (x.values.role == "whole")
+        inputs.append(f"{x.name}{span} at {', '.join(shapes)}")
+    rounding = "with the weights taken as exact" if pair.exact else "up to rounding"
+    return (
+        f"EQUIVALENT {rounding}, by a randomised test of every unit.{_scope(opening)}\n"
+        f"It covers {listed(inputs, separator='; ')}.\n"
+        f"It would have seen a change of {finding.sensitivity:.1g} (relative) in the input of a "
+        "typical unit of any layer."
+    )
+
+
+def _limits(pair: Pair, referee: Referee, atol: float | None) -> Iterator[str]:
+    point = pair.domain.draw(pair.domain.sizes, np.random.default_rng(0))
+    for side in (0, 1):
+        if (arithmetic := pair.lower(side, point).arithmetic).name in ("float16", "bfloat16"):
+            yield (
+                f"{'AB'[side]} computes in {arithmetic.name}, which adds rounding of its own: on "
+                f"an ordinary input the gap is {referee.largest_gap:.2g}."
+            )
+    if atol is not None:
+        yield f"No bound is proved: the gap was within atol on {_SAMPLES_FOR_ATOL + 1} inputs."

@@ -1,0 +1,291 @@
+"""The judge of EQUIVALENT: trials at enough shapes and inputs to exercise everything stored."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from netident.comparison.whole import entries
+from netident.comparison.whole.aiming import special_tokens
+from netident.comparison.whole.coverage import Coverage, partial_lengths
+from netident.comparison.whole.domain import PATTERNS, Sizes
+from netident.comparison.whole.judging import Failure, Stage
+from netident.comparison.whole.noise import is_coarse
+from netident.comparison.whole.partners import objections
+from netident.comparison.whole.trials import CHEAP, Outcome, Pair, Trial, seconds
+from netident.display import listed
+from netident.errors import InputError
+
+_WORTHWHILE, _AFFORDABLE = 2.0, 60.0
+"""Estimated seconds of a pass that something hints at, and of one that the verdict needs."""
+_LONG = 300
+"""Past the usual reach of relative positions (128) and of short windows (256)."""
+_SCALES = (30.0, 1 / 30)
+"""Of real inputs: large ones bring out terms of high degree, and small ones biases and epsilons."""
+_PER_NODE = 5e-5
+"""Seconds. It counts where a loop is unrolled, and the program grows with the input."""
+_MORE_TRIES = 12
+
+
+@dataclass
+class Finding:
+    """
+    Attributes:
+        reason: Why the models were not shown equivalent. None if they were.
+        outcome: The last trial.
+        cause: What a check has already shown about the failure.
+    """
+
+    reason: str | None = None
+    outcome: Outcome | None = None
+    failure: Failure | None = None
+    suspects: entries.Outliers | entries.OddRows | None = None
+    cause: str | None = None
+    sizes: list[Sizes] = field(default_factory=list)
+    sensitivity: float = 0.0
+    profile: tuple[Stage, ...] = ()
+    notes: list[str] = field(default_factory=list)
+
+
+class _NotShownError(Exception):
+    pass
+
+
+def examine(pair: Pair) -> Finding:
+    examination = _Examination(pair)
+    try:
+        examination.run()
+    except _NotShownError as stop:
+        examination.finding.reason = str(stop)
+    return examination.finding
+
+
+def differing_settings(pair: Pair) -> dict[str, tuple[object, object]]:
+    a, b = (model.settings for model in pair.models)
+    return {key: (a[key], b[key]) for key in a if key in b and a[key] != b[key]}
+
+
+class _Examination:
+    def __init__(self, pair: Pair) -> None:
+        self.pair, self.domain, self.finding = pair, pair.domain, Finding()
+        self.coverage = Coverage(), Coverage()
+        self.branches: dict[tuple[int, str, object], set[object]] = defaultdict(set)
+        self.has_guards = False
+        self.is_unrolled = False
+
+    def run(self) -> None:
+        sizes = self.domain.sizes
+        main = self.check(Trial(sizes, is_main=True))
+        self.program = main.run.passes[0].program
+        self.cost = seconds(self.program)
+        self.overhead = _PER_NODE * len(self.program.nodes)
+        if self.pair.is_coarse:
+            self.look_beneath_the_noise(main)
+        del main
+        self.try_first(self.other_sizes(), "holes" if self.has_guards else "full")
+        if self.cost < CHEAP:
+            self.try_first([{**sizes, **dict.fromkeys(self.domain.length_axes, 1)}])
+        for scale in _SCALES if self.domain.has("real") and self.cost < 3 * CHEAP else ():
+            self.check(Trial(sizes, scale=scale), may_overflow=True)
+        for axis in self.domain.length_axes:
+            self.lengthen(axis)
+        self.reach_the_rest()
+
+    def check(self, trial: Trial, *, may_overflow: bool = False) -> Outcome:
+        finding = self.finding
+        finding.outcome = None  # Its free values can be large.
+        outcome = finding.outcome = self.pair.run(trial)
+        run = outcome.run
+        if name := run.passes[0].not_finite or run.passes[1].not_finite:
+            if may_overflow:
+                return outcome
+            if outcome.failure is None:
+                raise _NotShownError(f"values at {name} are not finite at random points")
+        if outcome.failure is not None or not finding.profile:
+            finding.profile = run.profile()
+        if outcome.failure is not None:
+            finding.failure = outcome.failure
+            raise _NotShownError("their units do not all match")
+        for finding.failure, finding.cause in objections(run):
+            raise _NotShownError("two units agree at random points, but may not elsewhere")
+        for side, own in enumerate(run.passes):
+            outline = own.setup.outline
+            if outline.obstacles:
+                raise _NotShownError(
+                    f"in {'AB'[side]}, {outline.obstacles[0]}, which random points cannot test"
+                )
+            self.coverage[side].add(outline, own.hits)
+            for index, seen in own.outcomes.items():
+                self.branches[side, own.program.nodes[index].name, "mask"] |= seen
+            path: tuple[object, ...] = ()
+            for guard in outcome.guards[side]:
+                self.has_guards = True
+                if guard.node in outline.on_masks:
+                    self.branches[side, guard.name, "guard"].add(guard.value.tobytes())
+                    continue
+                if guard.value.size > 1 or own.program.nodes[guard.node].kind != "bool":
+                    raise _NotShownError(
+                        f"in {'AB'[side]}, the data steers {guard.name or 'the code'} in more "
+                        "ways than can be tried"
+                    )
+                self.branches[side, guard.name, path].add(guard.value.item())
+                path += (guard.value.item(),)
+        self.is_unrolled |= not trial.is_main and len(run.passes[0].program.nodes) > 1.2 * len(
+            self.program.nodes
+        )
+        if trial.sizes not in finding.sizes:
+            finding.sizes.append(trial.sizes)
+        if trial.scale == 1:
+            finding.sensitivity = max(finding.sensitivity, run.sensitivity())
+        return outcome
+
+    def look_beneath_the_noise(self, main: Outcome) -> None:
+        """Checks that see what 16-bit rounding hides from the units' values."""
+        finding, passes = self.finding, main.run.passes
+        pairs = zip(main.run.storages, self.pair.weights, strict=True)
+        if not any(is_coarse(storage.precision(x)) for storage, own in pairs for x in own):
+            return
+        self.pair.progress("Comparing tensors entry by entry")
+        for finding.suspects in entries.odd_rows(passes):
+            raise _NotShownError("rows of a table differ by more than rounding")
+        for finding.suspects in entries.outliers(*map(entries.linear_maps, passes)):
+            raise _NotShownError("entries of a tensor differ by more than rounding")
+        for key, (a, b) in differing_settings(self.pair).items():
+            if isinstance(a, float) and not any(x in key for x in ("drop", "initializer")):
+                raise _NotShownError(
+                    f"{key} is {a} in A and {b} in B, and 16-bit rounding may hide its effect"
+                )
+
+    def takes(self, trial: Trial) -> bool:
+        refusing, point = [], self.pair.point(trial)
+        for side in (0, 1):
+            try:
+                self.pair.lower(side, point)
+            except InputError:
+                refusing.append(side)
+        note = f"{'AB'[sum(refusing)]} refuses some sizes that the other takes."
+        if len(refusing) == 1 and note not in self.finding.notes:
+            self.finding.notes.append(note)
+        return not refusing
+
+    def try_first(
+        self, choices: "Iterator[Sizes] | list[Sizes]", pattern: str = "full"
+    ) -> Sizes | None:
+        """Check the first of these sizes that both models take."""
+        for sizes in choices:
+            if sizes in self.finding.sizes:
+                continue
+            if any(n > (self.domain.axes[name].most or n) for name, n in sizes.items()):
+                continue
+            if self.takes(trial := Trial(sizes, pattern)):  # type: ignore[arg-type]
+                self.check(trial)
+                return sizes
+        return None
+
+    def other_sizes(self) -> Iterator[Sizes]:
+        sizes, lengths = self.domain.sizes, self.domain.length_axes
+        batch = {name: 3 if sizes[name] == 2 else 2 for name in self.domain.batch_axes}
+        longer = [{x: sizes[x] + more for x in lengths} for more in (5, 8)]
+        shorter = [{x: sizes[x] // 2 | odd for x in lengths if sizes[x] > 3} for odd in (1, 0)]
+        changes = [*longer, *shorter] if self.cost < CHEAP else [*shorter, *longer]
+        changes += [{x: sizes[x] + 5} for x in lengths]
+        for change in (*changes, {}):
+            yield {**sizes, **batch, **change}
+        for change in changes:
+            yield {**sizes, **change}
+
+    def unread(self) -> list:
+        a, b = self.coverage
+        return [*a.unread(b), *b.unread(a)]
+
+    def lengthen(self, axis: str) -> None:
+        """Run the longest input that is cheap, or that a table, a rule or a setting calls for."""
+        sizes, most = self.domain.sizes, self.domain.axes[axis].most
+        usual, (a, b) = max(1, sizes[axis]), (model.thresholds for model in self.pair.models)
+        tables = partial_lengths(self.unread())
+        needs = {rule: n + 8 for rule, n in {**a, **b}.items() if rule not in a or rule not in b}
+        if tables:
+            needs[f"the rest of {self.unread()[0][0].name}"] = max(*tables, _LONG)
+        needs = {what: min(n, most or n) for what, n in needs.items()}
+
+        def cost(length: int) -> float:
+            unrolled = self.overhead * length / usual * (self.is_unrolled)
+            return seconds(self.program, length / usual, usual) + unrolled
+
+        for what, length in needs.items():
+            if cost(length) > _AFFORDABLE:
+                raise _NotShownError(
+                    f"{what} shows only at a length of {length:,}, which is too long to run"
+                )
+        read = [x for own in self.coverage for x in own.read.items() if x[1] is not None]
+        ends = [*tables, *partial_lengths(read), *([most] if most else [])]  # type: ignore[arg-type]
+        hinted = [n + 8 for n in _lengths_in_settings(*(x.settings for x in self.pair.models))]
+        wishes = [n for n in hinted if cost(n) < _WORTHWHILE]
+        wishes += [n for n in (_LONG, 130, 70, 40) if cost(n) < CHEAP]
+        wanted = max([*needs.values(), *wishes], default=0)
+        wanted = min(wanted, most or wanted)
+        choices = {
+            wanted,
+            *(n - spare for n in ends for spare in (0, 1, 2)),
+            *wishes,
+            *needs.values(),
+        }
+        lengths = sorted((n for n in choices if usual < n <= wanted), reverse=True)
+        alone = ({**sizes, axis: n} for n in lengths)
+        together = (
+            {**sizes, **dict.fromkeys(self.domain.length_axes, n)} for n in lengths if needs
+        )
+        found = self.try_first(alone) or self.try_first(together)
+        reached = max(x[axis] for x in self.finding.sizes)
+        is_short = reached < max(needs.values(), default=0) and (not tables or self.unread())
+        if is_short and found and self.takes(Trial({**found, axis: reached + 1})):
+            raise _NotShownError(f"no input was found that exercises {listed(list(needs))}")
+
+    def open_questions(self) -> list[str]:
+        a, b = self.coverage
+        unseen = (key for key, seen in self.branches.items() if len(seen) < 2)
+        return [
+            *(
+                f"a condition in {name or 'the code'} of {'AB'[side]} always came out the same way"
+                for side, name, _ in unseen
+            ),
+            *(f"some rows of {x.name} were never read" for x in (*a.missed(b), *b.missed(a))),
+        ]
+
+    def reach_the_rest(self) -> None:
+        """Try further inputs until every branch has been taken and every reachable row read."""
+        rng = np.random.default_rng(self.pair.seed)
+        shapes = sorted(self.finding.sizes, key=self.domain.entries)
+        tokens = special_tokens(
+            self.program, self.pair.lower(1, self.pair.point(Trial(self.domain.sizes)))
+        )
+        if self.has_guards and self.domain.has("mask"):
+            self.check(Trial(self.domain.sizes, "padded"))
+        for turn in range(_MORE_TRIES):
+            if not self.open_questions():
+                return
+            sizes = shapes[-1] if turn % 3 == 0 and self.cost < CHEAP else self.domain.sizes
+            scale = (1.0, *_SCALES)[turn % 3]
+            point = self.domain.draw(sizes, rng, PATTERNS[(turn + turn // 3) % 3], scale)
+            for x in self.domain.variables if self.has_guards and tokens else ():
+                token = tokens[turn % len(tokens)]
+                if x.values.role == "whole" and x.values.first <= token <= x.values.second:
+                    point[x.name] = np.where(
+                        rng.random(point[x.name].shape) < 0.2 * (turn % 2), point[x.name], token
+                    )
+            self.check(Trial(sizes, scale=scale, start=point), may_overflow=True)
+        if questions := self.open_questions():
+            raise _NotShownError(questions[0])
+
+
+def _lengths_in_settings(a: Mapping[str, object], b: Mapping[str, object]) -> list[int]:
+    """Whole numbers in which the models differ, and that could be lengths."""
+    words = ("window", "distance", "length", "chunk", "span", "position", "context")
+    return [
+        value
+        for own, other in ((a, b), (b, a))
+        for key, value in own.items()
+        if type(value) is int and other.get(key) != value
+        and (key in other or any(word in key.lower() for word in words))
+    ]  # fmt: skip

@@ -1,0 +1,328 @@
+"""One trial: both programs run in lockstep, and every unit is held to its own noise."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from netident.arrays import Bools, Floats, Ints
+from netident.comparison.whole import sites
+from netident.comparison.whole.noise import FLOAT64_FLOOR, MARGIN, Storage, jitter_unit
+from netident.comparison.whole.passes import Pass, Rerun, Setup, Shake, Site
+from netident.comparison.whole.pool import Pool
+from netident.comparison.whole.sites import Layout, Symmetry
+from netident.model import Op
+
+OUTPUT = "output"
+_NOISE_DRAWS = 3
+"""Errors that share one cause, such as a rounded scalar, can cancel in a single draw."""
+_HOPELESS = 30.0
+"""No further draw raises the noise by this factor."""
+_CONDITIONING = 8.0
+"""The worse-conditioned model counts as at most this many times worse, as for dense networks."""
+_HARD, _FIRM = 1e30, 1e4
+"""How far a unit without a partner is shaken: so far that only a weight of zero hides it, or for
+a maximum, which may cancel, no further than float64 can follow."""
+_FLUSHED = 2.0**10
+"""A unit within this many times a type's smallest number may be zero in the other model."""
+_UNROUNDED = 0.02
+"""Real rounding gives about 0.4 of the jitter's effect."""
+_TINY = np.finfo(float).tiny
+
+
+class Stage(NamedTuple):
+    """One site of a comparison. The figures are relative, and those of its worst unit."""
+
+    a: str
+    b: str
+    kind: str
+    mismatch: float
+    allowed: float
+
+
+class Failure(NamedTuple):
+    """The first units that matter and have no partner, or the first output that differs."""
+
+    side: int
+    site: Site
+    rows: Ints
+    partner: Site | None
+
+
+class Lockstep:
+    """Runs both passes on creation.
+
+    Attributes:
+        sites: Of each model, in running order, with the outputs last.
+    """
+
+    def __init__(
+        self,
+        setups: Sequence[Setup],
+        output_names: Sequence[Sequence[str]],
+        storages: Sequence[Storage],
+        floor: float,
+        seed: int,
+    ) -> None:
+        """
+        Args:
+            floor: The relative mismatch that is allowed without measuring any noise.
+        """
+        self.storages, self.floor, self.seed = storages, floor, seed
+        weights = [setup.outline.program.weights for setup in setups]
+        self._units = [s.typical_unit(own) for s, own in zip(storages, weights, strict=True)]
+        self._precisions = {storages[k].precision(x) for k in (0, 1) for x in weights[k]}
+        self._unit = max([*self._units, *map(jitter_unit, self._precisions)])
+        # Clones are found more surely in the model that follows, so the wider one does.
+        widths = [
+            sum(math.prod(s.outline.program.nodes[k].shape) for k in s.outline.free) for s in setups
+        ]
+        self.leader = int(widths[1] < widths[0])
+        pool, passes = Pool(seed), {}
+        for side in (self.leader, 1 - self.leader):
+            clones = max(floor, 2 * self._units[side])
+            passes[side] = Pass(setups[side], pool, clones, leads=side == self.leader)
+            passes[side].go()
+        self.passes = passes[0], passes[1]
+        self.ends = [
+            [self._output_site(side, k, name) for k, name in enumerate(output_names[side])]
+            for side in (0, 1)
+        ]
+        for a, b in zip(*self.ends, strict=True):
+            a.mismatch = b.mismatch = np.nan_to_num(np.abs(a.sketch - b.sketch).max(1), nan=np.inf)
+        self.sites = [[*self.passes[k].sites.values(), *self.ends[k]] for k in (0, 1)]
+        self._noise = {site: np.zeros(len(site.size)) for own in self.sites for site in own}
+        self.allowed: dict[Site, Floats] = {}
+        self._allow()
+
+    def _output_rows(self, side: int, number: int, values: Mapping[int, Floats]) -> Floats:
+        """Both models' outputs are laid out as A's."""
+        first = self.passes[0].setup
+        index, value = first.ends[number], values[self.passes[side].setup.ends[number]]
+        shape = first.outline.program.nodes[index].shape
+        draws = max(len(x) for x in first.inputs.values())
+        value = np.broadcast_to(value.reshape(len(value), *shape), (draws, *shape))
+        return Layout.of(len(shape), first.outline.channels[index]).rows(value)
+
+    def _output_sketch(self, side: int, number: int, values: Mapping[int, Floats]) -> Floats:
+        rows = self._output_rows(side, number, values)
+        # Logits are often masked with an infinity, or with the least number of their type.
+        if rows.size and rows.min() < -1e30:
+            rows = np.where(rows < -1e30, -math.pi, rows)
+        return sites.sketch(rows, self.seed) if rows.size else np.zeros((1, 1))
+
+    def _output_site(self, side: int, number: int, name: str) -> Site:
+        own = self.passes[side]
+        sketch, index = self._output_sketch(side, number, own.outputs), own.setup.ends[number]
+        if not np.isfinite(sketch).all():
+            own.not_finite = own.not_finite or name
+        is_whole = own.program.nodes[index].kind != "float"
+        never = np.zeros(len(sketch), dtype=bool)
+        layout = Layout((), ())
+        return Site(
+            index, name, OUTPUT, layout, Symmetry(), sketch.shape[1], sketch, never, is_whole
+        )
+
+    def _moved(self, side: int, rerun: Rerun) -> Iterator[tuple[Site, Floats]]:
+        rerun.go()
+        for index, moved in rerun.moved.items():
+            yield self.passes[side].sites[index], moved
+        for number, site in enumerate(self.ends[side]):
+            moved = np.abs(self._output_sketch(side, number, rerun.outputs) - site.sketch)
+            yield site, np.nan_to_num(moved.max(axis=1), nan=np.inf)
+
+    def partners(self, side: int, site: Site) -> Iterator[tuple[int, Site, Ints, Ints]]:
+        """The other site's side, that site, some units of this one, and their partners there."""
+        if site.kind == OUTPUT:
+            rows = np.arange(len(site.size))
+            yield 1 - side, self.ends[1 - side][self.ends[side].index(site)], rows, rows
+        for group, rows, partners in site.links:
+            yield group.side, self.passes[group.side].sites[group.node], rows, group.rows[partners]
+
+    def _allow(self) -> None:
+        for side, own in enumerate(self.sites):
+            for site in own:
+                noise = self._noise[site].copy()
+                for other_side, other, rows, partners in self.partners(side, site):
+                    scale = np.abs(site.scale[rows])
+                    pair = (side, noise[rows]), (other_side, scale * self._noise[other][partners])
+                    caps = (
+                        _CONDITIONING * self._unit / self._units[k] * np.maximum(x, np.median(x))
+                        for k, x in pair
+                    )
+                    noise[rows] = np.minimum.reduce([pair[0][1] + pair[1][1], *caps])
+                floor = FLOAT64_FLOOR if site.is_whole else self.floor
+                self.allowed[site] = floor * site.size + MARGIN * noise
+
+    def _excess(self) -> float:
+        every = (site for own in self.sites for site in own)
+        return max(float((x.mismatch / np.maximum(self.allowed[x], _TINY)).max()) for x in every)
+
+    def fits(self) -> bool:
+        """Whether every partner is within what is allowed so far."""
+        return self._excess() <= 1
+
+    def is_near(self) -> bool:
+        """Whether the first mismatch is small enough for noise of the types in use to explain."""
+        return self._first_excess() <= _HOPELESS
+
+    def shows_rounding(self) -> bool:
+        """Whether the first sites that 16-bit rounding would move have moved by about that much."""
+        shares = [
+            np.median(site.mismatch / np.maximum(self._noise[site], _TINY))
+            for site in self.sites[1 - self.leader]
+            if np.median(self._noise[site] / np.maximum(site.size, _TINY)) > self._unit / 10
+            and all(side == self.leader for side, *_ in self.partners(1 - self.leader, site))
+        ]
+        return bool(min(shares[:3], default=1) > _UNROUNDED)
+
+    def measure_noise(self) -> None:
+        """Run each model against itself with jittered weights, until that explains the mismatch."""
+        for draw in range(_NOISE_DRAWS):
+            if self.fits() or (draw and self._first_excess() > _HOPELESS):
+                return
+            for side in (0, 1):
+                rerun = Rerun(self.passes[side], self.storages[side].jittered(self.seed + draw))
+                for site, moved in self._moved(side, rerun):
+                    moved = np.where(np.isfinite(moved), moved, 0)
+                    # A unit with few entries can be quiet by luck, which its neighbours show.
+                    usual = np.median(moved / np.maximum(site.size, _TINY)) * site.size
+                    self._noise[site] = np.maximum.reduce([self._noise[site], moved, usual])
+            self._allow()
+
+    def first_mismatch(self) -> Failure | None:
+        """Whether or not it matters."""
+        for site in self.sites[1 - self.leader]:
+            if (rows := np.flatnonzero(site.mismatch > self.allowed[site])).size:
+                return Failure(1 - self.leader, site, rows, None)
+        return None
+
+    def _first_excess(self) -> float:
+        if (found := self.first_mismatch()) is None:
+            return 0.0
+        excess = found.site.mismatch / np.maximum(self.allowed[found.site], _TINY)
+        return float(np.median(excess[found.rows]))
+
+    def _bad_units(self) -> tuple[dict[Site, Bools], dict[Site, Ints]]:
+        """The units with no partner in the other model, and a label for each set of clones."""
+        close = {x: x.mismatch <= self.allowed[x] for own in self.sites for x in own}
+        claims: dict[object, Ints] = {}
+        for side, own in enumerate(self.sites):
+            for site in own:
+                for group, rows, partners in site.links:
+                    counts = claims.setdefault(group, np.zeros((2, len(group.rows)), dtype=np.intp))
+                    np.add.at(counts[side], partners[close[site][rows]], 1)
+        starts = dict(
+            zip(claims, np.cumsum([0, *(x.shape[1] for x in claims.values())]), strict=False)
+        )
+        bad, labels = {}, {}
+        for side, own in enumerate(self.sites):
+            for site in own:
+                bad[site], labels[site] = ~close[site], np.full(len(site.size), -1)
+                for group, rows, partners in site.links:
+                    bad[site][rows] |= claims[group][1 - side, partners] == 0
+                    has_clones = close[site][rows] & (claims[group][side, partners] > 1)
+                    labels[site][rows[has_clones]] = starts[group] + partners[has_clones]
+        return bad, labels
+
+    def failure(self) -> Failure | None:
+        """None if the outputs agree, and nothing reads the units that have no partner."""
+        bad, labels = self._bad_units()
+        found = []
+        for side in (1 - self.leader, self.leader):
+            suspects = [site for site in self.sites[side] if bad[site].any()]
+            # The first `low` of them are harmless, and the first `high` are not.
+            low, high = 0, len(suspects) + 1
+            while high - low > 1:
+                count = (
+                    1 if not low else len(suspects) if high > len(suspects) else (low + high) // 2
+                )
+                if self._matter(side, suspects[:count], bad, labels):
+                    high = count
+                else:
+                    low = count
+            if low < len(suspects):
+                site = suspects[low]
+                found.append(Failure(side, site, np.flatnonzero(bad[site]), None))
+        if not found:
+            return None
+        first = min(found, key=lambda x: self._depth(x, bad))
+        # Units that have no like in the other model were added, and replace nothing.
+        others = (
+            x.site for x in found if x is not first and self._surplus(x) >= self._surplus(first)
+        )
+        linked = [
+            (np.isin(rows, first.rows).sum(), len(rows), other)
+            for side, other, rows, _ in self.partners(first.side, first.site)
+            if side != first.side
+        ]
+        partner = max(linked, key=lambda each: each[:2])[2] if linked else next(others, None)
+        return first._replace(partner=partner)
+
+    def _depth(self, failure: Failure, bad: Mapping[Site, Bools]) -> tuple[bool, int, bool]:
+        """By how many sound sites come before it, which is comparable between the models."""
+        own = self.sites[failure.side]
+        sound = sum(not bad[x].any() for x in own[: own.index(failure.site)])
+        return failure.site.kind == OUTPUT, sound, not self._surplus(failure)
+
+    def _surplus(self, failure: Failure) -> bool:
+        """Whether its model has more sites of its kind than the other does."""
+        counts = [sum(x.kind == failure.site.kind for x in own) for own in self.sites]
+        return counts[failure.side] > counts[1 - failure.side]
+
+    def _matter(
+        self,
+        side: int,
+        some: Sequence[Site],
+        bad: Mapping[Site, Bools],
+        labels: Mapping[Site, Ints],
+    ) -> bool:
+        """Whether shaking the bad units of these sites moves a good unit or an output."""
+        own, shakes = self.passes[side], {}
+        smallest = _FLUSHED * max((x.absolute for x in self._precisions), default=0.0)
+        if any(site.kind == OUTPUT for site in some):
+            return True
+        for site in (x for x in own.sites.values() if bad[x].any()):
+            node = own.program.nodes[site.node]
+            is_last = len(node.shape) - 1 in site.layout.channels
+            if (
+                site in some
+                and is_last
+                and node.op in (Op.SOFTMAX, Op.RANK)
+                and not bad[site].all()
+            ):
+                return True  # The other entries of a row depend on these.
+            sizes = np.full(len(site.size), _FIRM if node.op is Op.MAX else _HARD)
+            sizes[(labels[site] >= 0) | (site.size < smallest)] = 1
+            # Later bad units pass the shaking on, or they would screen the earlier ones.
+            once = np.nextafter(self.allowed[site], np.inf) * (site not in some)
+            shakes[site.node] = Shake(sizes * bad[site], labels[site], once)
+        for site, moved in self._moved(side, Rerun(own, own.setup.widen, shakes)):
+            is_watched = np.ones_like(bad[site]) if site.kind == OUTPUT else ~bad[site]
+            if (is_watched & (moved > self.allowed[site])).any():
+                return True
+        return False
+
+    def profile(self) -> tuple[Stage, ...]:
+        stages, side = [], 1 - self.leader
+        for site in self.sites[side]:
+            mismatch, names = site.mismatch.copy(), {side: site.name, self.leader: ""}
+            for other_side, other, rows, _ in self.partners(side, site):
+                if other_side == side:
+                    mismatch[rows] = np.inf
+                else:
+                    names[other_side] = other.name
+            worst = np.argmax(mismatch / np.maximum(self.allowed[site], _TINY))
+            size = site.size[worst] or 1.0
+            figures = float(mismatch[worst] / size), float(self.allowed[site][worst] / size)
+            stages.append(Stage(names[0], names[1], site.kind, *figures))
+        return tuple(stages)
+
+    def sensitivity(self) -> float:
+        """The relative change that would show in the median unit of the least sensitive site."""
+        live = ((x, x.size > 0) for x in self.sites[1 - self.leader])
+        medians = (
+            np.median(self.allowed[x][rows] / x.size[rows]) for x, rows in live if rows.any()
+        )
+        return float(max(medians, default=self.floor))

@@ -1,0 +1,123 @@
+"""The record of a randomised test, from which it can be run again."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, get_args, get_type_hints
+
+import numpy as np
+
+from netident.comparison.checker.proof import Proof, read_document
+from netident.comparison.whole.domain import Values
+from netident.comparison.whole.opening import conclude, open_pair
+from netident.display import listed
+from netident.errors import InputError
+from netident.files import PathLike, atomic_path
+from netident.model import Model
+from netident.parallel import Progress, silent
+
+FORMAT, VERSION = "netident whole-model proof", 1
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class WholeProof:
+    """Where and how two whole models were tested. It holds no result: replaying runs every check.
+
+    Attributes:
+        shapes: Of the inputs, in each trial. The first is where the test starts.
+        values: What each input holds.
+        exact: Whether the stored weights were taken as exact.
+        hashes: SHA-256 of the two models, when the proof was made from files.
+    """
+
+    seed: int
+    shapes: tuple[Mapping[str, tuple[int, ...]], ...]
+    values: Mapping[str, Values]
+    exact: bool = False
+    hashes: tuple[str, str] | None = None
+
+    def check(
+        self, a: Model, b: Model, *, progress: Progress = silent, device: str | None = None
+    ) -> float | None:
+        """The smallest change that the test would have seen, or None if these models fail it."""
+        # The ranges of whole numbers come from the models again, so that a file cannot narrow them.
+        example = {name: _standing_in(self.values[name], x) for name, x in self.shapes[0].items()}
+        try:
+            opening = open_pair(
+                (a, b), example, self.exact, self.seed, device, progress, self._restore
+            )
+        except InputError:
+            return None
+        finding = conclude(opening)
+        covered = [opening.pair.domain.shapes(sizes) for sizes in finding.sizes]
+        holds = finding.reason is None and all(dict(x) in covered for x in self.shapes)
+        return finding.sensitivity if holds else None
+
+    def _restore(self, name: str, found: Values) -> Values:
+        recorded = self.values.get(name, found)
+        return recorded if recorded.role == found.role == "real" and recorded.second > 0 else found
+
+    def holds_for(self, a: Model, b: Model) -> bool:
+        return self.check(a, b) is not None
+
+    def save(self, path: PathLike) -> None:
+        document = {
+            "format": FORMAT,
+            "version": VERSION,
+            "sha256": self.hashes,
+            "seed": self.seed,
+            "exact": self.exact,
+            "shapes": self.shapes,
+            "values": self.values,
+        }
+        with atomic_path(path) as scratch:
+            scratch.write_text(json.dumps(document) + "\n")
+
+    @staticmethod
+    def load(path: PathLike) -> WholeProof:
+        return read_document(path, FORMAT, VERSION, _from_document)
+
+    def __str__(self) -> str:
+        shapes = {x: dict.fromkeys(str(own[x]) for own in self.shapes) for x in self.shapes[0]}
+        inputs = [f"{name} at {', '.join(own)}" for name, own in shapes.items()]
+        return f"a randomised test of every unit, for {listed(inputs, separator='; ')}"
+
+
+def _standing_in(values: Values, shape: tuple[int, ...]) -> np.ndarray:
+    """An example that has these values."""
+    ends = {"real": [-1.0, 1.0], "whole": values[1:]}.get(values.role, [values.first])
+    return np.resize(ends, shape)
+
+
+def _from_document(document: dict[str, Any]) -> WholeProof:
+    values = {str(k): Values(x[0], float(x[1]), float(x[2])) for k, x in document["values"].items()}
+    shapes = tuple({k: tuple(x[k]) for k in values} for x in document["shapes"])
+    sizes = [n for own in shapes for shape in own.values() for n in shape]
+    if not all(type(n) is int and n >= 0 for n in (document["seed"], *sizes)) or not shapes:
+        raise ValueError("the seed and the sizes are whole numbers")
+    if any(math.prod(shape) > 1 << 28 for own in shapes for shape in own.values()):
+        raise ValueError("a shape is too large")
+    roles = get_args(get_type_hints(Values)["role"])
+    if any(x.role not in roles or not math.isfinite(x.first + x.second) for x in values.values()):
+        raise ValueError("an input's values are not valid")
+    proof = WholeProof(
+        seed=document["seed"], shapes=shapes, values=values, exact=document["exact"] is True
+    )
+    if document["sha256"] is None:
+        return proof
+    first, second = document["sha256"]
+    return replace(proof, hashes=(str(first), str(second)))
+
+
+def load_proof(path: PathLike) -> Proof | WholeProof:
+    """A proof of either kind."""
+    try:
+        return WholeProof.load(path)
+    except InputError:
+        with open(path, "rb") as file:
+            if FORMAT.encode() in file.read(256):
+                raise
+    return Proof.load(path)

@@ -1,0 +1,206 @@
+"""The judge of DIFFERENT: a real input, replayed on both originals, with a gap beyond rounding."""
+
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from netident.arrays import Floats
+from netident.comparison.whole.noise import FLOAT32_FLOOR, FLOAT64_FLOOR, MARGIN, Storage
+from netident.comparison.whole.passes import Widen
+from netident.comparison.whole.trials import Pair
+from netident.errors import InputError
+from netident.model import Interpreter, Op, Program, Tensors, Weight
+from netident.model.interpreter import one_draw
+from netident.model.kernels import Multiply
+
+_DRAWS = 3
+_HEADROOM = 1.5
+"""Over the largest effect of jitter that is already `MARGIN` times the rounding."""
+_FAITHFUL = 2.0**6
+"""Times its type's rounding: how far a runtime may be from our reading without a second look."""
+
+
+class Witness(NamedTuple):
+    point: Tensors
+    output: str
+    place: tuple[int, ...]
+    values: tuple[float, float]
+    allowed: float
+
+    @property
+    def gap(self) -> float:
+        return abs(self.values[0] - self.values[1])
+
+
+class _Widening(Interpreter):
+    def __init__(self, program: Program, multiply: Multiply, widen: Widen) -> None:
+        super().__init__(program, multiply)
+        self._widen = widen
+
+    def widen(self, weight: Weight, block: np.ndarray) -> Floats:
+        return self._widen(weight, block)
+
+
+def _finite(x: np.ndarray) -> Floats:
+    x = np.asarray(x).astype(np.float64)
+    return np.where(np.abs(x) < 1e30, x, np.nan)
+
+
+def _pooled(errors: Floats) -> Floats:
+    """No entry counts as quieter than the others of its row and of its column."""
+    errors = np.nan_to_num(errors)
+    if not errors.ndim or not errors.size:
+        return errors
+    squares = np.square(errors)
+    columns = squares.mean(axis=tuple(range(errors.ndim - 1)))
+    return np.maximum(errors, np.sqrt(np.maximum(squares.mean(axis=-1, keepdims=True), columns)))
+
+
+class Referee:
+    def __init__(self, pair: Pair, atol: float | None) -> None:
+        self.pair, self.atol = pair, atol
+        self.largest_gap = 0.0
+        self._storages = Storage(exact=pair.exact), Storage(exact=pair.exact)
+
+    def _names(self, side: int) -> Mapping[str, str]:
+        return {a: (a, b)[side] for a, b in self.pair.outputs.items()}
+
+    def native(self, point: Tensors) -> list[dict[str, Floats]]:
+        """Both models' outputs, under A's names and in A's shapes."""
+        a, b = (m.run(self.pair.domain.feed(k, point)) for k, m in enumerate(self.pair.models))
+        return self.paired(a, b)
+
+    def paired(self, a: Tensors, b: Tensors) -> list[dict[str, Floats]]:
+        for first, second in self.pair.outputs.items():
+            if np.size(a[first]) != np.size(b[second]):
+                raise InputError(
+                    f"The output {first} has shape {a[first].shape} in A "
+                    f"and {b[second].shape} in B."
+                )
+        return [
+            {x: _finite(own[name]).reshape(np.shape(a[x])) for x, name in self._names(k).items()}
+            for k, own in enumerate((a, b))
+        ]
+
+    def score(self, outputs: list[dict[str, Floats]]) -> float:
+        """The largest gap, relative to its output's size unless the question has an `atol`."""
+        best = 0.0
+        for name, a in outputs[0].items():
+            gap = float(np.nan_to_num(np.abs(a - outputs[1][name])).max(initial=0))
+            size = float(np.nan_to_num(np.abs(a)).max(initial=0))
+            self.largest_gap = max(self.largest_gap, gap)
+            best = max(best, gap if self.atol is not None else gap / (size or 1.0))
+        return best
+
+    def is_promising(self, score: float, point: Tensors) -> bool:
+        if self.atol is not None or self.pair.exact:
+            return score > (self.atol or 0.0)
+        unit = max(self.pair.lower(side, point).arithmetic.relative for side in (0, 1))
+        return score > 8 * unit
+
+    def _interpreted(
+        self,
+        side: int,
+        point: Tensors,
+        like: Mapping[str, Floats],
+        jitter: tuple[int, float] = (0, 0),
+    ) -> dict[str, Floats]:
+        program, storage = self.pair.lower(side, point), self._storages[side]
+        feed = one_draw(self.pair.domain.feed(side, point))
+        widen = storage.jittered(*jitter) if jitter[1] else storage.widen
+        if jitter[1]:  # Inputs too, which stand in for constants that were rounded differently.
+            rng, step = np.random.default_rng(jitter[0]), jitter[1] * self._floor / 2
+            for name, x in feed.items():
+                if x.dtype.kind not in "iub" and not np.isin(x, (0, 1)).all():
+                    feed[name] = x.astype(np.float64) * (1 + step * rng.choice([-1, 1], x.shape))
+        ends = {x: program.outputs[name] for x, name in self._names(side).items()}
+        values = _Widening(program, self.pair.multiply, widen).run(feed, ends.values())
+        return {x: _finite(values[index]).reshape(like[x].shape) for x, index in ends.items()}
+
+    @property
+    def _floor(self) -> float:
+        return FLOAT64_FLOOR if self.pair.floor == FLOAT64_FLOOR else FLOAT32_FLOOR
+
+    def _noises(
+        self, side: int, point: Tensors, ideal: Mapping[str, Floats]
+    ) -> Iterator[dict[str, Floats]]:
+        """How far jitter moves each output: the most so far, after each further draw."""
+        nodes = self.pair.lower(side, point).nodes
+        jumps = any(
+            x.varies and (x.op is Op.RANK or (x.op is Op.UNIT and x.detail.name in _JUMPS))
+            for x in nodes
+        )
+        most = {name: np.zeros(x.shape) for name, x in ideal.items()}
+        for draw in range(_DRAWS):
+            # Near a tie, one of two opposite moves crosses it.
+            for sign in (1, -1) if jumps else (1,):
+                moved = self._interpreted(side, point, ideal, (draw, sign * MARGIN))
+                for name, x in moved.items():
+                    most[name] = np.fmax(most[name], np.abs(x - ideal[name]))
+            yield most
+
+    def judge(self, point: Tensors, native: list[dict[str, Floats]]) -> Witness | None:
+        ideal = [self._interpreted(side, point, native[0]) for side in (0, 1)]
+        gaps, allowed = {}, {}
+        for name, a in native[0].items():
+            real, exact = a - native[1][name], ideal[0][name] - ideal[1][name]
+            errors = sum(np.abs(native[side][name] - ideal[side][name]) for side in (0, 1))
+            size = np.nan_to_num(np.abs(ideal[0][name]))
+            gaps[name] = np.nan_to_num(np.minimum(np.abs(real), np.abs(exact)) * (real * exact > 0))
+            allowed[name] = MARGIN * self._floor * _pooled(size)
+            if self.atol is not None:
+                allowed[name] = np.full(size.shape, self.atol)
+            elif not self.pair.exact:
+                allowed[name] = allowed[name] + 2 * _pooled(np.asarray(errors))
+        found = _widest(gaps, allowed)
+        if self.atol is None:
+            noises = zip(*(self._noises(side, point, ideal[side]) for side in (0, 1)), strict=True)
+            base = allowed
+            while found is not None and (noise := next(noises, None)):
+                allowed = {
+                    x: base[x] + _HEADROOM * _pooled(noise[0][x] + noise[1][x]) for x in base
+                }
+                found = _widest(gaps, allowed)
+        if found is None:
+            return None
+        name, index = found
+        values = float(native[0][name][index]), float(native[1][name][index])
+        return Witness(point, name, index, values, float(allowed[name][index]))
+
+    def misread(self, point: Tensors, native: list[dict[str, Floats]]) -> str | None:
+        """Why a program cannot be trusted to be its model, if its outputs are not the runtime's."""
+        for side in (0, 1):
+            ideal = self._interpreted(side, point, native[0])
+            unit = max(self.pair.lower(side, point).arithmetic.relative, 2.0**-24)
+            noise = None
+            for name, x in ideal.items():
+                if (np.isnan(native[side][name]) & ~np.isnan(x)).any():
+                    return f"{'AB'[side]} overflows on an ordinary input: {name} is not finite"
+                error = np.nan_to_num(np.abs(x - native[side][name])).max(initial=0)
+                if error <= _FAITHFUL * unit * np.nan_to_num(np.abs(x)).max(initial=0):
+                    continue
+                noise = noise or next(self._noises(side, point, ideal))
+                # Jitter follows the stored types, and the arithmetic may be coarser.
+                typical = self._storages[side].typical_unit(self.pair.weights[side])
+                if error > _FAITHFUL * max(1, unit / typical) * np.nanmax(noise[name]):
+                    return (
+                        f"{'AB'[side]}'s own runtime gives an output {name} that is {error:.2g} "
+                        "from netident's reading of it, so the model is random or was misread"
+                    )
+        return None
+
+
+_JUMPS = frozenset({"positive", "above", "zero", "floor", "round", "trunc"})
+
+
+def _widest(
+    gaps: Mapping[str, Floats], allowed: Mapping[str, Floats]
+) -> tuple[str, tuple[int, ...]] | None:
+    best, found = 1.0, None
+    for name, gap in gaps.items():
+        ratios = np.asarray(gap / np.maximum(allowed[name], 1e-200))
+        if ratios.size and ratios.max() > best:
+            index = np.unravel_index(ratios.argmax(), ratios.shape)
+            best, found = ratios.max(), (name, tuple(map(int, index)))
+    return found

@@ -1,0 +1,53 @@
+"""A `Network` as a whole model, so that it can be compared with one that is not dense."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from netident.model.builder import Builder
+from netident.model.elementwise import activate
+from netident.model.program import Program
+from netident.model.protocol import FreeAxis, InputPort, Tensors
+from netident.model.weights import Weight
+from netident.network import Network
+from netident.network.network import INPUT
+from netident.network.rounding import BIAS
+
+
+class DenseModel:
+    """Takes `input` of shape (batch, n_inputs), and gives `output`."""
+
+    def __init__(self, network: Network, name: str = "the network") -> None:
+        self.network, self.name = network, name
+        self.inputs = [InputPort("input", (FreeAxis("batch"), network.n_inputs), "float64")]
+        self.settings: Mapping[str, object] = {}
+        self.thresholds: Mapping[str, int] = {}
+        self._tensors = [
+            {
+                source: Weight.of(
+                    f"{layer.name}.{'bias' if source == BIAS else 'weight'}",
+                    tensor,
+                    roundings[source].precision,
+                )
+                for source, tensor in layer.tensors.items()
+            }
+            for layer, roundings in zip(network.layers, network.roundings, strict=True)
+        ]
+        self.weights = [weight for layer in self._tensors for weight in layer.values()]
+
+    def lower(self, inputs: Tensors) -> Program:
+        b = Builder()
+        rows = self.network.check_rows(inputs["input"])
+        values = {INPUT: b.input("input", rows.shape, "float64")}
+        for index, layer in enumerate(self.network.layers):
+            b.name, stored = layer.name, self._tensors[index]
+            total = b.broadcast(b.reshape(b.weight(stored[BIAS]), (1, -1)), (len(rows), 1))
+            for source in layer.weights:
+                total = total + values[source] @ b.transpose(b.weight(stored[source]), (1, 0))
+            values[index] = output = activate(b, total, layer.activation)
+        if self.network.head is not None:
+            output = b.softmax(output, log=self.network.head == "log_softmax")
+        return b.finish({"output": output})
+
+    def run(self, inputs: Tensors) -> Tensors:
+        return {"output": self.network(np.asarray(inputs["input"], dtype=np.float64))}
