@@ -3,6 +3,7 @@ from . import testing as testing
 from .activations import Activation as Activation
 from .activations import get_activation as get_activation
 from .activations.identifiable import identifiable_activation as identifiable_activation
+from .checkpoints import compare as compare
 from .checkpoints import compare_checkpoints as compare_checkpoints
 from .checkpoints import group_files as group_files
 from .comparison import Alignment as Alignment
@@ -10,7 +11,6 @@ from .comparison import Comparison as Comparison
 from .comparison import Proof as Proof
 from .comparison import Verdict as Verdict
 from .comparison import align as align
-from .comparison import compare as compare
 from .errors import InputError as InputError
 from .errors import MissingExtraError as MissingExtraError
 from .errors import NetidentError as NetidentError

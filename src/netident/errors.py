@@ -12,6 +12,10 @@ class InputError(NetidentError, ValueError):
     """A file, array or option cannot be used."""
 
 
+class MismatchError(InputError):
+    """Two models take or give tensors that cannot be paired."""
+
+
 class OracleError(NetidentError):
     """The function being queried misbehaved."""
 

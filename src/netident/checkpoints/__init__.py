@@ -1,7 +1,15 @@
-"""Comparing files: a pair of models, two large checkpoints, or many models at once."""
+"""Comparing what users hand over: two files, folders or modules, or many of them at once."""
 
 from netident.checkpoints.grouping import Grouping, group_files
 from netident.checkpoints.outcome import Outcome
+from netident.checkpoints.routes import compare
 from netident.checkpoints.weights import CheckpointComparison, compare_checkpoints
 
-__all__ = ["CheckpointComparison", "Grouping", "Outcome", "compare_checkpoints", "group_files"]
+__all__ = [
+    "CheckpointComparison",
+    "Grouping",
+    "Outcome",
+    "compare",
+    "compare_checkpoints",
+    "group_files",
+]

@@ -79,7 +79,7 @@ def measure(pair: Pair, ours: np.ndarray, theirs: np.ndarray) -> Change:
         change, same_norm = _sized(replace(change, kind="changed"), ours, theirs)
         if there or back:
             return replace(change, kind="cast")
-        if same_norm and np.array_equal(*(np.sort(x, axis=None) for x in (ours, theirs))):
+        if same_norm and np.array_equal(np.sort(ours, axis=None), np.sort(theirs, axis=None)):
             return replace(change, kind="reordered")
     return change
 

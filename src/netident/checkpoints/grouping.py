@@ -11,25 +11,25 @@ from concurrent.futures import Executor
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from netident import formats
 from netident.arrays import DEFAULT_SEED, Bools, Floats, Ints, Seed, generator
 from netident.checkpoints.outcome import Outcome
+from netident.checkpoints.routes import ModelPair
+from netident.checkpoints.sides import Reader, Side
 from netident.comparison import Verdict, compare
 from netident.comparison.checker.sensitivity import Sensitivity
 from netident.comparison.deciding import DEFAULT_TIMEOUT
 from netident.comparison.verdict import HasVerdict
-from netident.errors import InputError
+from netident.errors import InputError, MismatchError
 from netident.files import PathLike
 from netident.network import Network
 from netident.network.intervals import forward_error
 from netident.parallel import Progress, silent, spread
 from netident.scope import Scope, merged, qualified
-
-Reader: TypeAlias = Callable[[Path], Network]
 
 _PROBES = 16
 _PROOF_ROOM = 16
@@ -41,7 +41,7 @@ class Grouping(HasVerdict):
     """Files by function.
 
     Attributes:
-        groups: Each file is proved equivalent to the first of its group.
+        groups: Each file is shown equivalent to the first of its group.
         undecided: Pairs of first files that were shown neither equivalent nor different.
             Every other pair of groups has files that differ in size, or beyond rounding.
         comparisons: How many pairs were compared.
@@ -81,34 +81,89 @@ class _Fingerprint(NamedTuple):
 
 
 def group_files(
-    paths: Iterable[PathLike],
+    paths: Iterable[PathLike | Side],
     *,
+    example: Any = None,
     read: Reader = formats.load,
     exact: bool = False,
     timeout: float = DEFAULT_TIMEOUT,
     rng: Seed = DEFAULT_SEED,
+    device: str | None = None,
     executor: Executor | None = None,
     progress: Progress = silent,
 ) -> Grouping:
     """Group model files by the function that they compute, without comparing every pair.
 
     Args:
+        example: As for `compare`.
         read: Loads one file, as in `functools.partial(netident.load, activation="relu")`.
+            With a reader of your own, every file must be a dense network.
         timeout: For each pair that is compared.
         executor: Its workers must be able to read the files under the same paths.
     """
-    given = [Path(path) for path in paths]
+    sides = [Side.of(path, read, str(path)) for path in paths]
+    given = [Path(side.name) for side in sides]
     if not given:
         raise InputError("There are no files to group.")
     files = [path.absolute() for path in given]
     seed = int(generator(rng).integers(2**63))
-    sorter = _Sorter(files, read, executor, progress, exact=exact, timeout=timeout, rng=seed)
+    options: dict[str, Any] = {"exact": exact, "timeout": timeout, "rng": seed}
+    in_pairs = partial(_group_in_pairs, sides, example, progress, device=device, **options)
+    if any(side.path is None for side in sides):
+        return in_pairs()
+    try:
+        sorter = _Sorter(files, read, executor, progress, **options)
+    except InputError:
+        if read is not formats.load or len(sides) == 1:
+            raise
+        return in_pairs()  # Some are more than dense networks, or else this raises the same.
     sorter.run()
     return Grouping(
         groups=tuple(tuple(given[k] for k in group) for _, group in sorted(sorter.groups.items())),
         undecided=tuple((given[a], given[b]) for a, b in sorter.undecided if b in sorter.groups),
         comparisons=len(sorter.tried),
         scope=merged(*(fingerprint.scope for fingerprint in sorter.prints)),
+    )
+
+
+def _group_in_pairs(
+    sides: Sequence[Side], example: Any, progress: Progress, **options: Any
+) -> Grouping:
+    """Whole models. Each joins a group only if it is equivalent to all members, since a 16-bit
+    one can be equivalent to two that differ.
+    """
+    groups: list[list[Side]] = []
+    undecided, scopes, count = [], [], 0
+
+    def verdict_on(first: Side, second: Side) -> Verdict:
+        nonlocal count
+        count += 1
+        try:
+            result = ModelPair((first, second), example).compare(**options)
+        except MismatchError:
+            return Verdict.DIFFERENT
+        progress(f"{second.name}, {first.name}: {result.verdict}")
+        scopes.append(getattr(result, "scope", ()))
+        return result.verdict
+
+    for side in sides:
+        doubts = []
+        for group in groups:
+            verdicts = (verdict_on(member, side) for member in group)
+            verdict = next((x for x in verdicts if x is not Verdict.EQUIVALENT), None)
+            if verdict is None:
+                group.append(side)
+                break
+            if verdict is Verdict.UNDECIDED:
+                doubts.append((Path(group[0].name), Path(side.name)))
+        else:
+            groups.append([side])
+            undecided += doubts
+    return Grouping(
+        groups=tuple(tuple(Path(side.name) for side in group) for group in groups),
+        undecided=tuple(undecided),
+        comparisons=count,
+        scope=merged(*scopes),
     )
 
 

@@ -4,11 +4,18 @@ import hashlib
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING, TypeVar
 
+from netident.checkpoints.sides import Side
 from netident.comparison import Comparison, Proof, Verdict, compare
 from netident.errors import InputError
 from netident.files import PathLike
 from netident.formats import load, open_tensors
+
+if TYPE_CHECKING:
+    from netident.comparison.whole import WholeProof
+
+_Proof = TypeVar("_Proof", Proof, "WholeProof")
 
 
 def file_hash(path: PathLike) -> str:
@@ -20,24 +27,29 @@ def file_hash(path: PathLike) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def tie_to_files(proof: Proof, a: PathLike, b: PathLike) -> Proof:
-    return replace(proof, hashes=(file_hash(a), file_hash(b)))
+def _hash_of(side: Side) -> str:
+    """A module has no file. Replaying tests the models afresh, so nothing rests on the hash."""
+    return "" if side.path is None else file_hash(side.path)
 
 
-def in_proof_order(proof: Proof, a: Path, b: Path) -> tuple[Path, Path]:
-    """The two files in the order that the proof has them. Other files are refused."""
-    hashes = file_hash(a), file_hash(b)
+def tie_to_files(proof: _Proof, a: Side, b: Side) -> _Proof:
+    return replace(proof, hashes=(_hash_of(a), _hash_of(b)))
+
+
+def in_proof_order(proof: "Proof | WholeProof", a: Side, b: Side) -> tuple[Side, Side]:
+    """The two models in the order that the proof has them. Other files are refused."""
+    hashes = _hash_of(a), _hash_of(b)
     if proof.hashes in (None, hashes):
         return a, b
     if proof.hashes == hashes[::-1]:
         return b, a
     strangers = [
-        str(path)
-        for path, own in zip((a, b), hashes, strict=True)
+        side.name
+        for side, own in zip((a, b), hashes, strict=True)
         if own not in (proof.hashes or ())
     ]
     raise InputError(
-        f"The proof was made for other files: the SHA-256 of {' and '.join(strangers) or b} "
+        f"The proof was made for other files: the SHA-256 of {' and '.join(strangers) or b.name} "
         "is not the one that it records. Run compare with --proof to make a new one."
     )
 

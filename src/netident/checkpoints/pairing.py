@@ -2,7 +2,6 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from math import prod
 from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
@@ -93,7 +92,7 @@ def _by_values(a: Tensors, b: Tensors, ours: Shapes, theirs: Shapes) -> Iterator
     candidates = defaultdict(list)
     for name, shape in theirs.items():
         for transposed in (False, True)[: 1 + (len(shape) == 2)]:
-            if (seen := shape[::-1] if transposed else shape) in wanted and prod(shape):
+            if (seen := shape[::-1] if transposed else shape) in wanted and 0 not in shape:
                 candidates[seen].append((name, transposed))
     taken = set()
     for shape, options in candidates.items():

@@ -2,14 +2,22 @@
 
 import filecmp
 import json
+import re
+from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
 
-from netident.formats import Tensors
+from netident.formats import Tensors, open_tensors
+from netident.formats.checkpoint.folder import other_files
 from netident.formats.checkpoint.tensors import read_json
+from netident.scope import Scope
 
 _BOOKKEEPING = {"_name_or_path", "transformers_version", "torch_dtype", "dtype", "format"}
-_LOADED_FILES = ("adapter_*", "*.py", "modules.json", "[0-9]*_*/*")
-"""What PEFT, remote code and sentence-transformers take from a model's folder."""
+_AROUND_THE_MODEL = re.compile(
+    r".*(token|vocab|merges|spiece|sentencepiece|processor|generation_config|chat_template"
+    r"|normalizer|_config|config_)[^/]*\.(json|txt|model|jinja)"
+)
+"""What prepares a model's input tensors, or samples from its outputs."""
 
 
 def differing_settings(a: Tensors, b: Tensors) -> tuple[str, ...]:
@@ -21,17 +29,31 @@ def differing_settings(a: Tensors, b: Tensors) -> tuple[str, ...]:
     return (*_differing_config(a.path, b.path), *sorted(inside))
 
 
-def differing_files(a: Path, b: Path) -> tuple[str, ...]:
-    """The files in two folders that are loaded with the weights, and that are not the same."""
-    names = {
-        str(path.relative_to(folder))
-        for folder in (a, b)
-        for pattern in _LOADED_FILES
-        for path in folder.glob(pattern)
-        if path.is_file()
-    }
-    _, differing, missing = filecmp.cmpfiles(a, b, names, shallow=False)
+def differing_files(a: Tensors, b: Tensors) -> tuple[str, ...]:
+    """The other files in two checkpoints' folders that are not the same in both."""
+    names = {name for x in (a, b) for name in other_files(x.path.parent, [x.path, *x.files])}
+    _, differing, missing = filecmp.cmpfiles(a.path.parent, b.path.parent, names, shallow=False)
     return tuple(sorted(differing + missing))
+
+
+def files_left_out(folders: Sequence[Path]) -> tuple[Scope, ...]:
+    """What running the models of one or two folders says nothing about.
+
+    Files that two folders share do the same to both. Beside a graph or a module, which takes
+    tensors, a folder's tokenizer and the like are no part of the question.
+    """
+    with ExitStack() as files:
+        opened = [files.enter_context(open_tensors(folder)) for folder in folders]
+    differing = differing_files(*opened) if len(opened) == 2 else None
+
+    def is_left_out(name: str) -> bool:
+        return not _AROUND_THE_MODEL.fullmatch(name) if differing is None else name in differing
+
+    scopes = []
+    for folder, tensors in zip(folders, opened, strict=True):
+        if names := tuple(filter(is_left_out, other_files(folder, [tensors.path, *tensors.files]))):
+            scopes.append(Scope(str(folder), f"{tensors.path.name} and config.json", names))
+    return tuple(scopes)
 
 
 def _differing_config(a: Path, b: Path) -> list[str]:

@@ -13,7 +13,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from netident.activations import ActivationLike
 from netident.checkpoints.changes import Change, measure
 from netident.checkpoints.pairing import Pair, added_prefix, pair_tensors
 from netident.checkpoints.settings import differing_files, differing_settings
@@ -23,11 +22,7 @@ from netident.display import listed
 from netident.errors import InputError
 from netident.files import PathLike
 from netident.formats import Tensors, open_tensors
-from netident.formats.checkpoint.chain import is_more_than_a_chain
-from netident.formats.checkpoint.config import read_config
 from netident.formats.checkpoint.layers import natural_order
-from netident.formats.checkpoint.tensors import SUFFIXES
-from netident.formats.failures import first_bytes, reading
 from netident.parallel import Progress, silent, spread
 
 Opener: TypeAlias = Callable[[], AbstractContextManager[Tensors]]
@@ -140,7 +135,7 @@ def compare_checkpoints(
     def settings(first: Tensors, second: Tensors) -> tuple[str, ...]:
         keys = differing_settings(first, second)
         if any(path.is_dir() for path in paths):
-            return keys + differing_files(first.path.parent, second.path.parent)
+            return keys + differing_files(first, second)
         return keys
 
     return compare_tensors(openers, settings, executor=executor, progress=progress)
@@ -177,24 +172,6 @@ def compare_tensors(
         only_in_b=only_in_b,
         settings=differing,
     )
-
-
-def are_whole_checkpoints(a: Path, b: Path, *, activation: ActivationLike | None = None) -> bool:
-    """Whether two files are for `compare_checkpoints`, and not each one network to `load`."""
-    for path in (a, b):
-        if not path.is_dir():
-            with reading(path):
-                first_bytes(path)
-    if not all(path.is_dir() or path.suffix.lower() in SUFFIXES for path in (a, b)):
-        return False
-    with open_tensors(a) as first, open_tensors(b) as second:
-        if first.description is not None or second.description is not None:
-            return False
-        if any(map(is_more_than_a_chain, (first, second))):
-            return True
-        # If nobody vouches for the chain, a setting that we do not know may change it.
-        is_configured = activation is None and all(read_config(x.path) for x in (first, second))
-        return is_configured and bool(differing_settings(first, second))
 
 
 def _measure(openers: tuple[Opener, Opener], pairs: Sequence[Pair]) -> list[Change]:

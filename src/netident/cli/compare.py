@@ -1,34 +1,30 @@
 """`netident compare`."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
-import numpy as np
 from cyclopts import Parameter
 
+from netident import formats
 from netident.arrays import DEFAULT_SEED
-from netident.checkpoints import (
-    CheckpointComparison,
-    Grouping,
-    Outcome,
-    compare_checkpoints,
-    group_files,
-)
-from netident.checkpoints.pair import blame_header, in_proof_order, tie_to_files
-from netident.checkpoints.weights import are_whole_checkpoints
+from netident.checkpoints import CheckpointComparison, Outcome, group_files
+from netident.checkpoints.pair import in_proof_order, tie_to_files
+from netident.checkpoints.routes import AnyComparison, ModelPair
+from netident.checkpoints.sides import Side
 from netident.cli.cluster import Scheduler, connect
 from netident.cli.options import BoxOption, Plot, ReadOptions, parse_box
 from netident.cli.protection import Writes
+from netident.cli.replay import load_proof, replay_proof
 from netident.cli.report import Exit, Report, show_progress
+from netident.cli.sources import open_models
 from netident.cli.writing import Writer
-from netident.comparison import Comparison, Proof, Verdict, compare
-from netident.comparison.deciding import DEFAULT_TIMEOUT, check_options, over_box
-from netident.comparison.wording import describe_proof
+from netident.comparison import Comparison, Verdict
+from netident.comparison.deciding import DEFAULT_TIMEOUT, check_options
 from netident.errors import InputError
-from netident.network import Box
+from netident.formats.examples import as_numpy, mapped, read_example, save_example
 
 _EXITS = {
     Verdict.EQUIVALENT: Exit.SUCCESS,
@@ -39,53 +35,78 @@ _EXITS = {
 
 def run(
     *models: Path,
+    example: Path | None = None,
     box: BoxOption = None,
     atol: float | None = None,
     exact: Annotated[bool, Parameter(negative="")] = False,
     timeout: float = DEFAULT_TIMEOUT,
     proof: Annotated[Path | None, Writes.PROOF] = None,
     replay: Path | None = None,
+    witness: Annotated[Path | None, Writes.WITNESS] = None,
     plot: Plot = None,
     seed: int = DEFAULT_SEED,
+    device: str | None = None,
     scheduler: Scheduler = None,
     read: ReadOptions = ReadOptions(),
 ) -> Report:
-    """Prove two models equivalent, or find an input where they differ.
+    """Show that two models are the same function, or find an input where they differ.
 
-    Two whole checkpoints are compared tensor by tensor, and block by block. Three or more models
-    are grouped by function.
+    Weights without a graph are compared tensor by tensor. Three or more models are grouped by
+    function.
 
     Args:
-        models: Two or more model files.
+        models: Two or more: model files, Hugging Face folders, or torch modules as file.py:name.
+        example: An input that gives shapes and types, as .npy, or by input name as .npz,
+            .safetensors, .pt or .json. Files and folders need none.
         atol: The gap that counts as a difference. Without --box, times max(1, largest input).
         exact: Take the stored weights as exact, so that rounding is a difference too.
-        timeout: Seconds to search for, for each pair of networks.
+        timeout: Seconds to search for, for each pair of models.
         proof: If the models are equivalent, save the proof to this file.
         replay: Check this saved proof against the two models, and search for nothing. Repeat
-            the --box and --atol that it was made with.
+            the --example, --box and --atol that it was made with.
+        witness: If the models differ, save the input that shows it to this .npz or .npy file.
         seed: For the search.
+        device: For whole models: a torch device, such as cuda, for the large products.
     """
     if len(models) < 2:
         raise InputError("Name at least two model files to compare.")
-    for_pairs = {"box": box, "atol": atol, "proof": proof, "plot": plot}
-    options: dict[str, Any] = {"exact": exact, "timeout": timeout, "rng": seed}
-    if len(models) > 2:
-        _refuse({**for_pairs, "replay": replay}, "when more than two files are grouped")
-        return _run_spread(partial(group_files, models, read=read.load, **options), scheduler)
-    if replay is not None:
-        _refuse({"proof": proof, "plot": plot}, "with --replay")
-        return _replay(Proof.load(replay), models, read, box, atol, exact, timeout)
+    check_options(atol, exact, timeout)
+    outputs = {"proof": proof, "witness": witness, "plot": plot}
+    options: dict[str, Any] = {"exact": exact, "timeout": timeout, "rng": seed, "device": device}
+    given = None if example is None else read_example(example)
+    sources = zip(open_models(models), models, strict=True)
+    sides = [Side.of(source, read.load, str(path)) for source, path in sources]
+    if len(sides) > 2:
+        for_pairs = {"box": box, "atol": atol, "replay": replay, **outputs}
+        _refuse(for_pairs, "when more than two files are grouped")
+        reader = formats.load if read == ReadOptions() else read.load
+        with connect(scheduler) as executor, show_progress() as progress:
+            groups = group_files(
+                sides, example=given, read=reader, executor=executor, progress=progress, **options
+            )
+        data = {"verdict": groups.verdict, **asdict(groups)}
+        return Report(str(groups), data, _EXITS[groups.verdict])
 
-    if read.layers is None and are_whole_checkpoints(*models, activation=read.activation):
-        _refuse(for_pairs, "on whole checkpoints. Pick one block with --layers")
-        return _run_spread(partial(compare_checkpoints, *models), scheduler)
-    a, b = map(read.load, models)
-    region = parse_box(box, a.n_inputs)
-    with show_progress() as progress:
-        comparison = compare(a, b, box=region, atol=atol, progress=progress, **options)
-    if not read.raw:
-        comparison = blame_header(comparison, models)
-    return _report_pair(comparison, models, proof, plot)
+    paired = partial(
+        ModelPair,
+        example=given,
+        dense_only=any(x is not None for x in (box, read.layers, read.until)),
+        vouched=read.activation is not None,
+    )
+    if replay is not None:
+        _refuse(outputs, "with --replay")
+        saved = load_proof(replay)
+        pair = paired(in_proof_order(saved, *sides))
+        return replay_proof(saved, pair, box, atol, exact, timeout, device)
+    pair = paired((sides[0], sides[1]))
+    region = None if pair.networks is None else parse_box(box, pair.networks[0].n_inputs)
+    if is_a_diff := pair.networks is None and pair.lacks_a_graph:
+        _refuse({"atol": atol, **outputs}, "on weights without a graph. Pick a block with --layers")
+    with connect(scheduler if is_a_diff else None) as executor, show_progress() as progress:
+        result = pair.compare(
+            box=region, atol=atol, executor=executor, progress=progress, **options
+        )
+    return _report(result, pair, **outputs)
 
 
 def _refuse(options: Mapping[str, object], when: str) -> None:
@@ -93,75 +114,39 @@ def _refuse(options: Mapping[str, object], when: str) -> None:
         raise InputError(f"{' and '.join(given)} cannot be used {when}.")
 
 
-def _report_pair(
-    comparison: Comparison, models: tuple[Path, ...], proof: Path | None, plot: Path | None
+def _report(
+    result: AnyComparison,
+    pair: ModelPair,
+    proof: Path | None,
+    witness: Path | None,
+    plot: Path | None,
 ) -> Report:
-    lines, files = [str(comparison)], Writer()
-    if comparison.proof is None and proof is not None:
-        lines.append(f"There is no proof, so {proof} was not written.")
-    elif comparison.proof is not None and proof is not None:
-        files.file(proof, tie_to_files(comparison.proof, *models).save)
-    files.plot(plot, comparison)
-    data = {
-        **Outcome.of(comparison).as_dict(),
-        "weight_difference": comparison.weight_difference,
+    lines, files = [str(result)], Writer()
+    if not isinstance(result, CheckpointComparison):
+        if result.proof is not None and proof is not None:
+            files.file(proof, tie_to_files(result.proof, *pair.sides).save)
+        if result.witness is not None:
+            files.file(witness, partial(save_example, result.witness))
+        files.plot(plot, result)
+    elif plot is not None:
+        lines.append(f"Neither model was run, so {plot} was not written.")
+    for name, path in (("proof", proof), ("witness", witness)):
+        if path is not None and getattr(result, name, None) is None:
+            lines.append(f"There is no {name}, so {path} was not written.")
+    if isinstance(result, CheckpointComparison):
+        return Report("\n".join(lines), result.as_dict(), _EXITS[result.verdict])
+    if isinstance(result, Comparison):
+        data = {**Outcome.of(result).as_dict(), "weight_difference": result.weight_difference}
+    else:
+        data = {**result.as_dict(), "scope": result.scope}
+    data |= {
+        "witness": mapped(lambda _, array: _as_numbers(array), result.witness),
+        "witness_file": witness if witness in files.written else None,
         "proof": proof if proof in files.written else None,
     }
-    return files.report("\n".join(lines), data, _EXITS[comparison.verdict])
+    return files.report("\n".join(lines), data, _EXITS[result.verdict])
 
 
-def _run_spread(
-    job: Callable[..., CheckpointComparison | Grouping], scheduler: str | None
-) -> Report:
-    with connect(scheduler) as executor, show_progress() as progress:
-        result = job(executor=executor, progress=progress)
-    data = {"verdict": result.verdict, **asdict(result)}
-    if isinstance(result, CheckpointComparison):
-        data = result.as_dict()
-    return Report(str(result), data, _EXITS[result.verdict])
-
-
-def _replay(
-    proof: Proof,
-    models: tuple[Path, ...],
-    read: ReadOptions,
-    box: str | None,
-    atol: float | None,
-    exact: bool,
-    timeout: float,
-) -> Report:
-    check_options(atol, exact, timeout)
-    a, b = map(read.load, in_proof_order(proof, *models))
-    region = parse_box(box, a.n_inputs)
-    _check_claim(proof, region, atol)
-    found = proof.judge(a, b, region, timeout)
-    bound, by_solver = (None, False) if found is None else (found.bound, found.by_solver)
-    if bound is not None and proof.box is None:
-        bound = over_box(bound, region)
-    if bound is None or (exact and bound > 0) or (atol is not None and bound > atol):
-        how = f"{'exactly ' * exact}equivalent" if atol is None else f"within {atol:g}"
-        message = (
-            f"UNDECIDED: the proof does not show these networks to be {how}. "
-            "Give the options that it was made with, or compare them afresh."
-        )
-        return Report(message, {"verdict": Verdict.UNDECIDED, "message": message}, Exit.UNDECIDED)
-    message = describe_proof(a, b, bound, atol, region is not None, by_solver)
-    data = {"verdict": Verdict.EQUIVALENT, "message": message, "exact": bound == 0, "bound": bound}
-    return Report(f"{message}\nChecked the proof: {proof}.", {**data, "box": region})
-
-
-def _check_claim(proof: Proof, box: Box | None, atol: float | None) -> None:
-    """The user asks the question. A proof file must not win exit code 0 by asking an easier one."""
-    if proof.box is None:
-        is_covered, flags = True, ""
-    else:
-        ranges = [f"{low!r}:{high!r}" for low, high in np.transpose(proof.box).tolist()]
-        flags = f" --box={ranges[0] if len(set(ranges)) == 1 else ','.join(ranges)}"
-        is_covered = box is not None and (
-            len(box.low) == len(ranges) and np.array_equal(proof.box.clip(np.array(box)), box)
-        )
-    if proof.atol is not None and (atol is None or not is_covered):
-        raise InputError(
-            f"This proof claims less than was asked. If its claim is enough, repeat it: "
-            f"--atol {proof.atol!r}{flags}"
-        )
+def _as_numbers(array: Any) -> Any:
+    array = as_numpy(array)
+    return array if array.dtype.kind in "biuf" else array.astype(float)

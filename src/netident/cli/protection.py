@@ -17,6 +17,7 @@ from pathlib import Path
 from netident import formats
 from netident.errors import InputError
 from netident.files import check_destination, is_same_file
+from netident.formats.examples import check_example_path
 from netident.formats.footprint import files_of_model, holds_a_model, holds_a_result
 from netident.plots import check_plot_path
 
@@ -30,6 +31,7 @@ class Writes(Enum):
     PROBES = "probe file"
     TABLE = "table"
     LOG = "query log"
+    WITNESS = "witness"
 
 
 _FILES_AS_TEXT = ("source", "box")
@@ -66,15 +68,22 @@ def _named_paths(arguments: Mapping[str, object]) -> Iterator[Path]:
             yield from _named_paths(vars(value))
         elif isinstance(value, Path | tuple | list):
             values = [value] if isinstance(value, Path) else value
-            yield from (path for path in values if isinstance(path, Path))
+            for path in (path for path in values if isinstance(path, Path)):
+                yield path
+                yield from _scripts_of(str(path))
         elif name == "command" and isinstance(value, str):
             with suppress(ValueError):  # Starting the program reports unbalanced quotes.
                 yield from _files_among([word.split("=")[-1] for word in shlex.split(value)])
         elif name in _FILES_AS_TEXT and isinstance(value, str):
-            place = value.rpartition(":")[0]
-            module = place.replace(".", "/")
             yield Path(value)
-            yield from _files_among([place, f"{module}.py", f"{module}/__init__.py"])
+            yield from _scripts_of(value)
+
+
+def _scripts_of(source: str) -> Iterator[Path]:
+    """The file behind `file.py:name` or `module:name`."""
+    place = source.rpartition(":")[0]
+    module = place.replace(".", "/")
+    return _files_among([place, f"{module}.py", f"{module}/__init__.py"] if place else [])
 
 
 def _files_among(names: list[str]) -> Iterator[Path]:
@@ -115,6 +124,8 @@ def _check_name(path: Path, kind: Writes) -> None:
         formats.check_model_path(path)
     elif kind is Writes.PLOT:
         check_plot_path(path)
+    elif kind is Writes.WITNESS:
+        check_example_path(path)
     elif kind in (Writes.PROBES, Writes.TABLE):
         from netident.probing.storage import check_export_path, check_probe_path
 

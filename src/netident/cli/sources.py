@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import importlib
+import inspect
 import runpy
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 from pathlib import Path
 from typing import Any, ClassVar, Literal, NamedTuple
 
@@ -60,22 +61,24 @@ class NamedFunction:
         if self._function is None:
             with self._importing:
                 if self._function is None:
-                    self._function = self._find()
+                    self._function = as_function(self.find({}))
         return self._function(rows)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return NamedFunction, (self._place, self._name, self._folder)
 
-    def _find(self) -> Function:
+    def find(self, imported: dict[str, dict[str, Any]]) -> Any:
+        """The named object. `imported` keeps each place's names, so that none runs twice."""
         first, *rest = self._name.split(".")
         try:
-            names = self._import()
+            if self._place not in imported:
+                imported[self._place] = self._import()
         except Exception as error:
             raise InputError(
                 f"Cannot import {self._place}: {type(error).__name__}: {error}"
             ) from error
         try:
-            return as_function(reduce(getattr, rest, names[first]))
+            return reduce(getattr, rest, imported[self._place][first])
         except (KeyError, AttributeError) as error:
             raise InputError(f"{self._place} has nothing named {self._name!r}.") from error
 
@@ -102,6 +105,33 @@ def _lives_in(folder: Path, module: str) -> bool:
     return file.suffix == ".py" and (file.with_suffix("") == top or file.is_relative_to(top))
 
 
+def _as_named(source: str) -> NamedFunction | None:
+    place, _, name = source.rpartition(":")
+    if place and name.replace(".", "_").isidentifier() and not Path(source).exists():
+        return NamedFunction(place, name, Path.cwd())
+    return None
+
+
+def open_models(paths: Sequence[Path]) -> list[Any]:
+    """Each path as it is, or for `file.py:name` the model, built first if `name` builds one."""
+    imported: dict[str, dict[str, Any]] = {}
+
+    def model(path: Path) -> Any:
+        if (named := _as_named(str(path))) is None:
+            if path.suffix == ".py":
+                raise InputError(f"Say which model in {path} is meant, as in {path}:model.")
+            return path
+        found = named.find(imported)
+        if not (isinstance(found, type | partial) or inspect.isroutine(found)):
+            return found
+        try:
+            return found()
+        except Exception as error:
+            raise InputError(f"{path}() raised {type(error).__name__}: {error}") from error
+
+    return [model(path) for path in paths]
+
+
 @contextmanager
 def open_source(source: str | None, options: SourceOptions, read: ReadOptions) -> Iterator[Source]:
     if options.command is not None and source is None:
@@ -110,9 +140,8 @@ def open_source(source: str | None, options: SourceOptions, read: ReadOptions) -
         return
     if source is None or options.command is not None:
         raise InputError("Give one source: a model file, module:function or --command.")
-    place, _, name = source.rpartition(":")
-    if place and name.replace(".", "_").isidentifier() and not Path(source).exists():
-        yield Source(NamedFunction(place, name, Path.cwd()), None)
+    if (named := _as_named(source)) is not None:
+        yield Source(named, None)
     elif options.runtime == "onnxruntime":
         function = RuntimeFunction(Path(source).resolve())
         yield Source(function, function.n_inputs)

@@ -21,7 +21,7 @@ from netident.comparison.draft import (
     squared_distance,
 )
 from netident.display import Drawable
-from netident.errors import InputError
+from netident.errors import InputError, MismatchError
 from netident.network import Network
 from netident.scope import merged, qualified
 from netident.structure.conditioning import Conditioning
@@ -97,7 +97,7 @@ def check_interfaces(a: Network, b: Network) -> None:
                 "netident.load, and live models with from_torch or from_sklearn."
             )
     if (a.n_inputs, a.n_outputs) != (b.n_inputs, b.n_outputs):
-        raise InputError(
+        raise MismatchError(
             f"A maps {a.n_inputs} inputs to {a.n_outputs} outputs, but B maps {b.n_inputs} to "
             f"{b.n_outputs}. Select corresponding parts with --layers or --until."
         )

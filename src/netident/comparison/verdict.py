@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -49,7 +50,8 @@ class Comparison(HasVerdict, Drawable):
         bound: Proved for every output: `|A(x) - B(x)| <= bound * max(1, |x|_inf)` on all inputs,
             or `<= bound` on the box if one was given. Infinite when nothing was proved.
         proof: For EQUIVALENT, the neuron mapping.
-        witness: For DIFFERENT, the input, of shape (n_inputs,).
+        witness: For DIFFERENT, the input, of shape (n_inputs,) or in the form of `example`.
+        row: The witness as a network takes it, of shape (n_inputs,).
         output: For DIFFERENT, the index of an output that differs at the witness.
         gap: Its difference there. For UNDECIDED, the largest met, in the form of `bound`.
         orphans: The neurons that have no partner.
@@ -64,7 +66,8 @@ class Comparison(HasVerdict, Drawable):
     exact: bool = False
     bound: float = np.inf
     proof: Proof | None = field(default=None, repr=False)
-    witness: Floats | None = None
+    witness: Any = None
+    row: Floats | None = field(default=None, repr=False)
     output: int | None = None
     gap: float = 0.0
     box: Box | None = field(default=None, repr=False)
@@ -74,6 +77,12 @@ class Comparison(HasVerdict, Drawable):
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "message", qualified(self.message, self.scope))
+        if self.row is None or self.witness is None:
+            object.__setattr__(self, "row", self.witness)
+
+    @property
+    def first_difference(self) -> None:
+        """Whole models have one. For networks, `orphans` and `notes` say where they part."""
 
     @property
     def scope(self) -> tuple[Scope, ...]:
@@ -113,8 +122,8 @@ class Comparison(HasVerdict, Drawable):
             )
         if (difference := self.weight_difference) is not None:
             lines.append(f"Largest weight difference after aligning: {difference:.2g}.")
-        if self.witness is not None:
-            entries = [f"{value:.9g}" for value in self.witness[:12]]
-            more = f", ... ({len(self.witness)} inputs)" if len(self.witness) > 12 else ""
+        if self.row is not None:
+            entries = [f"{value:.9g}" for value in self.row[:12]]
+            more = f", ... ({len(self.row)} inputs)" if len(self.row) > 12 else ""
             lines.append(f"Witness: [{', '.join(entries)}{more}]")
         return "\n".join(lines)

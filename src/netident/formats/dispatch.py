@@ -9,6 +9,7 @@ from netident.files import PathLike, atomic_path, check_destination
 from netident.formats import native, nnet
 from netident.formats.checkpoint import tensors
 from netident.formats.checkpoint.chain import read_chain
+from netident.formats.checkpoint.folder import refuse_adapter
 from netident.formats.failures import first_bytes, reading
 from netident.formats.precision import DTYPES, rounded
 from netident.network import Network
@@ -46,6 +47,8 @@ def load(
             with tensors.open_tensors(path) as stored:
                 if stored.description is not None:
                     return native.read_native(stored.description, stored)
+                if stored.path.name in tensors.IN_A_FOLDER:
+                    refuse_adapter(stored.path.parent)
                 return read_chain(stored, activation, layers, progress)
         first_bytes(path)
         if suffix == ".onnx":

@@ -1,6 +1,7 @@
 """Example inputs: an array, or arrays nested in tuples, lists and dictionaries."""
 
 import dataclasses
+import zipfile
 from collections.abc import Callable, Mapping, Sequence
 from numbers import Number
 from pathlib import Path
@@ -18,6 +19,8 @@ Place: TypeAlias = tuple[str | int, ...]
 """The keys and positions that lead to an item."""
 
 WRITABLE = (".npz", ".npy")
+EXAMPLE_MARK = b"netident input"
+"""The comment of an archive that holds no model, and so may be written over."""
 
 
 def is_array(item: Any) -> bool:
@@ -142,5 +145,9 @@ def save_example(example: Any, path: PathLike) -> None:
     is_archive = Path(path).suffix.lower() == ".npz"
     if not is_archive and len(named) > 1:
         raise InputError(f"A .npy file holds one array, and there are {len(named)}. Use .npz.")
-    with atomic_path(path) as scratch, scratch.open("wb") as file:
-        np.savez(file, **named) if is_archive else np.save(file, *named.values())
+    with atomic_path(path) as scratch:
+        with scratch.open("wb") as file:
+            np.savez(file, **named) if is_archive else np.save(file, *named.values())
+        if is_archive:
+            with zipfile.ZipFile(scratch, "a") as archive:
+                archive.comment = EXAMPLE_MARK

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import zipfile
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import Any
 
 from netident.formats.checkpoint.tensors import IN_A_FOLDER, read_json
 from netident.formats.dispatch import READABLE
+from netident.formats.examples import EXAMPLE_MARK
 
 _MODEL_SUFFIXES = {*READABLE, ".onnx_data", ".pkl", ".pickle", ".joblib", ".pt2"}
 _RESULT_SUFFIXES = (".probes", ".png", ".svg", ".pdf", ".npy", ".csv", ".log")
@@ -65,7 +67,12 @@ def _start(path: Path) -> bytes:
 
 def holds_a_result(path: Path) -> bool:
     """Whether a file is of a kind that commands write beside their models."""
-    return _RESULT_STARTS.match(_start(path)) is not None
+    start = _start(path)
+    if start.startswith(b"PK"):
+        with suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
+            if archive.comment == EXAMPLE_MARK:
+                return True
+    return _RESULT_STARTS.match(start) is not None
 
 
 def holds_a_model(path: Path) -> bool:

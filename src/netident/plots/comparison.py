@@ -21,13 +21,13 @@ _POINTS = 601
 
 def draw(result: Comparison, figure: Figure) -> None:
     figure.suptitle(result.message.partition("\n")[0], fontsize=10)
-    if result.witness is None:
+    if result.row is None:
         _draw_pairing(figure.subplots(), result)
         return
     panels = figure.subplot_mosaic("MV;MG")
     _draw_pairing(panels["M"], result)
     panels["V"].sharex(panels["G"])
-    _draw_line(panels["V"], panels["G"], result, result.witness)
+    _draw_line(panels["V"], panels["G"], result, result.row)
 
 
 def _draw_pairing(axes: Axes, result: Comparison) -> None:

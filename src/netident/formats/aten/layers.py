@@ -155,7 +155,8 @@ def _attention(call: Call, *arguments: Any, **keywords: Any) -> Value:
     real = dict(zip(names, call.arguments, strict=False)) | call.keywords
     mask = "attn_mask" if "attn_mask" in names else "attn_bias"
     causal, scale = 0 if given.get("is_causal") else None, given.get("scale")
-    mixed = layers.attention(call.b, *arguments[:3], given.get(mask), scale=scale, causal=causal)
+    query, key, value = arguments[:3]
+    mixed = layers.attention(call.b, query, key, value, given.get(mask), scale=scale, causal=causal)
     if given.get(mask) is None:
         return mixed
     return zero_where_unattended(call, mixed, real[mask].isneginf().all(-1, True))

@@ -183,7 +183,7 @@ def _named_outputs(result: Any) -> dict[str, Any]:
             yield name or "output", torch.as_tensor(item)
         elif item is not None and not isinstance(item, torch.dtype | torch.device):
             if isinstance(item, tuple | list) and not hasattr(item, "_asdict"):
-                parts = {f"{k}" if name else f"output_{k}": x for k, x in enumerate(item)}
+                parts: Any = {f"{k}" if name else f"output_{k}": x for k, x in enumerate(item)}
             elif isinstance(item, tuple | Mapping):
                 parts = getattr(item, "_asdict", lambda: item)()
             elif hasattr(item, "__dict__") and depth < _DEEPEST_OUTPUT:

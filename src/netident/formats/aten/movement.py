@@ -105,7 +105,8 @@ def _embedding(call: Call, table: Value, index: Value, *_for_training: Any) -> V
 
 @rule("_embedding_bag", "_embedding_bag_forward_only")
 def _embedding_bag(call: Call, table: Value, index: Value, offsets: Value, *rest: Any) -> Value:
-    _, mode, _, weights, ends_given, padding = (*rest, *(0, 0, 0, None, False, -1)[len(rest) :])
+    defaults: list[Any] = [False, 0, False, None, False, -1]
+    _, mode, _, weights, ends_given, padding = [*rest, *defaults[len(rest) :]]
     b, starts = call.b, call.guard(offsets, call.arguments[2]).tolist()
     if padding >= 0:
         raise NotImplementedError

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Set
 from pathlib import Path
 from typing import Any, TypeAlias
 
+from netident.errors import InputError
 from netident.formats.checkpoint.tensors import read_json
 
 Config: TypeAlias = Mapping[str, Any]
@@ -47,6 +48,10 @@ _OUTSIDE_THE_STACK = re.compile(
     r"head|pool|classifier|projector|projection|merger|connector|adapter|embed|predict"
 )
 """Such modules choose an activation for themselves."""
+
+
+class NoArchitectureError(InputError):
+    """transformers alone cannot build a folder's model, so only its weights are known."""
 
 
 def read_config(checkpoint: Path) -> Config:

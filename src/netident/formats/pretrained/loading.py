@@ -11,8 +11,11 @@ from unittest.mock import patch
 
 from netident.display import listed
 from netident.errors import InputError, import_extra
-from netident.formats.checkpoint.config import Config
+from netident.formats.checkpoint.config import Config, NoArchitectureError, read_config
+from netident.formats.checkpoint.folder import refuse_adapter
 from netident.formats.checkpoint.tensors import open_tensors
+from netident.formats.failures import reading
+from netident.model import InputPort, Model
 from netident.scope import Scope
 
 _OF_PRETRAINING = re.compile(r"(\w+\.)?pooler\.dense\.\w+|cls\.seq_relationship\.\w+")
@@ -21,19 +24,20 @@ _NOT_WEIGHTS = ("inv_freq", "masked_bias", ".attn.bias", ".attention.bias")
 """Buffers of older versions, which transformers now computes, and whose types say nothing."""
 
 
-class NoArchitectureError(InputError):
-    """transformers alone cannot build this folder's model, so only its weights are known."""
+def open_pretrained(folder: Path, *, example: Any, like: Sequence[InputPort]) -> Model:
+    """A folder as a whole model. The options are those of `open_module`."""
+    module, scope = load_pretrained(folder, read_config(folder / "config.json"))
+    from netident.formats.aten.ports import open_module
+
+    return open_module(module, example=example, like=like, name=str(folder), scope=scope)
 
 
 def load_pretrained(folder: Path, config: Config) -> tuple[Any, tuple[Scope, ...]]:
     """The module, with its weights mapped from their files, and what of the folder it lacks."""
     with open_tensors(folder) as tensors:
         names, weights, files = set(tensors), tensors.path, tensors.files
-    if adapters := sorted(path.name for path in folder.glob("adapter_*")):
-        raise InputError(
-            f"{folder} also holds an adapter ({listed(adapters)}). Merge it into the weights, or "
-            "load both in Python and pass the module."
-        )
+    with reading(folder):
+        refuse_adapter(folder)
     if config.get("quantization_config"):
         raise NoArchitectureError(f"{folder} is quantised, which needs kernels of its own.")
     if config.get("transformers_weights", weights.name) != weights.name:
@@ -60,7 +64,7 @@ def load_pretrained(folder: Path, config: Config) -> tuple[Any, tuple[Scope, ...
             ) from error
     spare = sorted(filter(_OF_PRETRAINING.fullmatch, found["unexpected_keys"]))
     _check_tensors(folder, module, found, names, spare)
-    left_out = (*spare, *_other_code(folder, config))
+    left_out = (*spare, *["its own code (auto_map)"] * bool(config.get("auto_map")))
     part = f"transformers' {kind.__name__}"
     return module, (Scope(str(folder), part, left_out),) if left_out else ()
 
@@ -149,9 +153,3 @@ def _quietly_missing(module: Any, stored: Set[str]) -> Iterator[str]:
         is_excused = all(any(re.search(pattern, name) for pattern in patterns) for name in tied)
         if is_excused and not any(name.removeprefix(prefix) in stored for name in tied):
             yield tied[0]
-
-
-def _other_code(folder: Path, config: Config) -> list[str]:
-    """What other loaders would add to the model: its own classes, or pooling for sentences."""
-    own = sorted(path.name for path in folder.glob("*.py")) if config.get("auto_map") else []
-    return [*own, *sorted(path.name for path in folder.glob("[0-9]*_*") if path.is_dir())]

@@ -1,0 +1,301 @@
+"""`compare` for anything that users hand over, by the strongest route that both sides allow."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from concurrent.futures import Executor
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+
+from netident import comparison, formats
+from netident.arrays import DEFAULT_SEED, Seed
+from netident.checkpoints.pair import blame_header
+from netident.checkpoints.settings import differing_files, differing_settings, files_left_out
+from netident.checkpoints.sides import Side, with_advice
+from netident.checkpoints.weights import CheckpointComparison, compare_checkpoints, compare_tensors
+from netident.comparison import Comparison, Verdict
+from netident.comparison.deciding import DEFAULT_TIMEOUT, check_options
+from netident.errors import InputError, MissingExtraError
+from netident.formats import examples, open_tensors
+from netident.formats.checkpoint.config import NoArchitectureError, read_config
+from netident.formats.checkpoint.tensors import IN_A_FOLDER
+from netident.network import BoxLike, Network
+from netident.parallel import Progress, silent
+from netident.scope import Scope, merged
+
+if TYPE_CHECKING:
+    from netident.comparison.whole import WholeComparison
+    from netident.model import Model
+
+AnyComparison: TypeAlias = "Comparison | WholeComparison | CheckpointComparison"
+
+
+def compare(
+    a: Any,
+    b: Any,
+    *,
+    example: Any = None,
+    box: BoxLike | None = None,
+    atol: float | None = None,
+    exact: bool = False,
+    timeout: float = DEFAULT_TIMEOUT,
+    rng: Seed = DEFAULT_SEED,
+    device: str | None = None,
+    progress: Progress = silent,
+) -> AnyComparison:
+    """Show that two models are the same function, or find an input at which they differ.
+
+    Each is a `Network`, the path of a model file or of a Hugging Face folder, or a torch module.
+    Two dense networks get a proof, other models a randomised test, and weights without a graph a
+    diff. Differences that come from rounding the weights do not count.
+
+    Args:
+        example: An input that gives shapes and types: an array, a tuple, or a dictionary by input
+            name. The witness has the same form. Files and folders need none.
+        box: For dense networks: ask about these inputs only.
+        atol: The gap that counts as a difference. Gaps grow with the input, so without `box` it
+            is multiplied by `max(1, |x|_inf)`.
+        exact: Take the stored weights as exact, so that any gap at all is a difference.
+        timeout: Seconds for searching and bounding. Matching the weights always runs to its end.
+        device: For whole models: a torch device, such as "cuda", for the large products.
+    """
+    check_options(atol, exact, timeout)
+    sides = Side.of(a, formats.load, "A"), Side.of(b, formats.load, "B")
+    pair = ModelPair(sides, example, dense_only=box is not None)
+    return pair.compare(
+        box=box, atol=atol, exact=exact, timeout=timeout, rng=rng, device=device, progress=progress
+    )
+
+
+@dataclass(eq=False)
+class ModelPair:
+    """Two sides, each read as far as the other allows.
+
+    Attributes:
+        dense_only: Whether an option was given that only a network can honour.
+        vouched: Whether the user has said how weights without a graph are wired.
+    """
+
+    sides: tuple[Side, Side]
+    example: Any = None
+    dense_only: bool = False
+    vouched: bool = False
+
+    def __post_init__(self) -> None:
+        self.example = None if self.example is None else examples.tidied(self.example)
+
+    def compare(
+        self,
+        *,
+        box: BoxLike | None = None,
+        device: str | None = None,
+        executor: Executor | None = None,
+        progress: Progress = silent,
+        **options: Any,
+    ) -> AnyComparison:
+        if self.networks is not None:
+            return self._as_networks(self.networks, box=box, progress=progress, **options)
+        if self.lacks_a_graph:
+            return self._as_weights(executor, progress)
+        try:
+            models = self.models(progress)
+        except NoArchitectureError as error:
+            return replace(self._as_weights(executor, progress), notes=(str(error),))
+        except MissingExtraError:
+            if (same := self._if_identical()) is None:
+                raise
+            return same
+        result = self._as_models(models, device=device, progress=progress, **options)
+        if result.verdict is Verdict.UNDECIDED and (same := self._if_identical()) is not None:
+            return same
+        return result
+
+    @cached_property
+    def networks(self) -> tuple[Network, Network] | None:
+        """Both sides as dense networks, if they are."""
+        if not self.dense_only and not self._may_be_dense():
+            return None
+        found: list[Network | None] = [None, None]
+        for index in sorted((0, 1), key=lambda k: self.sides[k].kind == "module"):
+            side = self.sides[index]
+            try:
+                if side.kind == "module":
+                    found[index] = self._module_as_network(side, found[1 - index])
+                else:
+                    found[index] = side.network
+            except InputError as error:
+                if self.dense_only or side.kind not in ("module", "onnx"):
+                    raise with_advice(side, error) from error
+                return None
+        a, b = found
+        assert a is not None
+        assert b is not None
+        is_free = {side.kind for side in self.sides} <= {"module", "onnx"} and not self.dense_only
+        return None if is_free and _need_pairing(a, b) else (a, b)
+
+    @property
+    def lacks_a_graph(self) -> bool:
+        kinds = [side.kind for side in self.sides if side.is_more_than_a_chain]
+        return "weights" in kinds or (not kinds and self._are_configured_apart())
+
+    def models(self, progress: Progress = silent) -> tuple[Model, Model]:
+        """Both sides as whole models. A side that knows its inputs lends them to the other."""
+        found: dict[int, Model] = {}
+        for index in sorted((0, 1), key=lambda k: _how_pliant(self.sides[k])):
+            side, other = self.sides[index], found.get(1 - index)
+            if side.kind in ("folder", "onnx"):
+                progress(f"Opening {side.name}")
+            found[index] = side.model(self.example, other.inputs if other else ())
+        return found[0], found[1]
+
+    def scope(self, models: tuple[Model, Model]) -> tuple[Scope, ...]:
+        folders = [side.source for side in self.sides if side.kind == "folder"]
+        own = [x.network.scope for x in self.sides if "network" in vars(x) and x.kind != "onnx"]
+        return merged(*own, *(getattr(x, "scope", ()) for x in models), files_left_out(folders))
+
+    def _may_be_dense(self) -> bool:
+        return not (any(x.is_more_than_a_chain for x in self.sides) or self._are_configured_apart())
+
+    def _are_configured_apart(self) -> bool:
+        """If nobody vouches for a chain, a setting that we do not know may change it."""
+        paths = [x.source for x in self.sides if x.kind in ("folder", "weights")]
+        if self.vouched or len(paths) < 2:
+            return False
+        with open_tensors(paths[0]) as a, open_tensors(paths[1]) as b:
+            is_configured = all(x.description is None and read_config(x.path) for x in (a, b))
+            are_folders = any(path.is_dir() for path in paths)
+            return is_configured and bool(
+                differing_settings(a, b) or (are_folders and differing_files(a, b))
+            )
+
+    def _module_as_network(self, side: Side, other: Network | None) -> Network:
+        """A convolution, or a layer along a sequence, is better left rolled up."""
+        is_needed = self.dense_only or any(x.kind not in ("module", "onnx") for x in self.sides)
+        shares = ("Conv", "Embedding", "Attention")
+        if not is_needed and any(
+            x in type(y).__name__ for y in side.source.modules() for x in shares
+        ):
+            raise InputError("It is not dense.")
+        network = side.module_as_network(self.example, other)
+        takes_rows = all(x.ndim <= 2 for x in examples.arrays_in(self.example).values())
+        if not (is_needed or takes_rows):
+            unrolled = sum(x.size for layer in network.layers for x in layer.weights.values())
+            if unrolled > sum(x.numel() for x in side.source.parameters()):
+                raise InputError("It is not dense.")
+        return network
+
+    def _as_networks(self, networks: tuple[Network, Network], **options: Any) -> Comparison:
+        a, b = networks
+        shaped = None if self.example is None else _shaping(self.example, a)
+        result = comparison.compare(a, b, **options)
+        result = blame_header(result, [side.path for side in self.sides])
+        if shaped is None or result.witness is None:
+            return result
+        return replace(result, witness=shaped(result.witness), row=result.witness)
+
+    def _as_models(self, models: tuple[Model, Model], **options: Any) -> WholeComparison:
+        from netident.comparison.whole import compare_whole
+
+        names = [[port.name for port in model.inputs] for model in models]
+        arrays = None if self.example is None else self._by_input(names)
+        result = compare_whole(*models, example=arrays, **options)
+        witness = result.witness
+        if witness is not None and arrays is not None and arrays.keys() == witness.keys():
+            witness = examples.in_form_of(self.example, [witness[name] for name in arrays])
+        elif witness is not None and arrays is not None and len(arrays) == len(witness) == 1:
+            witness = examples.in_form_of(self.example, [*witness.values()])
+        return replace(result, witness=witness, scope=self.scope(models))
+
+    def _by_input(self, names: list[list[str]]) -> dict[str, np.ndarray]:
+        if self.sides[0].kind in ("module", "folder"):  # Its inputs were made from the example.
+            arrays = map(examples.as_numpy, examples.arrays_in(self.example).values())
+            return dict(zip(names[0], arrays, strict=True))
+        return examples.by_input(self.example, *names)
+
+    def _as_weights(self, executor: Executor | None, progress: Progress) -> CheckpointComparison:
+        a, b = self.sides
+        kinds = {a.kind, b.kind}
+        if kinds <= {"weights", "folder"}:
+            result = compare_checkpoints(a.source, b.source, executor=executor, progress=progress)
+            has_folders = all(_has_a_folder(side) for side in self.sides) and "weights" in kinds
+            hint = "Each has a config.json beside it: name the two folders to run the models."
+            return replace(result, notes=(hint,) * has_folders)
+        if kinds & {"network", "file"}:
+            # The reader says what the tensors hold besides a chain, and how to pick one.
+            _ = a.network, b.network
+        graph = (
+            () if "module" in kinds else (f"the graph, which only {'AB'[b.kind == 'onnx']} has",)
+        )
+        return compare_tensors((a.tensors(), b.tensors()), lambda *_: graph, progress=progress)
+
+    def _if_identical(self) -> CheckpointComparison | None:
+        """Two folders with the same contents need no model."""
+        if any(side.kind != "folder" for side in self.sides):
+            return None
+        with open_tensors(self.sides[0].source) as a, open_tensors(self.sides[1].source) as b:
+            if a.shapes != b.shapes or differing_settings(a, b):
+                return None
+        result = self._as_weights(None, silent)
+        return result if result.exact else None
+
+
+def _how_pliant(side: Side) -> int:
+    if side.kind == "module":
+        from netident.formats.aten.settings import is_pretrained_kind
+
+        return 2 if is_pretrained_kind(side.source) else 3
+    return int(side.kind == "folder")
+
+
+def _has_a_folder(side: Side) -> bool:
+    with open_tensors(side.source) as tensors:
+        return bool(read_config(tensors.path)) and tensors.path.name in IN_A_FOLDER
+
+
+def _need_pairing(a: Network, b: Network) -> bool:
+    """Whether two models' tensors correspond otherwise than entry by entry, in order."""
+    if a.signature is None or b.signature is None:
+        return False
+    for ours, theirs in (
+        (a.signature.inputs, b.signature.inputs),
+        (a.signature.outputs, b.signature.outputs),
+    ):
+        places = {port.name: k for k, port in enumerate(theirs)}
+        is_shuffled = any(places.get(port.name, k) != k for k, port in enumerate(ours))
+        sizes = [sum(math.prod(_fixed(port)) for port in ports) for ports in (ours, theirs)]
+        if is_shuffled or (len(ours) != len(theirs) and sizes[0] != sizes[1]):
+            return True
+    first, second = (_fixed(x.signature.inputs[0]) for x in (a, b) if x.signature)
+    return first != second and sorted(first) == sorted(second)
+
+
+def _fixed(port: Any) -> list[int]:
+    return [size for size in port.shape if isinstance(size, int) and size > 1]
+
+
+def _shaping(example: Any, network: Network) -> Any:
+    """A function that puts a network's input into the form of the example."""
+    arrays = examples.arrays_in(example)
+    order = list(arrays)
+    names = [port.name for port in network.signature.inputs] if network.signature else []
+    if isinstance(example, Mapping) and set(names) == example.keys():
+        order = [(name,) for name in names]
+    total = sum(math.prod(x.shape) for x in arrays.values())
+    batch, rest = divmod(total, network.n_inputs)
+    if rest or (batch > 1 and any(x.shape[:1] != (batch,) for x in arrays.values())):
+        shapes = ", ".join(str(list(x.shape)) for x in arrays.values())
+        raise InputError(
+            f"The example has the shape {shapes}, but a sample has {network.n_inputs} entries."
+        )
+    ends = np.cumsum([math.prod(arrays[place].shape) // batch for place in order])
+
+    def shaped(row: np.ndarray) -> Any:
+        parts = dict(zip(order, np.split(row, ends[:-1]), strict=True))
+        filled = [np.tile(parts[place], batch).reshape(x.shape) for place, x in arrays.items()]
+        return examples.in_form_of(example, filled)
+
+    return shaped

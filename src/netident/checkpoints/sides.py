@@ -1,0 +1,163 @@
+"""One side of a comparison, and the ways to read it: as a network, a whole model, or tensors."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import cached_property, partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+
+import numpy as np
+
+from netident.errors import InputError
+from netident.formats import Tensors, open_tensors
+from netident.formats.checkpoint.chain import is_more_than_a_chain
+from netident.formats.checkpoint.config import read_config
+from netident.formats.checkpoint.tensors import SUFFIXES, Entry
+from netident.formats.examples import arrays_in, as_numpy
+from netident.formats.failures import first_bytes, reading
+from netident.network import Network
+
+if TYPE_CHECKING:
+    from netident.checkpoints.weights import Opener
+    from netident.model import InputPort, Model
+
+Reader: TypeAlias = Callable[[Path], Network]
+Kind: TypeAlias = Literal["network", "module", "onnx", "folder", "weights", "file"]
+"""A "folder" has a Hugging Face configuration. A "file" can only be read as a network."""
+
+
+@dataclass(frozen=True, eq=False)
+class Side:
+    """
+    Attributes:
+        source: A `Network`, a `Path`, a torch module or an ONNX model.
+        read: Reads a file as a network.
+    """
+
+    source: Any
+    kind: Kind
+    name: str
+    read: Reader
+
+    @staticmethod
+    def of(source: Any, read: Reader, label: str) -> Side:
+        if isinstance(source, Side):
+            return source
+        if isinstance(source, str | os.PathLike):
+            return Side(Path(source), _kind_of_path(Path(source)), str(source), read)
+        if isinstance(source, Network):
+            return Side(source, "network", label, read)
+        if _is_instance(source, "torch.nn", "Module"):
+            return Side(source, "module", label, read)
+        if _is_instance(source, "onnx", "ModelProto"):
+            return Side(source, "onnx", label, read)
+        raise InputError(
+            f"Expected a Network, the path of a model file or folder, or a torch module, not a "
+            f"{type(source).__name__}. Read scikit-learn models with netident.from_sklearn."
+        )
+
+    @property
+    def path(self) -> Path | None:
+        return self.source if isinstance(self.source, Path) else None
+
+    @cached_property
+    def is_more_than_a_chain(self) -> bool:
+        """Whether these are tensors that cannot be taken for a network."""
+        if self.kind not in ("folder", "weights"):
+            return False
+        with open_tensors(self.source) as tensors:
+            return is_more_than_a_chain(tensors)
+
+    @cached_property
+    def network(self) -> Network:
+        """Of anything but a module, which needs to be told its input's shape."""
+        if self.kind == "network":
+            return self.source
+        if self.path is None:
+            raise InputError(f"{self.name} must be saved to be read as a dense network.")
+        return self.read(self.path)
+
+    def module_as_network(self, example: Any, other: Network | None) -> Network:
+        """
+        Args:
+            other: The other side, which gives the shape of a sample if there is no example.
+        """
+        from netident.formats.live.torch_reader import read_module
+
+        shape, batches = None, {1}
+        if example is not None:
+            array, *others = map(as_numpy, arrays_in(example).values())
+            if others or array.dtype.kind in "biu":
+                raise InputError(f"{self.name} takes more than one tensor of real numbers.")
+            shape = array.shape[array.ndim > 1 :]
+            batches.add(array.size // int(np.prod(shape)))
+        elif other is not None:
+            ports = other.signature.inputs if other.signature else ()
+            sizes: Any = ports[0].shape[1:] if len(ports) == 1 else ()
+            is_fixed = all(isinstance(n, int) for n in sizes) and np.prod(sizes) == other.n_inputs
+            shape = sizes if sizes and is_fixed else (other.n_inputs,)
+        return read_module(self.source, shape, batches)
+
+    def model(self, example: Any, like: Sequence[InputPort]) -> Model:
+        """
+        Args:
+            like: The other side's inputs, for a module that has no example.
+        """
+        if self.kind == "onnx":
+            from netident.formats.onnx.whole import OnnxModel
+
+            return OnnxModel(self.source)
+        if self.kind == "module":
+            from netident.formats.aten.ports import open_module
+
+            return open_module(self.source, example=example, like=like, name=self.name)
+        if self.kind == "folder" and self.is_more_than_a_chain:
+            from netident.formats.pretrained.loading import open_pretrained
+
+            return open_pretrained(self.source, example=example, like=like)
+        from netident.model.dense import DenseModel
+
+        try:
+            return DenseModel(self.network, name=self.name)
+        except InputError as error:
+            raise with_advice(self, error) from error
+
+    def tensors(self) -> Opener:
+        if self.kind in ("folder", "weights"):
+            return partial(open_tensors, self.source.absolute())
+        if self.kind == "module":
+            state = {k: x for k, x in self.source.state_dict().items() if hasattr(x, "shape")}
+            entries = {k: Entry(tuple(x.shape), partial(as_numpy, x)) for k, x in state.items()}
+        else:
+            entries = {x.name: Entry(x.shape, x.read) for x in self.model(None, ()).weights}
+        return partial(nullcontext, Tensors(Path(self.name), entries))
+
+
+def with_advice(side: Side, error: InputError) -> InputError:
+    """A Keras model that is no dense network can still be compared, by way of ONNX."""
+    is_keras = side.path is not None and side.path.suffix.lower() in (".h5", ".hdf5", ".keras")
+    if not is_keras or "ONNX" in str(error) or "damaged" in str(error) or "--act" in str(error):
+        return error
+    return InputError(
+        f"{error} To compare a Keras model that is more than dense layers, export it to ONNX: "
+        'model.export("model.onnx", format="onnx").'
+    )
+
+
+def _kind_of_path(path: Path) -> Kind:
+    if path.is_dir():
+        return "folder" if read_config(path / "config.json") else "weights"
+    with reading(path):
+        first_bytes(path)
+    suffix = path.suffix.lower()
+    return "onnx" if suffix == ".onnx" else "weights" if suffix in SUFFIXES else "file"
+
+
+def _is_instance(source: Any, module: str, name: str) -> bool:
+    """Without importing the library: whoever holds such an object has done so."""
+    return module in sys.modules and isinstance(source, getattr(sys.modules[module], name))

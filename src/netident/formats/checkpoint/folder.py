@@ -1,0 +1,41 @@
+"""The files of a model's folder, besides its configuration and the weights that were read."""
+
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+from netident.display import listed
+from netident.errors import InputError
+
+_NO_BEARING = re.compile(
+    r"(.*/)?(\..*|readme.*|licen[cs]e.*|notice.*|__pycache__/.*|.*\.(md|png|jpe?g|svg|gif|pdf|log))"
+    r"|(pytorch_model|tf_model|flax_model|rust_model|model)(-\d+-of-\d+)?"
+    r"\.(bin|h5|msgpack|ot|onnx)(\.index\.json)?|(onnx|openvino|coreml|runs)/.*|.*\.(probes|tflite)"
+    r"|(optimizer|scheduler|scaler|rng_state|training_args|trainer_state|\w+_results)(_\d+)?\.\w+",
+    re.IGNORECASE,
+)
+"""Documents, the same model for other runtimes, and what a trainer keeps in order to resume."""
+
+
+def other_files(folder: Path, read: Iterable[Path]) -> list[str]:
+    """Those that some loader may add to the model: heads, code, tokenizers, pooling and so on."""
+    from netident.formats.footprint import holds_a_result
+
+    known = {"config.json", *(path.name for path in read)}
+    names = (path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
+    return sorted(
+        name
+        for name in names
+        if name not in known
+        and not _NO_BEARING.fullmatch(name)
+        and (name.endswith(".npy") or not holds_a_result(folder / name))
+    )
+
+
+def refuse_adapter(folder: Path) -> None:
+    """transformers applies an adapter that lies beside the weights, so they are not the model."""
+    if adapters := sorted(path.name for path in folder.glob("adapter_*")):
+        raise InputError(
+            f"the folder also holds an adapter ({listed(adapters)}). Merge it into the weights, "
+            "or load both in Python and pass the module."
+        )
