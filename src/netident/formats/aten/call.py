@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
@@ -109,6 +110,7 @@ def _spelled(argument: Any) -> str:
     return f"object {id(argument)}"
 
 
+@cache
 def name_of(operator: Any) -> str:
     name = operator.overloadpacket.__name__
     if operator.namespace != "aten":

@@ -17,8 +17,8 @@ _ONLY_WARNS = "warn_if_padding_and_no_attention_mask"
 def unwrapped(module: Any) -> Any:
     """Without the wrappers that only compile a module or spread it over devices."""
     spreaders = torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel
-    while (inner := module._modules.get("_orig_mod")) is not None or isinstance(module, spreaders):
-        module = module.module if inner is None else inner
+    while "_orig_mod" in module._modules or isinstance(module, spreaders):
+        module = module._modules["module" if isinstance(module, spreaders) else "_orig_mod"]
     return module
 
 
@@ -41,9 +41,13 @@ def evaluating(module: Any, changed: dict[str, Any] | None = None) -> Iterator[N
     """
 
     def restore(prefix: str, attributes: dict[str, Any], before: dict[str, Any]) -> None:
-        for key, item in attributes.items() if changed is not None else ():
-            if key not in ("training", _ONLY_WARNS) and not _is_same(item, before.get(key)):
-                changed[f"{prefix}.{key}".lstrip(".")] = before.get(key)  # type: ignore[index]
+        for key, item in attributes.items():
+            if (
+                item is not (old := before.get(key))
+                and changed is not None
+                and _differs(key, item, old)
+            ):
+                changed[f"{prefix}.{key}".lstrip(".")] = old
         attributes.clear()
         attributes.update(before)
 
@@ -69,9 +73,9 @@ def evaluating(module: Any, changed: dict[str, Any] | None = None) -> Iterator[N
         yield
 
 
-def _is_same(new: Any, old: Any) -> bool:
+def _differs(key: str, new: Any, old: Any) -> bool:
     is_plain = type(new) is type(old) and isinstance(new, int | float | str | torch.Size)
-    return new is old or (is_plain and new == old)
+    return key not in ("training", _ONLY_WARNS) and not (is_plain and new == old)
 
 
 @contextmanager

@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_map_only
 
 from netident.errors import InputError
 from netident.formats.aten import layers, movement, pointwise  # noqa: F401  They fill RULES.
@@ -147,10 +146,14 @@ class Tracing(TorchDispatchMode):
         )
 
     def _lowered(self, call: Call, given: list[Any]) -> list[Value]:
-        keywords = {key: x for key, x in call.keywords.items() if not _is_out(call.operator, key)}
-        values = tree_map_only(torch.Tensor, self.memory.read, (tuple(call.arguments), keywords))
+        keywords = {
+            key: self._read(x)
+            for key, x in call.keywords.items()
+            if not _is_out(call.operator, key)
+        }
+        arguments = self._read(call.arguments)
         try:
-            found = self._by_rule(call, given, *values)
+            found = self._by_rule(call, given, arguments, keywords)
             parts = list(found) if isinstance(found, list | tuple) else [found]
             fitted = [self._fitted(x, y) for x, y in zip(parts, call.results, strict=False)]
         except (NotImplementedError, TypeError, ValueError, IndexError) as error:
@@ -163,6 +166,11 @@ class Tracing(TorchDispatchMode):
             return fitted
         operands = [self.memory.read(x) for x in given]
         return fitted + [call.opaque(operands, k) for k in range(len(fitted), len(call.results))]
+
+    def _read(self, item: Any) -> Any:
+        if isinstance(item, tuple | list):
+            return [self._read(x) for x in item]
+        return self.memory.read(item) if isinstance(item, torch.Tensor) else item
 
     def _by_rule(self, call: Call, given: list[Any], arguments: Any, keywords: Any) -> Any:
         result = call.results[0]
@@ -183,8 +191,8 @@ class Tracing(TorchDispatchMode):
     def _fitted(self, found: Operand, tensor: Any) -> Value:
         """In the type and shape of the tensor that holds it."""
         b, shape = self.b, layout_of(tensor).shape
-        x = b.broadcast(elementwise.cast(b, found, tensor.dtype.to_real()), shape)
-        if x.shape != shape:
+        x = elementwise.cast(b, found, tensor.dtype.to_real())
+        if x.shape != shape and (x := b.broadcast(x, shape)).shape != shape:
             raise ValueError(f"the shape {x.shape} is not {shape}")
         return x
 

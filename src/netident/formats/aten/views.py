@@ -67,6 +67,8 @@ def view(b: Builder, content: Value, held: Layout, wanted: Layout) -> Value:
         wanted._replace(offset=wanted.offset - held.offset),
     )
     order = wanted.order
+    if wanted.size == held.size and order == sorted(order) and wanted.is_dense:
+        return b.reshape(x, wanted.shape)
     if (tiling := _tiling(wanted, held.size)) is None:
         return indexing.rearrange(b, x, wanted.places)
     x = b.reshape(x, [size for size, _, _ in tiling])

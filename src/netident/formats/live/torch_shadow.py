@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_leaves
 
 from netident.activations import Activation
 from netident.formats.live.torch_modules import catalogued
@@ -23,6 +22,7 @@ _EXPORTS = {
     *("item", "__bool__", "__float__", "__int__", "tolist", "numpy", "__array__", "__dlpack__"),
     *("data_ptr", "storage", "untyped_storage", "apply_", "map_", "map2_"),
 }
+_NESTS = tuple, list, dict
 _FROM_LISTS = {"tensor", "as_tensor", "asarray", "new_tensor"}
 
 
@@ -35,7 +35,16 @@ def exported_by(name: str, arguments: Any, keywords: Any) -> list[Any]:
 
 
 def tensors_in(tree: Any) -> list[Any]:
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+    """In tuples, lists and dictionaries. PyTorch's own walk would take a third of a trace."""
+    if not isinstance(tree, _NESTS):
+        return [tree] if isinstance(tree, torch.Tensor) else []
+    found = []
+    for item in tree.values() if isinstance(tree, dict) else tree:
+        if isinstance(item, _NESTS):
+            found += tensors_in(item)
+        elif isinstance(item, torch.Tensor):
+            found.append(item)
+    return found
 
 
 def address(tensor: Any) -> int:
