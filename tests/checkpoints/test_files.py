@@ -63,7 +63,11 @@ def test_disguised_weights_are_never_different(original, tmp_path, pool):
 
 
 @pytest.mark.parametrize(
-    "name", ["adapter_model.safetensors", "modeling.py", "1_Pooling/config.json"]
+    "name",
+    [
+        *("adapter_model.safetensors", "modeling.py", "1_Pooling/config.json", "head.safetensors"),
+        *("vae/model.safetensors", "vae/model.bin", "classifier.npz", "preprocessor_config.json"),
+    ],
 )
 def test_other_files_that_are_loaded_count_as_settings(original, tmp_path, name):
     copy = write(tmp_path / "b")
@@ -151,3 +155,12 @@ def test_assert_equivalent_explains_a_failure(tmp_path):
     assert assert_equivalent(tmp_path / "a.npz", disguise(BLOCKS[0])).bound < 1e-9
     with pytest.raises(AssertionError, match=r"(?s)DIFFERENT.*one neuron in fc1.*Witness"):
         assert_equivalent(BLOCKS[0], plant_rare(BLOCKS[0], 0))
+
+
+@pytest.mark.parametrize("layers", [[], ["--layers", "h.0"]])
+def test_a_chain_is_not_read_without_the_adapter_beside_it(tmp_path, cli, layers):
+    a, b = (write(tmp_path / name, BLOCKS[:1], {}) for name in "ab")
+    save_file({"lora_A.weight": np.ones((1, 8))}, b / "adapter_model.safetensors")
+    run = cli("compare", a, b, *layers)
+    assert run.code == (2 if layers else 3)
+    assert "adapter_model.safetensors" in run.out + run.err

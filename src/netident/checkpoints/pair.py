@@ -27,18 +27,24 @@ def file_hash(path: PathLike) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def _hash_of(side: Side) -> str:
-    """A module has no file. Replaying tests the models afresh, so nothing rests on the hash."""
-    return "" if side.path is None else file_hash(side.path)
+def _hash_of(side: Side, proof: "Proof | WholeProof") -> str:
+    """A module has no file. Replaying checks the models afresh, so nothing rests on the hash."""
+    if side.path is None:
+        return ""
+    if isinstance(proof, Proof) or side.kind != "folder":
+        return file_hash(side.path)
+    with open_tensors(side.path) as tensors:
+        files = side.path / "config.json", *sorted(tensors.files)
+    return hashlib.sha256("".join(map(file_hash, files)).encode()).hexdigest()
 
 
 def tie_to_files(proof: _Proof, a: Side, b: Side) -> _Proof:
-    return replace(proof, hashes=(_hash_of(a), _hash_of(b)))
+    return replace(proof, hashes=(_hash_of(a, proof), _hash_of(b, proof)))
 
 
 def in_proof_order(proof: "Proof | WholeProof", a: Side, b: Side) -> tuple[Side, Side]:
     """The two models in the order that the proof has them. Other files are refused."""
-    hashes = _hash_of(a), _hash_of(b)
+    hashes = _hash_of(a, proof), _hash_of(b, proof)
     if proof.hashes in (None, hashes):
         return a, b
     if proof.hashes == hashes[::-1]:

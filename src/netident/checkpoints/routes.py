@@ -128,6 +128,10 @@ class ModelPair:
                 else:
                     found[index] = side.network
             except InputError as error:
+                if self.dense_only and side.kind == "module":
+                    raise InputError(
+                        f"A box or a part needs dense networks, and {side.name} is none. {error}"
+                    ) from error
                 if self.dense_only or side.kind not in ("module", "onnx"):
                     raise with_advice(side, error) from error
                 return None
