@@ -114,13 +114,14 @@ def test_pixels_are_not_taken_for_a_mask():
 def test_state_is_undone_and_limits_the_scope():
     def forward(self, x):
         self.calls += 1
-        return x * self.calls
+        self.seen.append(x)
+        return x * self.calls * len(self.seen)
 
-    module = module_with(forward, calls=0)
+    module = module_with(forward, calls=0, seen=[])
     model, _, inputs = lowered(module)
     np.testing.assert_array_equal(model.run(inputs)["output"], X)
-    assert module.calls == 0
-    assert model.scope[0].left_out == ("later values of calls",)
+    assert (module.calls, module.seen) == (0, [])
+    assert model.scope[0].left_out == ("later values of calls", "later values of seen")
 
 
 def test_a_module_is_stopped_before_it_overwrites_its_tensors():

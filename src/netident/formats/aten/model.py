@@ -54,7 +54,9 @@ class TorchModel:
 
     @property
     def weights(self) -> list[Weight]:
-        return [stored.weight for stored in self._stored.all if stored.is_real]
+        # transformers keeps a spare copy of the rotary frequencies, which `settings` determine.
+        real = (stored.weight for stored in self._stored.all if stored.is_real)
+        return [weight for weight in real if not weight.name.endswith("original_inv_freq")]
 
     @cached_property
     def settings(self) -> Mapping[str, object]:

@@ -2,6 +2,7 @@
 
 import inspect
 import sys
+from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -9,7 +10,7 @@ from typing import Any
 
 import torch
 
-_REGISTERS = ("_parameters", "_buffers", "_modules")
+_CONTAINERS = dict, OrderedDict, list
 _ONLY_WARNS = "warn_if_padding_and_no_attention_mask"
 """A method of transformers' models that branches on the tokens, to no effect but a message."""
 
@@ -40,27 +41,20 @@ def evaluating(module: Any, changed: dict[str, Any] | None = None) -> Iterator[N
         changed: Gets the earlier value of each such attribute, under its name.
     """
 
-    def restore(prefix: str, attributes: dict[str, Any], before: dict[str, Any]) -> None:
-        for key, item in attributes.items():
-            if (
-                item is not (old := before.get(key))
-                and changed is not None
-                and _differs(key, item, old)
-            ):
-                changed[f"{prefix}.{key}".lstrip(".")] = old
-        attributes.clear()
-        attributes.update(before)
-
+    changed = {} if changed is None else changed
     with ExitStack() as undo:
         for name, part in named_parts(module):
             if isinstance(part, torch.jit.ScriptModule):
                 undo.callback(setattr, part, "training", getattr(part, "training", False))
             else:
-                for attributes in (vars(part), *(vars(part)[key] for key in _REGISTERS)):
-                    undo.callback(restore, name, attributes, dict(attributes))
+                own = vars(part)
+                contents = {key: x.copy() for key, x in own.items() if type(x) in _CONTAINERS}
+                undo.callback(
+                    _restore, part, dict(own), contents, f"{name}." if name else "", changed
+                )
+                if hasattr(type(part), _ONLY_WARNS):
+                    own[_ONLY_WARNS] = lambda *_: None
             part.training = False
-            if hasattr(part, _ONLY_WARNS):
-                setattr(part, _ONLY_WARNS, lambda *_: None)
         if "torch._dynamo" in sys.modules:  # Otherwise nothing is compiled, and the import is slow.
             undo.enter_context(torch.compiler.set_stance("force_eager"))
         # The fused encoder layer leaves zeros at padded positions, unlike the layer as written.
@@ -73,9 +67,35 @@ def evaluating(module: Any, changed: dict[str, Any] | None = None) -> Iterator[N
         yield
 
 
-def _differs(key: str, new: Any, old: Any) -> bool:
+def _restore(
+    part: Any,
+    before: dict[str, Any],
+    contents: dict[str, Any],
+    prefix: str,
+    changed: dict[str, Any],
+) -> None:
+    """Put back a module's attributes, and what its lists and dictionaries held."""
+
+    def put_back(now: dict[str, Any], earlier: dict[str, Any], path: str) -> None:
+        for key, new in now.items():
+            if new is not (old := earlier.get(key)) and _is_state(f"{path}{key}", new, old):
+                changed[f"{path}{key}"] = old
+        now.clear()
+        now.update(earlier)
+
+    put_back(vars(part), before, prefix)
+    for key, earlier in contents.items():
+        if isinstance(earlier, list):
+            if [*map(id, earlier)] != [*map(id, before[key])]:
+                changed[f"{prefix}{key}"], before[key][:] = earlier, earlier
+        elif earlier or before[key]:
+            put_back(before[key], earlier, prefix if key == "_buffers" else f"{prefix}{key}.")
+
+
+def _is_state(name: str, new: Any, old: Any) -> bool:
     is_plain = type(new) is type(old) and isinstance(new, int | float | str | torch.Size)
-    return key not in ("training", _ONLY_WARNS) and not (is_plain and new == old)
+    is_ours = name.rpartition(".")[2] in ("training", _ONLY_WARNS) or "_hooks" in name
+    return not is_ours and not (is_plain and new == old)
 
 
 @contextmanager

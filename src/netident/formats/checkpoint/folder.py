@@ -8,10 +8,11 @@ from netident.display import listed
 from netident.errors import InputError
 
 _NO_BEARING = re.compile(
-    r"(.*/)?(\..*|readme.*|licen[cs]e.*|notice.*|__pycache__/.*|.*\.(md|png|jpe?g|svg|gif|pdf|log))"
-    r"|(pytorch_model|tf_model|flax_model|rust_model|model)(-\d+-of-\d+)?"
-    r"\.(bin|h5|msgpack|ot|onnx)(\.index\.json)?|(onnx|openvino|coreml|runs)/.*|.*\.(probes|tflite)"
-    r"|(optimizer|scheduler|scaler|rng_state|training_args|trainer_state|\w+_results)(_\d+)?\.\w+",
+    r"(.*/)?(\..*|(readme|licen[cs]e|notice)(\.txt)?|__pycache__/.*)"
+    r"|.*\.(md|png|jpe?g|svg|gif|pdf|log|probes|tflite)|(onnx|openvino|coreml|runs)/.*"
+    r"|(pytorch_|tf_|flax_|rust_)model(-\d+-of-\d+)?\.(bin|h5|msgpack|ot)(\.index\.json)?"
+    r"|(optimizer|scheduler|scaler|rng_state(_\d+)?|training_args)\.(pth?|bin)"
+    r"|model\.onnx|trainer_state\.json|\w+_results\.json",
     re.IGNORECASE,
 )
 """Documents, the same model for other runtimes, and what a trainer keeps in order to resume."""

@@ -30,6 +30,8 @@ def known_ports(module: Any) -> dict[str, InputPort]:
         ports.append(_spectrogram(config))
     if main == "input_values" and hasattr(config, "conv_kernel"):
         ports.append(InputPort(main, (_BATCH, FreeAxis("samples", _USUAL_SOUND)), "float32"))
+    elif main == "input_values" and hasattr(config, "num_mel_bins"):
+        ports.append(InputPort(main, (_BATCH, config.max_length, config.num_mel_bins), "float32"))
     if "input_ids" in takes and (main == "input_ids" or hasattr(config, "text_config")):
         text = _part(config, "text_config", "encoder")
         ports += _text(module, text, takes)

@@ -125,8 +125,10 @@ def _stored_type(files: Sequence[Path]) -> Any:
 def _check_tensors(
     folder: Path, module: Any, found: dict[str, Any], stored: Set[str], spare: list[str]
 ) -> None:
+    # Marian saves no position tables, since it computes them.
+    computed = {x for x in module._keys_to_ignore_on_save or () if "embed_positions" in x}
     faults = {
-        "missing": sorted({*found["missing_keys"], *_quietly_missing(module, stored)}),
+        "missing": sorted({*found["missing_keys"], *_quietly_missing(module, stored)} - computed),
         "unexpected": sorted(set(found["unexpected_keys"]) - set(spare)),
         "of the wrong shape": sorted(
             f"{name} is {list(actual)}, not {list(wanted)}"
