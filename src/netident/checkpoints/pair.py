@@ -15,7 +15,7 @@ from netident.formats import load, open_tensors
 if TYPE_CHECKING:
     from netident.comparison.whole import WholeProof
 
-_Proof = TypeVar("_Proof", Proof, "WholeProof")
+_Proof = TypeVar("_Proof", bound="Proof | WholeProof")
 
 
 def file_hash(path: PathLike) -> str:

@@ -111,7 +111,7 @@ class Side:
         if self.kind == "onnx":
             from netident.formats.onnx.whole import OnnxModel
 
-            return OnnxModel(self.source)
+            return OnnxModel(self.source, name=self.name)
         if self.kind == "module":
             from netident.formats.aten.ports import open_module
 
@@ -135,7 +135,7 @@ class Side:
             entries = {k: Entry(tuple(x.shape), partial(as_numpy, x)) for k, x in state.items()}
         else:
             entries = {x.name: Entry(x.shape, x.read) for x in self.model(None, ()).weights}
-        return partial(nullcontext, Tensors(Path(self.name), entries))
+        return lambda: nullcontext(Tensors(Path(self.name), entries))
 
 
 def with_advice(side: Side, error: InputError) -> InputError:

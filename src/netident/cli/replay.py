@@ -13,6 +13,7 @@ from netident.cli.report import Exit, Report, show_progress
 from netident.comparison import Proof, Verdict
 from netident.comparison.deciding import over_box
 from netident.comparison.wording import describe_proof
+from netident.display import listed
 from netident.errors import InputError
 from netident.network import Box, Network
 from netident.scope import qualified
@@ -43,19 +44,30 @@ def replay_proof(
         if pair.networks is None:
             raise InputError("This proof is for two dense networks, and these models are not.")
         return _replay_dense(proof, *pair.networks, box, atol, exact, timeout)
-    if box is not None or atol is not None or exact or pair.dense_only:
-        raise InputError(
-            "The proof of two whole models takes no --box, --atol, --exact, --layers or --until."
-        )
+    if box is not None or atol is not None or pair.dense_only:
+        raise InputError("A proof for whole models takes no --box, --atol, --layers or --until.")
+    if exact and not proof.exact:
+        return _undecided("exactly equivalent")
     with show_progress() as progress:
         models = pair.models(progress)
         sensitivity = proof.check(*models, progress=progress, device=device)
     if sensitivity is None:
         return _undecided("equivalent")
     scope = pair.scope(models)
-    message = qualified(f"EQUIVALENT: {proof}", scope)
+    message = qualified(
+        f"EQUIVALENT up to rounding, on repeating {proof}.\nIt covers {_shapes(proof)}, and would "
+        f"have seen a relative change of {sensitivity:.1g}.",
+        scope,
+    )
     data = {"verdict": Verdict.EQUIVALENT, "message": message, "exact": False, "scope": scope}
     return Report(message, {**data, "sensitivity": sensitivity})
+
+
+def _shapes(proof: WholeProof) -> str:
+    def sizes(name: str) -> str:
+        return ", ".join(dict.fromkeys("×".join(map(str, own[name])) for own in proof.shapes))
+
+    return listed([f"{name} at {sizes(name)}" for name in proof.shapes[0]], separator="; ")
 
 
 def _undecided(claim: str) -> Report:

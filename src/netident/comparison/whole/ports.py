@@ -8,7 +8,7 @@ import numpy as np
 
 from netident.comparison.whole.domain import Domain, Values, Variable
 from netident.display import listed
-from netident.errors import InputError
+from netident.errors import InputError, MismatchError
 from netident.model import FreeAxis, InputPort, Interpreter, Model, Op, Program, Tensors
 from netident.model.interpreter import one_draw
 from netident.model.program import MOVES, kind_of
@@ -55,7 +55,7 @@ def _pair_ports(a: Model, b: Model, remarks: list[str]) -> list[Variable]:
             if len(fitting) > 1:
                 remarks.append(f"{port.name} was paired with {fitting[0].name} by their order")
     if not partners or any(_order(x, partners.get(x.name, x)) is None for x in a.inputs):
-        raise InputError(
+        raise MismatchError(
             f"The inputs do not fit: {a.name} takes {listed([*map(_written, a.inputs)])}, and "
             f"{b.name} takes {listed([*map(_written, b.inputs)])}."
         )
@@ -259,7 +259,7 @@ def pair_outputs(
 
     pairs = {name: name for name in a if name in b}
     if misfit := next((name for name in pairs if not fit(name, name)), None):
-        raise InputError(
+        raise MismatchError(
             f"The output {misfit} has shape {a[misfit].shape} in A and {b[misfit].shape} in B."
         )
     open_pairs = [(x, y) for x in a for y in b if x not in pairs and y not in pairs and fit(x, y)]
@@ -268,7 +268,7 @@ def pair_outputs(
             pairs[first] = second
     if not pairs:
         shapes = (listed([f"{name} {x.shape}" for name, x in own.items()]) for own in (a, b))
-        raise InputError("The outputs do not fit: A gives {}, and B gives {}.".format(*shapes))
+        raise MismatchError("The outputs do not fit: A gives {}, and B gives {}.".format(*shapes))
     left = [f"{name} of A" for name in a if name not in pairs]
     left += [f"{name} of B" for name in b if name not in pairs.values()]
     return {name: pairs[name] for name in a if name in pairs}, left

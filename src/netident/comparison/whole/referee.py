@@ -9,7 +9,7 @@ from netident.arrays import Floats
 from netident.comparison.whole.noise import FLOAT32_FLOOR, FLOAT64_FLOOR, MARGIN, Storage
 from netident.comparison.whole.passes import Widen
 from netident.comparison.whole.trials import Pair
-from netident.errors import InputError
+from netident.errors import MismatchError
 from netident.model import Interpreter, Op, Program, Tensors, Weight
 from netident.model.interpreter import one_draw
 from netident.model.kernels import Multiply
@@ -74,7 +74,7 @@ class Referee:
     def paired(self, a: Tensors, b: Tensors) -> list[dict[str, Floats]]:
         for first, second in self.pair.outputs.items():
             if np.size(a[first]) != np.size(b[second]):
-                raise InputError(
+                raise MismatchError(
                     f"The output {first} has shape {a[first].shape} in A "
                     f"and {b[second].shape} in B."
                 )
