@@ -102,13 +102,14 @@ class Builder(Recorder):
         """Widths before and after each of the last axes. Negative ones crop."""
         x = self.value(x)
         widths = [(0, 0)] * (x.ndim - len(widths)) + [(int(a), int(b)) for a, b in widths]
-        for axis, (before, after) in enumerate(widths):
-            x = self.slice(x, axis, max(0, -before), x.shape[axis] - max(0, -after))
         added = tuple((max(0, before), max(0, after)) for before, after in widths)
         shape = tuple(n + sum(pair) for n, pair in zip(x.shape, added, strict=True))
-        if shape == x.shape:
-            return x
-        return self.emit(Op.PAD, [x], (added, float(fill)), shape, x.kind)
+        if shape != x.shape:
+            x = self.emit(Op.PAD, [x], (added, float(fill)), shape, x.kind)
+        for axis, (before, after) in enumerate(widths):
+            if min(before, after) < 0:
+                x = self.slice(x, axis, max(0, -before), max(0, shape[axis] + min(0, after)))
+        return x
 
     def concat(self, parts: Sequence[Operand], axis: int) -> Value:
         xs = [self.value(part) for part in parts]

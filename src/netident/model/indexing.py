@@ -26,9 +26,13 @@ def gather(b: Builder, x: Value, index: Operand, axis: int) -> Value:
     return rearrange(b, x, _flat_index(b, x, index, axis))
 
 
+def _from_zero(b: Builder, index: Operand, size: int) -> Value:
+    """With negative indices counted from the end."""
+    return b.take(np.arange(size), index)
+
+
 def _flat_index(b: Builder, x: Value, index: Value, axis: int) -> Value:
-    if (known := b.known(index)) is not None:
-        index = b.constant(known.astype(np.int64) % max(1, x.shape[axis]))
+    index = _from_zero(b, index, x.shape[axis])
     corner = [slice(0, 1 if i == axis else n) for i, n in enumerate(index.shape)]
     return index * math.prod(x.shape[axis + 1 :]) + places(x.shape)[*corner]
 
@@ -37,8 +41,7 @@ def index_by(b: Builder, x: Value, indices: Sequence[Operand]) -> Value:
     """`x[i, j, ...]`: one array of indices for each of the first axes, broadcast together."""
     flat = b.constant(0)
     for index, size in zip(indices, x.shape, strict=False):
-        known = b.known(index)
-        flat = flat * size + (index if known is None else known.astype(np.int64) % size)
+        flat = flat * size + _from_zero(b, index, size)
     table = b.reshape(x, (math.prod(x.shape[: len(indices)]), *x.shape[len(indices) :]))
     return b.take(table, indices[0] if len(indices) == 1 else flat)
 

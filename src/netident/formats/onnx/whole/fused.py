@@ -1,0 +1,175 @@
+"""The operators that onnxruntime puts into the graphs that it optimises."""
+
+from dataclasses import replace
+from functools import cache
+from itertools import accumulate, pairwise
+
+import numpy as np
+from onnx import helper
+
+from netident.formats.onnx.whole import runtime
+from netident.formats.onnx.whole.arithmetic import gemm
+from netident.formats.onnx.whole.call import RULES, Call, rule
+from netident.formats.onnx.whole.layers import from_heads, into_heads, normalised, rotated
+from netident.formats.onnx.whole.windows import POOLS, convolved, pooled
+from netident.model import Builder, Value, elementwise, layers
+
+_OWN, _BLOCKED = "com.microsoft.", "com.microsoft.nchwc."
+_PARAMETERS = {"LeakyRelu": ["alpha"], "HardSigmoid": ["alpha", "beta"], "Clip": ["min", "max"]}
+
+
+def _activated(call: Call, x: Value) -> Value:
+    if not (name := call.get("activation")):
+        return x
+    call.require(name in RULES)
+    given = dict(zip(_PARAMETERS.get(name, []), call.get("activation_params", []), strict=False))
+    given |= {
+        k.removeprefix("activation_"): v for k, v in call.attributes.items() if "activation_" in k
+    }
+    return RULES[name](replace(call, operator=name, inputs=[x], attributes=given))
+
+
+def _biased(call: Call) -> Value:
+    return layers.affine(call[0], None, call.optional(1))
+
+
+RULES.update(
+    {
+        f"{_OWN}FusedConv": lambda c: _activated(
+            c, layers.affine(convolved(c, c[0], c[1]), None, c.optional(3))
+        ),
+        f"{_OWN}FusedGemm": lambda c: _activated(c, gemm(c)),
+        f"{_OWN}Gelu": lambda c: elementwise.gelu(c.b, c[0]),
+        f"{_OWN}BiasGelu": lambda c: elementwise.gelu(c.b, _biased(c)),
+        f"{_OWN}FastGelu": lambda c: elementwise.gelu(c.b, _biased(c), tanh=True),
+        f"{_OWN}QuickGelu": lambda c: c[0] * elementwise.sigmoid(c.b, c[0] * c.get("alpha", 1.702)),
+    }
+)
+
+
+@rule(f"{_OWN}FusedMatMul", f"{_OWN}TransposeMatMul")
+def _matmul(call: Call) -> Value:
+    operands = []
+    for x, name in zip(call.tensors, "AB", strict=True):
+        x = call.b.moveaxis(x, 0, -2) if call.get(f"transBatch{name}") else x
+        operands.append(
+            call.b.moveaxis(x, -1, -2) if call.get(f"trans{name}") and x.ndim > 1 else x
+        )
+    return (operands[0] @ operands[1]) * call.get("alpha", 1.0)
+
+
+@rule(f"{_OWN}SkipLayerNormalization", f"{_OWN}SkipSimplifiedLayerNormalization")
+def _skip_norm(call: Call) -> tuple[Value, ...]:
+    centre = "Simplified" not in call.operator
+    total = layers.affine(call[0] + call[1], None, call.optional(4 if centre else 3))
+    y, mean, reciprocal = normalised(call, total, centre=centre, default=1e-12)
+    return layers.affine(y, call[2], call.optional(3) if centre else None), mean, reciprocal, total
+
+
+@rule(f"{_OWN}EmbedLayerNormalization")
+def _embed_norm(call: Call) -> tuple[Value, ...]:
+    b, ids, mask, positions = call.b, call[0], call.optional(7), call.optional(8)
+    total = b.take(call[2], ids)
+    total = total + b.take(call[3], np.arange(ids.shape[1]) if positions is None else positions)
+    if call.optional(1) is not None:
+        total = total + b.take(call[4], call[1])
+    y = layers.affine(normalised(call, total, centre=True, default=1e-12)[0], call[5], call[6])
+    lengths = b.value(np.zeros(ids.shape[:1], int)) if mask is None else b.sum(mask, 1)
+    return y, lengths, total
+
+
+def _attend(call: Call, parts: list[Value], mask: Value | None, bias: Value | None) -> Value:
+    b = call.b
+    query, key, value = (into_heads(b, x, call.get("num_heads")) for x in parts)
+    batch, length = key.shape[0], key.shape[2]
+    if mask is not None:
+        if mask.shape == (batch,):  # The number of positions that are kept.
+            mask = elementwise.greater(b, b.reshape(mask, (batch, 1)), np.arange(length))
+        call.require(mask.ndim in (2, 3) and mask.shape[-1] == length)
+        dropped = 1 - elementwise.greater(b, b.reshape(mask, (batch, 1, -1, length)), 0)
+        bias = layers.affine(dropped, call.get("mask_filter_value", -10000.0), bias)
+    causal = length - query.shape[2] if call.get("unidirectional") else None
+    scale = call.get("scale") or None
+    return from_heads(b, layers.attention(b, query, key, value, bias, scale=scale, causal=causal))
+
+
+@rule(f"{_OWN}Attention")
+def _attention(call: Call) -> Value:
+    call.only([0, 1, 2, 3, 5])
+    call.require(not call.get("do_rotary"))
+    joined = layers.affine(call[0] @ call[1], None, call.optional(2))
+    sizes = call.get("qkv_hidden_sizes") or [joined.shape[-1] // 3] * 3
+    parts = [call.b.slice(joined, -1, *ends) for ends in pairwise([0, *accumulate(sizes)])]
+    return _attend(call, parts, call.optional(3), call.optional(5))
+
+
+@rule(f"{_OWN}MultiHeadAttention")
+def _multi_head_attention(call: Call) -> Value:
+    call.only(range(6))
+    call.require(all((x := call.optional(k)) is not None and x.ndim == 3 for k in range(3)))
+    parts = [call[k] for k in range(3)]
+    if (bias := call.optional(3)) is not None:
+        ends = pairwise([0, *accumulate(x.shape[-1] for x in parts)])
+        parts = [x + call.b.slice(bias, 0, *pair) for x, pair in zip(parts, ends, strict=True)]
+    return _attend(call, parts, call.optional(4), call.optional(5))
+
+
+@rule(f"{_OWN}RotaryEmbedding")
+def _rotary(call: Call) -> Value:
+    call.require(call.get("scale", 1.0) == 1 and not call.get("is_packed_batching"))
+    positions = call[1]
+    if positions.ndim < 2:  # The first position.
+        positions = call.b.reshape(positions, (1, 1)) + np.arange(call[0].shape[-2])
+    return rotated(call, call.b.take(call[2], positions), call.b.take(call[3], positions))
+
+
+@cache
+def _block_size() -> int:
+    """Channels in a block. The file does not say: it fits the processor that it was made on."""
+    node = helper.make_node("ReorderInput", ["x"], ["y"], domain=_BLOCKED[:-1])
+    feeds = {"x": np.zeros((1, 4, 1, 1), np.float32)}
+    return int(runtime.of_node(node, feeds, {"": 13, _BLOCKED[:-1]: 1})(feeds)["y"].shape[1])
+
+
+def _unblocked(b: Builder, x: Value) -> Value:
+    """A tensor keeps the shape (n, channels, ...), but is laid out (n, blocks, ..., block)."""
+    blocks = b.reshape(x, (x.shape[0], -1, *x.shape[2:], _block_size()))
+    return b.reshape(b.moveaxis(blocks, -1, 2), x.shape)
+
+
+def _blocked(b: Builder, x: Value) -> Value:
+    blocks = b.reshape(x, (x.shape[0], -1, _block_size(), *x.shape[2:]))
+    return b.reshape(b.moveaxis(blocks, 2, -1), x.shape)
+
+
+@rule(f"{_BLOCKED}ReorderInput")
+def _reorder_input(call: Call) -> Value:
+    x = call.b.moveaxis(call[0], -1, 1) if call.get("channels_last") else call[0]
+    room = [(0, -x.shape[1] % _block_size()), *[(0, 0)] * (x.ndim - 2)]
+    return _blocked(call.b, call.b.pad(x, room))
+
+
+@rule(f"{_BLOCKED}ReorderOutput")
+def _reorder_output(call: Call) -> Value:
+    x = call.b.slice(_unblocked(call.b, call[0]), 1, 0, call.get("channels"))
+    return call.b.moveaxis(x, 1, -1) if call.get("channels_last") else x
+
+
+@rule(f"{_BLOCKED}Conv")
+def _blocked_conv(call: Call) -> Value:
+    b, x, size = call.b, call[0], _block_size()
+    filters, channels, *taps = shape = call[1].shape
+    if channels < size:
+        kernel = b.moveaxis(b.reshape(call[1], (filters // size, channels, *taps, size)), -1, 1)
+    else:
+        blocks = b.reshape(call[1], (filters // size, channels // size, *taps, size, size))
+        kernel = b.transpose(blocks, (0, 5, 1, 4, 2, 3))
+    y = convolved(call, x if x.shape[1] < size else _unblocked(b, x), b.reshape(kernel, shape))
+    y = y if call.optional(3) is None else y + _unblocked(b, call[3])
+    return _blocked(b, _activated(call, y))
+
+
+@rule(*(_BLOCKED + name for name in POOLS))
+def _blocked_pool(call: Call) -> Value:
+    x = _unblocked(call.b, call[0])
+    return _blocked(call.b, pooled(call, x, call.operator.removeprefix(_BLOCKED)))

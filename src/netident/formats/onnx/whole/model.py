@@ -1,0 +1,128 @@
+"""An ONNX model's ports, its program, and its runtime."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx.inliner
+
+from netident.display import listed
+from netident.errors import InputError
+from netident.files import PathLike
+from netident.formats.failures import first_bytes, reading
+from netident.formats.limits import MAX_FILE_BYTES, check_size
+from netident.formats.onnx.opsets import opsets_of
+from netident.formats.onnx.whole.lowering import Graph, Lowering, Typed
+from netident.formats.onnx.whole.runtime import Runner, open_runner
+from netident.formats.onnx.whole.stored import Store
+from netident.model import Builder, FreeAxis, InputPort, Program, Tensors
+from netident.scope import Scope
+
+_COMPARING = frozenset({"Less", "LessOrEqual", "Greater", "GreaterOrEqual", "Trilu", "Sub", "Add"})
+_LENGTHS = range(16, 1 << 20)
+"""A whole number of this size that the graph compares or offsets by may be a window's length."""
+
+
+class OnnxModel:
+    """
+    Attributes:
+        scope: The outputs that are not tensors of numbers, which are left out.
+    """
+
+    def __init__(self, source: PathLike | onnx.ModelProto, name: str | None = None) -> None:
+        self._source = source if isinstance(source, onnx.ModelProto) else Path(source)
+        path = self._source if isinstance(self._source, Path) else None
+        self.name = name or str(path or "the ONNX model")
+        self.thresholds: Mapping[str, int] = {}
+        self._runners: dict[object, Any] = {}
+        with reading(Path(self.name)):
+            proto = (
+                self._source if isinstance(self._source, onnx.ModelProto) else _load(self._source)
+            )
+            if proto.functions:
+                proto = onnx.inliner.inline_local_functions(proto)
+            self._opsets, store = opsets_of(proto), Store(path)
+            self._graph = graph = Graph(proto.graph, store)
+            if graph.captured:
+                raise InputError(f"nothing defines {listed(graph.captured)}.")
+            self.weights = store.weights
+            self.inputs = [_port(x) for x in proto.graph.input if x.name in graph.inputs]
+            self._outputs = [x.name for x in proto.graph.output if _holds_numbers(x)]
+            if not self.inputs or not self._outputs:
+                raise InputError("the model needs an input, and an output that holds numbers.")
+        others = tuple(x for x in graph.outputs if x not in self._outputs)
+        self.scope = (Scope(self.name, "the outputs that hold numbers", others),) if others else ()
+
+    @cached_property
+    def settings(self) -> Mapping[str, object]:
+        graph = self._graph
+        read = (x for node in graph.nodes if node.operator in _COMPARING for x in node.inputs)
+        stored = (x for x in map(graph.stored.get, read) if isinstance(x, np.ndarray))
+        whole = {abs(int(x.item())) for x in stored if x.size == 1 and x.dtype.kind == "i"}
+        return {f"possible window {n}": n for n in sorted(whole) if n in _LENGTHS}
+
+    @contextmanager
+    def _blamed(self) -> Iterator[None]:
+        try:
+            with np.errstate(all="ignore"):
+                yield
+        except InputError as error:
+            raise InputError(f"{self.name}: {error}") from error
+
+    def lower(self, inputs: Tensors) -> Program:
+        b = Builder(inputs)
+        given = [
+            Typed(b.input(x.name, np.shape(inputs[x.name]), x.dtype), np.dtype(x.dtype))
+            for x in self.inputs
+        ]
+        with self._blamed():
+            results = Lowering(b, self._opsets, self._runners).walk(self._graph, given, {})
+            ends: dict[str, Any] = {
+                name: x.held for name, x in zip(self._graph.outputs, results, strict=True)
+            }
+            if lost := [name for name in self._outputs if ends[name] is None]:
+                raise InputError(f"{listed(lost)} comes from values that are not numbers.")
+            return b.finish({name: ends[name] for name in self._outputs})
+
+    @cached_property
+    def _runner(self) -> Runner:
+        return open_runner(self._source)
+
+    def run(self, inputs: Tensors) -> Tensors:
+        with self._blamed():
+            runner = self._runner
+            try:
+                results = runner({x.name: np.asarray(inputs[x.name], x.dtype) for x in self.inputs})
+            except Exception as error:
+                raise InputError(f"it fails on this input ({str(error)[:300]}).") from error
+        return {name: np.asarray(results[name]) for name in self._outputs}
+
+
+def _load(path: Path) -> onnx.ModelProto:
+    first_bytes(path)
+    check_size([path.stat().st_size], MAX_FILE_BYTES, "in bytes, the file")
+    return onnx.load(path, format="protobuf", load_external_data=False)
+
+
+def _holds_numbers(info: onnx.ValueInfoProto) -> bool:
+    kind = info.type.WhichOneof("value")
+    is_text = info.type.tensor_type.elem_type == onnx.TensorProto.STRING
+    return kind is None or (kind == "tensor_type" and not is_text)
+
+
+def _port(info: onnx.ValueInfoProto) -> InputPort:
+    tensor = info.type.tensor_type
+    if not _holds_numbers(info) or not tensor.HasField("shape"):
+        raise InputError(f'the input "{info.name}" is not a tensor of numbers with a stated rank.')
+    shape = tuple(
+        axis.dim_value if axis.dim_value > 0
+        # Converters from TensorFlow give each free axis a name of its own.
+        else FreeAxis(axis.dim_param) if axis.dim_param and not axis.dim_param.startswith("unk__")
+        else FreeAxis(f"axis {k}" if k else "batch")
+        for k, axis in enumerate(tensor.shape.dim)
+    )  # fmt: skip
+    return InputPort(info.name, shape, onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type).name)

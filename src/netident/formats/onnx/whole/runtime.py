@@ -1,0 +1,76 @@
+"""Running ONNX as it is deployed: in onnxruntime, or without it in the reference evaluator."""
+
+from collections.abc import Callable, Mapping
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+import onnx
+from onnx import helper
+
+from netident.errors import InputError, import_extra
+
+Runner: TypeAlias = Callable[[Mapping[str, np.ndarray]], dict[str, Any]]
+
+_IR_VERSION = 10
+"""Pinned, because onnxruntime lags behind the default of the `onnx` library."""
+
+
+def open_runner(source: Path | onnx.ModelProto) -> Runner:
+    """
+    Raises:
+        InputError: If nothing that is installed can run the model.
+    """
+    refusal = None
+    if find_spec("onnxruntime") is not None:
+        try:
+            return _in_onnxruntime(source)
+        except Exception as error:  # It has an exception class for each status.
+            refusal = error
+    try:
+        return _in_reference(source)
+    except Exception as error:
+        advice = "" if refusal else ' Install onnxruntime: pip install ".[runtime]"'
+        raise InputError(f"it cannot be run ({str(refusal or error)[:300]}).{advice}") from error
+
+
+def _in_onnxruntime(source: Path | onnx.ModelProto) -> Runner:
+    onnxruntime = import_extra("onnxruntime", "runtime")
+    options = onnxruntime.SessionOptions()
+    # The graph as it is written: the optimiser's own rewrites are not what is being compared.
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.log_severity_level, options.enable_cpu_mem_arena = 4, False
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    model = str(source) if isinstance(source, Path) else source.SerializeToString()
+    session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+    if any("bfloat16" in x.type for x in (*session.get_inputs(), *session.get_outputs())):
+        raise TypeError("onnxruntime does not exchange bfloat16 with NumPy")
+    names = [x.name for x in session.get_outputs()]
+    return lambda feeds: dict(zip(names, session.run(None, dict(feeds)), strict=True))
+
+
+def _in_reference(source: Path | onnx.ModelProto) -> Runner:
+    from onnx.reference import ReferenceEvaluator
+
+    evaluator = ReferenceEvaluator(onnx.load(source) if isinstance(source, Path) else source)
+
+    def run(feeds: Mapping[str, np.ndarray]) -> dict[str, Any]:
+        with np.errstate(all="ignore"):
+            return dict(zip(evaluator.output_names, evaluator.run(None, dict(feeds)), strict=True))
+
+    return run
+
+
+def of_node(
+    node: onnx.NodeProto, like: Mapping[str, np.ndarray], opsets: Mapping[str, int]
+) -> Runner:
+    """For inputs of these types, by the node's names for them."""
+    inputs = [
+        helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), None)
+        for name, x in like.items()
+    ]
+    outputs = [helper.make_empty_tensor_value_info(name) for name in node.output if name]
+    imports = [helper.make_opsetid(*pair) for pair in opsets.items()]
+    graph = helper.make_graph([node], "node", inputs, outputs)
+    return open_runner(helper.make_model(graph, opset_imports=imports, ir_version=_IR_VERSION))
