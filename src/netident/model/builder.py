@@ -12,6 +12,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from netident.model import functions
+from netident.model.branches import as_activation
 from netident.model.functions import FUNCTIONS, Function
 from netident.model.kernels import Opaque, Window
 from netident.model.program import Kind, Op
@@ -181,6 +182,8 @@ class Builder(Recorder):
         known = self.known(xs[0])
         if known is not None and (known.all() or not known.any()):
             return self.broadcast(xs[1] if known.all() else xs[2], _common(xs))
+        if (plain := as_activation(*xs)) is not None:
+            return self.broadcast(plain, _common(xs))
         return self.emit(Op.WHERE, xs, None, _common(xs), _widest(xs[1:]))
 
     def unit(self, function: str | Function, x: Operand) -> Value:

@@ -102,7 +102,9 @@ def _split_to_sequence(call: Call) -> list[Value]:
     if given is None and not call.get("keepdims", 1):
         return [call.b.take(call[0], k, axis) for k in range(length)]
     sizes = call.ints(1, default=[1])
-    return _pieces(call, sizes if given is not None and given.ndim else sizes * -(-length // sizes[0]))
+    return _pieces(
+        call, sizes if given is not None and given.ndim else sizes * -(-length // sizes[0])
+    )
 
 
 @rule("SequenceInsert")
