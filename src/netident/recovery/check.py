@@ -163,7 +163,7 @@ class Check:
         search, network = self.search, self.search.restore(candidate)
         deep = _has_rivals(candidate) and len(candidate.hidden) > 1
         # One missed neuron of one layer shows on half of all far points, so few suffice.
-        share, least, most = (50, 100, 1000) if deep else (500, 12, 128)
+        share, least, most = (100, 100, 500) if deep else (500, 12, 128)
         share = int(np.clip(search.oracle.queries // share, least, most))
         usual = self._ordinary(search.rng.standard_normal((4 * share, search.n_inputs)))
         yield usual

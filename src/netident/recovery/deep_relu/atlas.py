@@ -8,7 +8,7 @@ import numpy as np
 from numpy.linalg import norm
 
 from netident.arrays import Bools, Floats
-from netident.recovery.deep_relu.evidence import MOST_SLACK, Evidence, Fit, fit_afresh
+from netident.recovery.deep_relu.evidence import Evidence, Fit, fit_afresh
 from netident.recovery.deep_relu.leads import NEVER, Lead, across, narrow_down, next_levels, screen
 from netident.recovery.deep_relu.measuring import Segment, measure_facets, scan
 from netident.recovery.deep_relu.phantoms import least_base, without_phantoms
@@ -25,16 +25,12 @@ MAX_DETOURS = 6
 
 
 class Atlas:
-    """The neurons found so far, and the facets still unexplained.
-
-    Attributes:
-        changes: How often a neuron has been added or traced further.
-    """
+    """The neurons found so far, and the facets still unexplained."""
 
     def __init__(self, view: View, on_change: Callable[[], None]) -> None:
         self.view, self.on_change = view, on_change
         self.sketch, self.leads = Sketch(view.dimension), list[Lead]()
-        self.next_key = self.changes = 0
+        self.next_key = 0
         self._nowhere = np.empty((0, view.dimension))
 
     def study(self, segment: Segment) -> None:
@@ -66,7 +62,7 @@ class Atlas:
     def _explains(self, points: Floats, errors: Floats) -> Bools:
         """Which kinks lie on a known surface."""
         view, sketch = self.view, self.sketch
-        leeway = np.outer(size(points), np.hypot(3 * sketch.errors, MOST_SLACK))
+        leeway = np.outer(size(points), np.hypot(3 * sketch.errors, min(view.most_slack, 1e-9)))
         near = np.abs(sketch.values(points)) < view.sigmas * np.hypot(leeway, errors[:, None])
         return near.sum(axis=1) > 0
 
@@ -120,6 +116,8 @@ class Atlas:
             self._adopt(
                 self._with_readers(Sketch(sketch.dimension, [*lower, neuron]), readers, neuron)
             )
+            if neuron.level >= 2:
+                self.sharpen()
             return True
         evidence = result.fit.evidence
         if result.twin is not None and self._extend(result.twin, evidence.points, evidence, level):
@@ -169,7 +167,6 @@ class Atlas:
 
     def _adopt(self, sketch: Sketch) -> None:
         self.sketch = sketch
-        self.changes += 1
         self.on_change()
 
     def _extend(self, index: int, hints: Floats, more: Evidence | None, level: int) -> bool:
@@ -240,7 +237,7 @@ class Atlas:
         view, evidence = self.view, neuron.evidence
         if np.isin(neuron.reads, sketch.keys[sketch.level_of < neuron.level]).all():
             heights = sketch.hinges.evaluate(evidence.points)[1] @ sketch.row(neuron)
-            leeway = np.hypot(neuron.error, evidence.slack) * size(evidence.points)
+            leeway = np.hypot(neuron.error, max(evidence.slack, view.slack)) * size(evidence.points)
             if (np.abs(heights) < view.sigmas * np.hypot(leeway, evidence.errors)).all():
                 return neuron
         for level in range(min(neuron.level, sketch.depth), sketch.depth + 1):
@@ -253,7 +250,9 @@ class Atlas:
         """Trace again the lowest neuron that switches where the segment has no kink."""
         starts, ends = segment.corners[:-1], segment.corners[1:]
         before, after = (self.sketch.values(starts + x * (ends - starts)) for x in (1e-3, 1 - 1e-3))
-        leeway = self.view.sigmas * np.outer(size(starts), 3 * self.sketch.errors + MOST_SLACK)
+        leeway = self.view.sigmas * np.outer(
+            size(starts), 3 * self.sketch.errors + self.view.most_slack
+        )
         phantom = (before * after < 0) & (np.minimum(np.abs(before), np.abs(after)) > leeway)
         if phantom.any():
             # Where the function is constant, all kinks are hidden.
@@ -270,8 +269,25 @@ class Atlas:
             hints = (places[:, None] + nudges).reshape(-1, self.view.dimension)
             self._extend(index, hints, None, 0)
 
+    def sharpen(self) -> None:
+        """Measure every neuron to the last digits that the answers have, and all from now on."""
+        if not self.view.rough:
+            return
+        self.view, sketch = replace(self.view, rough=False), Sketch(self.view.dimension)
+        for old in self.sketch.neurons:
+            evidence = replace(old.evidence, slack=0.0)
+            result = trace(
+                self.view, sketch.base(old.level), sketch.base(), evidence, self._nowhere
+            )
+            if result.error is None:
+                sketch = self._with_readers(sketch, [old])
+            else:
+                sketch = sketch.adding(self._settle(sketch, result, old.key, self._nowhere))
+        self._adopt(sketch)
+
     def start_over(self) -> None:
         """Give every lead another chance."""
+        self.sharpen()
         self.leads = [Lead(Evidence.of(lead.evidence.facet)) for lead in self.leads]
 
     @property

@@ -17,15 +17,15 @@ from netident.recovery.deep_relu.assembly import lift, with_skips
 from netident.recovery.deep_relu.atlas import Atlas
 from netident.recovery.deep_relu.layering import layered
 from netident.recovery.deep_relu.measuring import Segment, restrict_to_span, scan
-from netident.recovery.deep_relu.polishing import GOOD_ENOUGH, can_polish, polished
+from netident.recovery.deep_relu.polishing import SMALL, needs_polish, polished, with_faint_neuron
 from netident.recovery.deep_relu.sketch import Sketch
 from netident.recovery.deep_relu.surface import scatter
 from netident.recovery.deep_relu.view import View, size
 from netident.recovery.lines import CurvedError
 from netident.recovery.search import Search, radii
 
-NEARLY = 100.0
-"""A misfit below this many tolerances is put down to lost digits, which polishing restores."""
+MOST_FAINT = 4
+"""Neurons that are fitted, rather than traced, to complete a network."""
 MAX_NEURONS = 600
 MOST_VERIFIED = 300
 """Neurons that can be put into layers within seconds, after a run has been stopped."""
@@ -54,7 +54,7 @@ def deep_relu_candidates(search: Search) -> Iterator[Candidate]:
         sites = np.empty((0, search.n_inputs))
         while True:
             try:
-                narrow = search.box is None and search.exact and len(sites) < 12
+                narrow = search.box is None and len(sites) < 12
                 inner = restrict_to_span(view, sites) if narrow else view
                 yield from _Recovery(search, inner, first)
                 break
@@ -89,11 +89,14 @@ class _SpanTooSmallError(Exception):
 class _Recovery:
     def __init__(self, search: Search, view: View, first: Segment) -> None:
         self.search, self.rejections = search, 0
+        # A misfit below this many tolerances is put down to lost digits.
+        self.nearly = 100.0 if search.exact else 2000.0
         self.view = view = replace(
             view, spacing=view.spacing * (view.dimension / search.n_inputs) ** 0.5
         )
         self.first = Segment(view.contract(first.corners), view.contract(first.blurs), first.single)
-        self.atlas = Atlas(view, self._report)
+        # With few inputs, the last digits cost few queries.
+        self.atlas = Atlas(replace(view, rough=view.dimension > 30), self._report)
         self.answers = Answers.ask(view, view.sample(100 + 2 * view.dimension))
 
     def __iter__(self) -> Iterator[Candidate]:
@@ -127,11 +130,15 @@ class _Recovery:
                 atlas.correct(segment)
             self._ask_around(segments, known)
             network = self._assemble()
-            if self.answers.worst(network) < NEARLY and (found := self._finished(lenient=idle > 1)):
+            if self._is_near(network, idle) and (found := self._finished(idle)):
                 network, self.search.best = found.network, lift(found.network, self.view)
                 yield found._replace(network=self.search.best)
                 self._take_rejection()
             segments = self._segments_through_misfit(network, idle)
+
+    def _is_near(self, network: Network, idle: int) -> bool:
+        """Whether polishing may do the rest. Tracing is cheaper while it still finds neurons."""
+        return self.answers.worst(network) < (self.nearly if idle % IDLE_ROUNDS == 2 else 30)
 
     def _rounds(self) -> Iterator[int]:
         """The number of idle rounds before each one, for as long as going on is worthwhile."""
@@ -149,15 +156,36 @@ class _Recovery:
                     return
                 atlas.start_over()
 
-    def _finished(self, *, lenient: bool) -> Candidate | None:
+    def _finished(self, idle: int) -> Candidate | None:
         """The plainest form of the sketch that matches all answers."""
         for form in self._forms():
-            if self.answers.worst(form.network) < NEARLY:
+            if self.answers.worst(form.network) < self.nearly:
                 network = self._polished(form.network)
+                if not self.search.exact and idle % IDLE_ROUNDS == 2:
+                    network = self._with_faint_neurons(network)
                 # The final check allows up to ten times as much.
-                if self.answers.worst(network) < (5 if lenient else 1):
-                    return form._replace(network=network)
+                if self.answers.worst(network) < (5 if idle > 1 else 1):
+                    added = np.subtract(network.widths, form.network.widths)
+                    pads = zip(form.doubts, added, strict=False)
+                    doubts = tuple(np.append(x, np.full(count, np.inf)) for x, count in pads)
+                    return Candidate(network, doubts=doubts)
+                if not self.search.exact:
+                    return None  # Skips would make polishing much slower, and no better.
         return None
+
+    def _with_faint_neurons(self, network: Network) -> Network:
+        view = self.view
+        for _ in range(MOST_FAINT if network.hidden and network.n_parameters < SMALL else 0):
+            misfit = self.answers.misfit(network(self.answers.points))
+            if misfit.max() < 5:
+                break
+            worst = self.answers.points[np.argsort(misfit)[-10:]]
+            self._ask(view.confine(scatter(view, worst, 300)))
+            wider = polished(with_faint_neuron(network, self.answers, view.rng), self.answers)
+            if self.answers.worst(wider) > 0.7 * self.answers.worst(network):
+                break
+            network = wider
+        return network
 
     def _forms(self) -> Iterator[Candidate]:
         sketch = self.atlas.sketch
@@ -169,7 +197,7 @@ class _Recovery:
             yield Candidate(network, doubts=(plain.doubts[sketch.hinges.levels[0]],))
 
     def _polished(self, network: Network) -> Network:
-        if self.answers.worst(network) < GOOD_ENOUGH or not can_polish(network):
+        if not needs_polish(network, self.answers):
             return network
         # The kinks reach every corner in which a weight shows.
         if (wanted := 3 * network.n_parameters // network.n_outputs - len(self.answers.points)) > 0:
@@ -188,7 +216,7 @@ class _Recovery:
         if view.basis is not None:
             inside = Answers(*(column[-len(failures) :] for column in self.answers))
             far = size(failures) / size(inside.points)
-            if (off_span := inside.misfit(self.search(failures)) > far).any():
+            if (off_span := inside.misfit(self.search(failures)) > 5 * far).any():
                 raise _SpanTooSmallError(failures[off_span][:4])
 
     def _ask(self, points: Floats) -> None:

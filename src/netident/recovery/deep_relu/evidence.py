@@ -23,10 +23,6 @@ from netident.recovery.deep_relu.measuring import Facet
 from netident.recovery.deep_relu.view import View, size
 from netident.recovery.hinges import Hinges
 
-LEAST_SLACK, MOST_SLACK = 1e-13, 1e-9
-"""How far a surface may be from its model, over the size of the point, for reasons other than
-noise: errors that the estimates miss, and neurons too faint to matter. It is raised as needed."""
-
 
 class Base(NamedTuple):
     """The neurons that a surface may bend at, and how far each is off, over the point's size."""
@@ -42,6 +38,7 @@ class Evidence:
     Attributes:
         facet: Where it was first seen. Its normal fixes the neuron's scale and sign.
         points, errors: Its kinks, and the standard deviation of the neuron's value at each.
+        slack: What its kinks have proved to need, if that is more than the view's.
         patchy: Whether it is known to end, where the few neurons that read it are off.
     """
 
@@ -49,7 +46,7 @@ class Evidence:
     points: Floats
     errors: Floats
     patchy: bool = False
-    slack: float = LEAST_SLACK
+    slack: float = 0.0
 
     @staticmethod
     def of(facet: Facet, *, patchy: bool = False) -> Evidence:
@@ -89,7 +86,7 @@ class Fit:
         last: A fit to fewer kinks, which tells how much the errors of `base` matter.
         """
         self.view, self.base, self.evidence, self.prior = view, base, evidence, prior
-        self.first = base.hinges.first
+        self.first, self.slack = base.hinges.first, max(view.slack, evidence.slack)
         values = base.hinges.evaluate(evidence.points)[0]
         self.sides = np.where(values[0] < 0, -1.0, 1.0)
         design, sizes = self.design(evidence.points, values), size(evidence.points)
@@ -148,10 +145,7 @@ class Fit:
 
     def misplacement(self, design: Floats, sizes: Floats) -> Floats:
         """The error in the neuron's value that comes from the errors of other neurons."""
-        return (
-            np.sqrt((design[:, self.first :] > 0) @ self.inherited**2 + self.evidence.slack**2)
-            * sizes
-        )
+        return np.sqrt((design[:, self.first :] > 0) @ self.inherited**2 + self.slack**2) * sizes
 
     def row(self, bends: Floats | None = None) -> Floats:
         """The neuron's weights on the base's features, optionally with other bends."""
@@ -167,7 +161,7 @@ def fit_afresh(view: View, base: Base, evidence: Evidence) -> Fit:
     # Bends are mostly below 1. Exact answers can afford to allow for much more.
     usual, caution = (10.0, 1e4) if view.search.exact else (1.0, 100.0)
     # An ill-known neuron is a faint one, and it is faint because it bends the others little.
-    prior = np.minimum(usual, caution * max(evidence.blur, LEAST_SLACK) / (base.errors + 1e-300))
+    prior = np.minimum(usual, caution * max(evidence.blur, view.slack) / (base.errors + 1e-300))
     fit = Fit(view, base, evidence, prior)
     if fit.open.all():
         return fit
@@ -177,8 +171,8 @@ def fit_afresh(view: View, base: Base, evidence: Evidence) -> Fit:
 def refit(last: Fit, evidence: Evidence, prior: Floats) -> Fit:
     """With the least slack that reconciles the kinks, if the most does."""
     fit = loose = Fit(last.view, last.base, evidence, prior, last)
-    while loose.misfit > 10 and loose.noise * loose.misfit < 100 * MOST_SLACK:
-        if (slack := loose.noise * max(loose.misfit / 3, 3)) > MOST_SLACK:
+    while loose.misfit > min(10, last.view.sigmas):
+        if (slack := loose.noise * max(loose.misfit / 3, 2)) > last.view.most_slack:
             break
         loose = Fit(last.view, last.base, replace(evidence, slack=slack), prior, last)
     return fit if loose.misfit > 2 * last.view.sigmas else loose

@@ -202,7 +202,9 @@ class _Layers:
             for member, column in zip(members, weights.T, strict=True):
                 # Errors of the sketch do not average out over the points, but a tolerance is
                 # ten times their size or more.
-                relative = doubt * len(rows) ** 0.5 / 10 / (norm(column[1:]) + 1e-300)
+                relative = (
+                    doubt * (len(rows) / len(members)) ** 0.5 / 10 / (norm(column[1:]) + 1e-300)
+                )
                 relative = relative if width == widths[0] else np.inf
                 solved[member] = _Solved(column, free, relative)
         return [solved[member] for member in sorted(solved)]

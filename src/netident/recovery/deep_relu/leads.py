@@ -6,7 +6,7 @@ import numpy as np
 from numpy.linalg import norm
 
 from netident.arrays import Floats, Ints
-from netident.recovery.deep_relu.evidence import MOST_SLACK, Evidence, Fit
+from netident.recovery.deep_relu.evidence import Evidence, Fit
 from netident.recovery.deep_relu.measuring import locate_kinks
 from netident.recovery.deep_relu.sketch import Sketch
 from netident.recovery.deep_relu.surface import project
@@ -84,7 +84,7 @@ def screen(view: View, base: Hinges, leads: list[Lead]) -> dict[Lead, tuple[Stra
         distances = 0.9 * np.min(limits, axis=0)
         ends = points + distances[:, None] * tangents
         doubts = np.hypot(point_errors, distances * normal_errors)
-        doubts = np.hypot(doubts, MOST_SLACK / 10 * size(ends))
+        doubts = np.hypot(doubts, view.most_slack / 10 * size(ends))
         visible = np.minimum(least_rises(view, point_errors / sizes), view.spacing / 8) * size(ends)
         lengths = np.max([visible, 2 * view.sigmas * doubts, 1e-3 * widest], axis=0)
         walls = np.minimum(view.reach(ends, normals), view.reach(ends, -normals))

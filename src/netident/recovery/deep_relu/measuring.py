@@ -81,17 +81,37 @@ def restrict_to_span(view: View, sites: Floats) -> View:
 
     A first layer narrower than the input confines every gradient to the span of its rows.
     """
-    rows = np.empty((0, view.dimension))
+    rows, visited = np.empty((0, view.dimension)), list[tuple[Floats, Floats]]()
     rank = idle = 0
     while idle < 6 and rank < view.dimension:
         # Far out, each first-layer neuron is on at one of two opposite points.
         points = np.vstack([sites, FAR * np.outer([1, -1], view.rng.normal(size=view.dimension))])
         jacobians, errors = measure_slopes(view, points, 0.02 * size(points))
         rows, sites = np.vstack([rows, *(jacobians.mT / errors[:, None, None])]), sites[:0]
-        _, strengths, basis = np.linalg.svd(rows, full_matrices=False)
+        visited += [(points[k], jacobians[k]) for k in np.flatnonzero(np.isfinite(errors))]
+        _, strengths, axes = np.linalg.svd(rows, full_matrices=False)
         found = int(np.sum(strengths > view.sigmas * np.sqrt(sum(rows.shape))))
         rank, idle = found, 0 if found > rank else idle + min(view.search.n_outputs, 2)
-    return replace(view, basis=basis[:rank]) if 0 < rank < view.dimension else view
+    if not 0 < rank < view.dimension:
+        return view
+    return replace(
+        view, basis=axes[:rank] if view.search.exact else _sharpened(view, axes[:rank], visited)
+    )
+
+
+def _sharpened(view: View, basis: Floats, visited: list[tuple[Floats, Floats]]) -> Floats:
+    """Correct the span from long steps across it, which meet next to no kink."""
+    # The second steps are as long as the point, beyond which the noise would grow with them.
+    for length in (1.0, np.sqrt(view.dimension)):
+        others = np.linalg.svd(basis)[2][len(basis) :]
+        within, across = [], []
+        for point, jacobian in visited:
+            step = length * size(point)
+            across.append((view(point + step * others) - view(point)).T / step)
+            within.append(jacobian.T @ basis.T)
+        tilt = np.linalg.lstsq(np.vstack(within), np.vstack(across))[0]
+        basis = np.linalg.qr((basis + tilt @ others).T)[0].T
+    return basis
 
 
 class Facet(NamedTuple):
@@ -156,6 +176,9 @@ def locate_kinks(view: View, points: Floats, steps: Floats, doubts: Floats) -> K
     (far_left, left, right, far_right), noises = view.ask(points + places * steps)
     noise = noises.max(axis=0)
     left_slope, right_slope = (left - far_left) / 2, (far_right - right) / 2
+    # Where the function is steep, the rounding of its inputs and sums counts for more.
+    slopes = np.maximum(norm(left_slope, axis=1), norm(right_slope, axis=1)) / norm(steps, axis=1)
+    noise = np.hypot(noise, 3 * view.search.rounding * slopes * size(points))
     jump = right_slope - left_slope
     gap = (left + left_slope) - (right - right_slope)
     strength = norm(jump, axis=1)

@@ -1,34 +1,50 @@
-"""The last digits. Each layer inherits the errors of earlier ones; a joint fit removes them."""
+"""The last digits. Each layer inherits the errors of earlier ones; a joint fit removes them.
+
+With coarse answers, a neuron of the last layer can be too faint to trace and still matter. What it
+leaves unexplained is plain enough once the others are fitted, so it is fitted too.
+"""
+
+from dataclasses import replace
 
 import numpy as np
 
-from netident.arrays import row_batches
-from netident.network import Network
+from netident.arrays import Floats, row_batches
+from netident.network import Layer, Network
 from netident.network.parameters import flatten, parameter_jacobian, unflatten
-from netident.recovery.deep_relu.answers import Answers
+from netident.recovery.deep_relu.answers import Answers, with_ones
 
-GOOD_ENOUGH = 0.003
-"""A misfit, in tolerances, that is not worth improving."""
 MAX_PARAMETERS = 4500
 """A step costs their cube: 3e11 multiplications at this size."""
-DAMPING = 1e-13
+SMALL = 1500
+"""Up to this many parameters, a step takes a fraction of a second."""
+DAMPINGS = 1e-13, 1e-9, 1e-6, 1e-3
+"""Tried in turn. Even the least settles the scale of each neuron, which the function leaves free."""
+STARTS = 12
 
 
-def can_polish(network: Network) -> bool:
-    return network.n_parameters <= MAX_PARAMETERS
+def needs_polish(network: Network, answers: Answers) -> bool:
+    """A hundredth of a tolerance leaves room for larger errors at points that were not asked."""
+    good_enough = 0.003 if network.n_parameters <= SMALL else 0.1
+    return network.n_parameters <= MAX_PARAMETERS and answers.worst(network) > good_enough
 
 
 def polished(network: Network, answers: Answers) -> Network:
     """After Gauss-Newton steps, for as long as they are needed and a clear gain."""
-    for _ in range(4):
-        before, network = answers.worst(network), _step(network, answers)
-        if not GOOD_ENOUGH < answers.worst(network) < before / 2 or before < 1:
+    for _ in range(12 if network.n_parameters <= SMALL else 3):
+        before, network = _loss(network, answers), _step(network, answers)
+        if _loss(network, answers) > 0.8 * before or answers.worst(network) < 0.5:
             break
     return network
 
 
+def _loss(network: Network, answers: Answers) -> float:
+    return float(np.sum(answers.misfit(network(answers.points)) ** 2))
+
+
 def _step(network: Network, answers: Answers) -> Network:
-    count, before = network.n_parameters, answers.worst(network)
+    from scipy.linalg import cho_factor, cho_solve
+
+    count, before = network.n_parameters, _loss(network, answers)
     residuals = (answers.values - network(answers.points)) / answers.tolerances[:, None]
     gram, pull = np.zeros((count, count)), np.zeros(count)
     for batch in row_batches(len(residuals), count * network.n_outputs):
@@ -36,8 +52,66 @@ def _step(network: Network, answers: Answers) -> Network:
         jacobian = (jacobian / answers.tolerances[batch, None, None]).reshape(-1, count)
         gram += jacobian.T @ jacobian
         pull += residuals[batch].ravel() @ jacobian
-    # Damping also settles the scale of each neuron, which the function leaves free.
-    diagonal = gram.diagonal()
-    gram += np.diag(DAMPING * (diagonal + np.median(diagonal)) + 1.0)
-    stepped = unflatten(network, flatten(network) + np.linalg.solve(gram, pull))
-    return stepped if answers.worst(stepped) < before else network
+    scales = gram.diagonal() + np.median(gram.diagonal())
+    for damping in DAMPINGS:
+        try:
+            factor = cho_factor(gram + np.diag(damping * scales + 1.0), overwrite_a=True)
+        except np.linalg.LinAlgError:
+            continue
+        stepped = unflatten(network, flatten(network) + cho_solve(factor, pull))
+        if _loss(stepped, answers) < before:
+            return stepped
+    return network
+
+
+def with_faint_neuron(network: Network, answers: Answers, rng: np.random.Generator) -> Network:
+    """With one more neuron in the last hidden layer, which explains most of the misfit."""
+    last, output = network.hidden[-1], network.output
+    values = network.trace(answers.points)[1]
+    weights = 1 / answers.tolerances[:, None]
+    read = with_ones(np.hstack([values[source] for source in last.weights])) * weights
+    # Whatever is linear in what the neuron reads is left to the other weights.
+    known = np.linalg.qr(np.hstack([read, values[len(network.hidden) - 1] * weights]))[0]
+    residuals = (answers.values - network(answers.points)) * weights
+    residuals -= known @ (known.T @ residuals)
+    mixture = np.linalg.svd(residuals, full_matrices=False)[2][0]
+    target = residuals @ mixture
+    fits = (_fit_hinge(read, known, target, rng) for _ in range(STARTS))
+    row, sign, _ = min(fits, key=lambda fit: fit[2])
+    # It faces the way in which its linear part is explained too.
+    raw = (answers.values - network(answers.points)) * weights @ mixture
+    others = np.hstack([read[:, -1:], values[len(network.hidden) - 1] * weights])
+    row = min(row, -row, key=lambda x: _left_over(others, raw - sign * np.maximum(read @ x, 0)))
+    length = np.linalg.norm(row) + 1e-300
+    *blocks, bias = np.split(row / length, np.cumsum([x.shape[1] for x in last.weights.values()]))
+    rows = {k: np.vstack([x, y]) for (k, x), y in zip(last.weights.items(), blocks, strict=True)}
+    wider = Layer(last.name, rows, np.append(last.bias, bias), last.activation)
+    outgoing, index = dict(output.weights), len(network.hidden) - 1
+    outgoing[index] = np.column_stack([outgoing[index], sign * length * mixture])
+    layers = *network.hidden[:-1], wider, Layer(output.name, outgoing, output.bias)
+    return replace(network, layers=layers)
+
+
+def _left_over(columns: Floats, target: Floats) -> float:
+    return float(np.linalg.norm(target - columns @ np.linalg.lstsq(columns, target)[0]))
+
+
+def _fit_hinge(
+    read: Floats, known: Floats, target: Floats, rng: np.random.Generator
+) -> tuple[Floats, float, float]:
+    """`sign * relu(read @ row)` for the target, beyond the span of `known`; and its loss."""
+    # Start on the points that are like one of the worst.
+    units = read / np.linalg.norm(read, axis=1, keepdims=True)
+    centre = rng.choice(np.argsort(np.abs(target))[-20:])
+    likeness = units @ units[centre]
+    active = likeness >= np.quantile(likeness, 1 - 10 ** rng.uniform(-2, -0.3))
+    sign, best = float(np.sign(target[centre])), (read[0], 1.0, np.inf)
+    for _ in range(15):
+        columns = read * active[:, None]
+        row = sign * np.linalg.lstsq(columns - known @ (known.T @ columns), target, rcond=1e-6)[0]
+        left = target - sign * np.maximum(read @ row, 0)
+        loss = float(left @ left - np.sum((known.T @ left) ** 2))
+        best = min(best, (row, sign, loss), key=lambda fit: fit[2])
+        if np.array_equal(active, active := read @ row > 0):
+            break
+    return best

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.linalg import norm
 
 from netident.arrays import Bools, Floats, Ints
-from netident.recovery.deep_relu.evidence import MOST_SLACK, Base, Evidence, Fit, fit_afresh, refit
+from netident.recovery.deep_relu.evidence import Base, Evidence, Fit, fit_afresh, refit
 from netident.recovery.deep_relu.measuring import locate_kinks
 from netident.recovery.deep_relu.surface import Spots, project, scatter
 from netident.recovery.deep_relu.view import View, size
@@ -141,7 +141,7 @@ def bracket(
 
 def leeway(fit: Fit) -> float:
     """Standard deviations by which a prediction may be off, if the slack is raised to the most."""
-    return fit.view.sigmas * max(1.0, min(MOST_SLACK / fit.noise / 10, 300))
+    return fit.view.sigmas * max(1.0, min(fit.view.most_slack / fit.noise / 10, 300))
 
 
 def read(fit: Fit, brackets: Brackets) -> Readings:
@@ -195,8 +195,14 @@ class _Tracer:
             sharpened = self._sharpen(inside, finishing=finishing)
             if self.refuted:
                 return Trace(fit, self.hits, stray=self._stray())
-            crossed = self._cross(pool.points[inside.origins], unseen, finishing=finishing)
-            self.fit = refit(fit, self.evidence, self.prior)
+            if sharpened >= SPOT_CHECKS and fit.base.hinges.count:
+                self.fit = refit(fit, self.evidence, self.prior)
+                self.evidence = self.fit.evidence
+            anchors = pool.points[inside.origins]
+            crossed = self._cross(
+                anchors, unseen, finishing=finishing and sharpened < len(fit.root) / 4
+            )
+            self.fit = refit(self.fit, self.evidence, self.prior)
             if self.fit.misfit > 2 * self.view.sigmas and outliers < 2 + self.hits // 30:
                 # A stranger's kink may have been taken for one of its own.
                 outliers += 1
@@ -204,13 +210,26 @@ class _Tracer:
             self.evidence = self.fit.evidence
             idle = 0 if crossed else idle + 1
             patience = PATIENCE if fit.open.any() else 1
-            settled = sharpened < SPOT_CHECKS and self.hits >= ENOUGH_HITS
+            settled = sharpened < SPOT_CHECKS and self.hits >= ENOUGH_HITS * (
+                1 if self.view.search.exact else 2
+            )
             if (idle >= patience and settled) or idle > 4 * PATIENCE:
                 break
-        if self.hits < SPOT_CHECKS or self.fit.misfit > 2 * self.view.sigmas:
+        # Most of the surface must have been within reach of a test.
+        doubts = norm(self.fit.design(pool.points, pool.values) @ self.fit.root, axis=1) / size(
+            pool.points
+        )
+        vague = np.sum(doubts > 30 * LEVERAGE * self.fit.noise) > len(doubts) / 4
+        # With coarse answers a crossing can fail. The rest of the surface then seems to go straight.
+        vague |= (
+            not self.view.search.exact
+            and np.sum(self.fit.open) > 0.8 * len(self.prior)
+            and len(unseen) > len(doubts)
+        )
+        if vague or self.hits < SPOT_CHECKS or self.fit.misfit > 2 * self.view.sigmas:
             return Trace(self.fit, self.hits)
         recent = np.abs(self.surprises[-2 * SPOT_CHECKS :])
-        error = max(self.evidence.blur, self.evidence.slack / 3, 1.5 * float(np.median(recent)))
+        error = max(self.evidence.blur, self.fit.slack / 3, 1.5 * float(np.median(recent)))
         return Trace(self.fit, self.hits, error)
 
     def _pool(self) -> tuple[Spots, Floats]:
@@ -255,7 +274,7 @@ class _Tracer:
         return Stray(points[found], misses[missed])
 
     def _sharpen(self, inside: Brackets, *, finishing: bool) -> int:
-        """Locate the surface where the fit is least sure; return how many kinks that took."""
+        """Locate the surface where the fit is least sure; return how many brackets that took."""
         # Most surfaces that fail do so at once, so a few spot checks go first. The last points
         # started furthest from the known kinks.
         count = SPOT_CHECKS * (2 if finishing else 1)
@@ -266,7 +285,7 @@ class _Tracer:
         rest = inside.take(np.setdiff1d(np.arange(len(inside.points)), checks))
         # While there are neurons to cross, it is enough to see as far as the next ones.
         rough = 0.0 if finishing else 1e-4 * widest_step(self.view)
-        return int(self._test(self._least_sure(rest, rough)).hit.sum())
+        return len(self._test(self._least_sure(rest, rough)).hit)
 
     def _least_sure(self, brackets: Brackets, rough: float = 0.0) -> Brackets:
         """Brackets that each tell something that the others do not."""
@@ -303,7 +322,9 @@ class _Tracer:
         view, fit = self.view, self.fit
         # A bend that rests on one or two kinks has not been tested.
         untested: Bools = (fit.reached > 0).sum(axis=0) < 3
-        rough = fit.doubts > (100 * fit.noise if finishing else widest_step(view))
+        rough = fit.doubts > (
+            (100 if view.search.exact else 30) * fit.noise if finishing else widest_step(view)
+        )
         targets = np.flatnonzero(
             (fit.open | rough | (untested & finishing)) & (self.caution > 0.003)
         )

@@ -23,11 +23,24 @@ class View:
     Attributes:
         basis: Orthonormal rows, one per coordinate. None keeps the search's own coordinates.
         spacing: The usual distance between the kinks of a line, over the size of the point.
+        rough: Whether digits are saved on that only a third layer would need.
     """
 
     search: Search
     basis: Floats | None = None
     spacing: float = 0.02
+    rough: bool = False
+
+    @property
+    def slack(self) -> float:
+        """How far a surface may be from its model, over the size of the point, for reasons other
+        than noise: errors that the estimates miss, and neurons too faint to matter."""
+        return max(1e-10 if self.rough else 1e-13, 10 * self.search.noise)
+
+    @property
+    def most_slack(self) -> float:
+        """A surface that needs more than this is taken to be wrong."""
+        return max(1e-9, 20 * self.slack)
 
     @property
     def dimension(self) -> int:
@@ -59,6 +72,7 @@ class View:
         rows, shape = points.reshape(-1, self.dimension), points.shape[:-1]
         values = self.search(self.expand(rows))
         noise = self.search.noise_at(rows, values) * np.sqrt(values.shape[1])
+        noise = np.hypot(noise, 2 * self.search.rounding * np.linalg.norm(values, axis=1))
         return values.reshape(*shape, values.shape[1]), noise.reshape(shape)
 
     def __call__(self, points: Floats) -> Floats:
