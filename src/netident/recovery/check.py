@@ -200,7 +200,7 @@ class Check:
 
         rivals = Rivals(candidate, self.search.rng, bounded=self.search.box is not None)
         rivals.confirm(np.vstack([batch.points for batch in self.batches]))
-        yield from rivals.batches()
+        yield from rivals.batches(self.search.affordable(3))
         self.rivals = rivals.drawn
 
     def _steepness(self, network: Network, points: Floats) -> Floats:

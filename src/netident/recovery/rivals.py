@@ -38,6 +38,9 @@ MOST_POINTS = 2500, 700
 a point of its own, so more rounds would never end."""
 PATIENCE = 4
 """Rounds that reach no new pair of states. The thinnest wedges turn up in one round of two."""
+NEIGHBOURS = 4000, 12_000
+"""Points near the aimed ones, for each layer after the second of a chain, or after the first of
+a network with skips. Skips can distort the distances by which rivals are aimed."""
 SEEN_ENOUGH = 3
 """One point may be where a wrong weight happens to make no difference."""
 SOFTENING = 0.02
@@ -67,26 +70,45 @@ class Rivals:
         own = points if self.axes is None else points @ self.axes.T
         self.confirmed = np.vstack([self.confirmed, own])
 
-    def batches(self) -> Iterator[Floats]:
-        """Points to ask, a round of each kind in turn. The caller stops at a difference."""
-        depth = len(self.hinges.levels)
+    def batches(self, spare: int = 1 << 30) -> Iterator[Floats]:
+        """Points to ask, a round of each kind in turn. The caller stops at a difference.
+
+        Args:
+            spare: The most points that may go to the neighbourhoods of those.
+        """
+        depth, given = len(self.hinges.levels), len(self.confirmed)
         kinds = [self._rounds_of_weights(level) for level in range(depth - 1)]
         kinds += [self._rounds_of_neurons(level) for level in range(depth)]
         for rounds in zip_longest(*kinds, fillvalue=self.confirmed[:0]):
             if len(points := np.vstack(rounds)):
                 yield self._lift(points)
+        wanted = NEIGHBOURS[1] * (depth - 1) if not self.chain else NEIGHBOURS[0] * (depth - 2)
+        if self.hinges.dimension <= MOST_FOR_VERTICES and len(self.confirmed) > given:
+            for _ in range(min(wanted, spare) // (2 * POOL)):
+                yield self._lift(self._neighbours(self.rng.choice(self.confirmed[given:], POOL)))
+
+    def _neighbours(self, points: Floats) -> Floats:
+        """Points near these, and a random vertex of the linear region of each."""
+        rng, hinges = self.rng, self.hinges
+        lengths = 10 ** rng.uniform(-2, -0.5, len(points)) * np.hypot(1, radii(points))
+        points = points + lengths[:, None] * rng.normal(size=points.shape)
+        points = np.clip(points, -1, 1) if self.bounded else points
+        gains = rng.normal(size=(len(points), hinges.first + hinges.count))
+        ratios = Ratios(gains, np.broadcast_to(self._size(0), gains.shape))
+        inset = 10 ** rng.uniform(-4, -1, len(points))
+        return np.vstack([points, to_vertices(hinges, ratios, points, inset, bounded=self.bounded)])
 
     def _rounds_of_neurons(self, level: int) -> Iterator[Floats]:
         spent = 0
         while spent < MOST_POINTS[self.hinges.dimension > MOST_FOR_VERTICES]:
             yield (points := self._expose(self._extra_neurons(level), level))
             spent += len(points)
-            if len(points) < FEW:
+            if len(points) < (FEW if self.chain else FEW / 2):
                 return
 
     def _rounds_of_weights(self, level: int) -> Iterator[Floats]:
         fewest, idle = np.inf, 0
-        while fewest and idle < PATIENCE:
+        while fewest and idle < PATIENCE * (1 if self.chain else 2):
             read, reader = self._states(level, self.confirmed)
             unseen = np.argwhere(read.T @ reader < SEEN_ENOUGH)
             fewest, idle = len(unseen), 0 if len(unseen) < fewest else idle + 1

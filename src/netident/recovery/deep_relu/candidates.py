@@ -89,8 +89,6 @@ class _SpanTooSmallError(Exception):
 class _Recovery:
     def __init__(self, search: Search, view: View, first: Segment) -> None:
         self.search, self.rejections = search, 0
-        # A misfit below this many tolerances is put down to lost digits.
-        self.nearly = 100.0 if search.exact else 2000.0
         self.view = view = replace(
             view, spacing=view.spacing * (view.dimension / search.n_inputs) ** 0.5
         )
@@ -138,7 +136,14 @@ class _Recovery:
 
     def _is_near(self, network: Network, idle: int) -> bool:
         """Whether polishing may do the rest. Tracing is cheaper while it still finds neurons."""
-        return self.answers.worst(network) < (self.nearly if idle % IDLE_ROUNDS == 2 else 30)
+        return self.answers.worst(network) < (self._reach(network) if idle % IDLE_ROUNDS == 2 else 30)
+
+    def _reach(self, network: Network) -> float:
+        """The misfit, in tolerances, that polishing may remove. In a small network it can also
+        settle a bend that shows in the values only."""
+        if not self.search.exact:
+            return 2000.0
+        return 1e7 if network.n_parameters <= SMALL else 100.0
 
     def _rounds(self) -> Iterator[int]:
         """The number of idle rounds before each one, for as long as going on is worthwhile."""
@@ -159,7 +164,7 @@ class _Recovery:
     def _finished(self, idle: int) -> Candidate | None:
         """The plainest form of the sketch that matches all answers."""
         for form in self._forms():
-            if self.answers.worst(form.network) < self.nearly:
+            if self.answers.worst(form.network) < (self._reach(form.network) if idle > 1 else 100):
                 network = self._polished(form.network)
                 if not self.search.exact and idle % IDLE_ROUNDS == 2:
                     network = self._with_faint_neurons(network)
@@ -240,9 +245,10 @@ class _Recovery:
 
     def _segments_through_misfit(self, network: Network, idle: int) -> list[Segment]:
         """Two segments from one of the worst points, which a missed neuron cuts off."""
-        view, misfit = self.view, self.answers.misfit(network(self.answers.points))
-        worst = np.argsort(misfit)[-min(1 + 3 * idle, max(1, int(np.sum(misfit > 1)))) :]
-        start = view.confine(self.answers.points[view.rng.choice(worst)])
+        view, misfit = self.view, self.answers.misfit(network(self.answers.points)) + 1e-30
+        # The readout spreads one point's misfit over all, so the greatest are by far the likeliest.
+        odds = (misfit / misfit.max()) ** (8 / (1 + idle % IDLE_ROUNDS))
+        start = view.confine(view.rng.choice(self.answers.points, p=odds / odds.sum()), 1e-7)
         ahead = view.rng.normal(size=view.dimension) * size(start)
         if view.bounded:
             ahead = view.confine(view.sample(1)[0]) - start

@@ -93,6 +93,10 @@ class _Layers:
             moves = view.spacing * size(kinks)[:, None] * view.directions(len(kinks))
             parts += [kinks, view.confine(kinks + moves * view.rng.random((len(kinks), 1)) ** 2)]
         self.points = np.vstack(parts)
+        # Every neuron is solved on its own points, on some answers and on a few of everyone's.
+        self.common = np.arange(len(self.points)) < min(len(answers.points), 4 * sketch.count + 200)
+        for own in self.kinks:
+            self.common[own[-KINKS_PER_NEURON:] + len(own)] = True
         self.values, self.sizes = sketch.values(self.points), size(self.points)
         self.sources = {INPUT: self.points}
         self.placed = np.zeros(sketch.count, dtype=bool)
@@ -177,8 +181,12 @@ class _Layers:
         keys = np.column_stack([near_sides, faint])
         for key in np.unique(keys, axis=0):
             members = np.flatnonzero((keys == key).all(axis=1))
-            violations = (self.values * key[:-1] < 0).sum(axis=1)
-            rows = np.flatnonzero(violations == violations.min())
+            sides = np.flatnonzero(key[:-1])
+            violations = (self.values[:, sides] * key[sides] < 0).sum(axis=1)
+            wanted = self.common.copy()
+            for own in (self.kinks[k] for k in neurons[members]):
+                wanted[own[0] : own[0] + 2 * len(own)] = True
+            rows = np.flatnonzero(wanted & (violations == violations.min()))
             known = self.values[np.ix_(rows, neurons[members])]
             error = max(self.noise, errors[members].max()) * (100 if self.view.search.exact else 10)
             tolerances = (
@@ -191,7 +199,7 @@ class _Layers:
         solved: dict[int, _Solved] = {}
         widths = np.cumsum([x.shape[1] for x in reversed(self.sources.values())])
         for members, rows, targets in groups:
-            for width in widths:
+            for width in np.unique([*widths[:3], widths[-1]]):
                 used = np.r_[0, len(features.T) - width : len(features.T)]
                 local = features[np.ix_(rows, used)]
                 solution, loose, doubt = targets.solve(local)

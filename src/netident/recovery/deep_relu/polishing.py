@@ -18,7 +18,7 @@ MAX_PARAMETERS = 4500
 SMALL = 1500
 """Up to this many parameters, a step takes a fraction of a second."""
 DAMPINGS = 1e-13, 1e-9, 1e-6, 1e-3
-"""Tried in turn. Even the least settles the scale of each neuron, which the function leaves free."""
+"""Tried in turn. Even the least settles each neuron's scale, which the function leaves free."""
 STARTS = 12
 
 

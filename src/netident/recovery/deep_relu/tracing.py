@@ -220,7 +220,7 @@ class _Tracer:
             pool.points
         )
         vague = np.sum(doubts > 30 * LEVERAGE * self.fit.noise) > len(doubts) / 4
-        # With coarse answers a crossing can fail. The rest of the surface then seems to go straight.
+        # With coarse answers, crossings can fail. The surface then seems to go on straight.
         vague |= (
             not self.view.search.exact
             and np.sum(self.fit.open) > 0.8 * len(self.prior)
