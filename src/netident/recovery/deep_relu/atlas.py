@@ -247,27 +247,27 @@ class Atlas:
         return None
 
     def correct(self, segment: Segment) -> None:
-        """Trace again the lowest neuron that switches where the segment has no kink."""
-        starts, ends = segment.corners[:-1], segment.corners[1:]
-        before, after = (self.sketch.values(starts + x * (ends - starts)) for x in (1e-3, 1 - 1e-3))
-        leeway = self.view.sigmas * np.outer(
-            size(starts), 3 * self.sketch.errors + self.view.most_slack
-        )
+        """Trace again one of the lowest neurons that switch where the segment has no kink."""
+        view, starts, ends = self.view, segment.corners[:-1].copy(), segment.corners[1:].copy()
+        # Step off the kinks. The segment's own start may lie in the thinnest of slivers.
+        margins = 1e-5 * (ends - starts)
+        starts[1:], ends = (starts + margins)[1:], ends - margins
+        before, after = self.sketch.values(starts), self.sketch.values(ends)
+        leeway = view.sigmas * np.outer(size(starts), 3 * self.sketch.errors + view.slack)
         phantom = (before * after < 0) & (np.minimum(np.abs(before), np.abs(after)) > leeway)
-        if phantom.any():
+        if len(at := np.flatnonzero(phantom.sum(axis=1))):
             # Where the function is constant, all kinks are hidden.
-            values, noises = self.view.ask(np.stack([starts, ends])[:, (at := phantom.any(axis=1))])
+            values, noises = view.ask(np.stack([starts[at], ends[at]]))
             phantom[at] &= (norm(values[1] - values[0], axis=1) > 100 * noises.max(axis=0))[:, None]
-        if phantom.any():
-            index = int(phantom.any(axis=0).argmax())
-            at = phantom[:, index]
+        if len(suspects := np.flatnonzero(phantom.sum(axis=0))):
+            index = int(suspects[min(view.rng.geometric(0.7), len(suspects)) - 1])
+            at = np.flatnonzero(phantom[:, index])
             shares = before[at, index] / (before - after)[at, index]
-            places = starts[at] + shares[:, None] * (ends - starts)[at]
-            nudges = (
-                1e-3 * self.view.spacing * size(places)[:, None, None] * self.view.directions(4)
+            places = np.repeat(starts[at] + shares[:, None] * (ends - starts)[at], 8, axis=0)
+            lengths = (
+                view.spacing * size(places) * np.resize(np.geomspace(1e-2, 1e-8, 8), len(places))
             )
-            hints = (places[:, None] + nudges).reshape(-1, self.view.dimension)
-            self._extend(index, hints, None, 0)
+            self._extend(index, places + lengths[:, None] * view.directions(len(places)), None, 0)
 
     def sharpen(self) -> None:
         """Measure every neuron to the last digits that the answers have, and all from now on."""

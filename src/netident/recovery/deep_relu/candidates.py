@@ -136,7 +136,9 @@ class _Recovery:
 
     def _is_near(self, network: Network, idle: int) -> bool:
         """Whether polishing may do the rest. Tracing is cheaper while it still finds neurons."""
-        return self.answers.worst(network) < (self._reach(network) if idle % IDLE_ROUNDS == 2 else 30)
+        return self.answers.worst(network) < (
+            self._reach(network) if idle % IDLE_ROUNDS == 2 else 30
+        )
 
     def _reach(self, network: Network) -> float:
         """The misfit, in tolerances, that polishing may remove. In a small network it can also
