@@ -17,7 +17,7 @@ from netident.comparison.whole.trials import CHEAP, Outcome, Pair, Trial, second
 from netident.display import listed
 from netident.errors import InputError
 
-_WORTHWHILE, _AFFORDABLE = 2.0, 60.0
+_WORTHWHILE, _AFFORDABLE = 1.5, 60.0
 """Estimated seconds of a pass that something hints at, and of one that the verdict needs."""
 _LONG = 300
 """Past the usual reach of relative positions (128) and of short windows (256)."""
@@ -281,7 +281,7 @@ class _Examination:
 
 def _lengths_in_settings(a: Mapping[str, object], b: Mapping[str, object]) -> list[int]:
     """Whole numbers in which the models differ, and that could be lengths."""
-    words = ("window", "distance", "length", "chunk", "span", "position", "context")
+    words = ("window", "distance", "chunk", "span")
     return [
         value
         for own, other in ((a, b), (b, a))

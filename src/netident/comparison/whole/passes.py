@@ -11,14 +11,14 @@ import numpy as np
 from netident.arrays import Bools, Floats, Ints
 from netident.comparison.whole import sites
 from netident.comparison.whole.outline import Outline
-from netident.comparison.whole.pool import Group, Pool, first_clones
+from netident.comparison.whole.pool import Group, Limits, Pool, first_clones
 from netident.comparison.whole.sites import Layout, Symmetry
 from netident.model import Interpreter, Node, Op, Tensors, Weight, kernels
 
 Widen: TypeAlias = Callable[[Weight, np.ndarray], Floats]
 Watch: TypeAlias = Callable[[int, Sequence[np.ndarray], np.ndarray], None]
 
-_ALIKE = 0.3
+_ALIKE = Limits(0.3, math.inf)
 """Units this close take each other's values, so that a run can go on past a difference."""
 _CONSTANT = 2.0**-44
 """A unit whose argument varies by less than this share of itself is constant."""
@@ -223,16 +223,14 @@ class Pass(_FreeRun):
             index, node.name, kind, layout, symmetry, rows.shape[1], sketch, constant, is_whole
         )
         live = np.flatnonzero(~constant)
-        limit = self._clone_limit(site) if self.leads or is_whole else _ALIKE * site.size
-        found = self.pool.partners((kind, site.length), sketch[live], symmetry, limit[live])
+        limits = self._clone_limits(site) if self.leads or is_whole else _ALIKE
+        found = self.pool.partners((kind, site.length), sketch[live], symmetry, limits)
         site.links = [Link(group, live[own], partners) for group, own, partners in found]
         return site, rows, level
 
-    def _clone_limit(self, site: Site) -> Floats:
-        if site.is_whole:
-            return _WHOLE * site.size
-        # Units with a large common bias look alike, however much the rest of them differs.
-        return self.clones * np.minimum(site.size, np.ptp(site.sketch, axis=1))
+    def _clone_limits(self, site: Site) -> Limits:
+        share = _WHOLE if site.is_whole else self.clones
+        return Limits(share, 4 * share)
 
     def _add_new(
         self, site: Site, node: Node, operands: Sequence[Floats], level: Floats | None
@@ -243,10 +241,10 @@ class Pass(_FreeRun):
         if not (new := np.flatnonzero(is_new)).size:
             return
         sketch = site.sketch[new]
-        digest = self.pool.digest(sketch, site.symmetry)
+        digest = self.pool.digest(sketch, site.length, site.symmetry)
         first = np.arange(len(new))
         if node.op is not Op.RANK:
-            first = first_clones(sketch, digest, site.symmetry, self._clone_limit(site)[new])
+            first = first_clones(sketch, digest, site.symmetry, self._clone_limits(site))
         kept, partners = np.unique(first, return_inverse=True)
         values = sites.free_values(node, operands, site.layout, self._rng)
         values = values if level is None else values - level

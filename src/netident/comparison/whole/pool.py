@@ -4,10 +4,12 @@ import tempfile
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
 from netident.arrays import Floats, Ints, row_batches
+from netident.comparison.whole import sites
 from netident.comparison.whole.sites import SKETCH, Symmetry, fit
 
 _DIGEST = 24
@@ -18,6 +20,13 @@ _WINDOW = 1024
 """In a wide site, units are sorted by one coordinate, and a partner is sought this far away."""
 _IN_MEMORY = 1 << 30
 """Bytes of free values. Further ones go to a scratch file."""
+
+
+class Limits(NamedTuple):
+    """How far apart two units may be, as a share of the whole argument and of its varying part."""
+
+    whole: float
+    varying: float
 
 
 @dataclass(eq=False)
@@ -69,15 +78,23 @@ class Pool:
         self.shelves: dict[tuple[str, int], _Shelf] = defaultdict(_Shelf)
         self._held = 0
         self._projection = np.random.default_rng(seed).normal(size=(SKETCH, _DIGEST))
+        self._projection /= np.sqrt(_DIGEST)
 
-    def digest(self, sketch: Floats, symmetry: Symmetry) -> Floats:
-        short = sketch
-        if sketch.shape[1] > _DIGEST:
-            short = sketch @ self._projection[: sketch.shape[1]]
+    def digest(self, sketch: Floats, length: int, symmetry: Symmetry) -> Floats:
+        """Short vectors that are near each other, up to sign, where units can be partners."""
         if symmetry.homogeneity is None:
-            return short
-        norms = np.linalg.norm(short, axis=1, keepdims=True)
-        return short / np.where(norms > 0, norms, 1)
+            return self._shortened(sketch)
+        # Units with a large bias all point the same way, so the rest of each is scaled apart.
+        level = sites.sketch(np.ones((1, length)), self.seed)[0]
+        level /= np.linalg.norm(level)
+        means = sketch @ level
+        rest = self._shortened(sketch - means[:, None] * level)
+        norms = np.maximum(np.linalg.norm(rest, axis=1), 1e-14 * np.abs(means))
+        norms[norms == 0] = 1
+        return np.column_stack([rest / norms[:, None], np.arcsinh(means / norms)])
+
+    def _shortened(self, x: Floats) -> Floats:
+        return x if x.shape[1] <= _DIGEST else x @ self._projection[: x.shape[1]]
 
     def keep(self, values: Floats) -> Floats:
         self._held += values.nbytes
@@ -89,20 +106,21 @@ class Pool:
         return np.asarray(mapped)
 
     def partners(
-        self, key: tuple[str, int], sketch: Floats, symmetry: Symmetry, limit: Floats
+        self, key: tuple[str, int], sketch: Floats, symmetry: Symmetry, limits: Limits
     ) -> Iterator[tuple[Group, Ints, Ints]]:
-        """Rows of this sketch, with their nearest units in a group, if those are within `limit`."""
+        """Rows of this sketch, with their nearest units in a group, if those are near enough."""
         if key not in self.shelves or not len(sketch):
             return
-        shelf, digest = self.shelves[key], self.digest(sketch, symmetry)
-        best, chosen = np.nextafter(limit, np.inf), np.full((2, len(sketch)), -1)
+        shelf, digest = self.shelves[key], self.digest(sketch, key[1], symmetry)
+        best, chosen = np.full(len(sketch), np.inf), np.full((2, len(sketch)), -1)
 
         def search(number: int, rows: Ints) -> bool:
             group = shelf.groups[number]
             found = nearest(digest[rows], group.digest, symmetry)
-            mismatch = fit(sketch[rows], group.sketch[found], symmetry)[1]
-            better = mismatch <= best[rows]
-            best[rows[better]] = mismatch[better]
+            own, theirs = (sketch[rows], digest[rows]), (group.sketch[found], group.digest[found])
+            distance = _distance(own, theirs, symmetry, limits)
+            better = distance < best[rows]
+            best[rows[better]] = distance[better]
             chosen[0, rows[better]], chosen[1, rows[better]] = number, found[better]
             return bool(better.any())
 
@@ -117,8 +135,7 @@ class Pool:
                 search(number, every)
             searched.update(hits)
             # One that fits far worse than the rest may have a better partner somewhere else.
-            usual = np.median(best / np.maximum(limit, np.finfo(float).tiny)) * limit
-            doubtful = every[((chosen[0] < 0) | (best > 16 * usual)) & bool(hits)]
+            doubtful = every[((chosen[0] < 0) | (best > 16 * np.median(best))) & bool(hits)]
         for number in np.unique(chosen[0][chosen[0] >= 0]):
             rows = np.flatnonzero(chosen[0] == number)
             yield shelf.groups[number], rows, chosen[1, rows]
@@ -153,11 +170,23 @@ def _neighbourhoods(own: Floats, others: Floats, symmetry: Symmetry) -> Iterator
         yield rows[block], columns[max(0, start - _WINDOW) : stop + _WINDOW]
 
 
-def first_clones(sketch: Floats, digest: Floats, symmetry: Symmetry, limit: Floats) -> Ints:
+def _distance(
+    own: tuple[Floats, Floats], theirs: tuple[Floats, Floats], symmetry: Symmetry, limits: Limits
+) -> Floats:
+    """Between the digests of pairs of units, or infinity if they are not within the limits."""
+    scale, mismatch = fit(own[0], theirs[0], symmetry)
+    distance = np.linalg.norm(own[1] - np.copysign(1, scale)[:, None] * theirs[1], axis=1)
+    is_near = mismatch <= limits.whole * np.abs(own[0]).max(axis=1)
+    if symmetry.homogeneity is not None:
+        is_near &= distance <= limits.varying
+    return np.where(is_near, distance, np.inf)
+
+
+def first_clones(sketch: Floats, digest: Floats, symmetry: Symmetry, limits: Limits) -> Ints:
     """For each row, the first row that it is a clone of, which may be itself."""
-    own = np.arange(len(sketch))
     found = nearest(digest, digest, symmetry, earlier=True)
-    found = np.where(fit(sketch, sketch[found], symmetry)[1] <= limit, found, own)
+    distance = _distance((sketch, digest), (sketch[found], digest[found]), symmetry, limits)
+    found = np.where(np.isfinite(distance), found, np.arange(len(sketch)))
     while (found != found[found]).any():
         found = found[found]
     return found
