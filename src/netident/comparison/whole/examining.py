@@ -91,6 +91,16 @@ class _Examination:
         for axis in self.domain.length_axes:
             self.lengthen(axis)
         self.reach_the_rest()
+        unread = {x.name for x, _ in self.unread()}
+        partial = [x.name for x, read in self.coverage[0].read.items() if read is not None]
+        if equal := [name for name in partial if name not in unread]:
+            self.finding.notes.append(
+                f"What these shapes leave unread of {listed(equal, 3)} is equal in both models."
+            )
+        if unread:
+            self.finding.notes.append(
+                f"No input that was tried reads all of {listed(sorted(unread), 3)}."
+            )
 
     def check(self, trial: Trial, *, may_overflow: bool = False) -> Outcome:
         finding = self.finding

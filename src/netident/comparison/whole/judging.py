@@ -248,17 +248,19 @@ class Lockstep:
         if not found:
             return None
         first = min(found, key=lambda x: self._depth(x, bad))
-        # Units that have no like in the other model were added, and replace nothing.
-        others = (
-            x.site for x in found if x is not first and self._surplus(x) >= self._surplus(first)
-        )
+        other = next((x for x in found if x is not first), None)
+        is_added = self._surplus(first) and not (other and self._surplus(other))
+        # What was added replaces nothing, and a unit that is far off can resemble a stranger.
+        if other is not None and (other.site.kind == first.site.kind or not is_added):
+            lag = self._depth(other, bad)[1] - self._depth(first, bad)[1]
+            if lag <= 2 and (other.site.kind == OUTPUT) == (first.site.kind == OUTPUT):
+                return first._replace(partner=other.site)
         linked = [
-            (np.isin(rows, first.rows).sum(), len(rows), other)
-            for side, other, rows, _ in self.partners(first.side, first.site)
+            (np.isin(rows, first.rows).sum(), len(rows), site)
+            for side, site, rows, _ in self.partners(first.side, first.site)
             if side != first.side
         ]
-        partner = max(linked, key=lambda each: each[:2])[2] if linked else next(others, None)
-        return first._replace(partner=partner)
+        return first._replace(partner=max(linked, key=lambda x: x[:2])[2] if linked else None)
 
     def _depth(self, failure: Failure, bad: Mapping[Site, Bools]) -> tuple[bool, int, bool]:
         """By how many sound sites come before it, which is comparable between the models."""

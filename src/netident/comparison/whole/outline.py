@@ -145,7 +145,10 @@ class Outline:
         if not self.varies[index] or index in self._switches or index in self.on_masks:
             return Degree(0, 0)
         if index in self.free:
-            is_bounded = node.op is Op.SOFTMAX or (node.op is Op.UNIT and node.detail.is_bounded)
+            # A state-space model multiplies by a decay, an exponential below one, at every step.
+            is_bounded = node.op is Op.SOFTMAX or (
+                node.op is Op.UNIT and (node.detail.is_bounded or node.detail.name == "exp")
+            )
             return Degree(1, 0 if is_bounded or _is_normaliser(node) else 1)
         if node.op is Op.INPUT or index in self.token_rows:
             return Degree(1, 1)
