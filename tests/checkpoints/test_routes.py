@@ -56,7 +56,6 @@ def nudged(module, name):
 
 
 def export(module, path, *example, **options):
-    pytest.importorskip("netident.formats.onnx.whole")
     with warnings.catch_warnings(action="ignore"):
         torch.onnx.export(module, example, path, dynamo=False, **options)
     return path

@@ -88,6 +88,12 @@ def test_changes_are_measured_and_listed_largest_first(diff):
     assert str(result).index("layer.1.key") < str(result).index("in row 17")
 
 
+def test_a_square_matrix_is_seen_to_be_transposed(diff):
+    name = "layer.0.key.weight"
+    result = diff(state(), state() | {name: state()[name].T})
+    assert (result.verdict, result.changes[0].transposed) == (Verdict.UNDECIDED, True)
+
+
 def test_scalars_masks_and_nan(diff):
     a = {"step": np.array(3), "mask": np.array([0, -np.inf, 1]), "w": np.ones(2), "e": np.ones(0)}
     b = a | {"step": np.array(4), "mask": np.array([0, -np.inf, 2]), "w": np.array([1, np.nan])}

@@ -49,7 +49,7 @@ class Change:
         facts = ["transposed"] * self.transposed
         if self.dtypes[0] != self.dtypes[1]:
             facts.append(" to ".join(self.dtypes))
-        if self.kind == "reordered":
+        if self.kind in ("reordered", "equal"):
             facts.append("the same values in another order")
         else:
             facts.append(f"{self.entries:,} of {math.prod(self.shapes[0]):,} entries")
@@ -79,6 +79,9 @@ def measure(pair: Pair, ours: np.ndarray, theirs: np.ndarray) -> Change:
         change, same_norm = _sized(replace(change, kind="changed"), ours, theirs)
         if there or back:
             return replace(change, kind="cast")
+        is_square = ours.ndim == 2 and ours.shape == ours.shape[::-1]
+        if same_norm and is_square and np.array_equal(ours, theirs.T):
+            return replace(change, kind="reordered", transposed=not change.transposed)
         if same_norm and np.array_equal(np.sort(ours, axis=None), np.sort(theirs, axis=None)):
             return replace(change, kind="reordered")
     return change

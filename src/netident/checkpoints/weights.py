@@ -5,6 +5,7 @@ tensors and settings give EQUIVALENT, and nothing gives DIFFERENT.
 """
 
 import math
+import time
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Executor
 from contextlib import AbstractContextManager
@@ -28,7 +29,7 @@ from netident.parallel import Progress, silent, spread
 Opener: TypeAlias = Callable[[], AbstractContextManager[Tensors]]
 
 _JOBS = 32
-"""Each job opens both checkpoints anew, and gives one line of progress."""
+"""Each job opens both checkpoints anew."""
 _SHOWN = 12
 _SUPPLY_THE_MODULE = (
     "To compare them as functions, load each into its torch module and pass the modules, on the "
@@ -158,9 +159,11 @@ def compare_tensors(
     size = max(_JOBS, math.ceil(len(pairs) / _JOBS))
     jobs = [pairs[k : k + size] for k in range(0, len(pairs), size)]
     measured: list[Change] = []
+    shown = time.monotonic()
     for some in spread(partial(_measure, openers), jobs, executor):
         measured += some
-        if len(jobs) > 1:
+        if time.monotonic() > shown + 1:
+            shown = time.monotonic()
             progress(f"Compared {len(measured)} of {len(pairs)} tensors")
     changes = [x for x in measured if x.kind != "equal" or x.transposed]
     return CheckpointComparison(

@@ -13,7 +13,6 @@ from netident.cli.report import Exit, Report, show_progress
 from netident.comparison import Proof, Verdict
 from netident.comparison.deciding import over_box
 from netident.comparison.wording import describe_proof
-from netident.display import listed
 from netident.errors import InputError
 from netident.network import Box, Network
 from netident.scope import qualified
@@ -55,19 +54,12 @@ def replay_proof(
         return _undecided("equivalent")
     scope = pair.scope(models)
     message = qualified(
-        f"EQUIVALENT up to rounding, on repeating {proof}.\nIt covers {_shapes(proof)}, and would "
-        f"have seen a relative change of {sensitivity:.1g}.",
+        f"EQUIVALENT up to rounding, on repeating {proof}.\n"
+        f"It would have seen a relative change of {sensitivity:.1g}.",
         scope,
     )
     data = {"verdict": Verdict.EQUIVALENT, "message": message, "exact": False, "scope": scope}
     return Report(message, {**data, "sensitivity": sensitivity})
-
-
-def _shapes(proof: WholeProof) -> str:
-    def sizes(name: str) -> str:
-        return ", ".join(dict.fromkeys("×".join(map(str, own[name])) for own in proof.shapes))
-
-    return listed([f"{name} at {sizes(name)}" for name in proof.shapes[0]], separator="; ")
 
 
 def _undecided(claim: str) -> Report:

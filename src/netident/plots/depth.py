@@ -45,15 +45,17 @@ def draw(result: WholeComparison, figure: Figure) -> None:
             style = {"color": colour, "label": label, "markersize": 4, "clip_on": False}
             axes.plot(depth[chosen], shown[chosen], marker, **style)
     if (first := result.first_difference) is not None and (is_alone | is_beyond).any():
-        label = f"first difference: {_shortened(first.a or first.b or '')}"
         at = int(np.argmax(is_alone | is_beyond))
-        axes.axvline(at, color="tab:red", linewidth=0.8, linestyle="--", label=label)
+        axes.axvline(at, color="tab:red", linewidth=0.8, linestyle="--")
+        axes.set_title(f"first difference: {first.a or first.b}", fontsize=9, color="tab:red")
     ticks = np.unique(np.linspace(0, len(stages) - 1, _LABELS).round().astype(int))
     names = [_shortened(stages[k].a or stages[k].b or stages[k].kind) for k in ticks]
     axes.set_xticks(ticks, names, rotation=35, ha="right", fontsize=7, rotation_mode="anchor")
     axes.set(yscale="log", ylim=(floor, ceiling), ylabel="relative mismatch")
+    axes.yaxis.set_major_formatter("{x:.0e}")  # The default needs the math text that is off.
+    axes.tick_params(axis="y", which="minor", left=False, labelleft=False)
     axes.set_xlabel("nonlinear operations in running order, by their names in A")
-    figure.legend(loc="outside lower center", ncols=5, frameon=False, fontsize=8)
+    figure.legend(loc="outside lower center", ncols=4, frameon=False, fontsize=8)
 
 
 def _shortened(name: str) -> str:

@@ -2,8 +2,8 @@
 
 import math
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import cached_property, partial
 from typing import Any
 
@@ -33,6 +33,9 @@ class TorchModel:
     Args:
         call: The arguments, as a tuple or by keyword, with an `InputPort` for each tensor.
         scope: What loading the module left out.
+
+    Attributes:
+        surroundings: Makes a context that each call runs in.
     """
 
     def __init__(
@@ -51,6 +54,7 @@ class TorchModel:
         self._checked: set[str] = set()
         self._state: set[str] = set()
         self._is_vetted = False
+        self.surroundings: Callable[[], AbstractContextManager[Any]] = nullcontext
 
     @property
     def weights(self) -> list[Weight]:
@@ -100,7 +104,11 @@ class TorchModel:
     @contextmanager
     def _calling(self, inputs: Tensors, changed: dict[str, Any] | None = None) -> Iterator[None]:
         try:
-            with warnings.catch_warnings(action="ignore"), evaluating(self.module, changed):
+            with (
+                self.surroundings(),
+                warnings.catch_warnings(action="ignore"),
+                evaluating(self.module, changed),
+            ):
                 yield
         except UntraceableError:
             raise

@@ -95,7 +95,7 @@ def _restore(
 def _is_state(name: str, new: Any, old: Any) -> bool:
     is_plain = type(new) is type(old) and isinstance(new, int | float | str | torch.Size)
     is_ours = name.rpartition(".")[2] in ("training", _ONLY_WARNS) or "_hooks" in name
-    return not is_ours and not (is_plain and new == old)
+    return not (is_ours or isinstance(new, torch.dtype | torch.device) or (is_plain and new == old))
 
 
 @contextmanager

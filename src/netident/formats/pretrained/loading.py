@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 import warnings
 from collections.abc import Iterator, Sequence, Set
 from contextlib import ExitStack, contextmanager
@@ -29,7 +30,9 @@ def open_pretrained(folder: Path, *, example: Any, like: Sequence[InputPort]) ->
     module, scope = load_pretrained(folder, read_config(folder / "config.json"))
     from netident.formats.aten.ports import open_module
 
-    return open_module(module, example=example, like=like, name=str(folder), scope=scope)
+    model = open_module(module, example=example, like=like, name=str(folder), scope=scope)
+    model.surroundings = _confined
+    return model
 
 
 def load_pretrained(folder: Path, config: Config) -> tuple[Any, tuple[Scope, ...]]:
@@ -44,7 +47,7 @@ def load_pretrained(folder: Path, config: Config) -> tuple[Any, tuple[Scope, ...
         raise InputError(f"{folder}: config.json names other weights than {weights.name}.")
     import_extra("torch", "transformers")
     transformers = import_extra("transformers", "transformers")
-    with _confined(transformers):
+    with _confined():
         kind = _architecture(transformers, folder, config)
         try:
             module, found = kind.from_pretrained(
@@ -70,12 +73,15 @@ def load_pretrained(folder: Path, config: Config) -> tuple[Any, tuple[Scope, ...
 
 
 @contextmanager
-def _confined(transformers: Any) -> Iterator[None]:
+def _confined() -> Iterator[None]:
     """Some configurations look up a backbone or a kernel on the hub, whatever they are told."""
     import torch
+    import transformers.modeling_utils  # Now, so that it keeps none of the patches.
 
     logging = transformers.logging
     with ExitStack() as undo:
+        if "kernels" in sys.modules:  # Asking whether flash attention is there would load it.
+            undo.enter_context(patch("kernels.get_kernel", side_effect=FileNotFoundError))
         undo.enter_context(patch("huggingface_hub.constants.HF_HUB_OFFLINE", True))
         undo.enter_context(patch.dict(os.environ, USE_HUB_KERNELS="NO"))
         undo.enter_context(torch.random.fork_rng(devices=[]))
