@@ -12,6 +12,8 @@ from netident.comparison import Verdict
 from netident.formats import save
 from netident.testing import assert_equivalent
 from tests.support.disguises import disguise, store
+from tests.support.keras_files import layer as keras_layer
+from tests.support.keras_files import write_keras
 from tests.support.networks import random_network
 from tests.support.planting import plant_rare
 
@@ -164,3 +166,11 @@ def test_a_chain_is_not_read_without_the_adapter_beside_it(tmp_path, cli, layers
     run = cli("compare", a, b, *layers)
     assert run.code == (2 if layers else 3)
     assert "adapter_model.safetensors" in run.out + run.err
+
+
+@pytest.mark.parametrize("kind", ["LayerNormalization", "LSTM"])
+def test_a_keras_model_that_is_not_dense_is_sent_to_onnx(tmp_path, cli, kind):
+    path = tmp_path / "model.keras"
+    write_keras(path, (3, 4), [keras_layer(kind, "only")], sequential=True)
+    run = cli("compare", path, path)
+    assert (run.code, 'format="onnx"' in run.err, kind in run.err) == (2, True, True)

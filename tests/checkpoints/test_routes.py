@@ -96,6 +96,18 @@ def test_a_path_for_single_samples_is_seen():
     assert ni.compare(a, Single(*a), example=torch.ones(1, 6)).verdict is Verdict.DIFFERENT
 
 
+def test_options_in_the_example_reach_a_dense_module():
+    class Scaled(nn.Sequential):
+        def forward(self, x, scaled=False):
+            return super().forward(x) * (self.factor if scaled else 1)
+
+    a, b, x = Scaled(*mlp()), Scaled(*mlp()), torch.ones(1, 6)
+    a.factor, b.factor = 2, 3
+    assert ni.compare(a, b, example=x).exact
+    for example in ((x, True), {"x": x, "scaled": True}):
+        assert ni.compare(a, b, example=example).verdict is Verdict.DIFFERENT
+
+
 def test_dense_inputs_are_paired_by_name():
     class Two(nn.Module):
         def __init__(self, sign):
@@ -138,6 +150,7 @@ def test_modules_on_the_command_line(cli):
     [
         ("models.py:model models.py:broken", "raised KeyError"),
         ("models.py:model models.py:absent", "nothing named"),
+        ("models.py:model someone/model-v1.0", "hf download"),
         ("models.py:model models.py", "models.py:model"),
         ("models.py:model models.py:torch", "not a module"),
         ("models.py:model models.py:wide", "shape"),

@@ -49,7 +49,7 @@ class Change:
         facts = ["transposed"] * self.transposed
         if self.dtypes[0] != self.dtypes[1]:
             facts.append(" to ".join(self.dtypes))
-        if self.kind in ("reordered", "equal"):
+        if self.kind == "reordered":
             facts.append("the same values in another order")
         else:
             facts.append(f"{self.entries:,} of {math.prod(self.shapes[0]):,} entries")

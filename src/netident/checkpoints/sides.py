@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import inspect
 import os
+import re
 import sys
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
@@ -18,7 +20,7 @@ from netident.formats import Tensors, open_tensors
 from netident.formats.checkpoint.chain import is_more_than_a_chain
 from netident.formats.checkpoint.config import read_config
 from netident.formats.checkpoint.tensors import SUFFIXES, Entry
-from netident.formats.examples import arrays_in, as_numpy
+from netident.formats.examples import as_numpy, is_array
 from netident.formats.failures import first_bytes, reading
 from netident.network import Network
 
@@ -29,6 +31,8 @@ if TYPE_CHECKING:
 Reader: TypeAlias = Callable[[Path], Network]
 Kind: TypeAlias = Literal["network", "module", "onnx", "folder", "weights", "file"]
 """A "folder" has a Hugging Face configuration. A "file" can only be read as a network."""
+
+_HUB_NAME = re.compile(r"[\w-]+/[\w.-]+(?<!\.onnx)(?<!\.safetensors)")
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,9 +95,7 @@ class Side:
 
         shape, batches = None, {1}
         if example is not None:
-            array, *others = map(as_numpy, arrays_in(example).values())
-            if others or array.dtype.kind in "biu":
-                raise InputError(f"{self.name} takes more than one tensor of real numbers.")
+            array = as_numpy(self._only_argument(example))
             shape = array.shape[array.ndim > 1 :]
             batches.add(array.size // int(np.prod(shape)))
         elif other is not None:
@@ -102,6 +104,19 @@ class Side:
             is_fixed = all(isinstance(n, int) for n in sizes) and np.prod(sizes) == other.n_inputs
             shape = sizes if sizes and is_fixed else (other.n_inputs,)
         return read_module(self.source, shape, batches)
+
+    def _only_argument(self, example: Any) -> Any:
+        """`from_torch` passes one tensor of real numbers, as the first argument, and no options."""
+        later: list[str] = []
+        with suppress(ValueError):  # TorchScript has no signature.
+            later = list(inspect.signature(self.source.forward).parameters)[1:]
+        if isinstance(example, Mapping) and example.keys().isdisjoint(later):
+            example = tuple(example.values())
+        if isinstance(example, tuple) and len(example) == 1:
+            example = example[0]
+        if not is_array(example) or as_numpy(example).dtype.kind in "biu":
+            raise InputError(f"The example for {self.name} is not one tensor of real numbers.")
+        return example
 
     def model(self, example: Any, like: Sequence[InputPort]) -> Model:
         """
@@ -153,6 +168,11 @@ def _kind_of_path(path: Path) -> Kind:
     if path.is_dir():
         return "folder" if read_config(path / "config.json") else "weights"
     with reading(path):
+        if not path.exists() and _HUB_NAME.fullmatch(str(path)) and not path.parent.exists():
+            raise InputError(
+                "there is no such file or folder. netident downloads nothing: for a model on "
+                f"Hugging Face, first run `hf download {path} --local-dir {path.name}`."
+            )
         first_bytes(path)
     suffix = path.suffix.lower()
     return "onnx" if suffix == ".onnx" else "weights" if suffix in SUFFIXES else "file"

@@ -31,6 +31,7 @@ Opener: TypeAlias = Callable[[], AbstractContextManager[Tensors]]
 _JOBS = 32
 """Each job opens both checkpoints anew."""
 _SHOWN = 12
+_FAITHFUL = ("equal", "cast")
 _SUPPLY_THE_MODULE = (
     "To compare them as functions, load each into its torch module and pass the modules, on the "
     "command line as file.py:name. An ONNX export or a Hugging Face folder will do too."
@@ -82,10 +83,10 @@ class CheckpointComparison(HasVerdict):
                 "EQUIVALENT when run by the same code, exactly: all tensors and settings are "
                 f"equal{wrapped}"
             )
-        if self.only_in_a or self.only_in_b or any(x.kind != "cast" for x in self.changes):
+        if self.only_in_a or self.only_in_b or any(x.kind not in _FAITHFUL for x in self.changes):
             finding = "their tensors differ"
         elif self.changes:
-            finding = "their tensors differ only by casts"
+            finding = f"their tensors are only {' or '.join(sorted({*map(_how, self.changes)}))}"
         else:
             finding = f"only their {'names' if self.prefix is None else 'settings'} differ"
         return f"UNDECIDED: {finding}, and weights alone do not show how a model is wired."
@@ -98,10 +99,11 @@ class CheckpointComparison(HasVerdict):
         if self.exact:
             return self.message
         casts = [change for change in self.changes if change.kind == "cast"]
-        others = [change for change in self.changes if change.kind != "cast"]
+        turned = [change.a for change in self.changes if change.kind == "equal"]
+        others = [change for change in self.changes if change.kind not in _FAITHFUL]
         lines = [
             self.message,
-            f"Tensors paired: {len(self.identical)} identical, {len(casts)} cast, "
+            f"Tensors paired: {len(self.identical)} identical, {len(casts)} cast, {len(turned)} transposed, "
             f"{len(others)} changed.",
         ]
         if others:
@@ -112,6 +114,7 @@ class CheckpointComparison(HasVerdict):
             kinds = listed(sorted({" to ".join(change.dtypes) for change in casts}))
             lines.append(f"Casts: {kinds}, by at most {casts[0].relative:.2g} of a tensor's norm.")
         for label, names, limit in (
+            ("Transposed", turned, 3),
             ("Renamed", [f"{a} -> {b}" for a, b in self.renamed.items()], 3),
             ("Only in A", self.only_in_a, 8),
             ("Only in B", self.only_in_b, 8),
@@ -180,6 +183,10 @@ def compare_tensors(
 def _measure(openers: tuple[Opener, Opener], pairs: Sequence[Pair]) -> list[Change]:
     with openers[0]() as first, openers[1]() as second:
         return [measure(pair, first.whole(pair.a), second.whole(pair.b)) for pair in pairs]
+
+
+def _how(change: Change) -> str:
+    return "cast" if change.kind == "cast" else "transposed"
 
 
 def _in_order(names: Iterable[str]) -> tuple[str, ...]:

@@ -193,6 +193,8 @@ def test_unknown_operators_stay_runnable(function, name):
         lambda x: x.masked_select(x > 0).sum(),
         lambda x: x * len(x.round().unique()),
         lambda x: x * len(x.relu().nonzero()),
+        lambda x: x.tensor_split(x.argmax(1)[:1] + 1, 1)[0],
+        lambda x: nn.utils.rnn.pack_padded_sequence(x, x.argmax(1) + 1, True, False).data,
         lambda x: x * torch.equal(x, x.relu()),
         lambda x: x * torch.allclose(x, x.relu()),
     ],

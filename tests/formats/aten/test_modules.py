@@ -1,7 +1,9 @@
 """Calling a user's module: its inputs, its outputs, its state and its failures."""
 
 import copy
+import itertools
 from collections import namedtuple
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,6 +16,7 @@ from netident import InputError  # noqa: E402
 from netident.formats.aten.ports import open_module  # noqa: E402
 from netident.model import FreeAxis, Op, interpret  # noqa: E402
 
+CALLS = itertools.count()
 X = np.random.default_rng(0).normal(size=(2, 4)).astype(np.float32)
 
 
@@ -138,6 +141,7 @@ def test_a_module_is_stopped_before_it_overwrites_its_tensors():
         (lambda _, x: x + torch.randn_like(x), "at random"),
         (lambda _, x: x if torch.rand(()) > 0.5 else -x, "at random"),
         (lambda _, x: nn.functional.dropout(x), "at random"),
+        (lambda _, x: x + 1e-4 * next(CALLS), "second run"),
         (lambda _, x: x @ x, r"raised RuntimeError on the input x \[2, 4\]"),
         (lambda _, x: "cat", "returns a str"),
         (lambda _, x: None, "returns no tensor"),
@@ -158,11 +162,16 @@ def writes_unseen(self, x):
     return self.layer(x) + y
 
 
+def uses_a_thread(self, x):
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(nn.functional.linear, x, *self.layer.parameters()).result()
+
+
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
-@pytest.mark.parametrize("script", [False, True])
-def test_a_module_that_cannot_be_followed_still_runs(script):
+@pytest.mark.parametrize("forward", [writes_unseen, uses_a_thread, None])
+def test_a_module_that_cannot_be_followed_still_runs(forward):
     layer = nn.Linear(4, 4)
-    module = torch.jit.script(layer) if script else module_with(writes_unseen, layer=layer)
+    module = module_with(forward, layer=layer) if forward else torch.jit.script(layer)
     model, program, inputs = lowered(module)
     assert "as a whole" in labels(program)[0]
     assert len(program.weights) == 2

@@ -19,12 +19,15 @@ from netident.formats.examples import arrays_in, mapped
 from netident.formats.live.torch_arrays import as_tensor, torch_type
 from netident.model import Builder, InputPort, Program, Tensors, Weight, interpret
 from netident.model.program import kind_of
+from netident.network.storage import PRECISIONS
 from netident.scope import Scope
 
 _ALWAYS_CHECKED = 1 << 22
 """Weights. Beyond them a check costs a noticeable part of the comparison, and so a program is
 checked only if it has operators that no earlier one had."""
 _DEEPEST_OUTPUT = 8
+_REORDERED = 16
+"""Units of rounding between two runs, since a GPU may add in another order each time."""
 
 
 class TorchModel:
@@ -83,11 +86,15 @@ class TorchModel:
 
     def lower(self, inputs: Tensors) -> Program:
         try:
+            known = len(self._stored.all)
             program, outputs, operators = self._trace(inputs)
-            self._is_vetted = True
+            if len(self._stored.all) > known:
+                self._check_stored(inputs, known)
             size = sum(math.prod(weight.shape) for weight in program.weights)
-            if size <= _ALWAYS_CHECKED or not operators <= self._checked:
-                _check(program, inputs, outputs)
+            is_new = not self._is_vetted or not operators <= self._checked
+            self._is_vetted = True
+            if is_new or size <= _ALWAYS_CHECKED:
+                _check(program, inputs, self._repeated(inputs, outputs) if is_new else outputs)
                 self._checked |= operators
         except UntraceableError as error:
             self._is_vetted = True
@@ -151,6 +158,28 @@ class TorchModel:
         self._state.update(name for name, old in changed.items() if memory.may_have_read(old))
         return program, {name: numbers_of(x) for name, x in outputs.items()}, tracing.operators
 
+    def _check_stored(self, inputs: Tensors, known: int) -> None:
+        """A tensor that no operator made is taken for a weight. Then each call meets the same."""
+        count = len(self._stored.all)
+        self._trace(inputs)
+        if len(self._stored.all) > count:
+            del self._stored.all[known:]
+            raise UntraceableError("it makes tensors in another thread or outside PyTorch")
+
+    def _repeated(self, inputs: Tensors, traced: Tensors) -> Tensors:
+        """The outputs of a plain run. Random numbers from outside PyTorch show up here."""
+        plain = self._run(inputs)
+        if not _are_same(plain, traced) and not _are_same(plain, self._run(inputs)):
+            raise InputError(
+                f"{self.name} cannot be compared: it gives other values on a second run. It may "
+                "draw random numbers, or keep state outside the module."
+            )
+        if plain.keys() != traced.keys() or any(
+            x.shape != traced[k].shape for k, x in plain.items()
+        ):
+            raise UntraceableError("it takes another path when it is followed")
+        return plain
+
     def _attribute_names(self) -> dict[int, str]:
         return {
             id(item): f"{name}.{key}".lstrip(".")
@@ -206,6 +235,16 @@ def _named_outputs(result: Any) -> dict[str, Any]:
     if not (outputs := dict(found(result, "", 0))):
         raise InputError("it returns no tensor.")
     return outputs
+
+
+def _are_same(first: Tensors, second: Tensors) -> bool:
+    def is_same(x: np.ndarray, y: np.ndarray) -> bool:
+        precision = PRECISIONS.get(x.dtype.name)
+        x, y = (np.nan_to_num(z.astype(np.float64), posinf=0, neginf=0) for z in (x, y))
+        allowed = 0 if precision is None else _REORDERED * precision.relative * np.linalg.norm(x)
+        return x.shape == y.shape and bool(np.linalg.norm(x - y) <= allowed)
+
+    return first.keys() == second.keys() and all(is_same(x, second[k]) for k, x in first.items())
 
 
 def _check(program: Program, inputs: Tensors, outputs: Tensors) -> None:

@@ -98,6 +98,14 @@ def _rearrange(call: Call, *arguments: Any, **keywords: Any) -> Value:
     return b.take(b.concat(parts, 0), moved.long().numpy())
 
 
+@rule("_pack_padded_sequence")
+def _pack(call: Call, x: Value, lengths: Value, batch_first: bool) -> list[Operand]:
+    """Recurrent layers read the sizes of its batches without the dispatcher."""
+    x = call.b.moveaxis(x, 0, 1) if batch_first else x
+    live = np.nonzero(np.arange(x.shape[0])[:, None] < call.guard(lengths, call.arguments[1]))
+    return [indexing.index_by(call.b, x, live), numbers_of(call.results[1])]
+
+
 @rule("embedding")
 def _embedding(call: Call, table: Value, index: Value, *_for_training: Any) -> Value:
     return call.b.take(table, index)

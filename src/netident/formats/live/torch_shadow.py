@@ -29,6 +29,8 @@ _FROM_LISTS = {"tensor", "as_tensor", "asarray", "new_tensor"}
 def exported_by(name: str, arguments: Any, keywords: Any) -> list[Any]:
     """The tensors whose numbers a call from Python reads, perhaps without the dispatcher."""
     given = (*arguments, *(keywords or {}).values())
+    if name == "tensor_split":  # It reads a tensor of indices in C++.
+        return [x for x in tensors_in((arguments[1:], keywords)) if not x.is_floating_point()]
     if name in _FROM_LISTS:
         return tensors_in([x for x in given if isinstance(x, list | tuple)])
     return tensors_in(given) if name in _EXPORTS else []
