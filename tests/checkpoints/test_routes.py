@@ -189,6 +189,11 @@ def test_folders_modules_and_exports_meet(cli):
     assert (run.code, "pooler_output" in run.out) == (0, True)
 
 
+def test_an_export_sets_the_size_of_images():
+    export(ZOO["resnet"].build(), "a.onnx", torch.ones(1, 3, 20, 24))
+    assert "20×24" in ni.testing.assert_equivalent(save("resnet", "a"), "a.onnx").message
+
+
 def test_a_proof_of_two_folders_is_tied_to_all_their_shards(cli):
     save("llama", "a"), save("llama", "b")
     assert cli("compare", "a", "b", "--proof", "p.json").code == 0

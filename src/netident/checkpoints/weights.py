@@ -103,8 +103,8 @@ class CheckpointComparison(HasVerdict):
         others = [change for change in self.changes if change.kind not in _FAITHFUL]
         lines = [
             self.message,
-            f"Tensors paired: {len(self.identical)} identical, {len(casts)} cast, {len(turned)} transposed, "
-            f"{len(others)} changed.",
+            f"Tensors paired: {len(self.identical)} identical, {len(casts)} cast, "
+            f"{len(turned)} transposed, {len(others)} changed.",
         ]
         if others:
             lines += ["Changes, as a share of each tensor's norm:", *map(str, others[:_SHOWN])]

@@ -122,12 +122,13 @@ def _without_example(
     signature: _Signature, known: Mapping[str, InputPort], like: Sequence[InputPort]
 ) -> Any:
     theirs = {port.name: port for port in like}
-    if theirs and theirs.keys() <= set(signature.names):
-        call = {key: known.get(key, port) for key, port in theirs.items()}
-        needed = {key: x for key, x in known.items() if "mask" not in key and "type" not in key}
-        return needed | call
     if known:
-        return dict(known)
+        taken = {key: port for key, port in theirs.items() if key in signature.names}
+        # A mask or token types that the other model lacks are better left to their defaults.
+        needed = [key for key in known if not taken or not ("mask" in key or "type" in key)]
+        return {key: _sized_like(known.get(key) or taken[key], like) for key in (*needed, *taken)}
+    if theirs and theirs.keys() <= set(signature.names):
+        return theirs
     if like:
         return signature.arranged(tuple(like))
     first = next((x for x in signature.module.modules() if [*x.parameters(recurse=False)]), None)
@@ -137,6 +138,15 @@ def _without_example(
         f"Nothing says what inputs {signature.name} takes. Give one as example=, or on the "
         "command line as --example FILE."
     )
+
+
+def _sized_like(port: InputPort, like: Sequence[InputPort]) -> InputPort:
+    """A configuration only suggests a size of image. An export has settled on one."""
+    for other in like if port.name == "pixel_values" else ():
+        is_fixed = all(isinstance(size, int) for size in other.shape[2:])
+        if is_fixed and len(other.shape) == len(port.shape) and other.shape[1] == port.shape[1]:
+            return replace(port, shape=(*port.shape[:2], *other.shape[2:]))
+    return port
 
 
 def _port_for(name: str, array: np.ndarray, known: InputPort | None) -> InputPort:
