@@ -27,6 +27,7 @@ from .formats import torch_activation as torch_activation
 from .network import Box as Box
 from .network import Layer as Layer
 from .network import Network as Network
+from .network.gated import GatedBlock as GatedBlock
 from .network.outcome import Interrupted as Interrupted
 from .network.outcome import Recovery as Recovery
 from .network.outcome import Status as Status

@@ -5,6 +5,7 @@ from itertools import pairwise
 import numpy as np
 
 from netident.network import INPUT, Layer, Network
+from netident.network.gated import GatedBlock
 
 
 def random_network(layout, activation="relu", rng=0, *, bias=0.5):
@@ -29,3 +30,24 @@ def random_graph(layout, activation="relu", rng=0, *, skip_chance=0.5):
         }
         layers.append(Layer(layer.name, {**layer.weights, **skips}, layer.bias, layer.activation))
     return Network(chain.n_inputs, tuple(layers))
+
+
+def random_block(layout, activation="silu", rng=0, *, bias=0.5, residual=False):
+    """A gated block whose gates have scales from 0.5 to 4."""
+    rng, (size, width, outputs) = np.random.default_rng(rng), layout
+    gate, up = rng.normal(size=(2, width, size)) / np.sqrt(size)
+    down = {0: rng.normal(size=(outputs, width)) / np.sqrt(width)}
+    return GatedBlock(
+        Layer(
+            "gate",
+            {INPUT: gate * rng.uniform(0.5, 4, (width, 1))},
+            bias * rng.normal(size=width),
+            activation,
+        ),
+        Layer("up", {INPUT: up}, bias * rng.normal(size=width)),
+        Layer(
+            "down",
+            down | ({INPUT: np.eye(size)} if residual else {}),
+            bias * rng.normal(size=outputs),
+        ),
+    )

@@ -23,6 +23,7 @@ from netident.formats.checkpoint.tensors import SUFFIXES, Entry
 from netident.formats.examples import as_numpy, is_array
 from netident.formats.failures import first_bytes, reading
 from netident.network import Network
+from netident.network.gated import GatedBlock
 
 if TYPE_CHECKING:
     from netident.checkpoints.weights import Opener
@@ -56,6 +57,10 @@ class Side:
             return Side(Path(source), _kind_of_path(Path(source)), str(source), read)
         if isinstance(source, Network):
             return Side(source, "network", label, read)
+        if isinstance(source, GatedBlock):
+            from netident.formats.onnx.gated import gated_to_onnx
+
+            return Side(gated_to_onnx(source), "onnx", label, read)
         if _is_instance(source, "torch.nn", "Module"):
             return Side(source, "module", label, read)
         if _is_instance(source, "onnx", "ModelProto"):

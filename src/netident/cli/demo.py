@@ -27,6 +27,7 @@ def run(*, output: Output = None, original: OtherOutput = None) -> Report:
     """
     hidden = digits_network()
     result = recover(lambda rows: hidden(rows), hidden.n_inputs)
+    assert isinstance(result.network, Network)
     match = align(hidden, result.network)
     lines = [
         f"Hid a trained digit classifier, {hidden}, behind a function.",

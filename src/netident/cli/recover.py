@@ -12,6 +12,7 @@ from netident.cli.report import Report, show_progress
 from netident.cli.sources import SourceOptions, open_source
 from netident.cli.writing import Writer, check_format
 from netident.errors import InputError
+from netident.network.gated import GatedBlock
 from netident.network.outcome import Recovery
 from netident.recovery import recover
 
@@ -105,6 +106,7 @@ def describe(result: Recovery) -> dict[str, Any]:
         "layout": result.network.layout,
         "widths": result.network.widths,
         "activations": [layer.activation.spec for layer in result.network.layers],
+        "gated": isinstance(result.network, GatedBlock),
         "queries": result.queries,
         "floor": result.floor,
         "error": result.error,

@@ -15,6 +15,7 @@ from netident.display import Drawable
 from netident.errors import InputError
 from netident.files import unused_name
 from netident.network import FLOAT32, Network
+from netident.network.gated import GatedBlock
 
 _TOLERATED = 1e-3
 """A share of an output's size. float16 would round the output itself by about as much."""
@@ -91,7 +92,11 @@ class Writer:
         self.file(path, partial(plots.plot, result))
 
     def network(
-        self, path: Path | None, network: Network, dtype: str | None = None, note: str = ""
+        self,
+        path: Path | None,
+        network: Network | GatedBlock,
+        dtype: str | None = None,
+        note: str = "",
     ) -> Path | None:
         """Write a network, or else keep it under another name. Returns `path` if it was written."""
         if self.file(path, partial(self._save, network, dtype), note):
@@ -100,8 +105,9 @@ class Writer:
             self.rescue(path, network)
         return None
 
-    def _save(self, network: Network, dtype: str | None, path: Path) -> None:
-        check_dtype(network, dtype)
+    def _save(self, network: Network | GatedBlock, dtype: str | None, path: Path) -> None:
+        if isinstance(network, Network):
+            check_dtype(network, dtype)
         if not (self._keep_replaced and path.is_file() and path.stat().st_size):
             formats.save(network, path, dtype=dtype)
             return
@@ -114,10 +120,11 @@ class Writer:
             else:
                 self._lines.append(f"Kept the earlier {path} as {kept}.")
 
-    def rescue(self, path: Path, network: Network) -> None:
-        """Keep a network that `path` could not take as .npz, which holds any network exactly."""
+    def rescue(self, path: Path, network: Network | GatedBlock) -> None:
+        """Keep what `path` could not take in a format that holds it exactly."""
+        suffix = ".npz" if isinstance(network, Network) else ".onnx"
         for folder in (path.parent, Path(tempfile.gettempdir())):
-            other = unused_name(folder / f"{path.stem}.npz")
+            other = unused_name(folder / f"{path.stem}{suffix}")
             try:
                 formats.save(network, other)
             except (InputError, OSError):

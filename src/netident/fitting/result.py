@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from netident.arrays import Floats, Ints
 from netident.display import Drawable
+from netident.network import Network
 from netident.network.outcome import Recovery
 
 
@@ -24,6 +25,7 @@ class Fit(Recovery, Drawable):
 
     picture = "fit"
 
+    network: Network
     noise: Floats
     weight_errors: tuple[Floats, ...]
     bias_errors: tuple[Floats, ...]

@@ -13,6 +13,7 @@ from netident.formats.checkpoint.folder import refuse_adapter
 from netident.formats.failures import first_bytes, reading
 from netident.formats.precision import DTYPES, rounded
 from netident.network import Network
+from netident.network.gated import GatedBlock
 from netident.parallel import Progress, silent
 
 _KERAS_SUFFIXES = (".h5", ".hdf5", ".keras")
@@ -89,17 +90,26 @@ def check_model_path(path: PathLike | None) -> None:
         raise InputError(f"Cannot write {path}: name a file ending in {', '.join(_WRITERS)}.")
 
 
-def save(network: Network, path: PathLike, *, dtype: str | None = None) -> None:
+def save(network: Network | GatedBlock, path: PathLike, *, dtype: str | None = None) -> None:
     """Write a network as .onnx, .safetensors, .npz or .nnet, by default with every weight exact.
+
+    A gated block can be written as .onnx only.
 
     Args:
         dtype: "float32" rounds the weights, for deployment. In ONNX, either it or "float64" is
             then the type of the inputs and outputs too.
     """
-    if not isinstance(network, Network):
+    if not isinstance(network, Network | GatedBlock):
         raise InputError(f"save takes a Network and then a path, not a {type(network).__name__}.")
     if dtype not in (None, *DTYPES):
         raise InputError(f"The dtype is {' or '.join(map(repr, DTYPES))}, not {dtype!r}.")
     check_model_path(path)
+    if isinstance(network, GatedBlock) and Path(path).suffix.lower() != ".onnx":
+        raise InputError(f"A gated block can only be written as .onnx, not as {path}.")
     with atomic_path(path) as scratch:
-        _WRITERS[scratch.suffix.lower()](rounded(network, dtype), scratch, dtype)
+        if isinstance(network, GatedBlock):
+            from netident.formats.onnx.gated import gated_to_onnx
+
+            scratch.write_bytes(gated_to_onnx(network, dtype).SerializeToString())
+        else:
+            _WRITERS[scratch.suffix.lower()](rounded(network, dtype), scratch, dtype)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from netident.arrays import Bools, Floats
 from netident.display import Drawable
 from netident.errors import InputError
+from netident.network.gated import GatedBlock
 from netident.network.network import Network
 
 IDENTIFIED_TO = 1e-3
@@ -55,7 +56,7 @@ class Recovery(Drawable):
 
     status: Status
     message: str
-    network: Network
+    network: Network | GatedBlock
     queries: int
     error: float
     identified: tuple[Bools, ...]
@@ -71,6 +72,8 @@ class Recovery(Drawable):
     def floor(self) -> int:
         """Free parameters over outputs: no method can do with fewer queries."""
         scalings = sum(layer.width for layer in self.network.hidden if layer.activation.homogeneous)
+        if isinstance(self.network, GatedBlock):
+            scalings += self.network.gate.width
         return -((scalings - self.network.n_parameters) // self.network.n_outputs)
 
     @property

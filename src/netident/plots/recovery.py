@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from netident.arrays import DEFAULT_SEED
+from netident.network import Network
 from netident.network.outcome import QueriedLine, Recovery
 
 if TYPE_CHECKING:
@@ -25,7 +26,11 @@ def draw(result: Recovery, figure: Figure) -> None:
     t = np.linspace(-reach, reach, _RESOLUTION)
     points = line.origin + t[:, None] * line.direction
     values = network(points)[:, 0]
-    signs = np.hstack([np.zeros((len(t), 0)), *network.trace(points)[0][:-1]]) > 0
+    layers = (*network.hidden, network.layers[-1])
+    signs = (
+        np.hstack([np.zeros((len(t), 0)), *Network(network.n_inputs, layers).trace(points)[0][:-1]])
+        > 0
+    )
     switches = np.flatnonzero((signs[1:] != signs[:-1]).any(axis=1))
     shown = np.abs(line.positions) <= reach
 

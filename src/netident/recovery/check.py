@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
 from netident.arrays import Floats, Ints
 from netident.errors import OracleError
 from netident.network import Network
+from netident.network.gated import GatedBlock
 from netident.recovery.corners import (
     ENOUGH_HITS,
     FEWEST_HITS,
@@ -73,7 +74,7 @@ class Check:
     def all_corners(self) -> bool:
         return self.bounded and self.numbered == 2 ** len(self._free_inputs)
 
-    def run(self, candidate: Network) -> bool:
+    def run(self, candidate: Network | GatedBlock) -> bool:
         """Ask fresh points, a few at first, and stop at the first failure.
 
         The points that earlier candidates were judged on come first, since they cost nothing.
@@ -82,7 +83,10 @@ class Check:
         if not all(self._passes(network, batch) for batch in self.batches):
             return False
         self.fresh = self.rivals = 0
-        for batch in self._in_box(candidate) if self.bounded else self._everywhere(candidate):
+        boxed = self.bounded and isinstance(candidate, Network)
+        for batch in (
+            self._in_box(cast(Network, candidate)) if boxed else self._everywhere(candidate)
+        ):
             self.batches.append(batch)
             self.fresh += len(batch.points)
             if not self._passes(network, batch):
@@ -96,7 +100,7 @@ class Check:
         self.error = before
         return False
 
-    def scope(self, network: Network) -> str:
+    def scope(self, network: Network | GatedBlock) -> str:
         """What a pass has shown, and what it has not."""
         where = "in the box" if self.bounded else f"at scales from {SCALES[0]:g} to {SCALES[-1]:g}"
         shown = f"It matches on {self.fresh:,} fresh points {where}"
@@ -114,7 +118,7 @@ class Check:
             rest = "a deeper neuron, or a group that cancels, which acts only where no"
         return f"{shown}. Not excluded: {rest} query reached."
 
-    def _passes(self, network: Network, batch: _Batch) -> bool:
+    def _passes(self, network: Network | GatedBlock, batch: _Batch) -> bool:
         gaps = np.abs(network(self.search.to_inputs(batch.points)) - batch.values)
         if batch.ordinary:
             spread = self._spread(batch.values)
@@ -159,15 +163,17 @@ class Check:
 
         return self._ask(points, allow)._replace(ordinary=True)
 
-    def _everywhere(self, candidate: Network) -> Iterator[_Batch]:
+    def _everywhere(self, candidate: Network | GatedBlock) -> Iterator[_Batch]:
         search, network = self.search, self.search.restore(candidate)
-        deep = _has_rivals(candidate) and len(candidate.hidden) > 1
+        deep = (
+            isinstance(candidate, Network) and _has_rivals(candidate) and len(candidate.hidden) > 1
+        )
         # One missed neuron of one layer shows on half of all far points, so few suffice.
         share, least, most = (100, 100, 500) if deep else (500, 12, 128)
         share = int(np.clip(search.oracle.queries // share, least, most))
         usual = self._ordinary(search.rng.standard_normal((4 * share, search.n_inputs)))
         yield usual
-        if deep:
+        if deep and isinstance(candidate, Network):
             for points in self._against_rivals(candidate):
                 yield self._at_any_scale(network, points, usual, 1)
         if (search.input_scale != 1).any():
@@ -178,7 +184,9 @@ class Check:
         points = search.rng.standard_normal(shape) * np.reshape(SCALES, (-1, 1, 1))
         yield self._at_any_scale(network, points.reshape(-1, search.n_inputs), usual, share)
 
-    def _at_any_scale(self, network: Network, points: Floats, usual: _Batch, run: int) -> _Batch:
+    def _at_any_scale(
+        self, network: Network | GatedBlock, points: Floats, usual: _Batch, run: int
+    ) -> _Batch:
         """The error allowed grows with the largest answer in each `run` of points."""
         search = self.search
 
@@ -203,7 +211,7 @@ class Check:
         yield from rivals.batches(self.search.affordable(3))
         self.rivals = rivals.drawn
 
-    def _steepness(self, network: Network, points: Floats) -> Floats:
+    def _steepness(self, network: Network | GatedBlock, points: Floats) -> Floats:
         """How far the outputs move when far points move by the tolerance, as on a step's edge."""
         search = self.search
         reach = search.tolerance * np.maximum(radii(points) - 1, 0)[:, None]

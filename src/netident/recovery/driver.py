@@ -14,6 +14,7 @@ from netident.arrays import DEFAULT_SEED, Bools, Seed, generator
 from netident.errors import InputError
 from netident.files import PathLike
 from netident.network import INPUT, Box, BoxLike, Layer, Network, as_box
+from netident.network.gated import GatedBlock
 from netident.network.outcome import Interrupted, Recovery, Status, checked_tolerance
 from netident.oracle import BudgetSpent, Function, Oracle, OutOfTime
 from netident.oracle.log import open_log
@@ -21,7 +22,7 @@ from netident.parallel import Heartbeat, Progress, deadline_after, silent
 from netident.recovery.candidate import Candidate
 from netident.recovery.check import Check, Inconclusive
 from netident.recovery.heads import PLAIN
-from netident.recovery.identification import doubts_after_check, identified
+from netident.recovery.identification import doubts_after_check, identified, identified_in_block
 from netident.recovery.methods import (
     LABELS,
     Method,
@@ -130,7 +131,7 @@ class _Run:
     def __init__(self, search: Search) -> None:
         self.start = self.search = search
         self.oracle = search.oracle
-        self.closest: tuple[float, Network] | None = None
+        self.closest: tuple[float, Network | GatedBlock] | None = None
         self.searches: list[Search] = []
         self.reason = ""
         self.one_layer = False
@@ -179,25 +180,26 @@ class _Run:
         search = self.search
         check = Check(search, bounded=search.limits is not None)
         search.failure, search.reason = None, ""
-        for candidate in self._candidates(method):
-            search.progress(f"Checking {candidate.network.layout} on fresh points")
+        for found in self._candidates(method):
+            network = found.network if isinstance(found, Candidate) else found
+            search.progress(f"Checking {network.layout} on fresh points")
             try:
-                if check.run(candidate.network):
-                    return self._success(candidate, check)
+                if check.run(network):
+                    return self._success(found, check)
             except Inconclusive as doubt:
-                self.closest = check.error, search.restore(candidate.network)
+                self.closest = check.error, search.restore(network)
                 return self._failure(Status.NO_FIT, str(doubt))
             if self.closest is None or check.error < self.closest[0]:
-                self.closest = check.error, search.restore(candidate.network)
+                self.closest = check.error, search.restore(network)
         return None
 
-    def _candidates(self, method: Method) -> Iterator[Candidate]:
+    def _candidates(self, method: Method) -> Iterator[Candidate | GatedBlock]:
         """The method's own, and what it gave up on if that may be close enough for the caller."""
         search = self.search
         last = search.best
-        for candidate in method(search):
-            last = candidate.network
-            yield candidate
+        for found in method(search):
+            last = found.network if isinstance(found, Candidate) else last
+            yield found
         if search.approximate and search.best is not None and search.best is not last:
             yield Candidate(search.best)
 
@@ -208,21 +210,26 @@ class _Run:
         forms = plain_forms(candidate, search, bounded=check.bounded)
         return next((x for x in forms if check.also_passes(x.network)), candidate)
 
-    def _success(self, found: Candidate, check: Check) -> Recovery:
+    def _success(self, found: Candidate | GatedBlock, check: Check) -> Recovery:
         search = self.search
-        candidate = self._simplest(found, check)
-        network = search.restore(without_empty_layer(candidate.network))
+        network: Network | GatedBlock
+        if isinstance(found, GatedBlock):
+            network, minimal = search.restore(found), False
+            marks = identified_in_block(search, found, check.error)
+        else:
+            candidate = self._simplest(found, check)
+            network = search.restore(without_empty_layer(candidate.network))
+            simplified = candidate is not found or network.is_chain
+            minimal = candidate.separate and simplified and len(network.hidden) < 2
+            minimal &= not (check.bounded or search.approximate)
+            doubts = doubts_after_check(search, candidate, check.error)
+            marks = identified(search, candidate._replace(doubts=doubts))
         if search.width is not None and sum(network.widths) > search.width:
             self.closest = check.error, network
             return self._failure(
                 Status.NO_FIT,
                 f"The narrowest match found has {sum(network.widths)} neurons, not {search.width}.",
             )
-        simplified = candidate is not found or network.is_chain
-        minimal = candidate.separate and simplified and len(network.hidden) < 2
-        minimal &= not (check.bounded or search.approximate)
-        doubts = doubts_after_check(search, candidate, check.error)
-        marks = identified(search, candidate._replace(doubts=doubts))
         return Recovery(
             status=Status.SUCCESS,
             message=" ".join(_account(network, marks, check, minimal=minimal)),
@@ -282,7 +289,7 @@ def _total(marks: tuple[Bools, ...]) -> int:
 
 
 def _account(
-    network: Network, marks: tuple[Bools, ...], check: Check, *, minimal: bool
+    network: Network | GatedBlock, marks: tuple[Bools, ...], check: Check, *, minimal: bool
 ) -> Iterator[str]:
     """What a success does and does not show."""
     search = check.search
@@ -298,7 +305,14 @@ def _account(
         yield f"{open_neurons} of its neurons are not identified, and may have other weights."
     if search.noise > 1e-12:
         yield f"The answers carry noise of {search.noise:.0e} of their spread."
-    if not network.is_chain:
+    skip = network.layers[-1].weights.get(INPUT) if network.hidden else None
+    if (
+        skip is not None
+        and skip.shape == skip.T.shape
+        and np.allclose(skip, np.eye(len(skip)), 0, 1e-12)
+    ):
+        yield "It is a residual block: its skip connection adds the input."
+    elif isinstance(network, Network) and not network.is_chain:
         cause = "neurons that never switch in the box" if check.bounded else "a linear part"
         yield f"Its skip connection stands for {cause}."
     if search.width is not None and sum(network.widths) < search.width:

@@ -9,9 +9,11 @@ import numpy as np
 from netident.arrays import Bools, Floats, row_batches
 from netident.network import INPUT, Layer, Network
 from netident.network.derivatives import jacobian
+from netident.network.gated import GatedBlock
 from netident.network.outcome import IDENTIFIED_TO
 from netident.network.parameters import parameter_jacobian, split
 from netident.recovery.candidate import Candidate
+from netident.recovery.heads import PLAIN
 from netident.recovery.search import Search
 
 _MOST_PARAMETERS = 2600
@@ -34,6 +36,20 @@ def identified(search: Search, candidate: Candidate) -> tuple[Bools, ...]:
     return tuple(marks)
 
 
+def identified_in_block(search: Search, block: GatedBlock, error: float) -> tuple[Bools, ...]:
+    """Every gate was seen on its own, so each is judged by its effect on the outputs."""
+    gate, up = block.gate, block.up
+    effects = np.abs(block.down.weights[0]).max(axis=0) * np.linalg.norm(up.weights[INPUT], axis=1)
+    error = max(error, search.noise)
+    if gate.activation.homogeneous:
+        effects *= np.linalg.norm(gate.weights[INPUT], axis=1)
+        doubts = _SAFETY * error / np.maximum(effects, 1e-200)
+    else:
+        doubts = _one_by_one(gate, effects, error)
+    worst = np.maximum(_magnification(search, gate), _magnification(search, up))
+    return (doubts < IDENTIFIED_TO / worst,)
+
+
 def _magnification(search: Search, layer: Layer) -> Floats | float:
     """What undoing the scales and the centre of the inputs does to a neuron's relative error."""
     if not search.input_scale.all():
@@ -51,18 +67,26 @@ def doubts_after_check(search: Search, candidate: Candidate, error: float) -> tu
     network, error = candidate.network, max(error, search.noise)
     if not all(network.widths or [0]):
         return ()
+    if search.head is not PLAIN and not network.hidden[0].activation.piecewise_linear:
+        # The check measured the error after the output map, which squashes it.
+        points = search.sample(min(_SENSITIVITY_POINTS, search.affordable(1)))
+        error = np.abs(network(points) - search(points)).max() if len(points) else np.inf
     if any(layer.activation.piecewise_linear for layer in network.hidden):
         # A kink can be wrong on a sliver that no sensitivity shows, so it must have been measured.
         if len(network.hidden) > 1 or not candidate.doubts:
             return candidate.doubts
         rows, outgoing = network.layers[0].weights[INPUT], network.output.weights[0]
         effects = np.linalg.norm(rows, axis=1) * np.abs(outgoing).max(axis=0)
+        # After an output map the check's error is in other units, and the audit stands alone.
+        error = error if search.head is PLAIN else 0.0
         return (np.maximum(candidate.doubts[0], error / np.maximum(effects, 1e-300)),)
     measured = len(network.hidden) == 1 and candidate.separate
     if network.n_parameters <= (_FEW_PARAMETERS if measured else _MOST_PARAMETERS):
         return _all_at_once(network, search.sample(_rows_for(network)), error)
     if measured:
-        return (_one_by_one(network, np.abs(network.output.weights[0]).max(axis=0), error),)
+        return (
+            _one_by_one(network.layers[0], np.abs(network.output.weights[0]).max(axis=0), error),
+        )
     return _first_layer_apart(search, network, error) if candidate.separate else ()
 
 
@@ -88,9 +112,8 @@ def _all_at_once(network: Network, points: Floats, error: float) -> tuple[Floats
     return tuple(doubts)
 
 
-def _one_by_one(network: Network, effects: Floats, error: float) -> Floats:
+def _one_by_one(layer: Layer, effects: Floats, error: float) -> Floats:
     """For the first layer: the least that a change of scale or bias does beyond a linear term."""
-    layer = network.layers[0]
     rows, g = layer.weights[INPUT], layer.activation
     lengths = np.maximum(np.linalg.norm(rows, axis=1), 1e-300)
     t, weights = np.polynomial.hermite_e.hermegauss(40)
@@ -116,7 +139,7 @@ def _first_layer_apart(search: Search, network: Network, error: float) -> tuple[
     count = _rows_for(rest) if rest.n_parameters <= _MOST_PARAMETERS else 0
     values = network.trace(search.sample(max(count, _SENSITIVITY_POINTS)))[1][0]
     slopes = jacobian(rest, values[:_SENSITIVITY_POINTS])
-    doubts = _one_by_one(network, np.sqrt(np.mean(slopes**2, axis=(0, 1))), error)
+    doubts = _one_by_one(network.layers[0], np.sqrt(np.mean(slopes**2, axis=(0, 1))), error)
     if not count or doubts.max() > IDENTIFIED_TO:
         return (doubts,)
     return doubts, *_all_at_once(rest, values, error)

@@ -7,14 +7,15 @@ from typing import TypeAlias
 import numpy as np
 
 from netident.activations import get_activation
+from netident.network.gated import GatedBlock
 from netident.recovery.candidate import Candidate
 from netident.recovery.search import Search
 from netident.recovery.shallow.bends import bend_candidates
 from netident.recovery.shallow.kinks import kink_candidates
-from netident.recovery.shallow.steps import step_candidates
+from netident.recovery.shallow.steps import residual_step_candidates, step_candidates
 from netident.recovery.survey import MAX_NOISE, Far, Survey, keeps_bending
 
-Method: TypeAlias = Callable[[Search], Iterator[Candidate]]
+Method: TypeAlias = Callable[[Search], Iterator[Candidate | GatedBlock]]
 
 LABELS = (
     "Its answers are labels: a few whole numbers, with jumps between them. Recovery needs the "
@@ -28,11 +29,13 @@ def direct_methods(findings: Survey) -> list[Method]:
     search, far, g = findings.search, findings.far, findings.search.activation
     if obstacle(findings) or not findings.shallow or search.depth not in (None, 1):
         return []
+    if far is Far.QUADRATIC:
+        return [_gated]
     methods: list[Method] = []
     if g is None and not findings.curved and far is Far.STEPS:
         methods.append(partial(step_candidates, g=get_activation("clipped_relu")))
     if not findings.curved and (g is None or g.homogeneous):
-        methods.append(kink_candidates)
+        methods.append(kink_candidates if search.exact else _noisy)
     # Distant smooth neurons leave a function straight near the origin. Under noise, though, a
     # sharp enough bend would pass for a kink.
     if not (findings.curved or search.exact or g):
@@ -43,6 +46,14 @@ def direct_methods(findings: Survey) -> list[Method]:
         methods.append(partial(step_candidates, g=step))
     if far is Far.KINKS and (g is None or (g.is_kink and not g.homogeneous)):
         methods.append(bend_candidates)
+    if (
+        far is Far.KINKS
+        and findings.curved
+        and search.exact
+        and step.is_step
+        and np.isfinite(step.reach)
+    ):
+        methods.append(partial(residual_step_candidates, g=step))
     return methods
 
 
@@ -50,10 +61,14 @@ def costly_methods(findings: Survey) -> list[Method]:
     """What is left to try once the direct methods have failed."""
     search, g = findings.search, findings.search.activation
     straight = g.piecewise_linear if g else not findings.curved
+    if findings.far is Far.QUADRATIC:
+        return []
     methods: list[Method] = []
-    if search.best is not None and not (straight and search.exact):
+    if search.best is not None and not straight:
         methods.append(_refit)
-    if straight and search.depth != 1:
+    # Tracing a deep network from noisy answers takes minutes, so heed the far view.
+    unlikely = findings.one_layer and not search.exact and search.depth is None
+    if straight and not unlikely and search.depth != 1:
         methods.append(_deep_relu)
     if not straight:
         methods.append(_deep_smooth)
@@ -63,13 +78,25 @@ def costly_methods(findings: Survey) -> list[Method]:
 def late_obstacle(findings: Survey) -> str:
     """Like `obstacle`, but it costs queries, so it waits until the direct methods have failed."""
     g = findings.search.activation
-    straight = g.piecewise_linear if g else not findings.curved
+    straight = (g.piecewise_linear if g else not findings.curved) or findings.far is Far.QUADRATIC
     return obstacle(findings) or (
         _PERIODIC if not straight and keeps_bending(findings.search) else ""
     )
 
 
 # These are imported on first use, so that one-layer recovery does not wait for them.
+def _noisy(search: Search) -> Iterator[Candidate]:
+    from netident.recovery.noisy import noisy_candidates
+
+    return noisy_candidates(search)
+
+
+def _gated(search: Search) -> Iterator[GatedBlock]:
+    from netident.recovery.gated import gated_candidates
+
+    return gated_candidates(search)
+
+
 def _refit(search: Search) -> Iterator[Candidate]:
     from netident.recovery.shallow.refit import refit_candidates
 
@@ -101,6 +128,10 @@ def obstacle(findings: Survey) -> str:
         return _PERIODIC
     if findings.far is Far.ROUND:
         return "It stays curved far away, where networks straighten: is it a norm?"
+    if findings.far is Far.QUADRATIC:
+        return (
+            "" if search.depth in (None, 1) else "It grows like a product, as no deep network does."
+        )
     if g and g.piecewise_linear and findings.curved:
         return f"It is curved, which no network of {g} is."
     if search.depth == 1 and not findings.shallow:

@@ -4,17 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import TypeVar, cast
 
 import numpy as np
 
 from netident.activations import Activation
 from netident.arrays import Floats, Ints, row_batches
 from netident.network import INPUT, Box, Layer, Network
+from netident.network.gated import GatedBlock
 from netident.network.outcome import QueriedLine
 from netident.oracle import Oracle
 from netident.parallel import Progress
 from netident.recovery.candidate import Candidate
 from netident.recovery.heads import PLAIN, OutputMap
+
+Found = TypeVar("Found", bound=Network | GatedBlock)
 
 
 def radii(points: Floats) -> Floats:
@@ -196,7 +200,14 @@ class Search:
             noise_growth=self.noise_growth + imprecision,
         )
 
-    def restore(self, network: Network) -> Network:
+    @property
+    def identity(self) -> Floats | None:
+        """The skip connection of a residual block, if there are as many outputs as inputs."""
+        if self.n_inputs != self.n_outputs or self.head is not PLAIN:
+            return None
+        return np.diag(self.input_scale / self.output_scale)
+
+    def restore(self, network: Found) -> Found:
         """Turn a candidate into a network of the caller's own inputs and outputs."""
         inverse = 1 / np.where(self.input_scale > 0, self.input_scale, np.inf)
         layers = []
@@ -205,10 +216,12 @@ class Search:
             if INPUT in weights:
                 weights[INPUT] = weights[INPUT] * inverse
                 bias = bias - weights[INPUT] @ self.centre
-            if layer is network.output:
+            if layer is network.layers[-1]:
                 weights = {
                     key: block * self.output_scale[:, None] for key, block in weights.items()
                 }
                 bias = bias * self.output_scale
             layers.append(Layer(layer.name, weights, bias, layer.activation))
-        return self.head.attach(Network(network.n_inputs, tuple(layers)))
+        if isinstance(network, GatedBlock):
+            return cast(Found, GatedBlock(*layers))
+        return cast(Found, self.head.attach(Network(network.n_inputs, tuple(layers))))

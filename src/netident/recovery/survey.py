@@ -32,6 +32,7 @@ class Far(Enum):
     STEPS = auto()
     UNSEEN = auto()
     """A box, or a saturating output, keeps the queries near."""
+    QUADRATIC = auto()
     GROWING = auto()
     RESTLESS = auto()
     ROUND = auto()
@@ -277,6 +278,11 @@ def _far_view(search: Search, *, curved: bool) -> tuple[Far, bool]:
     mismatch = np.sqrt(np.mean((far / 3 - near) ** 2))
     if mismatch > min(max(blur, 1e-9), 0.1) * size:
         if mismatch > blur * search.horizon:
+            squared = np.sqrt(np.mean((far / 9 - near) ** 2))
+            if squared <= max(blur, 1e-9) * size and search.head is PLAIN:
+                least = search.rounding * np.sqrt(np.mean(near**2))
+                search.noise_growth = float(max(squared, least) / search.horizon**2)
+                return Far.QUADRATIC, True
             return Far.GROWING, False
         if curved and size < 100:
             return Far.RESTLESS, False

@@ -36,13 +36,20 @@ def write_onnx(network: Network, path: Path, dtype: str | None) -> None:
     names = unique_names([layer.name for layer in network.layers])
     for index, layer in enumerate(network.layers):
         if layer.width:
-            summed = _weighted_sum(layer, names[index], values, network.n_inputs)
-            values[index] = _activate(layer.activation, summed, functions)
+            summed = weighted_sum(layer, names[index], values, network.n_inputs)
+            values[index] = activate(layer.activation, summed, functions)
     result = values[len(network.layers) - 1]
     if network.head is not None:
         result = op("Softmax" if network.head == "softmax" else "LogSoftmax", result, axis=1)
-    outputs = ports.scatter(result, network.n_outputs)
+    model = assemble(ports, result, network.n_outputs, functions)
+    helper.set_model_props(model, {METADATA_KEY: stamp(network.precision)})
+    path.write_bytes(model.SerializeToString())
 
+
+def assemble(
+    ports: Ports, result: Tensor, width: int, functions: dict[Activation, onnx.FunctionProto]
+) -> onnx.ModelProto:
+    op, outputs = result.op, ports.scatter(result, width)
     inputs = [value_info(port) for port in ports.inputs]
     domains = sorted({"", *(node.domain for node in op.nodes)})
     model = helper.make_model(
@@ -53,8 +60,7 @@ def write_onnx(network: Network, path: Path, dtype: str | None) -> None:
         producer_name="netident",
     )
     model.graph.initializer.extend(op.initializers)
-    helper.set_model_props(model, {METADATA_KEY: stamp(network.precision)})
-    path.write_bytes(model.SerializeToString())
+    return model
 
 
 def _lossless_dtype(network: Network, ports: Ports) -> str:
@@ -68,7 +74,7 @@ def _lossless_dtype(network: Network, ports: Ports) -> str:
     return "float32" if lossless else "float64"
 
 
-def _weighted_sum(layer: Layer, name: str, values: dict[int, Tensor], n_inputs: int) -> Tensor:
+def weighted_sum(layer: Layer, name: str, values: dict[int, Tensor], n_inputs: int) -> Tensor:
     op = values[INPUT].op
     blocks = {source: block for source, block in layer.weights.items() if source in values}
     # A layer that reads nothing must still have one row per sample.
@@ -80,7 +86,7 @@ def _weighted_sum(layer: Layer, name: str, values: dict[int, Tensor], n_inputs: 
     return total
 
 
-def _activate(
+def activate(
     activation: Activation, x: Tensor, functions: dict[Activation, onnx.FunctionProto]
 ) -> Tensor:
     if (result := spelling.standard(activation, x)) is not None:

@@ -13,6 +13,7 @@ from netident.activations import NAMES, Activation, get_activation
 from netident.arrays import Floats
 from netident.network import INPUT, Network
 from netident.recovery.candidate import Candidate
+from netident.recovery.noisy import noisy_candidates
 from netident.recovery.search import Search
 from netident.recovery.shallow.isolation import isolate
 from netident.recovery.shallow.kinks import kink_candidates
@@ -45,10 +46,9 @@ class _Bends(NamedTuple):
 def bend_candidates(search: Search) -> Iterator[Candidate]:
     known = (g for g in map(get_activation, NAMES) if g.is_kink and not g.piecewise_linear)
     activations = [search.activation] if search.activation else list(known)
+    outlines = kink_candidates if search.exact else noisy_candidates
     afar = search.from_afar(search.horizon)
-    for _, (outline, separate, _) in zip(
-        range(_MAX_CANDIDATES), kink_candidates(afar), strict=False
-    ):
+    for _, (outline, separate, _) in zip(range(_MAX_CANDIDATES), outlines(afar), strict=False):
         search.best = outline
         search.progress(f"Reading the bends of {outline.widths[0]} neurons")
         length = 2048.0 if search.exact else 64.0

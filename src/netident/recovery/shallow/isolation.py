@@ -4,7 +4,7 @@ import numpy as np
 
 from netident.arrays import Floats, Ints
 from netident.recovery.search import Search, radii
-from netident.recovery.shallow.neurons import Neurons
+from netident.recovery.shallow.neurons import Neurons, onto_planes
 
 _ROUNDS = 8
 _WALL = 0.999
@@ -27,13 +27,9 @@ def isolate(
     goal = 1.0 if count <= size else 0.5 / crowding
 
     def onto_own(points: Floats) -> tuple[Floats, Floats]:
-        for _ in range(1 if search.box is None else 30):
-            heights = np.einsum("ij,ij->i", own, points) + offsets[chosen]
-            if search.box is None:
-                return points - heights[:, None] * own, np.zeros(len(own))
-            free = own * ((np.abs(points) < _WALL) | (points * own * heights[:, None] > 0))
-            reach = np.maximum(np.einsum("ij,ij->i", free, own), 1e-9)
-            points = np.clip(points - (heights / reach)[:, None] * free, -_WALL, _WALL)
+        if search.box is None:
+            return onto_planes(points, own, offsets[chosen], np.inf), np.zeros(len(own))
+        points = onto_planes(points, own, offsets[chosen], _WALL)
         return points, np.abs(np.einsum("ij,ij->i", own, points) + offsets[chosen])
 
     points = search.sample(len(chosen)) * (0.3 if count <= size else 1.0)
@@ -70,6 +66,10 @@ def safe_steps(search: Search, neurons: Neurons, points: Floats) -> Floats:
         search.n_inputs
     )
     distances = np.maximum(np.abs(neurons.heights(points)), 1e-300)
-    steps = np.array([0.7 / (rates / row[:, None]).max(axis=0) for row in distances])
+    blur = 3 * np.outer(np.hypot(1, radii(points)), neurons.doubts)
+    distances = np.maximum(distances - blur, distances / 3)
+    steps = np.array(
+        [0.7 / (rates / row[:, None]).max(axis=0, initial=1e-300) for row in distances]
+    )
     longest = np.sqrt(search.n_inputs) * np.maximum(radii(points), 1.0)[:, None]
     return np.clip(steps, 1e-14 * longest, longest)

@@ -55,7 +55,7 @@ class _Reading:
     def __init__(self, search: Search, pieces: Pieces, wanted: Bools) -> None:
         self.search, self.pieces = search, pieces
         self.slopes, self.slope_errors = pieces.slopes.copy(), pieces.slope_errors.copy()
-        self.centres, clearances = _piece_centres(pieces)
+        self.centres, clearances = piece_centres(pieces)
         distances = np.hypot(1, self.centres)
         self.groups = _groups(pieces, wanted, clearances / distances)
         # On a tight budget, some of the neurons are worth more than none.
@@ -145,7 +145,7 @@ class _Reading:
         self.slope_errors[narrow[trusted]] = errors[trusted]
 
 
-def _piece_centres(pieces: Pieces) -> tuple[Floats, Floats]:
+def piece_centres(pieces: Pieces) -> tuple[Floats, Floats]:
     """The middle of each piece, and a guess at how far the nearest hyperplane is from it."""
     edges = np.concatenate([pieces.starts[:1], pieces.kinks, pieces.ends[-1:]])
     left, right = np.maximum(edges[:-1], 2 * pieces.starts - pieces.ends), edges[1:]

@@ -13,9 +13,14 @@ from netident.recovery.heads import PLAIN
 from netident.recovery.jacobians import Jacobians
 from netident.recovery.lines import CurvedError, Pieces, find_kinks
 from netident.recovery.search import Search, radii
+from netident.recovery.shallow.audit import SIGMAS, audit
 from netident.recovery.shallow.jumps import read_line
 from netident.recovery.shallow.neurons import Neurons, worth_measuring_again
 from netident.recovery.shallow.pairs import measure_again
+
+NOT_STRAIGHT = "Along a line it does not resolve into straight pieces."
+DEEPER = "Its kinks do not add up to one hidden layer: is it a deeper network?"
+_UNSETTLED = "Some of its kinks could not be measured: are they very close, or is it deeper?"
 
 _MAX_ROUNDS = 12
 _MAX_ROUNDS_IN_BOX = 400
@@ -24,7 +29,6 @@ _MAX_IDLE_ROUNDS = 3
 _MAX_CLEAR_LINES = 8
 _MOST_CONTRADICTED = 0.6
 """A line that contradicts more of the known neurons than this points to a deeper network."""
-_SIGMAS = 5.0
 _ROUGH = 0.1
 """A neuron whose error is this share of its size cannot be steered around."""
 
@@ -34,7 +38,7 @@ def kink_candidates(search: Search) -> Iterator[Candidate]:
     try:
         yield from _Rounds(search)
     except CurvedError:
-        search.reason = "Along a line it does not resolve into straight pieces."
+        search.reason = NOT_STRAIGHT
 
 
 class _Rounds:
@@ -45,11 +49,9 @@ class _Rounds:
         self.search = search
         (self.at_origin,) = search(np.zeros((1, search.n_inputs)))
         (pieces,) = find_kinks(
-            search, *_choose_line(search), grid=max(9, min(search.width or 0, 4096))
+            search, *choose_line(search, None), grid=max(9, min(search.width or 0, 4096))
         )
-        if search.head is PLAIN:
-            ends = search.to_inputs(pieces.origin), pieces.direction * search.input_scale
-            search.line = QueriedLine(*ends, pieces.samples, pieces.values * search.output_scale[0])
+        record_line(search, pieces)
         search.progress(f"Measuring the {len(pieces.kinks)} kinks of a line")
         self._keep(*read_line(search, pieces, pieces.single, self._keep))
 
@@ -70,7 +72,14 @@ class _Rounds:
             # The kinks of one line were seen apart. Those of several lines may coincide.
             distinct = (known < 0 and search.exact) or self.neurons.are_distinct()
             separate = distinct and bool((self.neurons.doubts < _ROUGH).all())
-            yield Candidate(search.best, separate, (_SIGMAS * self.neurons.doubts,) * distinct)
+            doubts, failures = SIGMAS * self.neurons.doubts, np.zeros(0)
+            # Only a whole line shows every neuron, so later readings may have taken two for one.
+            if known >= 0 or search.box is not None or not search.exact:
+                doubts, failures = audit(search, self.neurons, search.best)
+            if len(failures):
+                search.failure = failures[0]
+            else:
+                yield Candidate(search.best, separate, (doubts,) * distinct)
 
             idle = idle + 1 if len(self.neurons) <= known else 0
             known = len(self.neurons)
@@ -78,8 +87,9 @@ class _Rounds:
                 break
             suspects = self._read_residual(search.best)
             if known >= 4 and suspects.sum() > _MOST_CONTRADICTED * known:
-                break
-        search.reason = "Its kinks do not add up to one hidden layer: is it a deeper network?"
+                search.reason = DEEPER
+                return
+        search.reason = _UNSETTLED
 
     def _network(self) -> Network:
         return self.neurons.network(self.anchor, self.at_origin)
@@ -88,7 +98,7 @@ class _Rounds:
         """Add the neurons that a new line shows, and return which ones it contradicts."""
         imprecision = float(np.hypot(self.neurons.total_error, self.anchor.errors[0]))
         view = self.search.residual(network, imprecision)
-        (pieces,) = find_kinks(view, *_choose_line(self.search), grid=33)
+        (pieces,) = find_kinks(view, *choose_line(self.search, self.search.failure), grid=33)
         on_known, suspects = _coincidences(pieces, self.neurons)
         wanted = pieces.single & ~on_known
         if wanted.any() and suspects.sum() <= _MOST_CONTRADICTED * len(suspects):
@@ -155,10 +165,15 @@ def _most_telling(*offered: Jacobians) -> Jacobians:
     return Jacobians(*(part[best] for part in joined))
 
 
-def _choose_line(search: Search) -> tuple[Floats, Floats, float, float]:
+def record_line(search: Search, pieces: Pieces) -> None:
+    if search.head is PLAIN and search.minus is None:
+        ends = search.to_inputs(pieces.origin), pieces.direction * search.input_scale
+        search.line = QueriedLine(*ends, pieces.samples, pieces.values * search.output_scale[0])
+
+
+def choose_line(search: Search, failure: Floats | None) -> tuple[Floats, Floats, float, float]:
     """A random line, through the last candidate's failure where that helps."""
     origin, direction = search.sample(2)[:, None]
-    failure = search.failure
     if search.box is None:
         if failure is not None and 0.3 < radii(failure) < 100:
             origin, direction = failure[None], direction * radii(failure)

@@ -21,7 +21,7 @@ _SECONDS = 5.0
 
 
 def plain_forms(candidate: Candidate, search: Search, *, bounded: bool) -> Iterator[Candidate]:
-    """The same function without a skip, with the kinks in the same order.
+    """The same function with no skip but a residual block's, and the kinks in the same order.
 
     In a box, a skip that no orientation cancels stays: it is the neurons that never switch.
     """
@@ -32,6 +32,11 @@ def plain_forms(candidate: Candidate, search: Search, *, bounded: bool) -> Itera
     rows, outgoing, linear = hidden.weights[INPUT], output.weights[0], output.weights[INPUT]
     if np.linalg.norm(linear) <= tolerance and given in (None, g):
         yield Candidate(one_layer(rows, hidden.bias, g, outgoing, output.bias), separate, doubts)
+    skip = search.identity
+    if skip is not None and np.linalg.norm(linear - skip) <= tolerance and given in (None, g):
+        yield Candidate(
+            one_layer(rows, hidden.bias, g, outgoing, output.bias, skip), separate, doubts
+        )
     if not linear_gain(g):
         return
 
@@ -43,8 +48,9 @@ def plain_forms(candidate: Candidate, search: Search, *, bounded: bool) -> Itera
         scaled = outgoing / (1 - slope)
         return scaled, linear - slope * scaled @ rows, output.bias - slope * scaled @ hidden.bias
 
-    def cancelled(h: Activation) -> Candidate | None:
+    def cancelled(h: Activation, kept: Floats | None) -> Candidate | None:
         scaled, remainder, constant = rewritten(h)
+        remainder = remainder if kept is None else remainder - kept
         shifts = linear_gain(h) * scaled
         flipped = (
             Flips(rows, shifts, remainder, 4 * tolerance).cancel(time.monotonic() + _SECONDS).chosen
@@ -53,15 +59,21 @@ def plain_forms(candidate: Candidate, search: Search, *, bounded: bool) -> Itera
             return None
         signs = np.where(flipped, -1.0, 1.0)
         constant = constant + shifts[:, flipped] @ hidden.bias[flipped]
-        plain = one_layer(rows * signs[:, None], hidden.bias * signs, h, scaled, constant)
+        turned, biases = rows * signs[:, None], hidden.bias * signs
+        if not search.exact:
+            left = remainder + shifts[:, flipped] @ rows[flipped]
+            turned = turned + _spread_over(h, turned, biases, scaled, left)
+        plain = one_layer(turned, biases, h, scaled, constant, kept)
         return Candidate(plain, separate, doubts)
 
     h = given or g
-    if linear_gain(h) and (found := cancelled(h)):
-        yield found
-    if given is None and g.homogeneous:
-        for slope in _leaks(rows, outgoing, linear, tolerance):
-            if found := cancelled(get_activation(f"leaky_relu({slope!r})")):
+    skips = [None] if skip is None else [None, skip]
+    for kept in skips if linear_gain(h) else []:
+        if found := cancelled(h, kept):
+            yield found
+    for kept in skips if given is None and g.homogeneous else []:
+        for slope in _leaks(rows, outgoing, linear if kept is None else linear - kept, tolerance):
+            if found := cancelled(get_activation(f"leaky_relu({slope!r})"), kept):
                 yield found
     scaled, remainder, constant = rewritten(h)
     if bounded or not linear_gain(h):
@@ -75,6 +87,18 @@ def plain_forms(candidate: Candidate, search: Search, *, bounded: bool) -> Itera
     lenient = narrowest(rows, hidden.bias, scaled, remainder, h, tolerance=100 * tolerance)
     doubts = tuple(np.append(layer, np.full(wide.extra, np.inf)) for layer in doubts)
     yield Candidate(plain, separate and lenient.minimal and lenient.extra == wide.extra, doubts)
+
+
+def _spread_over(
+    g: Activation, rows: Floats, biases: Floats, outgoing: Floats, linear: Floats
+) -> Floats:
+    """The least change of `rows` that adds `linear` to the layer's mean slope.
+
+    A measured skip makes up for the errors of the neurons, so simply dropping it costs digits.
+    """
+    quartiles = np.outer(np.linalg.norm(rows, axis=1), [-1.15, -0.32, 0.32, 1.15])
+    mean = outgoing * g.derivative(quartiles + biases[:, None]).mean(axis=1)
+    return np.linalg.lstsq(mean, linear, rcond=0.03)[0]
 
 
 def _leaks(rows: Floats, outgoing: Floats, linear: Floats, tolerance: float) -> list[float]:

@@ -8,7 +8,7 @@ import numpy as np
 
 from netident.activations import get_activation
 from netident.arrays import Bools, Floats, Ints
-from netident.network import Network
+from netident.network import Box, Network
 from netident.recovery.jacobians import Jacobians
 from netident.recovery.search import Search, radii
 from netident.recovery.shallow.layer import one_layer
@@ -41,6 +41,11 @@ class Neurons:
         normals, outgoing = normals * signs[:, None], outgoing * lengths[:, None]
         return Neurons(normals, offsets * signs, outgoing, errors, np.zeros(len(rows), dtype=bool))
 
+    @staticmethod
+    def none(n_inputs: int, n_outputs: int) -> Neurons:
+        rows = np.zeros((0, n_inputs))
+        return Neurons.through(rows, rows, np.zeros((0, n_outputs)), np.zeros(0))
+
     def __len__(self) -> int:
         return len(self.offsets)
 
@@ -70,6 +75,19 @@ class Neurons:
         """The signed distance of each point from each hyperplane."""
         return points @ self.normals.T + self.offsets
 
+    def feet(self, points: Floats, box: Box | None) -> Floats:
+        """Each point moved onto the hyperplane of its own row, as far as the box allows."""
+        return onto_planes(points, self.normals, self.offsets, np.inf if box is None else 1.0)
+
+    def nearest(self, others: Neurons | None = None) -> tuple[Ints, Floats]:
+        """For each hyperplane, the closest of `others` or else of the rest, and the angle to it."""
+        ours, theirs = (np.c_[x.normals, x.offsets] for x in (self, others or self))
+        ours, theirs = (x / np.linalg.norm(x, axis=1, keepdims=True) for x in (ours, theirs))
+        cosines = np.abs(ours @ theirs.T)
+        if others is None:
+            np.fill_diagonal(cosines, 0)
+        return cosines.argmax(axis=1), np.sqrt(np.abs(2 - 2 * cosines.max(axis=1)))
+
     def are_distinct(self) -> bool:
         """Whether no two could be one hyperplane, as a false neuron and its undoing would be."""
         cosines = self.normals @ self.normals.T
@@ -98,8 +116,22 @@ class Neurons:
         active = self.heights(anchor.points[0]) > 0
         linear = anchor.matrices[0] - self.outgoing[active].T @ self.normals[active]
         constant = at_origin - np.maximum(self.offsets, 0) @ self.outgoing
-        relu = get_activation("relu")
-        return one_layer(self.normals, self.offsets, relu, self.outgoing.T, constant, linear)
+        return self.with_rest(np.c_[linear, constant])
+
+    def with_rest(self, affine: Floats) -> Network:
+        """Add the (n_outputs, n_inputs + 1) affine part."""
+        relu, linear = get_activation("relu"), affine[:, :-1]
+        return one_layer(self.normals, self.offsets, relu, self.outgoing.T, affine[:, -1], linear)
+
+
+def onto_planes(points: Floats, normals: Floats, offsets: Floats, wall: float) -> Floats:
+    """Move each point towards its own hyperplane, keeping its entries within `wall` of zero."""
+    for _ in range(1 if np.isinf(wall) else 30):
+        heights = np.einsum("ij,ij->i", normals, points) + offsets
+        free = normals * ((np.abs(points) < wall) | (points * normals * heights[:, None] > 0))
+        reach = np.maximum(np.einsum("ij,ij->i", free, normals), 1e-9)
+        points = np.clip(points - (heights / reach)[:, None] * free, -wall, wall)
+    return points
 
 
 def goal(search: Search) -> float:

@@ -30,5 +30,8 @@ def measure_again(search: Search, neurons: Neurons, chosen: Ints) -> tuple[Neuro
     # The two affine maps meet on the hyperplane.
     gap = values[1] - values[0] - np.einsum("kpd,kd->kp", matrices[0], above - below)
     height = np.einsum("kp,kp->k", outgoing, gap) / np.maximum(np.sum(rows**2, axis=1), 1e-300)
-    again = Neurons.through(above - height[:, None] * rows, rows, outgoing, np.hypot(*errors))
+    # A box can leave no room on one side, and then the pair says nothing.
+    heights = [np.sum(side * normals, axis=1) + neurons.offsets[chosen] for side in (below, above)]
+    error = np.where(heights[0] * heights[1] < 0, np.hypot(*errors), np.inf)
+    again = Neurons.through(above - height[:, None] * rows, rows, outgoing, error)
     return again, jacobians

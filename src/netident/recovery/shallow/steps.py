@@ -1,12 +1,13 @@
 """One layer of tanh, sigmoid or clipped ReLU. From far away these are steps, found by bisection."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
 from netident.activations import Activation
 from netident.arrays import Floats
-from netident.network import Network
+from netident.network import FLOAT32, INPUT, Network
 from netident.recovery.candidate import Candidate
 from netident.recovery.circles import bisect_steps, crossing_angles, on_circle
 from netident.recovery.search import Search, radii
@@ -47,6 +48,31 @@ def step_candidates(search: Search, g: Activation) -> Iterator[Candidate]:
         if idle >= _MAX_IDLE_ROUNDS:
             break
     search.reason = "Its steps do not add up to one hidden layer: is it a deeper network?"
+
+
+def residual_step_candidates(search: Search, g: Activation) -> Iterator[Candidate]:
+    """The input plus a layer of steps."""
+    if (skip := search.identity) is None:
+        return
+    points = search.sample(2)
+    if not np.allclose(search(search.horizon * points) / search.horizon, points @ skip.T):
+        return
+    # Far out the input drowns the steps. At the horizon of float32 it leaves them float32's digits.
+    rounding = FLOAT32.relative
+    inner = replace(
+        search,
+        minus=Network.from_layers([skip], None, []),
+        noise=8 * rounding * float(skip.max()),
+        noise_growth=0.0,
+        rounding=rounding,
+    )
+    for found in step_candidates(inner, g):
+        exact = replace(inner, noise=search.noise, rounding=search.rounding)
+        hidden, output = settle(exact, found.network).layers
+        blocks = hidden.weights[INPUT], hidden.bias, g, output.weights[0], output.bias
+        search.best = one_layer(*blocks, skip)
+        yield found._replace(network=search.best)
+    search.reason = inner.reason
 
 
 def _read_if_promising(search: Search, crossings: Crossings, g: Activation) -> list[Ridge]:

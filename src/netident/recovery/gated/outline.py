@@ -1,0 +1,174 @@
+"""A block as it looks from far away: ReLU gates, and no biases."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from netident.arrays import Floats
+from netident.recovery.circles import on_circle
+from netident.recovery.gated.circle import Switches, scan_circle
+from netident.recovery.gated.regression import regress
+from netident.recovery.search import Search, radii
+
+_ATTEMPTS, _TRIALS = 4, 6
+_SHARP = 3e-11
+"""A relative error of outgoing weights that still leaves the result eight digits."""
+_CHECK_LENGTH = 0.5
+
+
+class Outline(NamedTuple):
+    """`(relu(x @ gates.T) * (x @ ups.T)) @ outgoing`, with incoming rows of length one."""
+
+    gates: Floats
+    ups: Floats
+    outgoing: Floats
+
+    def __call__(self, points: Floats) -> Floats:
+        return (np.maximum(points @ self.gates.T, 0) * (points @ self.ups.T)) @ self.outgoing
+
+
+class _Measured(NamedTuple):
+    """The Jacobians at some angles of the circle."""
+
+    angles: Floats
+    jacobians: Floats
+    errors: Floats
+
+
+def find_outline(far: Search) -> Outline:
+    """From a search that is homogeneous of degree two. It has no rows if no gate switches."""
+    plane = far.sample(2)
+    if far.n_inputs > 1:
+        plane = np.linalg.qr(plane.T)[0].T * np.sqrt(far.n_inputs)
+    switches = scan_circle(lambda t: far(on_circle(plane, t)), far.noise, far.rng)
+    if not len(switches.angles):
+        return Outline(plane[:0], plane[:0], switches.slopes)
+    far.progress(f"Measuring the {len(switches.angles)} gates of a circle")
+    outgoing = switches.slopes / np.linalg.norm(switches.slopes, axis=1, keepdims=True)
+    strengths = np.linalg.svd(outgoing, compute_uv=False)
+    sites = _site_angles(switches.angles, int(np.sum(strengths > 1e-3 * strengths[0])))
+    room = np.abs(np.sin(sites[:, None] - switches.angles)).min(axis=1)
+    measured = _Measured(sites, *_jacobians(far, on_circle(plane, sites), room))
+    outline = _solve(measured, switches, outgoing)
+    # A narrow arc blurs the outgoing weights beside it, and the solution magnifies that.
+    doubts = switches.slope_errors / radii(switches.slopes)
+    if far.n_outputs > 1 and doubts.max() > _SHARP:
+        far.progress(f"Measuring the outgoing weights of {np.sum(doubts > _SHARP)} gates again")
+        outline = _solve(measured, switches, _sharpened(far, outline, outgoing, doubts))
+    return _oriented(far, outline)
+
+
+def _sharpened(far: Search, outline: Outline, outgoing: Floats, doubts: Floats) -> Floats:
+    """A third difference across one gate, away from the others, points along its outgoing row."""
+    chosen = np.flatnonzero(doubts > _SHARP)
+    gates, own = outline.gates, outline.gates[chosen]
+    rates = np.maximum(np.abs(own @ gates.T), 0.01)
+    points, widest = np.zeros_like(own), np.zeros(len(own))
+    for _ in range(_TRIALS):
+        # The difference is in proportion to the up value, so go a long way along the up row.
+        trial = far.sample(len(own)) / 2 + outline.ups[chosen] * np.sqrt(far.n_inputs)
+        trial -= np.sum(trial * own, axis=1, keepdims=True) * own
+        room = np.abs(trial @ gates.T) / rates
+        room[np.arange(len(chosen)), chosen] = 1.0
+        wider = room.min(axis=1) > widest
+        points[wider], widest[wider] = trial[wider], room.min(axis=1)[wider]
+    moves = own * widest[:, None] / 2.5
+    change = np.diff([far(points + k * moves) for k in range(-2, 2)], 3, axis=0)[0]
+    lengths = np.maximum(np.linalg.norm(change, axis=1), 1e-300)
+    units = change * (np.sign(np.sum(change * outgoing[chosen], axis=1)) / lengths)[:, None]
+    better = np.sqrt(20) * far.noise * radii(points) ** 2 < doubts[chosen] * radii(change)
+    better &= np.linalg.norm(units - outgoing[chosen], axis=1) < 30 * doubts[chosen]
+    outgoing = outgoing.copy()
+    outgoing[chosen[better]] = units[better]
+    return outgoing
+
+
+def _up_slopes(switches: Switches, outgoing: Floats) -> Floats:
+    """Each up value's derivative by the angle, at its switch.
+
+    Half of it is added to the level of every later arc. Narrow arcs say little about their
+    level, so all are fitted at once.
+    """
+    weights = 1 / switches.level_errors
+    weights = np.maximum(weights / weights.max(), 1e-5)
+    later = np.tri(len(weights), len(outgoing), -1) / 2
+    features, levels = (
+        (x - weights**2 @ x / np.sum(weights**2)) * weights[:, None]
+        for x in (later, switches.levels)
+    )
+    return regress(features[:, None], outgoing, levels[..., None])[0, :, 0]
+
+
+def _site_angles(angles: Floats, rank: int) -> Floats:
+    """Angles in wide arcs, with few enough switches between them for the outputs to tell apart."""
+    edges = np.r_[angles, angles[0] + np.pi]
+    widths = np.diff(edges)
+    chunks = np.array_split(np.arange(len(angles)), -(-len(angles) // max(1, rank // 3)))
+    arcs = np.array([chunk[widths[chunk].argmax()] for chunk in chunks])
+    # Each neuron has two unknown rows, and the quadratic form that all arcs share has two more.
+    each = -(-3 // rank)
+    shares = np.array([0.5] if each == 1 else [0.25, 0.75, 0.5][:each])
+    sites = (edges[arcs, None] + widths[arcs, None] * shares).ravel()
+    sites += np.pi * (np.arange(len(sites)) % 2)
+    widest = np.argsort(-widths)[np.arange(3) % len(widths)]
+    return np.r_[sites, edges[widest] + widths[widest] * [0.4, 0.6, 0.45] + [np.pi, 0, np.pi]]
+
+
+def _solve(measured: _Measured, switches: Switches, outgoing: Floats) -> Outline:
+    """On the circle, gate and up values are known. So Jacobians there are linear in the rows."""
+    sites, jacobians, errors = measured
+    apart = sites[:, None] - switches.angles
+    gate = np.sin(apart)
+    up = np.sum(switches.slopes * outgoing, axis=1) * np.cos(apart)
+    up += _up_slopes(switches, outgoing) * gate
+    # relu(z) is (|z| + z) / 2. The second halves add up to one quadratic form, whichever way the
+    # gates face, and its Jacobian is linear on the plane. Projecting that out leaves the first.
+    weights = errors.min() / np.clip(errors, 0, 30 * errors.min())
+    shared = np.linalg.qr(np.c_[np.cos(sites), np.sin(sites)] * weights[:, None])[0]
+    keep = (np.eye(len(sites)) - shared @ shared.T) * weights
+    features = np.stack([np.sign(gate) * up, np.abs(gate)], axis=1) / 2
+    gates, ups = regress(
+        np.tensordot(keep, features, 1), outgoing, np.tensordot(keep, jacobians, 1)
+    )
+    lengths = [np.maximum(np.linalg.norm(x, axis=1, keepdims=True), 1e-150) for x in (gates, ups)]
+    return Outline(gates / lengths[0], ups / lengths[1], outgoing * lengths[0] * lengths[1])
+
+
+def _jacobians(far: Search, points: Floats, room: Floats) -> tuple[Floats, Floats]:
+    """Central differences, which are exact for a quadratic, and their errors up to a factor."""
+    size = far.n_inputs
+    jacobians, errors = np.zeros((len(points), far.n_outputs, size)), np.zeros(len(points))
+    for index, point in enumerate(points):
+        # A gate that barely tilts out of the plane is much nearer than its angle suggests.
+        step = room[index] * max(np.sqrt(size) / 30, 0.1)
+        for _ in range(_ATTEMPTS):
+            steps = np.full((2, size), step) * [[1], [-1]]
+            above, below = far.stepped(np.array([point, point]), steps)
+            jacobians[index], errors[index] = (above - below).T / (2 * step), 1 / step
+            shares = far.rng.choice([-1.0, 1.0], size) * _CHECK_LENGTH / np.sqrt(size)
+            ahead, behind = far(point + np.outer([step, -step], shares))
+            if radii(ahead - behind - shares @ (above - below)) < 20 * far.noise:
+                break
+            step /= 5
+    return jacobians, errors
+
+
+def _oriented(far: Search, outline: Outline) -> Outline:
+    """Turn around the gates that face the wrong way, and settle what the circle saw worst."""
+    gates, ups, outgoing = outline
+    points = far.sample(sample_size(outgoing, 2))
+    ahead, behind = np.split(far(np.vstack([points, -points])), 2)
+    heights, values = points @ gates.T, points @ ups.T
+    # The circle's errors in an up value only add multiples of the gate's row and its own.
+    left = ahead - behind - (np.abs(heights) * values) @ outgoing
+    features = np.abs(heights)[:, None] * np.stack([heights, values], axis=1)
+    of_gate, of_up = regress(features, outgoing, left[..., None])
+    ups = ups + of_gate * gates + of_up * ups
+    terms = heights * (points @ ups.T)
+    signs = np.sign(regress(terms[:, None], outgoing, (ahead + behind)[..., None])[0])
+    return Outline(gates * signs, ups, outgoing)
+
+
+def sample_size(outgoing: Floats, kinds: int) -> int:
+    """Enough points for a regression with this many unknowns to a neuron."""
+    return 48 + 8 * kinds * len(outgoing) // min(outgoing.shape)

@@ -1,0 +1,184 @@
+"""Read rough neurons from lines, fit them all at once, and look again where the fit is worst."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from netident.arrays import Floats
+from netident.recovery.candidate import Candidate
+from netident.recovery.lines import CurvedError, Pieces
+from netident.recovery.noisy.offsets import settle_offsets
+from netident.recovery.noisy.point_fit import MOST_WEIGHTS, PointFit
+from netident.recovery.noisy.reading import FEW_INPUTS, explained, merged, read_kinks
+from netident.recovery.noisy.scanning import Line, scan
+from netident.recovery.noisy.site_fit import SiteFit
+from netident.recovery.noisy.subspace import Subspace
+from netident.recovery.search import Search
+from netident.recovery.shallow.audit import audit
+from netident.recovery.shallow.kinks import DEEPER, NOT_STRAIGHT, choose_line, record_line
+from netident.recovery.shallow.neurons import Neurons
+
+_FURTHEST = 1e3
+_MOST_LINES, _FEW_KINKS = 8, 40
+_ROUNDS, _ROUNDS_IN_BOX, _IDLE_ROUNDS = 20, 60, 4
+_USABLE = 0.3
+"""The doubt up to which a reading is worth a place in the fit."""
+_GOOD = 0.02
+"""And below which it is not read again."""
+_AT_NOISE, _FAR_OFF = 2.0, 100.0
+"""Misfits, in standard deviations of the noise."""
+_MARGIN = 0.7
+"""Of the tolerance, while rounds still gain. Errors have longer tails than the check samples."""
+_MANY_OUTPUTS = 64
+
+
+class _DeeperError(Exception):
+    """A second line contradicts the first."""
+
+
+def noisy_candidates(search: Search) -> Iterator[Candidate]:
+    """Ever better ReLU networks with a linear skip, until a few rounds change nothing."""
+    try:
+        yield from _candidates(search)
+    except CurvedError:
+        search.reason = NOT_STRAIGHT
+    except _DeeperError:
+        search.reason = DEEPER
+    else:
+        search.reason = (
+            f"Some of its neurons are too faint or too crowded for noise of {search.noise:.0e}."
+        )
+
+
+def _candidates(search: Search) -> Iterator[Candidate]:
+    # Noise that does not grow with the inputs, as from printing, is left behind by going far.
+    reach = np.clip(search.noise / max(search.noise_growth, 1e-300), 1, _FURTHEST)
+    layer = _Layer(search, float(reach) if search.box is None and reach > 8 else 1.0)
+    line = layer.line(None)
+    pieces = scan(search, line)
+    record_line(search, pieces)
+    size = 12 + 3 * len(pieces.kinks) // 2
+    if search.box is None and search.minus is None and 3 * size < search.n_inputs:
+        inside = Subspace.around(search, line, size)
+        origin, direction = inside.contract(np.array(line[:2]))
+        narrow = _Layer(inside, layer.reach)
+        narrow.gather(replace(pieces, origin=origin, direction=direction))
+        next((None for _ in narrow.rounds() if narrow.fit.misfit < _AT_NOISE), None)
+        layer.neurons, layer.rest = inside.lift(narrow.neurons, layer.reach)
+        yield from layer.candidate(stalled=False)
+    else:
+        layer.gather(pieces)
+    for stalled in layer.rounds():
+        yield from layer.candidate(stalled=stalled)
+
+
+class _Layer:
+    """Attributes:
+    reach: The radius at which lines and sites are placed.
+    rest: The affine part, (n_outputs, n_inputs + 1).
+    """
+
+    def __init__(self, search: Search, reach: float) -> None:
+        self.search, self.reach = search, reach
+        self.neurons = Neurons.none(search.n_inputs, search.n_outputs)
+        self.rest = np.zeros((search.n_outputs, search.n_inputs + 1))
+        self.fit: PointFit | SiteFit = SiteFit(search, reach)
+        self.failures = np.zeros((0, search.n_inputs))
+
+    def line(self, through: Floats | None) -> Line:
+        origin, direction, _, length = choose_line(self.search, through)
+        reach = self.reach if through is None else 1.0
+        return Line(reach * origin[0], reach * direction[0], length)
+
+    def gather(self, pieces: Pieces) -> None:
+        """Read lines until they add little. Each hides some kinks, but not the same ones."""
+        search = self.search
+        # A line in a box misses many hyperplanes altogether.
+        most, patience = (_MOST_LINES, 1) if search.box is None else (4 * _MOST_LINES, 4)
+        # With many outputs, the fit finds the last few neurons more cheaply than a line does.
+        little = 0.1 if search.n_outputs >= _MANY_OUTPUTS else 0.01
+        self._read(search, pieces)
+        # On a line with few kinks, all clearly seen, two have hardly coincided.
+        clear = np.sum(self.neurons.doubts < _GOOD) == len(pieces.kinks) <= _FEW_KINKS
+        for number in range(1, 0 if clear and search.box is None else most):
+            known = len(self.neurons)
+            self._read(search, scan(search, self.line(None)), test=number == 1)
+            patience -= len(self.neurons) - known <= little * known
+            if not patience:
+                break
+        limit = MOST_WEIGHTS if search.n_inputs <= FEW_INPUTS else MOST_WEIGHTS // 8
+        if len(self.neurons) * (search.n_inputs + 1) <= limit:
+            self.fit = PointFit(search, self.reach)
+
+    def _read(self, view: Search, pieces: Pieces, *, test: bool = False) -> None:
+        good = self.neurons[self.neurons.doubts < _GOOD]
+        known, confirmed = explained(pieces, good)
+        if test:
+            ends = good.heights(pieces.at(pieces.samples[[0, -1]]))
+            crossed = ends[0] * ends[1] < 0
+            # In a deeper network the size of a neuron's kink changes from place to place.
+            if crossed.sum() >= 4 and confirmed[crossed].mean() < 0.25:
+                raise _DeeperError
+        if (wanted := pieces.single & ~known).any():
+            found = read_kinks(view, pieces, wanted)
+            self.neurons = merged(self.neurons, found[found.doubts < _USABLE])
+        self.search.best = self.neurons.with_rest(self.rest)
+        self.search.progress(f"Found {len(self.neurons)} neurons")
+
+    def rounds(self) -> Iterator[bool]:
+        """Pauses after each fit that is close, to say whether it gained little on the last."""
+        search, best, most, idle = self.search, np.inf, 0, 0
+        for _ in range(_ROUNDS if search.box is None else _ROUNDS_IN_BOX):
+            read = self.neurons
+            self.neurons, self.rest = self.fit.refine(read)
+            search.best = self.neurons.with_rest(self.rest)
+            misfit = self.fit.misfit
+            search.progress(f"Fitted {len(self.neurons)} neurons to {misfit:.1f} times the noise")
+            idle = 0 if misfit < best / 1.3 or len(self.neurons) > most else idle + 1
+            best, most = min(best, misfit), max(most, len(self.neurons))
+            self.failures = self.failures[:0]
+            if misfit * search.noise < search.tolerance:
+                yield idle > 0
+            if idle >= _IDLE_ROUNDS:
+                return
+            # Where a strong neuron is missing, a fit to points bends the others towards it.
+            raw = misfit > _FAR_OFF and idle % 2 == 0
+            if raw and isinstance(self.fit, PointFit):
+                self.neurons = read
+            self._look_again(raw=raw, stalled=idle > 0)
+
+    def _look_again(self, *, raw: bool, stalled: bool) -> None:
+        search, fitted, misfit = self.search, self.neurons, self.fit.misfit
+        self.fit.add(self.failures[:64])
+        # More sites are the cheaper cure for a slight excess, and with many outputs for any.
+        sites_suffice = misfit < _AT_NOISE or search.n_outputs >= _MANY_OUTPUTS
+        if isinstance(self.fit, SiteFit) and search.box is None and sites_suffice and not stalled:
+            return
+        others = search.rng.permutation(self.fit.worst[1:])
+        suspects = np.vstack([self.failures[:2], self.fit.worst[:1], others])[
+            : 3 if search.box is None else 6
+        ]
+        # What the fit leaves has far fewer kinks than the function, so faint ones stand clear.
+        view = search.residual(fitted.with_rest(self.rest), search.noise * misfit / 30)
+        for line in [self.line(point) for point in suspects] or [self.line(None)]:
+            if raw:
+                self._read(search, scan(search, line))
+                continue
+            pieces = scan(view, line)
+            heights = np.abs(fitted.heights(pieces.at(pieces.kinks)))
+            rates = np.abs(fitted.normals @ line.direction)
+            elsewhere = (heights > np.outer(pieces.kink_errors, rates) / 4).all(axis=1)
+            self._read(view, replace(pieces, single=pieces.single & elsewhere))
+
+    def candidate(self, *, stalled: bool) -> Iterator[Candidate]:
+        """The present network, unless it is off on its own hyperplanes."""
+        search = self.search
+        if isinstance(self.fit, SiteFit):
+            self.neurons, self.rest = settle_offsets(search, self.neurons, self.rest, self.reach)
+        search.best = network = self.neurons.with_rest(self.rest)
+        doubts, self.failures = audit(search, self.neurons, network, 1.0 if stalled else _MARGIN)
+        if not len(self.failures):
+            separate = self.neurons.are_distinct() and bool((doubts < 0.1).all())
+            yield Candidate(network, separate, (doubts,))
+            self.failures = search.failures if search.failures is not None else self.failures

@@ -1,0 +1,163 @@
+"""The kinks of a line, down to the faintest that its noise leaves visible.
+
+Gaps are halved until each is straight to the noise, which gives a polygon. Corners that the
+polygon can do without are dropped, and each remaining side is fitted to all of its samples.
+"""
+
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from netident.arrays import Bools, Floats, Ints
+from netident.recovery.lines import MAX_SAMPLES, CurvedError, Pieces, angle_between, halfway
+from netident.recovery.search import Search, radii
+
+_GRID = 48
+_STENCILS = 24
+_BLURRED = 2.5
+"""A side that stands out from its neighbours by fewer tolerances is the rounding of one corner."""
+
+
+class Line(NamedTuple):
+    """`origin + t * direction` for `|t| <= length`."""
+
+    origin: Floats
+    direction: Floats
+    length: float
+
+
+class _Samples(NamedTuple):
+    t: Floats
+    values: Floats
+    noise: Floats
+
+    def take(self, index: Ints | Bools) -> "_Samples":
+        return _Samples(*(field[index] for field in self))
+
+
+def _joined(*parts: _Samples) -> _Samples:
+    return _Samples(*map(np.concatenate, zip(*parts, strict=True)))
+
+
+def _sag(left: _Samples, middle: _Samples, right: _Samples) -> Floats:
+    """How far each middle sample is from the chord, in standard deviations."""
+    share = (middle.t - left.t) / (right.t - left.t)
+    gap = middle.values - left.values * (1 - share[:, None]) - right.values * share[:, None]
+    return radii(gap) / np.hypot(
+        middle.noise, np.hypot(left.noise * (1 - share), right.noise * share)
+    )
+
+
+def scan(search: Search, line: Line) -> Pieces:
+    """Raises `CurvedError` if the line does not resolve into straight pieces."""
+
+    def ask(t: Floats) -> _Samples:
+        ends = line.origin[None], line.direction[None]
+        return _Samples(t, *search.along(*ends, np.zeros(len(t), dtype=np.intp), t))
+
+    widest = np.arctan(line.length)
+    # Rounding varies from place to place, and the first look measured it at four places only.
+    spots = np.tan(0.9 * widest * search.rng.uniform(-1, 1, _STENCILS))
+    spacing = 100 * search.noise * np.hypot(1, spots) / max(radii(line.direction), 1.0)
+    stencils = (ask(spots + share * np.minimum(spacing, 1e-3)) for share in (-1.0, 0.13, 1.0))
+    level = max(float(radii(np.sort(_sag(*stencils))[:-3])), 0.8)
+    # The mean square over many outputs varies little.
+    limit = level * (1.35 + 4 / np.sqrt(search.n_outputs))
+
+    shares = np.linspace(-1, 1, _GRID) + search.rng.uniform(-0.5, 0.5, _GRID) / _GRID
+    parts = [ask(np.r_[-line.length, np.tan(widest * shares[1:-1]), line.length])]
+    left, right = parts[0].take(np.arange(_GRID - 1)), parts[0].take(np.arange(1, _GRID))
+    while len(left.t):
+        if sum(len(part.t) for part in parts) + len(left.t) > MAX_SAMPLES:
+            raise CurvedError
+        parts.append(middle := ask(halfway(left.t, right.t)))
+        bent = _sag(left, middle, right) > limit
+        bent &= angle_between(left.t, right.t) > 16 * max(search.rounding, 1e-13)
+        left, middle, right = left.take(bent), middle.take(bent), right.take(bent)
+        left, right = _joined(left, middle), _joined(middle, right)
+    samples = _joined(*parts)
+    samples = samples.take(np.argsort(samples.t))
+    return _pieces(line, samples._replace(noise=level * samples.noise), limit / level)
+
+
+def _weakest(strengths: Floats, limit: float) -> Bools:
+    """Entries below the limit, no two of them adjacent."""
+    padded = np.r_[np.inf, strengths, np.inf]
+    return (strengths < limit) & (strengths <= padded[:-2]) & (strengths < padded[2:])
+
+
+def _corners(samples: _Samples, limit: float) -> Ints:
+    kept = np.arange(len(samples.t))
+    sags, stale = np.full(len(kept), np.inf), kept[1:-1]
+    while len(stale):
+        sags[stale] = _sag(*(samples.take(kept[stale + side]) for side in (-1, 0, 1)))
+        dropped = _weakest(sags, limit)
+        beside = (np.roll(dropped, 1) | np.roll(dropped, -1))[~dropped]
+        kept, sags = kept[~dropped], sags[~dropped]
+        stale = 1 + np.flatnonzero((beside | (sags < limit))[1:-1])
+    return kept
+
+
+class _Sides(NamedTuple):
+    """Lines fitted to the samples `first` to `last`."""
+
+    first: Ints
+    last: Ints
+    centres: Floats
+    levels: Floats
+    slopes: Floats
+    slope_errors: Floats
+
+
+def _fit_sides(samples: _Samples, corners: Ints) -> _Sides:
+    rows = []
+    for first, last in pairwise(corners):
+        # A corner may lie just beyond its kink.
+        trim = int(last - first >= 5)
+        t, values, noise = (field[first + trim : last + 1 - trim] for field in samples)
+        weights = noise**-2.0
+        centre = weights @ t / weights.sum()
+        spread = weights @ (t - centre) ** 2
+        slope = (weights * (t - centre)) @ values / spread
+        rows.append((first, last, centre, weights @ values / weights.sum(), slope, spread**-0.5))
+    return _Sides(*map(np.array, zip(*rows, strict=True)))
+
+
+def _pieces(line: Line, samples: _Samples, limit: float) -> Pieces:
+    t, values, noise = samples
+    sides = _fit_sides(samples, _corners(samples, limit))
+    while True:
+        turns = np.r_[np.inf, radii(np.diff(sides.slopes, axis=0)), np.inf]
+        tolerance = limit * np.hypot(noise[sides.first], noise[sides.last])
+        heights = np.minimum(turns[:-1], turns[1:]) * (t[sides.last] - t[sides.first]) / tolerance
+        heights[[0, -1]] = np.inf
+        if not (blurred := _weakest(heights, _BLURRED)).any():
+            break
+        sides = _Sides._make(field[~blurred] for field in sides)
+
+    before, after = sides.last[:-1], sides.first[1:]
+    middles = (t[before] + t[after]) / 2
+    jumps = np.diff(sides.slopes, axis=0)
+    sizes = np.maximum(radii(jumps), 1e-100)
+    ends = [slice(None, -1), slice(1, None)]
+    low, high = (
+        sides.levels[x] + sides.slopes[x] * (middles - sides.centres[x])[:, None] for x in ends
+    )
+    back = np.mean((high - low) * jumps, axis=1) / sizes**2
+    slack = limit * np.hypot(noise[before], noise[after])
+    meet = radii(high - low - back[:, None] * jumps) < slack
+    meet &= np.abs(back) < (t[after] - t[before]) / 2 + 2 * slack / sizes
+    return Pieces(
+        line.origin,
+        line.direction,
+        starts=t[sides.first],
+        ends=t[sides.last],
+        slopes=sides.slopes,
+        slope_errors=sides.slope_errors,
+        kinks=np.clip(middles - back, sides.centres[:-1], sides.centres[1:]),
+        kink_errors=slack / sizes,
+        single=meet,
+        samples=t,
+        values=values[:, 0],
+    )
