@@ -9,11 +9,19 @@ from tests.support.whole.disguises import exported, in_16_bits, rearranged
 from tests.support.whole.planting import PLANTS, plant
 from tests.support.whole.zoo import ZOO
 
+
+def _exported(module, example, folder):
+    """By the quick exporter, unless the model has causal masks or fused layers that it lacks."""
+    name = type(module).__name__
+    dynamo = "LM" in name or name in ("Encoder", "WhisperModel")
+    return exported(module, example, folder / "b.onnx", dynamo=dynamo)
+
+
 DISGUISES = {
     "rearranged": lambda module, example, folder: module,
     "float16": lambda module, example, folder: in_16_bits(module, torch.float16),
     "bfloat16": lambda module, example, folder: in_16_bits(module, torch.bfloat16),
-    "exported": lambda module, example, folder: exported(module, example, folder / "b.onnx"),
+    "exported": _exported,
 }
 
 
