@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Executor
 from contextlib import AbstractContextManager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -78,7 +78,7 @@ class CheckpointComparison(HasVerdict):
     @property
     def message(self) -> str:
         if self.exact:
-            wrapped = f", apart from the prefix {listed([self.prefix])}" if self.prefix else "."
+            wrapped = f", apart from the prefix '{listed([self.prefix])}'." if self.prefix else "."
             return (
                 "EQUIVALENT when run by the same code, exactly: all tensors and settings are "
                 f"equal{wrapped}"
@@ -106,6 +106,11 @@ class CheckpointComparison(HasVerdict):
             f"Tensors paired: {len(self.identical)} identical, {len(casts)} cast, "
             f"{len(turned)} transposed, {len(others)} changed.",
         ]
+        renamed = [f"{a} -> {b}" for a, b in self.renamed.items()]
+        if self.prefix:  # One line says it for all of them.
+            side = "AB"[next(len(b) > len(a) for a, b in self.renamed.items())]
+            lines.append(f"In {side}, their names have the prefix '{listed([self.prefix])}'.")
+            renamed, others = [], [replace(change, b=change.a) for change in others]
         if others:
             lines += ["Changes, as a share of each tensor's norm:", *map(str, others[:_SHOWN])]
         if len(others) > _SHOWN:
@@ -115,7 +120,7 @@ class CheckpointComparison(HasVerdict):
             lines.append(f"Casts: {kinds}, by at most {casts[0].relative:.2g} of a tensor's norm.")
         for label, names, limit in (
             ("Transposed", turned, 3),
-            ("Renamed", [f"{a} -> {b}" for a, b in self.renamed.items()], 3),
+            ("Renamed", renamed, 3),
             ("Only in A", self.only_in_a, 8),
             ("Only in B", self.only_in_b, 8),
             ("Settings that differ", self.settings, 8),
