@@ -189,6 +189,12 @@ def test_folders_modules_and_exports_meet(cli):
     assert (run.code, "pooler_output" in run.out) == (0, True)
 
 
+def test_a_misspelt_input_is_not_ignored():
+    module = ZOO["bert"].build()
+    with pytest.raises(ni.InputError, match="atention_mask"):
+        ni.compare(module, module, example={"input_ids": [[3, 4]], "atention_mask": [[1, 1]]})
+
+
 def test_an_export_sets_the_size_of_images():
     export(ZOO["resnet"].build(), "a.onnx", torch.ones(1, 3, 20, 24))
     assert "20×24" in ni.testing.assert_equivalent(save("resnet", "a"), "a.onnx").message
@@ -238,6 +244,8 @@ def test_weights_alone_meet_a_module_and_a_graph():
     torch.save(nn.DataParallel(module).state_dict(), "state.pt")
     assert ni.compare("state.pt", module).verdict is Verdict.EQUIVALENT
     assert ni.compare(nudged(module, "fc1.weight"), "state.pt").changed == ("fc1.weight",)
+    changed = nudged(module, "fc2.bias").state_dict()
+    assert ni.compare(module.state_dict(), changed).changed == ("fc2.bias",)
     result = ni.compare("state.pt", export(module, "a.onnx", torch.ones(1, 1, 14, 14)))
     assert (result.verdict, len(result.identical)) == (Verdict.UNDECIDED, 8)
 

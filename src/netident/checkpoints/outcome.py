@@ -1,4 +1,4 @@
-"""A comparison without its networks, small enough to keep by the hundred and to send back."""
+"""A comparison without its networks, small enough to send back from a worker."""
 
 from dataclasses import dataclass, fields
 from typing import Any
@@ -31,7 +31,3 @@ class Outcome(HasVerdict):
 
     def as_dict(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in fields(self)}
-
-    def __str__(self) -> str:
-        notes = () if self.verdict is Verdict.EQUIVALENT else self.notes
-        return " ".join([self.message.replace("\n", " "), *notes])

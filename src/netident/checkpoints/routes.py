@@ -144,7 +144,9 @@ class ModelPair:
     @property
     def lacks_a_graph(self) -> bool:
         kinds = [side.kind for side in self.sides if side.is_more_than_a_chain]
-        return "weights" in kinds or (not kinds and self._are_configured_apart())
+        return (
+            "weights" in kinds or "state" in kinds or (not kinds and self._are_configured_apart())
+        )
 
     def models(self, progress: Progress = silent) -> tuple[Model, Model]:
         """Both sides as whole models. A side that knows its inputs lends them to the other."""
@@ -231,9 +233,7 @@ class ModelPair:
         if kinds & {"network", "file"}:
             # The reader says what the tensors hold besides a chain, and how to pick one.
             _ = a.network, b.network
-        graph = (
-            () if "module" in kinds else (f"the graph, which only {'AB'[b.kind == 'onnx']} has",)
-        )
+        graph = (f"the graph, which only {'AB'[b.kind == 'onnx']} has",) * ("onnx" in kinds)
         return compare_tensors((a.tensors(), b.tensors()), lambda *_: graph, progress=progress)
 
     def _if_identical(self) -> CheckpointComparison | None:

@@ -20,7 +20,7 @@ from netident.formats import Tensors, open_tensors
 from netident.formats.checkpoint.chain import is_more_than_a_chain
 from netident.formats.checkpoint.config import read_config
 from netident.formats.checkpoint.tensors import SUFFIXES, Entry
-from netident.formats.examples import as_numpy, is_array
+from netident.formats.examples import arrays_in, as_numpy, is_array
 from netident.formats.failures import first_bytes, reading
 from netident.network import Network
 from netident.network.gated import GatedBlock
@@ -30,8 +30,9 @@ if TYPE_CHECKING:
     from netident.model import InputPort, Model
 
 Reader: TypeAlias = Callable[[Path], Network]
-Kind: TypeAlias = Literal["network", "module", "onnx", "folder", "weights", "file"]
-"""A "folder" has a Hugging Face configuration. A "file" can only be read as a network."""
+Kind: TypeAlias = Literal["network", "module", "onnx", "folder", "weights", "state", "file"]
+"""A "folder" has a Hugging Face configuration. A "file" can only be read as a network.
+A "state" is weights in memory."""
 
 _HUB_NAME = re.compile(r"[\w-]+/[\w.-]+(?<!\.onnx)(?<!\.safetensors)")
 
@@ -40,7 +41,7 @@ _HUB_NAME = re.compile(r"[\w-]+/[\w.-]+(?<!\.onnx)(?<!\.safetensors)")
 class Side:
     """
     Attributes:
-        source: A `Network`, a `Path`, a torch module or an ONNX model.
+        source: A `Network`, a `Path`, a torch module, a state dict or an ONNX model.
         read: Reads a file as a network.
     """
 
@@ -65,6 +66,8 @@ class Side:
             return Side(source, "module", label, read)
         if _is_instance(source, "onnx", "ModelProto"):
             return Side(source, "onnx", label, read)
+        if isinstance(source, Mapping) and arrays_in(source):
+            return Side(source, "state", label, read)
         raise InputError(
             f"Expected a Network, the path of a model file or folder, or a torch module, not a "
             f"{type(source).__name__}. Read scikit-learn models with netident.from_sklearn."
@@ -78,7 +81,7 @@ class Side:
     def is_more_than_a_chain(self) -> bool:
         """Whether these are tensors that cannot be taken for a network."""
         if self.kind not in ("folder", "weights"):
-            return False
+            return self.kind == "state"
         with open_tensors(self.source) as tensors:
             return is_more_than_a_chain(tensors)
 
@@ -88,7 +91,7 @@ class Side:
         if self.kind == "network":
             return self.source
         if self.path is None:
-            raise InputError(f"{self.name} must be saved to be read as a dense network.")
+            raise InputError(f"{self.name} must be saved to a file to be read as a dense network.")
         return self.read(self.path)
 
     def module_as_network(self, example: Any, other: Network | None) -> Network:
@@ -150,8 +153,9 @@ class Side:
     def tensors(self) -> Opener:
         if self.kind in ("folder", "weights"):
             return partial(open_tensors, self.source.absolute())
-        if self.kind == "module":
-            state = {k: x for k, x in self.source.state_dict().items() if hasattr(x, "shape")}
+        if self.kind in ("module", "state"):
+            nested = self.source.state_dict() if self.kind == "module" else self.source
+            state = {".".join(map(str, place)): x for place, x in arrays_in(nested).items()}
             entries = {k: Entry(tuple(x.shape), partial(as_numpy, x)) for k, x in state.items()}
         else:
             entries = {x.name: Entry(x.shape, x.read) for x in self.model(None, ()).weights}

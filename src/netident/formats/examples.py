@@ -146,8 +146,12 @@ def save_example(example: Any, path: PathLike) -> None:
     if not is_archive and len(named) > 1:
         raise InputError(f"A .npy file holds one array, and there are {len(named)}. Use .npz.")
     with atomic_path(path) as scratch:
-        with scratch.open("wb") as file:
-            np.savez(file, **named) if is_archive else np.save(file, *named.values())
-        if is_archive:
-            with zipfile.ZipFile(scratch, "a") as archive:
-                archive.comment = EXAMPLE_MARK
+        if not is_archive:
+            with scratch.open("wb") as file:
+                np.save(file, *named.values())
+            return
+        with zipfile.ZipFile(scratch, "w") as archive:
+            archive.comment = EXAMPLE_MARK
+            for name, array in named.items():
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    np.lib.format.write_array(member, array)

@@ -162,6 +162,28 @@ def writes_unseen(self, x):
     return self.layer(x) + y
 
 
+class Lists(nn.Module):
+    def __init__(self, layer):
+        super().__init__()
+        self.layer = layer
+
+    def forward(self, x):
+        numbers: list[float] = x[0].tolist()
+        return self.layer(x) * numbers[0]
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_scripted_and_exported_modules_are_followed():
+    class Branches(nn.Module):
+        def forward(self, x):
+            return x.tanh() if bool(x.sum() > 0) else -x
+
+    _, program, _ = lowered(torch.jit.script(Branches()))
+    assert (labels(program), len(program.guards)) == ([], 1)
+    exported = torch.export.export(nn.Linear(4, 2), (torch.tensor(X),)).module()
+    assert not labels(lowered(exported)[1])
+
+
 def uses_a_thread(self, x):
     with ThreadPoolExecutor(1) as pool:
         return pool.submit(nn.functional.linear, x, *self.layer.parameters()).result()
@@ -171,7 +193,7 @@ def uses_a_thread(self, x):
 @pytest.mark.parametrize("forward", [writes_unseen, uses_a_thread, None])
 def test_a_module_that_cannot_be_followed_still_runs(forward):
     layer = nn.Linear(4, 4)
-    module = module_with(forward, layer=layer) if forward else torch.jit.script(layer)
+    module = module_with(forward, layer=layer) if forward else torch.jit.script(Lists(layer))
     model, program, inputs = lowered(module)
     assert "as a whole" in labels(program)[0]
     assert len(program.weights) == 2

@@ -1,6 +1,7 @@
 """A torch module behind the protocol of whole models."""
 
 import math
+import re
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -26,6 +27,7 @@ _ALWAYS_CHECKED = 1 << 22
 """Weights. Beyond them a check costs a noticeable part of the comparison, and so a program is
 checked only if it has operators that no earlier one had."""
 _DEEPEST_OUTPUT = 8
+_UNSEEN_IN_SCRIPTS = r"prim::(tolist|fork|SetAttr|CallMethod)|aten::(str|tensor_split)\(|\^\w+\("
 _REORDERED = 16
 """Units of rounding between two runs, since a GPU may add in another order each time."""
 
@@ -35,6 +37,7 @@ class TorchModel:
 
     Args:
         call: The arguments, as a tuple or by keyword, with an `InputPort` for each tensor.
+        in_order: Pass the arguments by position, and use their keywords only as names.
         scope: What loading the module left out.
 
     Attributes:
@@ -42,11 +45,17 @@ class TorchModel:
     """
 
     def __init__(
-        self, module: Any, call: Any, *, name: str | None = None, scope: Sequence[Scope] = ()
+        self,
+        module: Any,
+        call: Any,
+        *,
+        in_order: bool = False,
+        name: str | None = None,
+        scope: Sequence[Scope] = (),
     ) -> None:
         self.module, self.name = module, name or type(module).__name__
         self.inputs: list[InputPort] = list(arrays_in(call).values())
-        self._call, self._scope = call, tuple(scope)
+        self._call, self._in_order, self._scope = call, in_order, tuple(scope)
         registered = dict((*module.named_parameters(), *module.named_buffers()))
         if any(x.is_meta or torch.nn.parameter.is_lazy(x) for x in registered.values()):
             raise InputError(
@@ -106,7 +115,9 @@ class TorchModel:
             return as_tensor(inputs[port.name], torch_type(port.dtype), self._device)
 
         call = mapped(tensor, self._call)
-        return (call, {}) if isinstance(call, tuple) else ((), call)
+        if isinstance(call, tuple):
+            return call, {}
+        return (tuple(call.values()), {}) if self._in_order else ((), call)
 
     @contextmanager
     def _calling(self, inputs: Tensors, changed: dict[str, Any] | None = None) -> Iterator[None]:
@@ -135,8 +146,8 @@ class TorchModel:
 
     def _trace(self, inputs: Tensors) -> tuple[Program, Tensors, set[str]]:
         """The program, what the module returned, and the operators that it ran."""
-        if any(isinstance(part, torch.jit.ScriptModule) for part in self.module.modules()):
-            raise UntraceableError("TorchScript can branch unseen")
+        if any(map(_scripts_unseen, self.module.modules())):
+            raise UntraceableError("its TorchScript reads numbers unseen")
         builder, changed = Builder(inputs), dict[str, Any]()
         memory = Memory(builder, self._stored, self._attribute_names())
         tracing = Tracing(builder, memory)
@@ -208,10 +219,17 @@ class TorchModel:
 
         results = {}
         for name, array in self._run(inputs).items():
-            label = f"{self.name} as a whole, since {reason} ({name} of object {id(self.module)})"
+            label = f"{self.name} as a whole ({name}, object {id(self.module)}), since {reason}"
             function = partial(output, name)
             results[name] = b.opaque(label, function, operands, array.shape, kind_of(array.dtype))
         return b.finish(results)
+
+
+def _scripts_unseen(part: Any) -> bool:
+    """TorchScript branches through the dispatcher, but its calls out of it do not pass Python."""
+    if not isinstance(part, torch.jit.ScriptModule) or not part._c._has_method("forward"):
+        return False
+    return re.search(_UNSEEN_IN_SCRIPTS, str(part.inlined_graph)) is not None
 
 
 def _named_outputs(result: Any) -> dict[str, Any]:

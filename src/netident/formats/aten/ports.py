@@ -43,8 +43,11 @@ def open_module(
 
     def model_with(call: Any) -> TorchModel:
         if is_pretrained_kind(module) and isinstance(call, dict):
-            call = fixed_arguments(module) | call
-        return TorchModel(module, call, name=name, scope=scope)
+            return TorchModel(module, fixed_arguments(module) | call, name=name, scope=scope)
+        # Hooks and exported modules tell a keyword from a position.
+        in_order = not isinstance(example, Mapping) or not example.keys() <= set(signature.names)
+        in_order = in_order and list(call) == signature.names[: len(call)]
+        return TorchModel(module, call, in_order=in_order, name=name, scope=scope)
 
     if example is None:
         call = _without_example(signature, known, like)
@@ -88,9 +91,9 @@ class _Signature:
     def arranged(self, example: Any) -> Any:
         """By keyword wherever possible, and otherwise as a tuple."""
         if isinstance(example, Mapping):
-            if example.keys() <= set(self.names) or (self._is_open and not self._lacks(example)):
+            if example.keys() <= set(self.names) or (self._is_open and not self._misfits(example)):
                 return dict(example)
-            if len(example) > 1 and len(self.required) > 1:
+            if len(example) > 1 and (len(self.required) > 1 or is_pretrained_kind(self.module)):
                 raise InputError(
                     f"The example has {listed([*map(str, example)])}, but {self.name} takes "
                     f"{listed(self.names)}. Give a tuple, to pass them in order."
@@ -103,9 +106,11 @@ class _Signature:
             return example
         return dict(zip(self.names, example, strict=False))
 
-    def _lacks(self, example: Mapping[str, Any]) -> bool:
-        is_named = not is_pretrained_kind(self.module) or example.keys() & set(self.names)
-        return not (is_named and set(self.required) <= example.keys())
+    def _misfits(self, example: Mapping[str, Any]) -> bool:
+        """transformers' models take any keyword, and would ignore a misspelt input."""
+        unknown = {place[0] for place in arrays_in(example)} - set(self.names)
+        is_ignored = bool(unknown) and is_pretrained_kind(self.module)
+        return is_ignored or not set(self.required) <= example.keys()
 
     def name_at(self, place: Place) -> str:
         first = place[0] if isinstance(place[0], str) else f"input_{place[0]}"

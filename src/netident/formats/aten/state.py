@@ -63,6 +63,7 @@ def evaluating(module: Any, changed: dict[str, Any] | None = None) -> Iterator[N
         )
         torch.backends.mha.set_fastpath_enabled(False)
         undo.enter_context(torch.random.fork_rng(devices=[]))
+        undo.enter_context(torch.jit.optimized_execution(False))
         undo.enter_context(torch.no_grad())
         yield
 
@@ -110,6 +111,8 @@ def followed(module: Any, running: list[str]) -> Iterator[None]:
 
     with ExitStack() as undo:
         for name, part in named_parts(module):
+            if isinstance(part, torch.jit.ScriptModule):  # It takes no hooks.
+                continue
             undo.enter_context(part.register_forward_pre_hook(partial(enter, name), prepend=True))
             undo.enter_context(part.register_forward_hook(leave, always_call=True))
             if _is_bank_of_experts(part):

@@ -61,7 +61,7 @@ def read_module(module: Any, input_shape: Any, batches: Iterable[int] = ()) -> N
                 check_against(module, network, draw(np.ones(batch)))
         except InputError:
             raise
-        except (ValueError, TypeError, RuntimeError, LookupError, AttributeError) as error:
+        except Exception as error:
             raise tracing.refusal or InputError(
                 f"{tracing.where} cannot be followed on inputs of shape "
                 f"{list(map(tuple, shapes))}: {error}. Give input_shape, or export the model to "
