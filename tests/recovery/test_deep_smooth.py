@@ -3,7 +3,7 @@ import pytest
 
 import netident as ni
 from tests.support.networks import random_network
-from tests.support.oracles import Recorder, black_box, relative_error
+from tests.support.oracles import Recorder, black_box, misidentified, relative_error
 
 
 @pytest.mark.parametrize(
@@ -60,3 +60,29 @@ def test_steps_without_a_network_behind_them_fail():
     inner = random_network((3, 3, 1), "tanh", 1)
     result = ni.recover(lambda x: np.sin(6 * inner(x)), 3, activation="tanh", depth=2)
     assert not result.success
+
+
+def wide_first_layer(gain, later_bias):
+    plain = random_network((4, 24, 4, 1), "tanh", 0)
+    weights = [
+        scale * x.weights[i - 1]
+        for i, (scale, x) in enumerate(zip((2, gain, 1), plain.layers, strict=True))
+    ]
+    biases = [scale * x.bias for scale, x in zip((1, later_bias, 1), plain.layers, strict=True)]
+    return ni.Network.from_layers(weights, biases, "tanh")
+
+
+@pytest.mark.parametrize(("gain", "later_bias", "least"), [(1, 0.02, 12), (0.05, 1, 0), (1, 1, 0)])
+def test_a_first_layer_too_wide_to_fit_behind_is_measured_alone(
+    monkeypatch, gain, later_bias, least
+):
+    monkeypatch.setattr("netident.recovery.deep_smooth.candidates._WIDEST_FITTED", 16)
+    truth = wide_first_layer(gain, later_bias)
+    result = ni.recover(black_box(truth), 4)
+    assert not result.success
+    assert result.network.widths == (24,)
+    assert result.identified[0].sum() >= least
+    assert not misidentified(result, truth)
+    found, true = (x.layers[0].weights[-1] for x in (result.network, truth))
+    gaps = np.linalg.norm(found[:, None] - np.r_[true, -true], axis=2).min(axis=1)
+    assert np.median(gaps) < 1e-8

@@ -175,6 +175,9 @@ class _Run:
                 self.reason = cause if findings is surveys[0] else self.reason
                 continue
             yield from ((findings.search, method) for method in costly_methods(findings))
+            # Layers that were verified do not depend on the output map.
+            if findings.search.verified is not None:
+                return
 
     def _try(self, method: Method) -> Recovery | None:
         search = self.search
@@ -270,10 +273,10 @@ class _Run:
         for search in self.searches:
             if search.verified is not None:
                 kept = identified(search, search.verified)
-                if _total(kept) > _total(marks):
+                if _total(kept) > _total(marks) or not sum(network.widths):
                     error, network, marks = np.inf, search.restore(search.verified.network), kept
         if _total(marks):
-            message = f"{message.strip()} The {_total(marks)} identified neurons were verified."
+            message = f"{message} {_total(marks)} neurons are identified all the same."
         return Recovery(
             status=status,
             message=" ".join(message.split()),

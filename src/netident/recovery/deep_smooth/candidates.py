@@ -11,11 +11,15 @@ from netident.fitting.chain import Chain, base_of
 from netident.fitting.restarts import COMMON_ACTIVATIONS
 from netident.network import Network
 from netident.recovery.candidate import Candidate
+from netident.recovery.deep_smooth.lone_layer import MAX_INPUTS, measure_lone_layer
+from netident.recovery.deep_smooth.normals import find_normals
 from netident.recovery.deep_smooth.peeling import peeled_candidates
 from netident.recovery.deep_smooth.span import MAX_RANK, input_span
 from netident.recovery.deep_smooth.students import SHORT_ROUNDS, Students
 from netident.recovery.search import Search, radii
 
+_WIDEST_FITTED = 128
+"""After a wider first layer, the table of corners alone takes gigabytes."""
 _FEW_INPUTS = 32
 _ROWS_PER_INPUT = 150
 _SPOT_CHECKS, _MOST_REFITTED = 30, 2_000
@@ -28,8 +32,23 @@ def deep_smooth_candidates(search: Search) -> Iterator[Candidate]:
     activations = _possible_activations(search)
     first = activations[0]
     exact_and_free = search.box is None and search.exact
-    if exact_and_free and first.is_step and np.isfinite(first.reach) and search.depth != 1:
-        for network in peeled_candidates(search, base_of(first)):
+    peelable = exact_and_free and first.is_step and np.isfinite(first.reach) and search.depth != 1
+    if peelable and (rough := find_normals(search)) is not None:
+        tanh = base_of(first).name == "tanh"
+        if (
+            len(rough) > _WIDEST_FITTED
+            and search.n_inputs <= MAX_INPUTS
+            and tanh
+            and not search.depth
+        ):
+            measure_lone_layer(search, first)
+            search.reason = (
+                f"Its first layer has over {_WIDEST_FITTED} neurons, so only that layer was "
+                "measured, with biases that are statistical estimates. The outputs are left at "
+                "zero. Give the depth to try fitting the later layers, if those are narrow."
+            )
+            return
+        for network in peeled_candidates(search, rough, base_of(first)):
             network = Chain.of(network).rewritten([first] * len(network.hidden)).network
             search.best = _settled(search, network)
             yield Candidate(search.best, separate=search.best is network)

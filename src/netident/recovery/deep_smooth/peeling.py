@@ -15,7 +15,7 @@ from netident.arrays import Floats
 from netident.fitting.chain import Chain
 from netident.network import Network
 from netident.recovery.deep_smooth.first_layer import FirstLayer, saturated
-from netident.recovery.deep_smooth.normals import DIRECTION_ERROR, find_normals, unit_rows
+from netident.recovery.deep_smooth.normals import DIRECTION_ERROR, unit_rows
 from netident.recovery.deep_smooth.students import LONG_ROUNDS, Students
 from netident.recovery.search import Search, radii
 
@@ -56,10 +56,8 @@ class Corners:
         return saturated(self.g, points @ self.normals.T), self.search(self.search.horizon * points)
 
 
-def peeled_candidates(search: Search, g: Activation) -> Iterator[Network]:
-    rough = find_normals(search)
-    if rough is None:
-        return
+def peeled_candidates(search: Search, rough: Floats, g: Activation) -> Iterator[Network]:
+    """Given the first layer's `rough` directions."""
     corners = Corners(search, unit_rows(rough), g)
     if len(corners.reachable(_LEAST_CORNERS)) < _LEAST_CORNERS:
         return

@@ -1,0 +1,204 @@
+"""A first layer of tanh, when the layers after it are too large to fit.
+
+Across one far edge the outputs are an unknown analytic function of `t = tanh(rate * h + bias)`.
+Any other rate makes them singular at `t = ±1`, so the rate is measured exactly. Any other bias
+does not: it only mixes the function's even and odd parts. Where the later layers meet the neuron
+in all sorts of states, those parts are unrelated, and the bias is the one that leaves them so.
+That is an estimate. Its bound comes from how far the Chebyshev orders disagree about it.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.polynomial import chebyshev
+
+from netident.activations import Activation, get_activation
+from netident.arrays import Floats
+from netident.fitting.chain import Chain
+from netident.network import Network
+from netident.network.outcome import IDENTIFIED_TO
+from netident.recovery.candidate import Candidate
+from netident.recovery.deep_smooth.hyperplanes import exact_normals
+from netident.recovery.search import Search, radii
+
+MAX_INPUTS = 64
+
+_PILOT_PAIRS, _PILOT_NODES, _PILOT_STEPS = 8, 32, 5
+_PAIRS, _NODES = (64, 1024), 16
+"""Of opposite sites for each neuron. The second round is asked only if the first shows promise."""
+_SAFETY = 4.0
+"""Over random networks with small biases, errors reached three times the disagreement."""
+_LEAST_ORDERS = 5
+_SATURATED = 19.0
+_MOST_ASYMMETRY, _USUAL_ASYMMETRY = 0.7, 0.35
+"""For one neuron, and for the layer's median. From 0.5 up, random layers had errors in common."""
+_SMOOTH = 1e-8
+"""Of the step's height: the most that the last orders may hold, if the edge is that of tanh."""
+
+
+class _Edge(NamedTuple):
+    """`tanh(rate * normal @ x + bias)`, and the disagreement about its bias."""
+
+    rate: float
+    bias: float
+    spread: float = np.inf
+
+
+def measure_lone_layer(search: Search, g: Activation) -> None:
+    """Sets `search.verified` to the first layer, followed by zeros."""
+    search.progress("Locating the steps of the first layer")
+    normals = exact_normals(search)
+    if normals is None or len(normals) < 2:
+        return
+    reader = _Reader(search, normals)
+    search.progress(f"Measuring the scales of {len(normals)} neurons")
+    for k in range(len(normals)):
+        reader.settle(k)
+    for pairs in _PAIRS:
+        for k in range(len(normals)):
+            if not k % 16:
+                search.progress(f"Estimating bias {k + 1} of {len(normals)} from {pairs} pairs")
+                search.verified = reader.candidate(g)
+            reader.estimate_bias(k, pairs)
+        search.verified = reader.candidate(g)
+        if np.median(search.verified.doubts[0]) > 4 * IDENTIFIED_TO:
+            return
+
+
+class _Reader:
+    def __init__(self, search: Search, normals: Floats) -> None:
+        self.search, self.normals = search, normals
+        # In these coordinates the normals are evenly spread, and so random sites differ most.
+        _, strengths, axes = np.linalg.svd(normals, full_matrices=False)
+        self.whitening = (axes / strengths[:, None])[strengths > 1e-6 * strengths[0]]
+        self.edges = [self._rough(k) for k in range(len(normals))]
+        self.smooth = np.zeros(len(normals), dtype=bool)
+        self.asymmetry = np.full(len(normals), np.inf)
+
+    def candidate(self, g: Activation) -> Candidate:
+        rates, biases, spreads = np.transpose(self.edges)
+        # One neuron's orders can agree by chance, but not those of most of the layer.
+        known = spreads[np.isfinite(spreads)]
+        spreads = np.maximum(spreads, np.median(known) if len(known) >= len(rates) / 2 else np.inf)
+        spreads[self.asymmetry > _MOST_ASYMMETRY] = np.inf
+        if np.median(self.asymmetry) > _USUAL_ASYMMETRY:
+            spreads[:] = np.inf
+        matrices = [rates[:, None] * self.normals, np.zeros((self.search.n_outputs, len(rates)))]
+        network = Network.from_layers(matrices, [biases, None], get_activation("tanh"))
+        doubts = _SAFETY * spreads / np.hypot(rates, biases)
+        return Candidate(Chain.of(network).rewritten([g]).network, doubts=(doubts,))
+
+    def _sites(self, k: int, count: int, reaches: Floats) -> Floats:
+        """Points on hyperplane k, just far enough to be beyond `reaches` from all the others."""
+        normal, others = self.normals[k], np.arange(len(self.normals)) != k
+        points, across = (
+            self.search.rng.standard_normal((2 * count, len(self.whitening))),
+            self.whitening @ normal,
+        )
+        points = (points - np.outer(points @ across, across) / (across @ across)) @ self.whitening
+        needed = reaches[others] / np.maximum(np.abs(points @ self.normals[others].T), 1e-300)
+        # The nearer half, since the rounding of a far input shows in full on the edge.
+        nearest = np.argsort(needed.max(axis=1))[:count]
+        points = (points * needed.max(axis=1, keepdims=True))[nearest]
+        return self.search.rng.permutation(points - np.outer(points @ normal, normal))
+
+    def _rough(self, k: int) -> _Edge:
+        """From where the edge's two tails have fallen to given shares of its height."""
+        search, normal, length = self.search, self.normals[k], 2.0**14
+        sites = self._sites(k, 4, np.full(len(self.normals), 4 * length))
+        ends = np.array([search(sites + side * length * normal) for side in (-1, 1)])
+        heights = radii(ends[1] - ends[0])
+        best = heights.argmax()
+        sides, shares = np.array([-1, 1, 1]), np.array([1e-3, 1e-3, 1e-5]) * heights[best]
+        inner, outer = -sides * length, sides * length
+        for _ in range(30):
+            middle = (inner + outer) / 2
+            left = radii(search(sites[best] + np.outer(middle, normal)) - ends[[0, 1, 1], best])
+            inner, outer = np.where(left > shares, [middle, outer], [inner, middle])
+        rate = np.log(100) / 2 / max(outer[2] - outer[1], 1e-3)
+        return _Edge(rate, -rate * (outer[0] + outer[1]) / 2)
+
+    def _profiles(self, k: int, sites: Floats, nodes: Floats) -> Floats:
+        """Chebyshev coefficients in t, (2, sites, outputs, orders): at the sites and opposite."""
+        rate, bias, _ = self.edges[k]
+        moves = np.outer((np.arctanh(nodes) - bias) / rate, self.normals[k])
+        points = np.array([sites, -sites])[:, :, None] + moves
+        values = self.search(points.reshape(-1, len(moves[0]))).reshape(*points.shape[:3], -1)
+        return values.swapaxes(2, 3) @ np.linalg.inv(chebyshev.chebvander(nodes, len(nodes) - 1)).T
+
+    def _reaches(self, k: int) -> Floats:
+        rates, biases, _ = np.transpose(self.edges)
+        return (_SATURATED + np.abs(biases)) / rates + (4 + abs(biases[k])) / rates[k]
+
+    def settle(self, k: int) -> None:
+        """Newton's method on the rate, to empty the last orders, and roughly on the bias."""
+        nodes, last = chebyshev.chebpts1(_PILOT_NODES), slice(3 * _PILOT_NODES // 4, None)
+        sites = self._sites(k, _PILOT_PAIRS, 1.2 * self._reaches(k))
+        to_orders = np.linalg.inv(chebyshev.chebvander(nodes, len(nodes) - 1)).T
+        for _ in range(_PILOT_STEPS):
+            profiles = self._profiles(k, sites, nodes)
+            slopes = _by_bias(profiles, nodes)
+            by_rate = ((slopes * np.arctanh(nodes)) @ to_orders)[..., last]
+            stretch = -np.vdot(by_rate, profiles[..., last]) / (np.vdot(by_rate, by_rate) + 1e-300)
+            stretch, height = np.clip(stretch, -0.3, 0.3), np.abs(profiles[..., 1]).max()
+            self.smooth[k] = np.abs(profiles[..., last]).max() < _SMOOTH * height
+            # Only the first orders, since the others are still swamped by the rate's error.
+            shift = _shifts(profiles[..., 1:4], (slopes @ to_orders)[..., 1:4])[0]
+            rate, bias, _ = self.edges[k]
+            self.edges[k] = _Edge(
+                rate / (1 + stretch), (bias - np.clip(shift, -0.3, 0.3)) / (1 + stretch)
+            )
+
+    def estimate_bias(self, k: int, pairs: int) -> None:
+        if not self.smooth[k]:
+            return
+        nodes = chebyshev.chebpts1(_NODES)
+        sites = self._sites(k, pairs, self._reaches(k))
+        # With two inputs, or few neurons, all sites show the later layers in the same few states.
+        if len(np.unique(sites @ np.delete(self.normals, k, axis=0).T > 0, axis=0)) < pairs / 2:
+            return
+        profiles = self._profiles(k, sites, nodes)
+        sizes = radii(profiles.reshape(-1, _NODES).T)
+        orders = slice(1, min(int(np.argmin(sizes[1:] > 10 * sizes[-2:].min())) + 1, _NODES - 3))
+        if orders.stop <= _LEAST_ORDERS:
+            return
+        to_orders = np.linalg.inv(chebyshev.chebvander(nodes, _NODES - 1)).T
+        pair = profiles[..., orders], (_by_bias(profiles, nodes) @ to_orders)[..., orders]
+        shift, spread = _shifts(*pair)
+        # Opposite sites put odd later layers in opposite states, and their errors then cancel.
+        # Where they do not, all orders can share one error, which no disagreement would show.
+        ahead, behind = (pair[0] + shift * pair[1])[..., 1::2]
+        unlike = radii((ahead + behind).T.reshape(ahead.shape[-1], -1))
+        alike = radii((ahead - behind).T.reshape(ahead.shape[-1], -1))
+        self.asymmetry[k] = np.max(unlike / (alike + 1e-300))
+        first, second = (_shifts(*(x[:, half::2] for x in pair))[0] for half in (0, 1))
+        # The step is linear, and leaves an error of the second order in it.
+        spread = float(np.linalg.norm([spread, (first - second) / 2, 10 * shift**2]))
+        self.edges[k] = self.edges[k]._replace(bias=self.edges[k].bias - shift, spread=spread)
+
+
+def _by_bias(profiles: Floats, nodes: Floats) -> Floats:
+    """The derivative of the outputs by the preactivation, at the nodes."""
+    slopes = chebyshev.chebder(profiles[..., : _NODES + 4], axis=-1)
+    return slopes @ chebyshev.chebvander(nodes, slopes.shape[-1] - 1).T * (1 - nodes**2)
+
+
+def _shifts(profiles: Floats, slopes: Floats) -> tuple[float, float]:
+    """The shift that leaves the even and the odd orders least, and its spread between orders.
+
+    It minimises the determinants of their two covariances. Each order gives its own estimate,
+    from what the lower orders of its parity do not predict.
+    """
+    profiles, slopes = (x.reshape(-1, x.shape[-1]) for x in (profiles, slopes))
+    # A site where one later neuron bends sharply must not outvote all the others.
+    weights = 1 / np.hypot(radii(profiles / (radii(profiles.T) + 1e-300)), 0.3)[:, None]
+    pulls, stiffness = np.zeros((2, profiles.shape[1]))
+    for parity in (slice(0, None, 2), slice(1, None, 2)):
+        basis, triangle = np.linalg.qr(profiles[:, parity] * weights)
+        moves = (
+            slopes[:, parity] * weights @ np.linalg.inv(triangle + 1e-150 * np.eye(len(triangle)))
+        )
+        pulls[parity], stiffness[parity] = np.sum(basis * moves, axis=0), np.sum(moves**2, axis=0)
+    stiffness += 1e-300
+    shift = pulls.sum() / stiffness.sum()
+    return -shift, float(np.sqrt(np.average((pulls / stiffness - shift) ** 2, weights=stiffness)))
