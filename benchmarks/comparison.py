@@ -269,7 +269,7 @@ def cases():
             yield Case(f"netident {verb}, two {name} ONNX files", job, limit)
     yield Case("compare at ten times the width", growth, {"times as long": 15}, repeats=1)
     yield Case("ACAS Xu in float16, within 0.01 on the box of property 3", on_a_box, repeats=1)
-    yield Case("compare two T5-small checkpoints", whole_checkpoints, repeats=1)
+    yield Case("diff two T5-small checkpoints", whole_checkpoints, repeats=1)
     yield Case("group 200 files", many_files, repeats=1)
     yield Case("100 disguises of each model", reach, {"missed": 0}, repeats=1, slow=True)
     yield Case(

@@ -79,7 +79,7 @@ def test_commands_print_the_same_with_a_scheduler(cli, scheduler, folder, checkp
         (0, "verify", "model.probes", "model.npz"),
         (0, "fit", "table.npz", "--activation", "tanh", "--depth", 1),
         (0, "reduce", "deep.npz", "--box", "0:0.5", "--timeout", 600),
-        (1, "compare", *(path.name for path in checkpoints)),
+        (3, "compare", *(path.name for path in checkpoints)),
         (1, "compare", *(path.name for path in files)),
     ]:
         spread = cli(*arguments, *scheduler)

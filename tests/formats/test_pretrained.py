@@ -68,8 +68,7 @@ def test_the_longest_sequence_fits_exactly(tmp_path, name, most):
 
 def test_one_program_reads_every_expert(tmp_path):
     model = opened(saved(tmp_path, "mixtral"))
-    rng = np.random.default_rng(0)
-    first, second = ({"input_ids": rng.integers(60, size=(1, n))} for n in (1, 1))
+    first, second = ({"input_ids": np.array([[token]])} for token in (7, 31))
     mask = {"attention_mask": np.ones((1, 1), dtype=int)}
     found = interpret(model.lower(first | mask), second | mask)["logits"]
     np.testing.assert_allclose(found, model.run(second | mask)["logits"], atol=1e-4)
@@ -125,3 +124,25 @@ def test_rules_for_long_inputs_are_spelled_out(tmp_path):
     rules = opened(saved(tmp_path, "mistral", rope_parameters=rotary)).thresholds
     assert sorted(rules.values()) == [20, POSITIONS]
     assert any("factor=2.0" in rule for rule in rules)
+
+
+def test_heads_left_from_pretraining_are_named(tmp_path):
+    config = transformers.BertConfig(**ZOO["bert"].config, architectures=["BertForMaskedLM"])
+    torch.save(transformers.BertForPreTraining(config).state_dict(), tmp_path / "pytorch_model.bin")
+    config.save_pretrained(tmp_path)
+    model = opened(tmp_path)
+    assert list(model.run(some_input(model))) == ["logits"]
+    assert {name.split(".")[1] for name in model.scope[0].left_out} == {
+        "pooler",
+        "seq_relationship",
+    }
+
+
+def test_a_weight_that_transformers_would_quietly_draw_is_missing(tmp_path, monkeypatch):
+    kind = transformers.LlamaForCausalLM
+    monkeypatch.setattr(kind, "_keys_to_ignore_on_load_missing", ["lm_head"])
+    tensors = {k: x.clone() for k, x in load_file(saved(tmp_path) / "model.safetensors").items()}
+    del tensors["lm_head.weight"]
+    save_file(tensors, tmp_path / "model.safetensors")
+    with pytest.raises(InputError, match="missing: lm_head"):
+        opened(tmp_path)

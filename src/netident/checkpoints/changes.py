@@ -10,8 +10,8 @@ import numpy as np
 from netident.checkpoints.pairing import Pair
 from netident.display import listed, one_line
 
-_CHUNK = 2**20
-"""Entries that are widened to float64 at a time."""
+_CHUNK = 2**16
+"""Entries that are widened to float64 at a time, which then stay in the cache."""
 _FEW_ROWS = 8
 _SAME_NORM = 1e-9
 """Sums of the same squares in another order agree far better than this."""
@@ -73,7 +73,8 @@ def measure(pair: Pair, ours: np.ndarray, theirs: np.ndarray) -> Change:
     if ours.shape != theirs.shape:
         return replace(change, kind="shape", relative=math.inf)
     with np.errstate(all="ignore"):
-        there, back = _casts_to(ours, theirs), _casts_to(theirs, ours)
+        there = _casts_to(ours, theirs)
+        back = there if ours.dtype == theirs.dtype else _casts_to(theirs, ours)
         if there and back:
             return change
         change, same_norm = _sized(replace(change, kind="changed"), ours, theirs)
@@ -98,7 +99,10 @@ def _chunks(*arrays: np.ndarray) -> Iterator[tuple[int, list[np.ndarray]]]:
 def _casts_to(source: np.ndarray, target: np.ndarray) -> bool:
     if np.iscomplexobj(source) != np.iscomplexobj(target):
         return False
-    return all(x.astype(y.dtype).tobytes() == y.tobytes() for _, (x, y) in _chunks(source, target))
+    return all(
+        x.astype(y.dtype, copy=False).tobytes() == y.tobytes()
+        for _, (x, y) in _chunks(source, target)
+    )
 
 
 def _sized(change: Change, ours: np.ndarray, theirs: np.ndarray) -> tuple[Change, bool]:
@@ -107,10 +111,13 @@ def _sized(change: Change, ours: np.ndarray, theirs: np.ndarray) -> tuple[Change
     rows: list[int] = []
     for start, parts in _chunks(ours, theirs):
         x, y = (part.astype(complex if np.iscomplexobj(part) else float) for part in parts)
-        # Masks hold infinities, which are no change where both have them.
-        differs = (x != y) & ~(np.isnan(x) & np.isnan(y))
-        gaps = np.where(differs, np.nan_to_num(np.abs(x - y), nan=np.inf, posinf=np.inf), 0)
-        squares += [np.square(np.abs(z)).sum(where=np.isfinite(z)) for z in (x, y, gaps)]
+        gaps = np.abs(x - y)
+        sums = np.array([np.vdot(z, z).real for z in (x, y, gaps)])
+        if not np.isfinite(sums).all():  # Masks hold infinities, which are no change if in both.
+            is_same = (x == y) | (np.isnan(x) & np.isnan(y))
+            gaps = np.where(is_same, 0, np.nan_to_num(gaps, nan=np.inf, posinf=np.inf))
+            sums = np.array([np.square(np.abs(z)).sum(where=np.isfinite(z)) for z in (x, y, gaps)])
+        squares, differs = squares + sums, gaps > 0
         entries += int(np.count_nonzero(differs))
         rows += (start + np.flatnonzero(differs.reshape(len(x), -1).any(axis=1))).tolist()
         del rows[_FEW_ROWS + 1 :]

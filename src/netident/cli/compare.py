@@ -100,9 +100,9 @@ def run(
         return replay_proof(saved, pair, box, atol, exact, timeout, device)
     pair = paired((sides[0], sides[1]))
     region = None if pair.networks is None else parse_box(box, pair.networks[0].n_inputs)
-    if is_a_diff := pair.networks is None and pair.lacks_a_graph:
+    if pair.networks is None and pair.lacks_a_graph:
         _refuse({"atol": atol, **outputs}, "on weights without a graph. Pick a block with --layers")
-    with connect(scheduler if is_a_diff else None) as executor, show_progress() as progress:
+    with connect(None if pair.networks else scheduler) as executor, show_progress() as progress:
         result = pair.compare(
             box=region, atol=atol, executor=executor, progress=progress, **options
         )
