@@ -14,7 +14,6 @@ from netident.network import Network
 from netident.network.gated import GatedBlock
 from netident.recovery.corners import (
     ENOUGH_HITS,
-    FEWEST_HITS,
     UNIFORM_SHARE,
     draw_corners,
     numbered_corners,
@@ -250,24 +249,22 @@ class Check:
         """All of them if they are few; else as many as the rarest neuron found calls for."""
         search, free = self.search, self._free_inputs
         total, most = 2 ** len(free), min(MOST_CORNERS, _MOST_NUMBERS // search.n_inputs)
+        if self.all_corners:
+            return
         if len(free) > MOST_INPUTS_FOR_ALL_CORNERS or not search.affordable(total):
-            share = 1.0 if self.all_corners else rarest_share(candidate, search.rng)
-            needed = int(min(ENOUGH_HITS / max(share, 1e-30), most))
-            while self.drawn < needed and not (
-                needed > total / 4 and total <= most and search.affordable(total)
-            ):
-                # Whole corners take an eighth of the memory.
-                yield np.sign(self._draw(candidate, min(needed - self.drawn, _BATCH))).astype(
-                    np.int8
-                )
-            if self.drawn >= needed and share * self.drawn < FEWEST_HITS and total > most:
+            share = rarest_share(candidate, search.rng)
+            needed = ENOUGH_HITS / max(share, 1e-30)
+            if total > min(most, 4 * needed) or not search.affordable(total):
+                while (missing := int(min(needed, most)) - self.drawn) > 0:
+                    # Whole corners take an eighth of the memory.
+                    yield np.sign(self._draw(candidate, min(missing, _BATCH))).astype(np.int8)
+                if needed <= most:
+                    return
                 raise Inconclusive(
-                    f"{self.search.restore(candidate)} matches every point asked, but one of its "
+                    f"{search.restore(candidate)} matches every point asked, but one of its "
                     f"neurons switches at only about {share:.0e} of the box's corners, so others "
                     "are probably unseen. Give a wider box, or none."
                 )
-            if share * self.drawn >= FEWEST_HITS and self.drawn >= needed:
-                return
         # Those asked stay among the batches, and so count for later candidates too.
         while self.numbered < total:
             numbers = np.arange(self.numbered, min(self.numbered + _BATCH, total))

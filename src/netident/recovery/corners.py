@@ -13,9 +13,8 @@ from netident.network import INPUT, Network
 from netident.recovery.search import radii
 
 ENOUGH_HITS = 100
-"""The search goes on until the rarest neuron found would have shown this often."""
-FEWEST_HITS = 10
-"""If it would have shown less often than this when the search must stop, there is no success."""
+"""There is no success until the rarest neuron found would have shown this often. One that is
+thirty times rarer would then have shown too."""
 UNIFORM_SHARE = 0.25
 """Of the corners drawn, at least this share is uniformly random."""
 _TRIALS = 20_000

@@ -62,7 +62,7 @@ class Atlas:
     def _explains(self, points: Floats, errors: Floats) -> Bools:
         """Which kinks lie on a known surface."""
         view, sketch = self.view, self.sketch
-        leeway = np.outer(size(points), np.hypot(3 * sketch.errors, min(view.most_slack, 1e-9)))
+        leeway = np.outer(size(points), np.hypot(3 * sketch.errors, 1e-9))
         near = np.abs(sketch.values(points)) < view.sigmas * np.hypot(leeway, errors[:, None])
         return near.sum(axis=1) > 0
 
@@ -145,7 +145,9 @@ class Atlas:
                 self._take_leads(scan(self.view, start, end - start, 0.0, 1.0))
         return ends
 
-    def _settle(self, sketch: Sketch, result: Trace, key: int, hints: Floats) -> Neuron:
+    def _settle(
+        self, sketch: Sketch, result: Trace, key: int, hints: Floats, *, trusting: bool = True
+    ) -> Neuron:
         """The neuron, without insignificant bends, and at the lowest level that the rest allow."""
         assert result.error is not None
         fit = result.fit
@@ -159,6 +161,7 @@ class Atlas:
             if lower.misfit < max(self.view.sigmas / 3, 2 * fit.misfit):
                 fit = lower
                 break
+        fit = fit.within_chain() if trusting else fit
         row, keys = fit.row(without_phantoms(fit, hints)), sketch.keys[: fit.base.hinges.count]
         level = int(sketch.level_of[: len(keys)].max(initial=-1)) + 1
         affine, weights = row[: fit.first], row[fit.first :]
@@ -180,7 +183,13 @@ class Atlas:
         for tried in range(min(max(level, neuron.level), sketch.depth), sketch.depth + 1):
             result = trace(view, sketch.base(tried), sketch.base(), evidence, hints[-30:])
             if result.error is not None:
-                neuron = self._settle(sketch, result, neuron.key, hints)
+                neuron = self._settle(
+                    sketch,
+                    result,
+                    neuron.key,
+                    hints,
+                    trusting=more is not None or view.rng.random() < 0.5,
+                )
                 self._adopt(self._with_readers(sketch.adding(neuron), readers))
                 return True
             if result.twin is not None:

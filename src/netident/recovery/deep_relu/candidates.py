@@ -246,11 +246,22 @@ class _Recovery:
         return network
 
     def _segments_through_misfit(self, network: Network, idle: int) -> list[Segment]:
-        """Two segments from one of the worst points, which a missed neuron cuts off."""
-        view, misfit = self.view, self.answers.misfit(network(self.answers.points)) + 1e-30
+        """Segments from some of the worst points, which a missed neuron cuts off."""
+        view, answers = self.view, self.answers
+        misfit = answers.misfit(network(answers.points)) + 1e-30
         # The readout spreads one point's misfit over all, so the greatest are by far the likeliest.
-        odds = (misfit / misfit.max()) ** (8 / (1 + idle % IDLE_ROUNDS))
-        start = view.confine(view.rng.choice(self.answers.points, p=odds / odds.sum()), 1e-7)
+        odds = [(misfit / misfit.max()) ** 8]
+        if idle:
+            # Where few answers lie, the readout fits the wrong ones and misses the right ones.
+            features = self.atlas.sketch.hinges.evaluate(answers.points)[1]
+            basis = np.linalg.qr(features / answers.tolerances[:, None])[0]
+            leverage = np.sum(basis**2, axis=1) + 1e-30
+            odds += [(misfit * leverage) ** 2, misfit * leverage**2]
+        starts = [view.rng.choice(answers.points, p=x / x.sum()) for x in odds]
+        return [x for start in starts for x in self._segments_from(view.confine(start, 1e-7))]
+
+    def _segments_from(self, start: Floats) -> list[Segment]:
+        view = self.view
         ahead = view.rng.normal(size=view.dimension) * size(start)
         if view.bounded:
             ahead = view.confine(view.sample(1)[0]) - start

@@ -11,6 +11,7 @@ Every kink is a linear equation `z = 0`, so the coefficients have a Gaussian pos
 
 from __future__ import annotations
 
+from copy import copy
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -101,31 +102,65 @@ class Fit:
         self._rows = design / errors[:, None]
         self._solve(self._rows)
         self.noise = float(np.median(errors / sizes))
-        self.misfit = float(np.abs(self._rows @ self.coefficients).max())
 
     def outlier(self) -> int:
         """The kink that the others contradict most. The facet's own is never chosen."""
         freedom = np.maximum(1 - np.sum((self._rows @ self.root) ** 2, axis=1), 1e-6)
         return 1 + int(np.argmax((np.abs(self._rows @ self.coefficients) / np.sqrt(freedom))[1:]))
 
-    def _solve(self, rows: Floats) -> None:
+    def _solve(self, rows: Floats, span: Floats | None = None) -> None:
+        """Optionally with the coefficients confined to the span of some orthonormal columns."""
         from scipy.linalg import lapack, qr
 
         facet, dimension = self.evidence.facet, self.first - 1
         spreads = np.concatenate([np.full(dimension, facet.normal_error), [1e9], self.prior])
         mean = np.append(facet.normal, np.zeros(len(spreads) - dimension))
-        used = np.append(np.ones(self.first, dtype=bool), ~self.open)
+        # Open bends keep their prior, and need not be solved for.
+        used = np.append(np.ones(self.first, dtype=bool), ~self.open | (span is not None))
         system = np.vstack([rows[:, used], np.diag(1 / spreads[used])])
         targets = np.append(np.zeros(len(rows)), mean[used] / spreads[used])
-        triangle = qr(system, mode="raw", check_finite=False)[1]
+        triangle = qr(system if span is None else system @ span, mode="raw", check_finite=False)[1]
         root, solution = lapack.dtrtri(triangle)[0], mean[used]
+        if span is not None:
+            root, solution = span @ root, np.zeros(len(mean))
         # The weights span many orders of magnitude, so the solution needs refining.
         basis = system @ root
         for _ in range(3):
             solution = solution + root @ ((targets - system @ solution) @ basis)
-        self.coefficients, self.root = mean, np.diag(spreads)
-        self.coefficients[used], self.root[np.ix_(used, used)] = solution, root
+        self.coefficients, self.root = mean, np.diag(spreads) if span is None else root
+        self.coefficients[used] = solution
+        if span is None:
+            self.root[np.ix_(used, used)] = root
         self.doubts = norm(self.root[self.first :], axis=1)
+        self.misfit = float(np.abs(rows @ self.coefficients).max())
+
+    def within_chain(self) -> Fit:
+        """The neuron as a function of the last level alone, if its kinks bear that out.
+
+        That takes far fewer coefficients, which fix most open bends and are right in corners that
+        no kink reached. Whichever way a neuron of that level faces, its output is a mixture of
+        `relu(z)` and `z`.
+        """
+        levels = self.base.hinges.levels
+        # The level before stands in for neurons of the last one that never switch.
+        for depth in range(1, min(3, len(levels))):
+            if chain := self._within(slice(levels[-depth].start, levels[-1].stop)):
+                return chain
+        return self
+
+    def _within(self, read: slice) -> Fit | None:
+        weights, units = self.base.hinges.weights, np.eye(len(self.coefficients))
+        rows = np.vstack([units[self.first - 1], units[self.first :][read], weights[read]])
+        conversion = np.array([self._row_of(unit) for unit in units])
+        span, strengths, _ = np.linalg.svd(np.linalg.solve(conversion.T, rows.T), False)
+        span = span[:, strengths > 1e3 * self.noise * strengths[0]]
+        chain = copy(self)
+        chain._solve(self._rows, span)
+        chain.open = self.open & (chain.doubts > 1e4 * self.noise)
+        # The kinks must pin down more than the coefficients can account for.
+        freedom = np.sum(np.linalg.svd(chain.root, compute_uv=False) < 1e4 * self.noise)
+        tested = len(units) - self.open.sum() >= freedom + 5
+        return chain if tested and chain.misfit < self.view.sigmas else None
 
     @property
     def bends(self) -> Floats:
@@ -149,8 +184,12 @@ class Fit:
 
     def row(self, bends: Floats | None = None) -> Floats:
         """The neuron's weights on the base's features, optionally with other bends."""
-        bends = self.bends if bends is None else bends
-        row = np.append(self.coefficients[: self.first], bends)
+        return self._row_of(
+            np.append(self.coefficients[: self.first], self.bends if bends is None else bends)
+        )
+
+    def _row_of(self, coefficients: Floats) -> Floats:
+        row, bends = coefficients.copy(), coefficients[self.first :]
         row[self.first - 1] -= row[: self.first - 1] @ self.evidence.facet.point
         # relu(-z) is relu(z) - z.
         return row - (bends * (self.sides > 0)) @ self.base.hinges.weights
