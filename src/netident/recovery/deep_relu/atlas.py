@@ -11,7 +11,7 @@ from netident.arrays import Bools, Floats
 from netident.recovery.deep_relu.evidence import Evidence, Fit, fit_afresh
 from netident.recovery.deep_relu.leads import NEVER, Lead, across, narrow_down, next_levels, screen
 from netident.recovery.deep_relu.measuring import Segment, measure_facets, scan
-from netident.recovery.deep_relu.phantoms import least_base, without_phantoms
+from netident.recovery.deep_relu.phantoms import least_base, shows_phantoms, without_phantoms
 from netident.recovery.deep_relu.sketch import Neuron, Sketch
 from netident.recovery.deep_relu.surface import project, scatter
 from netident.recovery.deep_relu.tracing import Stray, Trace, trace
@@ -30,7 +30,7 @@ class Atlas:
     def __init__(self, view: View, on_change: Callable[[], None]) -> None:
         self.view, self.on_change = view, on_change
         self.sketch, self.leads = Sketch(view.dimension), list[Lead]()
-        self.next_key = 0
+        self.next_key, self.lenient = 0, False
         self._nowhere = np.empty((0, view.dimension))
 
     def study(self, segment: Segment) -> None:
@@ -106,9 +106,8 @@ class Atlas:
             result = trace(
                 self.view, sketch.base(level), sketch.base(), lead.evidence, self._nowhere
             )
-        if result.error is not None:
+        if neuron := self._accept(result):
             self.leads.remove(lead)
-            neuron = self._settle(sketch, result, self.next_key, self._nowhere)
             self.next_key += 1
             # A neuron that seldom switches can be found after the neurons that read it.
             lower = [x for x in sketch.neurons if x.level <= neuron.level]
@@ -128,6 +127,17 @@ class Atlas:
         lead.evidence = evidence if keep else Evidence.of(evidence.facet, patchy=evidence.patchy)
         lead.failed(level, self.next_key, result.stray, result.hits)
         return False
+
+    def _accept(self, result: Trace) -> Neuron | None:
+        """A small piece of a deeper surface can hold as far as it was followed, yet be no neuron."""
+        if result.error is None:
+            return None
+        sketch, points = self.sketch, result.fit.evidence.points
+        neuron = self._settle(sketch, result, self.next_key, self._nowhere)
+        if len(neuron.open) and not (self.lenient or neuron.evidence.patchy):
+            if shows_phantoms(self.view, sketch.hinges, sketch.row(neuron), points):
+                return None
+        return neuron
 
     def _follow(self, lead: Lead) -> None:
         assert lead.stray is not None
@@ -295,8 +305,9 @@ class Atlas:
         self._adopt(sketch)
 
     def start_over(self) -> None:
-        """Give every lead another chance."""
+        """Give every lead another chance. Every other time, let in neurons with phantoms."""
         self.sharpen()
+        self.lenient = not self.lenient
         self.leads = [Lead(Evidence.of(lead.evidence.facet)) for lead in self.leads]
 
     @property

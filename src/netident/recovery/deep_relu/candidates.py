@@ -16,7 +16,7 @@ from netident.recovery.deep_relu.answers import Answers
 from netident.recovery.deep_relu.assembly import lift, with_skips
 from netident.recovery.deep_relu.atlas import Atlas
 from netident.recovery.deep_relu.layering import layered
-from netident.recovery.deep_relu.measuring import Segment, restrict_to_span, scan
+from netident.recovery.deep_relu.measuring import Segment, loudest_noise, restrict_to_span, scan
 from netident.recovery.deep_relu.polishing import SMALL, needs_polish, polished, with_faint_neuron
 from netident.recovery.deep_relu.sketch import Sketch
 from netident.recovery.deep_relu.surface import scatter
@@ -67,9 +67,16 @@ def deep_relu_candidates(search: Search) -> Iterator[Candidate]:
 
 
 def _first_line(search: Search) -> tuple[View, Segment]:
-    # Rounding differs from one linear piece to another, so allow for more than was measured.
     view = View(replace(search, noise=2 * search.noise, noise_growth=2 * search.noise_growth))
+    # Far more than was measured would be curvature, which must not pass for noise.
+    louder = min(2 * loudest_noise(view) / max(view.search.noise, view.search.noise_growth), 100)
+    if louder > 1:
+        view.search.noise *= louder
+        view.search.noise_growth *= louder
     start, towards = view.confine(search.sample(2))
+    if view.bounded:
+        # From one corner to near the opposite one, a line crosses most planes.
+        start, towards = view.confine(np.sign(start) * 0.99), towards / 4 - 0.75 * np.sign(start)
     direction = (towards - start) / radii(towards - start)
     back, ahead = np.minimum(
         view.reach(np.stack([start, start]), np.outer([-1, 1], direction)), 100

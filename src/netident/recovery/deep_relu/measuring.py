@@ -12,6 +12,7 @@ from netident.recovery.lines import find_kinks
 
 MAX_SAMPLES_PER_LINE = 20_000
 """Enough for some 2,000 kinks."""
+NOISE_SITES = 40
 ROUGHEST_NORMAL = 0.03
 """Tracing can sharpen a normal that is this far off."""
 
@@ -38,6 +39,19 @@ def scan(view: View, origin: Floats, direction: Floats, low: float, high: float)
     return Segment(corners, pieces.kink_errors[:, None] * direction, pieces.single)
 
 
+def loudest_noise(view: View) -> float:
+    """Rounding differs from one linear piece to another. This is what the worst few have."""
+    offsets = np.array([-1.0, -0.57, -0.23, 0.11, 0.62, 0.97])
+    sites = view.confine(view.sample(NOISE_SITES))
+    steps = (
+        (1e-7 if view.search.exact else 1e-4) * size(sites)[:, None] * view.directions(len(sites))
+    )
+    values = view(sites + offsets[:, None, None] * steps)
+    bends = np.tensordot(np.linalg.svd(np.vander(offsets, 2))[0][:, 2:].T, values - values[0], 1)
+    # The very worst sites have a kink in them.
+    return float(np.quantile(np.sqrt(np.mean(bends**2, axis=(0, 2))) / size(sites), 0.9))
+
+
 def measure_slopes(view: View, points: Floats, steps: Floats) -> tuple[Floats, Floats]:
     """Jacobians, from the longest steps up to `steps` that stay in each point's linear piece.
 
@@ -47,7 +61,7 @@ def measure_slopes(view: View, points: Floats, steps: Floats) -> tuple[Floats, F
     """
     centres, noises = view.ask(points)
     jacobians = np.zeros((len(points), view.dimension, centres.shape[1]))
-    errors, steps = np.full(len(points), np.inf), np.minimum(steps, 0.1 * size(points))
+    errors, steps = np.full(len(points), np.inf), np.clip(steps, 1e-15, 0.1 * size(points))
 
     def straight(at: Ints) -> Bools:
         """Four queries tell whether `dimension` more are likely to be wasted."""

@@ -9,8 +9,10 @@ import numpy as np
 
 from netident.arrays import Floats
 from netident.recovery.deep_relu.evidence import Fit
+from netident.recovery.deep_relu.measuring import locate_kinks
 from netident.recovery.deep_relu.surface import Spots, project, scatter
-from netident.recovery.deep_relu.view import size
+from netident.recovery.deep_relu.view import View, size
+from netident.recovery.hinges import Hinges
 
 ROUNDS = 8
 STARTS = 400
@@ -63,6 +65,18 @@ def without_phantoms(fit: Fit, hints: Floats) -> Floats:
         bends += signs * np.minimum(pushes, 1 + 2 * np.abs(bends))
         bends[fit.open] = np.clip(bends, -100 * fit.prior, 100 * fit.prior)[fit.open]
     return bends
+
+
+def shows_phantoms(view: View, hinges: Hinges, row: Floats, anchors: Floats) -> bool:
+    """Whether much of a neuron's surface is still missing where the function is not constant."""
+    spots, _ = project(view, hinges, row, scatter(view, anchors, STARTS // 10))
+    spots = spots.take(slice(-8, None))
+    directions = view.ease(spots.points) * spots.normals
+    directions /= np.linalg.norm(directions, axis=1, keepdims=True)
+    walls = np.minimum(view.reach(spots.points, directions), view.reach(spots.points, -directions))
+    lengths = np.minimum(view.spacing / 30 * size(spots.points), walls / 3.01)
+    kinks = locate_kinks(view, spots.points, lengths[:, None] * directions, np.ones(len(lengths)))
+    return bool(kinks.absent.sum() >= 2)
 
 
 def _add_signs(fit: Fit, bends: Floats, signs: Floats) -> None:
