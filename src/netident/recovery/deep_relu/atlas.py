@@ -129,14 +129,14 @@ class Atlas:
         return False
 
     def _accept(self, result: Trace) -> Neuron | None:
-        """A small piece of a deeper surface can hold as far as it was followed, yet be no neuron."""
+        """A piece of a deeper surface can hold as far as it was followed, yet be no neuron."""
         if result.error is None:
             return None
         sketch, points = self.sketch, result.fit.evidence.points
         neuron = self._settle(sketch, result, self.next_key, self._nowhere)
-        if len(neuron.open) and not (self.lenient or neuron.evidence.patchy):
-            if shows_phantoms(self.view, sketch.hinges, sketch.row(neuron), points):
-                return None
+        doubtful = len(neuron.open) and not (self.lenient or neuron.evidence.patchy)
+        if doubtful and shows_phantoms(self.view, sketch.hinges, sketch.row(neuron), points):
+            return None
         return neuron
 
     def _follow(self, lead: Lead) -> None:

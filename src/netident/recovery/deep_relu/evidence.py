@@ -133,6 +133,9 @@ class Fit:
             self.root[np.ix_(used, used)] = root
         self.doubts = norm(self.root[self.first :], axis=1)
         self.misfit = float(np.abs(rows @ self.coefficients).max())
+        # Kinks that no neuron fits are all fitted by zero.
+        if self.coefficients[:dimension] @ facet.normal < 0.7:
+            self.misfit = 1e9
 
     def within_chain(self) -> Fit:
         """The neuron as a function of the last level alone, if its kinks bear that out.
@@ -141,7 +144,8 @@ class Fit:
         no kink reached. Whichever way a neuron of that level faces, its output is a mixture of
         `relu(z)` and `z`.
         """
-        levels = self.base.hinges.levels
+        # With coarse answers, the span of a level cannot be told from its errors.
+        levels = self.base.hinges.levels if self.noise < 1e-7 else []
         # The level before stands in for neurons of the last one that never switch.
         for depth in range(1, min(3, len(levels))):
             if chain := self._within(slice(levels[-depth].start, levels[-1].stop)):
