@@ -108,6 +108,21 @@ def test_options_in_the_example_reach_a_dense_module():
         assert ni.compare(a, b, example=example).verdict is Verdict.DIFFERENT
 
 
+def test_a_tuple_goes_by_order_and_a_dictionary_by_name():
+    class First(nn.Module):
+        def forward(self, x, y):
+            return x * y.tanh()
+
+    class Second(nn.Module):
+        def forward(self, y, x):
+            return x * y.tanh()
+
+    a, b, ones = First(), Second(), torch.ones(1, 3)
+    ni.testing.assert_equivalent(a, b, example={"x": ones, "y": ones})
+    witness = ni.compare(a, b, example=(ones, ones)).witness
+    assert not torch.allclose(a(*witness), b(*witness))
+
+
 def test_dense_inputs_are_paired_by_name():
     class Two(nn.Module):
         def __init__(self, sign):

@@ -218,7 +218,7 @@ class TorchModel:
                 return self._run(dict(zip(names, arrays, strict=False)))[name]
 
         results = {}
-        for name, array in self._run(inputs).items():
+        for name, array in self._repeated(inputs, self._run(inputs)).items():
             label = f"{self.name} as a whole ({name}, object {id(self.module)}), since {reason}"
             function = partial(output, name)
             results[name] = b.opaque(label, function, operands, array.shape, kind_of(array.dtype))

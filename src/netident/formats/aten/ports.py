@@ -53,6 +53,8 @@ def open_module(
         call = _without_example(signature, known, like)
         return model_with(mapped(lambda place, x: signature.port(place, x), call))
     given = signature.arranged(example)
+    if not (isinstance(example, Mapping) or known):
+        signature.pair_in_order(list(arrays_in(given)), [port.name for port in like])
     arrays = {signature.name_at(place): as_numpy(x) for place, x in arrays_in(given).items()}
     ports = {key: _port_for(key, x, known.get(key)) for key, x in arrays.items()}
 
@@ -74,6 +76,7 @@ class _Signature:
 
     def __init__(self, module: Any, name: str) -> None:
         self.module, self.name = module, name
+        self._borrowed: dict[Place, str] = {}
         try:
             parameters = list(inspect.signature(module.forward).parameters.values())
         except (TypeError, ValueError):  # TorchScript has none.
@@ -112,7 +115,17 @@ class _Signature:
         is_ignored = bool(unknown) and is_pretrained_kind(self.module)
         return is_ignored or not set(self.required) <= example.keys()
 
+    def pair_in_order(self, places: Sequence[Place], theirs: Sequence[str]) -> None:
+        """A tuple reaches both models in its own order, whatever their names for its items."""
+        own = [*map(self.name_at, places)]
+        if len(own) == len(theirs) and any(
+            x != y and x in theirs for x, y in zip(own, theirs, strict=True)
+        ):
+            self._borrowed = dict(zip(places, theirs, strict=True))
+
     def name_at(self, place: Place) -> str:
+        if place in self._borrowed:
+            return self._borrowed[place]
         first = place[0] if isinstance(place[0], str) else f"input_{place[0]}"
         return ".".join(map(str, (first, *place[1:])))
 
