@@ -87,13 +87,16 @@ def test_the_witness_has_the_form_of_the_example(middle, form):
     assert "DIFFERENT" in str(result)
 
 
-def test_a_path_for_single_samples_is_seen():
-    class Single(nn.Sequential):
+@pytest.mark.parametrize("is_special", [lambda n: n == 1, lambda n: n == 5, lambda n: n > 512])
+def test_a_path_for_some_batches_withholds_the_proof(is_special):
+    class Special(nn.Sequential):
         def forward(self, x):
-            return super().forward(x) + (len(x) == 1)
+            return super().forward(x) + is_special(len(x))
 
     a = mlp(nn.ReLU())
-    assert ni.compare(a, Single(*a), example=torch.ones(1, 6)).verdict is Verdict.DIFFERENT
+    result = ni.compare(a, Special(*a), example=torch.ones(5, 6))
+    assert result.verdict is Verdict.DIFFERENT or all(x["input"][0] < 512 for x in result.shapes)
+    assert (result.verdict is Verdict.DIFFERENT) == (not is_special(513))
 
 
 def test_options_in_the_example_reach_a_dense_module():
@@ -251,7 +254,7 @@ def test_an_unknown_architecture_gets_a_diff(cli):
         path = save("llama", name, seed=seed) / "config.json"
         path.write_text(json.dumps({"model_type": "own", "architectures": ["Own"]}))
     run = cli("compare", "a", "b")
-    assert (run.code, "has no Own" in run.out, "lm_head.weight" in run.out) == (3, True, True)
+    assert (run.code, "architecture Own" in run.out, "lm_head.weight" in run.out) == (3, True, True)
 
 
 def test_weights_alone_meet_a_module_and_a_graph():

@@ -34,6 +34,8 @@ Kind: TypeAlias = Literal["network", "module", "onnx", "folder", "weights", "sta
 """A "folder" has a Hugging Face configuration. A "file" can only be read as a network.
 A "state" is weights in memory."""
 
+_LARGE_BATCH, _CHECKED_PRODUCTS = 1031, 1 << 24
+"""A dense module is also checked on a batch past the usual sizes of a chunk, if that is quick."""
 _HUB_NAME = re.compile(r"[\w-]+/[\w.-]+(?<!\.onnx)(?<!\.safetensors)")
 
 
@@ -101,7 +103,8 @@ class Side:
         """
         from netident.formats.live.torch_reader import read_module
 
-        shape, batches = None, {1}
+        weights = sum(x.numel() for x in self.source.parameters())
+        shape, batches = None, {min(_LARGE_BATCH, 1 + _CHECKED_PRODUCTS // (1 + weights))}
         if example is not None:
             array = as_numpy(self._only_argument(example))
             shape = array.shape[array.ndim > 1 :]

@@ -106,7 +106,7 @@ def _architecture(transformers: Any, folder: Path, config: Config) -> Any:
             kind = getattr(transformers, name, None)
     if not (isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel)):
         raise NoArchitectureError(
-            f"{folder}: transformers {transformers.__version__} has no "
+            f"{folder}: transformers {transformers.__version__} lacks the architecture "
             f"{listed([str(declared[0] or model_type)])}, and a folder's own code is never run."
         )
     return kind
