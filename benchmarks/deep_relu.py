@@ -1,4 +1,4 @@
-"""Deep ReLU networks of unknown layout, from float64 queries."""
+"""Deep ReLU networks of unknown layout, random and trained."""
 
 from functools import partial
 
@@ -6,8 +6,10 @@ import numpy as np
 
 import netident as ni
 from benchmarks.harness import Case, command, shared
+from benchmarks.training import COUNT, trained
 from tests.support.deep import mixed_scales, wrongly_identified
 from tests.support.networks import random_network
+from tests.support.oracles import black_box
 
 SEED, FRESH = 5000, 10
 ERROR = 1e-8
@@ -20,30 +22,53 @@ LIMITS = {
 }
 NARROW = (2, 8, 8, 1), (3, 8, 8, 1), (5, 8, 8, 8, 1), (10, 8, 8, 8, 8, 1)
 """Layouts whose neurons often switch on slivers only."""
-NARROW_SEEDS = range(70_000, 70_125)
+NARROW_SEEDS = range(80_000, 80_125)
+TRAINING_SEED = 1
+"""The method was tuned on the networks of seed 0."""
+# Name: file, box, whether answers are float32, queries and seconds.
+REAL = {
+    "trained 2-25-25-1": ("targets/trained_2-25-25-1.npz", None, False, 100_000, 20),
+    "robot dog 5-32-32-5": ("models/cersyve_robot_dog.onnx", None, False, 100_000, 20),
+    "trained 64-32-16-10": ("targets/trained_64-32-16-10.npz", None, False, 100_000, 20),
+    "MNIST 784-75-75-10": ("models/omlt_logsoftmax.onnx", None, False, 120_000, 10),
+    "leaky MNIST, six layers of 20": ("models/mnist_leaky.onnx", None, False, 400_000, 60),
+    "TaxiNet": ("models/taxinet_conv.onnx", None, False, 36_000, 20),
+    "TaxiNet in its pixel range": ("models/taxinet_conv.onnx", (0, 1), False, 200_000, 20),
+    "float32 TaxiNet": ("models/taxinet_conv.onnx", None, True, 108_000, 30),
+    "float32 10-20-20-1": ("targets/10-20-20-1.npz", None, True, 60_000, 30),
+    "float32 80-40-20-1": ("targets/80-40-20-1.npz", None, True, 156_000, 30),
+}
 
 
-def error(network, truth):
-    """The largest difference on 100,000 standard normal inputs, over the outputs' spread."""
-    inputs = np.random.default_rng(SEED).standard_normal((100_000, truth.n_inputs))
+def error(network, truth, box=None):
+    """The largest difference on 100,000 normal or uniform inputs, over the outputs' spread."""
+    rng, shape = np.random.default_rng(SEED), (100_000, truth.n_inputs)
+    inputs = rng.standard_normal(shape) if box is None else rng.uniform(*box, shape)
     values = truth(inputs)
     return float(np.abs(network(inputs) - values).max() / values.std())
 
 
 def target(layout):
-    with np.load(shared(f"targets/{layout}.npz")) as arrays:
+    return reference(f"targets/{layout}.npz")
+
+
+def reference(file):
+    if not file.endswith(".npz"):
+        return ni.load(shared(file))
+    with np.load(shared(file)) as arrays:
         weights, biases = ([arrays[f"{x}{k}"] for k in range(len(arrays) // 2)] for x in "Wb")
     return ni.Network.from_layers(weights, biases, "relu")
 
 
-def one(build, folder):
+def one(build, folder, box=None, single=False):
     truth = build()
+    function = black_box(truth, np.float32) if single else truth
 
     def job():
-        result = ni.recover(truth, truth.n_inputs)
+        result = ni.recover(function, truth.n_inputs, box=box)
         if not result.success:
             raise RuntimeError(result.message)
-        return {"queries": result.queries, "error": partial(error, result.network, truth)}
+        return {"queries": result.queries, "error": partial(error, result.network, truth, box)}
 
     return job
 
@@ -94,7 +119,23 @@ def narrow(layout, seeds, box, folder):
             "false claims": sum(difference > 1e-6 for difference in differences),
             "wrongly identified": wrong,
             "queries": int(np.median(queries)),
-            "worst difference": max(differences),
+            "worst difference": max(differences, default=0.0),
+        }
+
+    return job
+
+
+def held_out(indices, folder):
+    truths = [trained(index, TRAINING_SEED) for index in indices]
+
+    def job():
+        pairs = [(ni.recover(x, x.n_inputs, max_queries=500_000), x) for x in truths]
+        claimed = [(result.network, x) for result, x in pairs if result.success]
+        return {
+            "failed": len(pairs) - len(claimed),
+            "false claims": lambda: sum(largest_difference(*pair) > 1e-5 for pair in claimed),
+            "wrongly identified": sum(wrongly_identified(*pair) for pair in pairs),
+            "queries": int(np.median([result.queries for result, _ in pairs])),
         }
 
     return job
@@ -128,3 +169,10 @@ def cases():
             yield Case(
                 name, job, {"false claims": 0, "wrongly identified": 0}, repeats=1, slow=True
             )
+    for name, (file, box, single, queries, seconds) in REAL.items():
+        targets = {"queries": queries, "error": 1e-4 if single else 1e-7, "seconds": seconds}
+        job = partial(one, partial(reference, file), box=box, single=single)
+        yield Case(f"recover {name}", job, targets, repeats=1)
+    targets = {"failed": COUNT // 10, "false claims": 0, "wrongly identified": 0}
+    job = partial(held_out, range(COUNT))
+    yield Case(f"{COUNT} of trained deep ReLU", job, targets, repeats=1, slow=True)
