@@ -254,7 +254,9 @@ class Atlas:
 
     def _refit(self, sketch: Sketch, neuron: Neuron) -> Neuron | None:
         view, evidence = self.view, neuron.evidence
-        if np.isin(neuron.reads, sketch.keys[sketch.level_of < neuron.level]).all():
+        # With coarse answers, kinks that still fit are no sign that nothing has changed.
+        intact = np.isin(neuron.reads, sketch.keys[sketch.level_of < neuron.level]).all()
+        if intact and view.search.exact:
             heights = sketch.hinges.evaluate(evidence.points)[1] @ sketch.row(neuron)
             leeway = np.hypot(neuron.error, max(evidence.slack, view.slack)) * size(evidence.points)
             if (np.abs(heights) < view.sigmas * np.hypot(leeway, evidence.errors)).all():

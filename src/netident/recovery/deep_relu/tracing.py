@@ -230,7 +230,9 @@ class _Tracer:
             return Trace(self.fit, self.hits)
         recent = np.abs(self.surprises[-2 * SPOT_CHECKS :])
         error = max(self.evidence.blur, self.fit.slack / 3, 1.5 * float(np.median(recent)))
-        return Trace(self.fit, self.hits, error)
+        # With coarse answers, a faint neuron that is still unknown only shows as imprecision.
+        blunt = not self.view.search.exact and error > 20 * max(self.evidence.blur, self.view.slack)
+        return Trace(self.fit, self.hits, None if blunt else error)
 
     def _pool(self) -> tuple[Spots, Floats]:
         """Points of the predicted surface, and those that lie beyond an open bend."""
