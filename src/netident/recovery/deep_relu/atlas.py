@@ -18,6 +18,9 @@ from netident.recovery.deep_relu.tracing import Stray, Trace, trace
 from netident.recovery.deep_relu.view import View, size
 from netident.recovery.lines import CurvedError
 
+MAX_NEURONS = 600
+SWEEPS_PER_NEURON = 40
+"""Several times what a network of six layers takes."""
 LONG_RUN = 10
 """A surface that strays after this many hits has met a neuron that seldom switches."""
 MAX_DETOURS = 6
@@ -36,8 +39,11 @@ class Atlas:
     def study(self, segment: Segment) -> None:
         """Follow up the kinks of a segment, and every lead that new neurons make promising."""
         self._take_leads(segment)
-        detours = 0
-        while self.leads:
+        detours = sweeps = 0
+        while self.leads and self.sketch.count < MAX_NEURONS:
+            # Neurons that keep displacing one another must not go on for ever.
+            if (sweeps := sweeps + 1) > SWEEPS_PER_NEURON * (10 + self.sketch.count):
+                break
             levels = next_levels(self.sketch, self.leads)
             level, count = int(levels.min()), self.sketch.count
             if level < (self.view.search.depth or NEVER):
@@ -100,7 +106,7 @@ class Atlas:
     def _try(self, lead: Lead, level: int) -> bool:
         sketch = self.sketch
         result = trace(self.view, sketch.base(level), sketch.base(), lead.evidence, self._nowhere)
-        if result.contradictory and result.hits >= LONG_RUN:
+        if result.fit.contradictory and result.hits >= LONG_RUN:
             # Most likely, a stranger's kink was taken for one of its own.
             lead.evidence = Evidence.of(lead.evidence.facet, patchy=lead.evidence.patchy)
             result = trace(
@@ -311,7 +317,3 @@ class Atlas:
         self.sharpen()
         self.lenient = not self.lenient
         self.leads = [Lead(Evidence.of(lead.evidence.facet)) for lead in self.leads]
-
-    @property
-    def kinks(self) -> Floats:
-        return np.vstack([self._nowhere, *(x.evidence.points for x in self.sketch.neurons)])

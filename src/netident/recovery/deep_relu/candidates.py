@@ -14,25 +14,24 @@ from netident.oracle import BudgetSpent
 from netident.recovery.candidate import Candidate
 from netident.recovery.deep_relu.answers import Answers
 from netident.recovery.deep_relu.assembly import lift, with_skips
-from netident.recovery.deep_relu.atlas import Atlas
+from netident.recovery.deep_relu.atlas import MAX_NEURONS, Atlas
+from netident.recovery.deep_relu.finishing import Finisher
 from netident.recovery.deep_relu.layering import layered
 from netident.recovery.deep_relu.measuring import Segment, loudest_noise, restrict_to_span, scan
-from netident.recovery.deep_relu.polishing import SMALL, needs_polish, polished, with_faint_neuron
 from netident.recovery.deep_relu.sketch import Sketch
 from netident.recovery.deep_relu.surface import scatter
 from netident.recovery.deep_relu.view import View, size
 from netident.recovery.lines import CurvedError
 from netident.recovery.search import Search, radii
 
-MOST_FAINT = 4
-"""Neurons that are fitted, rather than traced, to complete a network."""
-MAX_NEURONS = 600
 MOST_VERIFIED = 300
 """Neurons that can be put into layers within seconds, after a run has been stopped."""
 IDLE_ROUNDS = 6
 """Rounds in a row without progress, after which every lead gets another chance."""
 MAX_RESTARTS = 4
+"""In a row; three times as many in all."""
 MAX_REJECTIONS = 25
+"""By the final check. Each shows a sliver, and deep narrow networks have a dozen or so."""
 MAX_NOISE = 1e-5
 """Above this, a kink cannot be told from its neighbours."""
 
@@ -54,6 +53,7 @@ def deep_relu_candidates(search: Search) -> Iterator[Candidate]:
         sites = np.empty((0, search.n_inputs))
         while True:
             try:
+                # After three or more spans that proved too small, work with all inputs.
                 narrow = search.box is None and len(sites) < 12
                 inner = restrict_to_span(view, sites) if narrow else view
                 yield from _Recovery(search, inner, first)
@@ -135,24 +135,14 @@ class _Recovery:
                 atlas.correct(segment)
             self._ask_around(segments, known)
             network = self._assemble()
-            if self._is_near(network, idle) and (found := self._finished(idle)):
+            finisher = Finisher(self.view, atlas.sketch, self.answers, idle)
+            found = finisher.candidate(network, thorough=idle % IDLE_ROUNDS == 2)
+            self.answers = finisher.answers
+            if found is not None:
                 network, self.search.best = found.network, lift(found.network, self.view)
                 yield found._replace(network=self.search.best)
                 self._take_rejection()
             segments = self._segments_through_misfit(network, idle)
-
-    def _is_near(self, network: Network, idle: int) -> bool:
-        """Whether polishing may do the rest. Tracing is cheaper while it still finds neurons."""
-        return self.answers.worst(network) < (
-            self._reach(network) if idle % IDLE_ROUNDS == 2 else 30
-        )
-
-    def _reach(self, network: Network) -> float:
-        """The misfit, in tolerances, that polishing may remove. In a small network it can also
-        settle a bend that shows in the values only."""
-        if not self.search.exact:
-            return 2000.0
-        return 1e7 if network.n_parameters <= SMALL else 100.0
 
     def _rounds(self) -> Iterator[int]:
         """The number of idle rounds before each one, for as long as going on is worthwhile."""
@@ -163,69 +153,17 @@ class _Recovery:
             idle = 0 if atlas.sketch.count > most or self.rejections > rejections else idle + 1
             most = max(most, atlas.sketch.count)
             if idle and not idle % IDLE_ROUNDS:
-                if (
-                    idle == MAX_RESTARTS * IDLE_ROUNDS
-                    or (restarts := restarts + 1) > 3 * MAX_RESTARTS
-                ):
+                restarts += 1
+                if idle == MAX_RESTARTS * IDLE_ROUNDS or restarts > 3 * MAX_RESTARTS:
                     return
                 atlas.start_over()
-
-    def _finished(self, idle: int) -> Candidate | None:
-        """The plainest form of the sketch that matches all answers."""
-        for form in self._forms():
-            if self.answers.worst(form.network) < (self._reach(form.network) if idle > 1 else 100):
-                network = self._polished(form.network)
-                if not self.search.exact and idle % IDLE_ROUNDS == 2:
-                    network = self._with_faint_neurons(network)
-                # The final check allows up to ten times as much.
-                if self.answers.worst(network) < (5 if idle > 1 else 1):
-                    added = np.subtract(network.widths, form.network.widths)
-                    pads = zip(form.doubts, added, strict=False)
-                    doubts = tuple(np.append(x, np.full(count, np.inf)) for x, count in pads)
-                    return Candidate(network, doubts=doubts)
-                if not self.search.exact:
-                    return None  # Skips would make polishing much slower, and no better.
-        return None
-
-    def _with_faint_neurons(self, network: Network) -> Network:
-        view = self.view
-        for _ in range(MOST_FAINT if network.hidden and network.n_parameters < SMALL else 0):
-            misfit = self.answers.misfit(network(self.answers.points))
-            if misfit.max() < 5:
-                break
-            worst = self.answers.points[np.argsort(misfit)[-10:]]
-            self._ask(view.confine(scatter(view, worst, 300)))
-            wider = polished(with_faint_neuron(network, self.answers, view.rng), self.answers)
-            if self.answers.worst(wider) > 0.7 * self.answers.worst(network):
-                break
-            network = wider
-        return network
-
-    def _forms(self) -> Iterator[Candidate]:
-        sketch = self.atlas.sketch
-        plain = layered(self.view, sketch, self.answers.loosened(10))
-        yield Candidate(plain.network, doubts=tuple(plain.doubts[x] for x in plain.members))
-        if sketch.count:
-            activation = plain.network.layers[0].activation
-            network = with_skips(sketch, self.answers, activation, plain.signs)
-            yield Candidate(network, doubts=(plain.doubts[sketch.hinges.levels[0]],))
-
-    def _polished(self, network: Network) -> Network:
-        if not needs_polish(network, self.answers):
-            return network
-        # The kinks reach every corner in which a weight shows.
-        if (wanted := 3 * network.n_parameters // network.n_outputs - len(self.answers.points)) > 0:
-            kinks = self.view.rng.choice(self.atlas.kinks, wanted)
-            moves = self.view.spacing * size(kinks)[:, None] * self.view.directions(wanted)
-            self._ask(self.view.confine(kinks + moves))
-        return polished(network, self.answers)
 
     def _take_rejection(self) -> None:
         view, failures = self.view, self.search.failures
         self.rejections += 1
         if failures is None:
             return
-        failures = failures[:20]
+        failures = failures[:20]  # The worst; the rest lie mostly in the same slivers.
         self._ask(view.contract(failures))
         if view.basis is not None:
             inside = Answers(*(column[-len(failures) :] for column in self.answers))

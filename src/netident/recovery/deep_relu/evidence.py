@@ -103,6 +103,10 @@ class Fit:
         self._solve(self._rows)
         self.noise = float(np.median(errors / sizes))
 
+    @property
+    def contradictory(self) -> bool:
+        return self.misfit > 2 * self.view.sigmas
+
     def outlier(self) -> int:
         """The kink that the others contradict most. The facet's own is never chosen."""
         freedom = np.maximum(1 - np.sum((self._rows @ self.root) ** 2, axis=1), 1e-6)
@@ -218,4 +222,4 @@ def refit(last: Fit, evidence: Evidence, prior: Floats) -> Fit:
         if (slack := loose.noise * max(loose.misfit / 3, 2)) > last.view.most_slack:
             break
         loose = Fit(last.view, last.base, replace(evidence, slack=slack), prior, last)
-    return fit if loose.misfit > 2 * last.view.sigmas else loose
+    return fit if loose.contradictory else loose

@@ -6,11 +6,12 @@ import numpy as np
 from numpy.linalg import norm
 
 from netident.arrays import Floats, Ints
+from netident.recovery.deep_relu.brackets import bracket, least_rises, read, widest_step
 from netident.recovery.deep_relu.evidence import Evidence, Fit
 from netident.recovery.deep_relu.measuring import locate_kinks
 from netident.recovery.deep_relu.sketch import Sketch
 from netident.recovery.deep_relu.surface import project
-from netident.recovery.deep_relu.tracing import Stray, bracket, least_rises, read, widest_step
+from netident.recovery.deep_relu.tracing import Stray
 from netident.recovery.deep_relu.view import View, size
 from netident.recovery.extremes import dots
 from netident.recovery.hinges import Hinges
@@ -87,7 +88,7 @@ def screen(view: View, base: Hinges, leads: list[Lead]) -> dict[Lead, tuple[Stra
         doubts = np.hypot(doubts, view.most_slack / 10 * size(ends))
         visible = np.minimum(least_rises(view, point_errors / sizes), view.spacing / 8) * size(ends)
         lengths = np.max([visible, 2 * view.sigmas * doubts, 1e-3 * widest], axis=0)
-        walls = np.minimum(view.reach(ends, normals), view.reach(ends, -normals))
+        walls = view.clearance(ends, normals)
         at = np.flatnonzero(3 * lengths < walls)
         doubts = doubts[at] / lengths[at]
         kinks = locate_kinks(view, ends[at], (lengths[:, None] * normals)[at], doubts)

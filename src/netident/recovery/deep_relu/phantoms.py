@@ -73,7 +73,7 @@ def shows_phantoms(view: View, hinges: Hinges, row: Floats, anchors: Floats) -> 
     spots = spots.take(slice(-8, None))
     directions = view.ease(spots.points) * spots.normals
     directions /= np.linalg.norm(directions, axis=1, keepdims=True)
-    walls = np.minimum(view.reach(spots.points, directions), view.reach(spots.points, -directions))
+    walls = view.clearance(spots.points, directions)
     lengths = np.minimum(view.spacing / 30 * size(spots.points), walls / 3.01)
     kinks = locate_kinks(view, spots.points, lengths[:, None] * directions, np.ones(len(lengths)))
     return bool(kinks.absent.sum() >= 2)

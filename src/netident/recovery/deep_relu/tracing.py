@@ -7,27 +7,36 @@ was predicted. Every length follows from the posterior and the noise, so that fa
 near-parallel ones and float32 answers differ only in the number of rounds.
 """
 
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 from numpy.linalg import norm
 
-from netident.arrays import Bools, Floats, Ints
+from netident.arrays import Bools, Floats
+from netident.recovery.deep_relu.brackets import (
+    Brackets,
+    Readings,
+    aim,
+    bracket,
+    brackets_beyond,
+    read,
+    widest_step,
+)
 from netident.recovery.deep_relu.evidence import Base, Evidence, Fit, fit_afresh, refit
-from netident.recovery.deep_relu.measuring import locate_kinks
 from netident.recovery.deep_relu.surface import Spots, project, scatter
 from netident.recovery.deep_relu.view import View, size
 from netident.recovery.extremes import dots
-from netident.recovery.hinges import Hinges
 
 SPOT_CHECKS = 3
 ENOUGH_HITS = 12
+"""Of predictions that could have failed. Coarse answers, which may miss some, need twice this."""
 MAX_ROUNDS = 100
 PATIENCE = 2
 """Rounds without a crossing, after which the open bends count as out of the surface's reach."""
 LEVERAGE = 4.0
 """A surface is measured until no prediction is less sure than this many single kinks."""
+LEAST_CAUTION = 0.003
+"""A crossing is given up once its brackets have been shortened this much, without a hit."""
 MISS_SHARE = 0.12
 """With coarse answers a kink is often too faint to see, so this share of tests may fail."""
 
@@ -51,108 +60,6 @@ class Trace(NamedTuple):
     error: float | None = None
     stray: Stray | None = None
     twin: int | None = None
-
-    @property
-    def contradictory(self) -> bool:
-        return self.fit.misfit > 2 * self.fit.view.sigmas
-
-
-@dataclass(frozen=True)
-class Brackets:
-    """Short segments across a predicted surface.
-
-    Attributes:
-        steps, rises: A third of the way to either end, and the neuron's gain over that.
-        spreads: Rows whose inner products are the covariances of the neuron's values.
-        floors: The error in the neuron's value that the other neurons cause.
-        decisive: Whether it would be a miss to find no kink.
-    """
-
-    points: Floats
-    steps: Floats
-    rises: Floats
-    spreads: Floats
-    floors: Floats
-    decisive: Bools
-    origins: Ints
-
-    def take(self, index: np.ndarray) -> "Brackets":
-        return Brackets(*(field[index] for field in vars(self).values()))
-
-
-class Readings(NamedTuple):
-    """What brackets held. `surprises` is the predicted value of the neuron at each kink."""
-
-    hit: Bools
-    missed: Bools
-    absent: Bools
-    kinks: Floats
-    errors: Floats
-    surprises: Floats
-
-
-def widest_step(view: View) -> float:
-    """Over the size of the point. A bracket is six steps long, and should hold one kink only."""
-    return view.spacing / (100 if view.search.exact else 15)
-
-
-def least_rises(view: View, blurs: Floats | float) -> Floats | float:
-    """What shows a kink of this relative error even where it is much fainter than usual."""
-    return blurs * view.sigmas * (1e4 if view.search.exact else 30)
-
-
-def bracket(
-    fit: Fit, known: Hinges, spots: Spots, directions: Floats, wanted: Floats | float | None = None
-) -> Brackets:
-    """Brackets along the directions, for the spots at which one is usable.
-
-    Args:
-        wanted: The length of the step, over the size of the point. By default, what the doubt
-            about the prediction calls for.
-    """
-    view, points, sizes = fit.view, spots.points, size(spots.points)
-    directions = directions / (norm(directions, axis=1, keepdims=True) + 1e-300)
-    slopes = np.abs(dots(directions, spots.normals)) + 1e-300
-    design = fit.design(points, spots.values)
-    spreads, floors = design @ fit.root, fit.misplacement(design, sizes)
-    doubts = np.hypot(norm(spreads, axis=1), floors)
-    if wanted is None:
-        # A kink in the very middle of a long bracket needs no further check.
-        wanted = (1000 if view.search.exact else 2) * view.sigmas * doubts / (slopes * sizes)
-        wanted = np.clip(wanted, 1e-3 * widest_step(view), widest_step(view))
-        # A faint kink needs a long bracket, at the risk of holding others.
-        visible = least_rises(view, fit.evidence.blur) / slopes
-        wanted = np.maximum(wanted, np.minimum(visible, view.spacing / 8))
-    lengths = wanted * sizes
-    walls = np.minimum(view.reach(points, directions), view.reach(points, -directions))
-    lengths = np.minimum(lengths, walls / 3.01)
-    rises = lengths * slopes
-    usable = np.flatnonzero(
-        (rises > 3 * doubts) & (rises > 3 * view.sigmas * fit.evidence.blur * sizes)
-    )
-    steps = directions * (lengths * np.sign(dots(directions, spots.normals)))[:, None]
-    before, after = (known.evaluate(points[usable] + x * steps[usable])[0] for x in (-3, 3))
-    decisive = (rises > (100 if view.search.exact else view.sigmas) * doubts) & ~fit.beyond_open(
-        spots.values
-    )
-    brackets = Brackets(points, steps, rises, spreads, floors, decisive, np.arange(len(points)))
-    return brackets.take(usable[~(before * after < 0).any(axis=1)])
-
-
-def leeway(fit: Fit) -> float:
-    """Standard deviations by which a prediction may be off, if the slack is raised to the most."""
-    return fit.view.sigmas * max(1.0, min(fit.view.most_slack / fit.noise / 10, 300))
-
-
-def read(fit: Fit, brackets: Brackets) -> Readings:
-    view = fit.view
-    doubts = np.hypot(norm(brackets.spreads, axis=1), brackets.floors)
-    kinks = locate_kinks(view, brackets.points, brackets.steps, doubts / brackets.rises)
-    errors, surprises = kinks.errors * brackets.rises, kinks.offsets * brackets.rises
-    hit = kinks.found & (np.abs(surprises) < leeway(fit) * np.hypot(doubts, errors))
-    missed = (kinks.found & ~hit) | (kinks.absent & brackets.decisive)
-    places = brackets.points + kinks.offsets[:, None] * brackets.steps
-    return Readings(hit, missed, kinks.absent, places, errors, surprises)
 
 
 def trace(view: View, base: Base, known: Base, evidence: Evidence, hints: Floats) -> Trace:
@@ -181,9 +88,10 @@ class _Tracer:
 
     def run(self) -> Trace:
         idle, outliers, finishing = 0, 0, False
+        enough = ENOUGH_HITS * (1 if self.view.search.exact else 2)
         for _ in range(MAX_ROUNDS):
             fit = self.fit
-            if fit.misfit > 2 * self.view.sigmas:
+            if fit.contradictory:
                 return Trace(fit, self.hits)
             finishing = finishing or idle > 0 or not fit.open.any()
             pool, unseen = self._pool()
@@ -203,36 +111,33 @@ class _Tracer:
                 anchors, unseen, finishing=finishing and sharpened < len(fit.root) / 4
             )
             self.fit = refit(self.fit, self.evidence, self.prior)
-            if self.fit.misfit > 2 * self.view.sigmas and outliers < 2 + self.hits // 30:
+            if self.fit.contradictory and outliers < 2 + self.hits // 30:
                 # A stranger's kink may have been taken for one of its own.
                 outliers += 1
                 self.fit = refit(fit, self.evidence.without(self.fit.outlier()), self.prior)
             self.evidence = self.fit.evidence
             idle = 0 if crossed else idle + 1
             patience = PATIENCE if fit.open.any() else 1
-            settled = sharpened < SPOT_CHECKS and self.hits >= ENOUGH_HITS * (
-                1 if self.view.search.exact else 2
-            )
+            settled = sharpened < SPOT_CHECKS and self.hits >= enough
             if (idle >= patience and settled) or idle > 4 * PATIENCE:
                 break
-        # Most of the surface must have been within reach of a test.
-        doubts = norm(self.fit.design(pool.points, pool.values) @ self.fit.root, axis=1) / size(
-            pool.points
-        )
-        vague = np.sum(doubts > 30 * LEVERAGE * self.fit.noise) > len(doubts) / 4
-        # With coarse answers, crossings can fail. The surface then seems to go on straight.
-        vague |= (
-            not self.view.search.exact
-            and np.sum(self.fit.open) > 0.8 * len(self.prior)
-            and len(unseen) > len(doubts)
-        )
-        if vague or self.hits < SPOT_CHECKS or self.fit.misfit > 2 * self.view.sigmas:
-            return Trace(self.fit, self.hits)
+        return Trace(self.fit, self.hits, self._error(pool, len(unseen)))
+
+    def _error(self, pool: Spots, unseen: int) -> float | None:
+        """How far the surface is off, if enough of it has been tested to call it whole."""
+        fit, blur = self.fit, self.evidence.blur
+        doubts = norm(fit.design(pool.points, pool.values) @ fit.root, axis=1) / size(pool.points)
+        vague = np.sum(doubts > 30 * LEVERAGE * fit.noise) > len(doubts) / 4
+        if vague or self.hits < SPOT_CHECKS or fit.contradictory:
+            return None
         recent = np.abs(self.surprises[-2 * SPOT_CHECKS :])
-        error = max(self.evidence.blur, self.fit.slack / 3, 1.5 * float(np.median(recent)))
-        # With coarse answers, a faint neuron that is still unknown only shows as imprecision.
-        blunt = not self.view.search.exact and error > 20 * max(self.evidence.blur, self.view.slack)
-        return Trace(self.fit, self.hits, None if blunt else error)
+        error = max(blur, fit.slack / 3, 1.5 * float(np.median(recent)))
+        if self.view.search.exact:
+            return error
+        # With coarse answers, crossings can fail, and the surface then seems to go on straight.
+        # And a faint neuron that is still unknown shows only as imprecision.
+        stuck = fit.open.sum() > 0.8 * len(fit.open) and unseen > len(doubts)
+        return None if stuck or error > 20 * max(blur, self.view.slack) else error
 
     def _pool(self) -> tuple[Spots, Floats]:
         """Points of the predicted surface, and those that lie beyond an open bend."""
@@ -328,12 +233,12 @@ class _Tracer:
             (100 if view.search.exact else 30) * fit.noise if finishing else widest_step(view)
         )
         targets = np.flatnonzero(
-            (fit.open | rough | (untested & finishing)) & (self.caution > 0.003)
+            (fit.open | rough | (untested & finishing)) & (self.caution > LEAST_CAUTION)
         )
         if not len(targets):
             return False
-        starts, neurons = self._aim(np.vstack([pool, self.evidence.points]), unseen, targets)
-        brackets, neurons = self._beyond(starts, neurons)
+        starts, neurons = aim(fit, np.vstack([pool, self.evidence.points, unseen]), targets)
+        brackets, neurons = brackets_beyond(fit, starts, neurons, self.caution, self.evidence.blur)
         readings = self._test(brackets := self._least_sure(brackets), crossing=True)
         neurons = neurons[brackets.origins]
         # Kinks that are not in their brackets may have bent more than the prior allowed. Or the
@@ -351,45 +256,3 @@ class _Tracer:
             (readings.hit & (gains > 3 * LEVERAGE)).any()
             or (fit.open[neurons] | lost)[~readings.hit].any()
         )
-
-    def _beyond(self, starts: Floats, neurons: Ints) -> tuple[Brackets, Ints]:
-        """Brackets just beyond the neurons, and the neuron for each of their origins."""
-        view, fit, hinges = self.view, self.fit, self.fit.base.hinges
-        # Surfaces may crowd at a crossing, so some brackets are much shorter.
-        shares = 10 ** (view.rng.random(len(starts)) ** 3 * (-3 if view.search.exact else -1))
-        lengths = widest_step(view) * self.caution[neurons] * shares
-        lengths = np.clip(lengths, 30 * view.sigmas * self.evidence.blur, None)
-        lengths = np.minimum(lengths, view.spacing / 8)
-        # The surface may not go far beyond a neuron, so all depths get a try.
-        least = np.maximum(30 * fit.base.errors, 2 * fit.reached.max(axis=0))[neurons]
-        deepest = np.maximum(least, least * (0.3 / least) ** view.rng.random(len(starts)))
-        deepest = np.where(fit.open[neurons], np.maximum(least, shares / 10), deepest)
-        rises = lengths * size(starts)
-        for _ in range(2):
-            # The second pass allows for the angle between the two surfaces.
-            depths = rises / fit.doubts[neurons] * view.rng.uniform(0.05, 0.25, len(starts))
-            crossings = hinges.weights[neurons]
-            depths = np.minimum(depths, deepest * size(starts))
-            crossings[:, hinges.dimension] += fit.sides[neurons] * depths
-            spots, kept = project(view, hinges, fit.row(), starts, crossings)
-            starts, ease = spots.points, view.ease(spots.points)
-            neurons, lengths, deepest = neurons[kept], lengths[kept], deepest[kept]
-            across = hinges.gradients(spots.values, crossings[kept])[:, :-1]
-            # Moving parallel to the crossed neuron's surface avoids its own kink.
-            overlaps = dots(across, ease * spots.normals) / (dots(across, ease * across) + 1e-300)
-            directions = ease * (spots.normals - across * overlaps[:, None])
-            directions /= norm(directions, axis=1, keepdims=True) + 1e-300
-            walls = np.minimum(view.reach(starts, directions), view.reach(starts, -directions))
-            slopes = np.abs(dots(directions, spots.normals))
-            rises = np.minimum(lengths * size(starts), walls / 3) * slopes
-        # Other known surfaces are not avoided here: one of them may be this one's continuation.
-        return bracket(fit, hinges, spots, directions, lengths), neurons
-
-    def _aim(self, anchors: Floats, unseen: Floats, targets: Ints) -> tuple[Floats, Ints]:
-        """For each target, points that are nearer to its surface than to most other targets'."""
-        tries = int(np.clip(300 // len(targets), 2, 60))
-        points = np.vstack([anchors, unseen])
-        distances = np.abs(self.fit.base.hinges.evaluate(points)[0][:, targets])
-        ranks = distances / (distances.min(axis=1) + 0.01 * size(points))[:, None]
-        best = np.argsort(ranks * self.view.rng.uniform(0.2, 1, ranks.shape), axis=0)[:tries]
-        return points[best.ravel()], np.tile(targets, len(best))

@@ -96,6 +96,10 @@ class View:
             return np.full(len(points), np.inf)
         return ((1 - points * np.sign(directions)) / (np.abs(directions) + 1e-300)).min(axis=1)
 
+    def clearance(self, points: Floats, directions: Floats) -> Floats:
+        """The same, for the nearer of the walls ahead and behind."""
+        return np.minimum(self.reach(points, directions), self.reach(points, -directions))
+
     def confine(self, points: Floats, margin: float = 1e-4) -> Floats:
         return np.clip(points, margin - 1, 1 - margin) if self.bounded else points
 

@@ -1,0 +1,161 @@
+"""Short segments across a predicted surface, and what the function does on them."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.linalg import norm
+
+from netident.arrays import Bools, Floats, Ints
+from netident.recovery.deep_relu.evidence import Fit
+from netident.recovery.deep_relu.measuring import locate_kinks
+from netident.recovery.deep_relu.surface import Spots, project
+from netident.recovery.deep_relu.view import View, size
+from netident.recovery.extremes import dots
+from netident.recovery.hinges import Hinges
+
+
+@dataclass(frozen=True)
+class Brackets:
+    """Short segments across a predicted surface.
+
+    Attributes:
+        steps, rises: A third of the way to either end, and the neuron's gain over that.
+        spreads: Rows whose inner products are the covariances of the neuron's values.
+        floors: The error in the neuron's value that the other neurons cause.
+        decisive: Whether it would be a miss to find no kink.
+    """
+
+    points: Floats
+    steps: Floats
+    rises: Floats
+    spreads: Floats
+    floors: Floats
+    decisive: Bools
+    origins: Ints
+
+    def take(self, index: np.ndarray) -> "Brackets":
+        return Brackets(*(field[index] for field in vars(self).values()))
+
+
+class Readings(NamedTuple):
+    """What brackets held. `surprises` is the predicted value of the neuron at each kink."""
+
+    hit: Bools
+    missed: Bools
+    absent: Bools
+    kinks: Floats
+    errors: Floats
+    surprises: Floats
+
+
+def widest_step(view: View) -> float:
+    """Over the size of the point. A bracket is six steps long, and should hold one kink only."""
+    return view.spacing / (100 if view.search.exact else 15)
+
+
+def least_rises(view: View, blurs: Floats | float) -> Floats | float:
+    """What shows a kink of this relative error even where it is much fainter than usual."""
+    return blurs * view.sigmas * (1e4 if view.search.exact else 30)
+
+
+def bracket(
+    fit: Fit, known: Hinges, spots: Spots, directions: Floats, wanted: Floats | float | None = None
+) -> Brackets:
+    """Brackets along the directions, for the spots at which one is usable.
+
+    Args:
+        wanted: The length of the step, over the size of the point. By default, what the doubt
+            about the prediction calls for.
+    """
+    view, points, sizes = fit.view, spots.points, size(spots.points)
+    directions = directions / (norm(directions, axis=1, keepdims=True) + 1e-300)
+    slopes = np.abs(dots(directions, spots.normals)) + 1e-300
+    design = fit.design(points, spots.values)
+    spreads, floors = design @ fit.root, fit.misplacement(design, sizes)
+    doubts = np.hypot(norm(spreads, axis=1), floors)
+    if wanted is None:
+        # A kink in the very middle of a long bracket needs no further check.
+        wanted = (1000 if view.search.exact else 2) * view.sigmas * doubts / (slopes * sizes)
+        wanted = np.clip(wanted, 1e-3 * widest_step(view), widest_step(view))
+        # A faint kink needs a long bracket, at the risk of holding others.
+        visible = least_rises(view, fit.evidence.blur) / slopes
+        wanted = np.maximum(wanted, np.minimum(visible, view.spacing / 8))
+    lengths = wanted * sizes
+    walls = view.clearance(points, directions)
+    lengths = np.minimum(lengths, walls / 3.01)
+    rises = lengths * slopes
+    usable = np.flatnonzero(
+        (rises > 3 * doubts) & (rises > 3 * view.sigmas * fit.evidence.blur * sizes)
+    )
+    steps = directions * (lengths * np.sign(dots(directions, spots.normals)))[:, None]
+    before, after = (known.evaluate(points[usable] + x * steps[usable])[0] for x in (-3, 3))
+    decisive = rises > (100 if view.search.exact else view.sigmas) * doubts
+    decisive &= ~fit.beyond_open(spots.values)
+    brackets = Brackets(points, steps, rises, spreads, floors, decisive, np.arange(len(points)))
+    return brackets.take(usable[~(before * after < 0).any(axis=1)])
+
+
+def leeway(fit: Fit) -> float:
+    """Standard deviations by which a prediction may be off, if the slack is raised to the most."""
+    return fit.view.sigmas * max(1.0, min(fit.view.most_slack / fit.noise / 10, 300))
+
+
+def read(fit: Fit, brackets: Brackets) -> Readings:
+    view = fit.view
+    doubts = np.hypot(norm(brackets.spreads, axis=1), brackets.floors)
+    kinks = locate_kinks(view, brackets.points, brackets.steps, doubts / brackets.rises)
+    errors, surprises = kinks.errors * brackets.rises, kinks.offsets * brackets.rises
+    hit = kinks.found & (np.abs(surprises) < leeway(fit) * np.hypot(doubts, errors))
+    missed = (kinks.found & ~hit) | (kinks.absent & brackets.decisive)
+    places = brackets.points + kinks.offsets[:, None] * brackets.steps
+    return Readings(hit, missed, kinks.absent, places, errors, surprises)
+
+
+def aim(fit: Fit, points: Floats, targets: Ints) -> tuple[Floats, Ints]:
+    """For each target, points that are nearer to its surface than to most other targets'."""
+    tries = int(np.clip(300 // len(targets), 2, 60))
+    distances = np.abs(fit.base.hinges.evaluate(points)[0][:, targets])
+    ranks = distances / (distances.min(axis=1) + 0.01 * size(points))[:, None]
+    best = np.argsort(ranks * fit.view.rng.uniform(0.2, 1, ranks.shape), axis=0)[:tries]
+    return points[best.ravel()], np.tile(targets, len(best))
+
+
+def brackets_beyond(
+    fit: Fit, starts: Floats, neurons: Ints, caution: Floats, blur: float
+) -> tuple[Brackets, Ints]:
+    """Brackets just beyond the neurons, and the neuron for each of their origins.
+
+    Args:
+        caution: For each neuron of the base, a factor on the length of its brackets.
+        blur: The usual error of a kink of this surface.
+    """
+    view, hinges = fit.view, fit.base.hinges
+    # Surfaces may crowd at a crossing, so some brackets are much shorter.
+    shares = 10 ** (view.rng.random(len(starts)) ** 3 * (-3 if view.search.exact else -1))
+    lengths = widest_step(view) * caution[neurons] * shares
+    lengths = np.minimum(np.maximum(lengths, 30 * view.sigmas * blur), view.spacing / 8)
+    # The surface may not go far beyond a neuron, so all depths get a try.
+    least = np.maximum(30 * fit.base.errors, 2 * fit.reached.max(axis=0))[neurons]
+    deepest = np.maximum(least, least * (0.3 / least) ** view.rng.random(len(starts)))
+    deepest = np.where(fit.open[neurons], np.maximum(least, shares / 10), deepest)
+    rises = lengths * size(starts)
+    # The second pass allows for the angle between the two surfaces.
+    for _ in range(2):
+        # At this depth the bracket spans four to twenty standard deviations.
+        depths = rises / fit.doubts[neurons] * view.rng.uniform(0.05, 0.25, len(starts))
+        crossings = hinges.weights[neurons]
+        depths = np.minimum(depths, deepest * size(starts))
+        crossings[:, hinges.dimension] += fit.sides[neurons] * depths
+        spots, kept = project(view, hinges, fit.row(), starts, crossings)
+        starts, ease = spots.points, view.ease(spots.points)
+        neurons, lengths, deepest = neurons[kept], lengths[kept], deepest[kept]
+        across = hinges.gradients(spots.values, crossings[kept])[:, :-1]
+        # Moving parallel to the crossed neuron's surface avoids its own kink.
+        overlaps = dots(across, ease * spots.normals) / (dots(across, ease * across) + 1e-300)
+        directions = ease * (spots.normals - across * overlaps[:, None])
+        directions /= norm(directions, axis=1, keepdims=True) + 1e-300
+        slopes = np.abs(dots(directions, spots.normals))
+        rises = np.minimum(lengths * size(starts), view.clearance(starts, directions) / 3) * slopes
+    # Other known surfaces are not avoided here: one of them may be this one's continuation.
+    return bracket(fit, hinges, spots, directions, lengths), neurons
