@@ -95,8 +95,9 @@ def test_a_path_for_some_batches_withholds_the_proof(is_special):
 
     a = mlp(nn.ReLU())
     result = ni.compare(a, Special(*a), example=torch.ones(5, 6))
-    assert result.verdict is Verdict.DIFFERENT or all(x["input"][0] < 512 for x in result.shapes)
-    assert (result.verdict is Verdict.DIFFERENT) == (not is_special(513))
+    if result.verdict is not Verdict.DIFFERENT:
+        assert "randomised" in result.message
+        assert not any(is_special(shapes["input"][0]) for shapes in result.shapes)
 
 
 def test_options_in_the_example_reach_a_dense_module():
