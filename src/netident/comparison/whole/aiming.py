@@ -2,13 +2,15 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import count, cycle, islice
+from typing import NamedTuple
 
 import numpy as np
 
 from netident.arrays import Floats, Ints
-from netident.comparison.whole.domain import PATTERNS, Sizes
+from netident.comparison.whole.domain import PATTERNS, Sizes, stacked
 from netident.comparison.whole.judging import OUTPUT, Failure
 from netident.comparison.whole.passes import Site
+from netident.comparison.whole.sites import SKETCH
 from netident.comparison.whole.trials import CHEAP, Outcome, Pair, seconds
 from netident.model import Interpreter, Op, Program, Tensors
 from netident.model.gradients import gradient
@@ -17,6 +19,10 @@ from netident.model.interpreter import one_draw
 _SCALES = (1.0, 4.0, 1.0, 0.1, 30.0, 1.0, 0.003, 1000.0)
 _STEPS = 24
 _TARGETS = 24
+_BROOD = 32
+_HEIGHTS = (0.0, 1e-3, 0.05, 1.0)
+"""Aimed at in turn, as shares of a unit's usual size. A bump lies just past its first kink."""
+_FURTHEST = 1e12
 
 
 def special_tokens(*programs: Program) -> list[int]:
@@ -65,16 +71,15 @@ def at_random(pair: Pair, sizes: Sequence[Sizes], rng: np.random.Generator) -> I
 def towards_units(
     pair: Pair, outcome: Outcome, failure: Failure, rng: np.random.Generator
 ) -> Iterator[Tensors]:
-    """Real inputs that switch on the units that failed, or quiet ones that those read."""
-    if not pair.domain.has("real"):
-        return
+    """Inputs that switch on the units that failed, or quiet ones that those read."""
+    approach = _climb if pair.domain.has("real") else _breed
     side, run = failure.side, outcome.run
     own = run.passes[side]
     if failure.site.kind != OUTPUT:
         worst = np.argsort(-failure.site.mismatch[failure.rows], kind="stable")
         for row in failure.rows[worst][:2]:
             for sign in (1, -1):
-                yield from _climb(pair, outcome, side, failure.site, np.array([row]), sign, rng)
+                yield from approach(pair, outcome, side, failure.site, np.array([row]), sign, rng)
     upstream = own.program.ancestors([failure.site.node])
     earlier = [
         own.sites[k] for k in reversed(upstream) if k in own.sites and k != failure.site.node
@@ -86,7 +91,7 @@ def towards_units(
         for rows in _quiet_units(pair, outcome, side, site, rng)
     )
     for site, rows in islice(quiet, _TARGETS):
-        yield from _climb(pair, outcome, side, site, rows, 1, rng)
+        yield from approach(pair, outcome, side, site, rows, 1, rng)
 
 
 def _arguments(
@@ -112,6 +117,48 @@ def _quiet_units(
         yield from np.array_split(quiet[3:], min(4, len(quiet) - 3))
 
 
+class _Slope(NamedTuple):
+    """Of the sum of some units' arguments, each at its highest place."""
+
+    heights: Floats
+    norm: float
+    direction: dict[str, Floats]
+
+
+def _slope(
+    pair: Pair,
+    outcome: Outcome,
+    side: int,
+    site: Site,
+    point: Tensors,
+    rows: Ints,
+    sign: int,
+    target: float | None,
+) -> _Slope:
+    """With a target, each unit is taken at the place where it is nearest to that."""
+    feed = one_draw(pair.domain.feed(side, point))
+    interpreter, values, end = _arguments(outcome, side, site, feed)
+    arguments = sign * site.layout.rows(values[end])
+    at = (arguments if target is None else -np.abs(arguments - target))[rows].argmax(axis=1)
+    heights, seed = arguments[rows, at], np.zeros(arguments.shape)
+    seed[rows, at] = sign * ((heights <= 0) | (heights > 0).all())
+    shape = interpreter.program.nodes[end].shape
+    slopes, direction = gradient(interpreter, values, end, site.layout.tensor(seed, shape)), {}
+    for x in pair.domain.variables:
+        if x.values.role == "real" and (port := x.ports[side]) is not None and port.name in slopes:
+            own = slopes[port.name][0]
+            direction[x.name] = own.transpose(np.argsort(x.order)) if side and x.order else own
+    norm = float(np.sqrt(sum(np.square(g).sum() for g in direction.values())))
+    return _Slope(heights, norm if np.isfinite(norm) else 0.0, direction)
+
+
+def _moved(pair: Pair, point: Tensors, slope: _Slope, length: float) -> Tensors:
+    ahead = {name: point[name] + length * g / slope.norm for name, g in slope.direction.items()}
+    return {
+        x.name: x.representable(ahead.get(x.name, point[x.name])) for x in pair.domain.variables
+    }
+
+
 def _climb(
     pair: Pair,
     outcome: Outcome,
@@ -121,39 +168,60 @@ def _climb(
     sign: int,
     rng: np.random.Generator,
 ) -> Iterator[Tensors]:
-    """Push each unit's largest argument well past zero, with ever longer steps."""
-    program, domain = outcome.run.passes[side].program, pair.domain
+    """Take the units' arguments to zero and past it: by Newton's method, then by longer steps."""
+    program = outcome.run.passes[side].program
     if program.nodes[site.node].op is not Op.UNIT:
         return
-    is_singular = program.nodes[site.node].detail.is_singular or site.kind == "zero"
-    point = domain.draw(outcome.trial.sizes, rng)
-    steps = _STEPS if seconds(program) < CHEAP else _STEPS // 3
-    fired = 0
+    start, is_cheap = pair.domain.draw(outcome.trial.sizes, rng), seconds(program) < CHEAP
+    # A sum of squares has a double root at a pole.
+    order = 2 if program.nodes[site.node].detail.is_singular else 1
+    point: Tensors = start
+    for share in _HEIGHTS if len(rows) == 1 and is_cheap else ():
+        target = share * float(site.size[rows[0]]) / max(1, site.length / SKETCH) ** 0.5
+        for _ in range(3):
+            slope = _slope(pair, outcome, side, site, point, rows, sign, target)
+            if slope.norm and abs(length := (target - slope.heights[0]) / slope.norm) < _FURTHEST:
+                point = _moved(pair, point, slope, length * (1 if share else order))
+        yield point
+    point, fired, steps = start, 0, _STEPS if is_cheap else _STEPS // 3
+    spread = max(x.values.second for x in pair.domain.variables if x.values.role == "real")
     for step in range(steps):
-        interpreter, values, end = _arguments(
-            outcome, side, site, one_draw(domain.feed(side, point))
-        )
-        arguments = sign * site.layout.rows(values[end])
-        at = (-np.abs(arguments) if is_singular else arguments)[rows].argmax(axis=1)
-        heights, seed = arguments[rows, at], np.zeros(arguments.shape)
-        if step and (is_singular or (heights > 0).any()):
+        slope = _slope(pair, outcome, side, site, point, rows, sign, None)
+        if step and (slope.heights > 0).any():
             yield point
-            if (fired := fired + (not is_singular and (heights > 0).all())) == 3:
-                return
-        seed[rows, at] = sign * ((heights <= 0) | (heights > 0).all() | is_singular)
-        slopes = gradient(
-            interpreter, values, end, site.layout.tensor(seed, program.nodes[end].shape)
-        )
-        norm = np.sqrt(sum(np.square(g).sum() for g in slopes.values()))
-        if not 0 < norm < np.inf:
+        fired += bool((slope.heights > 0).all())
+        if fired == 3 or not slope.norm:
             return
-        point = dict(point)
-        for x in domain.variables:
-            port = x.ports[side]
-            if x.values.role == "real" and port is not None and port.name in slopes:
-                slope = slopes[port.name][0]
-                slope = slope.transpose(np.argsort(x.order)) if side and x.order else slope
-                length = x.values.second * 2 * 1.5 ** (step * _STEPS / steps / 2)
-                if is_singular:  # Newton's step to a double root.
-                    length = -(1 if site.kind == "zero" else 2) * heights[0] / norm
-                point[x.name] = x.representable(point[x.name] + length * slope / norm)
+        point = _moved(pair, point, slope, 2 * spread * 1.5 ** (step * _STEPS / steps / 2))
+
+
+def _breed(
+    pair: Pair,
+    outcome: Outcome,
+    side: int,
+    site: Site,
+    rows: Ints,
+    sign: int,
+    rng: np.random.Generator,
+) -> Iterator[Tensors]:
+    """Tokens have no gradient: change a few at a time, and keep what raises the units most."""
+    program, domain, sizes = outcome.run.passes[side].program, pair.domain, outcome.trial.sizes
+    node = program.nodes[site.node]
+    if node.op is not Op.UNIT or len(rows) > 1 or seconds(program) * _BROOD > 10 * CHEAP:
+        return
+    best, highest = domain.draw(sizes, rng), -np.inf
+    for _ in range(_STEPS):
+        brood = [
+            {
+                name: np.where(rng.random(x.shape) < 1.5 / max(1, x.size), x, best[name])
+                for name, x in domain.draw(sizes, rng).items()
+            }
+            for _ in range(_BROOD)
+        ]
+        values = Interpreter(program).run(domain.feed(side, stacked(brood)), node.operands)
+        heights = (sign * site.layout.rows(values[node.operands[0]])[rows]).reshape(_BROOD, -1)
+        if heights.max() > highest:
+            best, highest = brood[heights.max(axis=1).argmax()], heights.max()
+            if highest > 0:
+                yield best
+                return

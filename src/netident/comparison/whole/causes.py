@@ -5,14 +5,16 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from netident.comparison.whole import sites
+from netident.comparison.whole.coverage import are_equal
 from netident.comparison.whole.examining import differing_settings
 from netident.comparison.whole.judging import OUTPUT, Failure, Lockstep
 from netident.comparison.whole.partners import offsets
 from netident.comparison.whole.passes import Site
+from netident.comparison.whole.pool import nearest
 from netident.comparison.whole.trials import Pair
 from netident.display import listed
 from netident.model import Node, Op, Weight
-from netident.model.program import MOVES
 
 _IGNORED_SETTINGS = ("name_or_path", "version", "dtype", "drop", "architectures", "training")
 
@@ -52,6 +54,49 @@ def _causes(
     if changed and is_copied:
         yield listed(
             [f"{key} is {x} in A and {y} in B" for key, (x, y) in changed.items()], 3, "; "
+        )
+    has_same_weights = all(any(are_equal(x, y) for y in stages[0]) for x in stages[1])
+    yield from _shifts(run, failure, has_same_weights)
+    if partner is not None and is_copied:
+        yield from _transposes(run, a, b)
+
+
+def _shifts(run: Lockstep, failure: Failure, has_same_weights: bool) -> Iterator[str]:
+    """Whether the failing units would match, but for a constant added to each."""
+    _, site, rows, partner = failure
+    if partner is None or partner.kind != site.kind or partner.length != site.length:
+        return
+    level = sites.sketch(np.ones((1, site.length)), run.seed)
+    own, theirs = (
+        x - (x @ level.T) * level / np.square(level).sum()
+        for x in (site.sketch[rows], partner.sketch)
+    )
+    if site.kind == OUTPUT:
+        theirs = theirs[rows]
+    else:
+        unit = [
+            x / np.maximum(np.linalg.norm(x, axis=1, keepdims=True), 1e-300) for x in (own, theirs)
+        ]
+        theirs = theirs[nearest(unit[0], unit[1], site.symmetry)]
+    if (
+        site.length > 4
+        and (sites.fit(own, theirs, site.symmetry)[1] <= run.allowed[site][rows]).all()
+    ):
+        if has_same_weights and site.kind == "relu":
+            yield "a clip with other bounds or another slope, as with HardSigmoid's 0.2 and 1/6"
+        else:
+            yield "a bias or a shift: all but the constant term agrees"
+
+
+def _transposes(run: Lockstep, a: Site, b: Site) -> Iterator[str]:
+    counts = [
+        sum(x.op is Op.TRANSPOSE and len(x.shape) > 3 for x in _nearby(run, k, own))
+        for k, own in enumerate((a, b))
+    ]
+    if min(counts) == 0 < max(counts):
+        yield (
+            f"channels-last against channels-first: only {'AB'[counts[0] == 0]} reorders the "
+            "axes of what the same weights read"
         )
 
 
@@ -111,20 +156,6 @@ def _rearrangements(
                 order = _order(np.moveaxis(x, axis, 0), np.moveaxis(y, axis, 0))
                 if order is not None and (cause := _named_order(order, failure, b)):
                     yield cause
-    first = next(iter(run.passes[failure.side].sites.values()), failure.site)
-    for port in run.passes[1].setup.inputs.values() if first is failure.site else ():
-        moved = [any(x.op is Op.TRANSPOSE for x in _input_moves(run, k)) for k in (0, 1)]
-        if port.ndim > 3 and moved[0] != moved[1]:
-            yield f"only {'AB'[moved[1]]} transposes its input, as for channels-last data"
-
-
-def _input_moves(run: Lockstep, side: int) -> Iterator[Node]:
-    nodes = run.passes[side].program.nodes
-    reached = set(run.passes[side].program.inputs.values())
-    for index, node in enumerate(nodes):
-        if node.op in MOVES and not reached.isdisjoint(node.operands):
-            reached.add(index)
-            yield node
 
 
 def _is_transposed(run: Lockstep, side: int, weight: Weight) -> bool:

@@ -4,6 +4,7 @@ A row's fingerprint is a sum over its entries' magnitudes, so it survives a shuf
 """
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from functools import cached_property
 from operator import truediv
@@ -18,11 +19,13 @@ from netident.network.storage import Precision
 
 _MOSTLY = 0.9
 """Share of its lines that make a tensor a copy. One that was rescaled keeps hardly any."""
+_ONE_STEP = 1 << 16
+"""Between neighbours in bfloat16, in the bits of a float32."""
 _MIXER = np.uint32(0x9E3779B1)
 
 
 class Prints(NamedTuple):
-    """Of a tensor as a matrix. A vector has its entries for rows, and no columns."""
+    """Of a tensor as a matrix. A vector has the bits of its entries for rows, and no columns."""
 
     rows: np.ndarray
     columns: np.ndarray
@@ -42,7 +45,7 @@ def fingerprints(
         bits = block.astype(np.float32).view(np.uint32)
         if not signed:
             bits &= np.uint32(0x7FFFFFFF)
-        for _ in range(2):
+        for _ in range(2 if numbers.ndim > 1 else 0):
             bits ^= bits >> 15
             bits *= _MIXER
         rows[part] = bits.sum(axis=1, dtype=np.uint64)
@@ -55,7 +58,7 @@ class Inventory:
 
     def __init__(self, prints: Sequence[Prints]) -> None:
         lines = [x for each in prints if len(each.columns) for x in each]
-        self._lines = np.unique(np.concatenate([np.zeros(1, np.uint64), *lines]))
+        self._lines = np.unique(np.concatenate([np.ones(1, np.uint64), *lines]))
         self._vectors = [
             np.unique(x.rows, return_counts=True) for x in prints if not len(x.columns)
         ]
@@ -77,7 +80,20 @@ class Inventory:
 
     def holds(self, prints: Prints) -> bool:
         missing, count = self.missing(prints)
-        return missing <= (1 - _MOSTLY) * count or (missing == 1 and count > 3)
+        if not (missing <= (1 - _MOSTLY) * count or (missing == 1 and count > 3)):
+            return False
+        return not missing or bool(len(prints.columns)) or not self._is_rounded_apart(prints.rows)
+
+    def _is_rounded_apart(self, vector: np.ndarray) -> bool:
+        """Whether the few entries in which a vector differs from one here are neighbours."""
+        own = Counter(vector.tolist())
+        for values, counts in self._vectors:
+            if counts.sum() == len(vector):
+                theirs = Counter(dict(zip(values.tolist(), counts.tolist(), strict=True)))
+                left = (sorted(x.elements()) for x in (own - theirs, theirs - own))
+                if np.abs(np.subtract(*left)).max(initial=0) <= _ONE_STEP:
+                    return True
+        return False
 
 
 def _among(values: np.ndarray, ordered: np.ndarray) -> np.ndarray:

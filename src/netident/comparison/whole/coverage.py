@@ -63,9 +63,11 @@ class Coverage:
         self.read: dict[Weight, Entries] = {}
         self.reachable: dict[Weight, Entries] = {}
 
-    def add(self, outline: Outline, hits: Mapping[int, Ints]) -> None:
+    def add(self, outline: Outline, hits: Mapping[int, Ints] | None) -> None:
+        """Given the rows that each lookup read, or None for a program that was not run."""
         reach = {}
-        for index, rows in hits.items():
+        for index in (k for k, x in enumerate(outline.program.nodes) if x.op is Op.LOOKUP):
+            rows = (hits or {}).get(index, np.zeros(0, dtype=np.intp))
             table, picker = outline.program.nodes[index].operands
             count = outline.program.nodes[table].shape[0]
             low, high = outline.ranges.get(picker, (np.array(0), np.array(count)))
@@ -74,6 +76,8 @@ class Coverage:
             )
             reach[index] = np.union1d(rows, np.arange(int(ends[0]), int(ends[1]) + 1))
         for found, rows_read in ((self.read, hits), (self.reachable, reach)):
+            if rows_read is None:
+                continue
             for weight, entries in entries_read(outline, rows_read).items():
                 _join(found, weight, entries)
 

@@ -17,13 +17,17 @@ from netident.comparison.whole.opening import Opening, conclude, open_pair
 from netident.comparison.whole.proof import WholeProof
 from netident.comparison.whole.referee import Referee, Witness
 from netident.comparison.whole.result import WholeComparison
-from netident.comparison.whole.trials import Pair
+from netident.comparison.whole.trials import Pair, seconds
 from netident.display import listed, one_line
 from netident.errors import InputError
 from netident.model import Model, Tensors
 from netident.parallel import Progress, silent
 
 _SAMPLES, _SAMPLES_FOR_ATOL = 150, 8
+_SAMPLING_SECONDS = 5.0
+"""Estimated. Inputs that are not aimed seldom find what the first few did not."""
+_ATOL_MARGIN = 10.0
+"""Sampled gaps must stay this far below `atol`, since other inputs give larger ones."""
 _PATIENCE = 12
 """Inputs that look promising and then prove to be rounding, before the search ends."""
 
@@ -83,12 +87,18 @@ def compare_whole(
         return _different(result, opening, witness, atol)
     if finding.reason is not None:
         return result
+    if atol is not None and _ATOL_MARGIN * referee.largest_gap > atol:
+        message = (
+            f"UNDECIDED: the models match up to rounding, but that alone gives gaps of "
+            f"{referee.largest_gap:.2g}, which other inputs may take beyond atol.{_scope(opening)}"
+        )
+        return replace(result, message=message)
     values = {x.name: x.values for x in domain.variables}
     return replace(
         result,
         verdict=Verdict.EQUIVALENT,
-        message=_equivalent_message(opening, finding),
-        notes=(*result.notes, *_limits(pair, referee, atol)),
+        message=_equivalent_message(opening, finding, atol),
+        notes=(*result.notes, *_limits(pair, referee)),
         proof=WholeProof(seed=seed, shapes=shapes, values=values, exact=exact),
         sensitivity=finding.sensitivity,
     )
@@ -112,7 +122,9 @@ def _candidates(
         islice(samples, 4),
         aiming.holding(pair, sizes, special, rng) if pair.domain.has("whole") else (),
         aiming.towards_units(pair, outcome, finding.failure, rng) if finding.failure else (),
-        islice(samples, _SAMPLES),
+        islice(
+            samples, int(min(_SAMPLES, _SAMPLING_SECONDS / seconds(outcome.run.passes[0].program)))
+        ),
     )
 
 
@@ -162,7 +174,7 @@ def _different(
     )
 
 
-def _equivalent_message(opening: Opening, finding: Finding) -> str:
+def _equivalent_message(opening: Opening, finding: Finding, atol: float | None) -> str:
     pair, domain = opening.pair, opening.pair.domain
     inputs = []
     for x in (x for x in domain.variables if None not in x.ports):
@@ -170,15 +182,18 @@ def _equivalent_message(opening: Opening, finding: Finding) -> str:
         span = f" from {x.values.first:.0f} to {x.values.second:.0f}" * (x.values.role == "whole")
         inputs.append(f"{x.name}{span} at {', '.join(shapes)}")
     rounding = "with the weights taken as exact" if pair.exact else "up to rounding"
+    sampled = (
+        "" if atol is None else f" No bound is proved: atol held on {_SAMPLES_FOR_ATOL + 1} inputs."
+    )
     return (
-        f"EQUIVALENT {rounding}, by a randomised test of every unit.{_scope(opening)}\n"
+        f"EQUIVALENT {rounding}, by a randomised test of every unit.{sampled}{_scope(opening)}\n"
         f"It covers {listed(inputs, separator='; ')}.\n"
         f"It would have seen a change of {finding.sensitivity:.1g} (relative) in the input of a "
         "typical unit of any layer."
     )
 
 
-def _limits(pair: Pair, referee: Referee, atol: float | None) -> Iterator[str]:
+def _limits(pair: Pair, referee: Referee) -> Iterator[str]:
     point = pair.domain.draw(pair.domain.sizes, np.random.default_rng(0))
     for side in (0, 1):
         if (arithmetic := pair.lower(side, point).arithmetic).name in ("float16", "bfloat16"):
@@ -186,5 +201,3 @@ def _limits(pair: Pair, referee: Referee, atol: float | None) -> Iterator[str]:
                 f"{'AB'[side]} computes in {arithmetic.name}, which adds rounding of its own: on "
                 f"an ordinary input the gap is {referee.largest_gap:.2g}."
             )
-    if atol is not None:
-        yield f"No bound is proved: the gap was within atol on {_SAMPLES_FOR_ATOL + 1} inputs."

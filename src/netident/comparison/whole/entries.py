@@ -18,6 +18,7 @@ from netident.comparison.whole.noise import MARGIN, is_coarse, jitter_unit
 from netident.comparison.whole.passes import Pass, Rerun
 from netident.comparison.whole.pool import nearest
 from netident.model import Interpreter, Op, Weight
+from netident.network.storage import FLOAT32
 
 _ALIGNED = 0.995
 """The cosine of two channels that correspond, with room for 16-bit noise."""
@@ -153,6 +154,7 @@ def _compare(a: Linear, b: Linear) -> Outliers | None:
         scales = row_scales[part, None, None] * column_scales[:, None]
         gaps = np.abs(y - scales * x)
         allowed = np.abs(scales) * _rounding(a.weight, x) + _rounding(b.weight, y)
+        allowed += FLOAT32.relative * np.abs(y).max(axis=(1, 2), keepdims=True)
         count += int((gaps > _ROUNDINGS * allowed).sum())
         squares += np.vdot(gaps, gaps), np.vdot(y, y)
     total = height * width * a.matrix.shape[2]

@@ -1,5 +1,7 @@
 """The judge of EQUIVALENT: trials at enough shapes and inputs to exercise everything stored."""
 
+import math
+import sys
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -8,14 +10,16 @@ import numpy as np
 
 from netident.comparison.whole import entries
 from netident.comparison.whole.aiming import special_tokens
-from netident.comparison.whole.coverage import Coverage, partial_lengths
+from netident.comparison.whole.coverage import Coverage, are_equal, partial_lengths
 from netident.comparison.whole.domain import PATTERNS, Sizes
 from netident.comparison.whole.judging import Failure, Stage
 from netident.comparison.whole.noise import is_coarse
+from netident.comparison.whole.outline import Outline
 from netident.comparison.whole.partners import objections
 from netident.comparison.whole.trials import CHEAP, Outcome, Pair, Trial, seconds
 from netident.display import listed
 from netident.errors import InputError
+from netident.model import Op, Weight
 
 _WORTHWHILE, _AFFORDABLE = 1.5, 60.0
 """Estimated seconds of a pass that something hints at, and of one that the verdict needs."""
@@ -23,8 +27,10 @@ _LONG = 300
 """Past the usual reach of relative positions (128) and of short windows (256)."""
 _SCALES = (30.0, 1 / 30)
 """Of real inputs: large ones bring out terms of high degree, and small ones biases and epsilons."""
+_HUGE = 1e4
 _PER_NODE = 5e-5
 """Seconds. It counts where a loop is unrolled, and the program grows with the input."""
+_FEW = 0.01
 _MORE_TRIES = 12
 
 
@@ -80,9 +86,18 @@ class _Examination:
         self.program = main.run.passes[0].program
         self.cost = seconds(self.program)
         self.overhead = _PER_NODE * len(self.program.nodes)
-        if self.pair.is_coarse:
+        if main.run.needed_noise:
             self.look_beneath_the_noise(main)
+        outlines = [own.setup.outline for own in main.run.passes]
         del main
+        if any(outline.explosive for outline in outlines):
+            self.check(Trial(sizes, is_loud=True), may_overflow=True)
+        if (
+            self.domain.has("real")
+            and self.cost < CHEAP
+            and all(map(_is_plain_polynomial, outlines))
+        ):
+            self.check(Trial(sizes, scale=_HUGE), may_overflow=True)
         self.try_first(self.other_sizes(), "holes" if self.has_guards else "full")
         if self.cost < CHEAP:
             self.try_first([{**sizes, **dict.fromkeys(self.domain.length_axes, 1)}])
@@ -90,6 +105,7 @@ class _Examination:
             self.check(Trial(sizes, scale=scale), may_overflow=True)
         for axis in self.domain.length_axes:
             self.lengthen(axis)
+            self.look_further(axis)
         self.reach_the_rest()
         unread = {x.name for x, _ in self.unread()}
         partial = [x.name for x, read in self.coverage[0].read.items() if read is not None]
@@ -97,9 +113,10 @@ class _Examination:
             self.finding.notes.append(
                 f"What these shapes leave unread of {listed(equal, 3)} is equal in both models."
             )
-        if unread:
+        if idle := sorted(unread | {x.name for x in self.unused()}):
             self.finding.notes.append(
-                f"No input that was tried reads all of {listed(sorted(unread), 3)}."
+                f"Not compared, since no input of these shapes reaches it: part or all of "
+                f"{listed(idle, 3)}."
             )
 
     def check(self, trial: Trial, *, may_overflow: bool = False) -> Outcome:
@@ -112,6 +129,9 @@ class _Examination:
                 return outcome
             if outcome.failure is None:
                 raise _NotShownError(f"values at {name} are not finite at random points")
+        # Huge values saturate a softmax and make norms alike, so they test only the arguments.
+        if trial.is_loud and (outcome.failure is None or "softmax" in outcome.failure.site.kind):
+            return outcome
         if outcome.failure is not None or not finding.profile:
             finding.profile = run.profile()
         if outcome.failure is not None:
@@ -151,17 +171,19 @@ class _Examination:
         return outcome
 
     def look_beneath_the_noise(self, main: Outcome) -> None:
-        """Checks that see what 16-bit rounding hides from the units' values."""
+        """Checks that see what the allowance for rounding hides from the units' values."""
         finding, passes = self.finding, main.run.passes
         pairs = zip(main.run.storages, self.pair.weights, strict=True)
-        if not any(is_coarse(storage.precision(x)) for storage, own in pairs for x in own):
-            return
+        is_rounded = any(is_coarse(storage.precision(x)) for storage, own in pairs for x in own)
         self.pair.progress("Comparing tensors entry by entry")
-        for finding.suspects in entries.odd_rows(passes):
+        for finding.suspects in entries.odd_rows(passes) if is_rounded else ():
             raise _NotShownError("rows of a table differ by more than rounding")
-        for finding.suspects in entries.outliers(*map(entries.linear_maps, passes)):
-            raise _NotShownError("entries of a tensor differ by more than rounding")
-        for key, (a, b) in differing_settings(self.pair).items():
+        for found in entries.outliers(*map(entries.linear_maps, passes)):
+            # In fine types, the units would have shown a change to most of a tensor.
+            if is_rounded or found.changed <= _FEW * found.of:
+                finding.suspects = found
+                raise _NotShownError("entries of a tensor differ by more than rounding")
+        for key, (a, b) in differing_settings(self.pair).items() if is_rounded else ():
             if isinstance(a, float) and not any(x in key for x in ("drop", "initializer")):
                 raise _NotShownError(
                     f"{key} is {a} in A and {b} in B, and 16-bit rounding may hide its effect"
@@ -252,6 +274,35 @@ class _Examination:
         if is_short and found and self.takes(Trial({**found, axis: reached + 1})):
             raise _NotShownError(f"no input was found that exercises {listed(list(needs))}")
 
+    def look_further(self, axis: str) -> None:
+        """Trace a much longer input, and run it if it reads weights that no trial has."""
+        sizes, reached = self.domain.sizes, max(x[axis] for x in self.finding.sizes)
+        length = min(4 * max(reached, _LONG), self.domain.axes[axis].most or sys.maxsize)
+        cost = seconds(self.program, length / max(1, sizes[axis]), sizes[axis])
+        trial = Trial({**sizes, axis: length})
+        if length <= reached or not (self.unread() or (self.unused() and cost < _WORTHWHILE)):
+            return
+        if cost > _AFFORDABLE or self.is_unrolled or not self.takes(trial):
+            return
+        point, is_new = self.pair.point(trial), False
+        for side, own in enumerate(self.coverage):
+            outline = Outline(self.pair.lower(side, point), self.domain.bounds(side, trial.sizes))
+            is_new |= any(x not in own.read for x in outline.program.weights if len(x.shape) > 1)
+            own.add(outline, None)
+        a, b = self.coverage
+        if is_new or a.missed(b) or b.missed(a):
+            self.check(trial)
+
+    def unused(self) -> list[Weight]:
+        """The tensors that no trial read, and of which the other model has no copy."""
+        a, b = (
+            [x for x in model.weights if x not in own.read and math.prod(x.shape) > 1]
+            for model, own in zip(self.pair.models, self.coverage, strict=True)
+        )
+        pairs = ((x, y) for x in a for y in b if x.shape == y.shape)
+        copied = {x for pair in pairs if are_equal(*pair) for x in pair}
+        return [x for x in (*a, *b) if x not in copied]
+
     def open_questions(self) -> list[str]:
         a, b = self.coverage
         unseen = (key for key, seen in self.branches.items() if len(seen) < 2)
@@ -287,6 +338,12 @@ class _Examination:
             self.check(Trial(sizes, scale=scale, start=point), may_overflow=True)
         if questions := self.open_questions():
             raise _NotShownError(questions[0])
+
+
+def _is_plain_polynomial(outline: Outline) -> bool:
+    """Whether it has high terms that huge inputs would bring out, and no softmax to saturate."""
+    has_rows = any(outline.program.nodes[k].op in (Op.SOFTMAX, Op.RANK) for k in outline.free)
+    return not has_rows and max(degree.growth for degree in outline.degrees) > 2
 
 
 def _lengths_in_settings(a: Mapping[str, object], b: Mapping[str, object]) -> list[int]:

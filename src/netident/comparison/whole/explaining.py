@@ -8,6 +8,7 @@ import numpy as np
 
 from netident.comparison.whole import entries
 from netident.comparison.whole.causes import likely_cause
+from netident.comparison.whole.coverage import are_equal
 from netident.comparison.whole.examining import Finding
 from netident.comparison.whole.judging import OUTPUT, Failure, Lockstep
 from netident.comparison.whole.passes import Pass, Site
@@ -104,11 +105,15 @@ def explain(pair: Pair, finding: Finding) -> tuple[FirstDifference | None, list[
     if failure is not None:
         units[failure.side], units[1 - failure.side] = failure.site, failure.partner
     suspects = [_suspects(pair, run.passes[k], units[k], k) for k in (0, 1)]
+    stages = [_stage(run.passes[k], x) if x else [] for k, x in enumerate(units)]
+    if not any(suspects) and all(stages):  # The same numbers, in another order.
+        suspects = [
+            [x for x in stages[k] if not any(are_equal(x, y) for y in stages[1 - k])]
+            for k in (0, 1)
+        ]
     cause = finding.cause
     if cause is None and failure is not None:
-        cause = likely_cause(
-            pair, run, failure, [_stage(run.passes[k], x) if x else [] for k, x in enumerate(units)]
-        )
+        cause = likely_cause(pair, run, failure, stages)
     if cause is None and failure is not None and any(suspects):
         found = next((x for x in _tensor_differences(run) if _is_before(x, failure)), None)
     names = [None if x is None else x.name for x in units]

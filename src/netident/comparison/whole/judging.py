@@ -12,13 +12,13 @@ from netident.comparison.whole.noise import FLOAT64_FLOOR, MARGIN, Storage, jitt
 from netident.comparison.whole.passes import Pass, Rerun, Setup, Shake, Site
 from netident.comparison.whole.pool import Pool
 from netident.comparison.whole.sites import Layout, Symmetry
-from netident.model import Op
+from netident.model import Node, Op
 
 OUTPUT = "output"
-_NOISE_DRAWS = 3
+_NOISE_DRAWS = 8
 """Errors that share one cause, such as a rounded scalar, can cancel in a single draw."""
-_HOPELESS = 30.0
-"""No further draw raises the noise by this factor."""
+_HOPELESS, _MARGINAL = 30.0, 3.0
+"""No further draw raises the noise by the first factor, nor by the second once there are three."""
 _CONDITIONING = 8.0
 """The worse-conditioned model counts as at most this many times worse, as for dense networks."""
 _HARD, _FIRM = 1e30, 1e4
@@ -26,7 +26,7 @@ _HARD, _FIRM = 1e30, 1e4
 a maximum, which may cancel, no further than float64 can follow."""
 _FLUSHED = 2.0**10
 """A unit within this many times a type's smallest number may be zero in the other model."""
-_UNROUNDED = 0.02
+_UNROUNDED = 0.01
 """Real rounding gives about 0.4 of the jitter's effect."""
 _TINY = np.finfo(float).tiny
 
@@ -48,6 +48,12 @@ class Failure(NamedTuple):
     site: Site
     rows: Ints
     partner: Site | None
+
+
+def _may_be_undefined(node: Node) -> bool:
+    if node.op is not Op.UNIT:
+        return node.op is Op.OPAQUE
+    return node.detail.is_singular or node.detail.name.startswith(("exp", "power"))
 
 
 class Lockstep:
@@ -81,7 +87,7 @@ class Lockstep:
         self.leader = int(widths[1] < widths[0])
         pool, passes = Pool(seed), {}
         for side in (self.leader, 1 - self.leader):
-            clones = max(floor, 2 * self._units[side])
+            clones = max(floor, 2 * self._units[side]), floor
             passes[side] = Pass(setups[side], pool, clones, leads=side == self.leader)
             passes[side].go()
         self.passes = passes[0], passes[1]
@@ -94,6 +100,7 @@ class Lockstep:
         self.sites = [[*self.passes[k].sites.values(), *self.ends[k]] for k in (0, 1)]
         self._noise = {site: np.zeros(len(site.size)) for own in self.sites for site in own}
         self.allowed: dict[Site, Floats] = {}
+        self.needed_noise = False
         self._allow()
 
     def _output_rows(self, side: int, number: int, values: Mapping[int, Floats]) -> Floats:
@@ -169,19 +176,24 @@ class Lockstep:
 
     def shows_rounding(self) -> bool:
         """Whether the first sites that 16-bit rounding would move have moved by about that much."""
+        side = 1 - self.leader
         shares = [
-            np.median(site.mismatch / np.maximum(self._noise[site], _TINY))
-            for site in self.sites[1 - self.leader]
-            if np.median(self._noise[site] / np.maximum(site.size, _TINY)) > self._unit / 10
-            and all(side == self.leader for side, *_ in self.partners(1 - self.leader, site))
+            np.median(site.mismatch / np.maximum(self.allowed[site] / MARGIN, _TINY))
+            for site in self.sites[side]
+            if np.median(self.allowed[site] / np.maximum(site.size, _TINY)) > self._unit / 2
+            and np.median(site.mismatch) > FLOAT64_FLOOR * np.median(site.size)  # It reads weights.
+            and all(other != side for other, *_ in self.partners(side, site))
         ]
         return bool(min(shares[:3], default=1) > _UNROUNDED)
 
     def measure_noise(self) -> None:
         """Run each model against itself with jittered weights, until that explains the mismatch."""
         for draw in range(_NOISE_DRAWS):
-            if self.fits() or (draw and self._first_excess() > _HOPELESS):
+            if self.fits() or (
+                draw and self._first_excess() > (_HOPELESS if draw < 3 else _MARGINAL)
+            ):
                 return
+            self.needed_noise = True
             for side in (0, 1):
                 rerun = Rerun(self.passes[side], self.storages[side].jittered(self.seed + draw))
                 for site, moved in self._moved(side, rerun):
@@ -295,6 +307,8 @@ class Lockstep:
                 and not bad[site].all()
             ):
                 return True  # The other entries of a row depend on these.
+            if site in some and _may_be_undefined(node):
+                return True  # Even a weight of zero passes on a NaN.
             sizes = np.full(len(site.size), _FIRM if node.op is Op.MAX else _HARD)
             sizes[(labels[site] >= 0) | (site.size < smallest)] = 1
             # Later bad units pass the shaking on, or they would screen the earlier ones.

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -60,6 +61,26 @@ class Outline:
             if self.varies[index]:
                 self._classify(index, node)
             self.degrees.append(self._degree(index, node))
+
+    @cached_property
+    def explosive(self) -> set[int]:
+        """The free units that can be huge at ordinary inputs, and so can have tiny weights.
+
+        A power that divides another computed value is taken to normalise it.
+        """
+        nodes = self.program.nodes
+        norms = {
+            self._normaliser(x)
+            for node in nodes
+            if node.op is Op.MUL and all(self.varies[x] for x in node.operands)
+            for x in node.operands
+        }
+        functions = {k: nodes[k].detail for k in self.free if nodes[k].op is Op.UNIT}
+        return {
+            index
+            for index, own in functions.items()
+            if (own.name == "exp" or not 0 <= (own.homogeneity or 0) <= 1) and index not in norms
+        }
 
     def _varies(self, index: int, node: Node) -> bool:
         if not node.varies or not math.prod(node.shape):
@@ -156,18 +177,19 @@ class Outline:
         if node.op is Op.LOOKUP:
             return given[0]
         formal, growth = (_combine(node, each) for each in zip(*given, strict=True))
-        if node.op is Op.MUL and any(map(self._normalises, node.operands)):
+        if node.op is Op.MUL and any(self._normaliser(x) is not None for x in node.operands):
             growth = min(growth, 1)
         if growth > _MOST_GROWTH >= max(x.growth for x in given):
             self.obstacles.append(f"{node.name} computes a polynomial of degree {growth}")
         return Degree(formal, growth)
 
-    def _normalises(self, index: int) -> bool:
+    def _normaliser(self, index: int) -> int | None:
+        """The negative power of which this node is a multiple, if it is one."""
         node = self.program.nodes[index]
         moving = [x for x in node.operands if self.varies[x]]
         if len(moving) == 1 and (node.op in MOVES or node.op is Op.MUL):
-            return self._normalises(moving[0])
-        return index in self.free and _is_normaliser(node)
+            return self._normaliser(moving[0])
+        return index if index in self.free and _is_normaliser(node) else None
 
 
 def _is_normaliser(node: Node) -> bool:

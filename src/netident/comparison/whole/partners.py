@@ -59,17 +59,17 @@ def _degree(run: Lockstep, side: int, site: Site) -> Degree:
 
 
 def objections(run: Lockstep) -> Iterator[Objection]:
+    yield from _other_offsets(run)
+    yield from _higher_degrees(run)
+
+
+def _other_offsets(run: Lockstep) -> Iterator[Objection]:
     side = 1 - run.leader
-    linked: dict[tuple[int, Site], list[Site]] = defaultdict(list)
     has_halves = any(x.precision == FLOAT16 for own in run.passes for x in own.program.weights)
     for site in run.sites[side]:
         for other_side, other, rows, _ in run.partners(side, site):
             rows = rows[site.mismatch[rows] <= run.allowed[site][rows]]
-            if other_side == side or not len(rows):
-                continue
-            linked[side, site].append(other)
-            linked[other_side, other].append(site)
-            if (pair := offsets(run, side, site, other)) is None:
+            if other_side == side or not len(rows) or not (pair := offsets(run, side, site, other)):
                 continue
             scale, size = float(np.median(site.scale[rows])), float(site.size[rows].max())
             own, theirs = pair[side], scale * pair[1 - side]
@@ -80,9 +80,24 @@ def objections(run: Lockstep) -> Iterator[Objection]:
             if slack < abs(own - theirs) < 10 * run.allowed[site][rows].max():
                 reason = f"an epsilon, {pair[0]:.3g} in A against {pair[1]:.3g} in B"
                 yield Objection(Failure(side, site, rows, other), reason)
-    for (own_side, site), others in linked.items():
-        degree = _degree(run, own_side, site)
-        most = np.max([_degree(run, 1 - own_side, x) for x in others], axis=0, initial=0).tolist()
-        if degree.formal > most[0] or degree.growth > most[1]:
-            failure = Failure(own_side, site, np.arange(len(site.size)), others[0])
-            yield Objection(failure, f"{'AB'[own_side]} has a term of a higher degree there")
+
+
+def _higher_degrees(run: Lockstep) -> Iterator[Objection]:
+    def meetings(side: int, site: Site) -> list[object]:
+        """What it shares with sites of the other model: groups of free values, or an output."""
+        return (
+            [run.ends[side].index(site)] if site.kind == OUTPUT else [x.group for x in site.links]
+        )
+
+    met: dict[tuple[int, object], list[Site]] = defaultdict(list)
+    for side, own in enumerate(run.sites):
+        for site in own:
+            for place in meetings(side, site):
+                met[side, place].append(site)
+    for side, own in enumerate(run.sites):
+        for site in own:
+            others = [x for place in meetings(side, site) for x in met[1 - side, place]]
+            theirs = zip(*(_degree(run, 1 - side, x) for x in others), strict=True)
+            if any(x > max(ys) for x, ys in zip(_degree(run, side, site), theirs, strict=False)):
+                failure = Failure(side, site, np.arange(len(site.size)), others[0])
+                yield Objection(failure, f"{'AB'[side]} has a term of a higher degree there")

@@ -24,6 +24,8 @@ _CONSTANT = 2.0**-44
 """A unit whose argument varies by less than this share of itself is constant."""
 _WHOLE = 2.0**-40
 """How closely arguments that are whole numbers must agree."""
+_LOUD = 1e35
+"""Near the top of float32, which an exponential or a pole can reach from ordinary inputs."""
 _DENSE_RANK = 8
 _LAYOUTS_TRIED, _SITES_WITHOUT_PARTNER = 24, 4
 """Limits on the search for another order of axes, which unrelated models would go through."""
@@ -66,7 +68,11 @@ class Site:
 
 
 class Setup(NamedTuple):
-    """One model's part in a trial."""
+    """One model's part in a trial.
+
+    Attributes:
+        is_loud: Whether units that can explode do so, each at one place.
+    """
 
     side: int
     outline: Outline
@@ -75,6 +81,7 @@ class Setup(NamedTuple):
     widen: Widen
     multiply: kernels.Multiply
     tick: Callable[[float], None]
+    is_loud: bool = False
 
 
 class _FreeRun(Interpreter):
@@ -157,10 +164,13 @@ class Pass(_FreeRun):
         outcomes: The values that each `any` and `all` of a mask took.
     """
 
-    def __init__(self, setup: Setup, pool: Pool, clones: float, *, leads: bool) -> None:
+    def __init__(
+        self, setup: Setup, pool: Pool, clones: tuple[float, float], *, leads: bool
+    ) -> None:
         """
         Args:
-            clones: How closely two units of one model must agree to be taken as one.
+            clones: How closely two units of one model must agree to be taken as one, within
+                a site and between sites. Successive norms can agree to 16 bits by chance.
         """
         super().__init__(setup, pool.seed, setup.widen)
         self.pool, self.clones, self.leads = pool, clones, leads
@@ -223,13 +233,13 @@ class Pass(_FreeRun):
             index, node.name, kind, layout, symmetry, rows.shape[1], sketch, constant, is_whole
         )
         live = np.flatnonzero(~constant)
-        limits = self._clone_limits(site) if self.leads or is_whole else _ALIKE
+        limits = self._clone_limits(site, 1) if self.leads or is_whole else _ALIKE
         found = self.pool.partners((kind, site.length), sketch[live], symmetry, limits)
         site.links = [Link(group, live[own], partners) for group, own, partners in found]
         return site, rows, level
 
-    def _clone_limits(self, site: Site) -> Limits:
-        share = _WHOLE if site.is_whole else self.clones
+    def _clone_limits(self, site: Site, which: int) -> Limits:
+        share = _WHOLE if site.is_whole else self.clones[which]
         return Limits(share, 4 * share)
 
     def _add_new(
@@ -244,9 +254,13 @@ class Pass(_FreeRun):
         digest = self.pool.digest(sketch, site.length, site.symmetry)
         first = np.arange(len(new))
         if node.op is not Op.RANK:
-            first = first_clones(sketch, digest, site.symmetry, self._clone_limits(site))
+            first = first_clones(sketch, digest, site.symmetry, self._clone_limits(site, 0))
         kept, partners = np.unique(first, return_inverse=True)
         values = sites.free_values(node, operands, site.layout, self._rng)
+        if self.setup.is_loud and site.node in self.setup.outline.explosive:
+            values[
+                np.arange(len(values)), self._rng.integers(values.shape[1], size=len(values))
+            ] = _LOUD
         values = values if level is None else values - level
         values = self.pool.keep(values if len(kept) == len(values) else values[new[kept]])
         group = Group(self.setup.side, site.node, new[kept], sketch[kept], digest[kept], values)
@@ -255,6 +269,8 @@ class Pass(_FreeRun):
 
     def _settle(self, site: Site) -> None:
         for group, rows, partners in site.links:
+            if group.side != self.setup.side:
+                self.pool.shelves[site.kind, site.length].expected = group.number + 1
             found = sites.fit(site.sketch[rows], group.sketch[partners], site.symmetry)
             site.scale[rows], site.mismatch[rows] = found
             relative = site.mismatch[rows] / np.maximum(site.size[rows], np.finfo(float).tiny)
@@ -289,7 +305,7 @@ class Rerun(_FreeRun):
     """A pass again with the same partners, but other weights or other values for some units.
 
     Attributes:
-        moved: For each site, how far each unit's argument is from what it was, scale aside.
+        moved: For each site, how far each unit's argument is from what it was.
     """
 
     def __init__(
@@ -303,8 +319,9 @@ class Rerun(_FreeRun):
         site = self.first.sites[index]
         rows, level = _levelled(node, site.layout, sites.argument(node, operands))
         unsigned = site.symmetry._replace(reflection=None)
-        scale, moved = sites.fit(sites.sketch(rows, self.seed), site.sketch, unsigned)
-        self.moved[index] = np.nan_to_num(moved, nan=np.inf)
+        sketch = sites.sketch(rows, self.seed)
+        self.moved[index] = np.nan_to_num(np.abs(sketch - site.sketch).max(axis=1), nan=np.inf)
+        scale = sites.fit(sketch, site.sketch, unsigned)[0]
         scale = np.where(site.constant, 1.0, scale * site.scale)
         values = self.assemble(site, node, operands, rows, scale)
         if index in self.shakes:

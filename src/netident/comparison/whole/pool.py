@@ -18,6 +18,9 @@ _PROBES = 12
 """Units of a site that are looked for everywhere, to learn where the others' partners are."""
 _WINDOW = 1024
 """In a wide site, units are sorted by one coordinate, and a partner is sought this far away."""
+_OUT_OF_ORDER = 4.0
+"""A partner elsewhere must be this much nearer than one in the site that comes next. One huge
+activation makes successive norms alike, and noise would otherwise choose between them."""
 _IN_MEMORY = 1 << 30
 """Bytes of free values. Further ones go to a scratch file."""
 
@@ -45,6 +48,7 @@ class Group:
     sketch: Floats
     digest: Floats
     values: Floats
+    number: int = field(init=False)
     worst: Floats = field(init=False)
 
     def __post_init__(self) -> None:
@@ -52,11 +56,15 @@ class Group:
 
 
 class _Shelf:
-    """The groups of one kind and length, with all their digests in one array."""
+    """The groups of one kind and length, with all their digests in one array.
+
+    Attributes:
+        expected: The group after the one in which the other model last found partners.
+    """
 
     def __init__(self) -> None:
         self.groups: list[Group] = []
-        self.starts = [0]
+        self.starts, self.expected = [0], 0
         self._digests = np.empty((0, 0))
 
     @property
@@ -68,6 +76,7 @@ class _Shelf:
         if stop > len(self._digests):
             self._digests = np.resize(self._digests, (2 * stop, group.digest.shape[1]))
         self._digests[start:stop] = group.digest
+        group.number = len(self.groups)
         self.groups.append(group)
         self.starts.append(stop)
 
@@ -82,8 +91,6 @@ class Pool:
 
     def digest(self, sketch: Floats, length: int, symmetry: Symmetry) -> Floats:
         """Short vectors that are near each other, up to sign, where units can be partners."""
-        if symmetry.homogeneity is None:
-            return self._shortened(sketch)
         # Units with a large bias all point the same way, so the rest of each is scaled apart.
         level = sites.sketch(np.ones((1, length)), self.seed)[0]
         level /= np.linalg.norm(level)
@@ -91,7 +98,8 @@ class Pool:
         rest = self._shortened(sketch - means[:, None] * level)
         norms = np.maximum(np.linalg.norm(rest, axis=1), 1e-14 * np.abs(means))
         norms[norms == 0] = 1
-        return np.column_stack([rest / norms[:, None], np.arcsinh(means / norms)])
+        digest = np.column_stack([rest / norms[:, None], np.arcsinh(means / norms)])
+        return digest if symmetry.homogeneity is not None else digest * norms[:, None] ** 0.1
 
     def _shortened(self, x: Floats) -> Floats:
         return x if x.shape[1] <= _DIGEST else x @ self._projection[: x.shape[1]]
@@ -119,6 +127,7 @@ class Pool:
             found = nearest(digest[rows], group.digest, symmetry)
             own, theirs = (sketch[rows], digest[rows]), (group.sketch[found], group.digest[found])
             distance = _distance(own, theirs, symmetry, limits)
+            distance *= 1 if number == shelf.expected else _OUT_OF_ORDER
             better = distance < best[rows]
             best[rows[better]] = distance[better]
             chosen[0, rows[better]], chosen[1, rows[better]] = number, found[better]
@@ -129,7 +138,8 @@ class Pool:
         while len(doubtful):
             probes = rng.permutation(doubtful)[:_PROBES]
             found = nearest(digest[probes], shelf.digests, symmetry)
-            numbers = set((np.searchsorted(shelf.starts, found, "right") - 1).tolist()) - searched
+            numbers = set((np.searchsorted(shelf.starts, found, "right") - 1).tolist())
+            numbers = (numbers | {min(shelf.expected, len(shelf.groups) - 1)}) - searched
             hits = [number for number in sorted(numbers) if search(number, probes)]
             for number in hits:
                 search(number, every)
@@ -177,8 +187,7 @@ def _distance(
     scale, mismatch = fit(own[0], theirs[0], symmetry)
     distance = np.linalg.norm(own[1] - np.copysign(1, scale)[:, None] * theirs[1], axis=1)
     is_near = mismatch <= limits.whole * np.abs(own[0]).max(axis=1)
-    if symmetry.homogeneity is not None:
-        is_near &= distance <= limits.varying
+    is_near &= ~(distance > limits.varying * np.linalg.norm(own[1], axis=1))
     return np.where(is_near, distance, np.inf)
 
 

@@ -10,7 +10,7 @@ from netident.comparison.whole.noise import FLOAT32_FLOOR, FLOAT64_FLOOR, MARGIN
 from netident.comparison.whole.passes import Widen
 from netident.comparison.whole.trials import Pair
 from netident.errors import MismatchError
-from netident.model import Interpreter, Op, Program, Tensors, Weight
+from netident.model import Interpreter, Node, Op, Program, Tensors, Weight
 from netident.model.interpreter import one_draw
 from netident.model.kernels import Multiply
 
@@ -47,9 +47,14 @@ def _finite(x: np.ndarray) -> Floats:
     return np.where(np.abs(x) < 1e30, x, np.nan)
 
 
+def _is_kept(value: Floats, recorded: np.ndarray) -> bool:
+    """Whether a guard has its value. A real number that was read out has only to be close."""
+    return np.allclose(value, recorded, rtol=0 if (recorded % 1 == 0).all() else 0.01)
+
+
 def _pooled(errors: Floats) -> Floats:
     """No entry counts as quieter than the others of its row and of its column."""
-    errors = np.nan_to_num(errors)
+    errors = np.nan_to_num(errors, posinf=1e100)
     if not errors.ndim or not errors.size:
         return errors
     squares = np.square(errors)
@@ -115,7 +120,11 @@ class Referee:
                 if x.dtype.kind not in "iub" and not np.isin(x, (0, 1)).all():
                     feed[name] = x.astype(np.float64) * (1 + step * rng.choice([-1, 1], x.shape))
         ends = {x: program.outputs[name] for x, name in self._names(side).items()}
-        values = _Widening(program, self.pair.multiply, widen).run(feed, ends.values())
+        wanted = [*ends.values(), *(guard.node for guard in program.guards)]
+        values = _Widening(program, self.pair.multiply, widen).run(feed, wanted)
+        if any(not _is_kept(values[x.node][0], x.value) for x in program.guards):
+            # Rounding could send the model down another branch, which may give anything.
+            return {x: np.full(like[x].shape, np.inf) for x in ends}
         return {x: _finite(values[index]).reshape(like[x].shape) for x, index in ends.items()}
 
     @property
@@ -126,10 +135,9 @@ class Referee:
         self, side: int, point: Tensors, ideal: Mapping[str, Floats]
     ) -> Iterator[dict[str, Floats]]:
         """How far jitter moves each output: the most so far, after each further draw."""
-        nodes = self.pair.lower(side, point).nodes
         jumps = any(
-            x.varies and (x.op is Op.RANK or (x.op is Op.UNIT and x.detail.name in _JUMPS))
-            for x in nodes
+            self.pair.lower(k, point).guards or any(map(_may_jump, self.pair.lower(k, point).nodes))
+            for k in (0, 1)
         )
         most = {name: np.zeros(x.shape) for name, x in ideal.items()}
         for draw in range(_DRAWS):
@@ -138,10 +146,14 @@ class Referee:
                 moved = self._interpreted(side, point, ideal, (draw, sign * MARGIN))
                 for name, x in moved.items():
                     most[name] = np.fmax(most[name], np.abs(x - ideal[name]))
+                    if jumps:  # Where one tie was crossed, another may be.
+                        most[name] = np.full(x.shape, most[name].max(initial=0))
             yield most
 
     def judge(self, point: Tensors, native: list[dict[str, Floats]]) -> Witness | None:
         ideal = [self._interpreted(side, point, native[0]) for side in (0, 1)]
+        if any(np.isinf(x).any() for own in ideal for x in own.values()):
+            return None
         gaps, allowed = {}, {}
         for name, a in native[0].items():
             real, exact = a - native[1][name], ideal[0][name] - ideal[1][name]
@@ -178,7 +190,9 @@ class Referee:
                 if (np.isnan(native[side][name]) & ~np.isnan(x)).any():
                     return f"{'AB'[side]} overflows on an ordinary input: {name} is not finite"
                 error = np.nan_to_num(np.abs(x - native[side][name])).max(initial=0)
-                if error <= _FAITHFUL * unit * np.nan_to_num(np.abs(x)).max(initial=0):
+                if np.isinf(x).all() or error <= _FAITHFUL * unit * np.nan_to_num(np.abs(x)).max(
+                    initial=0
+                ):
                     continue
                 noise = noise or next(self._noises(side, point, ideal))
                 # Jitter follows the stored types, and the arithmetic may be coarser.
@@ -191,7 +205,10 @@ class Referee:
         return None
 
 
-_JUMPS = frozenset({"positive", "above", "zero", "floor", "round", "trunc"})
+def _may_jump(node: Node) -> bool:
+    if node.op is not Op.UNIT or not node.varies:
+        return node.varies and node.op in (Op.RANK, Op.OPAQUE)
+    return node.detail.is_test or node.detail.name in ("floor", "round", "trunc")
 
 
 def _widest(

@@ -38,6 +38,7 @@ class Trial:
         scale: Multiplies the deviation of real inputs.
         start: The first draw, where it has to be a certain input.
         is_main: Whether it should be thorough whatever that costs.
+        is_loud: Whether exponentials and poles take huge values.
     """
 
     sizes: Sizes
@@ -45,6 +46,7 @@ class Trial:
     scale: float = 1.0
     start: Tensors | None = field(default=None, repr=False)
     is_main: bool = False
+    is_loud: bool = False
 
 
 class Outcome(NamedTuple):
@@ -56,7 +58,7 @@ class Outcome(NamedTuple):
 
 def seconds(program: Program, stretch: float = 1.0, length: int = 0) -> float:
     """A rough cost of one draw on one core, if every axis of this length were stretched."""
-    total = 0.0
+    total = 1e-4
     for node in program.nodes:
         if not node.varies or node.op in MOVES:
             continue
@@ -160,11 +162,16 @@ class Pair:
             return fine
         _ = self.copies
         coarse = self._attempt(trial, True)
-        # A wide model may have been computed from a narrow one's numbers, with no rounding.
-        is_one_sided = not all(any(len(x.shape) > 1 for x in own) for own in narrow)
-        if is_one_sided and not coarse.run.shows_rounding():
-            return self._attempt(trial, False)
         self.is_coarse = True
+        # A wide model may have been computed from a narrow one's numbers, with no rounding.
+        rounded = [
+            any(len(x.shape) > 1 and is_coarse(storage.precision(x)) for x in own)
+            for storage, own in zip(self._coarse, self.weights, strict=True)
+        ]
+        if sum(rounded) == 1 and not coarse.run.shows_rounding():
+            for storage in self._coarse:
+                storage.coarse = False
+            return self._attempt(trial, True)
         return coarse
 
     def _attempt(self, trial: Trial, coarse: bool, *, only_if_near: bool = False) -> Outcome:
@@ -208,6 +215,7 @@ class Pair:
                 storages[side].widen,
                 self.multiply,
                 lambda share, side=side: self._report(side, share),  # type: ignore[misc]
+                trial.is_loud,
             )
             for side in (0, 1)
         ]
@@ -233,7 +241,7 @@ class Pair:
                 fewest = min(fewest, math.prod(nodes[index].shape[k] for k in layout.positions))
             read = outline.program.ancestors(x.node for x in guards[side])
             steering |= {(side, nodes[k].detail) for k in read if nodes[k].op is Op.INPUT}
-        count = min(_MOST_DRAWS, int(CHEAP / max(seconds(outlines[0].program), 1e-9)))
+        count = min(_MOST_DRAWS, int(CHEAP / seconds(outlines[0].program)))
         has_switches = self.domain.has("mask") or any(
             x.program.nodes[k].kind != "float" for x in outlines for k in x.free
         )
