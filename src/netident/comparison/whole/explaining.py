@@ -114,7 +114,7 @@ def explain(pair: Pair, finding: Finding) -> tuple[FirstDifference | None, list[
     cause = finding.cause
     if cause is None and failure is not None:
         cause = likely_cause(pair, run, failure, stages)
-    if cause is None and failure is not None and any(suspects):
+    if cause is None and failure is not None and (any(suspects) or pair.is_coarse):
         found = next((x for x in _tensor_differences(run) if _is_before(x, failure)), None)
     names = [None if x is None else x.name for x in units]
     layers = [
