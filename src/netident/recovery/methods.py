@@ -21,6 +21,7 @@ LABELS = (
     "Its answers are labels: a few whole numbers, with jumps between them. Recovery needs the "
     "scores behind them, such as logits or probabilities."
 )
+_COARSE = 1e-6
 _PERIODIC = "It keeps bending far away, where networks settle: is it periodic?"
 
 
@@ -34,7 +35,9 @@ def direct_methods(findings: Survey) -> list[Method]:
     methods: list[Method] = []
     if g is None and not findings.curved and far is Far.STEPS:
         methods.append(partial(step_candidates, g=get_activation("clipped_relu")))
-    if not findings.curved and (g is None or g.homogeneous):
+    # Coarse answers need long stretches to show a curve, and on those many kinks look like one.
+    doubtful = search.noise > _COARSE and far is Far.KINKS
+    if (not findings.curved or doubtful) and (g is None or g.homogeneous):
         methods.append(kink_candidates if search.exact else _noisy)
     # Distant smooth neurons leave a function straight near the origin. Under noise, though, a
     # sharp enough bend would pass for a kink.
@@ -132,7 +135,7 @@ def obstacle(findings: Survey) -> str:
         return (
             "" if search.depth in (None, 1) else "It grows like a product, as no deep network does."
         )
-    if g and g.piecewise_linear and findings.curved:
+    if g and g.piecewise_linear and findings.curved and search.noise <= _COARSE:
         return f"It is curved, which no network of {g} is."
     if search.depth == 1 and not findings.shallow:
         return "Far away it lacks the symmetry of one hidden layer: is it a deeper network?"

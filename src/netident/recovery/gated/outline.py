@@ -4,15 +4,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from netident.arrays import Floats
+from netident.arrays import Floats, Ints
 from netident.recovery.circles import on_circle
 from netident.recovery.gated.circle import Switches, scan_circle
 from netident.recovery.gated.regression import regress
+from netident.recovery.gated.repairs import SHARP, repaired_rows, settled_ups, sharpened_outgoing
 from netident.recovery.search import Search, radii
 
-_ATTEMPTS, _TRIALS = 4, 6
-_SHARP = 3e-11
-"""A relative error of outgoing weights that still leaves the result eight digits."""
+_ATTEMPTS = 4
 _CHECK_LENGTH = 0.5
 
 
@@ -52,35 +51,13 @@ def find_outline(far: Search) -> Outline:
     outline = _solve(measured, switches, outgoing)
     # A narrow arc blurs the outgoing weights beside it, and the solution magnifies that.
     doubts = switches.slope_errors / radii(switches.slopes)
-    if far.n_outputs > 1 and doubts.max() > _SHARP:
-        far.progress(f"Measuring the outgoing weights of {np.sum(doubts > _SHARP)} gates again")
-        outline = _solve(measured, switches, _sharpened(far, outline, outgoing, doubts))
-    return _oriented(far, outline)
-
-
-def _sharpened(far: Search, outline: Outline, outgoing: Floats, doubts: Floats) -> Floats:
-    """A third difference across one gate, away from the others, points along its outgoing row."""
-    chosen = np.flatnonzero(doubts > _SHARP)
-    gates, own = outline.gates, outline.gates[chosen]
-    rates = np.maximum(np.abs(own @ gates.T), 0.01)
-    points, widest = np.zeros_like(own), np.zeros(len(own))
-    for _ in range(_TRIALS):
-        # The difference is in proportion to the up value, so go a long way along the up row.
-        trial = far.sample(len(own)) / 2 + outline.ups[chosen] * np.sqrt(far.n_inputs)
-        trial -= np.sum(trial * own, axis=1, keepdims=True) * own
-        room = np.abs(trial @ gates.T) / rates
-        room[np.arange(len(chosen)), chosen] = 1.0
-        wider = room.min(axis=1) > widest
-        points[wider], widest[wider] = trial[wider], room.min(axis=1)[wider]
-    moves = own * widest[:, None] / 2.5
-    change = np.diff([far(points + k * moves) for k in range(-2, 2)], 3, axis=0)[0]
-    lengths = np.maximum(np.linalg.norm(change, axis=1), 1e-300)
-    units = change * (np.sign(np.sum(change * outgoing[chosen], axis=1)) / lengths)[:, None]
-    better = np.sqrt(20) * far.noise * radii(points) ** 2 < doubts[chosen] * radii(change)
-    better &= np.linalg.norm(units - outgoing[chosen], axis=1) < 30 * doubts[chosen]
-    outgoing = outgoing.copy()
-    outgoing[chosen[better]] = units[better]
-    return outgoing
+    if far.n_outputs > 1 and doubts.max() > SHARP:
+        far.progress(f"Measuring the outgoing weights of {np.sum(doubts > SHARP)} gates again")
+        anchors = on_circle(plane, switches.angles)
+        outgoing = sharpened_outgoing(far, *outline[:2], outgoing, doubts, anchors)
+        outline = _solve(measured, switches, outgoing)
+    outline = _oriented(far, outline)
+    return Outline(*repaired_rows(far, *outline, radii(switches.slopes)), outline.outgoing)
 
 
 def _up_slopes(switches: Switches, outgoing: Floats) -> Floats:
@@ -136,21 +113,31 @@ def _solve(measured: _Measured, switches: Switches, outgoing: Floats) -> Outline
 
 def _jacobians(far: Search, points: Floats, room: Floats) -> tuple[Floats, Floats]:
     """Central differences, which are exact for a quadratic, and their errors up to a factor."""
-    size = far.n_inputs
+    size, sigmas = far.n_inputs, 1.5 + 4 / np.sqrt(far.n_outputs)
     jacobians, errors = np.zeros((len(points), far.n_outputs, size)), np.zeros(len(points))
     for index, point in enumerate(points):
         # A gate that barely tilts out of the plane is much nearer than its angle suggests.
         step = room[index] * max(np.sqrt(size) / 30, 0.1)
+        errors[index], pending = 1 / step, np.arange(size)
+        jacobians[index] = _differences(far, point, pending, step)
+        shares = far.rng.choice([-1.0, 1.0], size) * _CHECK_LENGTH / np.sqrt(size)
+        ahead, behind = far(point + np.outer([step, -step], shares))
+        if radii(ahead - behind - 2 * step * jacobians[index] @ shares) < 6 * far.noise:
+            continue
+        # Some input's step has crossed a gate. The others keep their longer, more precise steps.
         for _ in range(_ATTEMPTS):
-            steps = np.full((2, size), step) * [[1], [-1]]
-            above, below = far.stepped(np.array([point, point]), steps)
-            jacobians[index], errors[index] = (above - below).T / (2 * step), 1 / step
-            shares = far.rng.choice([-1.0, 1.0], size) * _CHECK_LENGTH / np.sqrt(size)
-            ahead, behind = far(point + np.outer([step, -step], shares))
-            if radii(ahead - behind - shares @ (above - below)) < 20 * far.noise:
-                break
-            step /= 5
+            step /= 4
+            again = _differences(far, point, pending, step)
+            apart = radii((again - jacobians[index][:, pending]).T) > sigmas * far.noise / step
+            pending = pending[apart]
+            jacobians[index][:, pending] = again[:, apart]
     return jacobians, errors
+
+
+def _differences(far: Search, point: Floats, axes: Ints, step: float) -> Floats:
+    moves = np.zeros((len(axes), len(point)))
+    moves[np.arange(len(axes)), axes] = step
+    return (far(point + moves) - far(point - moves)).T / (2 * step)
 
 
 def _oriented(far: Search, outline: Outline) -> Outline:
@@ -158,13 +145,8 @@ def _oriented(far: Search, outline: Outline) -> Outline:
     gates, ups, outgoing = outline
     points = far.sample(sample_size(outgoing, 2))
     ahead, behind = np.split(far(np.vstack([points, -points])), 2)
-    heights, values = points @ gates.T, points @ ups.T
-    # The circle's errors in an up value only add multiples of the gate's row and its own.
-    left = ahead - behind - (np.abs(heights) * values) @ outgoing
-    features = np.abs(heights)[:, None] * np.stack([heights, values], axis=1)
-    of_gate, of_up = regress(features, outgoing, left[..., None])
-    ups = ups + of_gate * gates + of_up * ups
-    terms = heights * (points @ ups.T)
+    ups = settled_ups(gates, ups, outgoing, points, ahead - behind)
+    terms = (points @ gates.T) * (points @ ups.T)
     signs = np.sign(regress(terms[:, None], outgoing, (ahead + behind)[..., None])[0])
     return Outline(gates * signs, ups, outgoing)
 

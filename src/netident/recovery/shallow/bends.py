@@ -46,8 +46,8 @@ class _Bends(NamedTuple):
 def bend_candidates(search: Search) -> Iterator[Candidate]:
     known = (g for g in map(get_activation, NAMES) if g.is_kink and not g.piecewise_linear)
     activations = [search.activation] if search.activation else list(known)
-    outlines = kink_candidates if search.exact else noisy_candidates
     afar = search.from_afar(search.horizon)
+    outlines = kink_candidates if afar.exact else noisy_candidates
     for _, (outline, separate, _) in zip(range(_MAX_CANDIDATES), outlines(afar), strict=False):
         search.best = outline
         search.progress(f"Reading the bends of {outline.widths[0]} neurons")
