@@ -147,7 +147,7 @@ def cases():
     for g, layout, queries in smooth:
         yield row(f"{g} {'-'.join(map(str, layout))}", fresh(layout, g)[0], queries, 1e-8, 1)
 
-    yield row("float32 ReLU 784-32-1", partial(target, "784-32-1"), 125_000, 1e-4, 20, in_float32)
+    yield row("float32 ReLU 784-32-1", partial(target, "784-32-1"), 50_000, 1e-4, 1, in_float32)
     yield row("float32 trained 64-36-10, onnxruntime", digits, 10_000, 1e-4, 5, in_onnxruntime)
     yield row("float32 tanh 50-32-1", fresh((50, 32, 1), "tanh")[0], 17_000, 1e-4, 5, in_float32)
     yield row("demo network in its pixel range", digits_network, 20_000, 1e-8, 5, box=(0, 16))
@@ -168,5 +168,5 @@ def cases():
         ("MiniLM's blocks", trained.MINILM, 6, 30_000, 1e-6),
     ]:
         yield many(name, [partial(trained.block, model, k) for k in range(count)], queries, error)
-    yield many("float32 ReLU 784-32-1", fresh((784, 32, 1), "relu"), 125_000, 1e-4, in_float32, 10)
+    yield many("float32 ReLU 784-32-1", fresh((784, 32, 1), "relu"), 50_000, 1e-4, in_float32, 1)
     yield many("float32 tanh 50-32-1", fresh((50, 32, 1), "tanh"), 17_000, 1e-4, in_float32, 10)

@@ -8,6 +8,7 @@ import netident as ni
 from benchmarks.harness import checkpoint, require
 
 T5, MINILM = "google-t5/t5-small", "sentence-transformers/all-MiniLM-L6-v2"
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def classifier(name, width, rng=0):
@@ -37,3 +38,18 @@ def block(model, index):
     path = checkpoint(model)
     name = list_blocks(path)[index].name
     return ni.load(path, layers=name, activation="relu" if model == T5 else "gelu")
+
+
+def gated_block(index):
+    """One SwiGLU block of SmolLM2, whose bfloat16 weights are exact in float64."""
+    require("torch")
+    with require("safetensors").safe_open(checkpoint(SMOLLM), "pt") as file:
+        gate, up, down = (
+            file.get_tensor(f"model.layers.{index}.mlp.{name}_proj.weight").double().numpy()
+            for name in ("gate", "up", "down")
+        )
+    return ni.GatedBlock(
+        ni.Layer("gate", {-1: gate}, np.zeros(len(gate)), "silu"),
+        ni.Layer("up", {-1: up}, np.zeros(len(up))),
+        ni.Layer("down", {0: down}, np.zeros(len(down))),
+    )

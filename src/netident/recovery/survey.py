@@ -247,7 +247,12 @@ def _confine(search: Search, radius: float) -> None:
 
 
 def _is_curved(search: Search) -> bool:
-    return _evenly_bent(search, 0.8, min(3 * search.noise ** (1 / 3), 0.1)) >= 2 - search.exact
+    spacing = min(3 * search.noise ** (1 / 3), 0.1)
+    count = _evenly_bent(search, 0.8, spacing)
+    if search.exact or count != 2:
+        return count >= 2 - search.exact
+    # Over the long stretches that noise calls for, kinks can look even twice by chance.
+    return _evenly_bent(search, 0.8, spacing) > 0
 
 
 def keeps_bending(search: Search) -> bool:

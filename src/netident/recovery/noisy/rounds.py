@@ -57,8 +57,12 @@ def _candidates(search: Search) -> Iterator[Candidate]:
     layer = _Layer(search, float(reach) if search.box is None and reach > 8 else 1.0)
     line = layer.line(None)
     pieces = scan(search, line)
+    # Most kinks lie within a few units of the origin, unless the biases call for a wider view.
+    if search.box is None and (typical := np.median([*np.abs(pieces.kinks), 0])) > 4:
+        layer = _Layer(search, layer.reach * min(float(typical), _FURTHEST))
+        pieces = scan(search, line := layer.line(None))
     record_line(search, pieces)
-    size = 12 + 3 * len(pieces.kinks) // 2
+    size = 10 + 5 * len(pieces.kinks) // 4
     if search.box is None and search.minus is None and 3 * size < search.n_inputs:
         inside = Subspace.around(search, line, size)
         origin, direction = inside.contract(np.array(line[:2]))

@@ -23,6 +23,8 @@ _SWEEPS, _BLIND_SWEEPS, _PURSUITS = 20, 2, 3
 _AT_NOISE = 2.0
 _OVER_RELAXATION = 1.25
 """Two neurons that switch alike at most sites can trade weights, which plain sweeps undo slowly."""
+_TRUSTED = 0.85
+"""The share of sites that must fit. With less, those that show a missing neuron drop out."""
 _ALIKE = 0.85
 _SLACK = 2.0
 _ROUGH = 0.03
@@ -180,8 +182,10 @@ class SiteFit:
             self.scatter = np.array([np.linalg.norm((x - rest)[:, :-1]) for x in residuals])
             self.scatter /= np.sqrt(self.search.n_outputs)
             # A site far off the others has crossed a kink, or has a neuron in the wrong state.
-            errors = np.maximum(sites.errors, np.maximum(self.scatter / 2, np.median(self.scatter)))
-        self.misfit = float(np.median(self.scatter / sites.errors))
+            errors = np.maximum(
+                sites.errors, np.maximum(self.scatter / 2, np.quantile(self.scatter, _TRUSTED))
+            )
+        self.misfit = float(np.quantile(self.scatter / sites.errors, _TRUSTED))
         rest = np.tensordot((errors**-2.0 / np.sum(errors**-2.0)).astype(kind), residuals, 1)
         residuals -= rest
         return Equations(active, errors), residuals, rest.astype(np.float64)
@@ -259,7 +263,7 @@ class SiteFit:
 
     def _pursue(self, residuals: Floats) -> Neurons:
         # A site far off the others has a fault of its own.
-        weights = np.minimum(np.median(self.scatter) / (self.scatter + 1e-300), 1)
+        weights = np.minimum(np.quantile(self.scatter, _TRUSTED) / (self.scatter + 1e-300), 1)
         return pursue(self.search, self.sites.points, residuals, weights)
 
 

@@ -72,7 +72,7 @@ class Subspace(Search):
 
     def _design(self, neurons: Neurons, reach: float) -> Floats:
         """Few sites that tell all neurons apart. Far ones, where the biases matter little."""
-        count = 4 + int(1.15 * len(neurons) / max(0.8 * independent_outputs(neurons), 1))
+        count = 3 + int(1.08 * len(neurons) / max(0.8 * independent_outputs(neurons), 1))
         pool = wide_cells(self, neurons, _POOL * count, 8 * reach)
         states = np.c_[np.sign(neurons.heights(pool)), np.ones(len(pool))]
         points = pool[_most_informative(states * clearances(neurons, pool)[:, None], count)]
