@@ -78,6 +78,13 @@ def test_two_nearly_parallel_neurons_are_not_passed_off_as_one(size, angle):
     assert not result.success or relative_error(result.network, network, points) < 4e-4
 
 
+@pytest.mark.parametrize("size", [1, 5, 100])
+def test_a_float32_linear_function(size):
+    result = ni.recover(lambda x: np.float32(1.1) * x.astype(np.float32).sum(axis=1), size)
+    assert result.success
+    assert relative_error(result.network, lambda x: 1.1 * x.sum(axis=1)) < 1e-4
+
+
 def test_a_failure_of_one_layer_does_not_blame_depth():
     network = random_network((6, 8, 1))
     function = black_box(network, np.float32)

@@ -22,6 +22,7 @@ LABELS = (
     "scores behind them, such as logits or probabilities."
 )
 _COARSE = 1e-6
+"""Noise beyond that of float32."""
 _PERIODIC = "It keeps bending far away, where networks settle: is it periodic?"
 
 

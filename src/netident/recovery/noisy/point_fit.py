@@ -17,13 +17,15 @@ from netident.recovery.search import Search, radii
 from netident.recovery.shallow.neurons import Neurons
 
 MOST_WEIGHTS = 4000
+"""The normal equations then take some three seconds."""
 
 _ROWS_PER_WEIGHT = 4
 _FACTORISATIONS, _STEPS = 4, 8
 _TRUSTED_TURN = 0.1
 """The angle by which the damping lets a neuron turn on the strength of the present misfit."""
 _FLOAT32_DAMPING = 2e-6
-_NEAR_PLANE = 0.02
+"""Of the diagonal: just above the rounding of a Gram matrix that was summed in float32."""
+_NEAR_PLANE = 0.3
 
 
 class _State(NamedTuple):
@@ -111,7 +113,7 @@ class PointFit:
         chosen = neurons[np.repeat(np.flatnonzero(scarce), 6 * size)]
         spans = np.hypot(1, chosen.offsets) if search.box is None else np.ones(len(chosen))
         starts = search.sample(len(chosen)) * spans[:, None]
-        aims = 15 * _NEAR_PLANE * spans * search.rng.standard_normal(len(chosen))
+        aims = _NEAR_PLANE * spans * search.rng.standard_normal(len(chosen))
         self.add(replace(chosen, offsets=chosen.offsets - aims).feet(starts, search.box))
 
     def _state(self, planes: Floats) -> _State:

@@ -9,14 +9,14 @@ from netident.recovery.search import Search, radii
 from netident.recovery.shallow.jumps import piece_centres
 from netident.recovery.shallow.neurons import Neurons
 
-FEW_INPUTS = 12
-"""Up to here cells are too narrow to spare any of their width, and queries are cheap."""
-
 _MOST_FOR_CENTRAL, _MANY_OUTPUTS = 256, 6
+"""Two-sided steps cost three times as much and are eight times as precise. Many outputs make up
+for that, since each sees the kink."""
 _SIGMAS = 4.0
 _MOST_IN_GROUP = 64
 _SHRINKINGS = 4
 _MIXING = 0.4
+"""A kink that the line missed leaks into its whole group: this much, on transformer blocks."""
 
 
 def explained(pieces: Pieces, neurons: Neurons) -> tuple[Bools, Bools]:
@@ -67,18 +67,10 @@ def read_kinks(search: Search, pieces: Pieces, wanted: Bools) -> Neurons:
         found += np.outer(1 - found @ direction, direction / (direction @ direction))
         misread = jump_errors[own] * np.linalg.norm(found, axis=1)
         leverage = np.linalg.norm(duals, axis=1) * radii(outgoing)
-        row_errors[own] = np.hypot(
-            leverage * np.hypot(blur, np.linalg.norm(misread)),
-            misread * np.sqrt(len(found) / len(change)),
-        )
-        if len(found) > 1:
-            row_errors[own] = np.hypot(
-                row_errors[own],
-                _MIXING
-                * radii(outgoing)
-                * np.linalg.norm(found, axis=1)
-                * np.sqrt(len(found) / len(change)),
-            )
+        measured = leverage * np.hypot(blur, np.linalg.norm(misread))
+        leaked = _MIXING * radii(outgoing) * np.linalg.norm(found, axis=1) * (len(found) > 1)
+        crowding = np.sqrt(len(found) / len(change))
+        row_errors[own] = np.hypot(measured, np.hypot(misread, leaked) * crowding)
         rows[own], jumps[own] = found, outgoing
     return Neurons.through(pieces.at(pieces.kinks), rows, jumps, row_errors)[wanted]
 

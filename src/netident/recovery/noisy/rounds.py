@@ -10,9 +10,9 @@ from netident.recovery.candidate import Candidate
 from netident.recovery.lines import CurvedError, Pieces
 from netident.recovery.noisy.offsets import settle_offsets
 from netident.recovery.noisy.point_fit import MOST_WEIGHTS, PointFit
-from netident.recovery.noisy.reading import FEW_INPUTS, explained, merged, read_kinks
+from netident.recovery.noisy.reading import explained, merged, read_kinks
 from netident.recovery.noisy.scanning import Line, scan
-from netident.recovery.noisy.site_fit import SiteFit
+from netident.recovery.noisy.site_fit import AT_NOISE, SiteFit
 from netident.recovery.noisy.subspace import Subspace
 from netident.recovery.search import Search
 from netident.recovery.shallow.audit import audit
@@ -20,17 +20,21 @@ from netident.recovery.shallow.kinks import DEEPER, NOT_STRAIGHT, choose_line, r
 from netident.recovery.shallow.neurons import Neurons
 
 _FURTHEST = 1e3
+"""Rounding to four decimals is then as fine as float32, and the biases still show."""
+_FEW_INPUTS = 12
+"""Up to here no cell is wide, so points serve better than Jacobians."""
 _MOST_LINES, _FEW_KINKS = 8, 40
 _ROUNDS, _ROUNDS_IN_BOX, _IDLE_ROUNDS = 20, 60, 4
 _USABLE = 0.3
 """The doubt up to which a reading is worth a place in the fit."""
 _GOOD = 0.02
 """And below which it is not read again."""
-_AT_NOISE, _FAR_OFF = 2.0, 100.0
-"""Misfits, in standard deviations of the noise."""
+_FAR_OFF = 100.0
+"""A misfit of this many times the noise comes from a neuron that a plain line can show."""
 _MARGIN = 0.7
 """Of the tolerance, while rounds still gain. Errors have longer tails than the check samples."""
 _MANY_OUTPUTS = 64
+"""From here on, the fit finds a missing neuron more cheaply than a line does."""
 
 
 class _DeeperError(Exception):
@@ -68,9 +72,12 @@ def _candidates(search: Search) -> Iterator[Candidate]:
         origin, direction = inside.contract(np.array(line[:2]))
         narrow = _Layer(inside, layer.reach)
         narrow.gather(replace(pieces, origin=origin, direction=direction))
-        next((None for _ in narrow.rounds() if narrow.fit.misfit < _AT_NOISE), None)
-        layer.neurons, layer.rest = inside.lift(narrow.neurons, layer.reach)
-        yield from layer.candidate(stalled=False)
+        for _ in narrow.rounds():
+            if narrow.fit.misfit < AT_NOISE:
+                break
+        if len(narrow.neurons):
+            layer.neurons, layer.rest = inside.lift(narrow.neurons, layer.reach)
+            yield from layer.candidate(stalled=False)
     else:
         layer.gather(pieces)
     for stalled in layer.rounds():
@@ -100,7 +107,6 @@ class _Layer:
         search = self.search
         # A line in a box misses many hyperplanes altogether.
         most, patience = (_MOST_LINES, 1) if search.box is None else (4 * _MOST_LINES, 4)
-        # With many outputs, the fit finds the last few neurons more cheaply than a line does.
         little = 0.1 if search.n_outputs >= _MANY_OUTPUTS else 0.01
         self._read(search, pieces)
         # On a line with few kinks, all clearly seen, two have hardly coincided.
@@ -111,7 +117,7 @@ class _Layer:
             patience -= len(self.neurons) - known <= little * known
             if not patience:
                 break
-        limit = MOST_WEIGHTS if search.n_inputs <= FEW_INPUTS else MOST_WEIGHTS // 8
+        limit = MOST_WEIGHTS if search.n_inputs <= _FEW_INPUTS else MOST_WEIGHTS // 8
         if len(self.neurons) * (search.n_inputs + 1) <= limit:
             self.fit = PointFit(search, self.reach)
 
@@ -154,9 +160,10 @@ class _Layer:
 
     def _look_again(self, *, raw: bool, stalled: bool) -> None:
         search, fitted, misfit = self.search, self.neurons, self.fit.misfit
-        self.fit.add(self.failures[:64])
+        if isinstance(self.fit, PointFit):
+            self.fit.add(self.failures[:64])
         # More sites are the cheaper cure for a slight excess, and with many outputs for any.
-        sites_suffice = misfit < _AT_NOISE or search.n_outputs >= _MANY_OUTPUTS
+        sites_suffice = misfit < AT_NOISE or search.n_outputs >= _MANY_OUTPUTS
         if isinstance(self.fit, SiteFit) and search.box is None and sites_suffice and not stalled:
             return
         others = search.rng.permutation(self.fit.worst[1:])

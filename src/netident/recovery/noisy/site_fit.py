@@ -20,15 +20,20 @@ from netident.recovery.shallow.isolation import safe_steps
 from netident.recovery.shallow.neurons import Neurons
 
 _SWEEPS, _BLIND_SWEEPS, _PURSUITS = 20, 2, 3
-_AT_NOISE = 2.0
+AT_NOISE = 2.0
+"""A misfit up to this many standard deviations needs no further neuron."""
 _OVER_RELAXATION = 1.25
 """Two neurons that switch alike at most sites can trade weights, which plain sweeps undo slowly."""
 _TRUSTED = 0.85
 """The share of sites that must fit. With less, those that show a missing neuron drop out."""
 _ALIKE = 0.85
+"""The correlation of two neurons' states above which they get sites of their own."""
 _SLACK = 2.0
+"""A line understates a neuron's error by about this much at worst."""
 _ROUGH = 0.03
+"""With a greater doubt, a hyperplane may pass through a cell that seems wide."""
 _CHEAP = 3e8
+"""Multiplications in a sweep: some hundredths of a second."""
 _MANY_OUTPUTS = 32
 
 
@@ -94,9 +99,6 @@ class SiteFit:
         )
         self.misfit, self.scatter = np.inf, np.zeros(0)
 
-    def add(self, points: Floats) -> None:
-        """A point where a candidate failed says nothing about a Jacobian."""
-
     def refine(self, neurons: Neurons) -> tuple[Neurons, Floats]:
         """Better neurons, without those that are not needed, and the (outputs, inputs + 1) rest."""
         if self._shows_states(neurons) and np.median(neurons.doubts) > _ROUGH:
@@ -112,7 +114,7 @@ class SiteFit:
             neurons = self._rescaled(neurons)
         neurons, residuals, rest = self._alternate(neurons, _SWEEPS)
         for _ in range(_PURSUITS):
-            if self.misfit < _AT_NOISE or not len(found := self._pursue(residuals)):
+            if self.misfit < AT_NOISE or not len(found := self._pursue(residuals)):
                 break
             # The steps at the old sites may have crossed the new neurons.
             self._cover(neurons := neurons + found)
@@ -138,7 +140,7 @@ class SiteFit:
         clean = self.scatter < 3 * np.maximum(
             self.sites.errors, np.min(self.scatter, initial=np.inf)
         )
-        clean &= self.misfit < 10 * _AT_NOISE
+        clean &= self.misfit < 10 * AT_NOISE
         self.sites = Sites(*(field[clean] for field in self.sites))
         count = max(count - clean.sum(), count // 2)
         self._measure(neurons, wide_cells(search, neurons, count, self.reach))
@@ -210,7 +212,7 @@ class SiteFit:
         active = neurons.heights(self.sites.points) > 0
         neurons = neurons[active.any(axis=0) & ~active.all(axis=0) | (neurons.doubts < _ROUGH)]
         equations, residuals, _ = self._residuals(neurons)
-        if not len(neurons) or self.misfit < _AT_NOISE:
+        if not len(neurons) or self.misfit < AT_NOISE:
             return neurons
         pulls = np.sum(
             equations.pulls(neurons.outgoing, residuals)[:, :-1] * neurons.normals, axis=1

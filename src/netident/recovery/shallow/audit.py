@@ -18,6 +18,7 @@ SIGMAS = 5.0
 _POINTS = 4
 _SPREAD_POINTS = 64
 _CLOSE = 0.05
+"""Between hyperplanes at a wider angle, random points fall often enough."""
 _WEDGE = 10.0
 """The gap in a wedge is half of the size times the angle to either wall, times a random length."""
 
