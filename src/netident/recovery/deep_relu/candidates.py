@@ -49,6 +49,7 @@ def deep_relu_candidates(search: Search) -> Iterator[Candidate]:
         return
     try:
         # This line comes first because it turns a curved function away cheaply.
+        search.progress("Looking for the kinks of a deep network")
         view, first = _first_line(search)
         sites = np.empty((0, search.n_inputs))
         while True:
