@@ -39,8 +39,8 @@ a point of its own, so more rounds would never end."""
 PATIENCE = 4
 """Rounds that reach no new pair of states. The thinnest wedges turn up in one round of two."""
 NEIGHBOURS = 4000, 12_000
-"""Points near the aimed ones, for each layer after the second of a chain, or after the first of
-a network with skips. Skips can distort the distances by which rivals are aimed."""
+"""Points near the aimed ones, for each layer after the second. The greater number is for when a
+weight is left open, or there are skips. Those distort the aim, and count the second layer too."""
 SEEN_ENOUGH = 3
 """One point may be where a wrong weight happens to make no difference."""
 SOFTENING = 0.02
@@ -59,6 +59,8 @@ class Rivals:
         hinges, outputs = Hinges.of(candidate)
         self.slope = candidate.hidden[0].activation.tails[0].slope
         self.chain, self.axes = candidate.is_chain, None
+        # From the third layer on, surfaces form islands, which a climb from afar does not find.
+        self.islands, self.left_open = len(candidate.hidden) > 2, False
         if not bounded:
             hinges, self.axes = _whitened(hinges, outputs)
         self.hinges = hinges
@@ -82,17 +84,19 @@ class Rivals:
         for rounds in zip_longest(*kinds, fillvalue=self.confirmed[:0]):
             if len(points := np.vstack(rounds)):
                 yield self._lift(points)
-        wanted = NEIGHBOURS[1] * (depth - 1) if not self.chain else NEIGHBOURS[0] * (depth - 2)
+        wanted = NEIGHBOURS[self.left_open or not self.chain] * (depth - 1 - self.chain)
         if self.hinges.dimension <= MOST_FOR_VERTICES and len(self.confirmed) > given:
             for _ in range(min(wanted, spare) // (2 * POOL)):
                 yield self._lift(self._neighbours(self.rng.choice(self.confirmed[given:], POOL)))
 
+    def _nudged(self, points: Floats) -> Floats:
+        lengths = 10 ** self.rng.uniform(-2, -0.5, len(points)) * np.hypot(1, radii(points))
+        points = points + lengths[:, None] * self.rng.normal(size=points.shape)
+        return np.clip(points, -1, 1) if self.bounded else points
+
     def _neighbours(self, points: Floats) -> Floats:
         """Points near these, and a random vertex of the linear region of each."""
-        rng, hinges = self.rng, self.hinges
-        lengths = 10 ** rng.uniform(-2, -0.5, len(points)) * np.hypot(1, radii(points))
-        points = points + lengths[:, None] * rng.normal(size=points.shape)
-        points = np.clip(points, -1, 1) if self.bounded else points
+        rng, hinges, points = self.rng, self.hinges, self._nudged(points)
         gains = rng.normal(size=(len(points), hinges.first + hinges.count))
         ratios = Ratios(gains, np.broadcast_to(self._size(0), gains.shape))
         inset = 10 ** rng.uniform(-4, -1, len(points))
@@ -108,11 +112,12 @@ class Rivals:
 
     def _rounds_of_weights(self, level: int) -> Iterator[Floats]:
         fewest, idle = np.inf, 0
-        while fewest and idle < PATIENCE * (1 if self.chain else 2):
+        while fewest and idle < PATIENCE * (1 if self.chain and not self.islands else 2):
             read, reader = self._states(level, self.confirmed)
             unseen = np.argwhere(read.T @ reader < SEEN_ENOUGH)
             fewest, idle = len(unseen), 0 if len(unseen) < fewest else idle + 1
             yield self._expose(self._other_weights(level, unseen), level, unseen)
+        self.left_open |= bool(fewest)
 
     def _expose(self, ratios: Ratios, level: int, unseen: Ints | None = None) -> Floats:
         """The points that best expose these rivals, and some that show `unseen` pairs of states.
@@ -127,7 +132,10 @@ class Rivals:
         shows = partial(self._shows, level)
 
         known, peaks = self._best(ratios, self.confirmed, level, anywhere)
-        _, starts = self._best(ratios, self._sample(POOL), level, anywhere)
+        pool = self._sample(POOL)
+        if self.islands:
+            pool[POOL // 4 :] = self._nudged(rng.choice(self.confirmed[-3000:], POOL - POOL // 4))
+        _, starts = self._best(ratios, pool, level, anywhere)
         # Some start anywhere, to find other peaks. Some start on the best confirmed point, with
         # short steps, since a neuron may be on in one small island only.
         kind = rng.integers(3, size=count)
