@@ -78,11 +78,14 @@ class Inventory:
                 best = max(best, found if their_size == size or found == size else 0)
         return size - best, size
 
-    def holds(self, prints: Prints) -> bool:
+    def resembles(self, prints: Prints) -> bool:
         missing, count = self.missing(prints)
-        if not (missing <= (1 - _MOSTLY) * count or (missing == 1 and count > 3)):
-            return False
-        return not missing or bool(len(prints.columns)) or not self._is_rounded_apart(prints.rows)
+        return missing <= (1 - _MOSTLY) * count or (missing == 1 and count > 3)
+
+    def holds(self, prints: Prints) -> bool:
+        """Whether the tensor is here, apart from a few changes that rounding does not explain."""
+        is_whole = len(prints.columns) > 0 or not self.missing(prints)[0]
+        return self.resembles(prints) and (is_whole or not self._is_rounded_apart(prints.rows))
 
     def _is_rounded_apart(self, vector: np.ndarray) -> bool:
         """Whether the few entries in which a vector differs from one here are neighbours."""
@@ -136,7 +139,7 @@ class Copies:
         for precision in sorted(types, key=lambda each: each.relative):
             narrow = Inventory([each for x, each in others.items() if is_coarse(x.precision)])
             for weight, prints in own.items():
-                if weight.precision != precision and not everything.holds(prints):
+                if weight.precision != precision and not everything.resembles(prints):
                     candidate = fingerprints(weight, precision)
                     if narrow.holds(candidate):
                         own[weight], storage.narrowed[weight] = candidate, precision

@@ -99,6 +99,7 @@ class _Examination:
         ):
             self.check(Trial(sizes, scale=_HUGE), may_overflow=True)
         self.try_first(self.other_sizes(), "holes" if self.has_guards else "full")
+        self.try_first([{**sizes, **dict.fromkeys(self.domain.batch_axes, 1)}])
         if self.cost < CHEAP:
             self.try_first([{**sizes, **dict.fromkeys(self.domain.length_axes, 1)}])
         for scale in _SCALES if self.domain.has("real") and self.cost < 3 * CHEAP else ():

@@ -341,4 +341,6 @@ class Lockstep:
         medians = (
             np.median(self.allowed[x][rows] / x.size[rows]) for x, rows in live if rows.any()
         )
-        return float(max(medians, default=self.floor))
+        # A change that rounds away was rounded away before the run.
+        narrowed = (x.relative for own in self.storages for x in own.narrowed.values())
+        return float(max([self.floor, *medians, *narrowed]))
