@@ -73,7 +73,9 @@ class PointFit:
     def refine(self, neurons: Neurons) -> tuple[Neurons, Floats]:
         """Better neurons, without those that are not needed, and the (outputs, inputs + 1) rest."""
         self._cover(neurons)
-        state = self._pruned(self._state(np.c_[neurons.normals, neurons.offsets]))
+        # The damping goes with the points on a neuron's active side, so make that the smaller one.
+        signs = np.where(np.mean(neurons.heights(self.points) > 0, axis=0) > 0.5, -1, 1)
+        state = self._pruned(self._state(np.c_[neurons.normals, neurons.offsets] * signs[:, None]))
         factor = np.zeros((0, 0))
         for _ in range(_FACTORISATIONS):
             if not len(state.planes):

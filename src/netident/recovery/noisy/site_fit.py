@@ -111,7 +111,10 @@ class SiteFit:
             self._cover(neurons := neurons + self._pursue(residuals))
         else:
             self._cover(neurons)
-            neurons = self._rescaled(neurons)
+            # The few sites that show such a neuron would pass for faulty if it were not there.
+            rare = _seldom_switch(neurons.heights(self.sites.points) > 0)
+            errors = np.maximum(neurons.errors, rare * neurons.sizes / 40)
+            neurons = self._rescaled(replace(neurons, errors=errors))
         neurons, residuals, rest = self._alternate(neurons, _SWEEPS)
         for _ in range(_PURSUITS):
             if self.misfit < AT_NOISE or not len(found := self._pursue(residuals)):
@@ -154,7 +157,8 @@ class SiteFit:
             likeness = np.abs(equations.gram / spreads / spreads[:, None])
             loose |= np.sum(likeness > _ALIKE, axis=1) > 1
         # Sites for a neuron that is still rough would not be where they were meant to be.
-        loose &= (neurons.doubts < 0.15) | (np.ptp(equations.active.astype(int), axis=0) == 0)
+        loose &= neurons.doubts < 0.15
+        loose |= _seldom_switch(equations.active)
         if loose.any():
             self._measure(neurons, straddling(search, neurons, np.flatnonzero(loose), self.reach))
 
@@ -267,6 +271,10 @@ class SiteFit:
         # A site far off the others has a fault of its own.
         weights = np.minimum(np.quantile(self.scatter, _TRUSTED) / (self.scatter + 1e-300), 1)
         return pursue(self.search, self.sites.points, residuals, weights)
+
+
+def _seldom_switch(active: Bools) -> Bools:
+    return np.abs(active.mean(axis=0) - 0.5) > _TRUSTED - 0.5
 
 
 def _errors_after(neurons: Neurons, factor: Floats, prior: Floats) -> Floats:

@@ -8,7 +8,7 @@ import numpy as np
 
 from netident.arrays import Floats, Ints
 from netident.recovery.search import Search, radii
-from netident.recovery.shallow.isolation import isolate
+from netident.recovery.shallow.isolation import damped_inverse, isolate
 from netident.recovery.shallow.neurons import Neurons
 
 # Chosen for the widest cells in trained layers of 30 to 512 inputs.
@@ -45,9 +45,7 @@ def wide_cells(search: Search, neurons: Neurons, count: int, radius: float) -> F
     if not len(neurons):
         return points[:count]
     normals, lengths = neurons.normals, radii(points)
-    left, strengths, right = np.linalg.svd(normals, full_matrices=False)
-    # Damped, since prising nearly parallel hyperplanes apart would take points far away.
-    inverse = (left * (strengths / (strengths**2 + 0.05))) @ right
+    inverse = damped_inverse(normals, 0.05)
     crowding = _RELAXATION * max(1.0, len(normals) / search.n_inputs)
     # A point can be held at a distance from about as many hyperplanes as it has coordinates.
     held = min(len(normals) - 1, max(1, int(_HELD * search.n_inputs)))

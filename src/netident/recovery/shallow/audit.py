@@ -44,10 +44,14 @@ def audit(
     along = np.abs(np.mean(gaps * neurons.outgoing[owners], axis=1)) / sizes**2 / spans
     # A hyperplane that leaves the box was not seen to be there.
     along[np.abs(np.sum(planes[:, :-1] * points, axis=1) + planes[:, -1]) > 1e-6 * spans] = np.inf
+    if search.box is not None:
+        # Across a small corner, a tilted hyperplane is off by only that much.
+        depths = np.abs(planes[:, :-1]).sum(axis=1) - np.abs(planes[:, -1])
+        along /= np.clip(depths, 1e-9, 1)
     doubts = SIGMAS * neurons.doubts
     np.maximum.at(doubts, owners, _WEDGE * along)
     # An output that is noisier than the others has been scaled to a smaller spread.
-    spreads = network(search.sample(_SPREAD_POINTS)).std(axis=0).clip(0.1, 1)
+    spreads = network(search.sample(_SPREAD_POINTS)).std(axis=0).clip(0.1 if share < 1 else 1, 1)
     allowed = share * search.tolerance * np.outer(np.maximum(radii(points), 1), spreads)
     excess = (np.abs(gaps) / (allowed + 5 * search.noise_at(points, values)[:, None])).max(axis=1)
     return doubts, points[np.argsort(-excess)[: np.sum(excess > 1)]]

@@ -10,6 +10,16 @@ _ROUNDS = 8
 _WALL = 0.999
 
 
+def damped_inverse(normals: Floats, damping: float) -> Floats:
+    """From changes of the heights to the move that makes them, shaped like `normals`.
+
+    Damped, since prising nearly parallel hyperplanes apart would take points far away.
+    """
+    if len(normals) < normals.shape[1]:
+        return damped_inverse(normals.T, damping).T
+    return normals @ np.linalg.inv(normals.T @ normals + damping * np.eye(normals.shape[1]))
+
+
 def isolate(
     search: Search, normals: Floats, offsets: Floats, chosen: Ints
 ) -> tuple[Floats, Floats]:
@@ -20,9 +30,7 @@ def isolate(
     """
     count, size = normals.shape
     own, rows = normals[chosen], np.arange(len(chosen))
-    left, strengths, right = np.linalg.svd(normals, full_matrices=False)
-    # Damped, since prising nearly parallel hyperplanes apart would take points far away.
-    inverse = (left * (strengths / (strengths**2 + 1e-3))) @ right
+    inverse = damped_inverse(normals, 1e-3)
     crowding = max(1.0, count / size)
     goal = 1.0 if count <= size else 0.5 / crowding
 

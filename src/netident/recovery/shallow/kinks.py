@@ -26,6 +26,7 @@ _MAX_ROUNDS = 12
 _MAX_ROUNDS_IN_BOX = 400
 """A line in a box misses many hyperplanes, and the last ones turn up one at a time."""
 _MAX_IDLE_ROUNDS = 3
+_MOST_PER_KINK = 6
 _MAX_CLEAR_LINES = 8
 _MOST_CONTRADICTED = 0.6
 """A line that contradicts more of the known neurons than this points to a deeper network."""
@@ -52,6 +53,8 @@ class _Rounds:
             search, *choose_line(search, None), grid=max(9, min(search.width or 0, 4096))
         )
         record_line(search, pieces)
+        # A line crosses about half of one layer, but each new piece of a deeper surface looks new.
+        self.most = _MOST_PER_KINK * (len(pieces.kinks) + 10)
         search.progress(f"Measuring the {len(pieces.kinks)} kinks of a line")
         self._keep(*read_line(search, pieces, pieces.single, self._keep))
 
@@ -61,6 +64,7 @@ class _Rounds:
 
     def __iter__(self) -> Iterator[Candidate]:
         search, known, idle = self.search, -1, 0
+        peak = since_peak = accused = 0
         suspects = np.zeros(len(self.neurons), dtype=bool)
         for _ in range(_MAX_ROUNDS if search.box is None else _MAX_ROUNDS_IN_BOX):
             if suspects.any():
@@ -83,10 +87,17 @@ class _Rounds:
 
             idle = idle + 1 if len(self.neurons) <= known else 0
             known = len(self.neurons)
-            if idle >= _MAX_IDLE_ROUNDS:
+            # In a deeper network neurons come and go, without ever adding up to more.
+            peak, since_peak = max(peak, known), 0 if known > peak else since_peak + 1
+            if idle >= _MAX_IDLE_ROUNDS or since_peak >= 2 * _MAX_IDLE_ROUNDS:
                 break
             suspects = self._read_residual(search.best)
-            if known >= 4 and suspects.sum() > _MOST_CONTRADICTED * known:
+            contradicted = known >= 4 and suspects.sum() > _MOST_CONTRADICTED * known
+            # A line in a box crosses only some hyperplanes, so there the doubts add up.
+            accused += int(suspects.sum())
+            if contradicted or (
+                search.box is not None and (known > self.most or accused > peak + 4)
+            ):
                 search.reason = DEEPER
                 return
         search.reason = _UNSETTLED
