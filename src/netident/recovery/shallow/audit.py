@@ -30,12 +30,15 @@ def audit(
     owners = np.repeat(np.arange(len(neurons)), _POINTS)
     planes = np.c_[neurons.normals, neurons.offsets][owners]
     if len(neurons) > 1:
-        twins, angles = neurons.nearest()
-        close = np.flatnonzero(angles[owners] < _CLOSE)
-        others = planes[twins[owners[close]] * _POINTS]
-        signs = np.sign(np.sum(planes[close] * others, axis=1, keepdims=True))
-        planes = np.vstack([planes, (planes[close] + signs * others) / 2])
-        owners = np.append(owners, owners[close])
+        units = planes[::_POINTS] / np.linalg.norm(planes[::_POINTS], axis=1, keepdims=True)
+        close = np.flatnonzero(neurons.nearest()[1] < _CLOSE).repeat(2 * _POINTS)
+        cosines = units[close] @ units.T
+        cosines[np.arange(len(close)), close] = 0
+        # Any close neighbour, since three in a row have two wedges between them.
+        twins = np.argmax((np.abs(cosines) > np.cos(_CLOSE)) + search.rng.random(cosines.shape), 1)
+        others = planes[twins * _POINTS] * np.sign(cosines[np.arange(len(close)), twins, None])
+        planes = np.vstack([planes, (planes[close * _POINTS] + others) / 2])
+        owners = np.append(owners, close)
     spans = np.hypot(1, planes[:, -1]) if search.box is None else np.ones(len(planes))
     starts, wall = search.sample(len(planes)) * spans[:, None], 1.0 if search.box else np.inf
     points = onto_planes(starts, planes[:, :-1], planes[:, -1], wall)
@@ -51,7 +54,7 @@ def audit(
     doubts = SIGMAS * neurons.doubts
     np.maximum.at(doubts, owners, _WEDGE * along)
     # An output that is noisier than the others has been scaled to a smaller spread.
-    spreads = network(search.sample(_SPREAD_POINTS)).std(axis=0).clip(0.1 if share < 1 else 1, 1)
+    spreads = network(search.sample(_SPREAD_POINTS)).std(axis=0).clip(0.1 if share < 1 else 0.7, 1)
     allowed = share * search.tolerance * np.outer(np.maximum(radii(points), 1), spreads)
     excess = (np.abs(gaps) / (allowed + 5 * search.noise_at(points, values)[:, None])).max(axis=1)
     return doubts, points[np.argsort(-excess)[: np.sum(excess > 1)]]
