@@ -41,6 +41,9 @@ PATIENCE = 4
 NEIGHBOURS = 4000, 12_000
 """Points near the aimed ones, for each layer after the second. The greater number is for when a
 weight is left open, or there are skips. Those distort the aim, and count the second layer too."""
+RARE = 0.01
+WALKERS, WALK_STEPS = 200, 50
+"""For each neuron that is on, or off, at a smaller share of ordinary inputs than `RARE`."""
 SEEN_ENOUGH = 3
 """One point may be where a wrong weight happens to make no difference."""
 SOFTENING = 0.02
@@ -88,6 +91,34 @@ class Rivals:
         if self.hinges.dimension <= MOST_FOR_VERTICES and len(self.confirmed) > given:
             for _ in range(min(wanted, spare) // (2 * POOL)):
                 yield self._lift(self._neighbours(self.rng.choice(self.confirmed[given:], POOL)))
+            if len(points := self._inside_rare_states()[:spare]):
+                yield points if self.axes is None else points @ np.linalg.pinv(self.axes).T
+
+    def _inside_rare_states(self) -> Floats:
+        """Points spread through the regions where a neuron is on, or off, for a change.
+
+        The aimed points lie on their rims or far out, where a small difference is tolerated.
+        """
+        (rng,), hinges = self.rng.spawn(1), self.hinges
+        usual = rng.normal(size=(POOL, hinges.dimension))
+        on = np.mean(
+            hinges.evaluate(np.clip(usual, -1, 1) if self.bounded else 3 * usual)[0] > 0, 0
+        )
+        sides = np.where(on < 0.5, 1.0, -1.0)
+        within = (hinges.evaluate(self.confirmed)[0] * sides > 0) & (np.minimum(on, 1 - on) < RARE)
+        if not len(rare := np.flatnonzero(within.sum(axis=0))):
+            return self.confirmed[:0]
+        starts = [rng.choice(np.flatnonzero(within[:, neuron]), WALKERS) for neuron in rare]
+        points, neurons = self.confirmed[np.concatenate(starts)], np.repeat(rare, WALKERS)
+        for _ in range(WALK_STEPS):
+            lengths = 10 ** rng.uniform(-3, -0.3, len(points)) * np.hypot(1, radii(points))
+            moved = points + lengths[:, None] * rng.normal(size=points.shape)
+            # Half of the steps also head for the origin.
+            moved *= np.minimum(np.exp(rng.normal(size=(len(points), 1)) / 2), 1)
+            moved = np.clip(moved, -1, 1) if self.bounded else moved
+            heights = hinges.evaluate(moved)[0][np.arange(len(points)), neurons]
+            points = np.where((heights * sides[neurons] > 0)[:, None], moved, points)
+        return points
 
     def _nudged(self, points: Floats) -> Floats:
         lengths = 10 ** self.rng.uniform(-2, -0.5, len(points)) * np.hypot(1, radii(points))

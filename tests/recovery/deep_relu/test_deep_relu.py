@@ -209,3 +209,11 @@ def test_float32_answers_will_do(layout):
     assert result.success
     assert error(result.network, truth) < 1e-4
     assert not wrongly_identified(result, truth)
+
+
+def test_a_small_difference_inside_a_thin_strip_is_not_missed():
+    # One second-layer neuron is on at 1 input in 5,000, in a strip that runs out to infinity.
+    truth = random_network((5, 8, 8, 8, 1), rng=90020)
+    result = recover(truth, 5, max_queries=150_000)
+    inputs = mixed_scales(1_000_000, 5, np.random.default_rng(0))
+    assert not result.success or np.abs(result.network(inputs) - truth(inputs)).max() < 1e-6
