@@ -7,7 +7,7 @@ import numpy as np
 
 from netident.activations import Activation
 from netident.model.builder import Axes, Builder
-from netident.model.functions import from_activation
+from netident.model.functions import WHOLE_IN_16_BITS, from_activation
 from netident.model.program import UNITS, Op, kind_of
 from netident.model.recorder import Operand, Value
 from netident.network.storage import FLOAT16
@@ -242,6 +242,9 @@ def cast(b: Builder, x: Operand, dtype: Any) -> Value:
     """To a type of NumPy or torch. Between real types it only notes the precision."""
     x, name = b.value(x), str(getattr(dtype, "__name__", dtype)).removeprefix("torch.")
     b.computes_in(name)
+    source = x.operands[0] if x.node.op is Op.RESHAPE and x.operands[0].shape == x.shape else x
+    if name in WHOLE_IN_16_BITS and source.kind == "int":
+        return b.unit(f"to {name}", source)  # Neighbouring positions or ids become one.
     if "float" in name:
         return x if x.kind == "float" else b.as_kind(x, "float")
     if kind_of(name) == "bool":

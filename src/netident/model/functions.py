@@ -60,9 +60,18 @@ def _erf(x: Floats) -> Floats:
     return erf(x)
 
 
+def _to_bfloat16(x: Floats) -> Floats:
+    import ml_dtypes
+
+    return x.astype(ml_dtypes.bfloat16).astype(np.float64)
+
+
 def _test(name: str, holds: Callable[[Floats], np.ndarray], flip: Reflection | None) -> Function:
     return Function(name, lambda x: holds(x).astype(np.float64), 0.0, flip, True, is_test=True)
 
+
+WHOLE_IN_16_BITS = {"float16": 2048, "bfloat16": 256}
+"""Up to here, each type holds every whole number."""
 
 FUNCTIONS = {
     function.name: function
@@ -74,6 +83,8 @@ FUNCTIONS = {
         Function("cos", np.cos, None, _EVEN, is_bounded=True),
         Function("exp", np.exp),
         Function("log", np.log, is_singular=True),
+        Function("to float16", lambda x: x.astype(np.float16).astype(np.float64)),
+        Function("to bfloat16", _to_bfloat16),
         Function("floor", np.floor),
         Function("round", np.rint, None, _ODD),
         Function("trunc", np.trunc, None, _ODD),

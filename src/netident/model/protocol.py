@@ -36,12 +36,14 @@ class InputPort:
         dtype: A NumPy name such as "float32" or "int64", or "bfloat16".
         values: For whole numbers, the least and the greatest. If None, they are worked out from
             the tables that the input indexes, and an input that indexes none is a mask.
+        is_right_padded: Whether it is a mask that the model reduces to lengths.
     """
 
     name: str
     shape: tuple[int | FreeAxis, ...]
     dtype: str
     values: tuple[int, int] | None = None
+    is_right_padded: bool = False
 
 
 class Model(Protocol):

@@ -43,7 +43,7 @@ def _bound(node: Node, xs: list[Range]) -> Range | None:
         value = kernels.apply(node, lows)
         return value, value
     name = node.detail.name if node.op is Op.UNIT else ""
-    if node.op in _LINEAR or name in _RISING:
+    if node.op in _LINEAR or name in _RISING or name.startswith("to "):
         return kernels.apply(node, lows), kernels.apply(node, highs)
     if node.op is Op.MUL:
         corners = np.array([kernels.apply(node, [x, y]) for x in xs[0] for y in xs[1]])

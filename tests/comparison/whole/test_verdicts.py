@@ -426,3 +426,41 @@ def test_wide_layers_are_matched():
     assert_equivalent(
         Written(forward, tensors, ports), Written(forward, moved(tensors, "fc1", "fc2"), ports)
     )
+
+
+def test_padding_on_the_left_is_tried():
+    def model(uses_first):
+        def forward(b, w, x, mask):
+            kept = mask if uses_first else b.pad(b.slice(mask, 1, 1, None), [(1, 0)], 1)
+            return {"y": b.sum(b.unit("tanh", x @ w["w"]) * b.reshape(kept, (*kept.shape, 1)), 1)}
+
+        ports = [InputPort("x", (BATCH, 5, 3), "float32"), InputPort("mask", (BATCH, 5), "int64")]
+        return Written(forward, tensors_of({"w": (3, 4)}, 0), ports)
+
+    assert_equivalent(model(True), model(True))
+    assert not assert_different(model(True), model(False)).witness["mask"][:, 0].all()
+
+
+@pytest.mark.parametrize(("last", "is_exact"), [(200, True), (299, False)])
+def test_whole_numbers_that_16_bits_cannot_hold_are_a_difference(last, is_exact):
+    def model(dtype):
+        def forward(b, w, steps):
+            return {"y": b.unit("sin", elementwise.cast(b, steps, dtype) * w["w"])}
+
+        return Written(
+            forward, tensors_of({"w": (4,)}, 0), [InputPort("steps", (9, 1), "int64", (0, last))]
+        )
+
+    (assert_equivalent if is_exact else assert_not_equivalent)(model("float32"), model("bfloat16"))
+
+
+def test_outputs_of_one_shape_and_other_names_pair_by_their_order():
+    def model(names, order):
+        def forward(b, w, x):
+            both = x @ w["w"], b.unit("tanh", x @ w["w"])
+            return {name: both[k] for name, k in zip(names, order, strict=True)}
+
+        return Written(forward, tensors_of({"w": (3, 4)}, 0), [InputPort("x", (2, 3), "float32")])
+
+    assert "by their order" in assert_equivalent(model("ab", (0, 1)), model("cd", (0, 1))).message
+    assert compare_whole(model("ab", (0, 1)), model("cd", (1, 0))).verdict is Verdict.DIFFERENT

@@ -57,7 +57,8 @@ def _causes(
         )
     has_same_weights = all(any(are_equal(x, y) for y in stages[0]) for x in stages[1])
     yield from _shifts(run, failure, has_same_weights)
-    if partner is not None and is_copied:
+    has_images = any(x.values.role == "real" and len(x.shape) > 3 for x in pair.domain.variables)
+    if partner is not None and has_same_weights and has_images:
         yield from _transposes(run, a, b)
 
 

@@ -15,12 +15,10 @@ import numpy as np
 from netident.arrays import row_batches
 from netident.comparison.whole.noise import Storage, is_coarse, rounded
 from netident.model import Weight
-from netident.network.storage import Precision
+from netident.network.storage import BFLOAT16, FLOAT16, Precision
 
 _MOSTLY = 0.9
 """Share of its lines that make a tensor a copy. One that was rescaled keeps hardly any."""
-_ONE_STEP = 1 << 16
-"""Between neighbours in bfloat16, in the bits of a float32."""
 _MIXER = np.uint32(0x9E3779B1)
 
 
@@ -93,8 +91,12 @@ class Inventory:
         for values, counts in self._vectors:
             if counts.sum() == len(vector):
                 theirs = Counter(dict(zip(values.tolist(), counts.tolist(), strict=True)))
-                left = (sorted(x.elements()) for x in (own - theirs, theirs - own))
-                if np.abs(np.subtract(*left)).max(initial=0) <= _ONE_STEP:
+                x, y = (
+                    np.array(sorted(left.elements()), np.uint32).view(np.float32)
+                    for left in (own - theirs, theirs - own)
+                )
+                # Some converters move what float16 cannot hold to 1e-7, and not to zero.
+                if np.allclose(x, y, rtol=2 * BFLOAT16.relative, atol=4 * FLOAT16.absolute):
                     return True
         return False
 

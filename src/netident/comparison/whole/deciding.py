@@ -128,6 +128,7 @@ def _candidates(
     )
 
 
+@np.errstate(all="ignore")
 def _search(referee: Referee, points: Iterator[Tensors], deadline: float) -> Witness | None:
     rejected: list[float] = []
     for point in points:

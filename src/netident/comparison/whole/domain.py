@@ -11,7 +11,7 @@ import numpy as np
 from netident.model import FreeAxis, InputPort, Tensors
 from netident.model.ranges import Range
 
-Pattern: TypeAlias = Literal["full", "padded", "holes"]
+Pattern: TypeAlias = Literal["full", "padded", "holes", "left"]
 PATTERNS: tuple[Pattern, ...] = ("full", "padded", "holes")
 Sizes: TypeAlias = Mapping[str, int]
 
@@ -26,7 +26,7 @@ class Values(NamedTuple):
     Attributes:
         role: "real" has this `first` for its mean and `second` for its deviation. "whole" runs
             from `first` to `second`. A "mask" is `first` where it keeps a position, which it
-            does at the start. "held" is `first` everywhere, and "counting" counts the positions.
+            does at one end. "held" is `first` everywhere, and "counting" counts the positions.
     """
 
     role: Literal["real", "whole", "mask", "held", "counting"]
@@ -48,6 +48,10 @@ class Variable:
     shape: tuple[int | str, ...]
     values: Values = Values("real")  # noqa: RUF009 (it is immutable)
     order: tuple[int, ...] | None = None
+
+    @property
+    def is_right_padded(self) -> bool:
+        return any(port.is_right_padded for port in self.ports if port is not None)
 
     def shape_at(self, sizes: Sizes) -> tuple[int, ...]:
         return tuple(sizes[n] if isinstance(n, str) else n for n in self.shape)
@@ -71,7 +75,7 @@ class Variable:
         dropped = np.zeros(shape, dtype=bool)
         if role == "mask" and shape and pattern != "full":
             length = shape[-1]
-            if pattern == "padded":
+            if pattern in ("padded", "left") or self.is_right_padded:
                 counts = rng.integers(1, _PADDING + 1, (*shape[:-1], 1))
                 dropped = np.arange(length) >= length - counts
             else:
@@ -79,9 +83,13 @@ class Variable:
                 dropped[..., rng.integers(length)] = True
                 dropped[..., rng.integers(_PADDING + 1) :: _PADDING + 1] = False
             dropped[..., 0] = False
+            dropped = dropped[..., ::-1] if self._is_mirrored(pattern) else dropped
         return np.where(dropped, 1 - first, first)
 
-    def bounds(self, sizes: Sizes) -> Range | None:
+    def _is_mirrored(self, pattern: Pattern) -> bool:
+        return pattern == "left" and self.values.role == "mask" and not self.is_right_padded
+
+    def bounds(self, sizes: Sizes, pattern: Pattern) -> Range | None:
         shape, (role, first, second) = (1, *self.shape_at(sizes)), self.values
         if role == "real":
             return None
@@ -91,7 +99,7 @@ class Variable:
         low, high = np.full(shape, float(first)), np.full(shape, float(second))
         if role == "mask":
             low[..., 1:], high[..., 0], high[..., 1:] = 0, first, 1
-        return low, high
+        return (low[..., ::-1], high[..., ::-1]) if self._is_mirrored(pattern) else (low, high)
 
     def for_side(self, side: int, x: np.ndarray) -> np.ndarray:
         """With or without a first axis of draws."""
@@ -152,8 +160,8 @@ class Domain:
             if (port := x.ports[side]) is not None
         }
 
-    def bounds(self, side: int, sizes: Sizes) -> dict[str, Range]:
-        found = ((x, x.ports[side], x.bounds(sizes)) for x in self.variables)
+    def bounds(self, side: int, sizes: Sizes, pattern: Pattern = "full") -> dict[str, Range]:
+        found = ((x, x.ports[side], x.bounds(sizes, pattern)) for x in self.variables)
         return {
             port.name: (x.for_side(side, ends[0]), x.for_side(side, ends[1]))
             for x, port, ends in found

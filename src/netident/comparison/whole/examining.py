@@ -3,7 +3,7 @@
 import math
 import sys
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -16,10 +16,11 @@ from netident.comparison.whole.judging import Failure, Stage
 from netident.comparison.whole.noise import is_coarse
 from netident.comparison.whole.outline import Outline
 from netident.comparison.whole.partners import objections
+from netident.comparison.whole.passes import Pass
 from netident.comparison.whole.trials import CHEAP, Outcome, Pair, Trial, seconds
 from netident.display import listed
 from netident.errors import InputError
-from netident.model import Op, Weight
+from netident.model import Guard, Op, Weight
 
 _WORTHWHILE, _AFFORDABLE = 1.5, 60.0
 """Estimated seconds of a pass that something hints at, and of one that the verdict needs."""
@@ -133,6 +134,13 @@ class _Examination:
         # Huge values saturate a softmax and make norms alike, so they test only the arguments.
         if trial.is_loud and (outcome.failure is None or "softmax" in outcome.failure.site.kind):
             return outcome
+        is_blind = outcome.failure is not None and any(own.was_blind for own in run.passes)
+        if is_blind and outcome.failure and "softmax" in outcome.failure.site.kind:
+            finding.notes.append(
+                "Padding on the left was not compared: the models treat a position that can "
+                "attend to nothing in different ways."
+            )
+            return outcome
         if outcome.failure is not None or not finding.profile:
             finding.profile = run.profile()
         if outcome.failure is not None:
@@ -147,21 +155,9 @@ class _Examination:
                     f"in {'AB'[side]}, {outline.obstacles[0]}, which random points cannot test"
                 )
             self.coverage[side].add(outline, own.hits)
-            for index, seen in own.outcomes.items():
-                self.branches[side, own.program.nodes[index].name, "mask"] |= seen
-            path: tuple[object, ...] = ()
-            for guard in outcome.guards[side]:
-                self.has_guards = True
-                if guard.node in outline.on_masks:
-                    self.branches[side, guard.name, "guard"].add(guard.value.tobytes())
-                    continue
-                if guard.value.size > 1 or own.program.nodes[guard.node].kind != "bool":
-                    raise _NotShownError(
-                        f"in {'AB'[side]}, the data steers {guard.name or 'the code'} in more "
-                        "ways than can be tried"
-                    )
-                self.branches[side, guard.name, path].add(guard.value.item())
-                path += (guard.value.item(),)
+            # Rows that attend to nothing bring out a runtime's own safeguards against NaN.
+            if not own.was_blind:
+                self.note_branches(side, own, outcome.guards[side])
         self.is_unrolled |= not trial.is_main and len(run.passes[0].program.nodes) > 1.2 * len(
             self.program.nodes
         )
@@ -170,6 +166,23 @@ class _Examination:
         if trial.scale == 1:
             finding.sensitivity = max(finding.sensitivity, run.sensitivity())
         return outcome
+
+    def note_branches(self, side: int, own: Pass, guards: Sequence[Guard]) -> None:
+        for index, seen in own.outcomes.items():
+            self.branches[side, own.program.nodes[index].name, "mask"] |= seen
+        path: tuple[object, ...] = ()
+        for guard in guards:
+            self.has_guards = True
+            if guard.node in own.setup.outline.on_masks:
+                self.branches[side, guard.name, "guard"].add(guard.value.tobytes())
+                continue
+            if guard.value.size > 1 or own.program.nodes[guard.node].kind != "bool":
+                raise _NotShownError(
+                    f"in {'AB'[side]}, the data steers {guard.name or 'the code'} in more "
+                    "ways than can be tried"
+                )
+            self.branches[side, guard.name, path].add(guard.value.item())
+            path += (guard.value.item(),)
 
     def look_beneath_the_noise(self, main: Outcome) -> None:
         """Checks that see what the allowance for rounding hides from the units' values."""
@@ -324,6 +337,8 @@ class _Examination:
         )
         if self.has_guards and self.domain.has("mask"):
             self.check(Trial(self.domain.sizes, "padded"))
+        if any(x.values.role == "mask" and not x.is_right_padded for x in self.domain.variables):
+            self.check(Trial(self.domain.sizes, "left"))
         for turn in range(_MORE_TRIES):
             if not self.open_questions():
                 return

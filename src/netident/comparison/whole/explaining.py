@@ -96,6 +96,7 @@ def _tensor_differences(run: Lockstep) -> Iterator[entries.OddRows | entries.Out
     yield from entries.outliers(*map(entries.linear_maps, run.passes))
 
 
+@np.errstate(all="ignore")
 def explain(pair: Pair, finding: Finding) -> tuple[FirstDifference | None, list[int]]:
     """The first difference, and the rows of a token table that differ."""
     if finding.outcome is None or (finding.failure is None and finding.suspects is None):

@@ -1,6 +1,7 @@
 """The steps that comparing and replaying share: pairing the models, and judging them."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -50,10 +51,12 @@ def open_pair(
         if x.name in given and None not in x.ports:
             point[x.name] = x.representable(given[x.name])
     a, b = (model.run(domain.feed(side, point)) for side, model in enumerate(models))
-    pair.outputs, unpaired = pair_outputs(a, b)
+    pair.outputs, unpaired, remarks = pair_outputs(a, b)
+    pair.domain = replace(domain, remarks=(*domain.remarks, *remarks))
     return Opening(pair, point, Referee(pair, None).paired(a, b), unpaired)
 
 
+@np.errstate(all="ignore")
 def conclude(opening: Opening) -> Finding:
     """Every check that a verdict of EQUIVALENT rests on."""
     pair, point, native, _ = opening

@@ -9,6 +9,7 @@ import numpy as np
 
 from netident.model import Node, Op, Program
 from netident.model.axes import channel_axes, weighted
+from netident.model.functions import WHOLE_IN_16_BITS
 from netident.model.program import MOVES, UNITS
 from netident.model.ranges import Range, ranges
 
@@ -138,10 +139,12 @@ class Outline:
         return sum(counts) * math.prod(shape)
 
     def _is_linear(self, node: Node) -> bool:
-        if node.op is not Op.UNIT or node.detail.name != "relu":
+        if node.op is not Op.UNIT or node.operands[0] not in self.ranges:
             return False
-        low, high = self.ranges.get(node.operands[0], (np.array(-1), np.array(1)))
-        return bool(((low >= 0) | (high <= 0)).all())
+        low, high = self.ranges[node.operands[0]]
+        if limit := WHOLE_IN_16_BITS.get(node.detail.name.removeprefix("to ")):
+            return bool(np.maximum(-low, high).max() <= limit)
+        return node.detail.name == "relu" and bool(((low >= 0) | (high <= 0)).all())
 
     def _is_any_or_all(self, node: Node) -> bool:
         """Whether it tests for one end of its argument's range."""

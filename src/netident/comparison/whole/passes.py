@@ -72,6 +72,8 @@ class Setup(NamedTuple):
 
     Attributes:
         is_loud: Whether units that can explode do so, each at one place.
+        may_be_blind: Whether a softmax may have rows with every entry masked. Runtimes fill
+            those in different ways, so here they give zeros.
     """
 
     side: int
@@ -82,6 +84,7 @@ class Setup(NamedTuple):
     multiply: kernels.Multiply
     tick: Callable[[float], None]
     is_loud: bool = False
+    may_be_blind: bool = False
 
 
 class _FreeRun(Interpreter):
@@ -89,6 +92,7 @@ class _FreeRun(Interpreter):
         super().__init__(setup.outline.program, setup.multiply)
         self.setup, self.seed, self._widen = setup, seed, widen
         self.watch: Watch | None = None
+        self.was_blind = False
         self.outputs: dict[int, Floats] = {}
 
     def go(self) -> None:
@@ -102,7 +106,12 @@ class _FreeRun(Interpreter):
         if index in outline.free:
             self.setup.tick(index / len(self.program.nodes))
             wide = [self.wide(*pair) for pair in zip(node.operands, operands, strict=True)]
-            value = self.unit(index, node, wide)
+            if self.setup.may_be_blind and node.op is Op.SOFTMAX:
+                sees = wide[0].max(axis=-1, keepdims=True) > -sites.MASKED
+                self.was_blind |= not sees.all()
+                value = self.unit(index, node, [np.where(sees, wide[0], 0)]) * sees
+            else:
+                value = self.unit(index, node, wide)
         else:
             value = super().evaluate(index, operands)
         if index in outline.token_rows:

@@ -145,7 +145,12 @@ def _first_values(variable: Variable, example: np.ndarray | None) -> Values:
     is_binary = bool(np.isin(numbers, (0, 1)).all())
     stated = [port.values for port in ports if port.values is not None]
     is_mask = is_binary and "mask" in name and all(x == (0, 1) for x in stated)
-    kept = float(numbers[0]) if numbers.size else 1.0
+    # In torch's own layers, a mask of booleans is true where it hides.
+    is_inverted = "key_padding" in name or (
+        ports[0].dtype == "bool" and 2 * numbers.sum() < numbers.size
+    )
+    kept = float(not is_inverted)
+    is_mask |= any(port.is_right_padded for port in ports)
     if len(ports) == 1:
         return Values("counting") if "position" in name else Values("held", kept if is_mask else 0)
     if is_mask and variable.shape:
@@ -227,6 +232,10 @@ def find_domain(
                 else f"{variable.values.first:g}"
             )
             remarks.append(f"only {owner} takes {variable.name}, which was held at {held}")
+        elif variable.is_right_padded:
+            remarks.append(
+                f"one model takes {variable.name} as padding on the right, so no other was tried"
+            )
         elif variable.values.role == "whole":
             values[variable.name] = _within_tables(variable, limits, remarks)
     return replace(domain.with_values(values), remarks=tuple(remarks)), given, programs
@@ -247,8 +256,11 @@ def _within_tables(
 
 def pair_outputs(
     a: Mapping[str, np.ndarray], b: Mapping[str, np.ndarray]
-) -> tuple[dict[str, str], list[str]]:
-    """B's name for each of A's outputs, and those left over. Among equal shapes, values decide."""
+) -> tuple[dict[str, str], list[str], list[str]]:
+    """B's name for each of A's outputs, those left over, and remarks on what had to be guessed.
+
+    Among outputs of one shape, order decides. Where one model has more of them, values do.
+    """
 
     def fit(first: str, second: str) -> bool:
         return np.squeeze(a[first]).shape == np.squeeze(b[second]).shape
@@ -263,12 +275,20 @@ def pair_outputs(
             f"The output {misfit} has shape {a[misfit].shape} in A and {b[misfit].shape} in B."
         )
     open_pairs = [(x, y) for x in a for y in b if x not in pairs and y not in pairs and fit(x, y)]
-    for first, second in sorted(open_pairs, key=distance):
-        if first not in pairs and second not in pairs.values():
-            pairs[first] = second
+    remarks = []
+
+    def rivals(pair: tuple[str, str]) -> tuple[int, int]:
+        return sum(x[0] == pair[0] for x in open_pairs), sum(x[1] == pair[1] for x in open_pairs)
+
+    for pair in sorted(open_pairs, key=lambda x: distance(x) if len(set(rivals(x))) > 1 else 0):
+        if pair[0] not in pairs and pair[1] not in pairs.values():
+            pairs[pair[0]] = pair[1]
+            if max(counts := rivals(pair)) > 1:
+                how = "order" if counts[0] == counts[1] else "values"
+                remarks.append(f"{pair[0]} was paired with {pair[1]} by their {how}")
     if not pairs:
         shapes = (listed([f"{name} {x.shape}" for name, x in own.items()]) for own in (a, b))
         raise MismatchError("The outputs do not fit: A gives {}, and B gives {}.".format(*shapes))
     left = [f"{name} of A" for name in a if name not in pairs]
     left += [f"{name} of B" for name in b if name not in pairs.values()]
-    return {name: pairs[name] for name in a if name in pairs}, left
+    return {name: pairs[name] for name in a if name in pairs}, left, remarks

@@ -182,6 +182,9 @@ class Referee:
 
     def misread(self, point: Tensors, native: list[dict[str, Floats]]) -> str | None:
         """Why a program cannot be trusted to be its model, if its outputs are not the runtime's."""
+        for name, a in native[0].items():
+            if (np.isnan(a) != np.isnan(native[1][name])).any():
+                return f"on an ordinary input, {name} is finite in only one model's own runtime"
         for side in (0, 1):
             ideal = self._interpreted(side, point, native[0])
             unit = max(self.pair.lower(side, point).arithmetic.relative, 2.0**-24)
@@ -197,7 +200,8 @@ class Referee:
                 noise = noise or next(self._noises(side, point, ideal))
                 # Jitter follows the stored types, and the arithmetic may be coarser.
                 typical = self._storages[side].typical_unit(self.pair.weights[side])
-                if error > _FAITHFUL * max(1, unit / typical) * np.nanmax(noise[name]):
+                limit = _FAITHFUL * max(1, unit / typical) * np.nanmax(noise[name])
+                if error > min(limit, np.nanmax(np.abs(x)) / 2):
                     return (
                         f"{'AB'[side]}'s own runtime gives an output {name} that is {error:.2g} "
                         "from netident's reading of it, so the model is random or was misread"

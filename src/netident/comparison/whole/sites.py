@@ -14,7 +14,7 @@ from netident.model import Node, Op, kernels
 
 SKETCH = 256
 """Numbers kept of each unit's argument. A unit with no more entries than this is kept whole."""
-_MASKED = 5000.0
+MASKED = 5000.0
 """A score this far below its row's largest is masked out. Models subtract 10,000 or more."""
 _MINUS_INFINITY = -1e30
 _LARGEST_VALUE = 1e4
@@ -94,10 +94,10 @@ def argument(node: Node, operands: Sequence[Floats]) -> Floats:
             # Each share is a function of its own logarithm, so a row may be cut up in any way.
             logs = kernels.log_softmax(x)
             logs -= 1
-            if logs.min() >= -_MASKED / 2:
+            if logs.min() >= -MASKED / 2:
                 return logs
             # It falls to zero by a ramp, so that rounding cannot put two partners far apart.
-            return np.fmin(np.maximum(logs, -_MASKED - logs), 0)
+            return np.fmin(np.maximum(logs, -MASKED - logs), 0)
         case Op.MAX:
             ordered = np.sort(x, axis=-1)
             return np.where(ordered < _MINUS_INFINITY, ordered[..., -1:], ordered)
@@ -125,7 +125,7 @@ def free_values(
     if node.op is Op.SOFTMAX and not node.detail:
         x = operands[0]
         # Rows still sum to one, which moves a bias from the values to the output.
-        noise = (noise * noise + 0.01) * (x - x.max(axis=-1, keepdims=True) > -_MASKED)
+        noise = (noise * noise + 0.01) * (x - x.max(axis=-1, keepdims=True) > -MASKED)
         noise /= noise.sum(axis=-1, keepdims=True)
         return layout.rows(np.nan_to_num(true + noise, copy=False) / 2)
     if node.op is Op.RANK:

@@ -187,7 +187,9 @@ class Pair:
     def _once(self, trial: Trial, coarse: bool, positions: int, only_if_near: bool) -> Outcome:
         assert trial.start is not None
         outlines = [
-            Outline(self.lower(side, trial.start), self.domain.bounds(side, trial.sizes))
+            Outline(
+                self.lower(side, trial.start), self.domain.bounds(side, trial.sizes, trial.pattern)
+            )
             for side in (0, 1)
         ]
         a, b = ([x for x in own.program.guards if own.varies[x.node]] for own in outlines)
@@ -216,6 +218,7 @@ class Pair:
                 self.multiply,
                 lambda share, side=side: self._report(side, share),  # type: ignore[misc]
                 trial.is_loud,
+                trial.pattern == "left",
             )
             for side in (0, 1)
         ]
@@ -256,7 +259,10 @@ class Pair:
             and any(port and (side, port.name) in steering for side, port in enumerate(x.ports))
         }
         rng = np.random.default_rng([self.seed, self._count, count])
-        patterns = (PATTERNS[min(k, 2)] for k in range(1, count))
+        patterns = (
+            trial.pattern if trial.pattern == "left" else PATTERNS[min(k, 2)]
+            for k in range(1, count)
+        )
         others = (self.domain.draw(trial.sizes, rng, x, trial.scale) | kept for x in patterns)
         return stacked([trial.start, *others])
 

@@ -1,5 +1,6 @@
 """The operators that onnxruntime puts into the graphs that it optimises."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
 from itertools import accumulate, pairwise
@@ -7,14 +8,16 @@ from itertools import accumulate, pairwise
 import numpy as np
 from onnx import helper
 
+from netident.formats.onnx.nodes import Node
 from netident.formats.onnx.whole import runtime
 from netident.formats.onnx.whole.arithmetic import gemm
 from netident.formats.onnx.whole.call import RULES, Call, rule
 from netident.formats.onnx.whole.layers import from_heads, into_heads, normalised, rotated
 from netident.formats.onnx.whole.windows import POOLS, convolved, pooled
-from netident.model import Builder, Value, elementwise, layers
+from netident.model import Builder, Op, Value, elementwise, layers
 
 _OWN, _BLOCKED = "com.microsoft.", "com.microsoft.nchwc."
+_TO_LENGTHS = {"Cast": 0, "ReduceSum": 0, f"{_OWN}EmbedLayerNormalization": 7}
 _PARAMETERS = {"LeakyRelu": ["alpha"], "HardSigmoid": ["alpha", "beta"], "Clip": ["min", "max"]}
 
 
@@ -78,12 +81,35 @@ def _embed_norm(call: Call) -> tuple[Value, ...]:
     return y, lengths, total
 
 
+def _summed(lengths: Value) -> Value | None:
+    while lengths.node.op is Op.RESHAPE:
+        lengths = lengths.operands[0]
+    return (
+        lengths.operands[0] if lengths.node.op is Op.SUM and lengths.node.detail == (1,) else None
+    )
+
+
+def right_padded(nodes: Sequence[Node]) -> set[str]:
+    """The tensors whose sums onnxruntime's attention takes for the lengths of padded rows."""
+    producers, found = {name: node for node in nodes for name in node.outputs}, set()
+    for node in nodes:
+        place = {f"{_OWN}Attention": 3, f"{_OWN}MultiHeadAttention": 4}.get(node.operator)
+        name, is_summed = "" if place is None else "".join(node.inputs[place : place + 1]), False
+        while (source := producers.get(name)) and source.operator in _TO_LENGTHS and name:
+            is_summed |= source.operator != "Cast"
+            name = "".join(source.inputs[_TO_LENGTHS[source.operator] :][:1])
+        found |= {name} if is_summed else set()
+    return found
+
+
 def _attend(call: Call, parts: list[Value], mask: Value | None, bias: Value | None) -> Value:
     b = call.b
     query, key, value = (into_heads(b, x, call.get("num_heads")) for x in parts)
     batch, length = key.shape[0], key.shape[2]
     if mask is not None:
-        if mask.shape == (batch,):  # The number of positions that are kept.
+        if (source := _summed(mask)) is not None and source.shape == (batch, length):
+            mask = source  # The same, for padding on the right, which the port then promises.
+        elif mask.shape == (batch,):  # The number of positions that are kept.
             mask = elementwise.greater(b, b.reshape(mask, (batch, 1)), np.arange(length))
         call.require(mask.ndim in (2, 3) and mask.shape[-1] == length)
         dropped = 1 - elementwise.greater(b, b.reshape(mask, (batch, 1, -1, length)), 0)

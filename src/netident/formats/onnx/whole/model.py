@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from netident.files import PathLike
 from netident.formats.failures import first_bytes, reading
 from netident.formats.limits import MAX_FILE_BYTES, check_size
 from netident.formats.onnx.opsets import opsets_of
+from netident.formats.onnx.whole.fused import right_padded
 from netident.formats.onnx.whole.lowering import Graph, Lowering, Typed
 from netident.formats.onnx.whole.runtime import Runner, open_runner
 from netident.formats.onnx.whole.stored import Store
@@ -50,7 +52,9 @@ class OnnxModel:
             if graph.captured:
                 raise InputError(f"nothing defines {listed(graph.captured)}.")
             self.weights = store.weights
-            self.inputs = [_port(x) for x in proto.graph.input if x.name in graph.inputs]
+            padded = right_padded(graph.nodes)
+            ports = (_port(x) for x in proto.graph.input if x.name in graph.inputs)
+            self.inputs = [replace(x, is_right_padded=x.name in padded) for x in ports]
             self._outputs = [x.name for x in proto.graph.output if _holds_numbers(x)]
             if not self.inputs or not self._outputs:
                 raise InputError("the model needs an input, and an output that holds numbers.")
