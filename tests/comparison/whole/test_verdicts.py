@@ -464,3 +464,18 @@ def test_outputs_of_one_shape_and_other_names_pair_by_their_order():
 
     assert "by their order" in assert_equivalent(model("ab", (0, 1)), model("cd", (0, 1))).message
     assert compare_whole(model("ab", (0, 1)), model("cd", (1, 0))).verdict is Verdict.DIFFERENT
+
+
+def test_a_tap_that_meets_only_padding_is_still_compared():
+    def forward(b, w, x):
+        return {"y": b.unit("tanh", layers.conv(b, x, w["kernel"], pads=[(2, 2)] * 2))}
+
+    tensors, ports = (
+        tensors_of({"kernel": (4, 3, 5, 5)}, 0),
+        [InputPort("x", (1, 3, 2, 2), "float32")],
+    )
+    a, b = (
+        Written(forward, x, ports) for x in (tensors, changed(tensors, "kernel", (0, 0, 0, 0), 1))
+    )
+    assert_equivalent(a, a)
+    assert assert_not_equivalent(a, b).first_difference.weights_b == ("kernel",)

@@ -17,7 +17,7 @@ from netident.comparison.whole import sites
 from netident.comparison.whole.noise import MARGIN, is_coarse, jitter_unit
 from netident.comparison.whole.passes import Pass, Rerun
 from netident.comparison.whole.pool import nearest
-from netident.model import Interpreter, Op, Weight
+from netident.model import Interpreter, Op, Program, Weight
 from netident.network.storage import FLOAT32
 
 _ALIGNED = 0.995
@@ -55,6 +55,17 @@ class Outliers(NamedTuple):
     weights: tuple[Weight, Weight]
     changed: int
     of: int
+
+
+def has_idle_taps(program: Program) -> bool:
+    """Whether some kernel has entries that meet only padding, which no value can show."""
+    for node in program.nodes:
+        if node.op is Op.CONV and (pad := program.nodes[node.operands[0]]).op is Op.PAD:
+            inner = program.nodes[pad.operands[0]].shape[2:]
+            is_data = node.detail.view(np.pad(np.ones(inner, dtype=bool), pad.detail[0][2:]))
+            if not is_data.any(axis=tuple(range(len(inner)))).all():
+                return True
+    return False
 
 
 def linear_maps(first: Pass) -> list[Linear]:

@@ -79,6 +79,7 @@ class _Examination:
         self.coverage = Coverage(), Coverage()
         self.branches: dict[tuple[int, str, object], set[object]] = defaultdict(set)
         self.has_guards = False
+        self.patterns: set[str] = set()
         self.is_unrolled = False
 
     def run(self) -> None:
@@ -87,7 +88,7 @@ class _Examination:
         self.program = main.run.passes[0].program
         self.cost = seconds(self.program)
         self.overhead = _PER_NODE * len(self.program.nodes)
-        if main.run.needed_noise:
+        if main.run.needed_noise or entries.has_idle_taps(self.program):
             self.look_beneath_the_noise(main)
         outlines = [own.setup.outline for own in main.run.passes]
         del main
@@ -99,7 +100,11 @@ class _Examination:
             and all(map(_is_plain_polynomial, outlines))
         ):
             self.check(Trial(sizes, scale=_HUGE), may_overflow=True)
-        self.try_first(self.other_sizes(), "holes" if self.has_guards else "full")
+        # Without guards, the first trial had every other kind of mask.
+        is_left = self.cost > CHEAP and not self.has_guards and self.domain.has("mask")
+        self.try_first(
+            self.other_sizes(), "left" if is_left else "holes" if self.has_guards else "full"
+        )
         self.try_first([{**sizes, **dict.fromkeys(self.domain.batch_axes, 1)}])
         if self.cost < CHEAP:
             self.try_first([{**sizes, **dict.fromkeys(self.domain.length_axes, 1)}])
@@ -123,6 +128,7 @@ class _Examination:
 
     def check(self, trial: Trial, *, may_overflow: bool = False) -> Outcome:
         finding = self.finding
+        self.patterns.add(trial.pattern)
         finding.outcome = None  # Its free values can be large.
         outcome = finding.outcome = self.pair.run(trial)
         run = outcome.run
@@ -194,7 +200,7 @@ class _Examination:
             raise _NotShownError("rows of a table differ by more than rounding")
         for found in entries.outliers(*map(entries.linear_maps, passes)):
             # In fine types, the units would have shown a change to most of a tensor.
-            if is_rounded or found.changed <= _FEW * found.of:
+            if is_rounded or found.changed <= max(1, _FEW * found.of):
                 finding.suspects = found
                 raise _NotShownError("entries of a tensor differ by more than rounding")
         for key, (a, b) in differing_settings(self.pair).items() if is_rounded else ():
@@ -337,7 +343,8 @@ class _Examination:
         )
         if self.has_guards and self.domain.has("mask"):
             self.check(Trial(self.domain.sizes, "padded"))
-        if any(x.values.role == "mask" and not x.is_right_padded for x in self.domain.variables):
+        is_open = (x.values.role == "mask" and not x.is_right_padded for x in self.domain.variables)
+        if any(is_open) and "left" not in self.patterns:
             self.check(Trial(self.domain.sizes, "left"))
         for turn in range(_MORE_TRIES):
             if not self.open_questions():
