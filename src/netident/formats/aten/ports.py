@@ -142,9 +142,8 @@ def _without_example(
     theirs = {port.name: port for port in like}
     if known:
         taken = {key: port for key, port in theirs.items() if key in signature.names}
-        # A mask or token types that the other model lacks are better left to their defaults.
-        needed = [key for key in known if not taken or not ("mask" in key or "type" in key)]
-        return {key: _sized_like(known.get(key) or taken[key], like) for key in (*needed, *taken)}
+        # A mask that the other model lacks stays an input, so that the verdict names it.
+        return {key: _sized_like(known.get(key) or taken[key], like) for key in (*known, *taken)}
     if theirs and theirs.keys() <= set(signature.names):
         return theirs
     if like:
