@@ -124,6 +124,25 @@ class SiteFit:
             neurons, residuals, rest = self._alternate(neurons, _SWEEPS)
         return neurons, rest
 
+    def _without_phantoms(self, neurons: Neurons) -> Neurons:
+        """Drop a neuron that few sites show, if the function has no such kink on its hyperplane."""
+        search = self.search
+        active = neurons.heights(self.sites.points) > 0
+        rare = np.flatnonzero(_seldom_switch(active)) if search.box is None else []
+        if not len(rare):
+            return neurons
+        own, network = (
+            neurons[np.array(rare)],
+            neurons.with_rest(np.zeros(self.sites.maps.shape[1:])),
+        )
+        feet = own.feet(search.sample(len(own)), None)
+        left = [search(x) - network(x) for x in (feet - own.normals, feet, feet + own.normals)]
+        gone = radii(np.diff(left, 2, axis=0)[0] + own.outgoing) < own.sizes / 2
+        # The other neurons' errors can hide a faint one, but not along its own outgoing weights.
+        along = np.mean(np.diff(left, 2, axis=0)[0] * own.outgoing, axis=1) / own.sizes**2
+        gone |= (search.n_outputs >= _MANY_OUTPUTS) & (np.abs(along + 1) < 0.4)
+        return neurons[~np.isin(np.arange(len(neurons)), np.array(rare)[gone])]
+
     def _shows_states(self, neurons: Neurons) -> bool:
         """Whether one Jacobian has so many entries that it tells by itself which neurons are on."""
         return 0 < 20 * len(neurons) < independent_outputs(neurons) * self.search.n_inputs
@@ -256,7 +275,7 @@ class SiteFit:
                     factor, neurons.normals, residuals[..., :-1].swapaxes(1, 2)
                 )
                 neurons = replace(neurons, outgoing=neurons.outgoing + pace * change)
-            neurons = _without_spares(neurons, self.search.tolerance / 300)
+            neurons = self._without_phantoms(_without_spares(neurons, self.search.tolerance / 300))
             equations, residuals, rest = self._residuals(neurons)
             self.search.progress(
                 f"Fitted {len(neurons)} neurons to {self.misfit:.1f} times the noise"
@@ -301,9 +320,14 @@ def _without_spares(neurons: Neurons, faintest: float) -> Neurons:
     parts, wholes = np.flatnonzero(same), twins[same]
     planes, errors = np.c_[neurons.normals, neurons.offsets], neurons.errors.copy()
     signs = np.sign(np.sum(planes[parts] * planes[wholes], axis=1))
-    np.add.at(planes, wholes, planes[parts] * (signs * shares[parts])[:, None])
+    outgoing = neurons.outgoing.copy()
+    np.add.at(outgoing, wholes, outgoing[parts])
+    # The sum of two nearly equal terms of rank one, to first order in their difference.
+    pulls = np.sum(neurons.outgoing[parts] * outgoing[wholes], axis=1)
+    pulls = np.clip(pulls / (np.sum(outgoing[wholes] ** 2, axis=1) + 1e-300), -1, 1)
+    np.add.at(planes, wholes, pulls[:, None] * (signs[:, None] * planes[parts] - planes[wholes]))
     np.maximum.at(errors, wholes, (distances * sizes)[parts] / 2)
-    return _with_planes(neurons, planes, errors)[~same]
+    return _with_planes(replace(neurons, outgoing=outgoing), planes, errors)[~same]
 
 
 def _with_planes(neurons: Neurons, planes: Floats, errors: Floats) -> Neurons:
