@@ -128,11 +128,11 @@ class SiteFit:
         """Drop a neuron that few sites show, if the function has no such kink on its hyperplane."""
         search = self.search
         active = neurons.heights(self.sites.points) > 0
-        rare = np.flatnonzero(_seldom_switch(active)) if search.box is None else []
+        rare = np.flatnonzero(_seldom_switch(active) & (search.box is None))
         if not len(rare):
             return neurons
         own, network = (
-            neurons[np.array(rare)],
+            neurons[rare],
             neurons.with_rest(np.zeros(self.sites.maps.shape[1:])),
         )
         feet = own.feet(search.sample(len(own)), None)
@@ -141,7 +141,7 @@ class SiteFit:
         # The other neurons' errors can hide a faint one, but not along its own outgoing weights.
         along = np.mean(np.diff(left, 2, axis=0)[0] * own.outgoing, axis=1) / own.sizes**2
         gone |= (search.n_outputs >= _MANY_OUTPUTS) & (np.abs(along + 1) < 0.4)
-        return neurons[~np.isin(np.arange(len(neurons)), np.array(rare)[gone])]
+        return neurons[~np.isin(np.arange(len(neurons)), rare[gone])]
 
     def _shows_states(self, neurons: Neurons) -> bool:
         """Whether one Jacobian has so many entries that it tells by itself which neurons are on."""
