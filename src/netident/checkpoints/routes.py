@@ -6,7 +6,7 @@ import math
 from collections.abc import Mapping
 from concurrent.futures import Executor
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
@@ -214,7 +214,8 @@ class ModelPair:
             witness = examples.in_form_of(self.example, [witness[name] for name in arrays])
         elif witness is not None and arrays is not None and len(arrays) == len(witness) == 1:
             witness = examples.in_form_of(self.example, [*witness.values()])
-        return replace(result, witness=witness, scope=self.scope(models))
+        proof = result.proof and replace(result.proof, opener=partial(_open, self.example))
+        return replace(result, witness=witness, proof=proof, scope=self.scope(models))
 
     def _by_input(self, names: list[list[str]]) -> dict[str, np.ndarray]:
         if self.sides[0].kind in ("module", "folder"):  # Its inputs were made from the example.
@@ -245,6 +246,11 @@ class ModelPair:
                 return None
         result = self._as_weights(None, silent)
         return result if result.exact else None
+
+
+def _open(example: Any, a: Any, b: Any) -> tuple[Model, Model]:
+    sides = Side.of(a, formats.load, "A"), Side.of(b, formats.load, "B")
+    return ModelPair(sides, example).models()
 
 
 def _how_pliant(side: Side) -> int:

@@ -181,6 +181,7 @@ def _equivalent_message(opening: Opening, finding: Finding, atol: float | None) 
     for x in (x for x in domain.variables if None not in x.ports):
         shapes = dict.fromkeys("×".join(map(str, x.shape_at(n))) or "scalar" for n in finding.sizes)
         span = f" from {x.values.first:.0f} to {x.values.second:.0f}" * (x.values.role == "whole")
+        span += " with no empty row" * (x.values.role == "mask")
         inputs.append(f"{x.name}{span} at {', '.join(shapes)}")
     rounding = "with the weights taken as exact" if pair.exact else "up to rounding"
     sampled = (

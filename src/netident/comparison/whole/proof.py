@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any, get_args, get_type_hints
 
 import numpy as np
@@ -31,6 +31,7 @@ class WholeProof:
         values: What each input holds.
         exact: Whether the stored weights were taken as exact.
         hashes: SHA-256 of the two models, when the proof was made from files.
+        opener: Turns the files or modules that `compare` takes into models. It is not saved.
     """
 
     seed: int
@@ -38,11 +39,16 @@ class WholeProof:
     values: Mapping[str, Values]
     exact: bool = False
     hashes: tuple[str, str] | None = None
+    opener: Callable[[Any, Any], tuple[Model, Model]] | None = field(default=None, repr=False)
 
     def check(
-        self, a: Model, b: Model, *, progress: Progress = silent, device: str | None = None
+        self, a: Any, b: Any, *, progress: Progress = silent, device: str | None = None
     ) -> float | None:
         """The smallest change that the test would have seen, or None if these models fail it."""
+        if not (hasattr(a, "lower") and hasattr(a, "inputs") and hasattr(b, "inputs")):
+            if self.opener is None:
+                raise InputError("Replay a saved proof of whole models with compare --replay.")
+            a, b = self.opener(a, b)
         # The ranges of whole numbers come from the models again, so that a file cannot narrow them.
         example = {name: _standing_in(self.values[name], x) for name, x in self.shapes[0].items()}
         try:
@@ -60,7 +66,7 @@ class WholeProof:
         recorded = self.values.get(name, found)
         return recorded if recorded.role == found.role == "real" and recorded.second > 0 else found
 
-    def holds_for(self, a: Model, b: Model) -> bool:
+    def holds_for(self, a: Any, b: Any) -> bool:
         return self.check(a, b) is not None
 
     def save(self, path: PathLike) -> None:
