@@ -11,15 +11,17 @@ from netident.fitting.chain import Chain, base_of
 from netident.fitting.restarts import COMMON_ACTIVATIONS
 from netident.network import Network
 from netident.recovery.candidate import Candidate
-from netident.recovery.deep_smooth.lone_layer import MAX_INPUTS, measure_lone_layer
+from netident.recovery.deep_smooth.lone_layer import measure_lone_layer
 from netident.recovery.deep_smooth.normals import find_normals
 from netident.recovery.deep_smooth.peeling import peeled_candidates
 from netident.recovery.deep_smooth.span import MAX_RANK, input_span
 from netident.recovery.deep_smooth.students import SHORT_ROUNDS, Students
 from netident.recovery.search import Search, radii
 
-_WIDEST_FITTED = 128
-"""After a wider first layer, the table of corners alone takes gigabytes."""
+_WIDEST_FITTED = 200
+"""After a wider first layer, the table of corners alone grows to gigabytes."""
+_FEWEST_INPUTS_TO_TRY = 9
+"""With fewer, corners span so little of a wide layer that such a table is seldom worth it."""
 _FEW_INPUTS = 32
 _ROWS_PER_INPUT = 150
 _SPOT_CHECKS, _MOST_REFITTED = 30, 2_000
@@ -37,7 +39,7 @@ def deep_smooth_candidates(search: Search) -> Iterator[Candidate]:
         tanh = base_of(first).name == "tanh"
         if (
             len(rough) > _WIDEST_FITTED
-            and search.n_inputs <= MAX_INPUTS
+            and search.n_inputs < _FEWEST_INPUTS_TO_TRY
             and tanh
             and not search.depth
         ):

@@ -21,8 +21,6 @@ from netident.recovery.candidate import Candidate
 from netident.recovery.deep_smooth.hyperplanes import exact_normals
 from netident.recovery.search import Search, radii
 
-MAX_INPUTS = 64
-
 _PILOT_PAIRS, _PILOT_NODES, _PILOT_STEPS = 8, 32, 5
 _PAIRS, _NODES = (64, 1024), 16
 """Of opposite sites for each neuron. The second round is asked only if the first shows promise."""
