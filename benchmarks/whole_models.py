@@ -228,7 +228,7 @@ def cases():
     ):
         yield Case(name, partial(comparing, SAME, pair), {"seconds": seconds}, repeats=2)
     for name, kind, dtype in (
-        ("google-bert/bert-base-uncased", "AutoModel", "float16"),
+        ("google-bert/bert-base-uncased", "AutoModelForMaskedLM", "float16"),
         ("openai-community/gpt2", "AutoModelForCausalLM", "bfloat16"),
         ("google-t5/t5-small", "AutoModelForSeq2SeqLM", "float16"),
         ("google/vit-base-patch16-224", "AutoModelForImageClassification", "bfloat16"),

@@ -1,12 +1,14 @@
 """Precision belongs to each tensor, and a small weight is excused only if its effect is small."""
 
 from dataclasses import replace
+from functools import partial
 from itertools import cycle, permutations
 
 import ml_dtypes
 import numpy as np
 import pytest
 from onnx.helper import make_node
+from safetensors.numpy import save_file
 
 import netident as ni
 from netident.comparison import Proof, Verdict, compare
@@ -274,17 +276,19 @@ def test_groups_do_not_depend_on_the_order_of_files(tmp_path):
         [typed(a, [BF16]), typed(a, [f32]), typed(changed, [f32])],
         [typed(a, [BF16, f32, f32]), typed(a, [f32], [BF16]), typed(changed, [f32], [BF16])],
     ):
-        networks = dict(zip("abc", family, strict=True))
-        found = {
-            frozenset(
-                ni.group_files(
-                    [tmp_path / name for name in order], read=lambda path, x=networks: x[path.name]
-                ).groups
-            )
-            for order in permutations("abc")
-        }
+        paths = [tmp_path / f"{name}.safetensors" for name in "abc"]
+        for network, path in zip(family, paths, strict=True):
+            tensors = {}
+            for layer, own in zip(network.layers, network.roundings, strict=True):
+                for key, tensor in layer.tensors.items():
+                    name, shape = ("bias", -1) if key == BIAS else ("weight", tensor.shape)
+                    dtype = BF16 if own[key].precision == BFLOAT16 else f32
+                    tensors[f"{layer.name}.{name}"] = tensor.reshape(shape).astype(dtype)
+            save_file(tensors, path)
+        read = partial(ni.load, activation="relu")
+        found = {frozenset(ni.group_files(x, read=read).groups) for x in permutations(paths)}
         ((*groups,),) = found
-        assert not any({tmp_path / "b", tmp_path / "c"} <= set(group) for group in groups)
+        assert not any(set(paths[1:]) <= set(group) for group in groups)
 
 
 def test_a_numpy_tolerance_is_a_number_like_any_other():

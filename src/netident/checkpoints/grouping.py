@@ -146,7 +146,8 @@ def _group_in_pairs(
         scopes.append(getattr(result, "scope", ()))
         return result.verdict
 
-    for side in sides:
+    # In a fixed order, so that the order given cannot change the groups.
+    for side in sorted(sides, key=lambda each: (len(each.name), each.name)):
         doubts = []
         for group in groups:
             verdicts = (verdict_on(member, side) for member in group)
@@ -159,6 +160,9 @@ def _group_in_pairs(
         else:
             groups.append([side])
             undecided += doubts
+    places = {id(side): place for place, side in enumerate(sides)}
+    groups = [sorted(group, key=lambda each: places[id(each)]) for group in groups]
+    groups.sort(key=lambda group: places[id(group[0])])
     return Grouping(
         groups=tuple(tuple(Path(side.name) for side in group) for group in groups),
         undecided=tuple(undecided),

@@ -23,13 +23,22 @@ NOT_REAL_FUNCTIONS = re.compile(
     "isinf|isnan|nan_|special|edge_cases|l2normalization_axis_0|empty_set|out_of_range|training|FLOAT8|"
     "dilations_large_count_include_pad_is_1_ceil_mode_is_True"
 )
+# The oldest onnx that we allow aligns these to a fractional size. Later ones use the real size.
+CORRECTED_SINCE = re.compile("resize_downsample_scales_(linear|cubic)_align_corners")
+
+
+def case_agrees_with_runtime(case):
+    given, expected = case.data_sets[0]
+    runtime = onnxruntime.InferenceSession(case.model.SerializeToString())
+    feeds = {port.name: x for port, x in zip(runtime.get_inputs(), given, strict=True)}
+    return np.allclose(runtime.run(None, feeds)[0], expected[0], 1e-3)
 
 
 def test_the_specifications_cases():
     with warnings.catch_warnings(action="ignore"):
         from onnx.backend.test.case import node
 
-        cases = node.collect_testcases()
+        cases = node.collect_testcases(None)
     known, seen, wrong = {*RULES, "Constant", "If", "Loop", "Scan"}, set(), []
     for case in cases:
         given, expected = case.data_sets[0]
@@ -39,6 +48,8 @@ def test_the_specifications_cases():
             for x in (*given, *expected)
         )
         if not (is_plain and given and operators <= known) or NOT_REAL_FUNCTIONS.search(case.name):
+            continue
+        if CORRECTED_SINCE.search(case.name) and not case_agrees_with_runtime(case):
             continue
         try:
             model = OnnxModel(case.model)

@@ -13,6 +13,8 @@ from tests.support.whole.zoo import ZOO
 def _exported(module, example, folder):
     """By the quick exporter, unless the model has causal masks or fused layers that it lacks."""
     name = type(module).__name__
+    if name.startswith("Mixtral"):  # Neither exporter takes its grouped products.
+        module.set_experts_implementation("batched_mm")
     dynamo = "LM" in name or name in ("Encoder", "WhisperModel")
     return exported(module, example, folder / "b.onnx", dynamo=dynamo)
 
