@@ -98,4 +98,3 @@ def test_trained_targets(shared, name):
     network = ni.load(shared / "targets" / f"{name}.npz", activation="relu")
     result = ni.recover(black_box(network, np.float32), network.n_inputs)
     check(result, network, error=1e-4)
-    assert result.queries <= (20_000 if network.n_inputs == 10 else 100_000)

@@ -105,7 +105,10 @@ class ModelPair:
             models = self.models(progress)
         except NoArchitectureError as error:
             return replace(self._as_weights(executor, progress), notes=(str(error),))
-        except MissingExtraError:
+        except MissingExtraError as error:
+            # transformers names the architecture in every folder that it writes.
+            if all(side.kind == "folder" and not _names_its_class(side) for side in self.sides):
+                return replace(self._as_weights(executor, progress), notes=(str(error),))
             if (same := self._if_identical()) is None:
                 raise
             return same
@@ -259,6 +262,11 @@ def _how_pliant(side: Side) -> int:
 
         return 2 if is_pretrained_kind(side.source) else 3
     return int(side.kind == "folder")
+
+
+def _names_its_class(side: Side) -> bool:
+    with open_tensors(side.source) as tensors:
+        return bool(read_config(tensors.path).get("architectures"))
 
 
 def _has_a_folder(side: Side) -> bool:
