@@ -59,3 +59,8 @@ def test_a_proof_is_checked_on_the_modules_themselves():
     proof = ni.compare(original, corrected, example=example).proof
     assert proof.holds_for(original, corrected)
     assert not proof.holds_for(original, faulty)
+
+
+def test_the_verdict_leaves_out_inputs_that_overflow():
+    original, _, corrected, example = PORTS[0](0)
+    assert "overflows its own types" in ni.compare(original, corrected, example=example).message
