@@ -7,7 +7,7 @@ import numpy as np
 
 import netident as ni
 from benchmarks.harness import Case, command, require, shared
-from netident.structure.width import narrowest
+from netident.structure.theory.width import narrowest
 from tests.support.disguises import plant_removable, shuffle, store
 from tests.support.networks import random_network
 

@@ -21,6 +21,15 @@ def listed(names: Sequence[str], limit: int = 8, separator: str = ", ") -> str:
     return separator.join(map(one_line, names[:limit])) + more
 
 
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def list_some(items: Sequence[object], most: int = 6) -> str:
+    rest = f" and {len(items) - most:,} more" if len(items) > most else ""
+    return ", ".join(map(str, items[:most])) + rest
+
+
 class Drawable:
     """A result that the function `draw` of `netident.plots.<picture>` turns into a figure."""
 

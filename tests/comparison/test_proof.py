@@ -99,4 +99,4 @@ def test_the_checker_imports_no_search_code():
         if name.startswith(("netident.comparison", "netident.structure"))
         and not name.startswith(checker.__name__)
     }
-    assert beyond_the_base == {"netident.structure.arithmetic", "netident.structure.programs"}
+    assert beyond_the_base == {"netident.numerics.error_free", "netident.network.integer_program"}

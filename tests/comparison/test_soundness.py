@@ -19,8 +19,8 @@ from netident.comparison.checker.rational import evaluate_exactly
 from netident.comparison.checker.steps import Clones, Linear
 from netident.comparison.checker.tolerance import Tolerance
 from netident.comparison.checker.zonotopes import Enclosure, weighted_sum
-from netident.comparison.hunting import Hunt
-from netident.comparison.witness import Referee
+from netident.comparison.witnesses.hunting import Hunt
+from netident.comparison.witnesses.witness import Referee
 from netident.network import FLOAT32, INPUT, Box, Layer
 from netident.network.storage import BFLOAT16
 from netident.parallel import silent

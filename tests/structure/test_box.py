@@ -7,7 +7,7 @@ from scipy.optimize import linprog
 
 import netident as ni
 from netident.network import Network, as_box
-from netident.structure.programs import Program
+from netident.network.integer_program import Program
 from tests.structure.references import exact_outputs
 from tests.support.disguises import rescale, split
 from tests.support.networks import random_graph, random_network

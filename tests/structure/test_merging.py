@@ -8,10 +8,10 @@ import netident as ni
 from netident.activations import NAMES
 from netident.network import FLOAT32, INPUT, Layer, Network
 from netident.network.storage import BFLOAT16
-from netident.structure.arithmetic import add_product, add_rows
+from netident.numerics.error_free import add_product, add_rows
 from netident.structure.clones import Symmetry, find_clones
-from netident.structure.draft import Draft
-from netident.structure.merging import merge_clones
+from netident.structure.reducing.draft import Draft
+from netident.structure.reducing.merging import merge_clones
 from tests.structure.references import exact_outputs, rational
 from tests.support.disguises import disguise, flip, plant_removable, rescale, shuffle, split, store
 from tests.support.networks import random_graph, random_network

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 import netident as ni
-from netident.structure.subsets import subset_sum
-from netident.structure.width import narrowest
+from netident.numerics.subset_sums import subset_sum
+from netident.structure.theory.width import narrowest
 from tests.structure.references import exact_minimal_width, exact_outputs, fits_with
 from tests.support.disguises import rescale, store
 from tests.support.networks import random_network

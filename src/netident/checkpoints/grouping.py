@@ -22,7 +22,7 @@ from netident.checkpoints.routes import ModelPair
 from netident.checkpoints.sides import Reader, Side
 from netident.comparison import Verdict, compare
 from netident.comparison.checker.sensitivity import Sensitivity
-from netident.comparison.deciding import DEFAULT_TIMEOUT
+from netident.comparison.dense.deciding import DEFAULT_TIMEOUT
 from netident.comparison.verdict import HasVerdict
 from netident.errors import InputError, MismatchError
 from netident.files import PathLike

@@ -18,7 +18,7 @@ from netident.checkpoints.settings import differing_files, differing_settings, f
 from netident.checkpoints.sides import Side, with_advice
 from netident.checkpoints.weights import CheckpointComparison, compare_checkpoints, compare_tensors
 from netident.comparison import Comparison, Verdict
-from netident.comparison.deciding import DEFAULT_TIMEOUT, check_options
+from netident.comparison.dense.deciding import DEFAULT_TIMEOUT, check_options
 from netident.errors import InputError, MissingExtraError
 from netident.formats import examples, open_tensors
 from netident.formats.checkpoint.config import NoArchitectureError, read_config

@@ -22,7 +22,7 @@ from netident.cli.report import Exit, Report, show_progress
 from netident.cli.sources import open_models
 from netident.cli.writing import Writer
 from netident.comparison import Comparison, Verdict
-from netident.comparison.deciding import DEFAULT_TIMEOUT, check_options
+from netident.comparison.dense.deciding import DEFAULT_TIMEOUT, check_options
 from netident.errors import InputError
 from netident.formats.examples import as_numpy, mapped, read_example, save_example
 

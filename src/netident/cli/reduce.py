@@ -17,8 +17,8 @@ from netident.formats.offsets import has_folded_offset
 from netident.formats.precision import fits_float32, rounded
 from netident.network import FLOAT32, Network
 from netident.structure import Reduction, reduce
-from netident.structure.gaps import storage_bound
-from netident.structure.reduction import check_against, describe_bound
+from netident.structure.reducing.gaps import storage_bound
+from netident.structure.reducing.reduction import check_against, describe_bound
 from netident.structure.steps import as_record
 
 Switch = Annotated[bool, Parameter(negative="")]

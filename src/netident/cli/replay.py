@@ -11,8 +11,8 @@ from netident.checkpoints.routes import ModelPair
 from netident.cli.options import parse_box
 from netident.cli.report import Exit, Report, show_progress
 from netident.comparison import Proof, Verdict
-from netident.comparison.deciding import over_box
-from netident.comparison.wording import describe_proof
+from netident.comparison.dense.deciding import over_box
+from netident.comparison.dense.wording import describe_proof
 from netident.errors import InputError
 from netident.network import Box, Network
 from netident.scope import qualified

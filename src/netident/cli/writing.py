@@ -48,7 +48,7 @@ def check_dtype(network: Network, dtype: str | None) -> None:
     # A plain float32 model never had a better arithmetic.
     if dtype != "float32" or network.precision == FLOAT32:
         return
-    from netident.structure.conditioning import float32_loss
+    from netident.network.conditioning import float32_loss
 
     if (loss := float32_loss(network)) > _TOLERATED:
         raise InputError(

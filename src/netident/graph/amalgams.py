@@ -14,7 +14,7 @@ from netident.errors import InputError
 from netident.formats.tracing.tracer import unique_names
 from netident.graph.view import Graph, Node, fresh_names, on_same_inputs, remember
 from netident.network import INPUT, Layer, Network, Precision
-from netident.structure.merging import merge_clones
+from netident.structure.reducing.merging import merge_clones
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,12 +8,12 @@ import numpy as np
 
 from netident.activations.identifiable import ExactLike, exact
 from netident.arrays import DEFAULT_SEED, Bools, Floats, Seed, generator
+from netident.display import list_some
 from netident.errors import InputError
 from netident.graph.queries import node_clones
 from netident.graph.view import Graph, Node
 from netident.network import Box, Network, Precision
 from netident.network.intervals import interval_bounds
-from netident.structure.steps import list_some
 
 _SEARCH_SCALES = (1.0, 0.1, 10.0)
 

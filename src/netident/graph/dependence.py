@@ -11,10 +11,11 @@ from netident.graph.amalgams import side_by_side
 from netident.graph.queries import node_clones
 from netident.graph.view import Graph, on_same_inputs
 from netident.network import INPUT, Layer, Network
-from netident.network.intervals import UNIT, forward_error
-from netident.structure import theorems
-from netident.structure.arithmetic import exact_matrix
-from netident.structure.merging import merge_clones
+from netident.network.intervals import forward_error
+from netident.numerics.error_free import exact_matrix
+from netident.numerics.float64 import UNIT
+from netident.structure.reducing.merging import merge_clones
+from netident.structure.theory import theorems
 
 _SCALES = (0.1, 1.0, 3.0, 10.0, 100.0)
 _LARGEST_ERROR = 1e-10

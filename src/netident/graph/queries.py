@@ -8,9 +8,10 @@ import numpy as np
 from netident.errors import InputError
 from netident.graph.view import Graph, Node
 from netident.network import Network, Precision
-from netident.structure import merging, theorems
 from netident.structure.clones import Symmetry
-from netident.structure.draft import Draft
+from netident.structure.reducing import merging
+from netident.structure.reducing.draft import Draft
+from netident.structure.theory import theorems
 
 
 def nodes(network: Network) -> tuple[Node, ...]:

@@ -14,11 +14,7 @@ from netident.activations import Activation
 from netident.arrays import Floats, row_batches
 from netident.network.box import Box
 from netident.network.network import INPUT, Layer, Network, apply_head
-
-UNIT = 2.0**-53
-"""The largest relative error of one float64 operation."""
-TINY = 2.0**-1000
-"""More than everything that one sum can lose to underflow."""
+from netident.numerics.float64 import TINY, UNIT, round_up, sum_error
 
 LIBRARY_ULPS = 64
 """Allowed for each smooth activation. NumPy's and SciPy's functions stay within a few."""
@@ -35,16 +31,6 @@ class Interval(NamedTuple):
 
     def meet(self, other: "Interval") -> "Interval":
         return Interval(np.fmax(self.low, other.low), np.fmin(self.high, other.high))
-
-
-def sum_error(size: Floats, terms: int) -> Floats:
-    """The most that a sum of products is off by, in any order; `size` sums their magnitudes."""
-    return (terms + 2) * (1 + 2.0**-20) * UNIT * size + TINY
-
-
-def round_up(total: Floats, terms: int) -> Floats:
-    """An upper bound on a computed sum of non-negative products. Zero stays zero."""
-    return np.where(total == 0, 0.0, total + sum_error(total, terms + 2))
 
 
 def evaluation_error(activation: Activation, values: Floats) -> Floats:

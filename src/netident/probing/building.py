@@ -23,7 +23,7 @@ from netident.probing.designs.parallel_lines import parallel_lines
 from netident.probing.designs.region import active_region, input_layer, power_of_two
 from netident.probing.probe_set import MAX_OUTPUTS, Probes, Strength
 from netident.probing.reference import make_reference
-from netident.structure.theorems import is_tanh_like
+from netident.structure.theory.theorems import is_tanh_like
 
 DesignName: TypeAlias = Literal[
     "lines", "compact", "paper", "random", "random-fixed", "universal", "boundaries"

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
+from netident.display import count, list_some
 from netident.network import Network
 from netident.probing.designs.clouds import Unreached
 from netident.probing.designs.kinks import Kinks
-from netident.structure.steps import count, list_some
 
 _EXACT = (
     "It assumes exact values: agreement within a tolerance shows only what the sensitivity says."

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from netident.arrays import Floats, real_array
+from netident.display import list_some
 from netident.errors import InputError
 from netident.files import PathLike
 from netident.network import FLOAT32, Network
@@ -29,7 +30,6 @@ from netident.probing.tolerance import (
     sample,
 )
 from netident.scope import Scope, merged, qualified
-from netident.structure.steps import list_some
 
 _CLEAR = 4.0
 """A probe fails when it is off by this many tolerances. Less may be an unusual runtime."""

@@ -1,4 +1,4 @@
-from .inspection import Inspection as Inspection
-from .inspection import inspect as inspect
-from .reduction import Reduction as Reduction
-from .reduction import reduce as reduce
+from .inspecting.inspection import Inspection as Inspection
+from .inspecting.inspection import inspect as inspect
+from .reducing.reduction import Reduction as Reduction
+from .reducing.reduction import reduce as reduce

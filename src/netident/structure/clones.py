@@ -11,8 +11,8 @@ import numpy as np
 
 from netident.activations import Activation
 from netident.arrays import BATCH_ELEMENTS, Bools, Floats, Ints, row_batches
-from netident.network.intervals import UNIT
-from netident.structure.arithmetic import CACHE_ELEMENTS, common_factor, two_sum
+from netident.numerics.error_free import CACHE_ELEMENTS, common_factor, two_sum
+from netident.numerics.float64 import UNIT
 
 _DENSE_KEYS, _COLUMN_KEYS = 4, 12
 _WIDEST_WINDOW = 256

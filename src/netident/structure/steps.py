@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
+from netident.display import count, list_some
+
 
 class Neuron(NamedTuple):
     layer: int
@@ -16,15 +18,6 @@ class Neuron(NamedTuple):
 
 def _caveat(exact: bool) -> str:
     return "" if exact else ", up to rounding"
-
-
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
-def list_some(items: Sequence[object], most: int = 6) -> str:
-    rest = f" and {len(items) - most:,} more" if len(items) > most else ""
-    return ", ".join(map(str, items[:most])) + rest
 
 
 @dataclass(frozen=True)

@@ -178,7 +178,7 @@ def side_by_side(first: Network, second: Network) -> Network:
 def solve_programs(
     first: Network, second: Network, box: Box, atol: float, bound: float, deadline: float
 ) -> Iterator[Round]:
-    from netident.structure.programs import Program
+    from netident.network.integer_program import Program
 
     program = Program(side_by_side(first, second), box)
     if not all(np.isfinite(interval).all() for interval in program.bounds):

@@ -11,7 +11,8 @@ import numpy as np
 from netident.arrays import Floats
 from netident.comparison.checker.identities import standardise
 from netident.network import INPUT, Layer, Network
-from netident.network.intervals import TINY, magnitude
+from netident.network.intervals import magnitude
+from netident.numerics.float64 import TINY
 
 _FEATURES = 12
 """Enough to estimate a size to a factor of two, where the thresholds allow for 32."""

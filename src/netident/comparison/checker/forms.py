@@ -11,9 +11,9 @@ import numpy as np
 from netident.arrays import Bools, Floats, Ints
 from netident.comparison.checker.tolerance import Tolerance
 from netident.network import BIAS, Layer
-from netident.network.intervals import TINY, UNIT
 from netident.network.rounding import FLOAT64_NOISE, Rounding
-from netident.structure.arithmetic import two_sum
+from netident.numerics.error_free import two_sum
+from netident.numerics.float64 import TINY, UNIT
 
 WORST, INEXACT, TYPICAL, EXCUSED = ERRORS = range(4)
 """The columns of an array of errors.

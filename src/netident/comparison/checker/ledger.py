@@ -31,8 +31,9 @@ from netident.comparison.checker.identities import (
 from netident.comparison.checker.steps import Clones, Linear, Step
 from netident.comparison.checker.tolerance import Tolerance
 from netident.network import BIAS, INPUT, Layer, Network
-from netident.network.intervals import TINY, UNIT, evaluation_error, magnitude
+from netident.network.intervals import evaluation_error, magnitude
 from netident.network.rounding import FLOAT64_NOISE
+from netident.numerics.float64 import TINY, UNIT
 
 _NEGLIGIBLE = 2.0**-50
 """A term this far below its neuron's size is lost in any float64 sum."""

@@ -21,8 +21,9 @@ from netident.comparison.checker.forms import (
 )
 from netident.comparison.checker.ledger import CACHE_ELEMENTS, Entry, Ledger
 from netident.network import Layer
-from netident.network.intervals import TINY, head_lipschitz
+from netident.network.intervals import head_lipschitz
 from netident.network.rounding import FLOAT64_NOISE, Rounding
+from netident.numerics.float64 import TINY
 
 CONDITIONING = 4
 """How many times more than rounding the better network the leftovers may move an output."""

@@ -8,9 +8,10 @@ from netident.arrays import DEFAULT_SEED, Floats, Ints
 from netident.comparison.checker.conditioning import typical_noise
 from netident.comparison.checker.zonotopes import slope_range
 from netident.network import BIAS, FLOAT64, INPUT, Layer, Network, Precision
-from netident.network.intervals import TINY, Interval, forward_error, head_lipschitz
+from netident.network.intervals import Interval, forward_error, head_lipschitz
 from netident.network.network import apply_head
 from netident.network.rounding import FLOAT64_NOISE, Rounding, stored_unit
+from netident.numerics.float64 import TINY
 
 _COARSE = 2.0**-16
 """Above this unit the worst case, with every weight off in the worst direction, can exceed the

@@ -18,8 +18,9 @@ from netident.arrays import Floats, Ints
 from netident.comparison.checker.identities import as_floats, relate
 from netident.comparison.checker.steps import Clones
 from netident.network import INPUT, Box, Layer, Network
-from netident.network.intervals import TINY, UNIT, Interval, activate, evaluation_error, sum_error
+from netident.network.intervals import Interval, activate, evaluation_error
 from netident.network.rounding import FLOAT32_NOISE
+from netident.numerics.float64 import TINY, UNIT, sum_error
 
 _OWN_ROUNDING = 16 * UNIT
 _WORTH_A_SYMBOL = 1e-6

@@ -8,7 +8,7 @@ from itertools import chain, islice
 import numpy as np
 
 from netident.arrays import DEFAULT_SEED, Seed, generator
-from netident.comparison.deciding import DEFAULT_TIMEOUT, check_options
+from netident.comparison.dense.deciding import DEFAULT_TIMEOUT, check_options
 from netident.comparison.verdict import Verdict
 from netident.comparison.whole import aiming
 from netident.comparison.whole.examining import Finding

@@ -110,7 +110,7 @@ def solve(bends: Bends, pool: Floats, limits: Box) -> tuple[Floats, Bools]:
     open_sides = [(bend, sign) for bend, sign in missing if not proved[bend]][:_SOLVER_CALLS]
     solvable = all(layer.activation.piecewise_linear for layer in network.layers)
     if open_sides and solvable and sum(network.widths) <= _SOLVER_NEURONS:
-        from netident.structure.programs import Program
+        from netident.network.integer_program import Program
 
         program = Program(network, limits, bounds)
         for bend, sign in open_sides:

@@ -13,7 +13,7 @@ from netident.network import INPUT, Box, Network
 from netident.probing.designs.region import active_region, power_of_two
 from netident.probing.exact import Exact, as_fractions
 from netident.structure.clones import Symmetry, find_clones
-from netident.structure.theorems import outputs_reveal_sums
+from netident.structure.theory.theorems import outputs_reveal_sums
 
 _UNIT_RANGE = (2.0**-80, 2.0**80)
 """Keeps points within the normal range of float32."""

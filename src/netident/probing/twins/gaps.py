@@ -9,7 +9,8 @@ import numpy as np
 from netident.arrays import Floats
 from netident.network import INPUT, Box, Network
 from netident.network.derivatives import pull_back
-from netident.network.intervals import UNIT, forward_error
+from netident.network.intervals import forward_error
+from netident.numerics.float64 import UNIT
 from netident.probing.designs.design import Design, Lines
 from netident.probing.designs.region import input_layer
 from netident.probing.reference import evaluate_noisily

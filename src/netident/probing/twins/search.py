@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from netident.arrays import DEFAULT_SEED, Floats, Seed, generator, real_array
+from netident.display import count, list_some
 from netident.errors import InputError
 from netident.network import FLOAT64, Box, BoxLike, Network, as_box
 from netident.network.parameters import unflatten
@@ -18,7 +19,6 @@ from netident.probing.twins.spare import with_extra_neuron, with_idle_neuron, wi
 from netident.probing.twins.stretching import Stretcher
 from netident.probing.twins.unseen import along_unseen_direction
 from netident.scope import qualified
-from netident.structure.steps import count, list_some
 
 _WIDENINGS = (1.0, 4.0, 256.0)
 _ON_KINK = 1e-12

@@ -13,7 +13,7 @@ from numpy.linalg import norm
 
 from netident.activations import Activation, get_activation
 from netident.arrays import Bools, Floats
-from netident.structure.subsets import subset_sum
+from netident.numerics.subset_sums import subset_sum
 
 
 class Orientation(NamedTuple):

@@ -8,12 +8,12 @@ import numpy as np
 from netident.activations import Activation, get_activation
 from netident.arrays import Floats
 from netident.network import INPUT
+from netident.numerics.subset_sums import subset_sum
 from netident.recovery.candidate import Candidate
 from netident.recovery.search import Search
 from netident.recovery.shallow.layer import one_layer
-from netident.structure.orientations import Flips
-from netident.structure.subsets import subset_sum
-from netident.structure.width import linear_gain, narrowest
+from netident.structure.theory.orientations import Flips
+from netident.structure.theory.width import linear_gain, narrowest
 
 _USUAL_SLOPES = (0.01, 0.1, 0.2, 0.3)
 _MAX_EXPLICIT = 1 << 22

@@ -1,0 +1,1 @@
+"""Rearranging one network to sit closest to another, with its function unchanged."""

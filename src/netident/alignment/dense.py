@@ -1,0 +1,248 @@
+"""`align`: rearrange one network to sit closest to another, with its function unchanged."""
+
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from netident.alignment.assignment import (
+    Moves,
+    balance,
+    fit_scales,
+    match_forward,
+    search,
+)
+from netident.alignment.draft import (
+    PADDING,
+    Draft,
+    differences,
+    relative_distance,
+    squared_distance,
+)
+from netident.arrays import Floats, Ints
+from netident.display import Drawable
+from netident.errors import InputError, MismatchError
+from netident.network import Network
+from netident.network.conditioning import Conditioning
+from netident.scope import merged, qualified
+
+MAX_WIDTH = 16_384
+"""Assignment weighs every pair of neurons in a layer: 2 GB of scores at this width."""
+
+_MILD_EXPONENT = 20
+"""Scales within this power of two take no usable network near the limits of float32."""
+_MAX_WEIGHT = 1e60
+_COPY = 1e-6
+"""Below this distance there is nothing left for a longer search to find."""
+
+_NEAR_COPY = 1e-3
+_QUICK_WIDTH, _QUICK_WORK = 4096, 1 << 34
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Alignment(Drawable):
+    """Network B, rearranged to sit closest to A.
+
+    Attributes:
+        network: Computes B's function, up to float64 rounding.
+        reference, original: A, and B as it was.
+        distance: `|A - B| / sqrt(|A|^2 + |B|^2)` over all weights, with the symmetries taken out
+            of both. 0 for a copy, and 0.5 to 1 for independent training runs.
+        largest_difference: Between a weight or bias of A and its partner in `network`.
+        partners: Per hidden layer and neuron of A, its partner's index in B, or -1.
+        scales: Likewise, the factor on the partner's preactivation; negative for a flip.
+        differences: Likewise, the largest difference in incoming weights and bias; NaN if alone.
+    """
+
+    picture = "alignment"
+
+    network: Network
+    reference: Network
+    original: Network
+    distance: float
+    largest_difference: float
+    partners: tuple[Ints, ...]
+    scales: tuple[Floats, ...]
+    differences: tuple[Floats, ...]
+
+    @property
+    def matched(self) -> int:
+        """How many hidden neurons of A have a partner."""
+        return sum(int((partners != PADDING).sum()) for partners in self.partners)
+
+    def __str__(self) -> str:
+        lines = [
+            f"Paired {self.matched} of A's {sum(self.reference.widths)} hidden neurons.",
+            f"distance                   {self.distance:.3g} (0 for a copy, near 1 if unrelated)",
+            f"largest weight difference  {self.largest_difference:.3g}",
+        ]
+        for layer, partners, scales in zip(
+            self.reference.hidden, self.partners, self.scales, strict=True
+        ):
+            paired = partners != PADDING
+            moved = paired & (partners != np.arange(len(partners)))
+            lines.append(
+                f"{layer.name}: {paired.sum()} paired, {moved.sum()} moved, {(scales < 0).sum()} "
+                f"flipped, {(np.abs(np.abs(scales) - 1) > _COPY).sum()} rescaled"
+            )
+        return qualified("\n".join(lines), merged(self.reference.scope, self.original.scope))
+
+
+def check_interfaces(a: Network, b: Network) -> None:
+    """Refuse two things that are not networks with the same numbers of inputs and outputs."""
+    for network in (a, b):
+        if not isinstance(network, Network):
+            raise InputError(
+                f"Expected a Network, not a {type(network).__name__}. Read files with "
+                "netident.load, and live models with from_torch or from_sklearn."
+            )
+    if (a.n_inputs, a.n_outputs) != (b.n_inputs, b.n_outputs):
+        raise MismatchError(
+            f"A maps {a.n_inputs} inputs to {a.n_outputs} outputs, but B maps {b.n_inputs} to "
+            f"{b.n_outputs}. Select corresponding parts with --layers or --until."
+        )
+
+
+def _check_layouts(a: Network, b: Network) -> None:
+    if len(a.layers) != len(b.layers):
+        raise InputError(
+            f"A is {a.layout} and B is {b.layout}. Aligning pairs layer with layer, so both need "
+            "the same depth. Use compare to see whether they are the same function."
+        )
+    if max(a.widths + b.widths, default=0) > MAX_WIDTH:
+        raise InputError(f"Layers of over {MAX_WIDTH:,} neurons cannot be aligned. Use compare.")
+    if max(np.abs(w).max(initial=0.0) for n in (a, b) for w in _arrays(n)) > _MAX_WEIGHT:
+        raise InputError(f"Weights over {_MAX_WEIGHT:g} overflow when aligned. Use compare.")
+
+
+def _arrays(network: Network) -> list[Floats]:
+    return [array for layer in network.layers for array in (layer.bias, *layer.weights.values())]
+
+
+def align(
+    a: Network, b: Network, *, flip: bool = True, rescale: bool = True, pad: bool = False
+) -> Alignment:
+    """Reorder, flip and rescale the hidden neurons of `b` to sit closest to those of `a`.
+
+    The networks need the same depth, but may differ in width and be merely similar. Neurons of
+    `b` without a partner come last in their layer.
+
+    Args:
+        flip: Use the activations' reflections. A ReLU-like neuron is flipped only onto a near
+            copy, because its linear remainder needs a skip connection.
+        rescale: Use the positive scalings of homogeneous activations.
+        pad: Where `b` is narrower, add zero neurons, so that partners share their positions.
+    """
+    check_interfaces(a, b)
+    _check_layouts(a, b)
+    moves = Moves(flip, rescale)
+    ours, theirs = _drafts(a, b, moves)
+    best = match_forward(ours, theirs, moves)
+    distance = relative_distance(ours, best)
+    if distance > _COPY:
+        best, distance = _search(ours, theirs, best, moves)
+    alignment = _conclude(a, b, best, distance, pad=pad)
+    if _may_round_worse(alignment) and not Conditioning(b).accepts(alignment.network):
+        # Reordering alone always works, and flips are the likelier cause.
+        return align(a, b, flip=False, rescale=rescale and flip, pad=pad)
+    return alignment
+
+
+def _may_round_worse(alignment: Alignment) -> bool:
+    """A flipped ReLU-like neuron cancels against its skip, and an extreme scale can overflow."""
+    return any(
+        (layer.activation.is_kink and (scales < 0).any())
+        or (np.abs(np.frexp(scales)[1]) > _MILD_EXPONENT).any()
+        for layer, scales in zip(alignment.original.hidden, alignment.scales, strict=True)
+    )
+
+
+def align_quickly(a: Network, b: Network) -> Alignment | None:
+    """`align` by incoming weights alone, which is enough for a rounded or fine-tuned copy.
+
+    None if `align` would refuse, or if weighing every pair of neurons would not be quick.
+    """
+    work = sum(x.width * block.size for x in a.hidden for block in x.weights.values())
+    is_wide = max(a.widths + b.widths, default=0) > _QUICK_WIDTH or work > _QUICK_WORK
+    if is_wide:
+        return None
+    try:
+        _check_layouts(a, b)
+    except InputError:
+        return None
+    moves = Moves(flip=True, rescale=True)
+    ours, theirs = _drafts(a, b, moves)
+    with np.errstate(all="ignore"):
+        best = match_forward(ours, theirs, moves)
+        return _conclude(a, b, best, relative_distance(ours, best), pad=False)
+
+
+def _drafts(a: Network, b: Network, moves: Moves) -> tuple[Draft, Draft]:
+    widths = list(map(max, a.widths, b.widths))
+    drafts = Draft(a, widths), Draft(b, widths)
+    for draft in drafts if moves.flip else ():
+        draft.centre()
+    return drafts
+
+
+def _search(ours: Draft, theirs: Draft, forward: Draft, moves: Moves) -> tuple[Draft, float]:
+    """The closest arrangement found, and its distance once A's own scales are taken out."""
+    level = balance(ours, moves)
+    best = search(level, balance(forward, moves), balance(theirs, moves), moves)
+    distance = relative_distance(level, best)
+    if any((scales != 1).any() for scales in level.scales):
+        # Balancing is too coarse to measure a near copy.
+        if (near := relative_distance(level, _rescaled(forward, level.scales))) < _NEAR_COPY:
+            distance = min(distance, near)
+        best = _rescaled(best, [1 / scales for scales in level.scales])
+        best = fit_scales(ours, search(ours, best, theirs, moves), moves)
+    return min(best, forward, key=partial(squared_distance, ours)), distance
+
+
+def _rescaled(draft: Draft, scales: list[Floats]) -> Draft:
+    draft = draft.copy()
+    for layer, factors in enumerate(scales):
+        if draft.network.layers[layer].activation.homogeneous:
+            draft.rescale(layer, factors)
+    return draft
+
+
+def _conclude(a: Network, b: Network, found: Draft, distance: float, *, pad: bool) -> Alignment:
+    """Apply the moves once to B's own weights, so that no rounding piles up."""
+    moved = Draft(b, b.widths)
+    for layer, (origins, scales) in enumerate(zip(found.origins, found.scales, strict=True)):
+        moved.reorder(layer, origins)
+        moved.flip(layer, (scales < 0) & (origins != PADDING))
+        if (np.abs(scales) != 1).any():
+            moved.rescale(layer, np.where(origins != PADDING, np.abs(scales), 1.0))
+    gaps = _paired_differences(Draft(a, list(map(len, found.origins))), moved)
+
+    def of_a(arrays: list[np.ndarray]) -> tuple[np.ndarray, ...]:
+        return tuple(array[:width] for array, width in zip(arrays, a.widths, strict=False))
+
+    partners, factors = of_a(moved.origins), of_a(moved.scales)
+    for layer in range(len(a.hidden)):
+        if not pad and not (present := moved.present(layer)).all():
+            moved.reorder(layer, np.flatnonzero(present))
+    return Alignment(
+        network=moved.as_network(),
+        reference=a,
+        original=b,
+        distance=distance,
+        largest_difference=float(np.nanmax(np.concatenate([[0.0], *gaps]))),
+        partners=partners,
+        scales=factors,
+        differences=of_a(gaps),
+    )
+
+
+def _paired_differences(a: Draft, b: Draft) -> list[Floats]:
+    """Per layer and neuron, the largest difference on the values that both networks have."""
+    gaps = []
+    for layer in range(len(a.weights)):
+        largest = np.zeros(len(a.biases[layer]))
+        for source, block in differences(a, b, layer).items():
+            shared = True if source is None else a.present(source) & b.present(source)
+            largest = np.maximum(largest, np.abs(block).max(axis=1, initial=0.0, where=shared))
+        gaps.append(np.where(a.present(layer) & b.present(layer), largest, np.nan))
+    return gaps

@@ -1,0 +1,1 @@
+"""The verdict on two dense networks, from a proof or a witness."""

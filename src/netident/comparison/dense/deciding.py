@@ -1,0 +1,170 @@
+"""`compare`: a proof that two networks are the same function, or an input where they are not."""
+
+import math
+import time
+
+import numpy as np
+
+from netident.alignment.dense import check_interfaces
+from netident.arrays import DEFAULT_SEED, Seed, generator
+from netident.comparison.checker.overflow import may_overflow
+from netident.comparison.checker.proof import Proof
+from netident.comparison.checker.sensitivity import Allowance
+from netident.comparison.checker.tolerance import Tolerance
+from netident.comparison.dense.leftovers import find_leftovers
+from netident.comparison.dense.wording import Question, rounded_up
+from netident.comparison.mapping.proving import is_nearly_proved, prove, prove_within
+from netident.comparison.mapping.resemblance import pair_on_box
+from netident.comparison.verdict import Comparison
+from netident.comparison.witnesses.hunting import ROUNDS, Hunt, glance
+from netident.comparison.witnesses.witness import Referee, find_overflow
+from netident.errors import InputError
+from netident.network import Box, BoxLike, Network, as_box
+from netident.parallel import Progress, silent
+
+DEFAULT_TIMEOUT = 30.0
+
+_BEYOND_ANY_PROOF = 64
+"""Times a witness's allowance: a proof's room is 8 times that, in a network 8 times as touchy."""
+_FINEST_LEVEL = 2.0**-36
+"""Bounding in float64 cannot get much closer than this share of the outputs."""
+
+
+def compare(
+    a: Network,
+    b: Network,
+    *,
+    box: BoxLike | None = None,
+    atol: float | None = None,
+    exact: bool = False,
+    timeout: float = DEFAULT_TIMEOUT,
+    rng: Seed = DEFAULT_SEED,
+    progress: Progress = silent,
+) -> Comparison:
+    """Prove two networks equivalent, or find an input at which they differ.
+
+    By default the question is about all inputs, and differences that come from rounding the
+    weights, each tensor to its own precision, do not count.
+
+    Args:
+        box: Ask about these inputs only.
+        atol: The gap that counts as a difference. Gaps grow with the input, so without `box` it
+            is multiplied by `max(1, |x|_inf)`.
+        exact: Take the stored weights as exact, so that any gap at all is a difference.
+        timeout: Seconds for searching and bounding. Matching the weights always runs to its end.
+    """
+    check_interfaces(a, b)
+    check_options(atol, exact, timeout)
+    atol = None if atol is None else float(atol)
+    deadline, progress = time.monotonic() + timeout, _once_a_second(progress)
+    box = None if box is None else as_box(box, a.n_inputs)
+    question = Question(a, b, box, atol, Tolerance.between(a, b, exact=exact))
+    rng = generator(rng)
+    referee = Referee(a, b, question.tolerance, box=box, atol=atol)
+
+    bound = math.inf
+    if (proved := prove(a, b, question.tolerance, box)) is not None:
+        bound = over_box(proved[1], box)
+        if bound == 0 or (bound <= atol if atol is not None else not exact):
+            return question.equivalent(proved[0], bound)
+    overflows = may_overflow(a, box), may_overflow(b, box)
+    if any(overflows) and (overflow := find_overflow(a, b, box)) is not None:
+        return question.overflowed(overflow)
+    if atol is not None and (within := prove_within(a, b, atol / over_box(1.0, box), box)):
+        return question.equivalent(within[0], min(atol, over_box(within[1], box)))
+
+    leftovers = find_leftovers(a, b, question.tolerance)
+    hunt = Hunt(referee, leftovers.orphans or leftovers.near_clones, rng, deadline, progress)
+    if box is None or exact:
+        hunt.run()
+    else:
+        hunt.run(until=1)
+        if referee.witness is None:
+            goal = _rounding_level(referee, box, rng) if atol is None else atol
+            claim = pair_on_box(a, b, box, goal, rng)
+            found, by_solver = _bound_on_box(claim, hunt, timeout)
+            if found <= goal and referee.witness is None:
+                return question.equivalent(claim, found, by_solver=by_solver)
+            bound = min(bound, found)
+    if referee.witness is None:
+        glance(referee, rng)
+    if _might_have_a_proof(referee):
+        referee.witness = None
+    return question.unproved(
+        referee, leftovers, bound, weights_match=proved is not None, overflows=overflows
+    )
+
+
+def _might_have_a_proof(referee: Referee) -> bool:
+    """A proof allows weights more room than a witness must beat. So that no replay can pass what
+    was refuted, a narrow witness counts only where the checker would refuse every mapping.
+    """
+    witness, (a, b) = referee.witness, referee.networks
+    if witness is None or referee.atol is not None or not referee.tolerance.stored:
+        return False
+    if witness.gap > _BEYOND_ANY_PROOF * witness.allowance:
+        return False
+    with np.errstate(all="ignore"):
+        if Allowance(a, b).is_exceeded():
+            return False
+    return is_nearly_proved(a, b, referee.tolerance)
+
+
+def over_box(bound: float, box: Box | None) -> float:
+    """What a bound for all inputs, which grows with them, comes to on a box."""
+    if box is None or bound == 0:
+        return bound
+    return math.nextafter(bound * float(np.abs(box).max(initial=1.0)), math.inf)
+
+
+def _once_a_second(progress: Progress) -> Progress:
+    last = time.monotonic()
+
+    def report(line: str) -> None:
+        nonlocal last
+        if time.monotonic() >= last + 1:
+            last = time.monotonic()
+            progress(line)
+
+    return report
+
+
+def check_options(atol: float | None, exact: bool, timeout: float) -> None:
+    if not 0 <= timeout < math.inf:
+        raise InputError(f"The timeout is a finite number of seconds, not {timeout}.")
+    if atol is None:
+        return
+    if not 0 <= atol < math.inf:
+        raise InputError(f"atol must be finite and not negative, not {atol}.")
+    if exact:
+        raise InputError("exact allows no gap and atol allows one. Give only one of them.")
+
+
+def _bound_on_box(claim: Proof, hunt: Hunt, timeout: float) -> tuple[float, bool]:
+    """Tighten the bound until it is met or refuted, with a harder hunt if that takes a while.
+
+    Also says whether a bound that is met came from a solver.
+    """
+    referee, bound, goal = hunt.referee, math.inf, claim.atol or 0.0
+    for bound, suspects, by_solver in claim.rounds(*referee.networks, hunt.deadline):
+        if bound <= goal:
+            return bound, by_solver
+        hunt.progress(f"The gap on the box is at most {rounded_up(bound)}")
+        referee.consider(suspects)
+        if referee.witness is None and time.monotonic() > hunt.deadline - 0.9 * timeout:
+            hunt.run(until=ROUNDS - 1)
+        if referee.witness is not None:
+            return bound, False
+    hunt.run()
+    return bound, False
+
+
+def _rounding_level(referee: Referee, box: Box, rng: np.random.Generator) -> float:
+    """A gap that is rounding anywhere in the box, and small beside the outputs too."""
+    points, network = box.sample(16, rng), referee.networks[0]
+    with np.errstate(all="ignore"):
+        outputs = np.abs(network(points))
+        allowance = referee.allowances(points, outputs.argmax(axis=1)).min()
+        level = min(allowance, referee.tolerance.relative * outputs.max())
+        level = max(level, _FINEST_LEVEL * outputs.max())
+    return float(level) if np.isfinite(level) else 0.0

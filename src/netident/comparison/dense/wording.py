@@ -1,0 +1,214 @@
+"""Putting the outcome of a comparison into words, and into its record."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from decimal import ROUND_CEILING, Context
+from functools import partial
+
+from netident.comparison.checker.proof import Proof
+from netident.comparison.checker.tolerance import Tolerance
+from netident.comparison.dense.citation import cite_theorem
+from netident.comparison.dense.leftovers import Leftovers, explain, pair_loosely
+from netident.comparison.mapping.proving import prove_within
+from netident.comparison.verdict import Comparison, Verdict
+from netident.comparison.witnesses.witness import Overflow, Referee
+from netident.network import FLOAT32, FLOAT64, Box, Network, Precision
+from netident.network.storage import FLOAT16, LARGEST
+
+_GROWTH = " * max(1, |x|_inf)"
+_WORTH_SUGGESTING = 1e-3
+"""Beyond this gap the two are no near copies, and a tolerance is not what the user needs."""
+
+
+def rounded_up(bound: float) -> str:
+    """A bound in two digits must still be a bound."""
+    return f"{float(Context(2, ROUND_CEILING).create_decimal(repr(float(bound)))):.2g}"
+
+
+def describe_proof(
+    a: Network, b: Network, bound: float, atol: float | None, on_box: bool, by_solver: bool = False
+) -> str:
+    """The sentences for an EQUIVALENT verdict."""
+    lines = [_claim(a, b, bound, atol, on_box), *_on_arithmetic(a, b, atol, on_box)]
+    if by_solver:
+        lines.insert(
+            1, "That bound is from the solver HiGHS, widened for its tolerance, and trusts it."
+        )
+    return "\n".join(lines)
+
+
+def _on_arithmetic(a: Network, b: Network, atol: float | None, on_box: bool) -> Iterator[str]:
+    """The claim is about real numbers, which 16-bit arithmetic visibly departs from, and which
+    float32 arithmetic can by more than a tolerance.
+    """
+    if atol is not None and {x.arithmetic.sums for x in (*a.layers, *b.layers)} - {
+        None,
+        FLOAT64,
+    } == {FLOAT32}:
+        yield "This concerns exact arithmetic. A float32 runtime adds rounding of its own."
+    for name, network in zip("AB", (a, b), strict=True):
+        types = {layer.arithmetic.sums for layer in network.layers}
+        types |= {dtype for layer in network.layers for dtype in layer.arithmetic.reads.values()}
+        coarsest = Precision.coarsest(*filter(None, types))
+        if coarsest.relative > FLOAT32.relative:
+            limit = f", and overflows where a value passes {LARGEST[FLOAT16]:.0f}"
+            yield (
+                f"This concerns exact arithmetic. {name} computes in {coarsest.name}, which adds "
+                f"rounding of its own{limit * (FLOAT16 in types and not on_box)}."
+            )
+
+
+def _may_differ_in_constants(a: Network, b: Network) -> bool:
+    """A file's slope of 0.1 is read as 0.1 in any type, and its GELU as the ideal one."""
+    types = {layer.arithmetic.sums for layer in (*a.layers, *b.layers)}
+    return types != {None} and any(
+        layer.activation.name.startswith(("gelu", "softplus"))
+        or (len(types) > 1 and bool(layer.activation.parameters))
+        for layer in a.layers
+    )
+
+
+def _claim(a: Network, b: Network, bound: float, atol: float | None, on_box: bool) -> str:
+    precision = Tolerance.between(a, b).name
+    if bound == 0:
+        folded = any("folded" in network.precision.name for network in (a, b))
+        readings = ["affine steps folded in float64"] * folded
+        readings += ["the activations' constants taken as written"] * _may_differ_in_constants(a, b)
+        caveat = f" as loaded, with {' and '.join(readings)}" if readings else ""
+        return f"EQUIVALENT on all inputs, exactly{caveat}."
+    gap = f"No output differs by more than {rounded_up(bound)}"
+    if not on_box:
+        how = f"up to rounding ({precision})" if atol is None else f"to within {atol:g}{_GROWTH}"
+        return f"EQUIVALENT on all inputs, {how}.\n{gap}{_GROWTH}."
+    how = f"up to rounding ({precision})" if atol is None else f"to within {atol:g}"
+    return f"EQUIVALENT on the box, {how}.\n{gap} there."
+
+
+@dataclass(frozen=True)
+class Question:
+    """What was asked, and the answers put into words."""
+
+    a: Network
+    b: Network
+    box: Box | None
+    atol: float | None
+    tolerance: Tolerance
+
+    def equivalent(self, proof: Proof, bound: float, *, by_solver: bool = False) -> Comparison:
+        atol = self.atol if proof.box is None else proof.atol
+        return Comparison(
+            verdict=Verdict.EQUIVALENT,
+            message=describe_proof(self.a, self.b, bound, atol, self.box is not None, by_solver),
+            notes=(f"Proof: {proof}.",),
+            exact=bound == 0,
+            bound=bound,
+            proof=proof,
+            box=self.box,
+            networks=(self.a, self.b),
+        )
+
+    def overflowed(self, overflow: Overflow) -> Comparison:
+        ours, theirs = (f"{value:.9g}" for value in overflow.values)
+        return Comparison(
+            verdict=Verdict.DIFFERENT,
+            message=(
+                f"DIFFERENT: at the witness, output {overflow.output} is {ours} in A and {theirs} "
+                f"in B.\n{'AB'[overflow.side]} overflows there: its values leave the range of "
+                f"{overflow.dtype.name}, the type that it holds them in."
+            ),
+            witness=overflow.point,
+            output=overflow.output,
+            gap=math.inf,
+            box=self.box,
+            networks=(self.a, self.b),
+        )
+
+    def _suggest_atol(self, leftovers: Leftovers, largest_gap: float) -> list[str]:
+        is_near = self.box is None and largest_gap < _WORTH_SUGGESTING
+        if is_near and (within := prove_within(self.a, self.b, _WORTH_SUGGESTING)):
+            gap = rounded_up(within[1])
+            return [f"No output differs by more than {gap}{_GROWTH}, so --atol {gap} would pass."]
+        if leftovers.is_loose:
+            return ["To accept a gap of a given size on a range of inputs, use --atol and --box."]
+        return []
+
+    def unproved(
+        self,
+        referee: Referee,
+        leftovers: Leftovers,
+        bound: float,
+        *,
+        weights_match: bool,
+        overflows: Sequence[Precision | None],
+    ) -> Comparison:
+        leftovers = pair_loosely(self.a, self.b, leftovers) or leftovers
+        notes = explain(self.a, self.b, leftovers)
+        if any(overflows) and leftovers.outputs_agree and not leftovers.orphans:
+            notes = []
+        if weights_match:
+            notes = [f"The weights match up to rounding ({self.tolerance.name})."]
+        notes += [
+            f"{name} may overflow {dtype.name} on {'the box' if self.box else 'inputs of size 1'}."
+            for name, dtype in zip("AB", overflows, strict=True)
+            if dtype is not None
+        ]
+        notes += [
+            f"{name} rounds computed values to {network.cast.name}, which is never exact."
+            for name, network in zip("AB", (self.a, self.b), strict=True)
+            if network.cast is not None and (self.atol is not None or not self.tolerance.stored)
+        ]
+        if self.atol is None:
+            notes += self._suggest_atol(leftovers, referee.largest_gap)
+        notes += cite_theorem(self.a, self.b)
+        result = partial(
+            Comparison,
+            bound=bound,
+            box=self.box,
+            orphans=leftovers.orphans,
+            pairing=leftovers.steps,
+            networks=(self.a, self.b),
+        )
+        limit = f"rounding ({self.tolerance.name})" if self.atol is None else f"{self.atol:g}"
+        limit += _GROWTH if self.atol is not None and self.box is None else ""
+        if (witness := referee.witness) is not None:
+            size = abs(witness.values[0])
+            digits = next((n for n in range(9, 17) if witness.gap > 10.0 ** (2 - n) * size), 17)
+            ours, theirs = (f"{value:.{digits}g}" for value in witness.values)
+            message = (
+                f"DIFFERENT: at the witness, output {witness.output} is {ours} in A and {theirs} "
+                f"in B.\nThe gap is {witness.gap:.3g}"
+            )
+            if self.atol is not None:
+                message += f", which is over {limit}"
+            elif witness.allowance:
+                message += f", where {limit} accounts for {witness.allowance:.2g}"
+            return result(
+                verdict=Verdict.DIFFERENT,
+                message=message + ".",
+                notes=tuple(notes),
+                witness=witness.point,
+                output=witness.output,
+                gap=witness.gap,
+            )
+        neurons = sum(self.a.widths + self.b.widths)
+        alone = sum(o.layer < len((self.a, self.b)[o.side].hidden) for o in leftovers.orphans)
+        notes.insert(0, f"Matched {neurons - alone} of the two networks' {neurons} hidden neurons.")
+        if self.atol is None and self.tolerance.stored and referee.largest_gap:
+            notes.append("To count any gap at all as a difference, use --exact.")
+        message = (
+            f"UNDECIDED: found no proof, and no gap that is beyond {limit}.\n"
+            f"The largest gap found is {referee.largest_gap:.3g}"
+        )
+        growth = _GROWTH if self.box is None else ""
+        message += growth
+        if bound < math.inf:
+            message += f", and none is over {rounded_up(bound)}{growth or ' on the box'}"
+        if self.box is None and self.atol is not None and weights_match:
+            notes.append("The bound is much sharper on a given range of inputs: add --box.")
+        return result(
+            verdict=Verdict.UNDECIDED,
+            message=message + ".",
+            notes=tuple(notes),
+            gap=referee.largest_gap,
+        )

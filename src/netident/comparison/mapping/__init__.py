@@ -1,0 +1,1 @@
+"""Searching for a neuron mapping that the checker accepts."""

@@ -1,0 +1,1 @@
+"""Searching for an input at which two dense networks differ, and confirming it."""

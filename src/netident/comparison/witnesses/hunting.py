@@ -1,0 +1,189 @@
+"""Searching for an input at which two networks differ, led by the neurons without a partner."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+
+from netident.arrays import Floats
+from netident.comparison.checker.boxes import is_piecewise_linear
+from netident.comparison.checker.sensitivity import fixed_points
+from netident.comparison.dense.leftovers import Orphan
+from netident.comparison.witnesses.regions import growing_boxes, sample
+from netident.comparison.witnesses.witness import Referee
+from netident.network import INPUT, Box, Network
+from netident.network.derivatives import backpropagate, pull_back
+from netident.parallel import Progress
+
+ROUNDS = 4
+
+_BISECTIONS = 48
+_MAX_ORPHANS = 24
+_STEPS = 24
+_WORK = 1 << 24
+"""Multiplications in one pass over a first-round batch, which sets its size."""
+_MAX_PROGRAM_NEURONS = 1000
+
+
+def glance(referee: Referee, rng: np.random.Generator) -> None:
+    """Try the origin and a few inputs of many sizes, or the centre and some of the box."""
+    if (box := referee.box) is not None:
+        referee.consider(np.vstack([box.centre, box.sample(15, rng)]))
+        return
+    # These are the inputs on which the checker refuses a proof.
+    referee.consider(fixed_points(referee.networks[0].n_inputs))
+
+
+class Hunt:
+    """Offers a referee ever harder-won candidates, until it is satisfied or the time is up."""
+
+    def __init__(
+        self,
+        referee: Referee,
+        orphans: Sequence[Orphan],
+        rng: np.random.Generator,
+        deadline: float,
+        progress: Progress,
+    ) -> None:
+        self.referee, self.rng, self.deadline, self.progress = referee, rng, deadline, progress
+        # Among a crowd of orphans no single one is much of a lead.
+        self.orphans = orphans if len(orphans) <= _MAX_ORPHANS else orphans[: _MAX_ORPHANS // 4]
+        self.rounds_done = 0
+        weights = sum(network.n_parameters for network in referee.networks)
+        self.batch = int(np.clip(_WORK // weights, 8, 64))
+
+    def run(self, until: int = ROUNDS) -> None:
+        """Each round tries twice as hard as the one before, and the last uses integer programs."""
+        box = self.referee.box
+        regions = [box] if box else list(growing_boxes(self.referee.networks[0]))
+        with np.errstate(all="ignore"):
+            while self.rounds_done < until and self.referee.witness is None:
+                self.rounds_done += 1
+                self._run_round(regions, self.rounds_done - 1)
+            if box is None:
+                self.referee.shrink_witness()
+
+    def _run_round(self, regions: Sequence[Box], effort: int) -> None:
+        for number, region in enumerate(regions):
+            self.progress(f"Searching for a witness: round {effort + 1}, region {number + 1}")
+            if (effort or number) and time.monotonic() > self.deadline:
+                return
+            for points in self._candidates(region, effort):
+                self.referee.consider(points)
+                if self.referee.is_satisfied or time.monotonic() > self.deadline:
+                    return
+            # A faint witness of ordinary size is better than a clear one far away.
+            if self.referee.witness is not None and number > 0:
+                return
+
+    def _candidates(self, region: Box, effort: int) -> Iterator[Floats]:
+        count, steps = self.batch * 2**effort, _STEPS * 2 ** min(effort, 2)
+        samples = sample(region, 8 * count, self.rng)
+        yield samples
+        starts = []
+        for orphan in self.orphans:
+            starts.append(self._excite(orphan, region, samples, count, steps))
+            yield starts[-1]
+            if self._upstream(orphan).output.activation.is_step:
+                yield self._crossings(orphan, starts[-1])
+        points = np.vstack([samples, *starts])
+        a, b = self.referee.networks
+        gaps = np.nan_to_num(np.abs(a(points) - b(points)).max(axis=1), posinf=0.0)
+        yield self._climb(self._gap, points[np.argsort(-gaps)[:count]], region, steps)
+        if effort == ROUNDS - 1:
+            yield from self._solve_for_orphans(region)
+
+    def _upstream(self, orphan: Orphan) -> Network:
+        network = self.referee.networks[orphan.side]
+        return Network(network.n_inputs, network.layers[: orphan.layer + 1])
+
+    def _levels(self, orphan: Orphan, points: Floats) -> Floats:
+        return self._upstream(orphan).trace(points)[0][-1][:, orphan.neuron]
+
+    def _excite(
+        self, orphan: Orphan, region: Box, samples: Floats, count: int, steps: int
+    ) -> Floats:
+        """Drive a neuron's preactivation to both extremes, mostly to the one seldom seen."""
+        upstream, levels = self._upstream(orphan), self._levels(orphan, samples)
+        rare = -1.0 if np.median(levels) > 0 else 1.0
+        order, few = np.argsort(-rare * levels), max(1, count // 8)
+        signs = np.append(np.full(count - few, rare), np.full(few, -rare))
+        # Half the starts are the most promising samples, and the rest are there for variety.
+        starts = samples[[*order[: count // 2], *range(count - count // 2 - few), *order[-few:]]]
+        seed = np.zeros((count, upstream.n_outputs))
+        seed[:, orphan.neuron] = signs
+
+        def objective(points: Floats) -> tuple[Floats, Floats]:
+            preactivations, _ = upstream.trace(points)
+            gradients = backpropagate(upstream, preactivations, orphan.layer, seed)
+            return signs * preactivations[-1][:, orphan.neuron], gradients[INPUT]
+
+        is_affine = list(upstream.output.weights) == [INPUT]
+        peaks = self._climb(objective, starts, region, 1 if is_affine else steps)
+        # At the very peak, later layers may be saturated or off. Short of it there is more variety.
+        far = samples[: 3 * count].reshape(3, count, -1)
+        between = peaks + self.rng.random((3, count, 1)) ** 3 * (far - peaks)
+        return np.vstack([peaks, *between])
+
+    def _crossings(self, orphan: Orphan, points: Floats) -> Floats:
+        """Points where a neuron changes sign. A steep step shows only there."""
+        is_above = self._levels(orphan, points) > 0
+        count = min(is_above.sum(), (~is_above).sum(), self.batch)
+        above, below = points[is_above][:count], points[~is_above][:count]
+        for _ in range(_BISECTIONS):
+            middles = above / 2 + below / 2
+            is_above = self._levels(orphan, middles)[:, None] > 0
+            above, below = np.where(is_above, middles, above), np.where(is_above, below, middles)
+        return above
+
+    def _gap(self, points: Floats) -> tuple[Floats, Floats]:
+        a, b = self.referee.networks
+        gaps = a(points) - b(points)
+        largest = np.arange(len(gaps)), np.abs(gaps).argmax(axis=1)
+        seed = np.zeros_like(gaps)
+        seed[largest] = np.sign(gaps[largest])
+        ours, theirs = (pull_back(network, points, seed)[0][INPUT] for network in (a, b))
+        return np.abs(gaps[largest]), ours - theirs
+
+    def _climb(
+        self,
+        objective: Callable[[Floats], tuple[Floats, Floats]],
+        starts: Floats,
+        region: Box,
+        steps: int,
+    ) -> Floats:
+        """The best point on each start's path of shrinking steps along the gradient's signs.
+
+        One step goes to a corner, which is where an affine objective peaks.
+        """
+        points, best, heights = starts, starts.copy(), np.full(len(starts), -np.inf)
+        drift = np.zeros_like(starts)
+        for stride in (*np.geomspace(2.0 if steps == 1 else 0.5, 0.005, steps), 0.0):
+            values, gradients = objective(points)
+            higher = values > heights
+            best[higher], heights[higher] = points[higher], values[higher]
+            if not gradients.any() or time.monotonic() > self.deadline:
+                break
+            lengths = np.abs(gradients * region.radius).sum(axis=1, keepdims=True)
+            drift = drift / 2 + np.nan_to_num(gradients / lengths)
+            points = region.clip(points + stride * region.radius * np.sign(drift))
+        return best
+
+    def _solve_for_orphans(self, region: Box) -> Iterator[Floats]:
+        """Where ascent has failed, ask an integer program to get each neuron past its kink."""
+        from netident.network.integer_program import Program
+
+        for orphan in self.orphans:
+            upstream = self._upstream(orphan)
+            if not is_piecewise_linear(upstream) or sum(upstream.widths) > _MAX_PROGRAM_NEURONS:
+                continue
+            program = Program(upstream, region)
+            if not all(np.isfinite(interval).all() for interval in program.bounds):
+                continue
+            level = self._levels(orphan, region.centre[None])[0]
+            objective = np.zeros(upstream.n_outputs)
+            objective[orphan.neuron] = -1.0 if level > 0 else 1.0
+            seconds = (self.deadline - time.monotonic()) / 3
+            found = program.maximise(-1, objective, seconds=seconds, nodes=2000)
+            if found.point is not None:
+                yield self._climb(self._gap, found.point[None], region, _STEPS)

@@ -1,0 +1,175 @@
+"""Deciding whether an input shows two networks to be different."""
+
+from dataclasses import dataclass
+from fractions import Fraction
+
+import numpy as np
+
+from netident.arrays import Floats, Ints
+from netident.comparison.checker.boxes import MAX_ENCLOSURE
+from netident.comparison.checker.overflow import may_overflow, outputs_with_overflow, suspects
+from netident.comparison.checker.rational import evaluate_exactly
+from netident.comparison.checker.sensitivity import Allowance
+from netident.comparison.checker.tolerance import Tolerance
+from netident.comparison.checker.zonotopes import Enclosure, enclosure_size
+from netident.network import Box, Network, Precision, as_box
+from netident.network.intervals import forward_error, head_lipschitz
+from netident.network.network import apply_head
+from netident.numerics.float64 import TINY, UNIT
+
+_FINALISTS = 6
+_REPLAYS = 3
+_DECISIVE = 100
+
+
+@dataclass(frozen=True, eq=False)
+class Witness:
+    """An input at which the exact functions differ by more than `allowance` in one output."""
+
+    point: Floats
+    output: int
+    values: tuple[float, float]
+    allowance: float
+
+    @property
+    def gap(self) -> float:
+        return abs(self.values[0] - self.values[1])
+
+    @property
+    def is_decisive(self) -> bool:
+        """Whether the gap is so clear that any runtime will show it."""
+        return self.gap > _DECISIVE * max(self.allowance, 2.0**-24 * max(map(abs, self.values)))
+
+
+@dataclass(frozen=True, eq=False)
+class Overflow:
+    """An input at which one file's arithmetic gives no finite output, and the other's does."""
+
+    point: Floats
+    output: int
+    values: tuple[float, float]
+    side: int
+    dtype: Precision
+
+
+def find_overflow(a: Network, b: Network, box: Box | None) -> Overflow | None:
+    """Without a box, among inputs of size one."""
+    with np.errstate(all="ignore"):
+        for side, (network, other) in enumerate([(a, b), (b, a)]):
+            if (dtype := may_overflow(network, box)) is None:
+                continue
+            points = suspects(network, box or as_box((-1, 1), a.n_inputs))
+            broken, _ = outputs_with_overflow(network, points)
+            sound, is_near = outputs_with_overflow(other, points)
+            shown = ~np.isfinite(broken) & np.isfinite(sound) & ~is_near[:, None]
+            for row, output in np.argwhere(shown)[:1].tolist():
+                own, its = float(broken[row, output]), float(sound[row, output])
+                return Overflow(
+                    points[row], output, (its, own) if side else (own, its), side, dtype
+                )
+    return None
+
+
+class Referee:
+    """Replays candidate inputs on both networks, and keeps the best witness among them.
+
+    Args:
+        atol: The gap to beat, times `max(1, |x|_inf)` if there is no box. By default that
+            is what rounding the weights could cause.
+        box: Candidates are moved into it.
+
+    Attributes:
+        largest_gap: Met so far. Without a box, each is divided by `max(1, |x|_inf)`.
+    """
+
+    def __init__(
+        self,
+        a: Network,
+        b: Network,
+        tolerance: Tolerance,
+        *,
+        box: Box | None = None,
+        atol: float | None = None,
+    ) -> None:
+        self.networks, self.tolerance, self.box, self.atol = (a, b), tolerance, box, atol
+        self._rounding = Allowance(a, b, of_weights=atol is None and bool(tolerance.stored))
+        self.witness: Witness | None = None
+        self.largest_gap = 0.0
+
+    @property
+    def is_satisfied(self) -> bool:
+        return self.witness is not None and (self.atol is not None or self.witness.is_decisive)
+
+    def consider(self, points: Floats) -> None:
+        with np.errstate(all="ignore"):
+            self.witness = self._best_of(points, to_beat=self.witness) or self.witness
+
+    def shrink_witness(self) -> None:
+        """Move the witness towards the origin, as far as it stays decisive."""
+        while self.witness is not None and np.abs(self.witness.point).max(initial=0.0) > 4:
+            with np.errstate(all="ignore"):
+                smaller = self._best_of(self.witness.point[None] / 2)
+            if smaller is None or not smaller.is_decisive:
+                return
+            self.witness = smaller
+
+    def _best_of(self, points: Floats, to_beat: Witness | None = None) -> Witness | None:
+        # Most runtimes take float32 inputs, so prefer points that they can be given exactly.
+        short = points.astype(np.float32).astype(np.float64)
+        points = np.where(np.isfinite(short), short, points)
+        points = points if self.box is None else self.box.clip(points)
+        points = points[np.isfinite(points).all(axis=1)]
+        ours, theirs = (network(points) for network in self.networks)
+        gaps = np.nan_to_num(np.abs(ours - theirs), posinf=0.0)
+        if not gaps.any():
+            return None
+        reach = self._reach(points)
+        self.largest_gap = max(self.largest_gap, float((gaps.max(axis=1) / reach).max()))
+        promise = gaps / reach[:, None]
+        if self.atol is None:
+            sizes = np.nan_to_num(np.abs(ours) + np.abs(theirs), posinf=0.0)
+            promise = gaps / (sizes + sizes.mean(axis=1, keepdims=True) + TINY)
+        outputs = promise.argmax(axis=1)
+        gaps = gaps[np.arange(len(points)), outputs]
+        rows = np.union1d(*(np.argsort(-by)[:_FINALISTS] for by in (promise.max(axis=1), gaps)))
+        points, outputs, gaps = points[rows], outputs[rows], gaps[rows]
+        allowances = self.allowances(points, outputs)
+        beyond = np.flatnonzero(gaps > np.maximum(allowances, 2 * to_beat.gap if to_beat else 0))
+        for row in beyond[np.argsort(-gaps[beyond])][:_REPLAYS]:
+            output, allowance = int(outputs[row]), float(allowances[row])
+            if (values := self._replay(points[row], output, allowance)) is not None:
+                return Witness(points[row], output, values, allowance)
+        return None
+
+    def _reach(self, points: Floats) -> Floats:
+        return np.ones(len(points)) if self.box else np.abs(points).max(axis=1, initial=1.0)
+
+    def allowances(self, points: Floats, outputs: Ints) -> Floats:
+        return (self.atol or 0.0) * self._reach(points) + self._rounding.at(points, outputs)
+
+    def _replay(self, point: Floats, output: int, allowance: float) -> tuple[float, float] | None:
+        """Both values, if their gap exceeds `allowance` whatever our own arithmetic did."""
+        ours, theirs = (float(network(point)[output]) for network in self.networks)
+        spare = abs(ours - theirs) * (1 - 4 * UNIT) - allowance
+        for error_of in (forward_error, _error_by_enclosure):
+            if spare > sum(error_of(network, point[None])[0, output] for network in self.networks):
+                return ours, theirs
+        if not any(network.head for network in self.networks):
+            first = evaluate_exactly(self.networks[0], point)
+            second = first and evaluate_exactly(self.networks[1], point)
+            if first and second and abs(first[output] - second[output]) > Fraction(allowance):
+                return float(first[output]), float(second[output])
+        return None
+
+
+def _error_by_enclosure(network: Network, rows: Floats) -> Floats:
+    """Like `forward_error`, but errors may cancel, so that it does not explode with depth."""
+    if enclosure_size([network], 0) > MAX_ENCLOSURE // 8:
+        return np.full((len(rows), network.n_outputs), np.inf)
+    logits = Enclosure(Box(rows, rows)).run(network)
+    values = apply_head(logits.centre, network.head)
+    error = logits.radius
+    if network.head:
+        own = 2.0**-40 * (network.n_outputs + np.abs(logits.centre).max(axis=1, keepdims=True))
+        error = head_lipschitz(network) * error.max(axis=1, keepdims=True) + own
+    return (error + np.abs(values - network(rows))) * (1 + 8 * UNIT)

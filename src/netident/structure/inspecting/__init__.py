@@ -1,0 +1,1 @@
+"""Reports on what is redundant in a network."""
