@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 import netident as ni
-from netident.oracle.program import Program
+from netident.oracle.program import LocalProgram
 from tests.cluster.local import eventually, is_running
 
 ROWS = np.arange(6.0).reshape(3, 2)
@@ -23,7 +23,7 @@ def test_many_rows_pass_through_with_every_digit():
         "import sys\nfor line in sys.stdin: print(line.replace(' ', ','), end='', flush=True)"
     )
     rows = np.random.default_rng(0).normal(size=(3000, 20))
-    with Program(echo) as program:
+    with LocalProgram(echo) as program:
         assert (program(rows) == rows).all()
 
 
@@ -42,14 +42,14 @@ def test_many_rows_pass_through_with_every_digit():
 def test_a_misbehaving_program_is_named(code, time_limit, cause):
     with (
         pytest.raises(ni.OracleError, match=cause),
-        Program(python(code), time_limit=time_limit) as program,
+        LocalProgram(python(code), time_limit=time_limit) as program,
     ):
         program(np.zeros((2, 50_000)))
 
 
 @pytest.mark.parametrize("command", ["no-such-program", "", "'open"])
 def test_a_command_that_cannot_start(command):
-    with pytest.raises(ni.InputError, match="Cannot start"), Program(command) as program:
+    with pytest.raises(ni.InputError, match="Cannot start"), LocalProgram(command) as program:
         program(ROWS)
 
 
@@ -61,7 +61,7 @@ for line in sys.stdin:
     sys.stdout.flush()
 print("Done.")
 """
-    with Program(python(code)) as program:
+    with LocalProgram(python(code)) as program:
         assert (program(ROWS) == ROWS).all()
         assert (program(ROWS + 1) == ROWS + 1).all()
 
@@ -70,7 +70,7 @@ def test_a_row_too_many_is_noticed():
     code = "import sys\nprint(7)\nfor line in sys.stdin: print(line.split()[0], flush=True)"
 
     def ask_twice():
-        with Program(python(code)) as program:
+        with LocalProgram(python(code)) as program:
             program(ROWS)
             program(ROWS)
 
@@ -84,7 +84,7 @@ import sys
 for line in sys.stdin:
     print("oops" if line.startswith("0") else line.strip(), flush=True)
 """
-    with Program(python(code)) as program:
+    with LocalProgram(python(code)) as program:
         with pytest.raises(ni.OracleError, match="oops"):
             program(ROWS)
         assert (program(ROWS + 10) == ROWS + 10).all()
@@ -99,7 +99,7 @@ def test_an_interrupt_while_starting_leaves_no_program(monkeypatch):
     monkeypatch.setattr(threading.Thread, "start", interrupt)
     with (
         pytest.raises(KeyboardInterrupt),
-        Program(python("import time; time.sleep(60)")) as program,
+        LocalProgram(python("import time; time.sleep(60)")) as program,
     ):
         program(ROWS)
     assert [is_running(child.pid) for child in started] == [False]
@@ -114,7 +114,7 @@ while len(os.listdir()) < 3:
 for line in sys.stdin:
     print(os.getpid(), flush=True)
 """
-    with Program(python(code), folder=tmp_path) as program, ThreadPoolExecutor(3) as threads:
+    with LocalProgram(python(code), folder=tmp_path) as program, ThreadPoolExecutor(3) as threads:
         assert len(np.unique(list(threads.map(program, [ROWS] * 3)))) == 3
 
 
@@ -128,6 +128,6 @@ for line in sys.stdin:
     print(os.getpid(), child.pid, flush=True)
 {ending}
 """
-    with Program(python(code)) as program:
+    with LocalProgram(python(code)) as program:
         pids = program(ROWS)[0]
     eventually(lambda: not any(map(is_running, pids)))

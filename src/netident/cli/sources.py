@@ -21,7 +21,7 @@ from netident.cli.options import ReadOptions
 from netident.errors import InputError
 from netident.oracle import Function
 from netident.oracle.adapters import RuntimeFunction, as_function
-from netident.oracle.program import DEFAULT_TIME_LIMIT, Program
+from netident.oracle.program import DEFAULT_TIME_LIMIT, LocalProgram
 
 
 @Parameter(name="*")
@@ -135,7 +135,7 @@ def open_models(paths: Sequence[Path]) -> list[Any]:
 @contextmanager
 def open_source(source: str | None, options: SourceOptions, read: ReadOptions) -> Iterator[Source]:
     if options.command is not None and source is None:
-        with Program(options.command, options.time_limit) as program:
+        with LocalProgram(options.command, options.time_limit) as program:
             yield Source(program, None)
         return
     if source is None or options.command is not None:

@@ -22,7 +22,7 @@ _GRACE_SECONDS = 1.0
 _PROTOCOL = "It must print and flush one line for each line that it reads."
 
 
-class Program:
+class LocalProgram:
     """Runs `command`, without a shell, from the first query to the end of the `with` block.
 
     Rows go to its standard input as numbers separated by spaces. It must print and flush one
@@ -61,7 +61,7 @@ class Program:
         return answers
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Program, self._settings
+        return LocalProgram, self._settings
 
     def __enter__(self) -> Self:
         return self

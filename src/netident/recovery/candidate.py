@@ -12,11 +12,11 @@ class Candidate(NamedTuple):
     Attributes:
         separate: Whether each neuron was seen on its own, well above the error of measurement.
             Only then can the width be called minimal.
-        doubts: For each hidden layer, a bound on the relative error of each neuron's incoming
+        error_bounds: For each hidden layer, a bound on the relative error of each neuron's incoming
             weights and bias; infinite where the answers leave them open. `identified` follows
             from it. Layers that are left out count as open.
     """
 
     network: Network
     separate: bool = False
-    doubts: tuple[Floats, ...] = ()
+    error_bounds: tuple[Floats, ...] = ()

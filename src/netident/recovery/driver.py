@@ -22,7 +22,7 @@ from netident.parallel import Heartbeat, Progress, deadline_after, silent
 from netident.recovery.candidate import Candidate
 from netident.recovery.check import Check, Inconclusive
 from netident.recovery.heads import PLAIN
-from netident.recovery.identification import doubts_after_check, identified, identified_in_block
+from netident.recovery.identification import bounds_after_check, identified, identified_in_block
 from netident.recovery.methods import (
     LABELS,
     Method,
@@ -189,9 +189,9 @@ class _Run:
             try:
                 if check.run(network):
                     return self._success(found, check)
-            except Inconclusive as doubt:
+            except Inconclusive as reason:
                 self.closest = check.error, search.restore(network)
-                return self._failure(Status.NO_FIT, str(doubt))
+                return self._failure(Status.NO_FIT, str(reason))
             if self.closest is None or check.error < self.closest[0]:
                 self.closest = check.error, search.restore(network)
         return None
@@ -225,8 +225,8 @@ class _Run:
             simplified = candidate is not found or network.is_chain
             minimal = candidate.separate and simplified and len(network.hidden) < 2
             minimal &= not (check.bounded or search.approximate)
-            doubts = doubts_after_check(search, candidate, check.error)
-            marks = identified(search, candidate._replace(doubts=doubts))
+            bounds = bounds_after_check(search, candidate, check.error)
+            marks = identified(search, candidate._replace(error_bounds=bounds))
         if search.width is not None and sum(network.widths) > search.width:
             self.closest = check.error, network
             return self._failure(

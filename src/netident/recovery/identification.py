@@ -28,11 +28,13 @@ _SENSITIVITY_POINTS = 64
 
 
 def identified(search: Search, candidate: Candidate) -> tuple[Bools, ...]:
-    """The neurons whose doubts are small enough in the caller's coordinates."""
+    """The neurons whose error bounds are small enough in the caller's coordinates."""
     marks = [np.zeros(width, dtype=bool) for width in candidate.network.widths]
-    for layer, mark, doubts in zip(candidate.network.hidden, marks, candidate.doubts, strict=False):
+    for layer, mark, bounds in zip(
+        candidate.network.hidden, marks, candidate.error_bounds, strict=False
+    ):
         reads_input = INPUT in layer.weights
-        mark[:] = doubts < IDENTIFIED_TO / (_magnification(search, layer) if reads_input else 1)
+        mark[:] = bounds < IDENTIFIED_TO / (_magnification(search, layer) if reads_input else 1)
     return tuple(marks)
 
 
@@ -43,11 +45,11 @@ def identified_in_block(search: Search, block: GatedBlock, error: float) -> tupl
     error = max(error, search.noise)
     if gate.activation.homogeneous:
         effects *= np.linalg.norm(gate.weights[INPUT], axis=1)
-        doubts = _SAFETY * error / np.maximum(effects, 1e-200)
+        bounds = _SAFETY * error / np.maximum(effects, 1e-200)
     else:
-        doubts = _one_by_one(gate, effects, error)
+        bounds = _one_by_one(gate, effects, error)
     worst = np.maximum(_magnification(search, gate), _magnification(search, up))
-    return (doubts < IDENTIFIED_TO / worst,)
+    return (bounds < IDENTIFIED_TO / worst,)
 
 
 def _magnification(search: Search, layer: Layer) -> Floats | float:
@@ -62,8 +64,8 @@ def _magnification(search: Search, layer: Layer) -> Floats | float:
     return np.maximum(before * inverse.max() / after, in_bias / whole)
 
 
-def doubts_after_check(search: Search, candidate: Candidate, error: float) -> tuple[Floats, ...]:
-    """The doubts of a candidate that matches the function to `error`."""
+def bounds_after_check(search: Search, candidate: Candidate, error: float) -> tuple[Floats, ...]:
+    """The error bounds of a candidate that matches the function to `error`."""
     network, error = candidate.network, max(error, search.noise)
     if not all(network.widths or [0]):
         return ()
@@ -73,13 +75,13 @@ def doubts_after_check(search: Search, candidate: Candidate, error: float) -> tu
         error = np.abs(network(points) - search(points)).max() if len(points) else np.inf
     if any(layer.activation.piecewise_linear for layer in network.hidden):
         # A kink can be wrong on a sliver that no sensitivity shows, so it must have been measured.
-        if len(network.hidden) > 1 or not candidate.doubts:
-            return candidate.doubts
+        if len(network.hidden) > 1 or not candidate.error_bounds:
+            return candidate.error_bounds
         rows, outgoing = network.layers[0].weights[INPUT], network.output.weights[0]
         effects = np.linalg.norm(rows, axis=1) * np.abs(outgoing).max(axis=0)
         # After an output map the check's error is in other units, and the audit stands alone.
         error = error if search.head is PLAIN else 0.0
-        return (np.maximum(candidate.doubts[0], error / np.maximum(effects, 1e-300)),)
+        return (np.maximum(candidate.error_bounds[0], error / np.maximum(effects, 1e-300)),)
     measured = len(network.hidden) == 1 and candidate.separate
     if network.n_parameters <= (_FEW_PARAMETERS if measured else _MOST_PARAMETERS):
         return _all_at_once(network, search.sample(_rows_for(network)), error)
@@ -105,11 +107,11 @@ def _all_at_once(network: Network, points: Floats, error: float) -> tuple[Floats
         triangle = lapack.dtpqrt(0, min(size, 64), triangle, block, overwrite_a=True)[0]
     moves = np.linalg.norm(lapack.dtrtri(triangle)[0], axis=1)
     moves *= error * np.sqrt(len(points) * network.n_outputs)
-    doubts = []
+    bounds = []
     for layer, errors in zip(network.hidden, split(network, moves), strict=False):
         lengths = np.linalg.norm(np.hstack([*layer.weights.values()]), axis=1)
-        doubts.append(np.linalg.norm(errors, axis=1) / np.maximum(lengths, 1e-300))
-    return tuple(doubts)
+        bounds.append(np.linalg.norm(errors, axis=1) / np.maximum(lengths, 1e-300))
+    return tuple(bounds)
 
 
 def _one_by_one(layer: Layer, effects: Floats, error: float) -> Floats:
@@ -139,7 +141,7 @@ def _first_layer_apart(search: Search, network: Network, error: float) -> tuple[
     count = _rows_for(rest) if rest.n_parameters <= _MOST_PARAMETERS else 0
     values = network.trace(search.sample(max(count, _SENSITIVITY_POINTS)))[1][0]
     slopes = jacobian(rest, values[:_SENSITIVITY_POINTS])
-    doubts = _one_by_one(network.layers[0], np.sqrt(np.mean(slopes**2, axis=(0, 1))), error)
-    if not count or doubts.max() > IDENTIFIED_TO:
-        return (doubts,)
-    return doubts, *_all_at_once(rest, values, error)
+    bounds = _one_by_one(network.layers[0], np.sqrt(np.mean(slopes**2, axis=(0, 1))), error)
+    if not count or bounds.max() > IDENTIFIED_TO:
+        return (bounds,)
+    return bounds, *_all_at_once(rest, values, error)

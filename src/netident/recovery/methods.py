@@ -37,8 +37,8 @@ def direct_methods(findings: Survey) -> list[Method]:
     if g is None and not findings.curved and far is Far.STEPS:
         methods.append(partial(step_candidates, g=get_activation("clipped_relu")))
     # Coarse answers need long stretches to show a curve, and on those many kinks look like one.
-    doubtful = search.noise > _COARSE and far is Far.KINKS
-    if (not findings.curved or doubtful) and (g is None or g.homogeneous):
+    ambiguous = search.noise > _COARSE and far is Far.KINKS
+    if (not findings.curved or ambiguous) and (g is None or g.homogeneous):
         methods.append(kink_candidates if search.exact else _noisy)
     # Distant smooth neurons leave a function straight near the origin. Under noise, though, a
     # sharp enough bend would pass for a kink.
@@ -128,7 +128,7 @@ def obstacle(findings: Survey) -> str:
         return f"Its answers carry noise of {search.noise:.0e}, which is above the tolerance."
     if findings.far is Far.GROWING:
         return "It grows faster than any network: is it a product or a power?"
-    if findings.far is Far.RESTLESS:
+    if findings.far is Far.OSCILLATING:
         return _PERIODIC
     if findings.far is Far.ROUND:
         return "It stays curved far away, where networks straighten: is it a norm?"

@@ -44,7 +44,7 @@ class Search:
         accepted: The caller's tolerance, which replaces the one that the noise allows.
         minus: A network that is subtracted from every answer.
         best: The best partial candidate, which is returned if the search stops early.
-        verified: Leading layers that stand whatever follows them, with their doubts. After a
+        verified: Leading layers that stand whatever follows them, with their error bounds. After a
             failure it is returned rather than `best`.
         line: The first line searched for kinks, in the caller's coordinates.
         failure: The point at which the last candidate failed its check by most.

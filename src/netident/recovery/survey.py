@@ -34,7 +34,7 @@ class Far(Enum):
     """A box, or a saturating output, keeps the queries near."""
     QUADRATIC = auto()
     GROWING = auto()
-    RESTLESS = auto()
+    OSCILLATING = auto()
     ROUND = auto()
     """It grows linearly, but stays curved."""
 
@@ -290,7 +290,7 @@ def _far_view(search: Search, *, curved: bool) -> tuple[Far, bool]:
                 return Far.QUADRATIC, True
             return Far.GROWING, False
         if curved and size < 100:
-            return Far.RESTLESS, False
+            return Far.OSCILLATING, False
     rounding = search.rounding * np.sqrt(np.mean(near**2))
     search.noise_growth = max(float(max(mismatch, rounding) / search.horizon), least_growth)
     odd = (near[:6] - near[6:]).reshape(3, -1) / search.horizon

@@ -122,7 +122,7 @@ class _Recovery:
         if leading.count:
             plain = layered(self.view, leading, self.answers)
             doubts = tuple(plain.doubts[members] for members in plain.members)
-            self.search.verified = Candidate(lift(plain.network, self.view), doubts=doubts)
+            self.search.verified = Candidate(lift(plain.network, self.view), error_bounds=doubts)
 
     def _report(self) -> None:
         self.search.progress(f"Traced {self.atlas.sketch.count} neurons")

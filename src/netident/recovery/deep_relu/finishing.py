@@ -54,7 +54,7 @@ class Finisher:
                 final = self._polished(network)
                 final = self._with_faint_neurons(final) if thorough and not exact else final
                 if self.answers.worst(final) < (LENIENT if self.stalled else 1):
-                    return Candidate(final, doubts=_after_moving(doubts, network, final))
+                    return Candidate(final, error_bounds=_after_moving(doubts, network, final))
                 if not exact:
                     break  # Skips would make polishing much slower, and no better.
         return None

@@ -59,7 +59,7 @@ def measure_lone_layer(search: Search, g: Activation) -> None:
                 search.verified = reader.candidate(g)
             reader.estimate_bias(k, pairs)
         search.verified = reader.candidate(g)
-        if np.median(search.verified.doubts[0]) > 4 * IDENTIFIED_TO:
+        if np.median(search.verified.error_bounds[0]) > 4 * IDENTIFIED_TO:
             return
 
 
@@ -83,8 +83,8 @@ class _Reader:
             spreads[:] = np.inf
         matrices = [rates[:, None] * self.normals, np.zeros((self.search.n_outputs, len(rates)))]
         network = Network.from_layers(matrices, [biases, None], get_activation("tanh"))
-        doubts = _SAFETY * spreads / np.hypot(rates, biases)
-        return Candidate(Chain.of(network).rewritten([g]).network, doubts=(doubts,))
+        bounds = _SAFETY * spreads / np.hypot(rates, biases)
+        return Candidate(Chain.of(network).rewritten([g]).network, error_bounds=(bounds,))
 
     def _sites(self, k: int, count: int, reaches: Floats) -> Floats:
         """Points on hyperplane k, just far enough to be beyond `reaches` from all the others."""

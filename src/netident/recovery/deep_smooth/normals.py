@@ -97,14 +97,14 @@ def unit_rows(rows: Floats) -> Floats:
 def _unknown_steps(search: Search, plane: Floats, known: Floats) -> Floats | None:
     """The angles of the steps that lie on no known hyperplane; None if there are too many."""
     crossings = crossing_angles(plane, known)
-    doubts = DIRECTION_ERROR / np.linalg.norm(unit_rows(known) @ plane.T, axis=1)
+    margins = DIRECTION_ERROR / np.linalg.norm(unit_rows(known) @ plane.T, axis=1)
     steps = bisect_steps(
         lambda angles: search(search.horizon * on_circle(plane, angles)),
-        np.sort(np.r_[np.linspace(0, np.pi, 17), crossings - doubts, crossings + doubts]),
+        np.sort(np.r_[np.linspace(0, np.pi, 17), crossings - margins, crossings + margins]),
         tolerance=1e3 * search.noise,
         resolution=lambda _: _RESOLUTION,
         most=MAX_WIDTH,
-        wanted=lambda angles: (np.abs(angles[:, None] - crossings) > doubts).all(axis=1),
+        wanted=lambda angles: (np.abs(angles[:, None] - crossings) > margins).all(axis=1),
     )
     return None if steps is None else steps.angles
 

@@ -17,7 +17,7 @@ Draw: TypeAlias = Callable[[int], tuple[Floats, Floats]]
 """Gives at most this many new rows of inputs, and their values."""
 
 
-class Round(NamedTuple):
+class FitRound(NamedTuple):
     """One pass over the kinds of student that are still in the running.
 
     Attributes:
@@ -31,8 +31,13 @@ class Round(NamedTuple):
     resume: bool = False
 
 
-SHORT_ROUNDS = (Round(1, 1.2), Round(1, 1.5), Round(2, 2.5))
-LONG_ROUNDS = (*SHORT_ROUNDS, Round(2, 2.5), Round(2, 8, resume=True), Round(4, 16, resume=True))
+SHORT_ROUNDS = (FitRound(1, 1.2), FitRound(1, 1.5), FitRound(2, 2.5))
+LONG_ROUNDS = (
+    *SHORT_ROUNDS,
+    FitRound(2, 2.5),
+    FitRound(2, 8, resume=True),
+    FitRound(4, 16, resume=True),
+)
 
 _HELD_OUT = 40
 _MOST_HEAD_START = 60.0
@@ -48,7 +53,7 @@ class Students:
     search: Search
     draw: Draw
     first_rows: int
-    rounds: Sequence[Round]
+    rounds: Sequence[FitRound]
     best: dict[Kind, tuple[float, Network]] = field(default_factory=dict)
 
     def matches(

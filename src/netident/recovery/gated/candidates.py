@@ -1,4 +1,4 @@
-"""From a block's outline to its biases, the scale of each gate, and the activation."""
+"""From a block seen from far away to its biases, the scale of each gate, and the activation."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -9,7 +9,7 @@ from netident.activations import Activation, get_activation
 from netident.arrays import Floats
 from netident.network import INPUT, Layer
 from netident.network.gated import GatedBlock
-from netident.recovery.gated.outline import Outline, find_outline, sample_size
+from netident.recovery.gated.far_block import FarBlock, find_far_block, sample_size
 from netident.recovery.gated.regression import regress
 from netident.recovery.lines import CurvedError
 from netident.recovery.noisy.sites import wide_cells
@@ -46,19 +46,19 @@ def gated_candidates(search: Search) -> Iterator[GatedBlock]:
     # Two switches can all but coincide on one circle, and will not on the next.
     for _ in range(_CIRCLES):
         try:
-            outline = find_outline(far)
+            distant = find_far_block(far)
         except CurvedError:
             return
-        if not len(outline.gates):
+        if not len(distant.gates):
             return
         points = far.sample(8)
-        if radii((far(points) - outline(points)).ravel()) > 1e4 * search.tolerance * radii(
+        if radii((far(points) - distant(points)).ravel()) > 1e4 * search.tolerance * radii(
             far(points).ravel()
         ):
             search.reason = "Its gates do not add up to one gated block: is it deeper?"
             continue
         search.reason = f"Its gates are not those of {search.activation or ', '.join(GATES)}."
-        block, misfit = _Near(search, outline).closest()
+        block, misfit = _Near(search, distant).closest()
         yield block
         if misfit > 1e4 * search.tolerance:
             return
@@ -67,20 +67,20 @@ def gated_candidates(search: Search) -> Iterator[GatedBlock]:
 class _Near:
     """What distance hides. A neuron is `g(rate * (gate + shift)) / rate * (up + lift)`."""
 
-    def __init__(self, search: Search, outline: Outline) -> None:
-        self.search, self.outline = search, outline
+    def __init__(self, search: Search, distant: FarBlock) -> None:
+        self.search, self.distant = search, distant
         self.shifts, self.lifts, self.skip = self._biases()
-        count = 100 + sample_size(outline.outgoing, 2)
+        count = 100 + sample_size(distant.outgoing, 2)
         scales = np.exp2(search.rng.uniform(-4, 4, (count, 1)))
         points = search.sample(count) * scales
         self.weights = 1 / (1 + scales**2)
-        self.heights = points @ outline.gates.T + self.shifts
-        self.ups = points @ outline.ups.T + self.lifts
+        self.heights = points @ distant.gates.T + self.shifts
+        self.ups = points @ distant.ups.T + self.lifts
         self.values = search(points) - (points @ self.skip.T if self.skip is not None else 0)
 
     def _biases(self) -> tuple[Floats, Floats, Floats | None]:
         """Along a ray that saturates every gate, the term of first degree is linear in them."""
-        search, (gates, ups, outgoing) = self.search, self.outline
+        search, (gates, ups, outgoing) = self.search, self.distant
         planes = Neurons.through(0 * gates, gates, outgoing, np.zeros(len(gates)))
         rays = wide_cells(search, planes, sample_size(outgoing, 2), 1.0)
         heights, values = rays @ gates.T, rays @ ups.T
@@ -108,7 +108,7 @@ class _Near:
 
     def _left(self, g: Activation, rates: Floats | float) -> Floats:
         return (
-            self.values - (g.value(self.heights * rates) / rates * self.ups) @ self.outline.outgoing
+            self.values - (g.value(self.heights * rates) / rates * self.ups) @ self.distant.outgoing
         )
 
     def _misfit(self, g: Activation, rates: Floats | float) -> float:
@@ -143,7 +143,7 @@ class _Near:
             slopes = self._centred((g.derivative(z) * z - g.value(z)) / rates * self.ups)
             left = self._centred(self._left(g, rates))
             damping = caution * misfit**2 * left.size / len(rates)
-            step = regress(slopes[:, None], self.outline.outgoing, left[..., None], damping)
+            step = regress(slopes[:, None], self.distant.outgoing, left[..., None], damping)
             # The gap goes with the square of the bend's width, so step in that.
             trial = rates / np.sqrt(np.clip(1 - 2 * step[0, :, 0], 0.4, 4))
             after = self._misfit(g, trial)
@@ -166,7 +166,7 @@ class _Near:
             if fits[-1][1] < search.tolerance / 10:
                 break
         rates, misfit, g = min(fits, key=lambda fit: fit[1])
-        gates, ups, outgoing = self.outline
+        gates, ups, outgoing = self.distant
         constant = np.average(self._left(g, rates), axis=0, weights=self.weights[:, 0] ** 2)
         # Only the product of a neuron's up and down weights shows. They get equal lengths.
         share = np.sqrt(np.linalg.norm(outgoing, axis=1) / rates)

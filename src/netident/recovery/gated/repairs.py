@@ -19,15 +19,20 @@ _LEAST_OUTPUTS = 4 * _MOST_REPAIRED
 
 
 def sharpened_outgoing(
-    far: Search, gates: Floats, ups: Floats, outgoing: Floats, doubts: Floats, anchors: Floats
+    far: Search,
+    gates: Floats,
+    ups: Floats,
+    outgoing: Floats,
+    relative_errors: Floats,
+    anchors: Floats,
 ) -> Floats:
     """A third difference across one gate, away from the others, points along its outgoing row.
 
     Args:
-        outgoing: Unit rows, with their relative errors in `doubts`.
+        outgoing: Unit rows, with their relative errors in `relative_errors`.
         anchors: Where each gate switches on the circle.
     """
-    outgoing, pending = outgoing.copy(), np.flatnonzero(doubts > SHARP)
+    outgoing, pending = outgoing.copy(), np.flatnonzero(relative_errors > SHARP)
     for excursion in _EXCURSIONS:
         own, rows = gates[pending], np.arange(len(pending))
         rates = np.maximum(np.abs(own @ gates.T), 0.01)
@@ -45,10 +50,12 @@ def sharpened_outgoing(
         change = np.diff([far(points + k * moves) for k in range(-2, 2)], 3, axis=0)[0]
         lengths = np.maximum(np.linalg.norm(change, axis=1), 1e-300)
         units = change * (np.sign(np.sum(change * outgoing[pending], axis=1)) / lengths)[:, None]
-        better = np.sqrt(20) * far.noise * radii(points) ** 2 < doubts[pending] * radii(change)
-        better &= np.linalg.norm(units - outgoing[pending], axis=1) < 30 * doubts[pending]
+        better = np.sqrt(20) * far.noise * radii(points) ** 2 < relative_errors[pending] * radii(
+            change
+        )
+        better &= np.linalg.norm(units - outgoing[pending], axis=1) < 30 * relative_errors[pending]
         outgoing[pending[better]] = units[better]
-        pending = pending[~better & (doubts[pending] > 30 * SHARP)]
+        pending = pending[~better & (relative_errors[pending] > 30 * SHARP)]
     return outgoing
 
 

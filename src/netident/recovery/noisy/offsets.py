@@ -23,7 +23,7 @@ def settle_offsets(
     noise = float(np.median(search.noise_at(points, values)))
     values -= points @ rest[:, :-1].T
     heights, outgoing = points @ neurons.normals.T, neurons.outgoing
-    doubts, overlaps = 10 * reach * neurons.doubts + 1e-15, outgoing @ outgoing.T
+    priors, overlaps = 10 * reach * neurons.relative_errors + 1e-15, outgoing @ outgoing.T
 
     def left_by(offsets: Floats) -> tuple[Floats, Floats]:
         left = values - np.maximum(heights + offsets, 0) @ outgoing
@@ -34,7 +34,7 @@ def settle_offsets(
     for _ in range(_STEPS):
         active, misfit = heights + offsets > 0, float(radii(left.ravel()))
         centred = active - active.mean(axis=0)
-        gram = (centred.T @ centred) * overlaps + np.diag((max(noise, misfit / 10) / doubts) ** 2)
+        gram = (centred.T @ centred) * overlaps + np.diag((max(noise, misfit / 10) / priors) ** 2)
         trial = offsets + np.linalg.solve(gram, np.sum(centred * (left @ outgoing.T), axis=0))
         after = left_by(trial)
         if (gain := misfit / max(float(radii(after[0].ravel())), 1e-300)) > 1:

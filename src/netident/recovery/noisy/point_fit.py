@@ -93,7 +93,7 @@ class PointFit:
         outgoing = state.readout[:count]
         if len(factor) != state.planes.size:
             factor = self._curvature(state)
-        errors = self._doubts(state, factor) * radii(outgoing)
+        errors = self._standard_errors(state, factor) * radii(outgoing)
         alone = np.zeros(count, dtype=bool)
         fitted = Neurons(state.planes[:, :-1], state.planes[:, -1], outgoing, errors, alone)
         return fitted, state.readout[count:].T
@@ -198,7 +198,7 @@ class PointFit:
                 break
         return state
 
-    def _doubts(self, state: _State, factor: Floats) -> Floats:
+    def _standard_errors(self, state: _State, factor: Floats) -> Floats:
         from scipy.linalg.lapack import dtrtri
 
         if not len(factor):

@@ -24,7 +24,9 @@ def explained(pieces: Pieces, neurons: Neurons) -> tuple[Bools, Bools]:
     rates = neurons.normals @ pieces.direction
     heights = neurons.heights(pieces.origin) + pieces.kinks[:, None] * rates
     sizes = np.hypot(1, radii(pieces.at(pieces.kinks)))
-    slack = _SIGMAS * np.outer(sizes, neurons.doubts) + np.outer(pieces.kink_errors, np.abs(rates))
+    slack = _SIGMAS * np.outer(sizes, neurons.relative_errors) + np.outer(
+        pieces.kink_errors, np.abs(rates)
+    )
     kinks, owners = np.nonzero(np.abs(heights) <= slack)
     jumps, jump_errors = pieces.jumps, np.hypot(pieces.slope_errors[:-1], pieces.slope_errors[1:])
     alike = np.zeros(len(kinks), dtype=bool)
@@ -131,7 +133,7 @@ def merged(old: Neurons, new: Neurons) -> Neurons:
     if not len(old):
         return new
     twins, distances = new.nearest(old)
-    allowed = np.minimum(3 * (new.doubts + old.doubts[twins]), 0.5)
+    allowed = np.minimum(3 * (new.relative_errors + old.relative_errors[twins]), 0.5)
     unlike = radii(new.outgoing - old.outgoing[twins]) / np.maximum(new.sizes, 1e-300)
     same = (distances < allowed) & (unlike < 2 * allowed)
     better = new.errors < old.errors[twins]

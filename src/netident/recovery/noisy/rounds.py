@@ -11,7 +11,7 @@ from netident.recovery.lines import CurvedError, Pieces
 from netident.recovery.noisy.offsets import settle_offsets
 from netident.recovery.noisy.point_fit import MOST_WEIGHTS, PointFit
 from netident.recovery.noisy.reading import explained, merged, read_kinks
-from netident.recovery.noisy.scanning import Line, scan
+from netident.recovery.noisy.scanning import Segment, scan
 from netident.recovery.noisy.site_fit import AT_NOISE, SiteFit
 from netident.recovery.noisy.subspace import Subspace
 from netident.recovery.search import Search
@@ -26,7 +26,7 @@ _FEW_INPUTS = 12
 _MOST_LINES, _FEW_KINKS = 8, 40
 _ROUNDS, _ROUNDS_IN_BOX, _IDLE_ROUNDS = 20, 60, 4
 _USABLE = 0.3
-"""The doubt up to which a reading is worth a place in the fit."""
+"""The relative error up to which a reading is worth a place in the fit."""
 _GOOD = 0.02
 """And below which it is not read again."""
 _FAR_OFF = 100.0
@@ -97,10 +97,10 @@ class _Layer:
         self.fit: PointFit | SiteFit = SiteFit(search, reach)
         self.failures = np.zeros((0, search.n_inputs))
 
-    def line(self, through: Floats | None) -> Line:
+    def line(self, through: Floats | None) -> Segment:
         origin, direction, _, length = choose_line(self.search, through)
         reach = self.reach if through is None else 1.0
-        return Line(reach * origin[0], reach * direction[0], length)
+        return Segment(reach * origin[0], reach * direction[0], length)
 
     def gather(self, pieces: Pieces) -> None:
         """Read lines until they add little. Each hides some kinks, but not the same ones."""
@@ -110,7 +110,7 @@ class _Layer:
         little = 0.1 if search.n_outputs >= _MANY_OUTPUTS else 0.01
         self._read(search, pieces)
         # On a line with few kinks, all clearly seen, two have hardly coincided.
-        clear = np.sum(self.neurons.doubts < _GOOD) == len(pieces.kinks) <= _FEW_KINKS
+        clear = np.sum(self.neurons.relative_errors < _GOOD) == len(pieces.kinks) <= _FEW_KINKS
         for number in range(1, 0 if clear and search.box is None else most):
             known = len(self.neurons)
             self._read(search, scan(search, self.line(None)), test=number == 1)
@@ -122,7 +122,7 @@ class _Layer:
             self.fit = PointFit(search, self.reach)
 
     def _read(self, view: Search, pieces: Pieces, *, test: bool = False) -> None:
-        good = self.neurons[self.neurons.doubts < _GOOD]
+        good = self.neurons[self.neurons.relative_errors < _GOOD]
         known, confirmed = explained(pieces, good)
         if test:
             ends = good.heights(pieces.at(pieces.samples[[0, -1]]))
@@ -132,7 +132,7 @@ class _Layer:
                 raise _DeeperError
         if (wanted := pieces.single & ~known).any():
             found = read_kinks(view, pieces, wanted)
-            self.neurons = merged(self.neurons, found[found.doubts < _USABLE])
+            self.neurons = merged(self.neurons, found[found.relative_errors < _USABLE])
         self.search.best = self.neurons.with_rest(self.rest)
         self.search.progress(f"Found {len(self.neurons)} neurons")
 
@@ -188,8 +188,8 @@ class _Layer:
         if isinstance(self.fit, SiteFit):
             self.neurons, self.rest = settle_offsets(search, self.neurons, self.rest, self.reach)
         search.best = network = self.neurons.with_rest(self.rest)
-        doubts, self.failures = audit(search, self.neurons, network, 1.0 if stalled else _MARGIN)
+        bounds, self.failures = audit(search, self.neurons, network, 1.0 if stalled else _MARGIN)
         if not len(self.failures):
-            separate = self.neurons.are_distinct() and bool((doubts < 0.1).all())
-            yield Candidate(network, separate, (doubts,))
+            separate = self.neurons.are_distinct() and bool((bounds < 0.1).all())
+            yield Candidate(network, separate, (bounds,))
             self.failures = search.failures if search.failures is not None else self.failures

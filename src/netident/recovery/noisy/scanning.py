@@ -19,7 +19,7 @@ _BLURRED = 2.5
 """A side that stands out from its neighbours by fewer tolerances is the rounding of one corner."""
 
 
-class Line(NamedTuple):
+class Segment(NamedTuple):
     """`origin + t * direction` for `|t| <= length`."""
 
     origin: Floats
@@ -49,7 +49,7 @@ def _sag(left: _Samples, middle: _Samples, right: _Samples) -> Floats:
     )
 
 
-def scan(search: Search, line: Line) -> Pieces:
+def scan(search: Search, line: Segment) -> Pieces:
     """Raises `CurvedError` if the line does not resolve into straight pieces."""
 
     def ask(t: Floats) -> _Samples:
@@ -124,7 +124,7 @@ def _fit_sides(samples: _Samples, corners: Ints) -> _Sides:
     return _Sides(*map(np.array, zip(*rows, strict=True)))
 
 
-def _pieces(line: Line, samples: _Samples, limit: float) -> Pieces:
+def _pieces(line: Segment, samples: _Samples, limit: float) -> Pieces:
     t, values, noise = samples
     sides = _fit_sides(samples, _corners(samples, limit))
     while True:

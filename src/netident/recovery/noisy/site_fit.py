@@ -31,7 +31,7 @@ _ALIKE = 0.85
 _SLACK = 2.0
 """A line understates a neuron's error by about this much at worst."""
 _ROUGH = 0.03
-"""With a greater doubt, a hyperplane may pass through a cell that seems wide."""
+"""With a greater relative error, a hyperplane may pass through a cell that seems wide."""
 _CHEAP = 3e8
 """Multiplications in a sweep: some hundredths of a second."""
 _MANY_OUTPUTS = 32
@@ -101,7 +101,7 @@ class SiteFit:
 
     def refine(self, neurons: Neurons) -> tuple[Neurons, Floats]:
         """Better neurons, without those that are not needed, and the (outputs, inputs + 1) rest."""
-        if self._shows_states(neurons) and np.median(neurons.doubts) > _ROUGH:
+        if self._shows_states(neurons) and np.median(neurons.relative_errors) > _ROUGH:
             self._sample_blindly(neurons)
             neurons, residuals, _ = self._alternate(self._rescaled(neurons), _BLIND_SWEEPS)
             neurons, residuals, _ = self._alternate(
@@ -176,7 +176,7 @@ class SiteFit:
             likeness = np.abs(equations.gram / spreads / spreads[:, None])
             loose |= np.sum(likeness > _ALIKE, axis=1) > 1
         # Sites for a neuron that is still rough would not be where they were meant to be.
-        loose &= neurons.doubts < 0.15
+        loose &= neurons.relative_errors < 0.15
         loose |= _seldom_switch(equations.active)
         if loose.any():
             self._measure(neurons, straddling(search, neurons, np.flatnonzero(loose), self.reach))
@@ -219,7 +219,7 @@ class SiteFit:
         """Where a site may be on either side of a hyperplane, its Jacobian decides. In place."""
         planes, mean = np.c_[neurons.normals, neurons.offsets], residuals.mean(axis=0)
         for point, on, residual in zip(self.sites.points, active, residuals, strict=True):
-            blur = np.maximum(10 * neurons.doubts, 0.02) * np.hypot(1, radii(point))
+            blur = np.maximum(10 * neurons.relative_errors, 0.02) * np.hypot(1, radii(point))
             unsure = np.flatnonzero(np.abs(neurons.heights(point)) < blur)
             outgoing = neurons.outgoing[unsure].astype(residual.dtype)
             shares = np.sum(outgoing @ (residual - mean)[:, :-1] * planes[unsure, :-1], axis=1)
@@ -233,7 +233,9 @@ class SiteFit:
         from scipy.linalg import cho_solve
 
         active = neurons.heights(self.sites.points) > 0
-        neurons = neurons[active.any(axis=0) & ~active.all(axis=0) | (neurons.doubts < _ROUGH)]
+        neurons = neurons[
+            active.any(axis=0) & ~active.all(axis=0) | (neurons.relative_errors < _ROUGH)
+        ]
         equations, residuals, _ = self._residuals(neurons)
         if not len(neurons) or self.misfit < AT_NOISE:
             return neurons
@@ -313,7 +315,7 @@ def _without_spares(neurons: Neurons, faintest: float) -> Neurons:
     alike = np.abs(shares) * sizes[twins] > 0.9 * sizes
     sigmas = np.where(alike & (neurons.outgoing.shape[1] >= _MANY_OUTPUTS), 30, 2)
     same = distances < np.minimum(
-        sigmas * (neurons.doubts + neurons.doubts[twins]), 0.3 + sigmas / 100
+        sigmas * (neurons.relative_errors + neurons.relative_errors[twins]), 0.3 + sigmas / 100
     )
     same &= sizes < sizes[twins]
     same &= ~same[twins]

@@ -8,7 +8,7 @@ import numpy as np
 
 from netident.arrays import Floats, Ints
 from netident.recovery.jacobians import measure_jacobians
-from netident.recovery.noisy.scanning import Line
+from netident.recovery.noisy.scanning import Segment
 from netident.recovery.noisy.site_fit import Equations, independent_outputs, standard_errors
 from netident.recovery.noisy.sites import Sites, clearances, straddling, wide_cells
 from netident.recovery.search import Search, radii
@@ -27,7 +27,7 @@ class Subspace(Search):
     basis: Floats
 
     @staticmethod
-    def around(whole: Search, line: Line, size: int) -> Subspace:
+    def around(whole: Search, line: Segment, size: int) -> Subspace:
         spanning = np.vstack([line.origin, line.direction, whole.sample(size - 2)])
         basis = np.linalg.qr(spanning.T)[0].T * np.sqrt(whole.n_inputs / size)
         shared = {field.name: getattr(whole, field.name) for field in fields(Search)}

@@ -51,10 +51,10 @@ def audit(
         # Across a small corner, a tilted hyperplane is off by only that much.
         depths = np.abs(planes[:, :-1]).sum(axis=1) - np.abs(planes[:, -1])
         along /= np.clip(depths, 1e-9, 1)
-    doubts = SIGMAS * neurons.doubts
-    np.maximum.at(doubts, owners, _WEDGE * along)
+    bounds = SIGMAS * neurons.relative_errors
+    np.maximum.at(bounds, owners, _WEDGE * along)
     # An output that is noisier than the others has been scaled to a smaller spread.
     spreads = network(search.sample(_SPREAD_POINTS)).std(axis=0).clip(0.1 if share < 1 else 0.7, 1)
     allowed = share * search.tolerance * np.outer(np.maximum(radii(points), 1), spreads)
     excess = (np.abs(gaps) / (allowed + 5 * search.noise_at(points, values)[:, None])).max(axis=1)
-    return doubts, points[np.argsort(-excess)[: np.sum(excess > 1)]]
+    return bounds, points[np.argsort(-excess)[: np.sum(excess > 1)]]

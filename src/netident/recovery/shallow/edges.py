@@ -33,7 +33,7 @@ class Ridge(NamedTuple):
         return (g.tails[1].intercept - g.tails[0].intercept) * (np.sign(rates) @ outgoing)
 
 
-class Crossings(NamedTuple):
+class StepCrossings(NamedTuple):
     """Lines `base + t * tangent`, each of which crosses one step for `|t| <= half_length`."""
 
     bases: Floats
@@ -60,7 +60,7 @@ def invert(
     return t
 
 
-def read_steps(search: Search, crossings: Crossings, g: Activation) -> list[Ridge | None]:
+def read_steps(search: Search, crossings: StepCrossings, g: Activation) -> list[Ridge | None]:
     """Measure the ridge on each line, or None where no clean step of this shape is there."""
     reader = _Reader(search, crossings, g)
     alive = reader.find_plateaus()
@@ -72,7 +72,7 @@ def read_steps(search: Search, crossings: Crossings, g: Activation) -> list[Ridg
 
 
 class _Reader:
-    def __init__(self, search: Search, crossings: Crossings, g: Activation) -> None:
+    def __init__(self, search: Search, crossings: StepCrossings, g: Activation) -> None:
         self.search, self.g = search, g
         self.bases, self.tangents, self.half_lengths, self.heights = (x.copy() for x in crossings)
         self.floors = np.zeros_like(self.heights)
@@ -231,10 +231,10 @@ class _Reader:
         # That longer move can cross a distant neuron's edge, which the cruder figure reveals.
         crude = at[:, 0] - np.sum(normals[:, 0] * points, axis=1)
         offsets = np.where(np.abs(offsets - crude) < 8 * errors * radii(points), offsets, crude)
-        doubts = errors / np.maximum(np.linalg.norm(normals[:, 0], axis=1), 1e-300)
+        relative_errors = errors / np.maximum(np.linalg.norm(normals[:, 0], axis=1), 1e-300)
         return [
             Ridge(shape, normals[k, 0], offsets[k], errors[k] * gains[k])
-            if doubts[k] < 0.1
+            if relative_errors[k] < 0.1
             else None
             for k, shape in enumerate(shapes)
         ]

@@ -70,11 +70,11 @@ def widen(search: Search, neurons: Neurons, points: Floats, left: Ints, right: I
 
 def safe_steps(search: Search, neurons: Neurons, points: Floats) -> Floats:
     """From each point, a long step along each input that reaches no known hyperplane."""
-    rates = np.abs(neurons.normals) + (3 * neurons.doubts[:, None] + 0.01) / np.sqrt(
+    rates = np.abs(neurons.normals) + (3 * neurons.relative_errors[:, None] + 0.01) / np.sqrt(
         search.n_inputs
     )
     distances = np.maximum(np.abs(neurons.heights(points)), 1e-300)
-    blur = 3 * np.outer(np.hypot(1, radii(points)), neurons.doubts)
+    blur = 3 * np.outer(np.hypot(1, radii(points)), neurons.relative_errors)
     distances = np.maximum(distances - blur, distances / 3)
     steps = np.array(
         [0.7 / (rates / row[:, None]).max(axis=0, initial=1e-300) for row in distances]

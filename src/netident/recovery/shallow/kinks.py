@@ -64,7 +64,7 @@ class _Rounds:
 
     def __iter__(self) -> Iterator[Candidate]:
         search, known, idle = self.search, -1, 0
-        peak = since_peak = accused = 0
+        peak = since_peak = suspected = 0
         suspects = np.zeros(len(self.neurons), dtype=bool)
         for _ in range(_MAX_ROUNDS if search.box is None else _MAX_ROUNDS_IN_BOX):
             if suspects.any():
@@ -75,15 +75,15 @@ class _Rounds:
             search.best = self._network()
             # The kinks of one line were seen apart. Those of several lines may coincide.
             distinct = (known < 0 and search.exact) or self.neurons.are_distinct()
-            separate = distinct and bool((self.neurons.doubts < _ROUGH).all())
-            doubts, failures = SIGMAS * self.neurons.doubts, np.zeros(0)
+            separate = distinct and bool((self.neurons.relative_errors < _ROUGH).all())
+            bounds, failures = SIGMAS * self.neurons.relative_errors, np.zeros(0)
             # Only a whole line shows every neuron, so later readings may have taken two for one.
             if known >= 0 or search.box is not None or not search.exact:
-                doubts, failures = audit(search, self.neurons, search.best)
+                bounds, failures = audit(search, self.neurons, search.best)
             if len(failures):
                 search.failure = failures[0]
             else:
-                yield Candidate(search.best, separate, (doubts,) * distinct)
+                yield Candidate(search.best, separate, (bounds,) * distinct)
 
             idle = idle + 1 if len(self.neurons) <= known else 0
             known = len(self.neurons)
@@ -93,10 +93,10 @@ class _Rounds:
                 break
             suspects = self._read_residual(search.best)
             contradicted = known >= 4 and suspects.sum() > _MOST_CONTRADICTED * known
-            # A line in a box crosses only some hyperplanes, so there the doubts add up.
-            accused += int(suspects.sum())
+            # A line in a box crosses only some hyperplanes, so there the contradictions add up.
+            suspected += int(suspects.sum())
             if contradicted or (
-                search.box is not None and (known > self.most or accused > peak + 4)
+                search.box is not None and (known > self.most or suspected > peak + 4)
             ):
                 search.reason = DEEPER
                 return
@@ -126,28 +126,28 @@ class _Rounds:
         """
         search, idle = self.search, 0
         for _ in range(_MAX_CLEAR_LINES if len(self.neurons) < 0.8 * search.n_inputs else 0):
-            good = self.neurons[self.neurons.doubts < _ROUGH]
+            good = self.neurons[self.neurons.relative_errors < _ROUGH]
             origin, direction = search.sample(2)
             heights = good.heights(origin)
             moves = np.column_stack(
                 [np.sign(heights) * np.maximum(2 - np.abs(heights), 0), -good.normals @ direction]
             )
             to_origin, to_direction = np.linalg.lstsq(good.normals, moves, rcond=1e-3)[0].T
-            length = 1 / max(2 * good.doubts.max(initial=0), 1e-3)
+            length = 1 / max(2 * good.relative_errors.max(initial=0), 1e-3)
             line = (origin + to_origin)[None], (direction + to_direction)[None], -length, length
             (pieces,) = find_kinks(search, *line, grid=17)
             self.neurons = good
             if len(pieces.kinks):
                 self.neurons = good.joined(read_line(search, pieces, pieces.single)[0])
             # The line is short, so one that adds nothing may just have missed.
-            idle += np.sum(self.neurons.doubts < _ROUGH) == len(good)
+            idle += np.sum(self.neurons.relative_errors < _ROUGH) == len(good)
             if idle == 3:
                 return
 
     def _sharpen(self, *, strict: bool) -> None:
         # The rough ones go first, since they get in the way of the others.
         for _ in range(3):
-            if (rough := self.neurons.doubts > _ROUGH / 3).any():
+            if (rough := self.neurons.relative_errors > _ROUGH / 3).any():
                 self._measure_alone(rough)
         neurons = self.neurons
         errors = np.where(neurons.measured_alone, 0.0, neurons.errors)
@@ -167,7 +167,7 @@ class _Rounds:
         replaced = (again.errors < before.errors) | disagrees & (again.errors < before.sizes / 30)
         result = before[~replaced & (not suspected)] + again[replaced]
         result = replace(result, measured_alone=np.ones(len(result), dtype=bool))
-        self.neurons = self.neurons[~chosen].joined(result[result.doubts < 0.25])
+        self.neurons = self.neurons[~chosen].joined(result[result.relative_errors < 0.25])
 
 
 def _most_telling(*offered: Jacobians) -> Jacobians:

@@ -25,17 +25,17 @@ def plain_forms(candidate: Candidate, search: Search, *, bounded: bool) -> Itera
 
     In a box, a skip that no orientation cancels stays: it is the neurons that never switch.
     """
-    (network, separate, doubts), given = candidate, search.activation
+    (network, separate, bounds), given = candidate, search.activation
     # A skip that the check would not notice counts as none.
     tolerance = np.sqrt(search.n_outputs) * search.tolerance / 4
     (hidden, output), g = network.layers, network.layers[0].activation
     rows, outgoing, linear = hidden.weights[INPUT], output.weights[0], output.weights[INPUT]
     if np.linalg.norm(linear) <= tolerance and given in (None, g):
-        yield Candidate(one_layer(rows, hidden.bias, g, outgoing, output.bias), separate, doubts)
+        yield Candidate(one_layer(rows, hidden.bias, g, outgoing, output.bias), separate, bounds)
     skip = search.identity
     if skip is not None and np.linalg.norm(linear - skip) <= tolerance and given in (None, g):
         yield Candidate(
-            one_layer(rows, hidden.bias, g, outgoing, output.bias, skip), separate, doubts
+            one_layer(rows, hidden.bias, g, outgoing, output.bias, skip), separate, bounds
         )
     if not linear_gain(g):
         return
@@ -64,7 +64,7 @@ def plain_forms(candidate: Candidate, search: Search, *, bounded: bool) -> Itera
             left = remainder + shifts[:, flipped] @ rows[flipped]
             turned = turned + _spread_over(h, turned, biases, scaled, left)
         plain = one_layer(turned, biases, h, scaled, constant, kept)
-        return Candidate(plain, separate, doubts)
+        return Candidate(plain, separate, bounds)
 
     h = given or g
     skips = [None] if skip is None else [None, skip]
@@ -78,15 +78,15 @@ def plain_forms(candidate: Candidate, search: Search, *, bounded: bool) -> Itera
     scaled, remainder, constant = rewritten(h)
     if bounded or not linear_gain(h):
         yield Candidate(
-            one_layer(rows, hidden.bias, h, scaled, constant, remainder), separate, doubts
+            one_layer(rows, hidden.bias, h, scaled, constant, remainder), separate, bounds
         )
         return
     wide = narrowest(rows, hidden.bias, scaled, remainder, h, tolerance=tolerance)
     plain = one_layer(wide.weights, wide.biases, h, wide.outgoing, constant + wide.constant)
     # Extra neurons are needed only if no error of measurement could have made the remainder.
     lenient = narrowest(rows, hidden.bias, scaled, remainder, h, tolerance=100 * tolerance)
-    doubts = tuple(np.append(layer, np.full(wide.extra, np.inf)) for layer in doubts)
-    yield Candidate(plain, separate and lenient.minimal and lenient.extra == wide.extra, doubts)
+    bounds = tuple(np.append(layer, np.full(wide.extra, np.inf)) for layer in bounds)
+    yield Candidate(plain, separate and lenient.minimal and lenient.extra == wide.extra, bounds)
 
 
 def _spread_over(

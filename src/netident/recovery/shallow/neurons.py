@@ -61,7 +61,7 @@ class Neurons:
         return radii(self.outgoing)
 
     @property
-    def doubts(self) -> Floats:
+    def relative_errors(self) -> Floats:
         """The expected error of each normal."""
         return np.minimum(self.errors, self.sizes) / np.maximum(self.sizes, 1e-300) + (
             self.sizes == 0
@@ -92,7 +92,7 @@ class Neurons:
         """Whether no two could be one hyperplane, as a false neuron and its undoing would be."""
         cosines = self.normals @ self.normals.T
         # Cosines resolve no angle below 1e-7.
-        allowed = 10 * (self.doubts[:, None] + self.doubts) + 1e-7
+        allowed = 10 * (self.relative_errors[:, None] + self.relative_errors) + 1e-7
         same = 2 - 2 * np.abs(cosines) < allowed**2
         apart = np.abs(self.offsets[:, None] - np.sign(cosines) * self.offsets)
         return bool(np.sum(same & (apart < allowed * np.hypot(1, self.offsets))) == len(self))
@@ -105,7 +105,7 @@ class Neurons:
         apart = np.abs(new.offsets[:, None] - np.sign(cosines) * self.offsets)
         nearest = np.argmin(apart - np.abs(cosines), axis=1)
         twin, signs = self[nearest], np.sign(cosines[np.arange(len(new)), nearest])
-        allowed = np.minimum(3 * (new.doubts + twin.doubts), 0.3)
+        allowed = np.minimum(3 * (new.relative_errors + twin.relative_errors), 0.3)
         same = np.linalg.norm(new.normals - signs[:, None] * twin.normals, axis=1) < allowed
         same &= np.abs(new.offsets - signs * twin.offsets) < allowed * np.hypot(1, twin.offsets)
         same &= radii(new.outgoing - twin.outgoing) < allowed * twin.sizes

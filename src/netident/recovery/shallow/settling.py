@@ -34,7 +34,7 @@ def settle(search: Search, network: Network) -> Network:
         return values - (g.value(heights * scales + biases) / scales**power) @ outgoing.T
 
     # How far off a bias may be, which holds in place those that the points say little about.
-    doubt = 0.01 if search.exact else 1.0
+    prior = 0.01 if search.exact else 1.0
     scales, biases = np.ones(hidden.width), hidden.bias
     residual = centred(misfit(scales, biases))
     overlaps = np.tile(outgoing.T @ outgoing, (2, 2))
@@ -45,7 +45,7 @@ def settle(search: Search, network: Network) -> Network:
         columns = centred(np.hstack([by_scale, slopes]) / np.tile(scales**power, 2))
         gram = (columns.T @ columns) * overlaps
         gram[np.diag_indices_from(gram)] *= 1 + 1e-12
-        gram[np.diag_indices_from(gram)] += (100 * search.noise / doubt) ** 2
+        gram[np.diag_indices_from(gram)] += (100 * search.noise / prior) ** 2
         pulls = np.sum(columns * np.tile(residual @ outgoing, 2), axis=0)
         factor = cho_factor(gram.T, overwrite_a=True, check_finite=False)
         stretch, shift = np.split(

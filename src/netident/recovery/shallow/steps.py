@@ -11,7 +11,7 @@ from netident.network import FLOAT32, INPUT, Network
 from netident.recovery.candidate import Candidate
 from netident.recovery.circles import bisect_steps, crossing_angles, on_circle
 from netident.recovery.search import Search, radii
-from netident.recovery.shallow.edges import Crossings, Ridge, read_steps
+from netident.recovery.shallow.edges import Ridge, StepCrossings, read_steps
 from netident.recovery.shallow.isolation import isolate
 from netident.recovery.shallow.layer import one_layer
 from netident.recovery.shallow.neurons import worth_measuring_again
@@ -75,7 +75,7 @@ def residual_step_candidates(search: Search, g: Activation) -> Iterator[Candidat
     search.reason = inner.reason
 
 
-def _read_if_promising(search: Search, crossings: Crossings, g: Activation) -> list[Ridge]:
+def _read_if_promising(search: Search, crossings: StepCrossings, g: Activation) -> list[Ridge]:
     """Try the tallest few steps first, so that a function of another kind costs little."""
     order = np.argsort(-radii(crossings.heights))
     found: list[Ridge] = []
@@ -83,7 +83,7 @@ def _read_if_promising(search: Search, crossings: Crossings, g: Activation) -> l
         # On a tight budget, some of the steps are worth more than none.
         part = part[: max(1, search.affordable(search.n_inputs + 30))]
         if len(part):
-            ridges = read_steps(search, Crossings(*(field[part] for field in crossings)), g)
+            ridges = read_steps(search, StepCrossings(*(field[part] for field in crossings)), g)
             found += [ridge for ridge in ridges if ridge is not None]
         if not found:
             break
@@ -95,7 +95,7 @@ def _clearance(search: Search) -> float:
     return -3 * float(np.log(search.noise))
 
 
-def _find_steps(search: Search, known: list[Ridge], grid: int) -> Crossings | None:
+def _find_steps(search: Search, known: list[Ridge], grid: int) -> StepCrossings | None:
     """A line across each step that the known ridges leave; None if there are too many."""
     plane = search.sample(2)
     normals = np.reshape([ridge.normal for ridge in known], (-1, search.n_inputs))
@@ -128,7 +128,7 @@ def _find_steps(search: Search, known: list[Ridge], grid: int) -> Crossings | No
         clear &= (unlike > 3 * tolerance) | (near > 100 * ridge.error / radii(ridge.height) + 1e-3)
     found, length = found[clear], _clearance(search)
     bases = on_circle(plane, found) * (2 * length / room[clear])[:, None]
-    return Crossings(
+    return StepCrossings(
         bases, on_circle(plane, found + np.pi / 2), np.full(len(found), length), rises[clear]
     )
 
@@ -157,7 +157,7 @@ def _sharpen(search: Search, ridges: list[Ridge], g: Activation, *, strict: bool
     half_lengths = np.maximum(extents[chosen], np.quantile(extents, 0.9))
     bases = points * (1.5 * half_lengths / np.maximum(margins, 1e-12))[:, None]
     heights = np.array([ridges[k].height for k in chosen])
-    again = read_steps(search, Crossings(bases, normals[chosen], half_lengths, heights), g)
+    again = read_steps(search, StepCrossings(bases, normals[chosen], half_lengths, heights), g)
     better = {
         int(k): new for k, new in zip(chosen, again, strict=True) if new and new.error < errors[k]
     }

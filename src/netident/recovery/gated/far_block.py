@@ -15,7 +15,7 @@ _ATTEMPTS = 4
 _CHECK_LENGTH = 0.5
 
 
-class Outline(NamedTuple):
+class FarBlock(NamedTuple):
     """`(relu(x @ gates.T) * (x @ ups.T)) @ outgoing`, with incoming rows of length one."""
 
     gates: Floats
@@ -34,30 +34,32 @@ class _Measured(NamedTuple):
     errors: Floats
 
 
-def find_outline(far: Search) -> Outline:
+def find_far_block(far: Search) -> FarBlock:
     """From a search that is homogeneous of degree two. It has no rows if no gate switches."""
     plane = far.sample(2)
     if far.n_inputs > 1:
         plane = np.linalg.qr(plane.T)[0].T * np.sqrt(far.n_inputs)
     switches = scan_circle(lambda t: far(on_circle(plane, t)), far.noise, far.rng)
     if not len(switches.angles):
-        return Outline(plane[:0], plane[:0], switches.slopes)
+        return FarBlock(plane[:0], plane[:0], switches.slopes)
     far.progress(f"Measuring the {len(switches.angles)} gates of a circle")
     outgoing = switches.slopes / np.linalg.norm(switches.slopes, axis=1, keepdims=True)
     strengths = np.linalg.svd(outgoing, compute_uv=False)
     sites = _site_angles(switches.angles, int(np.sum(strengths > 1e-3 * strengths[0])))
     room = np.abs(np.sin(sites[:, None] - switches.angles)).min(axis=1)
     measured = _Measured(sites, *_jacobians(far, on_circle(plane, sites), room))
-    outline = _solve(measured, switches, outgoing)
+    distant = _solve(measured, switches, outgoing)
     # A narrow arc blurs the outgoing weights beside it, and the solution magnifies that.
-    doubts = switches.slope_errors / radii(switches.slopes)
-    if far.n_outputs > 1 and doubts.max() > SHARP:
-        far.progress(f"Measuring the outgoing weights of {np.sum(doubts > SHARP)} gates again")
+    relative_errors = switches.slope_errors / radii(switches.slopes)
+    if far.n_outputs > 1 and relative_errors.max() > SHARP:
+        far.progress(
+            f"Measuring the outgoing weights of {np.sum(relative_errors > SHARP)} gates again"
+        )
         anchors = on_circle(plane, switches.angles)
-        outgoing = sharpened_outgoing(far, *outline[:2], outgoing, doubts, anchors)
-        outline = _solve(measured, switches, outgoing)
-    outline = _oriented(far, outline)
-    return Outline(*repaired_rows(far, *outline, radii(switches.slopes)), outline.outgoing)
+        outgoing = sharpened_outgoing(far, *distant[:2], outgoing, relative_errors, anchors)
+        distant = _solve(measured, switches, outgoing)
+    distant = _oriented(far, distant)
+    return FarBlock(*repaired_rows(far, *distant, radii(switches.slopes)), distant.outgoing)
 
 
 def _up_slopes(switches: Switches, outgoing: Floats) -> Floats:
@@ -91,7 +93,7 @@ def _site_angles(angles: Floats, rank: int) -> Floats:
     return np.r_[sites, edges[widest] + widths[widest] * [0.4, 0.6, 0.45] + [np.pi, 0, np.pi]]
 
 
-def _solve(measured: _Measured, switches: Switches, outgoing: Floats) -> Outline:
+def _solve(measured: _Measured, switches: Switches, outgoing: Floats) -> FarBlock:
     """On the circle, gate and up values are known. So Jacobians there are linear in the rows."""
     sites, jacobians, errors = measured
     apart = sites[:, None] - switches.angles
@@ -108,7 +110,7 @@ def _solve(measured: _Measured, switches: Switches, outgoing: Floats) -> Outline
         np.tensordot(keep, features, 1), outgoing, np.tensordot(keep, jacobians, 1)
     )
     lengths = [np.maximum(np.linalg.norm(x, axis=1, keepdims=True), 1e-150) for x in (gates, ups)]
-    return Outline(gates / lengths[0], ups / lengths[1], outgoing * lengths[0] * lengths[1])
+    return FarBlock(gates / lengths[0], ups / lengths[1], outgoing * lengths[0] * lengths[1])
 
 
 def _jacobians(far: Search, points: Floats, room: Floats) -> tuple[Floats, Floats]:
@@ -140,15 +142,15 @@ def _differences(far: Search, point: Floats, axes: Ints, step: float) -> Floats:
     return (far(point + moves) - far(point - moves)).T / (2 * step)
 
 
-def _oriented(far: Search, outline: Outline) -> Outline:
+def _oriented(far: Search, distant: FarBlock) -> FarBlock:
     """Turn around the gates that face the wrong way, and settle what the circle saw worst."""
-    gates, ups, outgoing = outline
+    gates, ups, outgoing = distant
     points = far.sample(sample_size(outgoing, 2))
     ahead, behind = np.split(far(np.vstack([points, -points])), 2)
     ups = settled_ups(gates, ups, outgoing, points, ahead - behind)
     terms = (points @ gates.T) * (points @ ups.T)
     signs = np.sign(regress(terms[:, None], outgoing, (ahead + behind)[..., None])[0])
-    return Outline(gates * signs, ups, outgoing)
+    return FarBlock(gates * signs, ups, outgoing)
 
 
 def sample_size(outgoing: Floats, kinds: int) -> int:
