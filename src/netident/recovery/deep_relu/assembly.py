@@ -1,4 +1,4 @@
-"""A sketch as a `Network`. With skip connections, any signs and any slope compute its function."""
+"""The traced neurons as a `Network`. With skips, any signs and any slope compute its function."""
 
 import numpy as np
 
@@ -6,27 +6,29 @@ from netident.activations import Activation
 from netident.arrays import Floats
 from netident.network import INPUT, Layer, Network
 from netident.recovery.deep_relu.answers import Answers, with_ones
-from netident.recovery.deep_relu.sketch import Sketch
+from netident.recovery.deep_relu.partial_network import PartialNetwork
 from netident.recovery.deep_relu.view import View
 
 
-def with_skips(sketch: Sketch, answers: Answers, activation: Activation, signs: Floats) -> Network:
-    """The sketch as it stands, with the readout that suits the answers best.
+def with_skips(
+    partial: PartialNetwork, answers: Answers, activation: Activation, signs: Floats
+) -> Network:
+    """The partial network as it stands, with the readout that suits the answers best.
 
     Args:
         signs: -1 for each neuron that is to be turned around.
     """
-    slope, dimension = activation.tails[0].slope, sketch.dimension
+    slope, dimension = activation.tails[0].slope, partial.dimension
     # Each row is a preactivation in terms of (inputs, 1, activations), since
     # relu(z) = g(sign * z) / (1 - slope) + share * z.
     shares = np.where(signs > 0, -slope, 1.0) / (1 - slope)
-    rows, levels = sketch.hinges.weights.copy(), sketch.hinges.levels
+    rows, levels = partial.hinges.weights.copy(), partial.hinges.levels
     linear = rows[:, dimension + 1 :] * shares
     rows[:, dimension + 1 :] /= 1 - slope
     for level in levels[1:]:
         rows[level] += linear[level] @ rows
     rows *= signs[:, None]
-    outputs = activation(signs * sketch.values(answers.points))
+    outputs = activation(signs * partial.values(answers.points))
     features = np.hstack([with_ones(answers.points), outputs])
     blocks = [*(rows[level] for level in levels), answers.regress(features).T]
     layers = []

@@ -7,9 +7,9 @@ import numpy as np
 from numpy.linalg import norm
 
 from netident.arrays import Bools, Floats, Ints
-from netident.recovery.deep_relu.evidence import Fit
+from netident.recovery.deep_relu.evidence import Posterior
 from netident.recovery.deep_relu.measuring import locate_kinks
-from netident.recovery.deep_relu.surface import Spots, project
+from netident.recovery.deep_relu.surface import SurfacePoints, project
 from netident.recovery.deep_relu.view import View, size
 from netident.recovery.extremes import dots
 from netident.recovery.hinges import Hinges
@@ -60,7 +60,11 @@ def least_rises(view: View, blurs: Floats | float) -> Floats | float:
 
 
 def bracket(
-    fit: Fit, known: Hinges, spots: Spots, directions: Floats, wanted: Floats | float | None = None
+    fit: Posterior,
+    known: Hinges,
+    spots: SurfacePoints,
+    directions: Floats,
+    wanted: Floats | float | None = None,
 ) -> Brackets:
     """Brackets along the directions, for the spots at which one is usable.
 
@@ -96,12 +100,12 @@ def bracket(
     return brackets.take(usable[~(before * after < 0).any(axis=1)])
 
 
-def leeway(fit: Fit) -> float:
+def leeway(fit: Posterior) -> float:
     """Standard deviations by which a prediction may be off, if the slack is raised to the most."""
     return fit.view.sigmas * max(1.0, min(fit.view.most_slack / fit.noise / 10, 300))
 
 
-def read(fit: Fit, brackets: Brackets) -> Readings:
+def read(fit: Posterior, brackets: Brackets) -> Readings:
     view = fit.view
     doubts = np.hypot(norm(brackets.spreads, axis=1), brackets.floors)
     kinks = locate_kinks(view, brackets.points, brackets.steps, doubts / brackets.rises)
@@ -112,7 +116,7 @@ def read(fit: Fit, brackets: Brackets) -> Readings:
     return Readings(hit, missed, kinks.absent, places, errors, surprises)
 
 
-def aim(fit: Fit, points: Floats, targets: Ints) -> tuple[Floats, Ints]:
+def aim(fit: Posterior, points: Floats, targets: Ints) -> tuple[Floats, Ints]:
     """For each target, points that are nearer to its surface than to most other targets'."""
     tries = int(np.clip(300 // len(targets), 2, 60))
     distances = np.abs(fit.base.hinges.evaluate(points)[0][:, targets])
@@ -122,7 +126,7 @@ def aim(fit: Fit, points: Floats, targets: Ints) -> tuple[Floats, Ints]:
 
 
 def brackets_beyond(
-    fit: Fit, starts: Floats, neurons: Ints, caution: Floats, blur: float
+    fit: Posterior, starts: Floats, neurons: Ints, caution: Floats, blur: float
 ) -> tuple[Brackets, Ints]:
     """Brackets just beyond the neurons, and the neuron for each of their origins.
 

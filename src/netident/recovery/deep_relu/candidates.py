@@ -14,11 +14,11 @@ from netident.oracle import BudgetSpent
 from netident.recovery.candidate import Candidate
 from netident.recovery.deep_relu.answers import Answers
 from netident.recovery.deep_relu.assembly import lift, with_skips
-from netident.recovery.deep_relu.atlas import MAX_NEURONS, Atlas
+from netident.recovery.deep_relu.collecting import MAX_NEURONS, Collector
 from netident.recovery.deep_relu.finishing import Finisher
 from netident.recovery.deep_relu.layering import layered
 from netident.recovery.deep_relu.measuring import Segment, loudest_noise, restrict_to_span, scan
-from netident.recovery.deep_relu.sketch import Sketch
+from netident.recovery.deep_relu.partial_network import PartialNetwork
 from netident.recovery.deep_relu.surface import scatter
 from netident.recovery.deep_relu.view import View, size
 from netident.recovery.lines import CurvedError
@@ -27,7 +27,7 @@ from netident.recovery.search import Search, radii
 MOST_VERIFIED = 300
 """Neurons that can be put into layers within seconds, after a run has been stopped."""
 IDLE_ROUNDS = 6
-"""Rounds in a row without progress, after which every lead gets another chance."""
+"""Rounds in a row without progress, after which every pending surface gets another chance."""
 MAX_RESTARTS = 4
 """In a row; three times as many in all."""
 MAX_REJECTIONS = 25
@@ -102,7 +102,7 @@ class _Recovery:
         )
         self.first = Segment(view.contract(first.corners), view.contract(first.blurs), first.single)
         # With few inputs, the last digits cost few queries.
-        self.atlas = Atlas(replace(view, rough=view.dimension > 30), self._report)
+        self.collector = Collector(replace(view, rough=view.dimension > 30), self._report)
         self.answers = Answers.ask(view, view.sample(100 + 2 * view.dimension))
 
     def __iter__(self) -> Iterator[Candidate]:
@@ -116,27 +116,27 @@ class _Recovery:
     def _keep_verified(self) -> None:
         """Leave the best whole network, and the leading layers that stand without the rest."""
         self._assemble()
-        sketch = self.atlas.sketch
-        depth = max(1, sketch.level_of[MOST_VERIFIED:].min(initial=sketch.depth))
-        leading = Sketch(sketch.dimension, [x for x in sketch.neurons if x.level < depth])
+        partial = self.collector.partial
+        depth = max(1, partial.level_of[MOST_VERIFIED:].min(initial=partial.depth))
+        leading = PartialNetwork(partial.dimension, [x for x in partial.neurons if x.level < depth])
         if leading.count:
             plain = layered(self.view, leading, self.answers)
             doubts = tuple(plain.doubts[members] for members in plain.members)
             self.search.verified = Candidate(lift(plain.network, self.view), error_bounds=doubts)
 
     def _report(self) -> None:
-        self.search.progress(f"Traced {self.atlas.sketch.count} neurons")
+        self.search.progress(f"Traced {self.collector.partial.count} neurons")
 
     def _candidates(self) -> Iterator[Candidate]:
-        atlas, segments = self.atlas, [self.first]
+        collector, segments = self.collector, [self.first]
         for idle in self._rounds():
-            known = atlas.next_key
+            known = collector.next_key
             for segment in segments:
-                atlas.study(segment)
-                atlas.correct(segment)
+                collector.study(segment)
+                collector.correct(segment)
             self._ask_around(segments, known)
             network = self._assemble()
-            finisher = Finisher(self.view, atlas.sketch, self.answers, idle)
+            finisher = Finisher(self.view, collector.partial, self.answers, idle)
             found = finisher.candidate(network, thorough=idle % IDLE_ROUNDS == 2)
             self.answers = finisher.answers
             if found is not None:
@@ -147,17 +147,17 @@ class _Recovery:
 
     def _rounds(self) -> Iterator[int]:
         """The number of idle rounds before each one, for as long as going on is worthwhile."""
-        atlas, most, idle, restarts = self.atlas, 0, 0, 0
+        collector, most, idle, restarts = self.collector, 0, 0, 0
         while most < MAX_NEURONS and self.rejections < MAX_REJECTIONS:
             rejections = self.rejections
             yield idle
-            idle = 0 if atlas.sketch.count > most or self.rejections > rejections else idle + 1
-            most = max(most, atlas.sketch.count)
+            idle = 0 if collector.partial.count > most or self.rejections > rejections else idle + 1
+            most = max(most, collector.partial.count)
             if idle and not idle % IDLE_ROUNDS:
                 restarts += 1
                 if idle == MAX_RESTARTS * IDLE_ROUNDS or restarts > 3 * MAX_RESTARTS:
                     return
-                atlas.start_over()
+                collector.start_over()
 
     def _take_rejection(self) -> None:
         view, failures = self.view, self.search.failures
@@ -177,7 +177,7 @@ class _Recovery:
 
     def _ask_around(self, segments: list[Segment], known: int) -> None:
         """Ask in every piece of the segments, and on both sides of each new neuron's surface."""
-        new = [x for x in self.atlas.sketch.neurons if x.key >= known]
+        new = [x for x in self.collector.partial.neurons if x.key >= known]
         beside = [scatter(self.view, neuron.evidence.points, 8) for neuron in new]
         beside += [self.view.rng.permutation(neuron.evidence.points)[:8] for neuron in new]
         middles = [(x.corners[1:] + x.corners[:-1]) / 2 for x in segments]
@@ -186,7 +186,7 @@ class _Recovery:
     def _assemble(self) -> Network:
         activation = self.search.activation or get_activation("relu")
         network = with_skips(
-            self.atlas.sketch, self.answers, activation, np.ones(self.atlas.sketch.count)
+            self.collector.partial, self.answers, activation, np.ones(self.collector.partial.count)
         )
         self.search.best = lift(network, self.view)
         return network
@@ -199,7 +199,7 @@ class _Recovery:
         odds = [(misfit / misfit.max()) ** 8]
         if idle:
             # Where few answers lie, the readout fits the wrong ones and misses the right ones.
-            features = self.atlas.sketch.hinges.evaluate(answers.points)[1]
+            features = self.collector.partial.hinges.evaluate(answers.points)[1]
             basis = np.linalg.qr(features / answers.tolerances[:, None])[0]
             leverage = np.sum(basis**2, axis=1) + 1e-30
             odds += [(misfit * leverage) ** 2, misfit * leverage**2]

@@ -68,7 +68,7 @@ class Evidence:
         return float(np.median(self.errors / size(self.points)))
 
 
-class Fit:
+class Posterior:
     """The posterior of one neuron's coefficients.
 
     Attributes:
@@ -80,7 +80,12 @@ class Fit:
     """
 
     def __init__(
-        self, view: View, base: Base, evidence: Evidence, prior: Floats, last: Fit | None = None
+        self,
+        view: View,
+        base: Base,
+        evidence: Evidence,
+        prior: Floats,
+        last: Posterior | None = None,
     ) -> None:
         """Args:
         prior: The standard deviation of each bend before any kink is seen.
@@ -141,7 +146,7 @@ class Fit:
         if self.coefficients[:dimension] @ facet.normal < 0.7:
             self.misfit = 1e9
 
-    def within_chain(self) -> Fit:
+    def within_chain(self) -> Posterior:
         """The neuron as a function of the last level alone, if its kinks bear that out.
 
         That takes far fewer coefficients, which fix most open bends and are right in corners that
@@ -156,7 +161,7 @@ class Fit:
                 return chain
         return self
 
-    def _within(self, read: slice) -> Fit | None:
+    def _within(self, read: slice) -> Posterior | None:
         weights, units = self.base.hinges.weights, np.eye(len(self.coefficients))
         rows = np.vstack([units[self.first - 1], units[self.first :][read], weights[read]])
         conversion = np.array([self._row_of(unit) for unit in units])
@@ -203,23 +208,23 @@ class Fit:
         return row - (bends * (self.sides > 0)) @ self.base.hinges.weights
 
 
-def fit_afresh(view: View, base: Base, evidence: Evidence) -> Fit:
+def fit_afresh(view: View, base: Base, evidence: Evidence) -> Posterior:
     """Without an earlier fit under this base."""
     # Bends are mostly below 1. Exact answers can afford to allow for much more.
     usual, caution = (10.0, 1e4) if view.search.exact else (1.0, 100.0)
     # An ill-known neuron is a faint one, and it is faint because it bends the others little.
     prior = np.minimum(usual, caution * max(evidence.blur, view.slack) / (base.errors + 1e-300))
-    fit = Fit(view, base, evidence, prior)
+    fit = Posterior(view, base, evidence, prior)
     if fit.open.all():
         return fit
     return refit(fit, evidence, np.where(fit.open, prior, 10 * prior))
 
 
-def refit(last: Fit, evidence: Evidence, prior: Floats) -> Fit:
+def refit(last: Posterior, evidence: Evidence, prior: Floats) -> Posterior:
     """With the least slack that reconciles the kinks, if the most does."""
-    fit = loose = Fit(last.view, last.base, evidence, prior, last)
+    fit = loose = Posterior(last.view, last.base, evidence, prior, last)
     while loose.misfit > min(10, last.view.sigmas):
         if (slack := loose.noise * max(loose.misfit / 3, 2)) > last.view.most_slack:
             break
-        loose = Fit(last.view, last.base, replace(evidence, slack=slack), prior, last)
+        loose = Posterior(last.view, last.base, replace(evidence, slack=slack), prior, last)
     return fit if loose.contradictory else loose

@@ -1,4 +1,4 @@
-"""From a sketch that nearly matches the answers to a candidate for the final check."""
+"""From a partial network that nearly matches the answers to a candidate for the final check."""
 
 from collections.abc import Iterator
 
@@ -12,8 +12,8 @@ from netident.recovery.candidate import Candidate
 from netident.recovery.deep_relu.answers import Answers
 from netident.recovery.deep_relu.assembly import with_skips
 from netident.recovery.deep_relu.layering import layered
+from netident.recovery.deep_relu.partial_network import PartialNetwork
 from netident.recovery.deep_relu.polishing import SMALL, needs_polish, polished, with_faint_neuron
-from netident.recovery.deep_relu.sketch import Sketch
 from netident.recovery.deep_relu.surface import scatter
 from netident.recovery.deep_relu.view import View, size
 
@@ -34,14 +34,14 @@ class Finisher:
         answers: Those given, and any that polishing has asked for.
     """
 
-    def __init__(self, view: View, sketch: Sketch, answers: Answers, idle: int) -> None:
-        self.view, self.sketch, self.answers, self.stalled = view, sketch, answers, idle > 1
+    def __init__(self, view: View, partial: PartialNetwork, answers: Answers, idle: int) -> None:
+        self.view, self.partial, self.answers, self.stalled = view, partial, answers, idle > 1
 
     def candidate(self, rough: Network, *, thorough: bool) -> Candidate | None:
-        """The plainest form of the sketch that matches all answers.
+        """The plainest form of the partial network that matches all answers.
 
         Args:
-            rough: The sketch with skips everywhere.
+            rough: The partial network with skips everywhere.
             thorough: Whether to try from as far off as polishing may ever reach.
         """
         exact = self.view.search.exact
@@ -66,20 +66,20 @@ class Finisher:
         return 1e7 if network.n_parameters <= SMALL else LOST_DIGITS
 
     def _forms(self) -> Iterator[tuple[Network, list[Floats]]]:
-        plain = layered(self.view, self.sketch, self.answers.loosened(10))
+        plain = layered(self.view, self.partial, self.answers.loosened(10))
         yield plain.network, [plain.doubts[members] for members in plain.members]
-        if self.sketch.count:
+        if self.partial.count:
             activation = plain.network.layers[0].activation
-            network = with_skips(self.sketch, self.answers, activation, plain.signs)
-            yield network, [plain.doubts[self.sketch.hinges.levels[0]]]
+            network = with_skips(self.partial, self.answers, activation, plain.signs)
+            yield network, [plain.doubts[self.partial.hinges.levels[0]]]
 
     def _polished(self, network: Network) -> Network:
         if not needs_polish(network, self.answers):
             return network
         view, wanted = self.view, 3 * network.n_parameters // network.n_outputs
-        if (wanted := wanted - len(self.answers.points)) > 0 and self.sketch.count:
+        if (wanted := wanted - len(self.answers.points)) > 0 and self.partial.count:
             # The kinks reach every corner in which a weight shows.
-            kinks = np.vstack([neuron.evidence.points for neuron in self.sketch.neurons])
+            kinks = np.vstack([neuron.evidence.points for neuron in self.partial.neurons])
             kinks = view.rng.choice(kinks, wanted)
             self._ask(kinks + view.spacing * size(kinks)[:, None] * view.directions(wanted))
         return polished(network, self.answers)

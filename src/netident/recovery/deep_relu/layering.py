@@ -1,6 +1,6 @@
-"""From a sketch to the plainest layers that compute the same function.
+"""From a partial network to the plainest layers that compute the same function.
 
-A neuron of the sketch is only known on the near side of the neurons that its surface never
+A neuron of the partial network is only known on the near side of the neurons that its surface never
 crossed. So each layer is solved anew from the one before, on the points where it is known. That
 often fixes what the surface left open, and shows that two surfaces belong to one neuron. Skips
 remain where nothing else will do: they stand for neurons that never switch.
@@ -18,6 +18,7 @@ from netident.activations import Activation, get_activation
 from netident.arrays import Bools, Floats, Ints
 from netident.network import INPUT, Layer, Network
 from netident.recovery.deep_relu.answers import Answers, with_ones
+from netident.recovery.deep_relu.partial_network import PartialNetwork
 from netident.recovery.deep_relu.signs import (
     Orientation,
     Readers,
@@ -25,7 +26,6 @@ from netident.recovery.deep_relu.signs import (
     orient,
     orient_planes,
 )
-from netident.recovery.deep_relu.sketch import Sketch
 from netident.recovery.deep_relu.view import View, size
 
 KINKS_PER_NEURON = 10
@@ -36,8 +36,8 @@ class Layering(NamedTuple):
     """A network that has to be checked again.
 
     Attributes:
-        members: For each hidden layer, the places of its neurons in the sketch.
-        signs: For each neuron of the sketch, -1 if it has been turned around.
+        members: For each hidden layer, the places of its neurons in the partial network.
+        signs: For each neuron of the partial network, -1 if it has been turned around.
         doubts: For each, a bound on the relative error of its weights. Infinite if some of them
             or its sign are open.
     """
@@ -69,23 +69,23 @@ class _Solved(NamedTuple):
     doubt: float
 
 
-def layered(view: View, sketch: Sketch, answers: Answers) -> Layering:
-    return _Layers(view, sketch, answers).build()
+def layered(view: View, partial: PartialNetwork, answers: Answers) -> Layering:
+    return _Layers(view, partial, answers).build()
 
 
 class _Layers:
-    def __init__(self, view: View, sketch: Sketch, answers: Answers) -> None:
-        self.view, self.sketch, self.answers = view, sketch, answers
+    def __init__(self, view: View, partial: PartialNetwork, answers: Answers) -> None:
+        self.view, self.partial, self.answers = view, partial, answers
         self.activation = view.search.activation
         self.noise = 1e-10 if view.search.exact else view.search.noise
         # 1 or -1 for each neuron and another whose surface it never crossed, else 0.
-        self.near_sides = np.zeros((sketch.count, sketch.count))
+        self.near_sides = np.zeros((partial.count, partial.count))
         parts, self.kinks = [answers.points], list[Ints]()
-        for index, neuron in enumerate(sketch.neurons):
+        for index, neuron in enumerate(partial.neurons):
             kinks = neuron.evidence.points
-            sides = np.sign(sketch.values(kinks))
+            sides = np.sign(partial.values(kinks))
             self.near_sides[index] = sides[0] * (sides == sides[0]).all(axis=0)
-            if self.near_sides[index, sketch.level_of < max(neuron.level, 1)].any():
+            if self.near_sides[index, partial.level_of < max(neuron.level, 1)].any():
                 kinks = view.rng.permutation(kinks)[: 200 + 2 * view.dimension]
             else:
                 kinks = kinks[-KINKS_PER_NEURON:]
@@ -94,19 +94,21 @@ class _Layers:
             parts += [kinks, view.confine(kinks + moves * view.rng.random((len(kinks), 1)) ** 2)]
         self.points = np.vstack(parts)
         # Every neuron is solved on its own points, on some answers and on a few of everyone's.
-        self.common = np.arange(len(self.points)) < min(len(answers.points), 4 * sketch.count + 200)
+        self.common = np.arange(len(self.points)) < min(
+            len(answers.points), 4 * partial.count + 200
+        )
         for own in self.kinks:
             self.common[own[-KINKS_PER_NEURON:] + len(own)] = True
-        self.values, self.sizes = sketch.values(self.points), size(self.points)
+        self.values, self.sizes = partial.values(self.points), size(self.points)
         self.sources = {INPUT: self.points}
-        self.placed = np.zeros(sketch.count, dtype=bool)
+        self.placed = np.zeros(partial.count, dtype=bool)
 
     def build(self) -> Layering:
-        sketch, layers, places = self.sketch, list[Layer](), list[Ints]()
-        signs, doubts = np.ones(sketch.count), np.full(sketch.count, np.inf)
+        partial, layers, places = self.partial, list[Layer](), list[Ints]()
+        signs, doubts = np.ones(partial.count), np.full(partial.count, np.inf)
         postponed = np.empty(0, dtype=np.intp)
-        for level in range(sketch.depth):
-            if not len(members := np.append(np.flatnonzero(sketch.level_of == level), postponed)):
+        for level in range(partial.depth):
+            if not len(members := np.append(np.flatnonzero(partial.level_of == level), postponed)):
                 continue
             features = self._features()
             solved = self._solve(features, list(self._groups(members)))
@@ -134,12 +136,12 @@ class _Layers:
             self.sources[len(layers) - 1] = self.activation(features @ weights.T)
         outputs = [x.weights for x in self._solve(self._features(), [self._output])]
         layers.append(self._layer(len(layers), np.array(outputs), get_activation("identity")))
-        return Layering(Network(sketch.dimension, tuple(layers)), places, signs, doubts)
+        return Layering(Network(partial.dimension, tuple(layers)), places, signs, doubts)
 
     def _read_by_next(
         self, level: int, features: Floats, solved: list[_Solved]
     ) -> tuple[list[_Group], list[Readers]]:
-        following = np.flatnonzero(self.sketch.level_of == level + 1)
+        following = np.flatnonzero(self.partial.level_of == level + 1)
         groups = list(self._groups(following)) or [self._output]
         return groups, [self._readers(features, solved, group) for group in groups]
 
@@ -147,7 +149,7 @@ class _Layers:
         by_readers = orient(parts, self.activation, self.noise)
         if len(self.sources) > 1 or by_readers.sure.all():
             return by_readers
-        slopes = np.array([self.sketch.neurons[k].evidence.facet.slopes for k in members])
+        slopes = np.array([self.partial.neurons[k].evidence.facet.slopes for k in members])
         by_slopes = orient_planes(weights[:, 1:], slopes, self.activation, self.noise)
         return max(by_readers, by_slopes, key=lambda orientation: orientation.sure.sum())
 
@@ -173,7 +175,7 @@ class _Layers:
         return _Group(np.arange(width), np.arange(count), self.answers)
 
     def _groups(self, neurons: Ints) -> Iterator[_Group]:
-        near_sides, errors = self.near_sides[neurons] * self.placed, self.sketch.errors[neurons]
+        near_sides, errors = self.near_sides[neurons] * self.placed, self.partial.errors[neurons]
         # Neurons of a group share their tolerance, so a faint one goes alone.
         faint = np.where(
             errors > 10 * self.noise * (1 if self.view.search.exact else 30), neurons + 1, 0
@@ -208,7 +210,7 @@ class _Layers:
             weights, free = (np.zeros((len(features.T), x.shape[1])) for x in (solution, loose))
             weights[used], free[used] = solution, loose
             for member, column in zip(members, weights.T, strict=True):
-                # Errors of the sketch do not average out over the points, but a tolerance is
+                # Errors of tracing do not average out over the points, but a tolerance is
                 # ten times their size or more.
                 relative = (
                     doubt * (len(rows) / len(members)) ** 0.5 / 10 / (norm(column[1:]) + 1e-300)
@@ -218,17 +220,17 @@ class _Layers:
         return [solved[member] for member in sorted(solved)]
 
     def _without_duplicates(self, features: Floats, members: Ints, solved: list[_Solved]) -> Ints:
-        """Join the surfaces of each neuron, and keep each from switching where the sketch does not.
+        """Join the surfaces of each neuron, and keep each from switching where none was traced.
 
         Returns:
             The places in `members` of those that remain.
         """
-        partial = [
+        one_sided = [
             k for k, neuron in enumerate(members) if self.near_sides[neuron, self.placed].any()
         ]
         parts = {k: [k] for k in range(len(members))}
         for k in sorted(parts, key=lambda k: solved[k].loose.shape[1]):
-            for other in partial:
+            for other in one_sided:
                 if (
                     other != k
                     and {k, other} <= parts.keys()
@@ -245,7 +247,7 @@ class _Layers:
         """Make a neuron vanish on another's surface too, unless any neuron could be made to."""
         weights, loose, doubt = solved[k]
         rows = self.kinks[other]
-        error = max(self.noise, float(self.sketch.errors[other])) * max(1.0, float(norm(weights)))
+        error = max(self.noise, float(self.partial.errors[other])) * max(1.0, float(norm(weights)))
         tolerance = 30 * error * self.sizes[rows]
         targets = Answers(self.points[rows], -features[rows] @ weights[:, None], tolerance)
         shift, still_loose, _ = targets.solve(features[rows] @ loose)
@@ -258,7 +260,7 @@ class _Layers:
         return True
 
     def _signs(self, heights: Floats, parts: Ints) -> Floats:
-        """At each point, the sign of a neuron whose surfaces are those of several in the sketch."""
+        """At each point, the sign of a neuron whose surfaces are those of several traced ones."""
         signs = np.sign(self.values[:, parts]).prod(axis=1)
         beside = self.kinks[parts[0]] + len(self.kinks[parts[0]])
         clear = np.abs(self.values[:, parts]).min(axis=1) > 1e3 * self.noise * self.sizes
@@ -304,7 +306,7 @@ class _Layers:
 
     def _unread(self, members: Ints, parts: list[Readers], level: int) -> Bools:
         """Neurons whose surfaces meet none of the next level's, and which it does not read."""
-        following = np.flatnonzero(self.sketch.level_of == level + 1)
+        following = np.flatnonzero(self.partial.level_of == level + 1)
         apart = (self.near_sides[np.ix_(members, following)] != 0).all(axis=1)
         read = np.abs(np.hstack([x.outgoing for x in parts])).max(axis=1)
         unread: Bools = apart & (read < 1e3 * self.noise)

@@ -165,7 +165,7 @@ def measure_facets(view: View, segment: Segment, kinks: Ints) -> list[Facet]:
     return facets
 
 
-class Kinks(NamedTuple):
+class LocatedKinks(NamedTuple):
     """What short segments held. One that is neither `found` nor `absent` shows nothing.
 
     Attributes:
@@ -180,7 +180,7 @@ class Kinks(NamedTuple):
     errors: Floats
 
 
-def locate_kinks(view: View, points: Floats, steps: Floats, doubts: Floats) -> Kinks:
+def locate_kinks(view: View, points: Floats, steps: Floats, doubts: Floats) -> LocatedKinks:
     """Look for a single kink within one step of each point. Queries reach three steps out.
 
     Args:
@@ -211,4 +211,4 @@ def locate_kinks(view: View, points: Floats, steps: Floats, doubts: Floats) -> K
         mismatch = norm(beside, axis=2).max(axis=0)
         found[unsure] = mismatch < view.sigmas * noise[unsure]
     sloping = norm(far_right - far_left, axis=1) > 10 * view.sigmas * noise
-    return Kinks(found, ~bent & sloping, offsets, errors)
+    return LocatedKinks(found, ~bent & sloping, offsets, errors)

@@ -14,20 +14,20 @@ HORIZON = 1e7
 """Near-parallel surfaces meet far out. Beyond this, they are too close for that to matter."""
 
 
-class Spots(NamedTuple):
+class SurfacePoints(NamedTuple):
     """Points, with the base's preactivations and the modelled neuron's gradient at each."""
 
     points: Floats
     values: Floats
     normals: Floats
 
-    def take(self, index: np.ndarray | slice) -> "Spots":
-        return Spots(*(field[index] for field in self))
+    def take(self, index: np.ndarray | slice) -> "SurfacePoints":
+        return SurfacePoints(*(field[index] for field in self))
 
 
 def project(
     view: View, base: Hinges, rows: Floats, starts: Floats, crossings: Floats | None = None
-) -> tuple[Spots, Ints]:
+) -> tuple[SurfacePoints, Ints]:
     """Move each start to where a neuron is zero, by Newton's method.
 
     Args:
@@ -55,7 +55,7 @@ def project(
             step -= along * ((excess + dots(across, step)) / (dots(across, along) + 1e-30))[:, None]
             misfit += np.abs(excess)
         done = (misfit < 1e-11 * sizes) & (steepness > 1e-16)
-        arrivals.append(Spots(points[done], values[done], normals[done]))
+        arrivals.append(SurfacePoints(points[done], values[done], normals[done]))
         indices.append(moving[done])
         # A nearly flat piece would throw the point far past the piece that has the zero.
         step /= np.maximum(size(step) / ((3 if crossings is None else 30) * sizes), 1.0)[:, None]
@@ -65,7 +65,9 @@ def project(
         if not len(moving):
             break
     order = np.argsort(arrived := np.concatenate(indices))
-    return Spots(*map(np.concatenate, zip(*arrivals, strict=True))).take(order), arrived[order]
+    return SurfacePoints(*map(np.concatenate, zip(*arrivals, strict=True))).take(order), arrived[
+        order
+    ]
 
 
 def scatter(view: View, anchors: Floats, count: int) -> Floats:

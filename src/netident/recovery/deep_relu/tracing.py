@@ -22,8 +22,8 @@ from netident.recovery.deep_relu.brackets import (
     read,
     widest_step,
 )
-from netident.recovery.deep_relu.evidence import Base, Evidence, Fit, fit_afresh, refit
-from netident.recovery.deep_relu.surface import Spots, project, scatter
+from netident.recovery.deep_relu.evidence import Base, Evidence, Posterior, fit_afresh, refit
+from netident.recovery.deep_relu.surface import SurfacePoints, project, scatter
 from netident.recovery.deep_relu.view import View, size
 from netident.recovery.extremes import dots
 
@@ -41,28 +41,28 @@ MISS_SHARE = 0.12
 """With coarse answers a kink is often too faint to see, so this share of tests may fail."""
 
 
-class Stray(NamedTuple):
+class Deviation(NamedTuple):
     """The surface was at one point, and not at the other: an unknown neuron lies between them."""
 
     found: Floats
     missed: Floats
 
 
-class Trace(NamedTuple):
+class TraceResult(NamedTuple):
     """The surface is whole if there is an `error`, which is over the size of the point.
 
     Attributes:
         twin: The index of a known neuron whose surface proved to be the same one.
     """
 
-    fit: Fit
+    fit: Posterior
     hits: int
     error: float | None = None
-    stray: Stray | None = None
+    deviation: Deviation | None = None
     twin: int | None = None
 
 
-def trace(view: View, base: Base, known: Base, evidence: Evidence, hints: Floats) -> Trace:
+def trace(view: View, base: Base, known: Base, evidence: Evidence, hints: Floats) -> TraceResult:
     """Follow a surface as far as it goes.
 
     Args:
@@ -74,7 +74,7 @@ def trace(view: View, base: Base, known: Base, evidence: Evidence, hints: Floats
 
 
 class _Tracer:
-    def __init__(self, fit: Fit, known: Base, hints: Floats) -> None:
+    def __init__(self, fit: Posterior, known: Base, hints: Floats) -> None:
         self.fit, self.known, self.hints = fit, known, hints
         self.view, self.evidence, self.prior = fit.view, fit.evidence, fit.prior.copy()
         self.suspects = hints[:0]
@@ -86,23 +86,23 @@ class _Tracer:
         spare = 0 if self.view.search.exact else 1 + MISS_SHARE * self.hits
         return len(self.misses) > spare
 
-    def run(self) -> Trace:
+    def run(self) -> TraceResult:
         idle, outliers, finishing = 0, 0, False
         enough = ENOUGH_HITS * (1 if self.view.search.exact else 2)
         for _ in range(MAX_ROUNDS):
             fit = self.fit
             if fit.contradictory:
-                return Trace(fit, self.hits)
+                return TraceResult(fit, self.hits)
             finishing = finishing or idle > 0 or not fit.open.any()
             pool, unseen = self._pool()
             if (twin := self._twin(pool)) is not None:
-                return Trace(fit, self.hits, twin=twin)
+                return TraceResult(fit, self.hits, twin=twin)
             inside = bracket(
                 fit, self.known.hinges, pool, self.view.ease(pool.points) * pool.normals
             )
             sharpened = self._sharpen(inside, finishing=finishing)
             if self.refuted:
-                return Trace(fit, self.hits, stray=self._stray())
+                return TraceResult(fit, self.hits, deviation=self._deviation())
             if sharpened >= SPOT_CHECKS and fit.base.hinges.count:
                 self.fit = refit(fit, self.evidence, self.prior)
                 self.evidence = self.fit.evidence
@@ -112,7 +112,7 @@ class _Tracer:
             )
             self.fit = refit(self.fit, self.evidence, self.prior)
             if self.fit.contradictory and outliers < 2 + self.hits // 30:
-                # A stranger's kink may have been taken for one of its own.
+                # Another neuron's kink may have been taken for one of its own.
                 outliers += 1
                 self.fit = refit(fit, self.evidence.without(self.fit.outlier()), self.prior)
             self.evidence = self.fit.evidence
@@ -121,9 +121,9 @@ class _Tracer:
             settled = sharpened < SPOT_CHECKS and self.hits >= enough
             if (idle >= patience and settled) or idle > 4 * PATIENCE:
                 break
-        return Trace(self.fit, self.hits, self._error(pool, len(unseen)))
+        return TraceResult(self.fit, self.hits, self._error(pool, len(unseen)))
 
-    def _error(self, pool: Spots, unseen: int) -> float | None:
+    def _error(self, pool: SurfacePoints, unseen: int) -> float | None:
         """How far the surface is off, if enough of it has been tested to call it whole."""
         fit, blur = self.fit, self.evidence.blur
         doubts = norm(fit.design(pool.points, pool.values) @ fit.root, axis=1) / size(pool.points)
@@ -139,7 +139,7 @@ class _Tracer:
         stuck = fit.open.sum() > 0.8 * len(fit.open) and unseen > len(doubts)
         return None if stuck or error > 20 * max(blur, self.view.slack) else error
 
-    def _pool(self) -> tuple[Spots, Floats]:
+    def _pool(self) -> tuple[SurfacePoints, Floats]:
         """Points of the predicted surface, and those that lie beyond an open bend."""
         fit = self.fit
         count = 60 + 2 * (len(fit.root) - int(fit.open.sum()))
@@ -151,7 +151,7 @@ class _Tracer:
         beyond = fit.beyond_open(spots.values)
         return spots.take(~beyond), spots.points[beyond]
 
-    def _twin(self, pool: Spots) -> int | None:
+    def _twin(self, pool: SurfacePoints) -> int | None:
         """A known neuron that is zero, with the same normal, on part of this surface."""
         hinges, errors = self.known
         pool = pool.take(slice(-60, None))
@@ -174,11 +174,11 @@ class _Tracer:
                 return int(index)
         return None
 
-    def _stray(self) -> Stray:
+    def _deviation(self) -> Deviation:
         points, misses = self.evidence.points, np.array(self.misses)
         distances = norm(points[:, None] - misses, axis=2) / size(misses)
         found, missed = np.unravel_index(distances.argmin(), distances.shape)
-        return Stray(points[found], misses[missed])
+        return Deviation(points[found], misses[missed])
 
     def _sharpen(self, inside: Brackets, *, finishing: bool) -> int:
         """Locate the surface where the fit is least sure; return how many brackets that took."""
@@ -242,7 +242,7 @@ class _Tracer:
         readings = self._test(brackets := self._least_sure(brackets), crossing=True)
         neurons = neurons[brackets.origins]
         # Kinks that are not in their brackets may have bent more than the prior allowed. Or the
-        # surface has strayed before it got there, which the next spot checks will show.
+        # surface has deviated before it got there, which the next spot checks will show.
         lost = readings.absent | readings.missed
         self.prior = self.prior.copy()
         self.prior[neurons[lost]] = np.minimum(4 * self.prior[neurons[lost]], 1e3)

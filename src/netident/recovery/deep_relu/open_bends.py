@@ -2,15 +2,15 @@
 
 The surface was never seen beyond those neurons, so the neuron keeps one sign on and past each of
 them. Its values there make no difference to what the network can compute, but a zero there would
-be a *phantom*: a kink that the function lacks.
+be *spurious*: a kink that the function lacks.
 """
 
 import numpy as np
 
 from netident.arrays import Floats
-from netident.recovery.deep_relu.evidence import Fit
+from netident.recovery.deep_relu.evidence import Posterior
 from netident.recovery.deep_relu.measuring import locate_kinks
-from netident.recovery.deep_relu.surface import Spots, project, scatter
+from netident.recovery.deep_relu.surface import SurfacePoints, project, scatter
 from netident.recovery.deep_relu.view import View, size
 from netident.recovery.hinges import Hinges
 
@@ -19,39 +19,39 @@ STARTS = 400
 TRIES_PER_SIGN = 8
 
 
-def find_phantoms(fit: Fit, bends: Floats, starts: Floats) -> Spots:
+def spurious_zeros(fit: Posterior, bends: Floats, starts: Floats) -> SurfacePoints:
     spots, _ = project(fit.view, fit.base.hinges, fit.row(bends), starts)
     return spots.take(fit.beyond_open(spots.values))
 
 
-def least_base(fit: Fit, hints: Floats) -> int:
-    """How many neurons of the base are needed: to bend the surface, or to stop its phantoms."""
+def least_base(fit: Posterior, hints: Floats) -> int:
+    """How many neurons of the base are needed: to bend the surface, or against spurious zeros."""
     bending = np.flatnonzero(~fit.open & (np.abs(fit.bends) > 3 * fit.doubts))
     count = int(bending.max(initial=-1)) + 1
     if fit.open[count:].any() and fit.base.hinges.levels[-1].start >= count:
         starts = np.vstack([hints, scatter(fit.view, fit.evidence.points, STARTS)])
-        beyond = (fit.depths(find_phantoms(fit, fit.bends, starts).values) > 0) & fit.open
+        beyond = (fit.depths(spurious_zeros(fit, fit.bends, starts).values) > 0) & fit.open
         count = max(count, int(beyond.argmax(axis=1).max(initial=-1)) + 1)
     return count
 
 
-def without_phantoms(fit: Fit, hints: Floats) -> Floats:
-    """The bends, with the open ones just large enough that no phantom is found.
+def without_spurious_zeros(fit: Posterior, hints: Floats) -> Floats:
+    """The bends, with the open ones just large enough that no spurious zero is found.
 
     Args:
-        hints: Points near which phantoms have been seen.
+        hints: Points near which spurious zeros have been seen.
     """
     view, hinges, anchors = fit.view, fit.base.hinges, fit.evidence.points
     bends, signs = fit.bends.copy(), np.zeros(hinges.count)
     for _ in range(ROUNDS if fit.open.any() else 0):
         starts = np.vstack([hints, scatter(view, anchors, STARTS)])
-        phantoms = find_phantoms(fit, bends, starts).points
-        if not len(phantoms):
+        spurious = spurious_zeros(fit, bends, starts).points
+        if not len(spurious):
             break
-        hints = scatter(view, phantoms, STARTS // 4)
+        hints = scatter(view, spurious, STARTS // 4)
         for _ in range(2):
             _add_signs(fit, bends, signs)
-        points = view.confine(np.vstack([starts, phantoms, hints]))
+        points = view.confine(np.vstack([starts, spurious, hints]))
         values, features = hinges.evaluate(points)
         depths, heights = fit.depths(values), features @ fit.row(bends)
         # Each point is put right by the neuron that it lies furthest beyond.
@@ -67,7 +67,7 @@ def without_phantoms(fit: Fit, hints: Floats) -> Floats:
     return bends
 
 
-def shows_phantoms(view: View, hinges: Hinges, row: Floats, anchors: Floats) -> bool:
+def predicts_absent_kinks(view: View, hinges: Hinges, row: Floats, anchors: Floats) -> bool:
     """Whether much of a neuron's surface is still missing where the function is not constant."""
     spots, _ = project(view, hinges, row, scatter(view, anchors, STARTS // 10))
     spots = spots.take(slice(-8, None))
@@ -79,7 +79,7 @@ def shows_phantoms(view: View, hinges: Hinges, row: Floats, anchors: Floats) -> 
     return bool(kinks.absent.sum() >= 2)
 
 
-def _add_signs(fit: Fit, bends: Floats, signs: Floats) -> None:
+def _add_signs(fit: Posterior, bends: Floats, signs: Floats) -> None:
     """Read the neuron's sign on each open hinge, at points beyond no other of unknown sign."""
     view, hinges, unknown = fit.view, fit.base.hinges, fit.open & (signs == 0)
     if not unknown.any():

@@ -13,7 +13,7 @@ from netident.recovery.deep_relu.evidence import Base, Evidence
 from netident.recovery.hinges import Hinges
 
 
-class Neuron(NamedTuple):
+class TracedNeuron(NamedTuple):
     """One preactivation, `affine . (x, 1) + weights . relu(z[reads])`, and the evidence for it.
 
     Attributes:
@@ -33,10 +33,10 @@ class Neuron(NamedTuple):
     error: float
 
 
-class Sketch:
+class PartialNetwork:
     """Neurons in the order of their levels. It never changes."""
 
-    def __init__(self, dimension: int, neurons: Iterable[Neuron] = ()) -> None:
+    def __init__(self, dimension: int, neurons: Iterable[TracedNeuron] = ()) -> None:
         self.dimension, self.neurons = dimension, sorted(neurons, key=lambda x: x.level)
         self.count = len(self.neurons)
         self.keys = np.array([x.key for x in self.neurons], dtype=np.intp)
@@ -49,8 +49,8 @@ class Sketch:
     def index(self, key: int) -> int:
         return int(self._places[key])
 
-    def row(self, neuron: Neuron) -> Floats:
-        """Its weights on this sketch's features, which must include all that it reads."""
+    def row(self, neuron: TracedNeuron) -> Floats:
+        """Its weights on this partial network's features, which must include all that it reads."""
         row = np.append(neuron.affine, np.zeros(self.count))
         row[self.dimension + 1 + self._places[neuron.reads]] = neuron.weights
         return row
@@ -70,13 +70,15 @@ class Sketch:
         hinges = self.hinges if level is None else self.hinges.below(level)
         return Base(hinges, self.errors[: hinges.count])
 
-    def adding(self, neuron: Neuron) -> Sketch:
-        return Sketch(self.dimension, [*self.neurons, neuron])
+    def adding(self, neuron: TracedNeuron) -> PartialNetwork:
+        return PartialNetwork(self.dimension, [*self.neurons, neuron])
 
-    def split(self, index: int) -> tuple[Sketch, list[Neuron]]:
+    def split(self, index: int) -> tuple[PartialNetwork, list[TracedNeuron]]:
         """Without a neuron and all that depend on it; and those, in order."""
         taken: Bools = np.arange(self.count) == index
         for level in self.hinges.levels:
             taken[level] |= self.hinges.weights[level, self.dimension + 1 :][:, taken].any(axis=1)
         kept = (self.neurons[k] for k in np.flatnonzero(~taken))
-        return Sketch(self.dimension, kept), [self.neurons[k] for k in np.flatnonzero(taken)]
+        return PartialNetwork(self.dimension, kept), [
+            self.neurons[k] for k in np.flatnonzero(taken)
+        ]

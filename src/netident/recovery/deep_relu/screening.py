@@ -1,4 +1,4 @@
-"""Facets on no known surface: which are worth tracing, and why the others stray."""
+"""Facets on no known surface: which are worth tracing, and why the others deviate."""
 
 from dataclasses import dataclass
 
@@ -7,11 +7,11 @@ from numpy.linalg import norm
 
 from netident.arrays import Floats, Ints
 from netident.recovery.deep_relu.brackets import bracket, least_rises, read, widest_step
-from netident.recovery.deep_relu.evidence import Evidence, Fit
+from netident.recovery.deep_relu.evidence import Evidence, Posterior
 from netident.recovery.deep_relu.measuring import locate_kinks
-from netident.recovery.deep_relu.sketch import Sketch
+from netident.recovery.deep_relu.partial_network import PartialNetwork
 from netident.recovery.deep_relu.surface import project
-from netident.recovery.deep_relu.tracing import Stray
+from netident.recovery.deep_relu.tracing import Deviation
 from netident.recovery.deep_relu.view import View, size
 from netident.recovery.extremes import dots
 from netident.recovery.hinges import Hinges
@@ -22,53 +22,59 @@ NEVER = 1 << 20
 
 
 @dataclass(eq=False)
-class Lead:
-    """A surface that is not in the sketch.
+class PendingSurface:
+    """A surface that is not in the partial network.
 
     Attributes:
         level, next_key: The last try allowed for the neurons below both. Level -1 before any.
-        stray: How that try failed, if it did so at a definite place.
+        deviation: How that try failed, if it did so at a definite place.
         hits: The predictions that held in that try.
-        followed: Whether the place where it strayed has been searched.
+        followed: Whether the place where it deviated has been searched.
     """
 
     evidence: Evidence
     level: int = -1
     next_key: int = 0
-    stray: Stray | None = None
+    deviation: Deviation | None = None
     hits: int = 0
     followed: bool = False
 
-    def failed(self, level: int, next_key: int, stray: Stray | None, hits: int) -> None:
-        self.level, self.next_key, self.stray, self.hits = level, next_key, stray, hits
+    def failed(self, level: int, next_key: int, deviation: Deviation | None, hits: int) -> None:
+        self.level, self.next_key, self.deviation, self.hits = level, next_key, deviation, hits
         self.followed = False
 
 
-def next_levels(sketch: Sketch, leads: list[Lead]) -> Ints:
+def next_levels(partial: PartialNetwork, pending: list[PendingSurface]) -> Ints:
     """For each lead, the lowest level that allows for a neuron that could explain its failure."""
-    levels, keys = (np.array([[getattr(x, name)] for x in leads]) for name in ("level", "next_key"))
-    could = (sketch.level_of >= levels) | (sketch.keys >= keys)
-    if strays := {k: x.stray for k, x in enumerate(leads) if x.stray is not None}:
-        found, missed = (sketch.values(np.array(x)) for x in zip(*strays.values(), strict=True))
-        could[list(strays)] &= found * missed < 0
-    lowest = np.where(could, np.maximum(sketch.level_of + 1, levels), NEVER).min(1, initial=NEVER)
+    levels, keys = (
+        np.array([[getattr(x, name)] for x in pending]) for name in ("level", "next_key")
+    )
+    could = (partial.level_of >= levels) | (partial.keys >= keys)
+    if deviations := {k: x.deviation for k, x in enumerate(pending) if x.deviation is not None}:
+        found, missed = (
+            partial.values(np.array(x)) for x in zip(*deviations.values(), strict=True)
+        )
+        could[list(deviations)] &= found * missed < 0
+    lowest = np.where(could, np.maximum(partial.level_of + 1, levels), NEVER).min(1, initial=NEVER)
     # A patchy surface fails no test by being absent, so it would pass at too low a level.
-    patchy = np.array([x.evidence.patchy for x in leads])
+    patchy = np.array([x.evidence.patchy for x in pending])
     lowest = np.where(levels[:, 0] < 0, 0, lowest)
-    return np.where(patchy & (lowest < NEVER), sketch.depth, lowest)
+    return np.where(patchy & (lowest < NEVER), partial.depth, lowest)
 
 
-def screen(view: View, base: Hinges, leads: list[Lead]) -> dict[Lead, tuple[Stray, int]]:
+def screen(
+    view: View, base: Hinges, pending: list[PendingSurface]
+) -> dict[PendingSurface, tuple[Deviation, int]]:
     """Test, for many facets at once, that each is flat as far as the nearest neuron of `base`.
 
     Returns:
-        For those that are not: where they strayed, and after how many hits.
+        For those that are not: where they deviated, and after how many hits.
     """
-    failures: dict[Lead, tuple[Stray, int]] = {}
+    failures: dict[PendingSurface, tuple[Deviation, int]] = {}
     for ray in range(RAYS):
-        if not (leads := [lead for lead in leads if lead not in failures]):
+        if not (pending := [surface for surface in pending if surface not in failures]):
             break
-        facets = [lead.evidence.facet for lead in leads]
+        facets = [surface.evidence.facet for surface in pending]
         points, normals, point_errors, normal_errors, _ = map(np.array, zip(*facets, strict=True))
         sizes, tangents = size(points), view.ease(points) * view.directions(len(points))
         tangents -= normals * dots(tangents, normals)[:, None]
@@ -94,19 +100,19 @@ def screen(view: View, base: Hinges, leads: list[Lead]) -> dict[Lead, tuple[Stra
         kinks = locate_kinks(view, ends[at], (lengths[:, None] * normals)[at], doubts)
         displaced = np.abs(kinks.offsets) > view.sigmas * np.hypot(doubts, kinks.errors)
         for index in at[kinks.absent | (kinks.found & displaced)]:
-            failures[leads[index]] = Stray(points[index], ends[index]), ray
+            failures[pending[index]] = Deviation(points[index], ends[index]), ray
     return failures
 
 
-def narrow_down(fit: Fit, known: Hinges, stray: Stray) -> tuple[Stray, bool]:
-    """Close in on where a surface strays. Also tell whether it ends there, rather than bends."""
+def narrow_down(fit: Posterior, known: Hinges, deviation: Deviation) -> tuple[Deviation, bool]:
+    """Close in on where a surface deviates. Also tell whether it ends there, rather than bends."""
     view, shares = fit.view, np.linspace(0, 1, 6)[1:-1, None]
     absent = False
     for _ in range(10):
-        length = norm(stray.missed - stray.found) / size(stray.found)
+        length = norm(deviation.missed - deviation.found) / size(deviation.found)
         if length < (3e-3 * widest_step(view) if view.search.exact else view.spacing):
-            return stray, absent and view.search.exact
-        starts = stray.found + shares * (stray.missed - stray.found)
+            return deviation, absent and view.search.exact
+        starts = deviation.found + shares * (deviation.missed - deviation.found)
         spots, _ = project(view, fit.base.hinges, fit.row(), starts)
         directions = view.ease(spots.points) * spots.normals
         brackets = bracket(
@@ -114,19 +120,19 @@ def narrow_down(fit: Fit, known: Hinges, stray: Stray) -> tuple[Stray, bool]:
         )
         readings = read(fit, brackets)
         first = min(np.flatnonzero(readings.missed), default=len(brackets.points))
-        found = [stray.found, *brackets.points[:first][readings.hit[:first]]][-1]
-        closer = Stray(found, [*brackets.points, stray.missed][first])
-        if norm(closer.missed - closer.found) > 0.9 * norm(stray.missed - stray.found):
+        found = [deviation.found, *brackets.points[:first][readings.hit[:first]]][-1]
+        closer = Deviation(found, [*brackets.points, deviation.missed][first])
+        if norm(closer.missed - closer.found) > 0.9 * norm(deviation.missed - deviation.found):
             break
-        stray, absent = closer, [*readings.absent, absent][first]
+        deviation, absent = closer, [*readings.absent, absent][first]
         if first < len(brackets.points) and not absent and length < view.spacing:
             break
-    return stray, False
+    return deviation, False
 
 
-def across(view: View, stray: Stray) -> Floats:
-    """The ends of a segment across the unknown neuron that made a surface stray."""
-    middle, half = (stray.found + stray.missed) / 2, stray.missed - stray.found
+def across(view: View, deviation: Deviation) -> Floats:
+    """The ends of a segment across the unknown neuron that made a surface deviate."""
+    middle, half = (deviation.found + deviation.missed) / 2, deviation.missed - deviation.found
     half *= max(1.0, view.spacing / 2 * size(middle) / (norm(half) + 1e-300))
     # On the surface itself, kinks are hard to tell apart.
     aside = 0.1 * norm(half) * view.directions(2)
