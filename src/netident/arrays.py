@@ -13,8 +13,16 @@ Bools: TypeAlias = NDArray[np.bool_]
 Seed: TypeAlias = "int | np.random.Generator | None"
 
 DEFAULT_SEED = 0
+
+# Sizes of a batch of rows, in numbers. They change speed and memory, and no verdict.
+CACHE_ELEMENTS = 1 << 16
+"""512 kB, for chains of elementwise operations, whose temporaries should stay in a core's cache."""
+BLOCK_ELEMENTS = 1 << 18
+"""2 MB, for matrix products between elementwise steps: long enough for BLAS, and still cached."""
 BATCH_ELEMENTS = 1 << 21
-"""Numbers in one batch of rows (16 MB), which bounds the memory of every batched loop."""
+"""16 MB, the default, where only memory needs a bound."""
+GRAM_ELEMENTS = 1 << 23
+"""64 MB, for sums of `J.T @ J`, where each batch also pays for a pass over the whole sum."""
 
 
 def real_array(values: ArrayLike, what: str) -> Floats:

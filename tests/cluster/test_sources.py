@@ -11,7 +11,7 @@ import pytest
 
 import netident as ni
 from netident.oracle import Oracle
-from netident.parallel import parcels
+from netident.parallel import pickling
 from tests.cluster.functions import NETWORK, CannotArrive, Heavy
 from tests.cluster.local import eventually, is_running
 
@@ -106,7 +106,7 @@ def test_a_big_model_is_sent_once(remote, tmp_path):
 
 def test_nothing_stays_on_the_cluster(client, dask, tmp_path):
     def held(dask_worker):
-        return {*dask_worker.plugins, *parcels._unpacked}
+        return {*dask_worker.plugins, *pickling._unpacked}
 
     before = set().union(*client.run(held).values())
     ni.recover(Heavy(tmp_path), 4, executor=dask, max_queries=20)

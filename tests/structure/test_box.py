@@ -7,7 +7,7 @@ from scipy.optimize import linprog
 
 import netident as ni
 from netident.network import Network, as_box
-from netident.network.integer_program import Program
+from netident.network.integer_program import IntegerProgram
 from tests.structure.references import exact_outputs
 from tests.support.disguises import rescale, split
 from tests.support.networks import random_graph, random_network
@@ -99,7 +99,7 @@ def test_the_program_finds_the_maximum_over_all_activation_patterns():
         piece = linprog(-(v * on) @ a, signs[:, None] * a, -signs * b, bounds=(-1, 2))
         if piece.success:
             best = max(best, network(piece.x)[0])
-    program = Program(network, box)
+    program = IntegerProgram(network, box)
     found = program.maximise(-1, [1.0], seconds=600)
     assert found.value == pytest.approx(best, abs=1e-6)
     assert best <= found.bound < best + 1e-3
@@ -109,7 +109,9 @@ def test_the_program_finds_the_maximum_over_all_activation_patterns():
 
 def test_the_program_refuses_a_smooth_layer():
     with pytest.raises(ni.InputError, match="not piecewise linear"):
-        Program(random_network((2, 2, 1), "tanh"), as_box((0, 1), 2)).maximise(-1, [1], seconds=1)
+        IntegerProgram(random_network((2, 2, 1), "tanh"), as_box((0, 1), 2)).maximise(
+            -1, [1], seconds=1
+        )
 
 
 def test_atol_holds_where_float64_rounding_alone_would_break_it():

@@ -16,19 +16,19 @@ MAX_POLES = 1_000_000
 _POLE_RTOL = 2.0**-49
 
 
-class Window(NamedTuple):
+class Rectangle(NamedTuple):
     """A closed rectangle of the complex plane, by its lower left and upper right corners."""
 
     low: complex
     high: complex
 
     @staticmethod
-    def between(corner: complex, opposite: complex) -> "Window":
+    def between(corner: complex, opposite: complex) -> "Rectangle":
         corners = np.array([corner, opposite], dtype=np.complex128)
         if not np.isfinite(corners).all():
             raise InputError("The corners of a window must be finite complex numbers.")
         real, imaginary = np.sort(corners.real), np.sort(corners.imag)
-        return Window(complex(real[0], imaginary[0]), complex(real[1], imaginary[1]))
+        return Rectangle(complex(real[0], imaginary[0]), complex(real[1], imaginary[1]))
 
     def holds(self, z: Complexes) -> Bools:
         low, high = self
@@ -63,7 +63,7 @@ class PoleColumn:
         height = self.period * (np.floor(z.imag / self.period) + 0.5)
         return self.nearest_shift(z.real) + 1j * height
 
-    def within(self, window: Window) -> Complexes:
+    def within(self, window: Rectangle) -> Complexes:
         low, high = window
         rows = integers_between(low.imag / self.period - 0.5, high.imag / self.period - 0.5)
         shifts = self.shifts_between(low.real, high.real) if len(rows) else np.zeros(0)

@@ -7,7 +7,7 @@ from typing import Literal
 
 import numpy as np
 
-from netident.checkpoints.pairing import Pair
+from netident.checkpoints.pairing import TensorPair
 from netident.display import listed, one_line
 
 _CHUNK = 2**16
@@ -59,7 +59,7 @@ class Change:
         return f"{self.relative:8.2g}  {name}: {', '.join(facts)}"
 
 
-def measure(pair: Pair, ours: np.ndarray, theirs: np.ndarray) -> Change:
+def measure(pair: TensorPair, ours: np.ndarray, theirs: np.ndarray) -> Change:
     change = Change(
         a=pair.a,
         b=pair.b,

@@ -17,11 +17,11 @@ import numpy as np
 
 from netident import formats
 from netident.arrays import DEFAULT_SEED, Bools, Floats, Ints, Seed, generator
-from netident.checkpoints.outcome import Outcome
+from netident.checkpoints.outcome import CheckpointVerdict
 from netident.checkpoints.routes import ModelPair
 from netident.checkpoints.sides import Reader, Side
 from netident.comparison import Verdict, compare
-from netident.comparison.checker.sensitivity import Sensitivity
+from netident.comparison.checker.sensitivity import RoundingEffect
 from netident.comparison.dense.deciding import DEFAULT_TIMEOUT
 from netident.comparison.verdict import HasVerdict
 from netident.errors import InputError, MismatchError
@@ -224,7 +224,7 @@ class _Sorter:
 
     def _settle(self, pairs: Sequence[tuple[int, int]], leaders: Sequence[int]) -> list[int]:
         """Compare the pairs, and return the files that are still without a group."""
-        compare_files: Callable[[tuple[Path, Path]], Outcome] = partial(
+        compare_files: Callable[[tuple[Path, Path]], CheckpointVerdict] = partial(
             _compare, self.read, **self.options
         )
         jobs = [(self.files[leader], self.files[index]) for leader, index in pairs]
@@ -288,7 +288,7 @@ def _look(read: Reader, points: Floats, outputs: Ints, path: Path) -> _Fingerpri
 def _fingerprint(network: Network, points: Floats, outputs: Ints) -> _Fingerprint:
     chosen = np.arange(len(points)), outputs
     with np.errstate(all="ignore"):
-        moves = _PROOF_ROOM * Sensitivity(network).at(points, outputs)
+        moves = _PROOF_ROOM * RoundingEffect(network).at(points, outputs)
         readings = np.stack(
             [network(points)[chosen], moves, forward_error(network, points)[chosen]]
         )
@@ -297,5 +297,5 @@ def _fingerprint(network: Network, points: Floats, outputs: Ints) -> _Fingerprin
     return _Fingerprint((network.n_inputs, network.n_outputs), units, readings, network.scope)
 
 
-def _compare(read: Reader, paths: tuple[Path, Path], **options: Any) -> Outcome:
-    return Outcome.of(compare(read(paths[0]), read(paths[1]), **options))
+def _compare(read: Reader, paths: tuple[Path, Path], **options: Any) -> CheckpointVerdict:
+    return CheckpointVerdict.of(compare(read(paths[0]), read(paths[1]), **options))

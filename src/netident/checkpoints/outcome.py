@@ -12,7 +12,7 @@ from netident.scope import Scope
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Outcome(HasVerdict):
+class CheckpointVerdict(HasVerdict):
     """The fields mean what they do in `Comparison`."""
 
     verdict: Verdict
@@ -26,8 +26,10 @@ class Outcome(HasVerdict):
     scope: tuple[Scope, ...] = ()
 
     @staticmethod
-    def of(comparison: Comparison) -> "Outcome":
-        return Outcome(**{field.name: getattr(comparison, field.name) for field in fields(Outcome)})
+    def of(comparison: Comparison) -> "CheckpointVerdict":
+        return CheckpointVerdict(
+            **{field.name: getattr(comparison, field.name) for field in fields(CheckpointVerdict)}
+        )
 
     def as_dict(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in fields(self)}

@@ -22,23 +22,23 @@ _ALIKE = 0.5
 """Distance, over the spread of the entries. Unrelated tensors lie at about 1.4."""
 
 
-class Pair(NamedTuple):
+class TensorPair(NamedTuple):
     a: str
     b: str
     by: Literal["name", "prefix", "values"]
     transposed: bool = False
 
 
-def pair_tensors(a: Tensors, b: Tensors) -> list[Pair]:
+def pair_tensors(a: Tensors, b: Tensors) -> list[TensorPair]:
     """By name, then by name apart from a prefix, and what is left by its values."""
-    pairs = [Pair(name, name, "name") for name in a if name in b]
+    pairs = [TensorPair(name, name, "name") for name in a if name in b]
     while found := _by_prefix(*_unpaired(a, b, pairs)):
         pairs += found
     pairs += _by_values(a, b, *_unpaired(a, b, pairs))
     return sorted(pairs, key=lambda pair: natural_order(pair.a))
 
 
-def added_prefix(pairs: Sequence[Pair]) -> str | None:
+def added_prefix(pairs: Sequence[TensorPair]) -> str | None:
     """The prefix that all names on one side have in addition, as under a wrapping module."""
     names = [(_plain(pair.a), _plain(pair.b)) for pair in pairs]
     for side in (names, [(b, a) for a, b in names]):
@@ -52,7 +52,7 @@ def _plain(name: str) -> str:
     return name.replace(_COMPILED, "")
 
 
-def _unpaired(a: Tensors, b: Tensors, pairs: Sequence[Pair]) -> tuple[Shapes, Shapes]:
+def _unpaired(a: Tensors, b: Tensors, pairs: Sequence[TensorPair]) -> tuple[Shapes, Shapes]:
     def rest(tensors: Tensors, taken: set[str]) -> Shapes:
         return {x: tensors.shapes[x] for x in sorted(set(tensors) - taken, key=natural_order)}
 
@@ -69,7 +69,7 @@ def _endings(names: Iterable[str]) -> dict[str, dict[str, str]]:
     return endings
 
 
-def _by_prefix(a: Shapes, b: Shapes) -> list[Pair]:
+def _by_prefix(a: Shapes, b: Shapes) -> list[TensorPair]:
     """The pairs that the most common change of prefix gives."""
     ours, theirs = _endings(a), _endings(b)
     shared = [(ours[ending], theirs[ending]) for ending in ours if ending in theirs]
@@ -83,11 +83,11 @@ def _by_prefix(a: Shapes, b: Shapes) -> list[Pair]:
     )
     for (x, y), count in votes.most_common():
         if not x or not y or count >= _LEAST_SWAPPED:
-            return [Pair(p[x], q[y], "prefix") for p, q in shared if x in p and y in q]
+            return [TensorPair(p[x], q[y], "prefix") for p, q in shared if x in p and y in q]
     return []
 
 
-def _by_values(a: Tensors, b: Tensors, ours: Shapes, theirs: Shapes) -> Iterator[Pair]:
+def _by_values(a: Tensors, b: Tensors, ours: Shapes, theirs: Shapes) -> Iterator[TensorPair]:
     wanted = set(ours.values())
     candidates = defaultdict(list)
     for name, shape in theirs.items():
@@ -107,7 +107,7 @@ def _by_values(a: Tensors, b: Tensors, ours: Shapes, theirs: Shapes) -> Iterator
                 partner, transposed = options[index]
                 if partner not in taken:
                     taken.add(partner)
-                    yield Pair(name, partner, "values", transposed)
+                    yield TensorPair(name, partner, "values", transposed)
                     break
 
 

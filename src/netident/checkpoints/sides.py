@@ -19,7 +19,7 @@ from netident.errors import InputError
 from netident.formats import Tensors, open_tensors
 from netident.formats.checkpoint.chain import is_more_than_a_chain
 from netident.formats.checkpoint.config import read_config
-from netident.formats.checkpoint.tensors import SUFFIXES, Entry
+from netident.formats.checkpoint.tensors import SUFFIXES, LazyTensor
 from netident.formats.examples import arrays_in, as_numpy, is_array
 from netident.formats.failures import first_bytes, reading
 from netident.network import Network
@@ -159,9 +159,11 @@ class Side:
         if self.kind in ("module", "state"):
             nested = self.source.state_dict() if self.kind == "module" else self.source
             state = {".".join(map(str, place)): x for place, x in arrays_in(nested).items()}
-            entries = {k: Entry(tuple(x.shape), partial(as_numpy, x)) for k, x in state.items()}
+            entries = {
+                k: LazyTensor(tuple(x.shape), partial(as_numpy, x)) for k, x in state.items()
+            }
         else:
-            entries = {x.name: Entry(x.shape, x.read) for x in self.model(None, ()).weights}
+            entries = {x.name: LazyTensor(x.shape, x.read) for x in self.model(None, ()).weights}
         return lambda: nullcontext(Tensors(Path(self.name), entries))
 
 

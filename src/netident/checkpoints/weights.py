@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from netident.checkpoints.changes import Change, measure
-from netident.checkpoints.pairing import Pair, added_prefix, pair_tensors
+from netident.checkpoints.pairing import TensorPair, added_prefix, pair_tensors
 from netident.checkpoints.settings import differing_files, differing_settings
 from netident.comparison import Verdict
 from netident.comparison.verdict import HasVerdict
@@ -185,7 +185,7 @@ def compare_tensors(
     )
 
 
-def _measure(openers: tuple[Opener, Opener], pairs: Sequence[Pair]) -> list[Change]:
+def _measure(openers: tuple[Opener, Opener], pairs: Sequence[TensorPair]) -> list[Change]:
     with openers[0]() as first, openers[1]() as second:
         return [measure(pair, first.whole(pair.a), second.whole(pair.b)) for pair in pairs]
 

@@ -10,7 +10,7 @@ from cyclopts import Parameter
 
 from netident import formats
 from netident.arrays import DEFAULT_SEED
-from netident.checkpoints import CheckpointComparison, Outcome, group_files
+from netident.checkpoints import CheckpointComparison, CheckpointVerdict, group_files
 from netident.checkpoints.pair import in_proof_order, tie_to_files
 from netident.checkpoints.routes import AnyComparison, ModelPair
 from netident.checkpoints.sides import Side
@@ -136,7 +136,10 @@ def _report(
     if isinstance(result, CheckpointComparison):
         return Report("\n".join(lines), result.as_dict(), _EXITS[result.verdict])
     if isinstance(result, Comparison):
-        data = {**Outcome.of(result).as_dict(), "weight_difference": result.weight_difference}
+        data = {
+            **CheckpointVerdict.of(result).as_dict(),
+            "weight_difference": result.weight_difference,
+        }
     else:
         data = {**result.as_dict(), "scope": result.scope}
     data |= {

@@ -28,7 +28,7 @@ _PIVOTAL = 0.99
 _ROWS_PER_PARAMETER = 8
 
 
-class Objection(NamedTuple):
+class Shortfall(NamedTuple):
     """Why a fit is no success, as a sentence with a next step."""
 
     status: Status
@@ -107,7 +107,7 @@ class Assessment:
     def mostly_determined(self) -> bool:
         return 2 * self.n_undetermined <= sum(self.chain.widths)
 
-    def objection(self, table: Checked) -> Objection | None:
+    def objection(self, table: Checked) -> Shortfall | None:
         """The first reason not to call the fit a success."""
         return (
             self._unexplained()
@@ -116,18 +116,18 @@ class Assessment:
             or self._unsupported()
         )
 
-    def _unexplained(self) -> Objection | None:
+    def _unexplained(self) -> Shortfall | None:
         if self.explains:
             return None
         fault = "exceed the stated noise" if self.stated else "follow a pattern: they are no noise"
         left = f"The residuals, {self.noise.max():.1e} of the output's spread, {fault}."
         if self._cramped:
             advice = "The data are no such network, or too few to find a larger one. Add rows."
-            return Objection(Status.TOO_FEW_ROWS, f"{left} {advice}")
+            return Shortfall(Status.TOO_FEW_ROWS, f"{left} {advice}")
         advice = "The data may be no such network. Try another activation or depth, or more effort."
-        return Objection(Status.NO_FIT, f"{left} {advice}")
+        return Shortfall(Status.NO_FIT, f"{left} {advice}")
 
-    def _suspect_row(self, table: Checked) -> Objection | None:
+    def _suspect_row(self, table: Checked) -> Shortfall | None:
         """An outlier either stands out from the fit, or has bent the fit to itself."""
         squares = np.sort((self.model.noise / self.model.weights) ** 2, axis=0)
         ordinary = np.sqrt(squares[: max(1, int(0.98 * len(squares)))].mean(axis=0))
@@ -136,7 +136,7 @@ class Assessment:
         distances = (np.abs(table.residuals) / noise / np.maximum(table.magnitudes, 1)).max(axis=1)
         # A fit that passes through its own rows and misses many others has no outlier to blame.
         if np.mean(distances[table.held_out] > _OUTLIER_LIMIT) > 0.2:
-            return Objection(Status.TOO_FEW_ROWS, "The network misses the held-out rows. Add rows.")
+            return Shortfall(Status.TOO_FEW_ROWS, "The network misses the held-out rows. Add rows.")
         row, leverage = int(distances.argmax()), self.model.leverage.max(axis=1)
         far, faults = distances[row] > _OUTLIER_LIMIT, []
         if far:
@@ -149,28 +149,28 @@ class Assessment:
             places = ", ".join(map(table.locate, table.fitted[np.argsort(-leverage)[:3]].tolist()))
             faults.append(f"Part of the network rests on single rows: {places}.")
         advice = "Look for an outlier there. If there is none, add rows like these."
-        return Objection(Status.NO_FIT, " ".join([*faults, advice])) if faults else None
+        return Shortfall(Status.NO_FIT, " ".join([*faults, advice])) if faults else None
 
-    def _fails_held_out(self, residuals: Floats) -> Objection | None:
+    def _fails_held_out(self, residuals: Floats) -> Shortfall | None:
         if (excess := self._held_out_excess(residuals)) <= 1:
             return None
-        return Objection(
+        return Shortfall(
             Status.TOO_FEW_ROWS,
             f"The network does {excess:.3g} times worse on held-out rows than noise would "
             "explain. Add rows.",
         )
 
-    def _unsupported(self) -> Objection | None:
+    def _unsupported(self) -> Shortfall | None:
         """Cases where the rows raise no objection only because they could not."""
         values, level = self.rows.targets.size, self.noise.max()
         if not self.exact and values < 2 * self.chain.size + 30:
-            return Objection(
+            return Shortfall(
                 Status.TOO_FEW_ROWS,
                 f"{values:,} fitted values cannot tell noise from the misfit of "
                 f"{self.chain.size:,} parameters. Add rows.",
             )
         if not self.mostly_determined:
-            return Objection(
+            return Shortfall(
                 Status.TOO_FEW_ROWS,
                 f"The network matches the rows, but they leave {self.n_undetermined} of its "
                 f"{sum(self.chain.widths)} neurons undetermined. Either there are too few rows for "
@@ -180,13 +180,13 @@ class Assessment:
             return None
         advice = "If you know that the noise is this large, state it with the option noise."
         if level > _MOST_NOISE:
-            return Objection(
+            return Shortfall(
                 Status.NO_FIT, f"{level:.0%} of the output's spread is unexplained. {advice}"
             )
         # A flexible fit soaks up the plain part of any misfit, and what it leaves is harder to see.
         soaked = _ROWS_PER_PARAMETER * self.chain.size // len(self.noise)
         if len(self.rows) < (needed := rows_to_see_misfit(self.rows.inputs.shape[1]) + soaked):
-            return Objection(
+            return Shortfall(
                 Status.TOO_FEW_ROWS,
                 f"Residuals of {level:.1e} of the output's spread may be noise or misfit: it "
                 f"takes {needed + needed // 9:,} rows to tell. {advice}",

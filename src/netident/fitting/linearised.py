@@ -4,13 +4,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from netident.arrays import Bools, Floats, row_batches
+from netident.arrays import GRAM_ELEMENTS, Bools, Floats, row_batches
 from netident.network import Network
 from netident.network.parameters import parameter_jacobian, split
 
 # A combination of parameters that moves the outputs by less than this is lost in rounding.
 _RIDGE = 1e-12
-_BATCH_ELEMENTS = 1 << 23
 
 
 class Linearised:
@@ -68,7 +67,7 @@ class Linearised:
 
     def _jacobian(self) -> Iterator[tuple[slice, Floats]]:
         size = self.network.n_parameters
-        for batch in row_batches(len(self.inputs), size * len(self.weights), _BATCH_ELEMENTS):
+        for batch in row_batches(len(self.inputs), size * len(self.weights), GRAM_ELEMENTS):
             block = parameter_jacobian(self.network, self.inputs[batch]) * self.weights[:, None]
             yield batch, block.reshape(-1, size)
 

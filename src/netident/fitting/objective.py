@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from netident.arrays import Floats, row_batches
+from netident.arrays import GRAM_ELEMENTS, Floats, row_batches
 from netident.fitting.chain import Chain, with_ones
 from netident.fitting.device import Array, Device
 
@@ -127,7 +127,7 @@ class Objective:
 
     def _gram(self, seeds: Sequence[Array], values: Sequence[Array], dtype: object) -> Array:
         xp, total = self.xp, 0.0
-        for batch in row_batches(self.n_rows, self.chain.size, 1 << 23):
+        for batch in row_batches(self.n_rows, self.chain.size, GRAM_ELEMENTS):
             blocks = (
                 xp.astype(seed[:, None, batch], dtype) * xp.astype(read[None, :, batch], dtype)
                 for seed, read in zip(seeds, values, strict=True)

@@ -11,7 +11,7 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from netident.arrays import Floats, row_batches
+from netident.arrays import BLOCK_ELEMENTS, Floats, row_batches
 from netident.fitting.linearised import Linearised
 from netident.network import Network
 
@@ -62,7 +62,7 @@ def _among_neighbours(inputs: Floats, columns: NDArray[np.float32]) -> Floats:
     points = (inputs / np.sqrt(2 * max(1, inputs.shape[1]))).astype(np.float32)
     lengths = (points**2).sum(axis=1)
     totals = np.zeros((len(_NEIGHBOURHOODS), columns.shape[1]))
-    for batch in row_batches(len(points), len(points), 1 << 19):
+    for batch in row_batches(len(points), len(points), BLOCK_ELEMENTS):
         earlier = slice(batch.stop)
         distances = lengths[batch, None] + lengths[earlier] - 2 * points[batch] @ points[earlier].T
         pairs = np.tri(len(distances), batch.stop, batch.start - 1, dtype=np.float32)

@@ -35,7 +35,7 @@ _PLAINLY_MISSED = 1e-4
 _NEARLY_SPARE = 1e-10
 
 
-class Stage(NamedTuple):
+class StageStart(NamedTuple):
     """Where a stage starts.
 
     Attributes:
@@ -74,10 +74,10 @@ class GrowFitPrune:
             return self.polish(surgery.empty_chain(*sizes, activation, 0), self.rows)
         if start is None:
             best = None
-            stage = Stage(surgery.empty_chain(*sizes, activation, depth), _FIRST_PENALTY)
+            stage = StageStart(surgery.empty_chain(*sizes, activation, depth), _FIRST_PENALTY)
         else:
             best = self.trim(self.polish(start, self.rows, hasty=True), self.rows)
-            stage = Stage(best, min(_FIRST_PENALTY, self.rows.variance(best) / 10), roomy=True)
+            stage = StageStart(best, min(_FIRST_PENALTY, self.rows.variance(best) / 10), roomy=True)
         # Stages without gain. Those that could still use more rows or less penalty count half.
         idle = 0.0
         for _ in range(_MAX_STAGES):
@@ -96,7 +96,7 @@ class GrowFitPrune:
             best = self.polish(best, self.rows)
         return best if self.descent.work < 0 else self.trim(best, self.rows, thorough=True)
 
-    def _advance(self, stage: Stage) -> tuple[Chain, Stage, bool]:
+    def _advance(self, stage: StageStart) -> tuple[Chain, StageStart, bool]:
         """One stage: what it found, where the next starts, and whether only noise is left."""
         grown = self._grow(stage)
         n_rows = max(stage.n_rows, grown.size, 6 * grown.size // self.rows.targets.shape[1])
@@ -118,7 +118,7 @@ class GrowFitPrune:
             n_rows *= 4
         penalty = min(stage.penalty / (_PENALTY_DROP if roomy else 1), variance / 10)
         penalty = max(penalty, self._noise_penalty(found, variance, n_rows))
-        following = Stage(chain, penalty, n_rows, variance, roomy, at_noise)
+        following = StageStart(chain, penalty, n_rows, variance, roomy, at_noise)
         return found, following, collapsed and self._is_noise(found)
 
     def polish(self, chain: Chain, rows: Rows, steps: int = 100, hasty: bool = False) -> Chain:
@@ -163,7 +163,7 @@ class GrowFitPrune:
                     chain = min(chain, self.polish(turned, rows, hasty=True), key=rows.score)
         return chain
 
-    def _grow(self, stage: Stage) -> Chain:
+    def _grow(self, stage: StageStart) -> Chain:
         """Add neurons, but fewer where the parameters would outnumber the values."""
         limit = min(MAX_PARAMETERS, 0.8 * self.rows.targets.size)
         chain, growth = stage.chain, _GROWTH / 2 if stage.roomy else _GROWTH

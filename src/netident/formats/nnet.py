@@ -31,7 +31,7 @@ _MOST = 0.75
 _STAMP = f"// {METADATA_KEY}: "
 
 
-class _Lines:
+class _NumberLines:
     """The lines of numbers in a file, and how its weights are written."""
 
     def __init__(self, file: TextIO) -> None:
@@ -96,7 +96,7 @@ class _Lines:
 
 def read_nnet(path: Path, raw: bool) -> Network:
     with path.open(encoding="utf-8-sig", errors="replace") as file:
-        lines = _Lines(file)
+        lines = _NumberLines(file)
         depth, n_inputs, n_outputs = lines.counts("the numbers of layers, inputs and outputs", 3)
         sizes = lines.counts("the layer sizes", depth + 1)
         if (sizes[0], sizes[-1]) != (n_inputs, n_outputs):

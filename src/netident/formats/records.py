@@ -15,7 +15,7 @@ VERSION = 1
 
 
 @dataclass(frozen=True)
-class Labels:
+class LabelOutput:
     """A classifier's output `name`: the class with the largest probability.
 
     Attributes:
@@ -32,7 +32,7 @@ class Labels:
 
 @dataclass(frozen=True)
 class ClassifierSignature(Signature):
-    labels: Labels
+    labels: LabelOutput
 
 
 def check_version(record: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -68,5 +68,5 @@ def read_signature(record: Mapping[str, Any] | None) -> Signature | None:
         raise ValueError("its inputs or outputs are misdescribed")
     signature = Signature(inputs, outputs)
     if labels := record.get("labels"):
-        signature = Labels(**labels | {"classes": tuple(labels["classes"])}).around(signature)
+        signature = LabelOutput(**labels | {"classes": tuple(labels["classes"])}).around(signature)
     return signature

@@ -12,7 +12,7 @@ from netident.graph.view import Graph
 from netident.network import Network
 
 
-class Pass(NamedTuple):
+class NodeValues(NamedTuple):
     """Arrays of shape (points, nodes).
 
     Attributes:
@@ -51,7 +51,7 @@ def analytic_graph(network: Network) -> Graph:
     return graph
 
 
-def complex_pass(graph: Graph, points: Complexes, direction: Floats | None = None) -> Pass:
+def complex_pass(graph: Graph, points: Complexes, direction: Floats | None = None) -> NodeValues:
     shape = (len(points), graph.size)
     sums, values, slopes, tangents = np.zeros((4, *shape), dtype=np.complex128)
     outside, lost = np.zeros((2, *shape), dtype=bool)
@@ -79,7 +79,7 @@ def complex_pass(graph: Graph, points: Complexes, direction: Floats | None = Non
                 chained = function.derivative(sums[:, own]) * slopes[:, own]
                 tangents[:, own] = np.where(np.isfinite(chained), chained, 0)
     values[lost] = np.nan
-    return Pass(sums, values, outside, slopes)
+    return NodeValues(sums, values, outside, slopes)
 
 
 def _at_outputs(network: Network, points: ArrayLike) -> tuple[Complexes, Bools]:

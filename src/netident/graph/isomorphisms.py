@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from netident.activations import Activation, Reflection
-from netident.arrays import Floats, Ints, row_batches
+from netident.arrays import CACHE_ELEMENTS, Floats, Ints, row_batches
 from netident.errors import InputError, NetidentError
 from netident.graph.view import Graph, Node, fresh_names, on_same_inputs
 from netident.network import Network
@@ -21,7 +21,6 @@ from netident.network import Network
 Hashes: TypeAlias = NDArray[np.int64]
 
 _MIXERS = np.random.default_rng(0).integers(1 << 61, 1 << 62, 5) | 1
-_CACHE_ELEMENTS = 1 << 14
 
 
 class SearchLimitError(NetidentError):
@@ -180,7 +179,7 @@ def _hash(weights: Floats) -> Hashes:
     """An odd function of each weight, so zero where there is no edge."""
     flat = weights.ravel()
     hashes = np.empty(len(flat), dtype=np.int64)
-    for batch in row_batches(len(flat), 1, _CACHE_ELEMENTS):
+    for batch in row_batches(len(flat), 4, CACHE_ELEMENTS):
         hashes[batch] = _mix(np.abs(flat[batch]).view(np.int64)) * np.sign(flat[batch]).astype(int)
     return hashes.reshape(weights.shape)
 

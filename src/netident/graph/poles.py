@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
-from netident.activations.continuation import Complexes, PoleColumn, Window, check_pole_count
+from netident.activations.continuation import Complexes, PoleColumn, Rectangle, check_pole_count
 from netident.arrays import DEFAULT_SEED, Bools, Floats, Ints, Seed, generator, row_batches
 from netident.display import Drawable
 from netident.errors import InputError
@@ -30,7 +30,7 @@ class Singularities(Drawable):
     picture = "singularities"
 
     network: Network
-    window: Window
+    window: Rectangle
     origin: Floats
     direction: Floats
     points: Complexes
@@ -67,10 +67,10 @@ def singularities(
             several inputs. By default it passes through zero.
         starts: How many times to start Newton's method, for each level after the first.
     """
-    graph, window = analytic_graph(network), Window.between(corner, opposite)
+    graph, window = analytic_graph(network), Rectangle.between(corner, opposite)
     if direction is None and graph.n_inputs != 1:
         raise InputError(f"The network has {graph.n_inputs} inputs. Give a line: direction=[...].")
-    line = _Line(
+    line = _ComplexLine(
         graph,
         _vector(np.zeros(graph.n_inputs) if origin is None else origin, "origin", graph),
         _vector([1.0] if direction is None else direction, "direction", graph),
@@ -93,7 +93,7 @@ def singularities(
     )  # fmt: skip
 
 
-class _Line:
+class _ComplexLine:
     """A network as a function of one complex variable."""
 
     def __init__(self, graph: Graph, origin: Floats, direction: Floats) -> None:
@@ -115,20 +115,20 @@ class _Line:
             sums[batch], slopes[batch] = found.preactivations[own], found.slopes[own]
         return sums, slopes
 
-    def affine_poles(self, nodes: Ints, window: Window) -> tuple[Complexes, Ints]:
+    def affine_poles(self, nodes: Ints, window: Rectangle) -> tuple[Complexes, Ints]:
         """Every pole in the window of nodes whose argument is affine in z."""
         start = complex_pass(self.graph, self.origin[None].astype(np.complex128), self.direction)
         points, owners, count = [np.zeros(0, dtype=np.complex128)], [nodes[:0]], 0
         for node in nodes:
             offset, slope = start.preactivations[0, node].real, start.slopes[0, node].real
             if slope:
-                image = Window.between(*(offset + slope * corner for corner in window))
+                image = Rectangle.between(*(offset + slope * corner for corner in window))
                 points.append((self.poles[node].within(image) - offset) / slope)
                 owners.append(np.full(len(points[-1]), node))
                 check_pole_count(count := count + len(points[-1]))
         return np.concatenate(points), np.concatenate(owners)
 
-    def search(self, seeds: Complexes, nodes: Ints, window: Window) -> tuple[Complexes, Ints]:
+    def search(self, seeds: Complexes, nodes: Ints, window: Rectangle) -> tuple[Complexes, Ints]:
         """Newton's method on the distance from each node's argument to its nearest pole."""
         z, size = seeds.copy(), max(map(abs, window))
         active, converged = np.arange(len(z)), np.zeros(len(z), dtype=bool)
@@ -165,7 +165,7 @@ def _has_marked_parent(graph: Graph, marked: Bools) -> Bools:
     return found
 
 
-def _seeds(window: Window, known: Complexes, count: int, rng: np.random.Generator) -> Complexes:
+def _seeds(window: Rectangle, known: Complexes, count: int, rng: np.random.Generator) -> Complexes:
     """Half anywhere in the window, and half near known singularities, where new ones gather."""
     low, high = window
     seeds = rng.uniform(low.real, high.real, count) + 1j * rng.uniform(low.imag, high.imag, count)

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from netident.activations.identifiable import IdentifiableActivation, Witness
+from netident.activations.identifiable import IdentifiableActivation, UnsharedPoint
 from netident.arrays import Ints
 from netident.errors import InputError
 from netident.graph.kronecker import RationalBasis, rational_basis
@@ -32,7 +32,7 @@ class Splitting:
     new_inputs: tuple[Node, ...]
     basis: RationalBasis
     outputs: tuple[int, ...]
-    witness: Witness | None = None
+    witness: UnsharedPoint | None = None
     pole: complex | None = None
 
     def __str__(self) -> str:

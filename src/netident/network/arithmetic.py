@@ -11,7 +11,7 @@ from netident.network.rounding import BIAS
 from netident.network.storage import Precision
 
 
-class Stage(NamedTuple):
+class Intermediate(NamedTuple):
     """Values that the file computes on the way to a layer's sums, and that folding has removed.
 
     Attributes:
@@ -38,7 +38,7 @@ class Arithmetic:
 
     sums: Precision | None = None
     reads: Mapping[int, Precision] = field(default_factory=dict)
-    stages: tuple[Stage, ...] = ()
+    stages: tuple[Intermediate, ...] = ()
     cast: Precision | None = None
     cast_errors: Mapping[int, Floats] = field(default_factory=dict)
 

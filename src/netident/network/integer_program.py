@@ -30,7 +30,7 @@ class Extremum(NamedTuple):
     bound: float
 
 
-class _Affine(NamedTuple):
+class _LinearExpression(NamedTuple):
     """`matrix @ variables + constant`, in the variables that existed when it was made."""
 
     matrix: Floats
@@ -41,7 +41,7 @@ class _Affine(NamedTuple):
 
 
 @dataclass
-class _Model:
+class _Constraints:
     """Rows `low <= matrix @ variables <= high` on variables that all run from 0 to 1."""
 
     integer: list[bool] = field(default_factory=list)
@@ -52,7 +52,7 @@ class _Model:
         return slice(len(self.integer) - count, len(self.integer))
 
 
-class Program:
+class IntegerProgram:
     """Maximises linear functions of one layer. The network's head is ignored.
 
     Args:
@@ -64,11 +64,11 @@ class Program:
     ) -> None:
         self.network, self.box = network, box
         self.bounds = linear_bounds(network, box) if bounds is None else bounds
-        self._model = _Model([False] * network.n_inputs)
-        self._values = {INPUT: _Affine(np.diag(box.high - box.low), box.low)}
+        self._model = _Constraints([False] * network.n_inputs)
+        self._values = {INPUT: _LinearExpression(np.diag(box.high - box.low), box.low)}
         self._rows_until = {INPUT: 0}
 
-    def _preactivation(self, index: int) -> _Affine:
+    def _preactivation(self, index: int) -> _LinearExpression:
         for earlier in range(len(self._values) - 1, index):
             self._encode(earlier)
         layer = self.network.layers[index]
@@ -77,7 +77,7 @@ class Program:
         for source, block in layer.weights.items():
             matrix += block @ self._values[source].widened(count)
             constant = constant + block @ self._values[source].constant
-        return _Affine(matrix, constant)
+        return _LinearExpression(matrix, constant)
 
     def _encode(self, index: int) -> None:
         """Write the activation as a line plus one ReLU for each breakpoint."""
@@ -88,15 +88,15 @@ class Program:
             raise InputError(f"The values of layer {layer.name!r} overflow on this box.")
         z = self._preactivation(index)
         slope, intercept = layer.activation.tails[0]
-        value = _Affine(slope * z.matrix, slope * z.constant + intercept)
+        value = _LinearExpression(slope * z.matrix, slope * z.constant + intercept)
         for point, bend in _bends(layer.activation):
             shifted = Interval(bounds.low - point, bounds.high - point)
-            ramp = self._relu(_Affine(z.matrix, z.constant - point), shifted)
+            ramp = self._relu(_LinearExpression(z.matrix, z.constant - point), shifted)
             matrix = value.widened(ramp.matrix.shape[1]) + bend * ramp.matrix
-            value = _Affine(matrix, value.constant + bend * ramp.constant)
+            value = _LinearExpression(matrix, value.constant + bend * ramp.constant)
         self._values[index], self._rows_until[index] = value, len(self._model.rows)
 
-    def _relu(self, z: _Affine, bounds: Interval) -> _Affine:
+    def _relu(self, z: _LinearExpression, bounds: Interval) -> _LinearExpression:
         unstable = np.flatnonzero((bounds.low < 0) & (bounds.high > 0))
         ramps = self._model.variables(len(unstable))
         switches = self._model.variables(len(unstable), integer=True)
@@ -118,7 +118,7 @@ class Program:
         on = bounds.low >= 0
         matrix *= on[:, None]
         matrix[unstable, ramps] = np.diag(high)
-        return _Affine(matrix, z.constant * on)
+        return _LinearExpression(matrix, z.constant * on)
 
     def maximise(
         self,

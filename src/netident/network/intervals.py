@@ -95,12 +95,12 @@ def interval_bounds(network: Network, box: Box) -> list[Interval]:
     return bounds
 
 
-class _Lines(NamedTuple):
+class _LinearBounds(NamedTuple):
     slopes: Floats
     intercepts: Floats
 
 
-def _enclose(activation: Activation, interval: Interval) -> tuple[_Lines, _Lines]:
+def _enclose(activation: Activation, interval: Interval) -> tuple[_LinearBounds, _LinearBounds]:
     """A line below and a line above the activation, over each interval."""
     low, high = interval
     if activation.piecewise_linear:
@@ -119,7 +119,7 @@ def _enclose(activation: Activation, interval: Interval) -> tuple[_Lines, _Lines
     below, above = gaps.min(axis=1) - margin, gaps.max(axis=1) + margin
     best_below = (slopes * middle + below).argmax(axis=0), np.arange(len(low))
     best_above = (slopes * middle + above).argmin(axis=0), np.arange(len(low))
-    return _Lines(slopes[best_below], below[best_below]), _Lines(
+    return _LinearBounds(slopes[best_below], below[best_below]), _LinearBounds(
         slopes[best_above], above[best_above]
     )
 
@@ -157,7 +157,7 @@ def _substitute(
     index: int,
     bounds: Sequence[Interval],
     values: Mapping[int, Interval],
-    lines: Sequence[tuple[_Lines, _Lines]],
+    lines: Sequence[tuple[_LinearBounds, _LinearBounds]],
 ) -> Floats:
     """Upper bounds on a layer's preactivations, then on their negatives."""
     layer = network.layers[index]

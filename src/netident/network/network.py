@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from netident.activations import IDENTITY, Activation, ActivationLike, get_activation
-from netident.arrays import Floats, real_array, row_batches
+from netident.arrays import BLOCK_ELEMENTS, Floats, real_array, row_batches
 from netident.display import Drawable
 from netident.errors import InputError
 from netident.network.arithmetic import EXACT, Arithmetic
@@ -24,8 +24,6 @@ INPUT = -1
 """The source index of the network's input. Layers are 0, 1, and so on."""
 
 Head: TypeAlias = Literal["softmax", "log_softmax"]
-
-_CACHE_ELEMENTS = 1 << 19
 
 
 def _frozen(values: ArrayLike, ndim: int, what: str) -> Floats:
@@ -260,7 +258,7 @@ class Network(Drawable):
         rows = self.check_rows(inputs)
         outputs = np.empty((len(rows), self.n_outputs))
         widest = max(layer.width for layer in self.layers)
-        for batch in row_batches(len(rows), widest, max(_CACHE_ELEMENTS, 256 * widest)):
+        for batch in row_batches(len(rows), widest, max(BLOCK_ELEMENTS, 256 * widest)):
             outputs[batch] = self.trace(rows[batch])[1][len(self.layers) - 1]
         return apply_head(outputs, self.head)
 

@@ -4,10 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from netident.arrays import Floats, Ints, row_batches
+from netident.arrays import CACHE_ELEMENTS, Floats, Ints, row_batches
 from netident.numerics.float64 import TINY, UNIT, sum_error
-
-CACHE_ELEMENTS = 1 << 16
 
 _SPLITTER = 2.0**27 + 1
 _UNDERFLOW = 2.0**-960

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from netident.arrays import Floats, Ints, row_batches
+from netident.arrays import BLOCK_ELEMENTS, Floats, Ints, row_batches
 
 _WINDOW = 4
 _UNMISTAKABLE = 1e-4
@@ -28,7 +28,7 @@ def nearest(queries: Floats, keys: Floats, close: float) -> Ints:
         found = around[far, distances.argmin(axis=1)]
         far = np.flatnonzero(~(distances.min(axis=1) <= limit))[: _MAX_PAIRS // len(keys)]
     halves = np.einsum("ij,ij->i", keys, keys) / 2
-    for batch in row_batches(len(far), len(keys), 1 << 18):
+    for batch in row_batches(len(far), len(keys), BLOCK_ELEMENTS):
         scores = queries[far[batch]] @ keys.T
         scores -= halves
         found[far[batch]] = scores.argmax(axis=1)

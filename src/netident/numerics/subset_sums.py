@@ -24,7 +24,7 @@ _MAX_LATTICE = 160
 _PROPAGATION_ROUNDS = 150
 
 
-class Outcome(NamedTuple):
+class SubsetSearch(NamedTuple):
     """The subset found, or else whether there is proved to be none."""
 
     chosen: Bools | None = None
@@ -48,17 +48,17 @@ class _Problem:
         size = np.linalg.norm(self.terms, axis=0).sum() + np.linalg.norm(self.target)
         return self.tolerance + 4 * float(sum_error(size, sum(self.terms.shape)))
 
-    def judge(self, candidates: Bools, *, complete: bool = False) -> Outcome:
+    def judge(self, candidates: Bools, *, complete: bool = False) -> SubsetSearch:
         """Take the best row of `candidates`; `complete` if no other subset can be a solution."""
         residuals = np.linalg.norm(candidates @ self.terms.T - self.target, axis=1)
         if residuals.min(initial=np.inf) <= self.tolerance:
-            return Outcome(candidates[residuals.argmin()])
-        return Outcome(refuted=complete and bool((residuals > self.margin).all()))
+            return SubsetSearch(candidates[residuals.argmin()])
+        return SubsetSearch(refuted=complete and bool((residuals > self.margin).all()))
 
 
 def subset_sum(
     terms: Floats, target: Floats, tolerance: float, deadline: float, *, thorough: bool = True
-) -> Outcome:
+) -> SubsetSearch:
     """Find columns of `terms` (m, n) whose sum is within `tolerance` of `target` in length.
 
     Args:
@@ -78,7 +78,7 @@ def subset_sum(
     values = basis[:, :rank].T @ (2 * target - terms.sum(axis=1)) / sizes
     noise = 2 * max(tolerance, UNIT * sizes[0]) / sizes
 
-    def attempts() -> Iterator[Outcome]:
+    def attempts() -> Iterator[SubsetSearch]:
         if count - rank <= _MAX_FREE:
             yield _enumerate_free(problem, rank)
         if count <= _QUICK_HALVES:
@@ -95,7 +95,7 @@ def subset_sum(
             yield _meet(problem)
         yield _relax(problem)
 
-    return next((outcome for outcome in attempts() if outcome.settled), Outcome())
+    return next((outcome for outcome in attempts() if outcome.settled), SubsetSearch())
 
 
 def _all_subsets(count: int) -> Bools:
@@ -106,7 +106,7 @@ def _bits(numbers: np.ndarray, count: int) -> Bools:
     return (numbers[:, None] >> np.arange(count)) & 1 == 1
 
 
-def _enumerate_free(problem: _Problem, rank: int) -> Outcome:
+def _enumerate_free(problem: _Problem, rank: int) -> SubsetSearch:
     """Try every choice of the few terms outside a basis; each leaves one choice for the basis."""
     from scipy.linalg import qr
 
@@ -150,7 +150,7 @@ def _meetings(numbers: Floats, goal: float, window: float | None) -> tuple[Bools
     return np.hstack(halves), bool(ends[-1] <= _MAX_MEETINGS)
 
 
-def _meet(problem: _Problem) -> Outcome:
+def _meet(problem: _Problem) -> SubsetSearch:
     """Meet in the middle along one generic direction."""
     direction = np.random.default_rng(0).normal(size=len(problem.target))
     direction /= np.linalg.norm(direction)
@@ -179,7 +179,7 @@ def _difference(numbers: Floats, value: float) -> Bools:
     return signs[:, :-1] == signs[:, -1:]
 
 
-def _propagate(problem: _Problem, equations: Floats, values: Floats, noise: Floats) -> Outcome:
+def _propagate(problem: _Problem, equations: Floats, values: Floats, noise: Floats) -> SubsetSearch:
     """Expectation propagation. It settles large terms first, so it needs few equations."""
     means, variances = np.zeros(equations.shape[1]), np.ones(equations.shape[1])
     floor = np.diag(noise**2 + 1e-12)
@@ -197,12 +197,12 @@ def _propagate(problem: _Problem, equations: Floats, values: Floats, noise: Floa
         fresh = 1 / np.clip(1 / np.maximum(1 - belief**2, 1e-9) - 1 / doubt, 0.1, None)
         means += 0.3 * (belief + fresh * (belief - told) / doubt - means)
         variances += 0.3 * (fresh - variances)
-    return Outcome()
+    return SubsetSearch()
 
 
 def _reduce_lattice(
     problem: _Problem, equations: Floats, values: Floats, noise: Floats
-) -> Iterator[Outcome]:
+) -> Iterator[SubsetSearch]:
     """The signs are a short vector of a lattice (Coster et al.). Feed in digits until it shows."""
     from flint import fmpz_mat
 
@@ -221,7 +221,7 @@ def _reduce_lattice(
             return
 
 
-def _relax(problem: _Problem) -> Outcome:
+def _relax(problem: _Problem) -> SubsetSearch:
     """Least squares over the cube. Its residual may separate the target from every subset sum."""
     from scipy.optimize import lsq_linear
 
@@ -230,5 +230,5 @@ def _relax(problem: _Problem) -> Outcome:
     normal = problem.target - problem.terms @ shares
     clearance = normal @ problem.target - np.maximum(normal @ problem.terms, 0).sum()
     if clearance > problem.margin * np.linalg.norm(normal):
-        return Outcome(refuted=True)
+        return SubsetSearch(refuted=True)
     return problem.judge(shares[None] > 0.5)

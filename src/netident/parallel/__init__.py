@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import TypeAlias
 
-from netident.parallel.crews import WorkerError
+from netident.parallel.backends import WorkerError
 from netident.parallel.job import Job, spread
 from netident.parallel.pacing import Heartbeat, deadline_after
 

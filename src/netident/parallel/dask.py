@@ -14,8 +14,8 @@ import dask
 import distributed
 
 from netident.errors import InputError
-from netident.parallel.crews import RemoteCrew, WorkerError
-from netident.parallel.parcels import Failure, Parcel, forget
+from netident.parallel.backends import RemoteBackend, WorkerError
+from netident.parallel.pickling import PickledFunction, TaskFailure, forget
 
 DEFAULT_PATIENCE = 10.0
 
@@ -25,7 +25,7 @@ _MISREAD = (ValueError, TypeError, AttributeError)
 were an exception, and fails with one of these. A task's own errors come back as values."""
 
 _unwanted: dict[str, int] = {}
-"""On a worker, for each parcel: items up to this number are no longer to be started."""
+"""On a worker, for each function: items up to this number are no longer to be started."""
 
 
 def patience() -> float:
@@ -36,24 +36,24 @@ def patience() -> float:
     return seconds
 
 
-class _Deposit(distributed.WorkerPlugin):
+class _FunctionPlugin(distributed.WorkerPlugin):
     """A plugin reaches workers that join later. Scattered data would die with its holders."""
 
     def __init__(self, contents: bytes) -> None:
         self.contents = contents
 
 
-def _withdraw(name: str) -> bytes:
+def _download(name: str) -> bytes:
     return distributed.get_worker().plugins[name].contents
 
 
-def _run(parcel: Parcel, number: int, item: Any) -> Any:
-    if number <= _unwanted.get(parcel.name, 0):
-        return Failure(WorkerError("The work was called off."))
-    return parcel(item)
+def _run(function: PickledFunction, number: int, item: Any) -> Any:
+    if number <= _unwanted.get(function.name, 0):
+        return TaskFailure(WorkerError("The work was called off."))
+    return function(item)
 
 
-def _call_off(name: str, number: int) -> None:
+def _skip_up_to(name: str, number: int) -> None:
     _unwanted[name] = number
 
 
@@ -62,28 +62,28 @@ def _release(name: str) -> None:
     forget(name)
 
 
-class DaskCrew(RemoteCrew):
-    function: Parcel
+class DaskBackend(RemoteBackend):
+    function: PickledFunction
 
     def __init__(self, executor: Executor, function: Callable[[Any], Any]) -> None:
         # Dask offers no public way from an executor back to its client.
         self._client = executor._client  # type: ignore[attr-defined]
         self._patience = patience()
-        self._deposited = False
+        self._uploaded = False
         self._submitted = 0
         self._empty_since: float | None = None
         super().__init__(executor, function, cloudpickle.dumps)
 
-    def _deposit(self, name: str, contents: bytes) -> Callable[[], bytes]:
+    def _upload(self, name: str, contents: bytes) -> Callable[[], bytes]:
         try:
-            self._client.register_plugin(_Deposit(contents), name=name)
+            self._client.register_plugin(_FunctionPlugin(contents), name=name)
         except Exception as error:
             # Left with the scheduler, it would stop new workers from starting.
             with suppress(Exception):
                 self._client.unregister_worker_plugin(name)
             raise WorkerError(f"Cannot send the function to the workers: {error}") from error
-        self._deposited = True
-        return partial(_withdraw, name)
+        self._uploaded = True
+        return partial(_download, name)
 
     def _submit(self, item: Any) -> Future[Any]:
         self._submitted += 1
@@ -132,14 +132,14 @@ class DaskCrew(RemoteCrew):
 
     def cancel_unstarted(self, pending: Collection[Future[Any]]) -> None:
         # Dask would cancel running items too, and drop their results. So the workers skip the rest.
-        self._client.run(_call_off, self.function.name, self._submitted, on_error="ignore")
+        self._client.run(_skip_up_to, self.function.name, self._submitted, on_error="ignore")
 
     def close(self) -> None:
         if self._client.status != "running":
             return
         # The results are in hand, so a cluster that fails now is no reason to lose them.
         with suppress(Exception):
-            if self._deposited:
+            if self._uploaded:
                 self._client.unregister_worker_plugin(self.function.name)
         with suppress(Exception):
             self._client.run(_release, self.function.name, on_error="ignore")

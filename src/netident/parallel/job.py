@@ -12,7 +12,7 @@ from itertools import islice
 from typing import Any, Generic, TypeVar
 
 from netident.errors import InputError
-from netident.parallel.crews import Crew, ProcessCrew
+from netident.parallel.backends import Backend, ProcessBackend
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -37,7 +37,7 @@ class Job(Generic[Item, Result]):
 
     def __init__(self, function: Callable[[Item], Result], executor: Executor | None) -> None:
         self._function = function
-        self._crew = None if executor is None else _crew_for(executor, function)
+        self._backend = None if executor is None else _backend_for(executor, function)
 
     def map(
         self, items: Iterable[Item], keep: Callable[[int, Result], None] | None = None
@@ -48,8 +48,8 @@ class Job(Generic[Item, Result]):
             keep: Is given each result and its position as soon as it arrives, in the caller's
                 thread. After an error or an interrupt, running items are awaited and kept too.
         """
-        if self._crew is not None:
-            yield from _Flight(self._crew, keep).results(items)
+        if self._backend is not None:
+            yield from _PendingItems(self._backend, keep).results(items)
             return
         for position, result in enumerate(map(self._function, items)):
             if keep:
@@ -57,31 +57,31 @@ class Job(Generic[Item, Result]):
             yield result
 
     def close(self) -> None:
-        if self._crew is not None:
-            self._crew.close()
+        if self._backend is not None:
+            self._backend.close()
 
 
-def _crew_for(executor: Executor, function: Callable[[Any], Any]) -> Crew:
+def _backend_for(executor: Executor, function: Callable[[Any], Any]) -> Backend:
     if not isinstance(executor, Executor):
         raise InputError(
             f"executor must be a concurrent.futures.Executor, not a {type(executor).__name__}. "
             "For a Dask client, pass client.get_executor()."
         )
     if isinstance(executor, futures.ProcessPoolExecutor):
-        return ProcessCrew(executor, function)
+        return ProcessBackend(executor, function)
     dask = sys.modules.get("distributed.cfexecutor")
     if dask and isinstance(executor, dask.ClientExecutor):
-        from netident.parallel.dask import DaskCrew
+        from netident.parallel.dask import DaskBackend
 
-        return DaskCrew(executor, function)
-    return Crew(executor, function)
+        return DaskBackend(executor, function)
+    return Backend(executor, function)
 
 
-class _Flight:
+class _PendingItems:
     """The items of one `Job.map` that are out with the workers."""
 
-    def __init__(self, crew: Crew, keep: Callable[[int, Any], None] | None) -> None:
-        self._crew, self._keep = crew, keep
+    def __init__(self, backend: Backend, keep: Callable[[int, Any], None] | None) -> None:
+        self._backend, self._keep = backend, keep
         self._out: dict[Future[Any], int] = {}
 
     def results(self, items: Iterable[Any]) -> Iterator[Any]:
@@ -89,13 +89,13 @@ class _Flight:
         try:
             while True:
                 for position, item in islice(numbered, MAX_PENDING - len(queue)):
-                    queue.append(self._crew.submit(item))
+                    queue.append(self._backend.submit(item))
                     self._out[queue[-1]] = position
                 if not queue:
                     return
                 while queue[0] in self._out:
                     self._collect()
-                yield self._crew.result(queue.popleft())
+                yield self._backend.result(queue.popleft())
         finally:
             self._abandon()
 
@@ -103,13 +103,13 @@ class _Flight:
         """Wait briefly for any item to end."""
         futures.wait(self._out, _HEALTH_CHECK_SECONDS, futures.FIRST_COMPLETED)
         if not self._take_ended():
-            self._crew.check_health()
+            self._backend.check_health()
 
     def _take_ended(self) -> bool:
         ended = [future for future in self._out if future.done()]
         for future in ended:
-            if self._keep and self._crew.succeeded(future):
-                self._keep(self._out[future], self._crew.result(future))
+            if self._keep and self._backend.succeeded(future):
+                self._keep(self._out[future], self._backend.result(future))
             del self._out[future]
         return bool(ended)
 
@@ -119,8 +119,8 @@ class _Flight:
             with suppress(Exception):
                 if self._keep and self._out:
                     self._take_ended()
-                    self._crew.cancel_unstarted(self._out)
+                    self._backend.cancel_unstarted(self._out)
                     while self._out:
                         self._collect()
         finally:
-            self._crew.cancel(self._out)
+            self._backend.cancel(self._out)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from netident.arrays import Floats
+from netident.arrays import CACHE_ELEMENTS, Floats
 from netident.errors import InputError
 from netident.network import BIAS, INPUT, Layer, Network
 from netident.network.network import apply_head
@@ -30,7 +30,6 @@ _STORAGE_WINDOW = 4.0
 """Likewise for stored weights, in standard deviations, which their errors hardly ever pass."""
 _SMALLEST = 1e-120
 """Below this, squares of rounding errors underflow."""
-_CACHE_ELEMENTS = 1 << 16
 
 
 class Reference(NamedTuple):
@@ -118,7 +117,7 @@ def _blocks(network: Network, design: Design) -> Iterator[Lines]:
     widest = max(layer.width for layer in network.layers)
     for part in design.parts:
         row_size = max(widest, part.n_inputs // part.shape[1])
-        yield from part.blocks(widest, max(_CACHE_ELEMENTS, 512 * row_size))
+        yield from part.blocks(widest, max(CACHE_ELEMENTS, 512 * row_size))
 
 
 def _preactivation(layer: Layer, block: Lines, values: dict[int, Floats]) -> Floats:

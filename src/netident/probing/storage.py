@@ -15,7 +15,7 @@ from netident.display import one_line
 from netident.errors import InputError
 from netident.files import PathLike, atomic_path, check_destination
 from netident.probing.designs.clouds import Unreached
-from netident.probing.designs.design import Clouds, Design, Lines, Part, Rows
+from netident.probing.designs.design import Clouds, Design, LazyRows, Lines, Part
 from netident.probing.probe_set import Probes, Strength
 from netident.probing.reference import Reference
 from netident.scope import Scope
@@ -57,7 +57,7 @@ def save_probes(probes: Probes, path: PathLike) -> None:
         "scope": [asdict(scope) for scope in probes.scope],
     }
     outputs, noise, rounded = probes.reference
-    arrays: dict[str, Rows] = {"outputs": outputs, "noise": noise}
+    arrays: dict[str, LazyRows] = {"outputs": outputs, "noise": noise}
     if rounded is not outputs:
         arrays["rounded"] = rounded
     header["parts"] = []

@@ -185,9 +185,9 @@ def _qualify(
 
 def _casts_matter(probes: Probes, source: Network, atol: float | None) -> bool:
     """Whether narrowing casts may pass `atol` on some probe, or else drown an output."""
-    from netident.comparison.checker.sensitivity import Sensitivity
+    from netident.comparison.checker.sensitivity import RoundingEffect
 
-    sensitivity, start = Sensitivity(source, of_weights=False), 0
+    sensitivity, start = RoundingEffect(source, of_weights=False), 0
     sizes = np.abs(probes.reference.outputs).max(axis=0)
     for batch in probes.batches():
         gaps = np.abs(source(batch) - probes.reference.outputs[start : start + len(batch)])

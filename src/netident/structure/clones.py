@@ -10,8 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from netident.activations import Activation
-from netident.arrays import BATCH_ELEMENTS, Bools, Floats, Ints, row_batches
-from netident.numerics.error_free import CACHE_ELEMENTS, common_factor, two_sum
+from netident.arrays import BATCH_ELEMENTS, CACHE_ELEMENTS, Bools, Floats, Ints, row_batches
+from netident.numerics.error_free import common_factor, two_sum
 from netident.numerics.float64 import UNIT
 
 _DENSE_KEYS, _COLUMN_KEYS = 4, 12
@@ -47,7 +47,7 @@ class Symmetry(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Clones:
+class CloneSets:
     """For each row: centred, it is `scale` times the centred row `keeper`.
 
     Attributes:
@@ -83,7 +83,7 @@ def normalise(rows: Floats, symmetry: Symmetry) -> tuple[Floats, Floats]:
     return rows / scales[:, None], scales
 
 
-def find_clones(rows: Floats, symmetry: Symmetry, slack: Floats | None = None) -> Clones:
+def find_clones(rows: Floats, symmetry: Symmetry, slack: Floats | None = None) -> CloneSets:
     """Group rows that `symmetry` maps onto each other, by sorting instead of trying all pairs.
 
     Args:
@@ -92,7 +92,9 @@ def find_clones(rows: Floats, symmetry: Symmetry, slack: Floats | None = None) -
             ideal values are. None demands equality in exact arithmetic.
     """
     count = len(rows)
-    clones = Clones(np.arange(count), np.ones(count), np.zeros(count), np.ones(count, dtype=bool))
+    clones = CloneSets(
+        np.arange(count), np.ones(count), np.zeros(count), np.ones(count, dtype=bool)
+    )
     if count < 2:
         return clones
     parts = [
@@ -159,7 +161,7 @@ def _windows(key: Floats, radius: Floats) -> tuple[Ints, Ints, Ints]:
 
 
 def _settle(
-    clones: Clones,
+    clones: CloneSets,
     first: Ints,
     second: Ints,
     rows: Floats,
@@ -186,7 +188,7 @@ def _settle(
 
 
 class Matches(NamedTuple):
-    """For each pair of rows, whether they are clones, then the fields of `Clones`."""
+    """For each pair of rows, whether they are clones, then the fields of `CloneSets`."""
 
     matched: Bools
     scale: Floats

@@ -6,7 +6,7 @@ from netident.activations.identifiable.construction import (
     identifiable_from_spec,
 )
 from netident.activations.identifiable.exact_numbers import PI, Exact, ExactLike, exact, sqrt
-from netident.activations.identifiable.shifts import Shifts, Witness
+from netident.activations.identifiable.shifts import Shifts, UnsharedPoint
 
 __all__ = [
     "PI",
@@ -14,7 +14,7 @@ __all__ = [
     "ExactLike",
     "IdentifiableActivation",
     "Shifts",
-    "Witness",
+    "UnsharedPoint",
     "exact",
     "identifiable_activation",
     "identifiable_from_spec",

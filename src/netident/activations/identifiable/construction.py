@@ -12,10 +12,10 @@ from numpy.typing import ArrayLike
 
 from netident.activations.activation import Activation, Line
 from netident.activations.catalogue import NAMES, get_activation
-from netident.activations.continuation import Complexes, Continuation, Window
+from netident.activations.continuation import Complexes, Continuation, Rectangle
 from netident.activations.identifiable.series import GAIN, WINDOW, Series
 from netident.activations.identifiable.shifts import Shifts
-from netident.activations.identifiable.table import Table
+from netident.activations.identifiable.table import PolynomialTable
 from netident.activations.identifiable.target import (
     OWN_PREFIX,
     Target,
@@ -85,7 +85,7 @@ class IdentifiableActivation(Activation, Drawable):
 
     def poles(self, corner: complex, opposite: complex) -> Complexes:
         """Every pole in the closed rectangle with these two corners."""
-        return self.shifts.within(Window.between(corner, opposite))
+        return self.shifts.within(Rectangle.between(corner, opposite))
 
     def sample_points(self) -> Floats:
         """Points over the whole line, dense around the origin and the target's breakpoints."""
@@ -191,8 +191,8 @@ def _assemble(target: Target, epsilon: float) -> IdentifiableActivation:
     return IdentifiableActivation(
         name="identifiable",
         parameters=(("epsilon", epsilon),),
-        value=Table(series, tolerance, width_for_ripple),
-        derivative=Table(
+        value=PolynomialTable(series, tolerance, width_for_ripple),
+        derivative=PolynomialTable(
             derivative, slope_tolerance, lambda steepness: np.full_like(steepness, widest)
         ),
         second_derivative=partial(series, order=2),

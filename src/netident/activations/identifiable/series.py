@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from netident.activations.identifiable.shifts import Shifts, offsets, rank
 from netident.activations.identifiable.target import Target
-from netident.arrays import Floats, row_batches
+from netident.arrays import CACHE_ELEMENTS, Floats, row_batches
 
 GAIN = math.log(2) / 2
 """`alpha * beta`, the same for every series: each term's step spans a few shifts."""
@@ -25,7 +25,6 @@ NEIGHBOURS = np.arange(-WINDOW, WINDOW + 1.0)
 _EDGES = np.arange(-WINDOW - 0.5, WINDOW + 1)
 CORE_INDICES = np.arange(-CORE, CORE + 1.0)
 FAR = 1e150
-_CACHE_ELEMENTS = 1 << 15
 
 
 @dataclass(frozen=True)
@@ -96,7 +95,7 @@ class Series:
         flat = points.ravel()
         sums = np.full_like(flat, np.nan)
         (finite,) = np.nonzero(np.isfinite(flat))
-        for batch in row_batches(len(finite), len(NEIGHBOURS), _CACHE_ELEMENTS):
+        for batch in row_batches(len(finite), 2 * len(NEIGHBOURS), CACHE_ELEMENTS):
             sums[finite[batch]] = self._sum(flat[finite[batch]], order)
         sums[flat == -np.inf], sums[flat == np.inf] = (0, 0) if order else self.limits
         return sums.reshape(points.shape)[()]

@@ -20,7 +20,7 @@ def rank(k: Any) -> Any:
 
 
 @dataclass(frozen=True)
-class Witness:
+class UnsharedPoint:
     """A point of exactly one of the copies `(S - theta) / omega`.
 
     Attributes:
@@ -60,7 +60,7 @@ class Shifts(PoleColumn):
         k = round(dict(number.terms).get(Unit(), 0) / Fraction(self.spacing))
         return k if number == self[k] else None
 
-    def witness(self, copies: Iterable[tuple[int, ExactLike]]) -> Witness:
+    def witness(self, copies: Iterable[tuple[int, ExactLike]]) -> UnsharedPoint:
         """A point that lies in just one of the sets `(S - theta) / omega`.
 
         Args:
@@ -76,7 +76,7 @@ class Shifts(PoleColumn):
         # Two copies share at most two points, so the others cannot cover these 2m - 1.
         points = ((k, (self[k] - theta) / omega) for k in range(2 * len(pairs) - 1))
         return next(
-            Witness(0, k, point)
+            UnsharedPoint(0, k, point)
             for k, point in points
             if not any(scale * point + offset in self for scale, offset in others)
         )

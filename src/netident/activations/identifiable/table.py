@@ -6,14 +6,13 @@ import numpy as np
 from numpy.polynomial import polynomial
 
 from netident.activations.activation import Elementwise
-from netident.arrays import Bools, Floats, Ints, row_batches
+from netident.arrays import CACHE_ELEMENTS, Bools, Floats, Ints, row_batches
 
 _DEGREE = 5
 _MAX_PIECES = 1 << 11
 _OFFSET_BITS = 48
 _OFFSET_MASK = (1 << _OFFSET_BITS) - 1
 _N_SECTORS = 1 << (64 - _OFFSET_BITS)
-_CACHE_ELEMENTS = 1 << 13
 
 # More nodes than coefficients, so that the residual of a fit tests it. Both ends are nodes.
 _NODES = (1 - np.cos(np.linspace(0, np.pi, 2 * _DEGREE + 1))) / 2
@@ -22,7 +21,7 @@ _FIT = np.linalg.pinv(_POWERS)
 _PER_OFFSET = 2.0 ** (-_OFFSET_BITS * np.arange(_DEGREE + 1))
 
 
-class Table:
+class PolynomialTable:
     """Evaluates `function` from polynomials that were checked against it.
 
     The leading bits of a float (sign, exponent and four more) name its sector, so sectors cover
@@ -63,7 +62,7 @@ class Table:
     def _look_up(self, points: Floats) -> Floats:
         values = np.empty_like(points)
         *lower, leading = self._columns
-        for batch in row_batches(len(points), 1, _CACHE_ELEMENTS):
+        for batch in row_batches(len(points), 8, CACHE_ELEMENTS):
             sectors = _sectors(points[batch])
             position = points[batch].view(np.int64) & _OFFSET_MASK
             position *= self._counts.take(sectors, mode="wrap")

@@ -178,9 +178,9 @@ def side_by_side(first: Network, second: Network) -> Network:
 def solve_programs(
     first: Network, second: Network, box: Box, atol: float, bound: float, deadline: float
 ) -> Iterator[Round]:
-    from netident.network.integer_program import Program
+    from netident.network.integer_program import IntegerProgram
 
-    program = Program(side_by_side(first, second), box)
+    program = IntegerProgram(side_by_side(first, second), box)
     if not all(np.isfinite(interval).all() for interval in program.bounds):
         return
     objectives = np.eye(first.n_outputs)

@@ -7,7 +7,7 @@ from functools import cached_property, partial
 import numpy as np
 
 from netident.activations import Activation
-from netident.arrays import Bools, Floats, Ints, row_batches
+from netident.arrays import CACHE_ELEMENTS, Bools, Floats, Ints, row_batches
 from netident.comparison.checker.forms import (
     ERRORS,
     EXCUSED,
@@ -43,7 +43,6 @@ that training has let decay, and that converters flush to zero."""
 _UNDERFLOW = 1e-280
 _MAX_EXPONENT = 800
 """Of a scale, so that its products with an identity's constants cannot underflow."""
-CACHE_ELEMENTS = 1 << 15
 _OWN_ROUNDING = 16 * UNIT
 """Covers forming one residual, and the rounded constants of an identity."""
 
@@ -191,7 +190,7 @@ class Ledger:
         sizes = np.abs(step.scales) if entry.activation.homogeneous else np.ones(len(step.scales))
         numbers = as_floats(identity, sizes)
         accepted, errors = np.empty(len(sizes), dtype=bool), np.empty((len(sizes), len(ERRORS)))
-        for rows in row_batches(len(sizes), len(entry.forms.columns), CACHE_ELEMENTS):
+        for rows in row_batches(len(sizes), 2 * len(entry.forms.columns), CACHE_ELEMENTS):
             own, partners = step.neurons[rows], step.partners[rows]
             residual = subtract(
                 entry.forms.take(own), target.forms.take(partners), *numbers[:2, rows]

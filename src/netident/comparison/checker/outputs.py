@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from netident.arrays import Floats, Ints, row_batches
+from netident.arrays import CACHE_ELEMENTS, Floats, Ints, row_batches
 from netident.comparison.checker.conditioning import merged_noise, typical_noise
 from netident.comparison.checker.forms import (
     ERRORS,
@@ -19,7 +19,7 @@ from netident.comparison.checker.forms import (
     combine,
     subtract,
 )
-from netident.comparison.checker.ledger import CACHE_ELEMENTS, Entry, Ledger
+from netident.comparison.checker.ledger import Entry, Ledger
 from netident.network import Layer
 from netident.network.intervals import head_lipschitz
 from netident.network.rounding import FLOAT64_NOISE, Rounding
@@ -106,7 +106,7 @@ def _residuals(ledger: Ledger) -> Iterator[tuple[Ints, Forms, Entry, Entry, Ints
     ):
         outputs = np.arange(batch.start, batch.stop)
         ours, theirs = ends if is_affine else (_values(ledger, end, batch) for end in ends)
-        for rows in row_batches(len(outputs), len(ours.forms.columns), CACHE_ELEMENTS):
+        for rows in row_batches(len(outputs), 2 * len(ours.forms.columns), CACHE_ELEMENTS):
             residual = subtract(theirs.forms.take(rows), ours.forms.take(rows))
             if first.head:
                 # A softmax does not see what all its inputs have in common.

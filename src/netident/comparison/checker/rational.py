@@ -25,7 +25,7 @@ Form: TypeAlias = dict[Atom, Fraction]
 _ONE: Atom = (INPUT, -1)
 
 
-class _NotShownError(Exception):
+class _NotExactError(Exception):
     """A step does not hold exactly, or the budget is spent."""
 
 
@@ -46,7 +46,7 @@ def is_exact(first: Network, second: Network, steps: Sequence[Step]) -> bool:
             return False
         while rewriting.unchecked:
             rewriting.unchecked.popleft()()
-    except (_NotShownError, RecursionError):
+    except (_NotExactError, RecursionError):
         return False
     return True
 
@@ -75,7 +75,7 @@ class _Rewriting:
         for factor, form in parts:
             self.products += len(form)
             if self.products > MAX_PRODUCTS:
-                raise _NotShownError
+                raise _NotExactError
             for atom, coefficient in form.items():
                 total[atom] += factor * coefficient
         return {atom: coefficient for atom, coefficient in total.items() if coefficient}
@@ -105,13 +105,13 @@ class _Rewriting:
         activation = self.layers[own[0]].activation
         identity = relate(activation, self.layers[partner[0]].activation, scale < 0, 0.0)
         if identity is None or not identity.exact:
-            raise _NotShownError
+            raise _NotExactError
         size, one = Fraction(abs(scale) if activation.homogeneous else 1), {_ONE: Fraction(1)}
 
         def check() -> None:
             parts = [(size * identity.scale, self.preactivation(*partner)), (identity.shift, one)]
             if self.preactivation(*own) != self.add(parts):
-                raise _NotShownError
+                raise _NotExactError
 
         if activation.homogeneous and math.frexp(abs(scale))[0] != 0.5:
             for atom, coefficient in islice(self.preactivation(*partner).items(), 1):
@@ -128,7 +128,7 @@ class _Rewriting:
         one, constant = {_ONE: Fraction(1)}, form.get(_ONE, Fraction(0))
         if step.regime == "constant":
             if form.keys() - {_ONE}:
-                raise _NotShownError
+                raise _NotExactError
             return self.add([(_exact_value(activation, constant), one)])
         side = 1 if step.regime == "right" else -1
         lowest = side * constant
@@ -136,12 +136,12 @@ class _Rewriting:
             signed = side * form[atom]
             end = np.inf if atom[0] == INPUT else self._range(atom)[signed < 0]
             if np.isinf(end):
-                raise _NotShownError
+                raise _NotExactError
             lowest += signed * Fraction(end)
         if not activation.piecewise_linear or any(
             lowest < side * point for point in activation.breakpoints
         ):
-            raise _NotShownError
+            raise _NotExactError
         slope, intercept = map(Fraction, activation.tails[side > 0])
         return self.add([(slope, form), (intercept, one)])
 
@@ -161,7 +161,7 @@ def _exact_value(activation: Activation, z: Fraction) -> Fraction:
             return low + (high - low) * (z - left) / (right - left)
     elif (mirror := activation.reflection) and mirror.sign < 0 and 2 * z == mirror.pivot:
         return (Fraction(mirror.slope) * z + Fraction(mirror.offset)) / 2
-    raise _NotShownError
+    raise _NotExactError
 
 
 def evaluate_exactly(network: Network, point: Floats) -> list[Fraction] | None:
@@ -178,6 +178,6 @@ def evaluate_exactly(network: Network, point: Floats) -> list[Fraction] | None:
             for source, block in layer.weights.items():
                 total = total + rational(block) @ values[source]
             values[index] = np.array([_exact_value(layer.activation, z) for z in total], object)
-    except _NotShownError:
+    except _NotExactError:
         return None
     return list(values[len(network.hidden)])

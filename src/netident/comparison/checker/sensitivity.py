@@ -56,8 +56,8 @@ class Allowance:
         return np.fmin(1.0, CONDITIONING * noises.min() / noises)
 
     @cached_property
-    def _sensitivities(self) -> list["Sensitivity"]:
-        return [Sensitivity(network, of_weights=self.of_weights) for network in self.networks]
+    def _sensitivities(self) -> list["RoundingEffect"]:
+        return [RoundingEffect(network, of_weights=self.of_weights) for network in self.networks]
 
     def is_exceeded(self) -> bool:
         """Whether any of a few fixed inputs shows a larger gap."""
@@ -81,7 +81,7 @@ def _is_coarse(network: Network) -> bool:
     return coarsest.relative + coarsest.absolute > _COARSE
 
 
-class Sensitivity:
+class RoundingEffect:
     """What storing each weight in its own precision, and each narrowing cast, can do.
 
     It adds up each weight's effect, with every activation as steep as it gets within reach of the

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from netident.arrays import Bools, Floats, Ints, row_batches
+from netident.arrays import CACHE_ELEMENTS, Bools, Floats, Ints, row_batches
 from netident.comparison.checker.forms import on_common_columns
 from netident.comparison.checker.identities import relate, standardise
 from netident.comparison.checker.ledger import Entry, Ledger
@@ -180,7 +180,7 @@ class Matcher:
         """Fit each scale by least squares."""
         entry, target = (self.ledger.entries[i] for i in (step.layer, step.partner_layer))
         sizes = np.empty(len(step.neurons))
-        for rows in row_batches(len(sizes), len(entry.forms.columns), 1 << 15):
+        for rows in row_batches(len(sizes), 2 * len(entry.forms.columns), CACHE_ELEMENTS):
             sizes[rows] = self._ratios(entry, step.neurons[rows], target, step.partners[rows])
         sizes = rounded_scales(sizes, self.ledger.tolerance.relative)
         return step._replace(scales=step.scales * sizes)

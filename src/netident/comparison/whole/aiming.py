@@ -11,7 +11,7 @@ from netident.comparison.whole.domain import PATTERNS, Sizes, stacked
 from netident.comparison.whole.judging import OUTPUT, Failure
 from netident.comparison.whole.passes import Site
 from netident.comparison.whole.sites import SKETCH
-from netident.comparison.whole.trials import CHEAP, Outcome, Pair, seconds
+from netident.comparison.whole.trials import CHEAP, Pair, TrialResult, seconds
 from netident.model import Interpreter, Op, Program, Tensors
 from netident.model.gradients import gradient
 from netident.model.interpreter import one_draw
@@ -69,7 +69,7 @@ def at_random(pair: Pair, sizes: Sequence[Sizes], rng: np.random.Generator) -> I
 
 
 def towards_units(
-    pair: Pair, outcome: Outcome, failure: Failure, rng: np.random.Generator
+    pair: Pair, outcome: TrialResult, failure: Failure, rng: np.random.Generator
 ) -> Iterator[Tensors]:
     """Inputs that switch on the units that failed, or quiet ones that those read."""
     approach = _climb if pair.domain.has("real") else _breed
@@ -95,7 +95,7 @@ def towards_units(
 
 
 def _arguments(
-    outcome: Outcome, side: int, site: Site, feed: Tensors
+    outcome: TrialResult, side: int, site: Site, feed: Tensors
 ) -> tuple[Interpreter, dict[int, Floats], int]:
     program = outcome.run.passes[side].program
     end, interpreter = program.nodes[site.node].operands[0], Interpreter(program)
@@ -103,7 +103,7 @@ def _arguments(
 
 
 def _quiet_units(
-    pair: Pair, outcome: Outcome, side: int, site: Site, rng: np.random.Generator
+    pair: Pair, outcome: TrialResult, side: int, site: Site, rng: np.random.Generator
 ) -> Iterator[Ints]:
     """Those whose arguments stay negative on an ordinary input: the furthest alone, then groups."""
     feed = one_draw(pair.domain.feed(side, pair.domain.draw(outcome.trial.sizes, rng)))
@@ -127,7 +127,7 @@ class _Slope(NamedTuple):
 
 def _slope(
     pair: Pair,
-    outcome: Outcome,
+    outcome: TrialResult,
     side: int,
     site: Site,
     point: Tensors,
@@ -161,7 +161,7 @@ def _moved(pair: Pair, point: Tensors, slope: _Slope, length: float) -> Tensors:
 
 def _climb(
     pair: Pair,
-    outcome: Outcome,
+    outcome: TrialResult,
     side: int,
     site: Site,
     rows: Ints,
@@ -197,7 +197,7 @@ def _climb(
 
 def _breed(
     pair: Pair,
-    outcome: Outcome,
+    outcome: TrialResult,
     side: int,
     site: Site,
     rows: Ints,

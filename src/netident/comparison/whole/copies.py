@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from netident.arrays import row_batches
+from netident.arrays import CACHE_ELEMENTS, row_batches
 from netident.comparison.whole.noise import Storage, is_coarse, rounded
 from netident.model import Weight
 from netident.network.storage import BFLOAT16, FLOAT16, Precision
@@ -38,7 +38,7 @@ def fingerprints(
     if numbers.ndim == 3 and min(numbers.shape[1:]) > 7:  # Stacked matrices, and not a kernel.
         matrix = numbers.reshape(-1, numbers.shape[-1])
     rows, columns = np.empty(len(matrix), np.uint64), np.zeros(matrix.shape[1], np.uint64)
-    for part in row_batches(*matrix.shape, 1 << 17):
+    for part in row_batches(*matrix.shape, 2 * CACHE_ELEMENTS):
         block = matrix[part] if precision is None else rounded(matrix[part], precision)
         bits = block.astype(np.float32).view(np.uint32)
         if not signed:

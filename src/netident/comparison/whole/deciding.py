@@ -11,11 +11,11 @@ from netident.arrays import DEFAULT_SEED, Seed, generator
 from netident.comparison.dense.deciding import DEFAULT_TIMEOUT, check_options
 from netident.comparison.verdict import Verdict
 from netident.comparison.whole import aiming
-from netident.comparison.whole.examining import Finding
+from netident.comparison.whole.examining import Examination
 from netident.comparison.whole.explaining import explain
 from netident.comparison.whole.opening import Opening, conclude, open_pair
 from netident.comparison.whole.proof import WholeProof
-from netident.comparison.whole.referee import Referee, Witness
+from netident.comparison.whole.referee import ModelWitness, WitnessJudge
 from netident.comparison.whole.result import WholeComparison
 from netident.comparison.whole.trials import Pair, seconds
 from netident.display import listed, one_line
@@ -57,7 +57,7 @@ def compare_whole(
     seed = int(generator(rng).integers(1 << 31))
     opening = open_pair((a, b), example, exact, seed, device, progress)
     pair, finding = opening.pair, conclude(opening)
-    referee, random = Referee(pair, atol), np.random.default_rng(seed)
+    referee, random = WitnessJudge(pair, atol), np.random.default_rng(seed)
     first, tokens = explain(pair, finding)
     referee.score(opening.native)
     witness = None
@@ -105,7 +105,7 @@ def compare_whole(
 
 
 def _candidates(
-    opening: Opening, finding: Finding, tokens: Sequence[int], rng: np.random.Generator
+    opening: Opening, finding: Examination, tokens: Sequence[int], rng: np.random.Generator
 ) -> Iterator[Tensors]:
     pair, outcome = opening.pair, finding.outcome
     if outcome is None:
@@ -129,7 +129,9 @@ def _candidates(
 
 
 @np.errstate(all="ignore")
-def _search(referee: Referee, points: Iterator[Tensors], deadline: float) -> Witness | None:
+def _search(
+    referee: WitnessJudge, points: Iterator[Tensors], deadline: float
+) -> ModelWitness | None:
     rejected: list[float] = []
     for point in points:
         try:
@@ -159,7 +161,7 @@ def _scope(opening: Opening) -> str:
 
 
 def _different(
-    result: WholeComparison, opening: Opening, witness: Witness, atol: float | None
+    result: WholeComparison, opening: Opening, witness: ModelWitness, atol: float | None
 ) -> WholeComparison:
     place = f"{one_line(witness.output)}[{', '.join(map(str, witness.place))}]".removesuffix("[]")
     limit = f"rounding accounts for {witness.allowed:.2g}" if atol is None else f"atol is {atol:g}"
@@ -175,7 +177,7 @@ def _different(
     )
 
 
-def _equivalent_message(opening: Opening, finding: Finding, atol: float | None) -> str:
+def _equivalent_message(opening: Opening, finding: Examination, atol: float | None) -> str:
     pair, domain = opening.pair, opening.pair.domain
     inputs = []
     for x in (x for x in domain.variables if None not in x.ports):
@@ -196,7 +198,7 @@ def _equivalent_message(opening: Opening, finding: Finding, atol: float | None) 
     )
 
 
-def _limits(pair: Pair, referee: Referee) -> Iterator[str]:
+def _limits(pair: Pair, referee: WitnessJudge) -> Iterator[str]:
     point = pair.domain.draw(pair.domain.sizes, np.random.default_rng(0))
     for side in (0, 1):
         if (arithmetic := pair.lower(side, point).arithmetic).name in ("float16", "bfloat16"):

@@ -20,7 +20,7 @@ _PADDING = 3
 one inside a sliding window."""
 
 
-class Values(NamedTuple):
+class InputValues(NamedTuple):
     """What one input holds.
 
     Attributes:
@@ -46,7 +46,7 @@ class Variable:
     name: str
     ports: tuple[InputPort | None, InputPort | None]
     shape: tuple[int | str, ...]
-    values: Values = Values("real")  # noqa: RUF009 (it is immutable)
+    values: InputValues = InputValues("real")  # noqa: RUF009 (it is immutable)
     order: tuple[int, ...] | None = None
 
     @property
@@ -136,7 +136,7 @@ class Domain:
     def has(self, role: str) -> bool:
         return any(x.values.role == role for x in self.variables)
 
-    def with_values(self, values: Mapping[str, Values]) -> "Domain":
+    def with_values(self, values: Mapping[str, InputValues]) -> "Domain":
         changed = (replace(x, values=values.get(x.name, x.values)) for x in self.variables)
         return replace(self, variables=tuple(changed))
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from netident.activations.activation import Reflection
-from netident.arrays import Floats, Ints, row_batches
+from netident.arrays import BLOCK_ELEMENTS, Floats, Ints, row_batches
 from netident.comparison.whole import sites
 from netident.comparison.whole.noise import MARGIN, is_coarse, jitter_unit
 from netident.comparison.whole.passes import Pass, Rerun
@@ -29,10 +29,10 @@ _KEPT = 48
 """Numbers kept of each channel, and entries from which each scale is estimated."""
 _ROUNDINGS = 3.0
 """An entry's own, and one each for the estimated scales of its row and its column."""
-_EITHER_SIGN = sites.Symmetry(1.0, Reflection(1.0))
+_EITHER_SIGN = sites.UnitSymmetry(1.0, Reflection(1.0))
 
 
-class Linear(NamedTuple):
+class StoredProduct(NamedTuple):
     """A product with a stored matrix or kernel.
 
     Attributes:
@@ -68,8 +68,8 @@ def has_idle_taps(program: Program) -> bool:
     return False
 
 
-def linear_maps(first: Pass) -> list[Linear]:
-    found: list[Linear] = []
+def linear_maps(first: Pass) -> list[StoredProduct]:
+    found: list[StoredProduct] = []
     rerun, nodes = Rerun(first, first.setup.widen), first.program.nodes
 
     def directions(x: np.ndarray, axis: int) -> Floats:
@@ -91,7 +91,9 @@ def linear_maps(first: Pass) -> list[Linear]:
         matrix = matrix.T[..., None] if axis < 0 else matrix.reshape(*matrix.shape[:2], -1)
         inputs = directions(x, axis) if x.shape[axis] == matrix.shape[1] else None
         weight, positions = rerun.stored[node.operands[1]], value.size // len(matrix)
-        found.append(Linear(index, weight, matrix, positions, inputs, directions(value, axis)))
+        found.append(
+            StoredProduct(index, weight, matrix, positions, inputs, directions(value, axis))
+        )
 
     rerun.watch = watch
     rerun.go()
@@ -116,7 +118,7 @@ def _has_clones(channels: Floats) -> np.ndarray:
     return alike
 
 
-def outliers(a: Sequence[Linear], b: Sequence[Linear]) -> Iterator[Outliers]:
+def outliers(a: Sequence[StoredProduct], b: Sequence[StoredProduct]) -> Iterator[Outliers]:
     """In B's running order."""
     for second in b:
         probes = second.outputs[:: max(1, len(second.outputs) // 16)]
@@ -129,7 +131,7 @@ def outliers(a: Sequence[Linear], b: Sequence[Linear]) -> Iterator[Outliers]:
                 yield found
 
 
-def _compare(a: Linear, b: Linear) -> Outliers | None:
+def _compare(a: StoredProduct, b: StoredProduct) -> Outliers | None:
     rows = _corresponding(b.outputs, a.outputs, _ROUGHLY if b.positions >= _KEPT else _ALIGNED)
     if a.inputs is not None and b.inputs is not None:
         columns = _corresponding(b.inputs, a.inputs, _ALIGNED)
@@ -160,7 +162,7 @@ def _compare(a: Linear, b: Linear) -> Outliers | None:
         row_scales = _ratios(tall[1], tall[0] * column_scales[few_columns, None], (1, 2))
         column_scales = _ratios(wide[1], wide[0] * row_scales[few_rows, None, None], (0, 2))
     count, squares = 0, np.zeros(2)
-    for part in row_batches(height, width * a.matrix.shape[2], 1 << 18):
+    for part in row_batches(height, width * a.matrix.shape[2], BLOCK_ELEMENTS):
         x, y = blocks(part, every)
         scales = row_scales[part, None, None] * column_scales[:, None]
         gaps = np.abs(y - scales * x)
@@ -186,7 +188,7 @@ def _ratios(y: Floats, x: Floats, axes: tuple[int, int]) -> Floats:
         return np.nan_to_num(np.nanmedian(ratios, axis=axes), nan=1.0)
 
 
-class Table(NamedTuple):
+class EmbeddingTable(NamedTuple):
     """The rows that token ids can reach."""
 
     node: int
@@ -202,7 +204,7 @@ class OddRows(NamedTuple):
     rows: Ints
 
 
-def _tables(first: Pass) -> Iterator[Table]:
+def _tables(first: Pass) -> Iterator[EmbeddingTable]:
     interpreter, seen = Interpreter(first.program), set()
     for index, (low, high) in first.setup.outline.token_rows.items():
         source = first.program.nodes[index].operands[0]
@@ -210,7 +212,7 @@ def _tables(first: Pass) -> Iterator[Table]:
             seen.add(weight)
             is_plain = first.program.nodes[source].op is Op.WEIGHT
             rows = weight.read() if is_plain else interpreter.run({}, [source])[source][0]
-            yield Table(index, weight, rows[low : high + 1].reshape(high + 1 - low, -1))
+            yield EmbeddingTable(index, weight, rows[low : high + 1].reshape(high + 1 - low, -1))
 
 
 def odd_rows(passes: Sequence[Pass]) -> Iterator[OddRows]:
@@ -224,7 +226,7 @@ def odd_rows(passes: Sequence[Pass]) -> Iterator[OddRows]:
             yield OddRows((a.node, b.node), (a.weight, b.weight), rows)
 
 
-def _unexplained(a: Table, b: Table) -> Ints | None:
+def _unexplained(a: EmbeddingTable, b: EmbeddingTable) -> Ints | None:
     """None if no linear map explains most rows."""
     count, width = a.rows.shape
     sample = np.random.default_rng(0).permutation(count)[: 4 * width]
@@ -245,7 +247,7 @@ def _unexplained(a: Table, b: Table) -> Ints | None:
         matrix = np.linalg.lstsq(x[kept], y[kept])[0]
     parts = (
         excess(a.rows[some].astype(np.float64), b.rows[some].astype(np.float64), matrix)
-        for some in row_batches(count, width, 1 << 18)
+        for some in row_batches(count, width, BLOCK_ELEMENTS)
     )
     found = np.concatenate(list(parts))
     if np.median(found) > 1:

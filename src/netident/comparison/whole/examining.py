@@ -17,7 +17,7 @@ from netident.comparison.whole.noise import is_coarse
 from netident.comparison.whole.outline import Outline
 from netident.comparison.whole.partners import objections
 from netident.comparison.whole.passes import Pass
-from netident.comparison.whole.trials import CHEAP, Outcome, Pair, Trial, seconds
+from netident.comparison.whole.trials import CHEAP, Pair, Trial, TrialResult, seconds
 from netident.display import listed
 from netident.errors import InputError
 from netident.model import Guard, Op, Weight
@@ -36,7 +36,7 @@ _MORE_TRIES = 12
 
 
 @dataclass
-class Finding:
+class Examination:
     """
     Attributes:
         reason: Why the models were not shown equivalent. None if they were.
@@ -45,7 +45,7 @@ class Finding:
     """
 
     reason: str | None = None
-    outcome: Outcome | None = None
+    outcome: TrialResult | None = None
     failure: Failure | None = None
     suspects: entries.Outliers | entries.OddRows | None = None
     cause: str | None = None
@@ -59,7 +59,7 @@ class _NotShownError(Exception):
     pass
 
 
-def examine(pair: Pair) -> Finding:
+def examine(pair: Pair) -> Examination:
     examination = _Examination(pair)
     try:
         examination.run()
@@ -75,7 +75,7 @@ def differing_settings(pair: Pair) -> dict[str, tuple[object, object]]:
 
 class _Examination:
     def __init__(self, pair: Pair) -> None:
-        self.pair, self.domain, self.finding = pair, pair.domain, Finding()
+        self.pair, self.domain, self.finding = pair, pair.domain, Examination()
         self.coverage = Coverage(), Coverage()
         self.branches: dict[tuple[int, str, object], set[object]] = defaultdict(set)
         self.has_guards = False
@@ -126,7 +126,7 @@ class _Examination:
                 f"{listed(idle, 3)}."
             )
 
-    def check(self, trial: Trial, *, may_overflow: bool = False) -> Outcome:
+    def check(self, trial: Trial, *, may_overflow: bool = False) -> TrialResult:
         finding = self.finding
         self.patterns.add(trial.pattern)
         finding.outcome = None  # Its free values can be large.
@@ -190,7 +190,7 @@ class _Examination:
             self.branches[side, guard.name, path].add(guard.value.item())
             path += (guard.value.item(),)
 
-    def look_beneath_the_noise(self, main: Outcome) -> None:
+    def look_beneath_the_noise(self, main: TrialResult) -> None:
         """Checks that see what the allowance for rounding hides from the units' values."""
         finding, passes = self.finding, main.run.passes
         pairs = zip(main.run.storages, self.pair.weights, strict=True)

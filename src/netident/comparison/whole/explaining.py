@@ -9,7 +9,7 @@ import numpy as np
 from netident.comparison.whole import entries
 from netident.comparison.whole.causes import likely_cause
 from netident.comparison.whole.coverage import are_equal
-from netident.comparison.whole.examining import Finding
+from netident.comparison.whole.examining import Examination
 from netident.comparison.whole.judging import OUTPUT, Failure, Lockstep
 from netident.comparison.whole.passes import Pass, Site
 from netident.comparison.whole.trials import Pair
@@ -97,7 +97,7 @@ def _tensor_differences(run: Lockstep) -> Iterator[entries.OddRows | entries.Out
 
 
 @np.errstate(all="ignore")
-def explain(pair: Pair, finding: Finding) -> tuple[FirstDifference | None, list[int]]:
+def explain(pair: Pair, finding: Examination) -> tuple[FirstDifference | None, list[int]]:
     """The first difference, and the rows of a token table that differ."""
     if finding.outcome is None or (finding.failure is None and finding.suspects is None):
         return None, []

@@ -11,7 +11,7 @@ from netident.comparison.whole import sites
 from netident.comparison.whole.noise import FLOAT64_FLOOR, MARGIN, Storage, jitter_unit
 from netident.comparison.whole.passes import Pass, Rerun, Setup, Shake, Site
 from netident.comparison.whole.pool import Pool
-from netident.comparison.whole.sites import Layout, Symmetry
+from netident.comparison.whole.sites import Layout, UnitSymmetry
 from netident.model import Node, Op
 
 OUTPUT = "output"
@@ -128,7 +128,7 @@ class Lockstep:
         never = np.zeros(len(sketch), dtype=bool)
         layout = Layout((), ())
         return Site(
-            index, name, OUTPUT, layout, Symmetry(), sketch.shape[1], sketch, never, is_whole
+            index, name, OUTPUT, layout, UnitSymmetry(), sketch.shape[1], sketch, never, is_whole
         )
 
     def _moved(self, side: int, rerun: Rerun) -> Iterator[tuple[Site, Floats]]:

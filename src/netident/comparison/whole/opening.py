@@ -7,10 +7,10 @@ from typing import NamedTuple
 import numpy as np
 
 from netident.arrays import Floats
-from netident.comparison.whole.domain import Values
-from netident.comparison.whole.examining import Finding, examine
+from netident.comparison.whole.domain import InputValues
+from netident.comparison.whole.examining import Examination, examine
 from netident.comparison.whole.ports import find_domain, pair_outputs
-from netident.comparison.whole.referee import Referee
+from netident.comparison.whole.referee import WitnessJudge
 from netident.comparison.whole.trials import Pair
 from netident.model import Model, Tensors
 from netident.model.devices import multiply_on
@@ -38,7 +38,7 @@ def open_pair(
     seed: int,
     device: str | None,
     progress: Progress,
-    adjust: Callable[[str, Values], Values] = lambda _, values: values,
+    adjust: Callable[[str, InputValues], InputValues] = lambda _, values: values,
 ) -> Opening:
     multiply = multiply_on(device)
     progress("Tracing both models")
@@ -53,16 +53,16 @@ def open_pair(
     a, b = (model.run(domain.feed(side, point)) for side, model in enumerate(models))
     pair.outputs, unpaired, remarks = pair_outputs(a, b)
     pair.domain = replace(domain, remarks=(*domain.remarks, *remarks))
-    return Opening(pair, point, Referee(pair, None).paired(a, b), unpaired)
+    return Opening(pair, point, WitnessJudge(pair, None).paired(a, b), unpaired)
 
 
 @np.errstate(all="ignore")
-def conclude(opening: Opening) -> Finding:
+def conclude(opening: Opening) -> Examination:
     """Every check that a verdict of EQUIVALENT rests on."""
     pair, point, native, _ = opening
     finding = examine(pair)
     if finding.reason is None:
         finding.outcome = None
         pair.progress("Checking our reading of each model against its own runtime")
-        finding.reason = Referee(pair, None).misread(point, native)
+        finding.reason = WitnessJudge(pair, None).misread(point, native)
     return finding

@@ -12,7 +12,7 @@ from netident.arrays import Bools, Floats, Ints
 from netident.comparison.whole import sites
 from netident.comparison.whole.outline import Outline
 from netident.comparison.whole.pool import Group, Limits, Pool, first_clones
-from netident.comparison.whole.sites import Layout, Symmetry
+from netident.comparison.whole.sites import Layout, UnitSymmetry
 from netident.model import Interpreter, Node, Op, Tensors, Weight, kernels
 
 Widen: TypeAlias = Callable[[Weight, np.ndarray], Floats]
@@ -54,7 +54,7 @@ class Site:
     name: str
     kind: str
     layout: Layout
-    symmetry: Symmetry
+    symmetry: UnitSymmetry
     length: int
     sketch: Floats
     constant: Bools

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from netident.arrays import Floats, Ints, row_batches
+from netident.arrays import CACHE_ELEMENTS, Floats, Ints, row_batches
 from netident.comparison.whole import sites
-from netident.comparison.whole.sites import SKETCH, Symmetry, fit
+from netident.comparison.whole.sites import SKETCH, UnitSymmetry, fit
 
 _DIGEST = 24
 """Dimensions in which the nearest unit is sought. The whole sketch then has to agree."""
@@ -89,7 +89,7 @@ class Pool:
         self._projection = np.random.default_rng(seed).normal(size=(SKETCH, _DIGEST))
         self._projection /= np.sqrt(_DIGEST)
 
-    def digest(self, sketch: Floats, length: int, symmetry: Symmetry) -> Floats:
+    def digest(self, sketch: Floats, length: int, symmetry: UnitSymmetry) -> Floats:
         """Short vectors that are near each other, up to sign, where units can be partners."""
         # Units with a large bias all point the same way, so the rest of each is scaled apart.
         level = sites.sketch(np.ones((1, length)), self.seed)[0]
@@ -114,7 +114,7 @@ class Pool:
         return np.asarray(mapped)
 
     def partners(
-        self, key: tuple[str, int], sketch: Floats, symmetry: Symmetry, limits: Limits
+        self, key: tuple[str, int], sketch: Floats, symmetry: UnitSymmetry, limits: Limits
     ) -> Iterator[tuple[Group, Ints, Ints]]:
         """Rows of this sketch, with their nearest units in a group, if those are near enough."""
         if key not in self.shelves or not len(sketch):
@@ -151,7 +151,7 @@ class Pool:
             yield shelf.groups[number], rows, chosen[1, rows]
 
 
-def nearest(own: Floats, others: Floats, symmetry: Symmetry, *, earlier: bool = False) -> Ints:
+def nearest(own: Floats, others: Floats, symmetry: UnitSymmetry, *, earlier: bool = False) -> Ints:
     """For each row, the nearest of the others. With `earlier`, of those before it, or row 0."""
     found = np.zeros(len(own), dtype=np.intp)
     halves = np.einsum("ij,ij->i", others, others) / 2
@@ -166,11 +166,16 @@ def nearest(own: Floats, others: Floats, symmetry: Symmetry, *, earlier: bool = 
     return np.where(found < np.arange(len(own)), found, 0) if earlier else found
 
 
-def _neighbourhoods(own: Floats, others: Floats, symmetry: Symmetry) -> Iterator[tuple[Ints, Ints]]:
+def _neighbourhoods(
+    own: Floats, others: Floats, symmetry: UnitSymmetry
+) -> Iterator[tuple[Ints, Ints]]:
     """Blocks of rows, each with the others that can be near them. Time stays linear."""
     if len(others) <= 3 * _WINDOW or len(own) <= _WINDOW:
         rows, columns = np.arange(len(own)), np.arange(len(others))
-        yield from ((rows[block], columns) for block in row_batches(len(own), len(others), 1 << 17))
+        yield from (
+            (rows[block], columns)
+            for block in row_batches(len(own), len(others), 2 * CACHE_ELEMENTS)
+        )
         return
     keys = [x[:, 0] if symmetry.reflection is None else np.abs(x[:, 0]) for x in (own, others)]
     rows, columns = map(np.argsort, keys)
@@ -181,7 +186,10 @@ def _neighbourhoods(own: Floats, others: Floats, symmetry: Symmetry) -> Iterator
 
 
 def _distance(
-    own: tuple[Floats, Floats], theirs: tuple[Floats, Floats], symmetry: Symmetry, limits: Limits
+    own: tuple[Floats, Floats],
+    theirs: tuple[Floats, Floats],
+    symmetry: UnitSymmetry,
+    limits: Limits,
 ) -> Floats:
     """Between the digests of pairs of units, or infinity if they are not within the limits."""
     scale, mismatch = fit(own[0], theirs[0], symmetry)
@@ -191,7 +199,7 @@ def _distance(
     return np.where(is_near, distance, np.inf)
 
 
-def first_clones(sketch: Floats, digest: Floats, symmetry: Symmetry, limits: Limits) -> Ints:
+def first_clones(sketch: Floats, digest: Floats, symmetry: UnitSymmetry, limits: Limits) -> Ints:
     """For each row, the first row that it is a clone of, which may be itself."""
     found = nearest(digest, digest, symmetry, earlier=True)
     distance = _distance((sketch, digest), (sketch[found], digest[found]), symmetry, limits)

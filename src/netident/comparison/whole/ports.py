@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from netident.comparison.whole.domain import Domain, Values, Variable
+from netident.comparison.whole.domain import Domain, InputValues, Variable
 from netident.display import listed
 from netident.errors import InputError, MismatchError
 from netident.model import FreeAxis, InputPort, Interpreter, Model, Op, Program, Tensors
@@ -138,7 +138,7 @@ def _sizes_of(variables: Sequence[Variable], example: Tensors) -> dict[str, int]
     return sizes
 
 
-def _first_values(variable: Variable, example: np.ndarray | None) -> Values:
+def _first_values(variable: Variable, example: np.ndarray | None) -> InputValues:
     """Before any table is known."""
     ports, name = [*filter(None, variable.ports)], variable.name.lower()
     numbers = np.zeros(0) if example is None else example.astype(np.float64).ravel()
@@ -152,19 +152,23 @@ def _first_values(variable: Variable, example: np.ndarray | None) -> Values:
     kept = float(not is_inverted)
     is_mask |= any(port.is_right_padded for port in ports)
     if len(ports) == 1:
-        return Values("counting") if "position" in name else Values("held", kept if is_mask else 0)
+        return (
+            InputValues("counting")
+            if "position" in name
+            else InputValues("held", kept if is_mask else 0)
+        )
     if is_mask and variable.shape:
-        return Values("mask", kept)
+        return InputValues("mask", kept)
     if all(map(_is_real, ports)):
         numbers = numbers[np.abs(numbers) < 1e30]
         if numbers.size < 2 or not numbers.std():
-            return Values("real", float(numbers.mean()) if numbers.size else 0.0)
-        return Values("real", float(numbers.mean()), float(numbers.std()))
+            return InputValues("real", float(numbers.mean()) if numbers.size else 0.0)
+        return InputValues("real", float(numbers.mean()), float(numbers.std()))
     if stated:
-        return Values("whole", max(x[0] for x in stated), min(x[1] for x in stated))
+        return InputValues("whole", max(x[0] for x in stated), min(x[1] for x in stated))
     low, high = numbers.min(initial=0), numbers.max(initial=_POSITIONS if "position" in name else 1)
     is_byte = all(port.dtype == "uint8" for port in ports)
-    return Values("whole", float(low), 255.0 if is_byte and high > 1 else float(high))
+    return InputValues("whole", float(low), 255.0 if is_byte and high > 1 else float(high))
 
 
 def _table_limits(program: Program, point: Tensors) -> Iterator[tuple[str, int]]:
@@ -243,7 +247,7 @@ def find_domain(
 
 def _within_tables(
     variable: Variable, limits: Sequence[Sequence[tuple[str, int]]], remarks: list[str]
-) -> Values:
+) -> InputValues:
     tops = []
     for port, own in zip(variable.ports, limits, strict=True):
         assert port is not None

@@ -11,7 +11,7 @@ from typing import Any, get_args, get_type_hints
 import numpy as np
 
 from netident.comparison.checker.proof import Proof, read_document
-from netident.comparison.whole.domain import Values
+from netident.comparison.whole.domain import InputValues
 from netident.comparison.whole.opening import conclude, open_pair
 from netident.display import listed
 from netident.errors import InputError
@@ -36,7 +36,7 @@ class WholeProof:
 
     seed: int
     shapes: tuple[Mapping[str, tuple[int, ...]], ...]
-    values: Mapping[str, Values]
+    values: Mapping[str, InputValues]
     exact: bool = False
     hashes: tuple[str, str] | None = None
     opener: Callable[[Any, Any], tuple[Model, Model]] | None = field(default=None, repr=False)
@@ -62,7 +62,7 @@ class WholeProof:
         holds = finding.reason is None and all(dict(x) in covered for x in self.shapes)
         return finding.sensitivity if holds else None
 
-    def _restore(self, name: str, found: Values) -> Values:
+    def _restore(self, name: str, found: InputValues) -> InputValues:
         recorded = self.values.get(name, found)
         return recorded if recorded.role == found.role == "real" and recorded.second > 0 else found
 
@@ -92,21 +92,23 @@ class WholeProof:
         return f"a randomised test of every unit, for {listed(inputs, separator='; ')}"
 
 
-def _standing_in(values: Values, shape: tuple[int, ...]) -> np.ndarray:
+def _standing_in(values: InputValues, shape: tuple[int, ...]) -> np.ndarray:
     """An example that has these values."""
     ends = {"real": [-1.0, 1.0], "whole": values[1:]}.get(values.role, [values.first])
     return np.resize(ends, shape)
 
 
 def _from_document(document: dict[str, Any]) -> WholeProof:
-    values = {str(k): Values(x[0], float(x[1]), float(x[2])) for k, x in document["values"].items()}
+    values = {
+        str(k): InputValues(x[0], float(x[1]), float(x[2])) for k, x in document["values"].items()
+    }
     shapes = tuple({k: tuple(x[k]) for k in values} for x in document["shapes"])
     sizes = [n for own in shapes for shape in own.values() for n in shape]
     if not all(type(n) is int and n >= 0 for n in (document["seed"], *sizes)) or not shapes:
         raise ValueError("the seed and the sizes are whole numbers")
     if any(math.prod(shape) > 1 << 28 for own in shapes for shape in own.values()):
         raise ValueError("a shape is too large")
-    roles = get_args(get_type_hints(Values)["role"])
+    roles = get_args(get_type_hints(InputValues)["role"])
     if any(x.role not in roles or not math.isfinite(x.first + x.second) for x in values.values()):
         raise ValueError("an input's values are not valid")
     proof = WholeProof(

@@ -21,7 +21,7 @@ _FAITHFUL = 2.0**6
 """Times its type's rounding: how far a runtime may be from our reading without a second look."""
 
 
-class Witness(NamedTuple):
+class ModelWitness(NamedTuple):
     point: Tensors
     output: str
     place: tuple[int, ...]
@@ -62,7 +62,7 @@ def _pooled(errors: Floats) -> Floats:
     return np.maximum(errors, np.sqrt(np.maximum(squares.mean(axis=-1, keepdims=True), columns)))
 
 
-class Referee:
+class WitnessJudge:
     def __init__(self, pair: Pair, atol: float | None) -> None:
         self.pair, self.atol = pair, atol
         self.largest_gap = 0.0
@@ -150,7 +150,7 @@ class Referee:
                         most[name] = np.full(x.shape, most[name].max(initial=0))
             yield most
 
-    def judge(self, point: Tensors, native: list[dict[str, Floats]]) -> Witness | None:
+    def judge(self, point: Tensors, native: list[dict[str, Floats]]) -> ModelWitness | None:
         ideal = [self._interpreted(side, point, native[0]) for side in (0, 1)]
         if any(np.isinf(x).any() for own in ideal for x in own.values()):
             return None
@@ -178,7 +178,7 @@ class Referee:
             return None
         name, index = found
         values = float(native[0][name][index]), float(native[1][name][index])
-        return Witness(point, name, index, values, float(allowed[name][index]))
+        return ModelWitness(point, name, index, values, float(allowed[name][index]))
 
     def misread(self, point: Tensors, native: list[dict[str, Floats]]) -> str | None:
         """Why a program cannot be trusted to be its model, if its outputs are not the runtime's."""

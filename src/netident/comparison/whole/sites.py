@@ -21,7 +21,7 @@ _LARGEST_VALUE = 1e4
 """Caps the free value of an exponential, which would drown everything added to it."""
 
 
-class Symmetry(NamedTuple):
+class UnitSymmetry(NamedTuple):
     """How a unit's value follows from its partner's, if its argument is a multiple of theirs."""
 
     homogeneity: float | None = None
@@ -61,10 +61,10 @@ def kind_of(node: Node, operand: Node) -> str:
     return f"{'log_softmax' if node.detail else node.op.value} of {operand.shape[-1]}"
 
 
-def symmetry_of(node: Node) -> Symmetry:
+def symmetry_of(node: Node) -> UnitSymmetry:
     if node.op is Op.UNIT:
-        return Symmetry(node.detail.homogeneity, node.detail.reflection)
-    return Symmetry(1.0) if node.op is Op.MAX else Symmetry()
+        return UnitSymmetry(node.detail.homogeneity, node.detail.reflection)
+    return UnitSymmetry(1.0) if node.op is Op.MAX else UnitSymmetry()
 
 
 def usual_layout(node: Node, channels: frozenset[int]) -> Layout:
@@ -173,7 +173,7 @@ def sketch(rows: Floats, seed: int) -> Floats:
     return np.hstack([sums, rest]) if whole < count else sums
 
 
-def fit(own: Floats, partner: Floats, symmetry: Symmetry) -> tuple[Floats, Floats]:
+def fit(own: Floats, partner: Floats, symmetry: UnitSymmetry) -> tuple[Floats, Floats]:
     """For each row, the best multiple of its partner that the symmetry allows, and what is left."""
     inner = np.einsum("ij,ij->i", own, partner)
     scale = np.ones(len(own)) if symmetry.reflection is None else np.where(inner < 0, -1.0, 1.0)
@@ -183,7 +183,7 @@ def fit(own: Floats, partner: Floats, symmetry: Symmetry) -> tuple[Floats, Float
     return scale, np.abs(own - scale[:, None] * partner).max(axis=1)
 
 
-def transported(values: Floats, scale: Floats, arguments: Floats, symmetry: Symmetry) -> Floats:
+def transported(values: Floats, scale: Floats, arguments: Floats, symmetry: UnitSymmetry) -> Floats:
     """The partners' values, as those of units whose arguments are `scale` times theirs."""
     if symmetry.homogeneity:
         values *= np.abs(scale)[:, None] ** symmetry.homogeneity

@@ -49,7 +49,7 @@ class Trial:
     is_loud: bool = False
 
 
-class Outcome(NamedTuple):
+class TrialResult(NamedTuple):
     trial: Trial
     run: Lockstep
     failure: Failure | None
@@ -147,7 +147,7 @@ class Pair:
         )
         return FLOAT64_FLOOR if self.exact or (is_double and all(self.weights)) else FLOAT32_FLOOR
 
-    def run(self, trial: Trial) -> Outcome:
+    def run(self, trial: Trial) -> TrialResult:
         """
         Raises:
             InputError: If a model does not take these shapes.
@@ -174,7 +174,7 @@ class Pair:
             return self._attempt(trial, True)
         return coarse
 
-    def _attempt(self, trial: Trial, coarse: bool, *, only_if_near: bool = False) -> Outcome:
+    def _attempt(self, trial: Trial, coarse: bool, *, only_if_near: bool = False) -> TrialResult:
         level = "coarse" if coarse else "fine" if trial.is_main else "least"
         outcome = self._once(trial, coarse, _POSITIONS[level], only_if_near)
         failure, crowded = outcome.failure, _POSITIONS["crowded"]
@@ -184,7 +184,7 @@ class Pair:
                 return self._once(trial, coarse, crowded, only_if_near)
         return outcome
 
-    def _once(self, trial: Trial, coarse: bool, positions: int, only_if_near: bool) -> Outcome:
+    def _once(self, trial: Trial, coarse: bool, positions: int, only_if_near: bool) -> TrialResult:
         assert trial.start is not None
         outlines = [
             Outline(
@@ -224,9 +224,9 @@ class Pair:
         ]
         run = Lockstep(setups, names, storages, self.floor, self.seed + self._count)
         if only_if_near and not run.is_near():
-            return Outcome(trial, run, run.first_mismatch(), (a, b))
+            return TrialResult(trial, run, run.first_mismatch(), (a, b))
         run.measure_noise()
-        return Outcome(trial, run, run.failure(), (a, b))
+        return TrialResult(trial, run, run.failure(), (a, b))
 
     def _draws(
         self,

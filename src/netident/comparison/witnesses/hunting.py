@@ -171,13 +171,13 @@ class Hunt:
 
     def _solve_for_orphans(self, region: Box) -> Iterator[Floats]:
         """Where ascent has failed, ask an integer program to get each neuron past its kink."""
-        from netident.network.integer_program import Program
+        from netident.network.integer_program import IntegerProgram
 
         for orphan in self.orphans:
             upstream = self._upstream(orphan)
             if not is_piecewise_linear(upstream) or sum(upstream.widths) > _MAX_PROGRAM_NEURONS:
                 continue
-            program = Program(upstream, region)
+            program = IntegerProgram(upstream, region)
             if not all(np.isfinite(interval).all() for interval in program.bounds):
                 continue
             level = self._levels(orphan, region.centre[None])[0]

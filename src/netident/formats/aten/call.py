@@ -15,7 +15,7 @@ from netident.formats.live.torch_shadow import tensors_in, written_by
 from netident.model import Builder, Operand, Value
 
 Rule: TypeAlias = Callable[..., "Operand | Sequence[Operand | None]"]
-"""Takes the `Call`, then the operator's arguments with values for tensors. It gives a value for
+"""Takes the `AtenCall`, then the operator's arguments with values for tensors. It gives a value for
 each result, or None for one that stays opaque, and raises `NotImplementedError` to give none."""
 
 _Rule = TypeVar("_Rule", bound=Rule)
@@ -33,7 +33,7 @@ def rule(*names: str) -> Callable[[_Rule], _Rule]:
 
 
 @dataclass(frozen=True)
-class Call:
+class AtenCall:
     """An operator that has just run.
 
     Attributes:

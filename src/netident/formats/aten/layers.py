@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from netident.formats.aten.call import Call, rule
+from netident.formats.aten.call import AtenCall, rule
 from netident.formats.aten.pointwise import zero_where_unattended
 from netident.model import Value, layers
 
@@ -23,12 +23,14 @@ def _both_sides(padding: Any, rank: int) -> list[tuple[int, int]]:
     return [(width, width) for width in _each(padding, rank)]
 
 
-def _rank(call: Call) -> int:
+def _rank(call: AtenCall) -> int:
     return next(rank for rank in _RANKS if f"{rank}d" in call.name)
 
 
 @rule("convolution", "_convolution")
-def _convolution(call: Call, x: Value, kernel: Value, bias: Value | None, *settings: Any) -> Value:
+def _convolution(
+    call: AtenCall, x: Value, kernel: Value, bias: Value | None, *settings: Any
+) -> Value:
     strides, padding, dilations, is_transposed, extra, groups = settings[:6]
     pads, steps = _both_sides(padding, x.ndim - 2), {"strides": strides, "dilations": dilations}
     if not is_transposed:
@@ -39,7 +41,7 @@ def _convolution(call: Call, x: Value, kernel: Value, bias: Value | None, *setti
 
 @rule("max_pool2d_with_indices", "max_pool3d_with_indices", "max_pool2d")
 def _max_pool(
-    call: Call,
+    call: AtenCall,
     x: Value,
     size: Sizes,
     strides: Sizes = (),
@@ -53,7 +55,7 @@ def _max_pool(
 
 @rule("avg_pool2d", "avg_pool3d")
 def _average_pool(
-    call: Call,
+    call: AtenCall,
     x: Value,
     size: Sizes,
     strides: Sizes = (),
@@ -70,7 +72,7 @@ def _average_pool(
 
 
 @rule(*(f"{x}_pool{rank}d" for x in ("_adaptive_avg", "adaptive_max") for rank in _RANKS))
-def _adaptive_pool(call: Call, x: Value, _size: Sizes) -> Value:
+def _adaptive_pool(call: AtenCall, x: Value, _size: Sizes) -> Value:
     return layers.adaptive_pool(call.b, x, call.shape[-_rank(call) :], largest="max" in call.name)
 
 
@@ -79,7 +81,7 @@ def _adaptive_pool(call: Call, x: Value, _size: Sizes) -> Value:
     *("upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d", "upsample_bicubic2d"),
     *("_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa"),
 )
-def _resize(call: Call, x: Value, sizes: Sizes, *settings: Any) -> Value:
+def _resize(call: AtenCall, x: Value, sizes: Sizes, *settings: Any) -> Value:
     """Each axis is resized by a matrix, which the operator shows when it resizes the identity."""
     if x.kind != "float":
         raise NotImplementedError
@@ -103,7 +105,7 @@ def _resize(call: Call, x: Value, sizes: Sizes, *settings: Any) -> Value:
 
 
 @rule("native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm")
-def _batch_norm(call: Call, x: Value, scale: Any, shift: Any, *settings: Any) -> Value:
+def _batch_norm(call: AtenCall, x: Value, scale: Any, shift: Any, *settings: Any) -> Value:
     b, (mean, variance, from_batch, _, epsilon) = call.b, settings
     if not from_batch:
         return layers.batch_norm(b, x, scale, shift, mean, variance, epsilon)
@@ -112,20 +114,20 @@ def _batch_norm(call: Call, x: Value, scale: Any, shift: Any, *settings: Any) ->
 
 
 @rule("_native_batch_norm_legit_no_training")
-def _stored_batch_norm(call: Call, *arguments: Any) -> Value:
+def _stored_batch_norm(call: AtenCall, *arguments: Any) -> Value:
     return _batch_norm(call, *arguments[:5], False, *arguments[5:])
 
 
 @rule("native_layer_norm")
 def _layer_norm(
-    call: Call, x: Value, shape: Sizes, scale: Any, shift: Any, epsilon: float
+    call: AtenCall, x: Value, shape: Sizes, scale: Any, shift: Any, epsilon: float
 ) -> list[Value]:
     plain, *statistics = layers.standardise(call.b, x, range(-len(shape), 0), epsilon)
     return [layers.affine(plain, scale, shift), *statistics]
 
 
 @rule("_fused_rms_norm")
-def _rms_norm(call: Call, x: Value, shape: Sizes, scale: Any, epsilon: float | None) -> Value:
+def _rms_norm(call: AtenCall, x: Value, shape: Sizes, scale: Any, epsilon: float | None) -> Value:
     if epsilon is None:
         epsilon = torch.finfo(torch.promote_types(call.results[0].dtype, torch.float32)).eps
     plain = layers.standardise(call.b, x, range(-len(shape), 0), epsilon, centre=False)[0]
@@ -133,14 +135,14 @@ def _rms_norm(call: Call, x: Value, shape: Sizes, scale: Any, epsilon: float | N
 
 
 @rule("native_group_norm")
-def _group_norm(call: Call, x: Value, scale: Any, shift: Any, *sizes: Any) -> Value:
+def _group_norm(call: AtenCall, x: Value, scale: Any, shift: Any, *sizes: Any) -> Value:
     b, (*_, groups, epsilon) = call.b, sizes
     plain = layers.group_norm(b, x, groups, epsilon)
     return layers.affine(plain, layers.per_channel(b, scale, x), layers.per_channel(b, shift, x))
 
 
 @rule("_weight_norm_interface")
-def _weight_norm(call: Call, direction: Value, gain: Value, axis: int = 0) -> Value:
+def _weight_norm(call: AtenCall, direction: Value, gain: Value, axis: int = 0) -> Value:
     others = [k for k in range(direction.ndim) if k != axis]
     return direction * (gain * call.b.power(call.b.sum(direction * direction, others, True), -0.5))
 
@@ -149,7 +151,7 @@ def _weight_norm(call: Call, direction: Value, gain: Value, axis: int = 0) -> Va
     *(f"_scaled_dot_product_{x}_attention" for x in ("flash", "efficient", "cudnn")),
     "_scaled_dot_product_flash_attention_for_cpu",
 )
-def _attention(call: Call, *arguments: Any, **keywords: Any) -> Value:
+def _attention(call: AtenCall, *arguments: Any, **keywords: Any) -> Value:
     names = [x.name for x in call.operator._schema.arguments]
     given = dict(zip(names, arguments, strict=False)) | keywords
     real = dict(zip(names, call.arguments, strict=False)) | call.keywords

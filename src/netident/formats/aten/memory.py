@@ -11,7 +11,7 @@ import torch
 
 from netident.errors import InputError
 from netident.formats.aten import views
-from netident.formats.aten.views import Layout
+from netident.formats.aten.views import Strides
 from netident.formats.live.torch_arrays import as_array, as_tensor, type_name
 from netident.model import Builder, Value, Weight
 from netident.model.program import Kind
@@ -37,14 +37,14 @@ def is_plain(tensor: Any) -> bool:
     return not (is_wrapper or is_packed or tensor.is_meta)
 
 
-def layout_of(tensor: Any) -> Layout:
+def layout_of(tensor: Any) -> Strides:
     """A complex tensor counts as real, with a last axis for its two parts."""
     if not is_plain(tensor):
         raise UntraceableError("it uses sparse, quantised or wrapped tensors")
     shape, strides, offset = tuple(tensor.shape), tensor.stride(), tensor.storage_offset()
     if tensor.is_complex():
-        return Layout((*shape, 2), (*(2 * step for step in strides), 1), 2 * offset)
-    return Layout(shape, strides, offset)
+        return Strides((*shape, 2), (*(2 * step for step in strides), 1), 2 * offset)
+    return Strides(shape, strides, offset)
 
 
 def kind_of(tensor: Any) -> Kind:
@@ -57,11 +57,11 @@ def numbers_of(tensor: Any) -> np.ndarray:
 
 
 @dataclass(frozen=True)
-class Stored:
+class StoredMemory:
     """A stretch of memory that was there before the call."""
 
     weight: Weight
-    layout: Layout
+    layout: Strides
     dtype: Any
     tensor: Any
 
@@ -75,13 +75,13 @@ class StoredTensors:
     """A module's tensors as weights, found by the memory that they lie in."""
 
     def __init__(self, named: dict[str, Any]) -> None:
-        self.all: list[Stored] = []
-        self._by_storage: WeakKeyDictionary[Any, list[Stored]] = WeakKeyDictionary()
+        self.all: list[StoredMemory] = []
+        self._by_storage: WeakKeyDictionary[Any, list[StoredMemory]] = WeakKeyDictionary()
         for name, tensor in named.items():
             if is_plain(tensor) and tensor.numel():
                 self.find(tensor, name)
 
-    def find(self, tensor: Any, name: str) -> Stored:
+    def find(self, tensor: Any, name: str) -> StoredMemory:
         """The weight that a tensor is a view of. One that is new gets the name."""
         layout, dtype = layout_of(tensor), tensor.dtype.to_real()
         known = self._by_storage.setdefault(tensor.untyped_storage(), [])
@@ -95,15 +95,15 @@ class StoredTensors:
             layout = views.flat_layout(layout.end - layout.offset, layout.offset)
             tensor = tensor.as_strided(*layout)
         weight = Weight(name, layout.shape, cache(partial(numbers_of, tensor)))
-        known.append(Stored(weight, layout, dtype, tensor))
+        known.append(StoredMemory(weight, layout, dtype, tensor))
         self.all.append(known[-1])
         return known[-1]
 
 
 @dataclass
-class _Block:
+class _Allocation:
     content: Value
-    layout: Layout
+    layout: Strides
     dtype: Any
     origin: Origin
 
@@ -118,7 +118,7 @@ class Memory:
         """
         self._touched: set[Any] = set()
         self._b, self._stored, self._names = builder, stored, names
-        self._blocks: WeakKeyDictionary[Any, _Block] = WeakKeyDictionary()
+        self._blocks: WeakKeyDictionary[Any, _Allocation] = WeakKeyDictionary()
 
     def origin(self, tensor: Any) -> Origin:
         """Call this before taking a view, so that a tensor first met there is known whole."""
@@ -143,7 +143,7 @@ class Memory:
             content = (
                 b.weight(stored.weight) if stored.is_real else b.constant(stored.weight.read())
             )
-            block = _Block(content, stored.layout, stored.dtype, Origin.NONE)
+            block = _Allocation(content, stored.layout, stored.dtype, Origin.NONE)
         if block.dtype != tensor.dtype.to_real():
             block = self._reinterpreted(block, tensor)
         x = views.view(b, block.content, block.layout, layout)
@@ -166,21 +166,21 @@ class Memory:
         if tensor.is_conj() or tensor.is_neg():
             raise UntraceableError("it writes through a conjugate view")
         if layout.is_dense and layout.size == whole.size:
-            self._blocks[storage] = _Block(value, layout, dtype, origin)
+            self._blocks[storage] = _Allocation(value, layout, dtype, origin)
             return
         zeros = b.as_kind(b.broadcast(0, whole.shape), value.kind)
-        old = self._blocks.get(storage, _Block(zeros, whole, dtype, Origin.NONE))
+        old = self._blocks.get(storage, _Allocation(zeros, whole, dtype, Origin.NONE))
         if old.dtype != dtype or old.layout.size != whole.size:
             raise UntraceableError("it writes into memory of another type or size")
         content = views.overwrite(b, old.content, old.layout, layout, value)
-        self._blocks[storage] = _Block(content, whole, dtype, old.origin | origin)
+        self._blocks[storage] = _Allocation(content, whole, dtype, old.origin | origin)
 
-    def _find_stored(self, tensor: Any) -> Stored:
+    def _find_stored(self, tensor: Any) -> StoredMemory:
         name = self._names.get(id(tensor), f"a tensor used in {self._b.name}")
         self._touched.add(tensor.untyped_storage())
         return self._stored.find(tensor, name)
 
-    def _reinterpreted(self, block: _Block, tensor: Any) -> _Block:
+    def _reinterpreted(self, block: _Allocation, tensor: Any) -> _Allocation:
         """The same bytes as numbers of another type."""
         old, new = block.dtype, tensor.dtype.to_real()
         flat = views.view(
@@ -194,4 +194,4 @@ class Memory:
             layout.shape,
             kind_of(tensor),
         )
-        return _Block(bits, layout, new, block.origin)
+        return _Allocation(bits, layout, new, block.origin)

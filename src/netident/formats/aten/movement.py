@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_map_only
 
-from netident.formats.aten.call import Call, rule
+from netident.formats.aten.call import AtenCall, rule
 from netident.formats.aten.memory import numbers_of
 from netident.model import Operand, Value, indexing
 from netident.model import elementwise as e
@@ -16,12 +16,12 @@ _EDGES = {"reflection": "reflect", "replication": "edge"}
 
 
 @rule("clone", "_to_copy", "lift_fresh_copy")
-def _copy(_: Call, x: Value, **_placement: Any) -> Value:
+def _copy(_: AtenCall, x: Value, **_placement: Any) -> Value:
     return x  # Each result is cast to its own type anyway.
 
 
 @rule("copy", "fill")
-def _overwrite(_: Call, _old: Value, new: Operand, *_blocking: Any) -> Operand:
+def _overwrite(_: AtenCall, _old: Value, new: Operand, *_blocking: Any) -> Operand:
     return new
 
 
@@ -31,7 +31,7 @@ def _zero(*_: Any) -> Operand:
 
 
 @rule("cat", "stack")
-def _join(call: Call, parts: Sequence[Value], axis: int = 0) -> Value:
+def _join(call: AtenCall, parts: Sequence[Value], axis: int = 0) -> Value:
     b = call.b
     if call.name == "stack":
         parts = [b.moveaxis(b.reshape(x, (1, *x.shape)), 0, axis) for x in parts]
@@ -43,17 +43,17 @@ def _widths(pads: Sequence[int]) -> list[tuple[int, int]]:
 
 
 @rule("constant_pad_nd")
-def _pad(call: Call, x: Value, pads: Sequence[int], fill: float = 0) -> Value:
+def _pad(call: AtenCall, x: Value, pads: Sequence[int], fill: float = 0) -> Value:
     return call.b.pad(x, _widths(pads), fill)
 
 
 @rule(*(f"{mode}_pad{rank}d" for mode in _EDGES for rank in (1, 2, 3)))
-def _pad_from_edges(call: Call, x: Value, pads: Sequence[int]) -> Value:
+def _pad_from_edges(call: AtenCall, x: Value, pads: Sequence[int]) -> Value:
     return indexing.pad_from_edges(call.b, x, _widths(pads), _EDGES[call.name.split("_")[0]])
 
 
 @rule("repeat")
-def _repeat(call: Call, x: Value, counts: Sequence[int]) -> Value:
+def _repeat(call: AtenCall, x: Value, counts: Sequence[int]) -> Value:
     x = call.b.reshape(x, (1,) * (len(counts) - x.ndim) + x.shape)
     for axis, count in enumerate(counts):
         x = call.b.concat([x] * count, axis)
@@ -61,14 +61,14 @@ def _repeat(call: Call, x: Value, counts: Sequence[int]) -> Value:
 
 
 @rule("flip")
-def _flip(call: Call, x: Value, axes: Sequence[int]) -> Value:
+def _flip(call: AtenCall, x: Value, axes: Sequence[int]) -> Value:
     for axis in axes:
         x = call.b.slice(x, axis, None, None, -1)
     return x
 
 
 @rule("roll")
-def _roll(call: Call, x: Value, shifts: Sequence[int], axes: Sequence[int] = ()) -> Value:
+def _roll(call: AtenCall, x: Value, shifts: Sequence[int], axes: Sequence[int] = ()) -> Value:
     x = x if axes else call.b.reshape(x, (-1,))
     for shift, axis in zip(shifts, axes or [0], strict=True):
         x = call.b.take(x, np.roll(np.arange(x.shape[axis]), shift), axis)
@@ -76,7 +76,7 @@ def _roll(call: Call, x: Value, shifts: Sequence[int], axes: Sequence[int] = ())
 
 
 @rule("tril", "triu")
-def _triangle(call: Call, x: Value, diagonal: int = 0) -> Value:
+def _triangle(call: AtenCall, x: Value, diagonal: int = 0) -> Value:
     kept = getattr(np, call.name)(np.ones(x.shape[-2:], dtype=bool), diagonal)
     return call.b.where(kept, x, False)
 
@@ -85,7 +85,7 @@ def _triangle(call: Call, x: Value, diagonal: int = 0) -> Value:
     *("pixel_shuffle", "pixel_unshuffle", "channel_shuffle", "im2col", "diag_embed", "rot90"),
     *("slice_scatter", "select_scatter", "diagonal_scatter", "block_diag", "diagonal_copy"),
 )
-def _rearrange(call: Call, *arguments: Any, **keywords: Any) -> Value:
+def _rearrange(call: AtenCall, *arguments: Any, **keywords: Any) -> Value:
     """Run the operator on the entries' numbers. Number 0 is the zero that it may pad with."""
     b, parts = call.b, [call.b.constant([False])]
 
@@ -99,7 +99,7 @@ def _rearrange(call: Call, *arguments: Any, **keywords: Any) -> Value:
 
 
 @rule("_pack_padded_sequence")
-def _pack(call: Call, x: Value, lengths: Value, batch_first: bool) -> list[Operand]:
+def _pack(call: AtenCall, x: Value, lengths: Value, batch_first: bool) -> list[Operand]:
     """Recurrent layers read the sizes of its batches without the dispatcher."""
     x = call.b.moveaxis(x, 0, 1) if batch_first else x
     live = np.nonzero(np.arange(x.shape[0])[:, None] < call.guard(lengths, call.arguments[1]))
@@ -107,12 +107,12 @@ def _pack(call: Call, x: Value, lengths: Value, batch_first: bool) -> list[Opera
 
 
 @rule("embedding")
-def _embedding(call: Call, table: Value, index: Value, *_for_training: Any) -> Value:
+def _embedding(call: AtenCall, table: Value, index: Value, *_for_training: Any) -> Value:
     return call.b.take(table, index)
 
 
 @rule("_embedding_bag", "_embedding_bag_forward_only")
-def _embedding_bag(call: Call, table: Value, index: Value, offsets: Value, *rest: Any) -> Value:
+def _embedding_bag(call: AtenCall, table: Value, index: Value, offsets: Value, *rest: Any) -> Value:
     defaults: list[Any] = [False, 0, False, None, False, -1]
     _, mode, _, weights, ends_given, padding = [*rest, *defaults[len(rest) :]]
     b, starts = call.b, call.guard(offsets, call.arguments[2]).tolist()
@@ -131,18 +131,18 @@ def _embedding_bag(call: Call, table: Value, index: Value, offsets: Value, *rest
 
 
 @rule("index_select")
-def _index_select(call: Call, x: Value, axis: int, index: Value) -> Value:
+def _index_select(call: AtenCall, x: Value, axis: int, index: Value) -> Value:
     return call.b.take(x, call.b.reshape(index, (-1,)), axis)
 
 
 @rule("gather")
-def _gather(call: Call, x: Value, axis: int, index: Value, **_for_training: Any) -> Value:
+def _gather(call: AtenCall, x: Value, axis: int, index: Value, **_for_training: Any) -> Value:
     return indexing.gather(call.b, x, index, axis)
 
 
 @rule("scatter", "scatter_add")
 def _scatter(
-    call: Call, x: Value, axis: int, index: Value, updates: Any, reduce: str | None = None
+    call: AtenCall, x: Value, axis: int, index: Value, updates: Any, reduce: str | None = None
 ) -> Value:
     if reduce not in (None, "add"):
         raise NotImplementedError
@@ -154,7 +154,9 @@ def _scatter(
 
 
 @rule("index_add", "index_copy", "index_fill")
-def _index_add(call: Call, x: Value, axis: int, index: Value, new: Any, alpha: float = 1) -> Value:
+def _index_add(
+    call: AtenCall, x: Value, axis: int, index: Value, new: Any, alpha: float = 1
+) -> Value:
     b, rows = call.b, call.guard(index, call.arguments[2]).ravel()
     if call.name == "index_add":
         spread = (np.arange(x.shape[axis])[:, None] == rows).astype(np.float64) * alpha
@@ -162,7 +164,7 @@ def _index_add(call: Call, x: Value, axis: int, index: Value, new: Any, alpha: f
     return indexing.put(b, x, indexing.places(x.shape).take(rows, axis), new)
 
 
-def _positions(call: Call, indices: Sequence[Value | None]) -> list[Any]:
+def _positions(call: AtenCall, indices: Sequence[Value | None]) -> list[Any]:
     """One entry for each axis. A mask sets the shape of the result, so it becomes a guard."""
     positions: list[Any] = []
     for index, tensor in zip(indices, call.arguments[1], strict=True):
@@ -174,7 +176,7 @@ def _positions(call: Call, indices: Sequence[Value | None]) -> list[Any]:
 
 
 @rule("index", "_unsafe_index")
-def _index(call: Call, x: Value, indices: Sequence[Value | None]) -> Value:
+def _index(call: AtenCall, x: Value, indices: Sequence[Value | None]) -> Value:
     b, positions = call.b, _positions(call, indices)
     used = [axis for axis, index in enumerate(positions) if index is not None]
     others = [axis for axis in range(x.ndim) if axis not in used]
@@ -188,7 +190,12 @@ def _index(call: Call, x: Value, indices: Sequence[Value | None]) -> Value:
 
 @rule("index_put", "_index_put_impl", "_unsafe_index_put")
 def _index_put(
-    call: Call, x: Value, indices: Sequence[Value | None], new: Value, add: bool = False, *_: Any
+    call: AtenCall,
+    x: Value,
+    indices: Sequence[Value | None],
+    new: Value,
+    add: bool = False,
+    *_: Any,
 ) -> Value:
     b, (mask, *others) = call.b, indices
     if mask is not None and mask.kind == "bool" and not others and set(new.shape) <= {1}:
@@ -206,19 +213,19 @@ def _index_put(
 
 
 @rule("nonzero")
-def _nonzero(call: Call, x: Value) -> Operand:
+def _nonzero(call: AtenCall, x: Value) -> Operand:
     call.guard(e.truth(call.b, x), call.arguments[0] != 0)
     return numbers_of(call.results[0])
 
 
 @rule("masked_select")
-def _masked_select(call: Call, x: Value, mask: Value) -> Value:
+def _masked_select(call: AtenCall, x: Value, mask: Value) -> Value:
     x, chosen = call.b.broadcast(x, mask.shape), call.guard(mask, call.arguments[1])
     return indexing.rearrange(call.b, x, np.flatnonzero(np.broadcast_to(chosen, x.shape)))
 
 
 @rule("masked_scatter")
-def _masked_scatter(call: Call, x: Value, mask: Value, source: Value) -> Value:
+def _masked_scatter(call: AtenCall, x: Value, mask: Value, source: Value) -> Value:
     b, places = (
         call.b,
         np.flatnonzero(np.broadcast_to(call.guard(mask, call.arguments[1]), x.shape)),

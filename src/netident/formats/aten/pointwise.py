@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from netident.formats.aten.call import RULES, Call, rule
+from netident.formats.aten.call import RULES, AtenCall, rule
 from netident.model import Builder, Op, Operand, Value, indexing
 from netident.model import elementwise as e
 from netident.model.builder import axes_of
@@ -93,26 +93,28 @@ RULES.update({name: _with_builder(function) for name, function in _OF_THE_BUILDE
 
 
 @rule("bitwise_not", "bitwise_and", "bitwise_or", "bitwise_xor")
-def _bitwise(call: Call, *operands: Operand) -> Operand:
+def _bitwise(call: AtenCall, *operands: Operand) -> Operand:
     if any(call.b.value(x).kind != "bool" for x in operands):
         raise NotImplementedError
     return _OF_THE_BUILDER[call.name.replace("bitwise", "logical")](call.b, *operands)
 
 
 @rule("isnan", "isinf")
-def _is_not_real(call: Call, x: Value) -> Value:
+def _is_not_real(call: AtenCall, x: Value) -> Value:
     if call.results[0].any():  # It is no safeguard, but part of the function.
         raise NotImplementedError
     return e.is_nan(call.b, x)
 
 
 @rule("addmm", "addmv", "baddbmm")
-def _affine(_: Call, bias: Value, x: Value, y: Value, beta: float = 1, alpha: float = 1) -> Value:
+def _affine(
+    _: AtenCall, bias: Value, x: Value, y: Value, beta: float = 1, alpha: float = 1
+) -> Value:
     return _scaled(x @ y, alpha) + _scaled(bias, beta) if beta else _scaled(x @ y, alpha)
 
 
 @rule("softplus")
-def _softplus(call: Call, x: Value, beta: float = 1, threshold: float = 20) -> Value:
+def _softplus(call: AtenCall, x: Value, beta: float = 1, threshold: float = 20) -> Value:
     smooth = e.softplus(call.b, x, beta)
     if threshold >= _SEAMLESS:
         return smooth
@@ -121,26 +123,26 @@ def _softplus(call: Call, x: Value, beta: float = 1, threshold: float = 20) -> V
 
 @rule("rrelu_with_noise")
 def _random_relu(
-    call: Call, x: Value, _noise: Value, low: float = 1 / 8, high: float = 1 / 3
+    call: AtenCall, x: Value, _noise: Value, low: float = 1 / 8, high: float = 1 / 3
 ) -> Value:
     return e.leaky_relu(call.b, x, (low + high) / 2)
 
 
 @rule("glu")
-def _glu(call: Call, x: Value, axis: int = -1) -> Value:
+def _glu(call: AtenCall, x: Value, axis: int = -1) -> Value:
     b, half = call.b, x.shape[axis] // 2
     return b.slice(x, axis, 0, half) * e.sigmoid(b, b.slice(x, axis, half, None))
 
 
 @rule("_softmax", "_log_softmax", "_safe_softmax")
-def _softmax(call: Call, x: Value, axis: int, *_types: Any) -> Value:
+def _softmax(call: AtenCall, x: Value, axis: int, *_types: Any) -> Value:
     shares = call.b.softmax(x, axis, log=call.name == "_log_softmax")
     if call.name != "_safe_softmax":
         return shares
     return zero_where_unattended(call, shares, call.arguments[0].isneginf().all(axis, True))
 
 
-def zero_where_unattended(call: Call, x: Value, is_unattended: Any) -> Value:
+def zero_where_unattended(call: AtenCall, x: Value, is_unattended: Any) -> Value:
     """PyTorch gives zeros for a query that may see no key, where a softmax has no value.
 
     Which those are follows from the mask. Under a mask with others, the program gives NaN.
@@ -159,19 +161,21 @@ def _axes(axes: Any) -> Any:
 
 
 @rule("sum", "mean")
-def _sum(call: Call, x: Value, axes: Any = None, keep: bool = False, dtype: Any = None) -> Value:
+def _sum(
+    call: AtenCall, x: Value, axes: Any = None, keep: bool = False, dtype: Any = None
+) -> Value:
     x = x if dtype is None else e.cast(call.b, x, dtype)
     return (call.b.sum if call.name == "sum" else call.b.mean)(x, _axes(axes), keep)
 
 
 @rule("cumsum")
-def _cumsum(call: Call, x: Value, axis: int, dtype: Any = None) -> Value:
+def _cumsum(call: AtenCall, x: Value, axis: int, dtype: Any = None) -> Value:
     return call.b.cumsum(x if dtype is None else e.cast(call.b, x, dtype), axis)
 
 
 @rule("var", "std", "var_mean", "std_mean")
 def _variance(
-    call: Call, x: Value, axes: Any = None, *, correction: Any = None, keepdim: bool = False
+    call: AtenCall, x: Value, axes: Any = None, *, correction: Any = None, keepdim: bool = False
 ) -> list[Value]:
     b, over = call.b, axes_of(x, _axes(axes))
     mean = b.mean(x, over, keepdims=True)
@@ -183,7 +187,12 @@ def _variance(
 
 @rule("linalg_vector_norm", "norm")
 def _norm(
-    call: Call, x: Value, order: Any = 2, axes: Any = None, keep: bool = False, dtype: Any = None
+    call: AtenCall,
+    x: Value,
+    order: Any = 2,
+    axes: Any = None,
+    keep: bool = False,
+    dtype: Any = None,
 ) -> Value:
     b, order = call.b, 2 if order is None else order
     if order <= 0:
@@ -195,17 +204,17 @@ def _norm(
 
 
 @rule("logsumexp")
-def _logsumexp(call: Call, x: Value, axes: Any, keep: bool = False) -> Value:
+def _logsumexp(call: AtenCall, x: Value, axes: Any, keep: bool = False) -> Value:
     return call.b.unit("log", call.b.sum(call.b.unit("exp", x), _axes(axes), keep))
 
 
 @rule("any", "all")
-def _any(call: Call, x: Value, axes: Any = None, keep: bool = False) -> Value:
+def _any(call: AtenCall, x: Value, axes: Any = None, keep: bool = False) -> Value:
     return (e.any_of if call.name == "any" else e.all_of)(call.b, x, axes, keep)
 
 
 @rule("amax", "amin", "max", "min", "argmax", "argmin")
-def _extreme(call: Call, x: Value, axes: Any = None, keep: bool = False) -> list[Value]:
+def _extreme(call: AtenCall, x: Value, axes: Any = None, keep: bool = False) -> list[Value]:
     b, is_largest = call.b, call.name.endswith("max")
     value = b.max(x, _axes(axes), keep) if is_largest else -b.max(-x, _axes(axes), keep)
     if len(call.results) == 1 and not call.name.startswith("arg"):
@@ -217,7 +226,7 @@ def _extreme(call: Call, x: Value, axes: Any = None, keep: bool = False) -> list
 
 @rule("topk")
 def _topk(
-    call: Call, x: Value, k: int, axis: int = -1, largest: bool = True, ordered: bool = True
+    call: AtenCall, x: Value, k: int, axis: int = -1, largest: bool = True, ordered: bool = True
 ) -> tuple[Value, Value]:
     # Without `ordered` any order is right, and code that relies on one fails the check of the run.
     return indexing.top_k(call.b, x, k, axis, largest=largest)
@@ -225,7 +234,7 @@ def _topk(
 
 @rule("sort")
 def _sort(
-    call: Call, x: Value, dim: int = -1, descending: bool = False, stable: Any = None
+    call: AtenCall, x: Value, dim: int = -1, descending: bool = False, stable: Any = None
 ) -> tuple[Value, Value]:
     return indexing.top_k(call.b, x, x.shape[dim], dim, largest=descending)
 

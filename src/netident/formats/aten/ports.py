@@ -39,7 +39,7 @@ def open_module(
     module = unwrapped(module)
     name = name or type(module).__name__
     known = known_ports(module) if is_pretrained_kind(module) else {}
-    signature = _Signature(module, name)
+    signature = _ForwardParameters(module, name)
 
     def model_with(call: Any) -> TorchModel:
         if is_pretrained_kind(module) and isinstance(call, dict):
@@ -71,7 +71,7 @@ def open_module(
     return model_of(_with_free_axes(model.run, ports, arrays, known))
 
 
-class _Signature:
+class _ForwardParameters:
     """The parameters of a module's `forward`."""
 
     def __init__(self, module: Any, name: str) -> None:
@@ -137,7 +137,7 @@ class _Signature:
 
 
 def _without_example(
-    signature: _Signature, known: Mapping[str, InputPort], like: Sequence[InputPort]
+    signature: _ForwardParameters, known: Mapping[str, InputPort], like: Sequence[InputPort]
 ) -> Any:
     theirs = {port.name: port for port in like}
     if known:

@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 
 from netident.errors import InputError
 from netident.formats.aten import layers, movement, pointwise  # noqa: F401  They fill RULES.
-from netident.formats.aten.call import RULES, Call, name_of, results_of
+from netident.formats.aten.call import RULES, AtenCall, name_of, results_of
 from netident.formats.aten.memory import Memory, Origin, kind_of, layout_of, numbers_of
 from netident.formats.live.torch_modules import catalogued
 from netident.formats.live.torch_shadow import SHAPE_ONLY, exported_by, tensors_in, written_by
@@ -81,7 +81,7 @@ class Tracing(TorchDispatchMode):
             returned = operator(*args, **keywords)
             results = results_of(operator, args, keywords, returned)
             try:
-                self._follow(Call(self.b, operator, args, keywords, results), returned, origin)
+                self._follow(AtenCall(self.b, operator, args, keywords, results), returned, origin)
             except Exception as error:
                 self.failure = self.failure or error
                 raise
@@ -106,7 +106,7 @@ class Tracing(TorchDispatchMode):
         switches = [given[key] for key in ("dropout_p", "train", "training") if key in given]
         return origin if switches and not any(switches) else origin | Origin.CHANCE
 
-    def _follow(self, call: Call, returned: Any, origin: Origin) -> None:
+    def _follow(self, call: AtenCall, returned: Any, origin: Origin) -> None:
         operator, given = call.operator, tensors_in((call.arguments, call.keywords))
         if not call.results:
             if returned is not None and torch.Tag.data_dependent_output in operator.tags:
@@ -129,14 +129,14 @@ class Tracing(TorchDispatchMode):
         for tensor, value in zip(call.results, values, strict=True):
             self.memory.write(tensor, value, origin)
 
-    def _guard_number(self, call: Call, given: list[Any], returned: Any) -> None:
+    def _guard_number(self, call: AtenCall, given: list[Any], returned: Any) -> None:
         if call.name == "equal" and given[0].shape == given[1].shape:
             same = elementwise.equal(self.b, *map(self.result, given))
             self.b.guard(elementwise.all_of(self.b, same), returned)
         else:
             self.guard(given)
 
-    def _literal(self, call: Call, tensor: Any) -> Value:
+    def _literal(self, call: AtenCall, tensor: Any) -> Value:
         numbers = numbers_of(tensor)
         if call.name in _UNINITIALISED or not numbers.size:
             return self.b.broadcast(np.zeros((), numbers.dtype), numbers.shape)
@@ -145,7 +145,7 @@ class Tracing(TorchDispatchMode):
             first if (numbers == first).all() else numbers.copy(), numbers.shape
         )
 
-    def _lowered(self, call: Call, given: list[Any]) -> list[Value]:
+    def _lowered(self, call: AtenCall, given: list[Any]) -> list[Value]:
         keywords = {
             key: self._read(x)
             for key, x in call.keywords.items()
@@ -172,7 +172,7 @@ class Tracing(TorchDispatchMode):
             return [self._read(x) for x in item]
         return self.memory.read(item) if isinstance(item, torch.Tensor) else item
 
-    def _by_rule(self, call: Call, given: list[Any], arguments: Any, keywords: Any) -> Any:
+    def _by_rule(self, call: AtenCall, given: list[Any], arguments: Any, keywords: Any) -> Any:
         result = call.results[0]
         is_complex = [x.is_complex() for x in (result, *given)]
         if any(is_complex):

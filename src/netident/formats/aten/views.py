@@ -13,7 +13,7 @@ import numpy as np
 from netident.model import Builder, Value, indexing
 
 
-class Layout(NamedTuple):
+class Strides(NamedTuple):
     """Where a tensor's entries lie, counted in entries."""
 
     shape: tuple[int, ...]
@@ -54,11 +54,11 @@ class Layout(NamedTuple):
         return list(zip(self.shape, self.strides, strict=True))
 
 
-def flat_layout(size: int, offset: int = 0) -> Layout:
-    return Layout((size,), (1,), offset)
+def flat_layout(size: int, offset: int = 0) -> Strides:
+    return Strides((size,), (1,), offset)
 
 
-def view(b: Builder, content: Value, held: Layout, wanted: Layout) -> Value:
+def view(b: Builder, content: Value, held: Strides, wanted: Strides) -> Value:
     """The entries at `wanted`, of a value that fills the dense layout `held`."""
     if wanted == held:
         return content
@@ -81,7 +81,7 @@ def view(b: Builder, content: Value, held: Layout, wanted: Layout) -> Value:
     return b.broadcast(x, wanted.shape)
 
 
-def overwrite(b: Builder, content: Value, held: Layout, target: Layout, new: Value) -> Value:
+def overwrite(b: Builder, content: Value, held: Strides, target: Strides, new: Value) -> Value:
     """The memory as a vector, after `new` is written at `target`."""
     x, target = (
         _in_memory_order(b, content, held),
@@ -100,12 +100,12 @@ def overwrite(b: Builder, content: Value, held: Layout, target: Layout, new: Val
     return b.reshape(x, (-1,))
 
 
-def _in_memory_order(b: Builder, x: Value, layout: Layout) -> Value:
+def _in_memory_order(b: Builder, x: Value, layout: Strides) -> Value:
     order = iter(layout.order)
     return b.transpose(x, [next(order) if n > 1 else k for k, n in enumerate(layout.shape)])
 
 
-def _tiling(layout: Layout, size: int) -> list[tuple[int, int, int]] | None:
+def _tiling(layout: Strides, size: int) -> list[tuple[int, int, int]] | None:
     """A shape for the memory in which the view is a box: each axis's size, start and count."""
     steps = [size, *(layout.strides[axis] for axis in layout.order), 1]
     if any(outer % inner for outer, inner in pairwise(steps)):

@@ -14,15 +14,15 @@ _LITERALS = {
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Call:
+class PickledCall:
     """A call that the pickle asks for, of a function given by its dotted name."""
 
     function: str
     arguments: Any
 
 
-def read_pickle(file: IO[bytes], external: list[Call] | None = None) -> Any:
-    """Containers and literals come back as themselves, globals as names, and the rest as `Call`.
+def read_pickle(file: IO[bytes], external: list[PickledCall] | None = None) -> Any:
+    """Containers and literals come back as such, globals as names, the rest as `PickledCall`.
 
     Args:
         external: Collects the references to data that lies outside the pickle.
@@ -73,14 +73,14 @@ def read_pickle(file: IO[bytes], external: list[Call] | None = None) -> Any:
                 function, arguments = pop_from(-2)
                 function = function if isinstance(function, str) else ""
                 is_dict = function == "collections.OrderedDict" and not arguments
-                stack.append({} if is_dict else Call(function, arguments))
+                stack.append({} if is_dict else PickledCall(function, arguments))
             case "BINPERSID":
-                stack.append(Call("external", stack.pop()))
+                stack.append(PickledCall("external", stack.pop()))
                 if external is not None:
                     external.append(stack[-1])
             case "BUILD":
                 state, target = stack.pop(), stack[-1]
-                if isinstance(target, Call) and isinstance(target.arguments, list):
+                if isinstance(target, PickledCall) and isinstance(target.arguments, list):
                     target.arguments.append(state)
             case _:
                 raise InputError(f"it is no file from torch.save: its pickle uses {name}.")

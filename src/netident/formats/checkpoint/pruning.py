@@ -4,7 +4,7 @@ from functools import partial
 
 import numpy as np
 
-from netident.formats.checkpoint.tensors import Entry, Tensors
+from netident.formats.checkpoint.tensors import LazyTensor, Tensors
 
 
 def with_masks_applied(tensors: Tensors) -> Tensors:
@@ -14,7 +14,7 @@ def with_masks_applied(tensors: Tensors) -> Tensors:
         name = key.removesuffix("_orig")
         mask = f"{name}_mask"
         if name not in tensors and tensors.shapes.get(mask) == entry.shape:
-            entries[name] = Entry(entry.shape, partial(_product, tensors, key, mask))
+            entries[name] = LazyTensor(entry.shape, partial(_product, tensors, key, mask))
             masks.add(mask)
         else:
             entries[key] = entry

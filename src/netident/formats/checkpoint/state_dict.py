@@ -12,8 +12,8 @@ import ml_dtypes
 import numpy as np
 
 from netident.errors import InputError
-from netident.formats.checkpoint.inert_pickle import Call, read_pickle
-from netident.formats.checkpoint.tensors import Entry
+from netident.formats.checkpoint.inert_pickle import PickledCall, read_pickle
+from netident.formats.checkpoint.tensors import LazyTensor
 from netident.formats.limits import (
     MAX_DESCRIPTION_BYTES,
     MAX_FILE_BYTES,
@@ -49,7 +49,7 @@ _NOT_A_STATE_DICT = (
 
 def open_state_dict(
     path: Path, start: bytes, files: ExitStack
-) -> tuple[dict[str, Entry], dict[str, str | None]]:
+) -> tuple[dict[str, LazyTensor], dict[str, str | None]]:
     """The tensors, and the settings that were saved with them."""
     top, storages = (_open_archive if start.startswith(b"PK") else _open_legacy)(path, files)
     calls = dict(_tensor_calls(top, "", 0, set()))
@@ -84,7 +84,7 @@ def _open_legacy(path: Path, files: ExitStack) -> tuple[Any, _Storages]:
     read_pickle(data)
     if not read_pickle(data)["little_endian"]:
         raise InputError("it was saved on a big-endian machine. Save it as safetensors.")
-    storages: list[Call] = []
+    storages: list[PickledCall] = []
     top = read_pickle(data, storages)
     sizes = {
         x.arguments[2]: _DTYPES[x.arguments[1]].itemsize
@@ -99,10 +99,14 @@ def _open_legacy(path: Path, files: ExitStack) -> tuple[Any, _Storages]:
     return top, lambda key: data[spans[key]]
 
 
-def _tensor_calls(item: Any, name: str, depth: int, seen: set[int]) -> Iterator[tuple[str, Call]]:
+def _tensor_calls(
+    item: Any, name: str, depth: int, seen: set[int]
+) -> Iterator[tuple[str, PickledCall]]:
     """Tensors under their dotted names. An optimiser's state is no part of the model."""
     check_size([depth], MAX_NESTING, "the nesting of its dictionaries")
-    if isinstance(item, Call) and item.function.startswith("torch._utils._rebuild_parameter"):
+    if isinstance(item, PickledCall) and item.function.startswith(
+        "torch._utils._rebuild_parameter"
+    ):
         item = item.arguments[0]
     if _is_tensor(item):
         yield name, item
@@ -122,7 +126,7 @@ def _settings(
         yield name, None
     elif id(item) in seen:
         yield name, f"as {seen[id(item)]}"
-    elif isinstance(item, Call):
+    elif isinstance(item, PickledCall):
         seen[id(item)] = name
         yield name, item.function
         yield from _settings(item.arguments, f"{name}()", depth + 1, seen, tensors)
@@ -136,7 +140,7 @@ def _settings(
 
 def _is_tensor(item: Any) -> bool:
     return (
-        isinstance(item, Call)
+        isinstance(item, PickledCall)
         and item.function.startswith("torch._")
         and "rebuild" in item.function
     )
@@ -148,18 +152,18 @@ def _children(item: dict | list, name: str) -> Iterator[tuple[str, Any]]:
             yield f"{name}.{key}" if name else str(key), child
 
 
-def _entry(name: str, call: Call, storages: _Storages) -> Entry:
+def _entry(name: str, call: PickledCall, storages: _Storages) -> LazyTensor:
     def refuse() -> np.ndarray:
         raise InputError(f'"{name}" is not a plain tensor of real numbers. Save it as one.')
 
     if call.function != "torch._utils._rebuild_tensor_v2":
-        return Entry((), refuse)
+        return LazyTensor((), refuse)
     storage, offset, shape, strides = call.arguments[:4]
     _, kind, key = storage.arguments[:3]
     shape = tuple(map(int, shape))
     # A seventh argument marks a view whose sign or conjugation has yet to be applied.
     if kind not in _DTYPES or any(call.arguments[6:]):
-        return Entry(shape, refuse)
+        return LazyTensor(shape, refuse)
 
     def read() -> np.ndarray:
         dtype = _DTYPES[kind]
@@ -169,4 +173,4 @@ def _entry(name: str, call: Call, storages: _Storages) -> Entry:
             return np.empty(0, dtype).reshape(shape)
         return np.ndarray(shape, dtype, buffer, int(offset) * dtype.itemsize, steps)
 
-    return Entry(shape, read)
+    return LazyTensor(shape, read)

@@ -27,7 +27,7 @@ _MAX_ENTRIES = 2**32
 """Room for a table of 256,000 tokens by 16,384."""
 
 
-class Entry(NamedTuple):
+class LazyTensor(NamedTuple):
     shape: tuple[int, ...]
     read: Callable[[], np.ndarray]
 
@@ -46,7 +46,7 @@ class Tensors(Mapping[str, np.ndarray]):
     def __init__(
         self,
         path: Path,
-        entries: Mapping[str, Entry],
+        entries: Mapping[str, LazyTensor],
         *,
         ordered: bool = False,
         description: str | None = None,
@@ -122,7 +122,7 @@ def _open_safetensors(path: Path, files: ExitStack) -> Tensors:
 
     file = files.enter_context(safe_open(path, framework="numpy"))
     entries = {
-        name: Entry(tuple(file.get_slice(name).get_shape()), partial(file.get_tensor, name))
+        name: LazyTensor(tuple(file.get_slice(name).get_shape()), partial(file.get_tensor, name))
         for name in file.keys()  # noqa: SIM118
     }
     settings = file.metadata() or {}
@@ -153,7 +153,7 @@ def _open_npz(path: Path, files: ExitStack) -> Tensors:
                 f'"{name}" holds pickled objects, which could run code. Save each array by itself.'
             )
         check_size((*shape, dtype.itemsize), member.file_size, f'in bytes, the tensor "{name}"')
-        entries[name] = Entry(shape, partial(read, member.filename))
+        entries[name] = LazyTensor(shape, partial(read, member.filename))
     description = None
     if METADATA_KEY in entries:
         size = archive.getinfo(f"{METADATA_KEY}.npy").file_size

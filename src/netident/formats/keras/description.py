@@ -14,7 +14,7 @@ MODELS = ("Sequential", "Functional", "Model")
 _PACKAGES = ("keras", "tf_keras", "tensorflow")
 
 
-class Reference(NamedTuple):
+class TensorReference(NamedTuple):
     """Output `tensor` of call number `call` of a layer, or for None all that the call returns."""
 
     layer: str
@@ -22,27 +22,27 @@ class Reference(NamedTuple):
     tensor: int | None
 
 
-class Call(NamedTuple):
+class LayerCall(NamedTuple):
     """What a layer is applied to. Tensors may stand at any depth of lists and dictionaries."""
 
     arguments: list[Any]
     keywords: dict[str, Any]
 
     @property
-    def references(self) -> list[Reference]:
-        return [x for x in leaves(list(self)) if isinstance(x, Reference)]
+    def references(self) -> list[TensorReference]:
+        return [x for x in leaves(list(self)) if isinstance(x, TensorReference)]
 
-    def resolved(self, look_up: Callable[[Reference], Any]) -> "Call":
-        return Call(*resolve(list(self), look_up))
+    def resolved(self, look_up: Callable[[TensorReference], Any]) -> "LayerCall":
+        return LayerCall(*resolve(list(self), look_up))
 
 
-def resolve(item: Any, look_up: Callable[[Reference], Any]) -> Any:
+def resolve(item: Any, look_up: Callable[[TensorReference], Any]) -> Any:
     """The same lists and dictionaries, with values in place of the references."""
     if isinstance(item, dict):
         return {key: resolve(part, look_up) for key, part in item.items()}
     if isinstance(item, list):
         return [resolve(part, look_up) for part in item]
-    return look_up(item) if isinstance(item, Reference) else item
+    return look_up(item) if isinstance(item, TensorReference) else item
 
 
 def leaves(item: Any) -> Iterator[Any]:
@@ -154,11 +154,11 @@ def _decode(item: Any) -> Any:
     """Find the tensors among arguments, as Keras 2 or Keras 3 writes them."""
     match item:
         case {"class_name": "__keras_tensor__", "config": {"keras_history": history}}:
-            return Reference(*history)
+            return TensorReference(*history)
         case ["_CONSTANT_VALUE", _, value, *_]:
             return np.asarray(value, np.float64)
         case [str(layer), int(call), int(tensor), *_]:
-            return Reference(layer, call, tensor)
+            return TensorReference(layer, call, tensor)
         case dict():
             return {key: _decode(part) for key, part in item.items()}
         case list():
@@ -166,15 +166,15 @@ def _decode(item: Any) -> Any:
     return item
 
 
-def _call(node: Any) -> Call:
+def _call(node: Any) -> LayerCall:
     match node:
         case {"args": arguments, "kwargs": keywords}:
-            return Call(_decode(arguments), _decode(keywords))
+            return LayerCall(_decode(arguments), _decode(keywords))
     # Keras 2 gives the first argument alone, and repeats the others after each of its tensors.
     entry = node
     while not (isinstance(entry, list) and isinstance(entry[0], str)):
         entry = next(iter(entry.values() if isinstance(entry, dict) else entry))
-    return Call([_decode(node)], _decode(entry[3]) if len(entry) > 3 else {})
+    return LayerCall([_decode(node)], _decode(entry[3]) if len(entry) > 3 else {})
 
 
 def _ends(model: Config, side: str) -> Any:
@@ -202,7 +202,7 @@ def check_numbering(model: Config) -> None:
         )
 
 
-def wiring(model: Config) -> tuple[Any, dict[tuple[str, int], Call], Any]:
+def wiring(model: Config) -> tuple[Any, dict[tuple[str, int], LayerCall], Any]:
     """The model's inputs, the arguments of each call of a layer, and the model's outputs.
 
     Inputs and outputs are references, in the lists and dictionaries that the model has them in.
@@ -210,8 +210,8 @@ def wiring(model: Config) -> tuple[Any, dict[tuple[str, int], Call], Any]:
     layers = layers_of(model)
     if model["class_name"] == "Sequential":
         names = [name_of(layer) for layer in layers if layer["class_name"] != "InputLayer"]
-        steps = [Reference(name, 0, None) for name in ("", *names)]
-        calls = {(name, 0): Call([step], {}) for name, step in zip(names, steps, strict=False)}
+        steps = [TensorReference(name, 0, None) for name in ("", *names)]
+        calls = {(name, 0): LayerCall([step], {}) for name, step in zip(names, steps, strict=False)}
         if len(calls) < len(names):
             raise InputError("a Sequential model lists one layer twice. Save it as Functional.")
         return steps[0], calls, steps[-1]

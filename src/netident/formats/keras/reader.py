@@ -15,10 +15,10 @@ from netident.errors import InputError
 from netident.formats.checkpoint.chain import read_chain
 from netident.formats.failures import first_bytes
 from netident.formats.keras.description import (
-    Call,
     Config,
     Input,
-    Reference,
+    LayerCall,
+    TensorReference,
     check_numbering,
     inputs_of,
     is_built_in,
@@ -97,14 +97,14 @@ def _trace(path: Path, model: Config, weights: Weights, until: str | None) -> Ne
     tracer = Tracer(
         [[2, *filter(None, shape[1:])] for shape in shapes], [[0]] * len(shapes), dtypes
     )
-    run = _Run(tracer)
+    run = _ModelWalk(tracer)
     network = tracer.finish(list(leaves(run.model(model, weights, tracer.inputs, 0, until))))
     if not run.left_out:
         return network
     return replace(network, scope=(Scope(str(path), f"as far as {until}", run.left_out),))
 
 
-class _Run:
+class _ModelWalk:
     def __init__(self, tracer: Tracer) -> None:
         self._tracer, self._steps = tracer, 0
         self.left_out: tuple[str, ...] = ()
@@ -126,7 +126,7 @@ class _Run:
         inputs, calls, outputs = wiring(model)
         ends = [x[:2] for x in leaves(outputs)]
         if until is not None:
-            outputs = [Reference(name, call, None) for name, call in calls if name == until]
+            outputs = [TensorReference(name, call, None) for name, call in calls if name == until]
             if not outputs:
                 raise InputError(
                     f'there is no layer "{until}". They are {listed(list(by_name), 40)}.'
@@ -140,7 +140,7 @@ class _Run:
                 parents[key] = [x[:2] for x in calls[key].references]
                 waiting += parents[key]
 
-        def look_up(x: Reference) -> Any:
+        def look_up(x: TensorReference) -> Any:
             return results[x[:2]] if x.tensor is None else list(leaves(results[x[:2]]))[x.tensor]
 
         for key in TopologicalSorter(parents).static_order():
@@ -174,7 +174,7 @@ class _Run:
     def _cast(self, value: Value, dtype: str | None) -> Value:
         return self._tracer.cast(value, dtype) if dtype and isinstance(value, Signal) else value
 
-    def _layer(self, layer: Config, weights: Weights, call: Call, depth: int) -> Any:
+    def _layer(self, layer: Config, weights: Weights, call: LayerCall, depth: int) -> Any:
         self._steps += 1
         check_size([self._steps], MAX_STEPS, "its list of layers")
         _check_built_in(layer)
@@ -208,7 +208,7 @@ def _check_built_in(layer: Config) -> None:
         )
 
 
-def _only_argument(call: Call) -> Any:
+def _only_argument(call: LayerCall) -> Any:
     """The tensors that a layer is applied to. Anything beside them must have no effect."""
     keywords = dict(call.keywords)
     given, *others = call.arguments or [keywords.pop("inputs" if "inputs" in keywords else "x")]

@@ -12,7 +12,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from netident.errors import InputError
-from netident.formats.checkpoint.tensors import Entry, Tensors
+from netident.formats.checkpoint.tensors import LazyTensor, Tensors
 from netident.formats.keras.description import MODELS
 from netident.formats.keras.hdf5 import Contents
 
@@ -95,7 +95,7 @@ def loose_tensors(path: Path, contents: Contents, *, whole: bool) -> Tensors:
             "Save the whole model with model.save."
         )
     entries = {
-        name: Entry(contents.tensors[inside].shape, partial(contents.array, inside))
+        name: LazyTensor(contents.tensors[inside].shape, partial(contents.array, inside))
         for name, inside in names.items()
     }
     return Tensors(path, entries, ordered=ordered)

@@ -12,7 +12,7 @@ from netident.errors import InputError
 from netident.formats.aten.state import evaluating, followed
 from netident.formats.live.torch_arrays import numpy_type
 from netident.formats.live.torch_check import check_against
-from netident.formats.live.torch_tracing import Tracing
+from netident.formats.live.torch_tracing import DenseTracing
 from netident.formats.tracing import Tracer
 from netident.network import Network
 from netident.network.storage import PRECISIONS
@@ -46,7 +46,7 @@ def read_module(module: Any, input_shape: Any, batches: Iterable[int] = ()) -> N
         return [torch.tensor(x.copy(), dtype=like.dtype, device=like.device) for x in arrays]
 
     inputs = draw(np.ones(_BATCH))
-    tracing = Tracing(tracer, inputs)
+    tracing = DenseTracing(tracer, inputs)
     with evaluating(module), followed(module, tracing.modules):
         try:
             result = tracing.run(module, inputs)

@@ -83,7 +83,7 @@ class ShadowMode(TorchDispatchMode):
         return self.run_on_constants(operator, args, keywords)
 
     def run(self, module: Any, inputs: list[Any]) -> Any:
-        with _PythonCalls(self), self:
+        with _ShadowedCalls(self), self:
             return module(*inputs)
 
     def follow(self, operator: Any, arguments: Any, keywords: dict[str, Any]) -> Any:
@@ -127,7 +127,7 @@ class ShadowMode(TorchDispatchMode):
             self.twin(tensor).copy_(twin)
 
 
-class _PythonCalls(TorchFunctionMode):
+class _ShadowedCalls(TorchFunctionMode):
     def __init__(self, mode: ShadowMode) -> None:
         super().__init__()
         self._mode = mode

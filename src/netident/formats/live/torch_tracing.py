@@ -41,7 +41,7 @@ class _RefusalError(NotAffineError):
     """Names its module and operator. It stands for a value until that is found in a spelling."""
 
 
-class Tracing(ShadowMode):
+class DenseTracing(ShadowMode):
     """Follows one run of a module on `inputs`, which stand for those of the tracer.
 
     Attributes:

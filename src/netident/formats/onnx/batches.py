@@ -14,31 +14,31 @@ class MisfitError(InputError):
     """Shapes do not fit, which may only mean that the batch was guessed wrongly."""
 
 
-class Batch(NamedTuple):
+class TrialShapes(NamedTuple):
     """For each input, the shape to try, and the axes of it that run over samples."""
 
     shapes: list[list[int]]
     axes: list[list[int]]
 
 
-class Trace(NamedTuple):
+class TracedNetwork(NamedTuple):
     network: Network
     needs_another_size: bool
 
 
-class Graph(Protocol):
+class TraceableGraph(Protocol):
     inputs: list[Port]
 
-    def trace(self, batch: Batch) -> Trace: ...
+    def trace(self, batch: TrialShapes) -> TracedNetwork: ...
 
-    def check(self, batch: Batch) -> None: ...
+    def check(self, batch: TrialShapes) -> None: ...
 
 
 def free_axes(port: Port) -> list[int]:
     return [axis for axis, size in enumerate(port.shape) if not isinstance(size, int)]
 
 
-def trace_one_sample(graph: Graph) -> Network:
+def trace_one_sample(graph: TraceableGraph) -> Network:
     ports = graph.inputs
     if not any(map(free_axes, ports)):
         return _with_fixed_sizes(graph)
@@ -54,7 +54,7 @@ def trace_one_sample(graph: Graph) -> Network:
         raise
 
 
-def _with_fixed_sizes(graph: Graph) -> Network:
+def _with_fixed_sizes(graph: TraceableGraph) -> Network:
     whole = _batch(graph.inputs, ())
     leading = {shape[0] if len(shape) > 1 else 1 for shape in whole.shapes}
     if len(leading) == 1 and leading != {1}:
@@ -65,7 +65,7 @@ def _with_fixed_sizes(graph: Graph) -> Network:
     return graph.trace(whole).network
 
 
-def _with_free_sizes(graph: Graph) -> Network:
+def _with_free_sizes(graph: TraceableGraph) -> Network:
     """Two samples along each free axis show whether the graph keeps them apart."""
     counts = {len(free_axes(port)) for port in graph.inputs}
     if len(counts - {0}) > 1:
@@ -96,7 +96,7 @@ def _with_free_sizes(graph: Graph) -> Network:
     return network
 
 
-def _runs(graph: Graph, sizes: Sequence[int]) -> bool:
+def _runs(graph: TraceableGraph, sizes: Sequence[int]) -> bool:
     try:
         graph.check(_batch(graph.inputs, sizes))
     except MisfitError:
@@ -104,13 +104,13 @@ def _runs(graph: Graph, sizes: Sequence[int]) -> bool:
     return True
 
 
-def _batch(ports: Sequence[Port], sizes: Sequence[int]) -> Batch:
+def _batch(ports: Sequence[Port], sizes: Sequence[int]) -> TrialShapes:
     """The k-th free axis of each input gets the k-th of the sizes."""
     shapes = []
     for port in ports:
         chosen = iter(sizes)
         shapes.append([x if isinstance(x, int) else next(chosen) for x in port.shape])
-    return Batch(shapes, list(map(free_axes, ports)))
+    return TrialShapes(shapes, list(map(free_axes, ports)))
 
 
 def _bytes_of(network: Network) -> list[bytes]:

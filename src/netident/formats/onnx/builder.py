@@ -17,7 +17,7 @@ def element_type(dtype: str) -> int:
     return helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
 
 
-class Builder:
+class GraphBuilder:
     """Collects nodes. Plain numbers among their inputs become constants of type `dtype`."""
 
     def __init__(self, dtype: str, taken: set[str]) -> None:
@@ -50,7 +50,7 @@ class Builder:
 
 @dataclass(frozen=True)
 class Tensor:
-    op: Builder
+    op: GraphBuilder
     name: str
 
     def cast(self, dtype: str) -> Tensor:

@@ -5,17 +5,17 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 import onnx
 
-from netident.formats.onnx.nodes import Node
-from netident.formats.records import Labels
+from netident.formats.onnx.nodes import OnnxNode
+from netident.formats.records import LabelOutput
 
 _PASSES = ("Identity", "Reshape", "Cast")
 
 
 def split_classifier(
     outputs: Sequence[onnx.ValueInfoProto],
-    producers: Mapping[str, Node],
+    producers: Mapping[str, OnnxNode],
     constant: Callable[[str], np.ndarray | None],
-) -> tuple[str, Labels] | None:
+) -> tuple[str, LabelOutput] | None:
     """The tensor of probabilities, if the other output is only the class of their largest."""
     if len(outputs) != 2:
         return None
@@ -48,4 +48,4 @@ def split_classifier(
         or origin(largest.inputs[0], ["Identity"]) != origin(tensor, ["Identity"])
     ):
         return None
-    return tensor, Labels(label, tuple(classes.tolist()), scores if zipped else None)
+    return tensor, LabelOutput(label, tuple(classes.tolist()), scores if zipped else None)

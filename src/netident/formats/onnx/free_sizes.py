@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from netident.errors import InputError
-from netident.formats.onnx.operators import Call, evaluate
+from netident.formats.onnx.operators import DenseCall, evaluate
 from netident.formats.tracing import MixedSamplesError, Signal
 from netident.formats.tracing.operations import runs_over_samples
 
@@ -38,7 +38,7 @@ class FreeSizes:
         self._masks: dict[str, np.ndarray] = {}
         """For a tensor of sizes, which of its entries are free sizes or products of them."""
 
-    def check(self, call: Call) -> None:
+    def check(self, call: DenseCall) -> None:
         """Before a node runs, refuse it if it picks positions along a free axis."""
         name, x = call.node.operator, call.values[0] if call.values else None
         if name in ("Concat", "Split"):
@@ -49,7 +49,7 @@ class FreeSizes:
         if any(runs_over_samples(x, axis) for axis in self._axes_picked(call, x)):
             raise MixedSamplesError
 
-    def _axes_picked(self, call: Call, x: Signal) -> Sequence[int]:
+    def _axes_picked(self, call: DenseCall, x: Signal) -> Sequence[int]:
         match call.node.operator:
             case "Gather":
                 return [call.get("axis", 0)]
@@ -67,7 +67,7 @@ class FreeSizes:
                 ]
         return ()
 
-    def follow(self, call: Call, results: Sequence[Any]) -> None:
+    def follow(self, call: DenseCall, results: Sequence[Any]) -> None:
         """After a node has run, note where free sizes went."""
         if call.node.operator == "Reshape" and isinstance(result := results[0], Signal):
             fixed = [axis for axis, size in enumerate(call.integers(1, "shape")) if size > 0]
@@ -76,7 +76,7 @@ class FreeSizes:
             if np.any(mask):
                 self._masks[name], self.needs_another_size = np.asarray(mask), True
 
-    def _masks_of(self, call: Call, results: Sequence[Any]) -> Sequence[Any]:
+    def _masks_of(self, call: DenseCall, results: Sequence[Any]) -> Sequence[Any]:
         name, inputs = call.node.operator, call.node.inputs
         if name in ("Shape", "Size"):
             free = np.array([runs_over_samples(call.x, axis) for axis in range(call.x.ndim)])

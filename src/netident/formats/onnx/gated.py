@@ -3,7 +3,7 @@
 import onnx
 
 from netident.activations import Activation
-from netident.formats.onnx.builder import Builder, Tensor
+from netident.formats.onnx.builder import GraphBuilder, Tensor
 from netident.formats.onnx.ports import Ports
 from netident.formats.onnx.writer import activate, assemble, weighted_sum
 from netident.network import INPUT, Layer, Network
@@ -13,7 +13,7 @@ from netident.network.gated import GatedBlock
 def gated_to_onnx(block: GatedBlock, dtype: str | None = None) -> onnx.ModelProto:
     """A model from `input` to `output`, as rows of `dtype`, which is float64 by default."""
     ports = Ports.of(Network(block.n_inputs, (block.gate, block.down)), dtype)
-    op = Builder(dtype or "float64", ports.names)
+    op = GraphBuilder(dtype or "float64", ports.names)
     functions: dict[Activation, onnx.FunctionProto] = {}
     values = {INPUT: ports.gather(op)}
 

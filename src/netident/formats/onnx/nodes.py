@@ -16,7 +16,7 @@ ACTIVATION = "netident.Activation"
 
 
 @dataclass(frozen=True, eq=False)
-class Node:
+class OnnxNode:
     """An operator call. An optional input that is left out has the empty name."""
 
     operator: str
@@ -29,7 +29,7 @@ class Node:
         return f'node "{self.name or self.outputs[0]}" ({self.operator})'
 
 
-def all_nodes(model: onnx.ModelProto) -> list[Node]:
+def all_nodes(model: onnx.ModelProto) -> list[OnnxNode]:
     functions = {(f.domain, f.name, f.overload): f for f in model.functions if f.domain}
     spelled = {key: spelled_activation(f) for key, f in functions.items() if f.domain == DOMAIN}
     steps = 0
@@ -40,7 +40,7 @@ def all_nodes(model: onnx.ModelProto) -> list[Node]:
         given: Mapping[str, Any],
         scope: str,
         depth: int,
-    ) -> Iterator[Node]:
+    ) -> Iterator[OnnxNode]:
         nonlocal steps
         check_size([depth], MAX_NESTING, "the nesting of its functions")
         for proto in protos:
@@ -53,7 +53,7 @@ def all_nodes(model: onnx.ModelProto) -> list[Node]:
             attributes = _attributes(proto.attribute, given)
             key = proto.domain, proto.op_type, proto.overload
             if activation := spelled.get(key):
-                yield Node(ACTIVATION, proto.name, inputs, outputs, {"activation": activation})
+                yield OnnxNode(ACTIVATION, proto.name, inputs, outputs, {"activation": activation})
             elif function := functions.get(key):
                 inner = dict.fromkeys(function.input, "")
                 inner.update(zip(function.input, inputs, strict=False))
@@ -62,13 +62,13 @@ def all_nodes(model: onnx.ModelProto) -> list[Node]:
                 yield from expand(function.node, inner, attributes, f"{steps}:", depth + 1)
             else:
                 domain = "" if proto.domain in ("", "ai.onnx") else f"{proto.domain}."
-                yield Node(domain + proto.op_type, proto.name, inputs, outputs, attributes)
+                yield OnnxNode(domain + proto.op_type, proto.name, inputs, outputs, attributes)
 
     return list(expand(model.graph.node, {}, {}, "", 0))
 
 
-def producers_of(nodes: Sequence[Node], given: Iterable[str]) -> dict[str, Node]:
-    producers: dict[str, Node] = {}
+def producers_of(nodes: Sequence[OnnxNode], given: Iterable[str]) -> dict[str, OnnxNode]:
+    producers: dict[str, OnnxNode] = {}
     taken = set(given)
     for node in nodes:
         for name in filter(None, node.outputs):
@@ -78,9 +78,9 @@ def producers_of(nodes: Sequence[Node], given: Iterable[str]) -> dict[str, Node]
     return producers
 
 
-def needed_for(outputs: Sequence[str], producers: Mapping[str, Node]) -> list[Node]:
+def needed_for(outputs: Sequence[str], producers: Mapping[str, OnnxNode]) -> list[OnnxNode]:
     """In the file's order where that is possible; some exporters do not sort their nodes."""
-    parents: dict[Node, list[Node]] = {}
+    parents: dict[OnnxNode, list[OnnxNode]] = {}
     waiting = [producers[name] for name in outputs if name in producers]
     while waiting:
         node = waiting.pop()

@@ -3,7 +3,7 @@
 import onnx
 
 from netident.errors import InputError
-from netident.formats.onnx.nodes import Node
+from netident.formats.onnx.nodes import OnnxNode
 from netident.formats.onnx.ports import ML_DOMAIN
 
 _OLDEST = 6
@@ -28,7 +28,7 @@ def opsets_of(model: onnx.ModelProto) -> dict[str, int]:
     return opsets
 
 
-def check_version(node: Node, opsets: dict[str, int]) -> None:
+def check_version(node: OnnxNode, opsets: dict[str, int]) -> None:
     """A later opset is read only where the installed `onnx` shows the operator to be unchanged."""
     domain, _, operator = node.operator.rpartition(".")
     if domain not in _NEWEST or (opset := opsets.get(domain, 0)) <= _NEWEST[domain]:

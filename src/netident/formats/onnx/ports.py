@@ -8,8 +8,8 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from netident.formats.onnx.builder import Builder, Tensor, element_type
-from netident.formats.records import ClassifierSignature, Labels
+from netident.formats.onnx.builder import GraphBuilder, Tensor, element_type
+from netident.formats.records import ClassifierSignature, LabelOutput
 from netident.network import Network, Port
 
 ML_DOMAIN = "ai.onnx.ml"
@@ -26,7 +26,7 @@ class Ports:
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
     batch: int = 1
-    labels: Labels | None = None
+    labels: LabelOutput | None = None
 
     @staticmethod
     def of(network: Network, dtype: str | None) -> "Ports":
@@ -48,7 +48,7 @@ class Ports:
         extra = [self.labels.name, self.labels.map_name or ""] if self.labels else []
         return {*extra, *(port.name for port in self.inputs + self.outputs)}
 
-    def gather(self, op: Builder) -> Tensor:
+    def gather(self, op: GraphBuilder) -> Tensor:
         parts = []
         for port in self.inputs:
             x, size = Tensor(op, port.name), _fixed_size(port) // self.batch
@@ -80,7 +80,7 @@ class Ports:
             return _classify(op, self.outputs[0], self.labels)
         return [value_info(port) for port in self.outputs]
 
-    def _shape(self, op: Builder, sizes: Sequence[int | str | None]) -> Tensor:
+    def _shape(self, op: GraphBuilder, sizes: Sequence[int | str | None]) -> Tensor:
         fixed = [size for size in sizes if isinstance(size, int)]
         if len(sizes) - len(fixed) <= 1:
             return op.integers([-1] * (len(sizes) - len(fixed)) + fixed)
@@ -126,7 +126,7 @@ def _is_rows(port: Port, size: int) -> bool:
     return len(port.shape) == 2 and port.shape[1] == size
 
 
-def _classify(op: Builder, scores: Port, labels: Labels) -> list[onnx.ValueInfoProto]:
+def _classify(op: GraphBuilder, scores: Port, labels: LabelOutput) -> list[onnx.ValueInfoProto]:
     named = isinstance(labels.classes[0], str)
     kind = onnx.TensorProto.STRING if named else onnx.TensorProto.INT64
     classes = op.constant(labels.classes, object if named else np.int64, "classes")

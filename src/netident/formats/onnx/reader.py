@@ -18,11 +18,17 @@ from netident.formats.limits import (
     check_size,
     in_proportion_to,
 )
-from netident.formats.onnx.batches import Batch, MisfitError, Trace, free_axes, trace_one_sample
+from netident.formats.onnx.batches import (
+    MisfitError,
+    TracedNetwork,
+    TrialShapes,
+    free_axes,
+    trace_one_sample,
+)
 from netident.formats.onnx.classifier import split_classifier
 from netident.formats.onnx.free_sizes import FreeSizes, SizeMattersError
-from netident.formats.onnx.nodes import Node, all_nodes, needed_for, producers_of
-from netident.formats.onnx.operators import Call, evaluate
+from netident.formats.onnx.nodes import OnnxNode, all_nodes, needed_for, producers_of
+from netident.formats.onnx.operators import DenseCall, evaluate
 from netident.formats.onnx.opsets import check_version, opsets_of
 from netident.formats.onnx.tensors import Stored, TensorReader, initializers
 from netident.formats.records import METADATA_KEY, with_stamp
@@ -46,10 +52,10 @@ def read_onnx(path: Path, until: str | None) -> Network:
     check_size([path.stat().st_size], MAX_FILE_BYTES, "in bytes, the file")
     model = onnx.load(path, format="protobuf", load_external_data=False)
     with in_proportion_to(path.stat().st_size):
-        return trace_one_sample(_Graph(model, path, until))
+        return trace_one_sample(_DenseGraph(model, path, until))
 
 
-class _Graph:
+class _DenseGraph:
     def __init__(self, model: onnx.ModelProto, path: Path, until: str | None) -> None:
         graph = model.graph
         opsets = opsets_of(model)
@@ -74,7 +80,7 @@ class _Graph:
             self._outputs = [self._find(name.strip()) for name in until.split(",")]
         self._nodes = needed_for(self._outputs, self._producers)
         self._scope = self._find_scope(path, until, [info.name for info in graph.output])
-        self._attributes: dict[Node, dict[str, np.ndarray]] = {}
+        self._attributes: dict[OnnxNode, dict[str, np.ndarray]] = {}
         for node in self._nodes:  # All weights come first, since the limits grow with them.
             check_version(node, opsets)
             for name in node.inputs:
@@ -112,11 +118,11 @@ class _Graph:
             self._constants[name] = self._tensors.array(self._initializers[name])
         return self._constants.get(name)
 
-    def check(self, batch: Batch) -> None:
+    def check(self, batch: TrialShapes) -> None:
         """Run the nodes, only for what they refuse."""
         self._run_all(batch, FreeSizes())
 
-    def _start(self, batch: Batch) -> tuple[Tracer, list[Signal]]:
+    def _start(self, batch: TrialShapes) -> tuple[Tracer, list[Signal]]:
         """Beside inputs that have a batch, one without belongs to no sample in particular."""
         count = max(math.prod(shape[k] for k in axes) for shape, axes in zip(*batch, strict=True))
         shared = [count > 1 and not axes for axes in batch.axes]
@@ -128,7 +134,9 @@ class _Graph:
             for x, s in zip(tracer.inputs, shared, strict=True)
         ]
 
-    def _run_all(self, batch: Batch, sizes: FreeSizes | None) -> tuple[Tracer, dict[str, Any]]:
+    def _run_all(
+        self, batch: TrialShapes, sizes: FreeSizes | None
+    ) -> tuple[Tracer, dict[str, Any]]:
         tracer, inputs = self._start(batch)
         values: dict[str, Any] = {"": None}
         values.update(zip((port.name for port in self.inputs), inputs, strict=True))
@@ -153,10 +161,12 @@ class _Graph:
                     del values[name]
         return tracer, values
 
-    def trace(self, batch: Batch) -> Trace:
+    def trace(self, batch: TrialShapes) -> TracedNetwork:
         sizes = FreeSizes() if any(map(free_axes, self.inputs)) else None
         tracer, values = self._run_all(batch, sizes)
-        return Trace(self._finish(tracer, values), sizes is not None and sizes.needs_another_size)
+        return TracedNetwork(
+            self._finish(tracer, values), sizes is not None and sizes.needs_another_size
+        )
 
     def _finish(self, tracer: Tracer, values: dict[str, Any]) -> Network:
         outputs = [self._look_up(name, values, "the output") for name in self._outputs]
@@ -182,10 +192,10 @@ class _Graph:
 
     def _run(
         self,
-        node: Node,
+        node: OnnxNode,
         values: dict[str, Any],
         tracer: Tracer,
-        order: dict[Node, int],
+        order: dict[OnnxNode, int],
         sizes: FreeSizes | None,
     ) -> list[Any]:
         arguments = [values[name] for name in node.inputs]
@@ -213,12 +223,12 @@ class _Graph:
             ) from error
 
     def _evaluate(
-        self, node: Node, arguments: list[Any], tracer: Tracer, sizes: FreeSizes | None
+        self, node: OnnxNode, arguments: list[Any], tracer: Tracer, sizes: FreeSizes | None
     ) -> list[Any]:
         if arrays := self._attributes[node]:
             node = replace(node, attributes={**node.attributes, **arrays})
         double = any(port.dtype == "float64" for port in self.inputs)
-        call = Call(node, arguments, self.opset, tracer, double)
+        call = DenseCall(node, arguments, self.opset, tracer, double)
         if sizes is not None:
             sizes.check(call)
         results = evaluate(call) if node.operator == "Split" else [evaluate(call)]
@@ -241,7 +251,7 @@ class _Graph:
         return Port(name, tuple(shape), dtype)
 
 
-def _last_uses(nodes: list[Node], outputs: list[str]) -> dict[str, Node]:
+def _last_uses(nodes: list[OnnxNode], outputs: list[str]) -> dict[str, OnnxNode]:
     """The node after which a value can be dropped, and with it a copy of its weights.
 
     A spelled-out activation reads its argument twice, and is recognised only at its last node.

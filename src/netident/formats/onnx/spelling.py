@@ -16,7 +16,7 @@ from onnx import helper, numpy_helper
 from netident.activations import Activation, get_activation
 from netident.activations.identifiable import IdentifiableActivation, series, shifts
 from netident.errors import InputError
-from netident.formats.onnx.builder import OPSET, Builder, Tensor
+from netident.formats.onnx.builder import OPSET, GraphBuilder, Tensor
 
 DOMAIN = "netident"
 
@@ -54,7 +54,7 @@ def as_function(activation: Activation, name: str) -> onnx.FunctionProto:
 
 
 def _function(name: str, spec: str, body: Callable[[Tensor], Tensor]) -> onnx.FunctionProto:
-    op = Builder("float64", {"x", "y"})
+    op = GraphBuilder("float64", {"x", "y"})
     op("Identity", body(Tensor(op, "x")), output="y")
     constants = [helper.make_node("Constant", [], [x.name], value=x) for x in op.initializers]
     opsets = [helper.make_opsetid("", OPSET)]

@@ -12,7 +12,7 @@ from netident.formats.limits import MAX_FILE_BYTES
 from netident.formats.native import weight_key
 from netident.formats.offsets import has_folded_offset
 from netident.formats.onnx import spelling
-from netident.formats.onnx.builder import IR_VERSION, OPSET, Builder, Tensor
+from netident.formats.onnx.builder import IR_VERSION, OPSET, GraphBuilder, Tensor
 from netident.formats.onnx.ports import ML_DOMAIN, Ports, value_info
 from netident.formats.precision import fits_float32, shortest_decimal
 from netident.formats.records import METADATA_KEY, VERSION, stamp
@@ -25,7 +25,7 @@ _VERSIONS = {"": OPSET, ML_DOMAIN: 1, spelling.DOMAIN: VERSION}
 
 def write_onnx(network: Network, path: Path, dtype: str | None) -> None:
     ports = Ports.of(network, dtype)
-    op = Builder(dtype or _lossless_dtype(network, ports), ports.names)
+    op = GraphBuilder(dtype or _lossless_dtype(network, ports), ports.names)
     if network.n_parameters * np.dtype(op.dtype).itemsize > _MAX_BYTES:
         raise InputError("An ONNX file holds at most 2 GB. Write .safetensors instead.")
     if not (network.n_inputs and network.n_outputs):

@@ -11,9 +11,9 @@ from numpy.typing import ArrayLike, NDArray
 
 from netident.arrays import Floats, Ints
 from netident.errors import InputError
-from netident.formats.tracing.table import Picks, Table, Term, dense, is_range, only_selects
+from netident.formats.tracing.table import AffineRows, Picks, Term, dense, is_range, only_selects
 from netident.network import BIAS, FLOAT64, Precision
-from netident.network.arithmetic import Arithmetic, Stage
+from netident.network.arithmetic import Arithmetic, Intermediate
 from netident.network.rounding import Rounding, declared_precision, fits, shown_precision
 from netident.network.storage import FLOAT16, LARGEST, PRECISIONS
 
@@ -74,30 +74,30 @@ class Affine:
         name: That of the last weight matrix applied.
     """
 
-    table: Table
-    slack: Table
-    casts: Table
+    table: AffineRows
+    slack: AffineRows
+    casts: AffineRows
     plain: Mapping[int, Precision] = field(default_factory=dict)
     offsets: Precision | None = None
     is_folded: bool = False
     precision: Precision = FLOAT64
     cast: Precision | None = None
     dtype: Precision | None = None
-    held: tuple[tuple[Table, Precision], ...] = ()
+    held: tuple[tuple[AffineRows, Precision], ...] = ()
     name: str = ""
 
     @staticmethod
     def of_source(source: int, width: int, dtype: Precision | None = None) -> Affine:
-        identity, zeros = Picks(np.arange(width), np.ones(width), width), Table.zeros(width)
-        return Affine(Table({source: identity}, zeros.offset), zeros, zeros).typed(dtype)
+        identity, zeros = Picks(np.arange(width), np.ones(width), width), AffineRows.zeros(width)
+        return Affine(AffineRows({source: identity}, zeros.offset), zeros, zeros).typed(dtype)
 
     @staticmethod
     def of_constants(constants: Stored) -> Affine:
-        numbers, zeros = constants.numbers, Table.zeros(len(constants.numbers))
+        numbers, zeros = constants.numbers, AffineRows.zeros(len(constants.numbers))
         if not constants.precision.absolute and not numbers.any():  # Padding.
             return Affine(zeros, zeros, zeros)
-        slack = Table({}, constants.slack)
-        return Affine(Table({}, numbers), slack, zeros, offsets=constants.precision)
+        slack = AffineRows({}, constants.slack)
+        return Affine(AffineRows({}, numbers), slack, zeros, offsets=constants.precision)
 
     @staticmethod
     def stack(parts: Sequence[Affine]) -> Affine:
@@ -109,7 +109,7 @@ class Affine:
                 kinds.setdefault(source, set()).add(part.plain.get(source))
         mixed = [source for source, found in kinds.items() if len(found) > 1]
         parts = [part._spelled_out(mixed) for part in parts]
-        tables = (Table.stack([getattr(x, key) for x in parts]) for key in _TABLES)
+        tables = (AffineRows.stack([getattr(x, key) for x in parts]) for key in _TABLES)
         name = "+".join(dict.fromkeys(part.name for part in parts if part.name))[:200]
         return _joined(parts, *tables, name=name, is_folded=False)
 
@@ -156,7 +156,7 @@ class Affine:
             if source not in self.slack.terms and source not in self.plain and only_selects(term)
         ]
         own, folded = self._spelled_out(self.plain), abs(self.table.without(kept))
-        slack = casts = Table.zeros(len(matrix.numbers))
+        slack = casts = AffineRows.zeros(len(matrix.numbers))
         if not (folded.is_zero and own.slack.is_zero and own.casts.is_zero):
             sizes = np.abs(matrix.numbers)
             errors = matrix.slack + _sum_error(len(self)) * sizes
@@ -181,7 +181,7 @@ class Affine:
     def rounded_to(self, dtype: Precision, *, floor: float = 0.0) -> Affine:
         """After a narrowing cast, of values that are taken to be no smaller than `floor`."""
         sizes = abs(self.table).plus(self.casts)
-        sizes = Table(sizes.terms, sizes.offset + floor + dtype.absolute / dtype.relative)
+        sizes = AffineRows(sizes.terms, sizes.offset + floor + dtype.absolute / dtype.relative)
         casts = self.casts.plus(sizes.scaled(dtype.relative))
         return replace(self, casts=casts, cast=_coarsest([self.cast, dtype]))
 
@@ -197,12 +197,14 @@ class Affine:
         }
         return replace(
             self,
-            slack=Table({**self.slack.terms, **terms}, self.slack.offset),
+            slack=AffineRows({**self.slack.terms, **terms}, self.slack.offset),
             plain={source: x for source, x in self.plain.items() if source not in chosen},
             precision=Precision.coarsest(self.precision, *chosen.values()),
         )
 
-    def _after(self, table: Table, slack: Table, casts: Table, factors: Precision) -> Affine:
+    def _after(
+        self, table: AffineRows, slack: AffineRows, casts: AffineRows, factors: Precision
+    ) -> Affine:
         """The product with numbers of the precision `factors`."""
         has_offset = bool(self.table.offset.any())
         return replace(
@@ -239,7 +241,7 @@ class Affine:
                 sums = min(sums or dtype, dtype, key=LARGEST.__getitem__)
             elif all(s in self.table.terms for s in table.terms):
                 weights = {places[s]: _matrix(term) for s, term in table.terms.items()}
-                stages.append(Stage(weights, table.offset, dtype))
+                stages.append(Intermediate(weights, table.offset, dtype))
         errors = {places[source]: dense(term) for source, term in self.casts.terms.items()}
         return Arithmetic(
             sums=sums,
@@ -254,7 +256,13 @@ _TABLES = ("table", "slack", "casts")
 
 
 def _joined(
-    parts: Sequence[Affine], table: Table, slack: Table, casts: Table, *, name: str, is_folded: bool
+    parts: Sequence[Affine],
+    table: AffineRows,
+    slack: AffineRows,
+    casts: AffineRows,
+    *,
+    name: str,
+    is_folded: bool,
 ) -> Affine:
     """The result of adding or stacking `parts`."""
     types = [part.dtype for part in parts if part.dtype]

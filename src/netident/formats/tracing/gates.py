@@ -29,7 +29,7 @@ _MAX_NODES, _MAX_DEGREE = 24, 4
 _ZERO, _ONE, _X = Polynomial([0.0]), Polynomial([1.0]), Polynomial([0.0, 1.0])
 
 
-class Node(Protocol):
+class NamedStep(Protocol):
     """A step between named values. Its operator is named as in ONNX."""
 
     @property
@@ -40,7 +40,7 @@ class Node(Protocol):
     def outputs(self) -> tuple[str, ...]: ...
 
 
-_N = TypeVar("_N", bound=Node)
+_N = TypeVar("_N", bound=NamedStep)
 
 
 class Match(NamedTuple):
@@ -101,7 +101,7 @@ def recognise(
     return None
 
 
-def _match(nodes: Sequence[Node], root: str, values: Mapping[str, Any]) -> Match:
+def _match(nodes: Sequence[NamedStep], root: str, values: Mapping[str, Any]) -> Match:
     forms, coarsest = {root: _Form(_X)}, FLOAT64
     for node in nodes:
         for name in set(node.inputs) - forms.keys():

@@ -34,33 +34,33 @@ def dense(term: Term) -> Floats:
 
 
 @dataclass(frozen=True)
-class Table:
+class AffineRows:
     """The vector `sum of terms[source] @ values[source] + offset`."""
 
     terms: Mapping[int, Term]
     offset: Floats
 
     @staticmethod
-    def zeros(count: int) -> Table:
-        return Table({}, np.zeros(count))
+    def zeros(count: int) -> AffineRows:
+        return AffineRows({}, np.zeros(count))
 
     @staticmethod
-    def stack(parts: Sequence[Table]) -> Table:
+    def stack(parts: Sequence[AffineRows]) -> AffineRows:
         sources = dict.fromkeys(source for part in parts for source in part.terms)
         terms = {source: _stack_terms(parts, source) for source in sources}
-        return Table(terms, np.concatenate([part.offset for part in parts]))
+        return AffineRows(terms, np.concatenate([part.offset for part in parts]))
 
     def __len__(self) -> int:
         return len(self.offset)
 
-    def __abs__(self) -> Table:
+    def __abs__(self) -> AffineRows:
         terms = {
             source: term._replace(scale=np.abs(term.scale))
             if isinstance(term, Picks)
             else np.abs(term)
             for source, term in self.terms.items()
         }
-        return Table(terms, np.abs(self.offset))
+        return AffineRows(terms, np.abs(self.offset))
 
     @property
     def is_zero(self) -> bool:
@@ -77,10 +77,12 @@ class Table:
         ((source, term),) = self.terms.items()
         return source if _is_identity(term) else None
 
-    def without(self, sources: Sequence[int]) -> Table:
-        return Table({s: term for s, term in self.terms.items() if s not in sources}, self.offset)
+    def without(self, sources: Sequence[int]) -> AffineRows:
+        return AffineRows(
+            {s: term for s, term in self.terms.items() if s not in sources}, self.offset
+        )
 
-    def take(self, rows: Ints) -> Table:
+    def take(self, rows: Ints) -> AffineRows:
         terms: dict[int, Term] = {}
         for source, term in self.terms.items():
             if not isinstance(term, Picks):
@@ -88,24 +90,24 @@ class Table:
                 terms[source] = term[rows]
             elif term.scale[rows].any():
                 terms[source] = Picks(term.columns[rows], term.scale[rows], term.width)
-        return Table(terms, self.offset[rows])
+        return AffineRows(terms, self.offset[rows])
 
-    def scaled(self, gains: Floats | float) -> Table:
+    def scaled(self, gains: Floats | float) -> AffineRows:
         terms = {
             source: term._replace(scale=term.scale * gains)
             if isinstance(term, Picks)
             else term * np.reshape(gains, (-1, 1))
             for source, term in self.terms.items()
         }
-        return Table(terms, self.offset * gains)
+        return AffineRows(terms, self.offset * gains)
 
-    def plus(self, other: Table) -> Table:
+    def plus(self, other: AffineRows) -> AffineRows:
         terms = {**self.terms, **other.terms}
         for source in self.terms.keys() & other.terms.keys():
             terms[source] = _add_terms(self.terms[source], other.terms[source])
-        return Table(terms, self.offset + other.offset)
+        return AffineRows(terms, self.offset + other.offset)
 
-    def mapped(self, matrix: Floats) -> Table:
+    def mapped(self, matrix: Floats) -> AffineRows:
         """`matrix @ self`."""
         terms: dict[int, Term] = {}
         for source, term in self.terms.items():
@@ -122,7 +124,7 @@ class Table:
                     block[:, columns] = products
                 else:
                     np.add.at(block.T, columns, products.T)
-        return Table(terms, matrix @ self.offset)
+        return AffineRows(terms, matrix @ self.offset)
 
 
 def only_selects(term: Term) -> bool:
@@ -158,7 +160,7 @@ def _add_terms(a: Term, b: Term) -> Term:
     return dense(a) + dense(b)
 
 
-def _stack_terms(parts: Sequence[Table], source: int) -> Term:
+def _stack_terms(parts: Sequence[AffineRows], source: int) -> Term:
     width = next(_width(part.terms[source]) for part in parts if source in part.terms)
     terms = [
         part.terms.get(source, Picks(np.zeros(len(part), np.intp), np.zeros(len(part)), width))

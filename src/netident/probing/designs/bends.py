@@ -16,7 +16,7 @@ _SOLVER_NODES, _SOLVER_SECONDS, _SOLVER_CALLS, _SOLVER_NEURONS = 200, 1.0, 12, 4
 
 
 @dataclass(frozen=True, eq=False)
-class Bends:
+class Breakpoints:
     """Levels of preactivations to be crossed: each breakpoint, or zero for a smooth neuron."""
 
     network: Network
@@ -51,7 +51,7 @@ class Bends:
         return gradients
 
 
-def list_bends(network: Network) -> Bends:
+def list_bends(network: Network) -> Breakpoints:
     rows = [
         (index, neuron, level, not layer.activation.analytic)
         for index, layer in enumerate(network.layers)
@@ -60,11 +60,11 @@ def list_bends(network: Network) -> Bends:
         for neuron in range(layer.width)
     ]
     layers, neurons, levels, sharp = np.array(rows, dtype=np.float64).reshape(-1, 4).T
-    return Bends(network, layers.astype(np.intp), neurons.astype(np.intp), levels, sharp > 0)
+    return Breakpoints(network, layers.astype(np.intp), neurons.astype(np.intp), levels, sharp > 0)
 
 
 def chase(
-    bends: Bends, pool: Floats, count: int, region: Box, limits: Box, rng: np.random.Generator
+    bends: Breakpoints, pool: Floats, count: int, region: Box, limits: Box, rng: np.random.Generator
 ) -> Floats:
     """Up to `count` points on each side that the pool has few of, by overshooting Newton steps."""
     heights = bends.heights(pool)
@@ -95,7 +95,7 @@ def chase(
     return np.vstack(found)
 
 
-def solve(bends: Bends, pool: Floats, limits: Box) -> tuple[Floats, Bools]:
+def solve(bends: Breakpoints, pool: Floats, limits: Box) -> tuple[Floats, Bools]:
     """For the sides still missing: points from an integer program, or proof that there are none."""
     network, heights = bends.network, bends.heights(pool)
     missing = [(b, s) for s in (1, -1) for b in np.flatnonzero((s * heights).max(axis=0) <= 0)]
@@ -110,9 +110,9 @@ def solve(bends: Bends, pool: Floats, limits: Box) -> tuple[Floats, Bools]:
     open_sides = [(bend, sign) for bend, sign in missing if not proved[bend]][:_SOLVER_CALLS]
     solvable = all(layer.activation.piecewise_linear for layer in network.layers)
     if open_sides and solvable and sum(network.widths) <= _SOLVER_NEURONS:
-        from netident.network.integer_program import Program
+        from netident.network.integer_program import IntegerProgram
 
-        program = Program(network, limits, bounds)
+        program = IntegerProgram(network, limits, bounds)
         for bend, sign in open_sides:
             layer, level = int(bends.layers[bend]), sign * bends.levels[bend]
             objective = sign * (np.arange(network.layers[layer].width) == bends.neurons[bend])

@@ -7,7 +7,7 @@ import numpy as np
 from netident.arrays import Bools, Floats, Ints
 from netident.errors import InputError
 from netident.network import Box, Network
-from netident.probing.designs.bends import FAR, Bends, chase, list_bends, solve
+from netident.probing.designs.bends import FAR, Breakpoints, chase, list_bends, solve
 from netident.probing.designs.design import Clouds, Design, Lines
 from netident.probing.designs.region import active_region, input_layer
 from netident.probing.designs.usage import for_unused_weights
@@ -84,7 +84,7 @@ def place_clouds(
 
 
 def _brackets(
-    bends: Bends, pool: Floats, count: int, rng: np.random.Generator
+    bends: Breakpoints, pool: Floats, count: int, rng: np.random.Generator
 ) -> tuple[Ints, Ints, Bools]:
     """`count` rows of the pool below and above each bend, and whether there are any.
 
@@ -102,7 +102,7 @@ def _brackets(
     return sides[0], sides[1], crossed
 
 
-def _bisect(bends: Bends, owners: Ints, below: Floats, above: Floats) -> Floats:
+def _bisect(bends: Breakpoints, owners: Ints, below: Floats, above: Floats) -> Floats:
     for _ in range(_BISECTIONS):
         middle = (below + above) / 2
         high = bends.own_heights(middle, owners)[:, None] > 0
@@ -110,7 +110,7 @@ def _bisect(bends: Bends, owners: Ints, below: Floats, above: Floats) -> Floats:
     return (below + above) / 2
 
 
-def _radii(bends: Bends, owners: Ints, centres: Floats, region: Box) -> Floats:
+def _radii(bends: Breakpoints, owners: Ints, centres: Floats, region: Box) -> Floats:
     """Shares of the region around a kink; around a smooth bend, what moves it by about one."""
     spread = np.linalg.norm(bends.gradients(centres, owners) * region.radius, axis=1) / np.sqrt(3)
     turns = np.arange(len(owners)) // len(bends.levels)
@@ -119,7 +119,7 @@ def _radii(bends: Bends, owners: Ints, centres: Floats, region: Box) -> Floats:
     return shares[:, None] * region.radius
 
 
-def _unreached(bends: Bends, design: Design, proved: Bools) -> tuple[Unreached, ...]:
+def _unreached(bends: Breakpoints, design: Design, proved: Bools) -> tuple[Unreached, ...]:
     """The neurons with a breakpoint that the emitted points do not cross."""
     lacks_below, lacks_above = bends.sharp.copy(), bends.sharp.copy()
     for block in design.blocks(len(bends.levels)):

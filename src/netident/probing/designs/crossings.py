@@ -16,7 +16,7 @@ from netident.probing.designs.region import power_of_two
 FLOAT32_BITS, FLOAT64_BITS = 24, 53
 
 
-class Crossings(NamedTuple):
+class LineCrossings(NamedTuple):
     """For each line, its crossings in increasing order. All have shape (lines, kinks).
 
     Attributes:
@@ -30,7 +30,7 @@ class Crossings(NamedTuple):
     order: Ints
 
 
-def find_crossings(kinks: Kinks, origins: Floats, directions: Floats) -> Crossings:
+def find_crossings(kinks: Kinks, origins: Floats, directions: Floats) -> LineCrossings:
     # Twice the textbook bound on a dot product's error, which also covers this function's own.
     rounding, underflow = (origins.shape[1] + 4) * 2.0**-52, 2.0**-1000
     sizes = np.abs(kinks.normals).T
@@ -45,7 +45,7 @@ def find_crossings(kinks: Kinks, origins: Floats, directions: Floats) -> Crossin
     errors = np.where(crosses, 2 * errors / np.abs(speeds), np.inf)
     order = np.argsort(offsets, axis=1)
     offsets, errors = (np.take_along_axis(x, order, 1) for x in (offsets, errors))
-    return Crossings(offsets, errors, order)
+    return LineCrossings(offsets, errors, order)
 
 
 def find_chords(box: Box | None, origins: Floats, directions: Floats) -> Floats:
@@ -56,7 +56,9 @@ def find_chords(box: Box | None, origins: Floats, directions: Floats) -> Floats:
     return np.column_stack([np.fmin(*faces).max(axis=1), np.fmax(*faces).min(axis=1)])
 
 
-def sample_pieces(crossings: Crossings, directions: Floats, chords: Floats | None = None) -> Floats:
+def sample_pieces(
+    crossings: LineCrossings, directions: Floats, chords: Floats | None = None
+) -> Floats:
     """Two offsets inside each piece of each line, a quarter of its length from either end."""
     inner = crossings.offsets
     if not inner.size:
@@ -92,7 +94,7 @@ def points_are_exact(origins: Floats, directions: Floats, offsets: Floats, bits:
     )
 
 
-def pieces_are_sampled(crossings: Crossings, offsets: Floats) -> Bools:
+def pieces_are_sampled(crossings: LineCrossings, offsets: Floats) -> Bools:
     """For each line, whether two samples lie strictly inside each piece.
 
     This is the hypothesis of the line lemma: a rival with no more kinks that matches the samples

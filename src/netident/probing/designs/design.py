@@ -12,7 +12,7 @@ import numpy as np
 from netident.arrays import BATCH_ELEMENTS, Floats
 
 
-class Rows(Protocol):
+class LazyRows(Protocol):
     """A matrix, which may compute its rows only when they are sliced."""
 
     def __len__(self) -> int: ...
@@ -64,7 +64,7 @@ class Lines(Part):
     """
 
     origins: Floats
-    directions: Rows
+    directions: LazyRows
     offsets: Floats
 
     @staticmethod

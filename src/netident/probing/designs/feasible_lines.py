@@ -7,7 +7,7 @@ from itertools import combinations
 import numpy as np
 from numpy.typing import ArrayLike
 
-from netident.arrays import Bools, Floats, row_batches
+from netident.arrays import BLOCK_ELEMENTS, Bools, Floats, row_batches
 from netident.errors import InputError
 from netident.network import Network
 from netident.numerics.error_free import exact_matrix
@@ -45,7 +45,7 @@ def feasible_lines(kinks: Kinks, rng: np.random.Generator) -> Lines | None:
     frame = full_spark_frame(2 * n_lines + _SPARE_LINES, n_inputs, rng=rng)
     offsets = np.empty((n_lines, 2 * count + 2))
     nodes, found = np.empty(n_lines, dtype=np.intp), 0
-    for batch in row_batches(len(frame), n_inputs + 2 * count, 1 << 18):
+    for batch in row_batches(len(frame), n_inputs + 2 * count, BLOCK_ELEMENTS):
         samples, usable = _sample(scaled, origin, frame[batch], avoid_origin=True)
         kept = np.flatnonzero(usable)[: n_lines - found]
         offsets[found : found + len(kept)] = samples[kept]

@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 
 from netident.arrays import DEFAULT_SEED, Floats, Ints, Seed, generator
 from netident.errors import InputError
-from netident.probing.designs.design import Lines, Part, Rows
+from netident.probing.designs.design import LazyRows, Lines, Part
 from netident.probing.exact import as_integers
 
 _MAX_VECTORS = 1 << 26
@@ -72,7 +72,7 @@ def frame_size(n_separated: int, n_inputs: int) -> int:
     return math.comb(n_separated, 2) * (n_inputs - 1) + 1
 
 
-def separating_vector(vectors: ArrayLike, frame: Rows | None = None) -> Floats:
+def separating_vector(vectors: ArrayLike, frame: LazyRows | None = None) -> Floats:
     """The first vector of a frame on which all `vectors` differ, exactly (Lemma 6.3).
 
     The default is a full spark frame that is long enough always to hold one.

@@ -15,7 +15,7 @@ from netident.network import Box
 from netident.probing.designs.crossings import (
     FLOAT32_BITS,
     FLOAT64_BITS,
-    Crossings,
+    LineCrossings,
     find_chords,
     find_crossings,
     grid_of,
@@ -172,7 +172,7 @@ def _build(
         return None
     parts = [Lines(origins[:1], direction, offsets[:1])]
     if len(origins) > 1 and compact:
-        around = Crossings._make(x[1:] for x in crossings)
+        around = LineCrossings._make(x[1:] for x in crossings)
         thinned = _thin(kinks, Lines(origins[1:], direction, offsets[1:]), around, grid, rng)
         if thinned is None:
             return None
@@ -208,7 +208,7 @@ def _far_out(base: Lines, box: Box | None) -> Lines:
 
 
 def _thin(
-    kinks: Kinks, lines: Lines, crossings: Crossings, grid: float, rng: np.random.Generator
+    kinks: Kinks, lines: Lines, crossings: LineCrossings, grid: float, rng: np.random.Generator
 ) -> Floats | None:
     """One offset just before each crossing and one after the last, with no chord that could lie."""
     low, high = crossings.offsets - crossings.errors, crossings.offsets + crossings.errors
@@ -227,7 +227,7 @@ def _thin(
 
 
 def _chords_are_dyadic(
-    kinks: Kinks, lines: Lines, crossings: Crossings, offsets: Floats, grid: float
+    kinks: Kinks, lines: Lines, crossings: LineCrossings, offsets: Floats, grid: float
 ) -> Bools:
     """Whether the chord over each crossing may have a power of two as its slope's denominator.
 

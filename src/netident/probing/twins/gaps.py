@@ -22,7 +22,7 @@ _CONTRAST = 1e4
 """A twin differs at its witness by this many times what it may differ on the points."""
 
 
-class Candidate(NamedTuple):
+class TwinCandidate(NamedTuple):
     """A network, and how far it is from the original at `witness`."""
 
     network: Network
@@ -54,7 +54,7 @@ class Task:
         ratios = np.abs(other(self.points) - self.outputs) / self.tolerance
         return float(np.nan_to_num(ratios, nan=np.inf).max())
 
-    def is_twin(self, candidate: Candidate) -> bool:
+    def is_twin(self, candidate: TwinCandidate) -> bool:
         witness = candidate.witness[None]
         rounding = forward_error(self.network, witness) + forward_error(candidate.network, witness)
         gaps = np.abs(candidate.network(witness) - self.network(witness))
@@ -75,7 +75,7 @@ class Task:
         corners = box.centre + signs * box.radius
         return box.clip(np.vstack([inside, corners, on_kinks + nudges, on_kinks - nudges]))
 
-    def widest_gap(self, other: Network, *hints: Floats) -> Candidate:
+    def widest_gap(self, other: Network, *hints: Floats) -> TwinCandidate:
         """Climb the difference between the networks from the best lookouts and `hints`."""
         points = np.vstack([*hints, self.lookouts(self.network), self.lookouts(other)])
         points = points[np.argsort(-self._gaps(other, points))[:_CLIMBERS]]
@@ -89,7 +89,7 @@ class Task:
             better = (moved_gaps := self._gaps(other, moved)) > gaps
             points[better], gaps[better] = moved[better], moved_gaps[better]
         witness = points[gaps.argmax()]
-        return Candidate(other, witness, float(self._gaps(other, witness[None])[0]))
+        return TwinCandidate(other, witness, float(self._gaps(other, witness[None])[0]))
 
     def _gaps(self, other: Network, points: Floats) -> Floats:
         gaps = np.abs(other(points) - self.network(points)).max(axis=1)

@@ -13,7 +13,7 @@ from netident.errors import InputError
 from netident.network import FLOAT64, Box, BoxLike, Network, as_box
 from netident.network.parameters import unflatten
 from netident.parallel import Progress, silent
-from netident.probing.twins.gaps import Candidate, Task
+from netident.probing.twins.gaps import Task, TwinCandidate
 from netident.probing.twins.slack import Slack, Unknowns
 from netident.probing.twins.spare import with_extra_neuron, with_idle_neuron, with_moved_kink
 from netident.probing.twins.stretching import Stretcher
@@ -139,7 +139,7 @@ def _widened(box: Box, factor: float) -> Box:
     return Box(box.low - padding, box.high + padding)
 
 
-def _search(task: Task, slack: Slack, progress: Progress) -> tuple[Candidate, str] | None:
+def _search(task: Task, slack: Slack, progress: Progress) -> tuple[TwinCandidate, str] | None:
     """A twin, and a note if the points do not limit it."""
     if found := with_idle_neuron(task):
         return found, _IDLE
@@ -150,7 +150,7 @@ def _search(task: Task, slack: Slack, progress: Progress) -> tuple[Candidate, st
     return best and (best, "")
 
 
-def _record(task: Task, title: str, found: Candidate, note: str) -> Twin:
+def _record(task: Task, title: str, found: TwinCandidate, note: str) -> Twin:
     agreement = float(np.abs(found.network(task.points) - task.outputs).max())
     message = (
         f"{title} agrees on all {count(len(task.points), 'distinct point')} "

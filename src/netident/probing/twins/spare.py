@@ -8,7 +8,7 @@ import numpy as np
 from netident.activations import Activation
 from netident.arrays import Floats, row_batches
 from netident.network import INPUT, Layer, Network
-from netident.probing.twins.gaps import Candidate, Task
+from netident.probing.twins.gaps import Task, TwinCandidate
 from netident.structure.clones import Symmetry, find_clones
 
 _TRIED_LOOKOUTS, _TRIED_NEURONS = 48, 4
@@ -16,7 +16,7 @@ _CLEARANCE = 0.05
 """The share of the way from the last point to the witness at which the kink is put."""
 
 
-def with_idle_neuron(task: Task) -> Candidate | None:
+def with_idle_neuron(task: Task) -> TwinCandidate | None:
     """Reuse a neuron that nothing reads, that is constant on the points, or that has a clone."""
     for network, layer, neuron in _idle_neurons(task):
         if found := _plant(task, network, layer, neuron):
@@ -24,7 +24,7 @@ def with_idle_neuron(task: Task) -> Candidate | None:
     return None
 
 
-def with_moved_kink(task: Task) -> Iterator[Candidate]:
+def with_moved_kink(task: Task) -> Iterator[TwinCandidate]:
     """Bring the kink of a neuron that is linear on the points up to them.
 
     Of two opposite neurons on one hyperplane, one only supplies a linear term, so it is such a
@@ -49,7 +49,7 @@ def with_moved_kink(task: Task) -> Iterator[Candidate]:
                 yield from _as_linear(task, merged, index, copy, row, heights[:, keeper], outgoing)
 
 
-def with_extra_neuron(task: Task) -> Candidate | None:
+def with_extra_neuron(task: Task) -> TwinCandidate | None:
     """Add a neuron that is off on all points: to the last hidden layer, or a ReLU beside it."""
     network = task.network
     *hidden, output = network.layers
@@ -97,7 +97,7 @@ def _idle_neurons(task: Task) -> Iterator[tuple[Network, int, int]]:
                 yield _merge(network, index, copy, keeper, scale), index, copy
 
 
-def _plant(task: Task, network: Network, index: int, neuron: int) -> Candidate | None:
+def _plant(task: Task, network: Network, index: int, neuron: int) -> TwinCandidate | None:
     """Make an unread neuron rest on all points and fire at a witness, then have it read."""
     layer = network.layers[index]
     level = _resting_level(layer.activation)
@@ -145,7 +145,7 @@ def _as_linear(
     row: Floats,
     heights: Floats,
     outgoing: dict[int, Floats],
-) -> Iterator[Candidate]:
+) -> Iterator[TwinCandidate]:
     """Have a neuron supply `outgoing * heights` on the points, and bend just beyond them."""
     clearance = _CLEARANCE * (np.ptp(heights) or np.abs(heights).max() or 1.0)
     lift = clearance - heights.min()

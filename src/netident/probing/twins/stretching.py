@@ -11,7 +11,7 @@ from netident.arrays import Floats
 from netident.network import Network
 from netident.network.parameters import flatten, unflatten
 from netident.parallel import Progress
-from netident.probing.twins.gaps import Candidate, Task
+from netident.probing.twins.gaps import Task, TwinCandidate
 from netident.probing.twins.slack import Slack
 from netident.probing.twins.walls import Walls
 
@@ -40,15 +40,15 @@ class Stretcher:
         self.origin = flatten(task.network)
         self.size = float(np.linalg.norm(self.origin)) or 1.0
 
-    def run(self) -> Candidate | None:
+    def run(self) -> TwinCandidate | None:
         best, slack = self._climb(None, self.slack, walled=True)
         if self.has_kinks:
             best, _ = self._climb(best, slack, walled=False)
         return best
 
     def _climb(
-        self, best: Candidate | None, slack: Slack, *, walled: bool
-    ) -> tuple[Candidate | None, Slack]:
+        self, best: TwinCandidate | None, slack: Slack, *, walled: bool
+    ) -> tuple[TwinCandidate | None, Slack]:
         """Step while the gap grows. Unless `walled`, points may cross kinks."""
         shares: tuple[float, ...] = _SHARES
         if best and not walled:
@@ -82,7 +82,9 @@ class Stretcher:
     def _moved(self, network: Network, move: Floats) -> Network:
         return unflatten(network, flatten(network) + self.unknowns.embed(move))
 
-    def _best_move(self, slack: Slack, best: Candidate | None, *, walled: bool) -> Floats | None:
+    def _best_move(
+        self, slack: Slack, best: TwinCandidate | None, *, walled: bool
+    ) -> Floats | None:
         """The move that widens the gap at `best.witness`, or at first the best of a few aims."""
         task, network = self.task, slack.network
         room = MAX_MOVE * self.size - np.linalg.norm(flatten(network) - self.origin)
@@ -108,8 +110,8 @@ class Stretcher:
         return max(moves, key=lambda move: task.widest_gap(self._moved(network, move), places).gap)
 
     def _advance(
-        self, slack: Slack, move: Floats, best: Candidate | None, shares: tuple[float, ...]
-    ) -> tuple[Candidate | None, tuple[float, ...]]:
+        self, slack: Slack, move: Floats, best: TwinCandidate | None, shares: tuple[float, ...]
+    ) -> tuple[TwinCandidate | None, tuple[float, ...]]:
         """The longest share of `move` that gives a better twin, and the shares to try next."""
         for position, share in enumerate(shares):
             network = self._restore(slack, self._moved(slack.network, share * move))

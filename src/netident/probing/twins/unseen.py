@@ -7,7 +7,7 @@ import numpy as np
 from netident.arrays import Floats
 from netident.network import INPUT, Layer, Network
 from netident.network.derivatives import pull_back
-from netident.probing.twins.gaps import Candidate, Task
+from netident.probing.twins.gaps import Task, TwinCandidate
 
 _FLAT, _LEAST_DISTANCE = 1e-13, 1e-6
 _STEPS = (1.0, 0.5, 0.25, 0.125)
@@ -15,7 +15,7 @@ _REACHES = (4.0, 1.0, 0.25)
 """Moves of the preactivations at the witness, in units of their largest size on the points."""
 
 
-def along_unseen_direction(task: Task) -> Candidate | None:
+def along_unseen_direction(task: Task) -> TwinCandidate | None:
     """Add a multiple of one affine function, zero on all the points, to each input neuron."""
     found = _unseen_function(task)
     if found is None:
@@ -25,7 +25,7 @@ def along_unseen_direction(task: Task) -> Candidate | None:
     sizes = [np.abs(heights).max() or 1.0 for heights in network.trace(task.points)[0]]
     aim = task.rng.normal(size=(1, network.n_outputs))
 
-    def pushed(seed: Floats, reach: float) -> Candidate:
+    def pushed(seed: Floats, reach: float) -> TwinCandidate:
         moved = network
         for step in _STEPS:
             gradients, _ = pull_back(moved, witness[None], seed)

@@ -17,7 +17,7 @@ from netident.activations import Activation
 from netident.arrays import Bools, Floats, Ints, row_batches
 from netident.network import INPUT, Box, Network
 from netident.network.derivatives import backpropagate
-from netident.network.integer_program import Program
+from netident.network.integer_program import IntegerProgram
 from netident.network.intervals import Interval, linear_bounds
 from netident.parallel import Progress, spread
 
@@ -50,7 +50,7 @@ class Pieces(NamedTuple):
         )
 
 
-class _Question(NamedTuple):
+class _BoundQuery(NamedTuple):
     """Does `sign` times this neuron's preactivation stay at or below `level`?"""
 
     layer: int
@@ -106,7 +106,7 @@ def prove_bounds(
                 (question, (deadline - time.monotonic()) / (len(asked) - done + later))
                 for done, question in enumerate(asked)
             )
-            answers = spread(partial(_answer, Program(network, box, bounds)), jobs, executor)
+            answers = spread(partial(_answer, IntegerProgram(network, box, bounds)), jobs, executor)
             tops = {1.0: bounds[index].high.copy(), -1.0: -bounds[index].low}
             for (_, position, sign, level), (value, top) in zip(asked, answers, strict=True):
                 tops[sign][position] = min(top, tops[sign][position])
@@ -121,7 +121,7 @@ def prove_bounds(
     )
 
 
-def _answer(program: Program, job: tuple[_Question, float]) -> tuple[float, float]:
+def _answer(program: IntegerProgram, job: tuple[_BoundQuery, float]) -> tuple[float, float]:
     """The largest value found, and an upper bound."""
     (layer, position, sign, level), seconds = job
     if seconds <= 0:
@@ -138,7 +138,7 @@ def _questions(
     bounds: Sequence[Interval],
     points: Floats,
     deadline: float,
-) -> Iterator[_Question]:
+) -> Iterator[_BoundQuery]:
     """What the bounds leave open about the neurons that were never seen to change piece."""
     front = Network(network.n_inputs, network.layers[: index + 1])
     seen = front.trace(points)[0][index]
@@ -146,7 +146,9 @@ def _questions(
     quiet = (seen.min(axis=0) >= pieces.low) & (seen.max(axis=0) <= pieces.high)
     asked = []
     for sign, levels in ((1.0, pieces.high), (-1.0, -pieces.low)):
-        candidates = (_Question(index, k, sign, levels[k]) for k in np.flatnonzero(quiet).tolist())
+        candidates = (
+            _BoundQuery(index, k, sign, levels[k]) for k in np.flatnonzero(quiet).tolist()
+        )
         fresh = [question for question in candidates if question.is_open(bounds)]
         positions = np.array([question.position for question in fresh], dtype=np.intp)
         starts = points[(sign * seen[:, positions]).argmax(axis=0)]
@@ -185,9 +187,9 @@ def _split(
     network: Network,
     box: Box,
     bounds: list[Interval],
-    questions: list[_Question],
+    questions: list[_BoundQuery],
     deadline: float,
-) -> tuple[list[Interval], list[_Question]]:
+) -> tuple[list[Interval], list[_BoundQuery]]:
     """The hull of the bounds on parts of the box, halving the part with most open questions.
 
     Also returns the questions that the centre of no part has answered with a no.

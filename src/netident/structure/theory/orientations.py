@@ -10,7 +10,7 @@ import numpy as np
 
 from netident.arrays import Bools, Floats
 from netident.numerics.float64 import UNIT, sum_error
-from netident.numerics.subset_sums import Outcome, subset_sum
+from netident.numerics.subset_sums import SubsetSearch, subset_sum
 
 _MAX_EXPLICIT = 1 << 22
 _SPARE_EQUATIONS = 16
@@ -92,10 +92,10 @@ class Flips:
         blur = count * sum_error(np.array(4.0), count + sum(self.remainder.shape))
         return bool(blur * np.sum(dtrtri(fit[1])[0] ** 2) < 1)
 
-    def cancel(self, deadline: float, *, thorough: bool = True) -> Outcome:
+    def cancel(self, deadline: float, *, thorough: bool = True) -> SubsetSearch:
         """Find flips that leave no remainder."""
         if self.cancels(nothing := np.zeros(len(self.normals), dtype=bool)):
-            return Outcome(nothing)
+            return SubsetSearch(nothing)
         if (fit := self.least_squares()) is not None and (outcome := self._round(*fit)).settled:
             return outcome
         count, entries = len(self.normals), self.remainder.size
@@ -103,18 +103,18 @@ class Flips:
             terms = (self.shifts[:, None, :] * self.normals.T).reshape(entries, count)
             target = -self.remainder.ravel()
             return subset_sum(terms, target, self.tolerance, deadline, thorough=thorough)
-        return self._cancel_sketch(deadline) if count**2 <= _MAX_EXPLICIT // 4 else Outcome()
+        return self._cancel_sketch(deadline) if count**2 <= _MAX_EXPLICIT // 4 else SubsetSearch()
 
-    def _round(self, amounts: Floats, factor: Floats) -> Outcome:
+    def _round(self, amounts: Floats, factor: Floats) -> SubsetSearch:
         """Independent terms: a solution lies so near the real one that rounding finds it."""
         from scipy.linalg.lapack import dtrtri
 
         flipped = amounts > 0.5
         left = np.linalg.norm(self.left_by(flipped))
         if left <= self.tolerance:
-            return Outcome(flipped)
+            return SubsetSearch(flipped)
         if left <= self.margin:
-            return Outcome()
+            return SubsetSearch()
         leverage = np.linalg.norm(dtrtri(factor)[0], axis=1)
         solving = sum_error(np.array(self.size), len(amounts) + sum(self.remainder.shape))
         doubt = leverage * (
@@ -122,9 +122,9 @@ class Flips:
         )
         # A term too small to be placed can move the remainder by its own length at most.
         unplaced = self.lengths[4 * doubt >= self.lengths]
-        return Outcome(refuted=bool(left > self.margin + unplaced.sum()))
+        return SubsetSearch(refuted=bool(left > self.margin + unplaced.sum()))
 
-    def _cancel_sketch(self, deadline: float) -> Outcome:
+    def _cancel_sketch(self, deadline: float) -> SubsetSearch:
         """Solve a few random combinations of the equations."""
         rng = np.random.default_rng(0)
         count = len(self.normals) + _SPARE_EQUATIONS
@@ -132,4 +132,4 @@ class Flips:
         terms = (across @ self.shifts) * (along @ self.normals.T) / np.sqrt(count)
         target = -np.einsum("ij,ij->i", across @ self.remainder, along) / np.sqrt(count)
         flipped = subset_sum(terms, target, 4 * self.tolerance, deadline).chosen
-        return Outcome(flipped if flipped is not None and self.cancels(flipped) else None)
+        return SubsetSearch(flipped if flipped is not None and self.cancels(flipped) else None)

@@ -20,7 +20,7 @@ from netident.arrays import Bools, Floats, Ints
 from netident.errors import InputError
 from netident.numerics.error_free import exact_matrix
 from netident.numerics.float64 import UNIT
-from netident.numerics.subset_sums import Outcome
+from netident.numerics.subset_sums import SubsetSearch
 from netident.structure.clones import Symmetry, find_clones
 from netident.structure.theory.orientations import Flips
 from netident.structure.theory.theorems import has_independent_kinks
@@ -292,12 +292,12 @@ def _blurred(flips: Flips, condition: float) -> float:
     return flips.margin + condition * (flips.margin - flips.tolerance)
 
 
-def _attempt(flips: Flips, doubled: Ints, pairs: int, deadline: float) -> Outcome:
+def _attempt(flips: Flips, doubled: Ints, pairs: int, deadline: float) -> SubsetSearch:
     """Find flips after which these doubled kinks and this many pairs are enough."""
     condition = _condition(flips.normals[doubled])
     if condition > _WORST_CONDITION:
         # Dependent normals do no more than a subset of them, which an earlier level tried.
-        return Outcome(refuted=exact_matrix(flips.normals[doubled]).rank() < len(doubled))
+        return SubsetSearch(refuted=exact_matrix(flips.normals[doubled]).rank() < len(doubled))
     margin = _blurred(flips, condition)
     free = np.setdiff1d(np.arange(len(flips.normals)), doubled)
     rest = flips.modulo(_basis(flips.normals[doubled]))
@@ -309,20 +309,20 @@ def _attempt(flips: Flips, doubled: Ints, pairs: int, deadline: float) -> Outcom
     if outcome.chosen is None:
         return outcome
     if _ranks(rest.left_by(outcome.chosen), flips.tolerance) > pairs:
-        return Outcome()
+        return SubsetSearch()
     flipped = np.zeros(len(flips.normals), dtype=bool)
     flipped[free] = outcome.chosen
-    return Outcome(flipped)
+    return SubsetSearch(flipped)
 
 
-def _enumerate(flips: Flips, rank: int, tolerance: float) -> Outcome:
+def _enumerate(flips: Flips, rank: int, tolerance: float) -> SubsetSearch:
     """Try every orientation for a remainder of at most this rank."""
     count = len(flips.normals)
     if count > 12 or flips.remainder.size << count > _MAX_ENUMERATED:
-        return Outcome()
+        return SubsetSearch()
     choices = np.array(list(product((False, True), repeat=count)), dtype=bool)
     left = flips.remainder + (choices[:, None, :] * flips.shifts) @ flips.normals
     possible = np.flatnonzero(_ranks(left, flips.margin) <= rank)
     if not len(possible):
-        return Outcome(refuted=True)
-    return Outcome(choices[possible[_ranks(left[possible], tolerance).argmin()]])
+        return SubsetSearch(refuted=True)
+    return SubsetSearch(choices[possible[_ranks(left[possible], tolerance).argmin()]])

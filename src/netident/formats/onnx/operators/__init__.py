@@ -4,14 +4,14 @@ from typing import Any
 
 # Importing a group of operators enters them in the table.
 from netident.formats.onnx.operators import activations, arithmetic, movement, windows  # noqa: F401
-from netident.formats.onnx.operators.call import OPERATORS, Call
+from netident.formats.onnx.operators.call import OPERATORS, DenseCall
 from netident.formats.onnx.operators.constants import ON_CONSTANTS
 from netident.formats.tracing import NotAffineError, Signal
 
-__all__ = ["Call", "evaluate"]
+__all__ = ["DenseCall", "evaluate"]
 
 
-def evaluate(call: Call) -> Any:
+def evaluate(call: DenseCall) -> Any:
     """The node's result, or a list of them."""
     name = call.node.operator
     if name in ON_CONSTANTS and not any(isinstance(value, Signal) for value in call.values):

@@ -7,7 +7,7 @@ import numpy as np
 
 from netident.errors import InputError
 from netident.formats.onnx.nodes import ACTIVATION
-from netident.formats.onnx.operators.call import OPERATORS, Call, handles
+from netident.formats.onnx.operators.call import OPERATORS, DenseCall, handles
 from netident.formats.tracing import NotAffineError, Signal, Value, operations
 from netident.formats.tracing.signal import as_floats
 
@@ -20,7 +20,7 @@ _PLAIN = {
     "com.microsoft.Gelu": "gelu",
 }
 OPERATORS.update(
-    {name: functools.partial(Call.activate, activation=x) for name, x in _PLAIN.items()}
+    {name: functools.partial(DenseCall.activate, activation=x) for name, x in _PLAIN.items()}
 )
 OPERATORS.update(
     {
@@ -47,7 +47,7 @@ OPERATORS.update(
 )
 
 
-def _bound(call: Call, bound: Any) -> Any:
+def _bound(call: DenseCall, bound: Any) -> Any:
     """Exporters write the largest number of a type for "no bound", since nothing lies beyond it."""
     if isinstance(bound, Signal):
         return bound
@@ -60,14 +60,14 @@ def _bound(call: Call, bound: Any) -> Any:
 
 
 @handles("Clip")
-def _clip(call: Call) -> Value:
+def _clip(call: DenseCall) -> Value:
     bounds = call.constant(1, "min", -np.inf), call.constant(2, "max", np.inf)
     low, high = (call.as_written(_bound(call, bound).item()) for bound in bounds)
     return operations.clip(call.tracer, call.x, low, high, call.name)
 
 
 @handles("PRelu")
-def _parametric_relu(call: Call) -> Value:
+def _parametric_relu(call: DenseCall) -> Value:
     slopes = call.constant(1)
     if call.opset < 7 and slopes.ndim == 1:
         slopes = operations.per_channel(slopes, call.x.ndim)
@@ -75,7 +75,7 @@ def _parametric_relu(call: Call) -> Value:
 
 
 @handles("Max", "Min")
-def _extreme(call: Call) -> Value:
+def _extreme(call: DenseCall) -> Value:
     sign = 1.0 if call.node.operator == "Max" else -1.0
     larger = functools.partial(operations.maximum, call.tracer, name=call.name)
     values = sorted(
@@ -85,7 +85,7 @@ def _extreme(call: Call) -> Value:
 
 
 @handles("Greater")
-def _greater(call: Call) -> Value:
+def _greater(call: DenseCall) -> Value:
     """Only of use as the switch in PyTorch's softplus, where it must not show in the result."""
     threshold = call.constant(1)
     if threshold.dtype == np.float64 and (threshold < _SOFTPLUS_THRESHOLD_IN_FLOAT64).any():
@@ -97,7 +97,7 @@ def _greater(call: Call) -> Value:
 
 
 @handles("Softmax", "LogSoftmax")
-def _softmax(call: Call) -> Value:
+def _softmax(call: DenseCall) -> Value:
     axis = range(call.x.ndim)[call.get("axis", -1 if call.opset >= 13 or call.x.ndim < 2 else 1)]
     axes = [axis] if call.opset >= 13 else list(range(axis, call.x.ndim))
     if call.node.operator == "Softmax":

@@ -9,7 +9,7 @@ import onnx
 
 from netident.arrays import Floats
 from netident.errors import InputError
-from netident.formats.onnx.operators.call import OPERATORS, Call, handles
+from netident.formats.onnx.operators.call import OPERATORS, DenseCall, handles
 from netident.formats.tracing import Signal, Value, operations
 from netident.formats.tracing.signal import as_floats, rearrange
 
@@ -24,12 +24,12 @@ _BINARY = {"Add": operator.add, "Sub": operator.sub, "Mul": operator.mul, "Div":
 
 
 @handles(*_BINARY)
-def _binary(call: Call) -> Value:
+def _binary(call: DenseCall) -> Value:
     return _BINARY[call.node.operator](*call.operands())
 
 
 @handles("Sum", "Mean")
-def _sum(call: Call) -> Value:
+def _sum(call: DenseCall) -> Value:
     total = functools.reduce(operator.add, call.operands())
     return total / len(call.values) if call.node.operator == "Mean" else total
 
@@ -39,7 +39,7 @@ OPERATORS["MatMul"] = lambda call: operations.matmul(call.x, call.values[1], cal
 
 
 @handles("Gemm")
-def _gemm(call: Call) -> Value:
+def _gemm(call: DenseCall) -> Value:
     a, b = call.values[:2]
     c = call.values[2] if len(call.values) > 2 else None
     if call.opset < 29:  # Only matrices were allowed, but early exporters had Caffe2 flatten more.
@@ -59,7 +59,7 @@ def _gemm(call: Call) -> Value:
 
 
 @handles("BatchNormalization")
-def _batch_normalization(call: Call) -> Value:
+def _batch_normalization(call: DenseCall) -> Value:
     if call.get("training_mode") or any(call.node.outputs[1:]):
         raise InputError("it is in training mode. Export the model in evaluation mode.")
     x, statistics = call.x, [call.constant(position) for position in range(1, 5)]
@@ -74,7 +74,7 @@ def _batch_normalization(call: Call) -> Value:
 
 
 @handles("ai.onnx.ml.Scaler")
-def _scaler(call: Call) -> Value:
+def _scaler(call: DenseCall) -> Value:
     offset, scale = (
         np.asarray(call.get(*pair), np.float32) for pair in (("offset", 0), ("scale", 1))
     )
@@ -86,7 +86,7 @@ def _scaler(call: Call) -> Value:
 
 
 @handles("ReduceSum", "ReduceMean", "ReduceProd", "GlobalAveragePool")
-def _reduce(call: Call) -> Value:
+def _reduce(call: DenseCall) -> Value:
     name, keep = call.node.operator, bool(call.get("keepdims", 1))
     axes = call.integers(1, "axes")
     if not axes and call.get("noop_with_empty_axes"):
@@ -100,7 +100,7 @@ def _reduce(call: Call) -> Value:
 
 
 @handles("DequantizeLinear")
-def _dequantize(call: Call) -> Value:
+def _dequantize(call: DenseCall) -> Value:
     """Quantised weights are only constants. Quantised activations are refused."""
     levels, scale, zero = call.constant(0), call.constant(1), call.constant(2, default=0)
     chosen = call.get("output_dtype")

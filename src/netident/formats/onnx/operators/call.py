@@ -10,7 +10,7 @@ import numpy as np
 
 from netident.activations import get_activation
 from netident.formats.limits import MAX_CONSTANTS, MAX_ENTRIES, check_size
-from netident.formats.onnx.nodes import Node
+from netident.formats.onnx.nodes import OnnxNode
 from netident.formats.precision import shortest_decimal
 from netident.formats.tracing import NotAffineError, Signal, Tracer, Value
 from netident.formats.tracing.operations import reshape
@@ -20,14 +20,14 @@ _NODE_SUFFIX = re.compile(r"[/_](Gemm|MatMul|Conv|Conv2D)$")
 
 
 @dataclass(frozen=True)
-class Call:
+class DenseCall:
     """A node with the values of its inputs.
 
     Attributes:
         double: Whether the model's inputs are float64.
     """
 
-    node: Node
+    node: OnnxNode
     values: Sequence[Any]
     opset: int
     tracer: Tracer
@@ -105,7 +105,7 @@ class Call:
         return _NODE_SUFFIX.sub("", self.node.name).strip("/")
 
 
-Operator: TypeAlias = Callable[[Call], Any]
+Operator: TypeAlias = Callable[[DenseCall], Any]
 OPERATORS: dict[str, Operator] = {}
 
 

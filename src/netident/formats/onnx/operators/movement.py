@@ -8,48 +8,48 @@ import numpy as np
 from numpy.typing import NDArray
 
 from netident.errors import InputError
-from netident.formats.onnx.operators.call import OPERATORS, Call, handles
+from netident.formats.onnx.operators.call import OPERATORS, DenseCall, handles
 from netident.formats.tracing import Value, operations
 from netident.formats.tracing.signal import concatenate, rearrange
 
 
-def _moves(name: str, move: Callable[[Call, NDArray[Any]], Any]) -> None:
+def _moves(name: str, move: Callable[[DenseCall, NDArray[Any]], Any]) -> None:
     OPERATORS[name] = lambda call: rearrange(call.x, lambda array: move(call, array))
 
 
-def _reshape(call: Call, array: NDArray[Any]) -> NDArray[Any]:
+def _reshape(call: DenseCall, array: NDArray[Any]) -> NDArray[Any]:
     sizes = call.integers(1, "shape")
     if not call.get("allowzero"):
         sizes = [size or array.shape[axis] for axis, size in enumerate(sizes)]
     return array.reshape(sizes)
 
 
-def _slice(call: Call, array: NDArray[Any]) -> NDArray[Any]:
+def _slice(call: DenseCall, array: NDArray[Any]) -> NDArray[Any]:
     index = [slice(None)] * array.ndim
     for axis, start, end, step in call.slices():
         index[axis] = slice(max(start, -array.shape[axis]), end, step)
     return array[tuple(index)]
 
 
-def _gather(call: Call, array: NDArray[Any]) -> NDArray[Any]:
+def _gather(call: DenseCall, array: NDArray[Any]) -> NDArray[Any]:
     axis, indices = call.get("axis", 0), call.constant(1)
     call.check_result([array.size // array.shape[axis], indices.size])
     return np.take(array, indices, axis)
 
 
-def _expand(call: Call, array: NDArray[Any]) -> NDArray[Any]:
+def _expand(call: DenseCall, array: NDArray[Any]) -> NDArray[Any]:
     shape = np.broadcast_shapes(array.shape, call.integers(1))
     call.check_result(shape)
     return np.broadcast_to(array, shape)
 
 
-def _tile(call: Call, array: NDArray[Any]) -> NDArray[Any]:
+def _tile(call: DenseCall, array: NDArray[Any]) -> NDArray[Any]:
     repeats = call.integers(1)
     call.check_result(size * count for size, count in zip(array.shape, repeats, strict=True))
     return np.tile(array, repeats)
 
 
-def _extract(call: Call, array: NDArray[Any]) -> NDArray[Any]:
+def _extract(call: DenseCall, array: NDArray[Any]) -> NDArray[Any]:
     call.check_result([*array.shape[:-1], call.constant(1).size])
     return array[..., call.integers(1)]
 
@@ -68,13 +68,13 @@ OPERATORS["Identity"] = lambda call: call.x
 
 
 @handles("Concat")
-def _concat(call: Call) -> Value:
+def _concat(call: DenseCall) -> Value:
     call.check_result([sum(value.size for value in call.values)])
     return concatenate(call.values, call.get("axis", 1))
 
 
 @handles("Split")
-def _split(call: Call) -> list[Value]:
+def _split(call: DenseCall) -> list[Value]:
     axis, count = call.get("axis", 0), len(call.node.outputs)
     sizes = call.integers(1, "split") or [-(-call.x.shape[axis] // count)] * count
     if call.integers(1, "split") and (len(sizes), sum(sizes)) != (count, call.x.shape[axis]):
@@ -83,7 +83,7 @@ def _split(call: Call) -> list[Value]:
 
 
 @handles("Pad")
-def _pad(call: Call) -> Value:
+def _pad(call: DenseCall) -> Value:
     widths, mode = call.pad_widths(), call.get("mode", "constant")
     kept = tuple(slice(max(-before, 0), min(after, 0) or None) for before, after in widths)
     x = rearrange(call.x, lambda array: array[kept])
@@ -98,7 +98,7 @@ def _pad(call: Call) -> Value:
 
 
 @handles("Dropout")
-def _dropout(call: Call) -> Value:
+def _dropout(call: DenseCall) -> Value:
     if call.constant(2, default=False) and call.constant(1, default=0.5):
         raise InputError("it is in training mode. Export the model in evaluation mode.")
     return call.x

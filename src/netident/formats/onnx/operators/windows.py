@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from netident.errors import InputError
-from netident.formats.onnx.operators.call import Call, handles
+from netident.formats.onnx.operators.call import DenseCall, handles
 from netident.formats.tracing import Value, operations
 
 
-def _window(call: Call, taps: Sequence[int]) -> dict[str, Any]:
+def _window(call: DenseCall, taps: Sequence[int]) -> dict[str, Any]:
     rank, mode = len(taps), call.get("auto_pad") or "NOTSET"
     strides, dilations = (call.get(key) or [1] * rank for key in ("strides", "dilations"))
     pads = call.get("pads") or [0] * 2 * rank
@@ -23,7 +23,7 @@ def _window(call: Call, taps: Sequence[int]) -> dict[str, Any]:
 
 
 def _check_same_is_clear(
-    call: Call, taps: Sequence[int], strides: Sequence[int], dilations: Sequence[int]
+    call: DenseCall, taps: Sequence[int], strides: Sequence[int], dilations: Sequence[int]
 ) -> None:
     """Where long strides leave entries unread, onnxruntime may share them between both ends,
     and TensorFlow leaves them last. onnxruntime also pads a pool as if it had no dilation."""
@@ -35,7 +35,7 @@ def _check_same_is_clear(
 
 
 @handles("Conv")
-def _conv(call: Call) -> Value:
+def _conv(call: DenseCall) -> Value:
     kernel, bias = call.constant(1), call.constant(2)
     taps = kernel.shape[2:]
     if tuple(call.get("kernel_shape", taps)) != taps:
@@ -49,7 +49,7 @@ def _conv(call: Call) -> Value:
 
 
 @handles("AveragePool")
-def _average_pool(call: Call) -> Value:
+def _average_pool(call: DenseCall) -> Value:
     taps = call.get("kernel_shape")
     settings = {**_window(call, taps), "count_padding": bool(call.get("count_include_pad"))}
     result = operations.average_pool(call.x, taps, **settings, ceil=bool(call.get("ceil_mode")))

@@ -8,7 +8,7 @@ from itertools import accumulate, pairwise
 import numpy as np
 from onnx import helper
 
-from netident.formats.onnx.nodes import Node
+from netident.formats.onnx.nodes import OnnxNode
 from netident.formats.onnx.whole import runtime
 from netident.formats.onnx.whole.arithmetic import gemm
 from netident.formats.onnx.whole.call import RULES, Call, rule
@@ -89,7 +89,7 @@ def _summed(lengths: Value) -> Value | None:
     )
 
 
-def right_padded(nodes: Sequence[Node]) -> set[str]:
+def right_padded(nodes: Sequence[OnnxNode]) -> set[str]:
     """The tensors whose sums onnxruntime's attention takes for the lengths of padded rows."""
     producers, found = {name: node for node in nodes for name in node.outputs}, set()
     for node in nodes:

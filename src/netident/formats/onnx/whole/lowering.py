@@ -10,7 +10,7 @@ import onnx
 
 from netident.errors import InputError
 from netident.formats.limits import MAX_NESTING, MAX_STEPS, check_size
-from netident.formats.onnx.nodes import Node, needed_for, producers_of
+from netident.formats.onnx.nodes import OnnxNode, needed_for, producers_of
 from netident.formats.onnx.opsets import check_version
 from netident.formats.onnx.tensors import initializers
 from netident.formats.onnx.whole import fused, movement, runtime  # noqa: F401 (they add rules)
@@ -32,7 +32,7 @@ class Typed(NamedTuple):
 Scope: TypeAlias = MutableMapping[str, Typed]
 
 
-class Graph:
+class SortedGraph:
     """The nodes that a graph's outputs need, in order, and its stored tensors."""
 
     def __init__(self, proto: onnx.GraphProto, store: Store, key: str = "") -> None:
@@ -41,7 +41,7 @@ class Graph:
         self.stored = {x: store.get(f"{key}:{x}", x, t) for x, t in initializers(proto).items()}
         self.inputs = [x.name for x in proto.input if key or x.name not in self.stored]
         self.outputs = [x.name for x in proto.output]
-        self.protos: dict[Node, onnx.NodeProto] = {}
+        self.protos: dict[OnnxNode, onnx.NodeProto] = {}
         for number, own in enumerate(proto.node):
             attributes = {x.name: _attribute(x, store, f"{key}/{number}") for x in own.attribute}
             if own.op_type == "Constant" and own.domain in ("", "ai.onnx"):
@@ -54,10 +54,10 @@ class Graph:
                 self.stored[own.output[0]] = value
                 continue
             domain = "" if own.domain in ("", "ai.onnx") else f"{own.domain}."
-            inner = (x for x in attributes.values() if isinstance(x, Graph))
+            inner = (x for x in attributes.values() if isinstance(x, SortedGraph))
             reads = *own.input, *dict.fromkeys(name for x in inner for name in x.captured)
             self.protos[
-                Node(domain + own.op_type, own.name, reads, tuple(own.output), attributes)
+                OnnxNode(domain + own.op_type, own.name, reads, tuple(own.output), attributes)
             ] = own
         given = dict.fromkeys([*self.inputs, *self.stored])
         producers = producers_of(list(self.protos), given)
@@ -71,7 +71,7 @@ class Graph:
 def _attribute(proto: onnx.AttributeProto, store: Store, key: str) -> Any:
     value = onnx.helper.get_attribute_value(proto)
     if isinstance(value, onnx.GraphProto):
-        return Graph(value, store, f"{key}.{proto.name}")
+        return SortedGraph(value, store, f"{key}.{proto.name}")
     if isinstance(value, onnx.TensorProto) and list(value.dims) in ([], [1]):
         return store.array(value)
     return value.decode(errors="replace") if isinstance(value, bytes) else value
@@ -86,7 +86,7 @@ class Lowering:
         self.b, self.opsets, self.runners = b, opsets, runners
 
     def walk(
-        self, graph: Graph, inputs: Sequence[Typed], outer: Mapping[str, Typed]
+        self, graph: SortedGraph, inputs: Sequence[Typed], outer: Mapping[str, Typed]
     ) -> list[Typed]:
         scope: Scope = ChainMap(dict(zip(graph.inputs, inputs, strict=False)), outer)  # type: ignore[arg-type]
         for name, stored in graph.stored.items():
@@ -105,7 +105,7 @@ class Lowering:
             scope.update(zip(node.outputs, results, strict=False))
         return [scope[name] for name in graph.outputs]
 
-    def _node(self, node: Node, proto: onnx.NodeProto, scope: Scope) -> list[Typed]:
+    def _node(self, node: OnnxNode, proto: onnx.NodeProto, scope: Scope) -> list[Typed]:
         self.b.name = node.name or node.outputs[0]
         given = [scope[name] if name else Typed(None, None) for name in proto.input]
         if node.operator == "If":
@@ -128,7 +128,7 @@ class Lowering:
         results = found if isinstance(found, tuple) else (found,)
         return [self._typed(call, x, is_literal) for x in results]
 
-    def _is_known_version(self, node: Node) -> bool:
+    def _is_known_version(self, node: OnnxNode) -> bool:
         try:
             check_version(node, self.opsets)
         except InputError:
@@ -159,7 +159,7 @@ class Lowering:
             numbers = np.clip(np.rint(numbers), -_LARGEST_WHOLE, _LARGEST_WHOLE).astype(np.int64)
         return Typed(np.asarray(numbers).astype(dtype), dtype)
 
-    def _branch(self, node: Node, condition: Typed, scope: Scope) -> list[Typed]:
+    def _branch(self, node: OnnxNode, condition: Typed, scope: Scope) -> list[Typed]:
         b, test = self.b, self._value(condition)
         branches = node.attributes["then_branch"], node.attributes["else_branch"]
         if test.varies:
@@ -175,7 +175,7 @@ class Lowering:
                 return [Typed(x, pair[0].dtype) for x, pair in zip(chosen, pairs, strict=True)]
         return self.walk(branches[0 if b.guard(test).item() else 1], [], scope)
 
-    def _loop(self, body: Graph, given: Sequence[Typed], scope: Scope) -> list[Typed]:
+    def _loop(self, body: SortedGraph, given: Sequence[Typed], scope: Scope) -> list[Typed]:
         b, (limit, going, *carried) = self.b, given
         count = np.inf if limit.held is None else b.guard(self._value(limit)).item()
         if not (is_tested := going.held is not None):
@@ -225,7 +225,7 @@ class Lowering:
             raise TypeError("a tensor of numbers is needed")
         return self.b.value(x.held)
 
-    def _opaque(self, node: Node, proto: onnx.NodeProto, scope: Scope) -> list[Typed]:
+    def _opaque(self, node: OnnxNode, proto: onnx.NodeProto, scope: Scope) -> list[Typed]:
         """Run it alone, in its own types."""
         b, given = self.b, {name: scope[name] for name in node.inputs if name}
         if any(isinstance(x.held, list) for x in given.values()):

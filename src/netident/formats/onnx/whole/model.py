@@ -18,7 +18,7 @@ from netident.formats.failures import first_bytes, reading
 from netident.formats.limits import MAX_FILE_BYTES, check_size
 from netident.formats.onnx.opsets import opsets_of
 from netident.formats.onnx.whole.fused import right_padded
-from netident.formats.onnx.whole.lowering import Graph, Lowering, Typed
+from netident.formats.onnx.whole.lowering import Lowering, SortedGraph, Typed
 from netident.formats.onnx.whole.runtime import Runner, open_runner
 from netident.formats.onnx.whole.stored import Store
 from netident.model import Builder, FreeAxis, InputPort, Program, Tensors
@@ -48,7 +48,7 @@ class OnnxModel:
             if proto.functions:
                 proto = onnx.inliner.inline_local_functions(proto)
             self._opsets, store = opsets_of(proto), Store(path)
-            self._graph = graph = Graph(proto.graph, store)
+            self._graph = graph = SortedGraph(proto.graph, store)
             if graph.captured:
                 raise InputError(f"nothing defines {listed(graph.captured)}.")
             self.weights = store.weights

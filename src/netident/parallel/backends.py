@@ -10,14 +10,14 @@ from pathlib import Path
 from typing import Any
 
 from netident.errors import InputError, NetidentError
-from netident.parallel.parcels import Failure, pack
+from netident.parallel.pickling import TaskFailure, pack
 
 
 class WorkerError(NetidentError):
     """The executor failed, not the work: a worker died, or the cluster cannot be reached."""
 
 
-class Crew:
+class Backend:
     """Threads, or any executor of unknown kind, which is handed the function as it is."""
 
     def __init__(self, executor: Executor, function: Callable[[Any], Any]) -> None:
@@ -35,7 +35,7 @@ class Crew:
     def succeeded(self, future: Future[Any]) -> bool:
         if future.cancelled() or future.exception() is not None:
             return False
-        return not isinstance(future.result(), Failure)
+        return not isinstance(future.result(), TaskFailure)
 
     def result(self, future: Future[Any]) -> Any:
         if future.cancelled():
@@ -56,8 +56,8 @@ class Crew:
         """Free what was set aside for the workers."""
 
 
-class RemoteCrew(Crew):
-    """Workers in other processes, which get the function as a parcel."""
+class RemoteBackend(Backend):
+    """Workers in other processes, which get the function pickled."""
 
     def __init__(
         self, executor: Executor, function: Callable[[Any], Any], dumps: Callable[[Any], bytes]
@@ -69,30 +69,30 @@ class RemoteCrew(Crew):
                 f"The function cannot be pickled for other processes: {error}. Use a "
                 "ThreadPoolExecutor, or a top-level function of a module that opens what it needs."
             ) from error
-        super().__init__(executor, pack(contents, self._deposit))
+        super().__init__(executor, pack(contents, self._upload))
 
-    def _deposit(self, name: str, contents: bytes) -> Callable[[], bytes]:
+    def _upload(self, name: str, contents: bytes) -> Callable[[], bytes]:
         """Put `contents` where workers can get them, and return how they do so."""
         raise NotImplementedError
 
     def result(self, future: Future[Any]) -> Any:
-        # A parcel returns its own errors, so any that is raised is the executor's.
+        # A pickled function returns its own errors, so any that is raised is the executor's.
         if not future.cancelled() and (error := future.exception()) is not None:
             raise WorkerError(f"The workers failed with {type(error).__name__}: {error}") from error
         result = super().result(future)
-        if isinstance(result, Failure):
+        if isinstance(result, TaskFailure):
             raise result.error
         return result
 
 
-class ProcessCrew(RemoteCrew):
+class ProcessBackend(RemoteBackend):
     """A pool on this machine, whose workers read a large function from a private folder."""
 
     def __init__(self, executor: Executor, function: Callable[[Any], Any]) -> None:
         self._folder: tempfile.TemporaryDirectory[str] | None = None
         super().__init__(executor, function, pickle.dumps)
 
-    def _deposit(self, name: str, contents: bytes) -> Callable[[], bytes]:
+    def _upload(self, name: str, contents: bytes) -> Callable[[], bytes]:
         self._folder = tempfile.TemporaryDirectory(prefix="netident-")
         path = Path(self._folder.name, name)
         path.write_bytes(contents)

@@ -14,7 +14,7 @@ from typing import Any
 from netident.errors import InputError, NetidentError
 
 INLINE_BYTES = 1 << 14
-"""A smaller function travels with every item, which is cheaper than depositing it."""
+"""A smaller function travels with every item, which is cheaper than uploading it."""
 MAX_UNPACKED = 4
 """The workers of a process pool cannot be told that a job is over, so old functions age out."""
 
@@ -23,14 +23,14 @@ _unpacking = threading.Lock()
 
 
 @dataclass(frozen=True)
-class Failure:
+class TaskFailure:
     """An error of the function itself, on its way back from a worker."""
 
     error: Exception
 
 
 @dataclass(frozen=True)
-class Parcel:
+class PickledFunction:
     """Stands in for the function. `fetch` gets its pickle, on a worker."""
 
     name: str
@@ -40,12 +40,12 @@ class Parcel:
         try:
             return self._unpack()(item)
         except SystemExit as stop:
-            return Failure(InputError(f"The code being run called exit({stop.code!r})."))
+            return TaskFailure(InputError(f"The code being run called exit({stop.code!r})."))
         except Exception as error:
             error.add_note(f"On the worker:\n{traceback.format_exc()}")
             # These may hold objects that cannot be pickled, and the message would be lost.
             error.__cause__ = error.__context__ = error.__traceback__ = None
-            return Failure(error)
+            return TaskFailure(error)
 
     def _unpack(self) -> Callable[[Any], Any]:
         with _unpacking:
@@ -67,12 +67,12 @@ class Parcel:
             ) from error
 
 
-def pack(contents: bytes, deposit: Callable[[str, bytes], Callable[[], bytes]]) -> Parcel:
+def pack(contents: bytes, upload: Callable[[str, bytes], Callable[[], bytes]]) -> PickledFunction:
     name = f"netident-{secrets.token_hex(16)}"
     small = len(contents) <= INLINE_BYTES
-    return Parcel(name, partial(bytes, contents) if small else deposit(name, contents))
+    return PickledFunction(name, partial(bytes, contents) if small else upload(name, contents))
 
 
 def forget(name: str) -> None:
-    """Run on a worker, this frees the function of a parcel."""
+    """Run on a worker, this frees a function that was unpickled."""
     _unpacked.pop(name, None)
