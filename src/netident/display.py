@@ -15,19 +15,14 @@ def one_line(text: str) -> str:
     return printable(text).replace("\n", "\\n")
 
 
-def listed(names: Sequence[str], limit: int = 8, separator: str = ", ") -> str:
+def listed(names: Sequence[object], limit: int = 8, separator: str = ", ") -> str:
     """The first few names. None of them can start a line of its own."""
-    more = f"{separator}and {len(names) - limit} more" if len(names) > limit else ""
-    return separator.join(map(one_line, names[:limit])) + more
+    more = f"{separator}and {len(names) - limit:,} more" if len(names) > limit else ""
+    return separator.join(one_line(str(name)) for name in names[:limit]) + more
 
 
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
-def list_some(items: Sequence[object], most: int = 6) -> str:
-    rest = f" and {len(items) - most:,} more" if len(items) > most else ""
-    return ", ".join(map(str, items[:most])) + rest
 
 
 class Drawable:

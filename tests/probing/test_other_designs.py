@@ -9,8 +9,8 @@ from scipy.optimize import linprog
 from netident.errors import InputError
 from netident.network import Network
 from netident.network.parameters import parameter_jacobian
+from netident.numerics.exact import as_fractions
 from netident.probing import Strength, full_spark_frame, probes, sensitivity, separating_vector
-from netident.probing.exact import as_fractions
 from netident.probing.gauge import movable_parameters
 from tests.support.networks import random_graph, random_network
 

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from netident.errors import InputError
 from netident.network import INPUT, Layer, Network
+from netident.numerics.exact import as_fractions
 from netident.probing import Outcome, Strength, is_feasible, probes, twin, verify
-from netident.probing.exact import as_fractions
 from tests.support.networks import random_network
 from tests.support.rivals import find_rival
 

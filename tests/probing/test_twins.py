@@ -8,8 +8,8 @@ from scipy.optimize import linprog
 
 from netident.errors import InputError
 from netident.network import INPUT, Network
+from netident.numerics.exact import as_fractions
 from netident.probing import twin, twin_pair
-from netident.probing.exact import as_fractions
 from netident.probing.twins import slack
 from tests.support.networks import random_graph, random_network
 

@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from netident.alignment.draft import Draft
+from netident.alignment.arrangement import Arrangement
 from netident.arrays import Floats
 
 _SWEEPS = 8
@@ -20,16 +20,16 @@ _FAINTEST = 2.0**-30
 """Smaller factors can give subnormal products, which are very slow."""
 
 
-def soft_scores(a: Draft, b: Draft, flips: Callable[[int], bool]) -> dict[int, Floats]:
+def soft_scores(a: Arrangement, b: Arrangement, flips: Callable[[int], bool]) -> dict[int, Floats]:
     """Per hidden layer, a score for each neuron of `a` with each of `b`.
 
     Args:
         flips: Whether a layer's neurons may change sign.
     """
     hidden = range(len(b.origins))
-    scores = {layer: np.outer(a.biases[layer], b.biases[layer]) for layer in hidden}
+    scores = {layer: np.zeros((len(a.origins[layer]), len(b.origins[layer]))) for layer in hidden}
     links = defaultdict(list)
-    for reader, (first, second) in enumerate(zip(a.weights, b.weights, strict=True)):
+    for reader, (first, second) in enumerate(zip(a.tensors, b.tensors, strict=True)):
         for source in first.keys() & second.keys():
             ours, theirs = first[source], second[source]
             if reader in hidden and source in hidden:

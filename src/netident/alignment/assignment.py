@@ -1,4 +1,4 @@
-"""Searching for the order, signs and scales that bring one draft closest to another."""
+"""Searching for the order, signs and scales that bring one arrangement closest to another."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -6,9 +6,9 @@ from functools import partial
 import numpy as np
 
 from netident.alignment.annealing import soft_scores
-from netident.alignment.draft import Draft, inner_products, squared_distance
+from netident.alignment.arrangement import Arrangement, inner_products, squared_distance
 from netident.arrays import Bools, Floats, Ints
-from netident.network import INPUT
+from netident.network import BIAS, INPUT
 
 _OPPOSITE = 0.999
 """Only neurons this nearly opposite are flipped at the cost of a linear remainder."""
@@ -26,11 +26,11 @@ class Moves:
     flip: bool
     rescale: bool
 
-    def flips(self, draft: Draft, layer: int) -> bool:
-        return self.flip and draft.is_odd(layer)
+    def flips(self, arrangement: Arrangement, layer: int) -> bool:
+        return self.flip and arrangement.is_odd(layer)
 
-    def rescales(self, draft: Draft, layer: int) -> bool:
-        return self.rescale and draft.network.layers[layer].activation.homogeneous
+    def rescales(self, arrangement: Arrangement, layer: int) -> bool:
+        return self.rescale and arrangement.network.layers[layer].activation.homogeneous
 
 
 def assign(scores: Floats) -> Ints:
@@ -45,7 +45,7 @@ def assign(scores: Floats) -> Ints:
     return linear_sum_assignment(scores, maximize=True)[1]
 
 
-def match_forward(a: Draft, b: Draft, moves: Moves) -> Draft:
+def match_forward(a: Arrangement, b: Arrangement, moves: Moves) -> Arrangement:
     """Match layer after layer by incoming weights alone, which settles a copy in one pass."""
     found, has_remainder = _sweep_forward(a, b, moves, remainders=moves.flip)
     if has_remainder:
@@ -56,7 +56,9 @@ def match_forward(a: Draft, b: Draft, moves: Moves) -> Draft:
     return found
 
 
-def _sweep_forward(a: Draft, b: Draft, moves: Moves, *, remainders: bool) -> tuple[Draft, bool]:
+def _sweep_forward(
+    a: Arrangement, b: Arrangement, moves: Moves, *, remainders: bool
+) -> tuple[Arrangement, bool]:
     b, has_remainder = b.copy(), False
     for layer in range(len(b.origins)):
         ours, theirs = _incoming_rows(a, b, layer)
@@ -82,28 +84,27 @@ def _sweep_forward(a: Draft, b: Draft, moves: Moves, *, remainders: bool) -> tup
     return b, has_remainder
 
 
-def _incoming_rows(a: Draft, b: Draft, layer: int) -> tuple[Floats, Floats]:
-    """Each draft's biases, and its weights on the values that both drafts read."""
-    sources = sorted(a.weights[layer].keys() & b.weights[layer].keys())
-    shared = np.concatenate([*(a.present(s) & b.present(s) for s in sources), [True]])
+def _incoming_rows(a: Arrangement, b: Arrangement, layer: int) -> tuple[Floats, Floats]:
+    """Each arrangement's biases, and its weights on the values that both arrangements read."""
+    sources = sorted(a.tensors[layer].keys() & b.tensors[layer].keys())
+    shared = np.concatenate([a.present(s) & b.present(s) for s in sources])
     ours, theirs = (
-        np.column_stack([*(draft.weights[layer][s] for s in sources), draft.biases[layer]])
-        for draft in (a, b)
+        np.hstack([arrangement.tensors[layer][s] for s in sources]) for arrangement in (a, b)
     )
     return (ours, theirs) if shared.all() else (ours[:, shared], theirs[:, shared])
 
 
-def _scores(a: Draft, b: Draft, layer: int) -> Floats:
+def _scores(a: Arrangement, b: Arrangement, layer: int) -> Floats:
     """Inner products of incoming and outgoing weights, for every pair of neurons."""
-    scores = np.outer(a.biases[layer], b.biases[layer])
-    for source in a.weights[layer].keys() & b.weights[layer].keys():
-        scores += a.weights[layer][source] @ b.weights[layer][source].T
+    scores = np.zeros((len(a.origins[layer]), len(b.origins[layer])))
+    for source in a.tensors[layer].keys() & b.tensors[layer].keys():
+        scores += a.tensors[layer][source] @ b.tensors[layer][source].T
     for reader in set(a.readers(layer)) & set(b.readers(layer)):
-        scores += a.weights[reader][layer].T @ b.weights[reader][layer]
+        scores += a.tensors[reader][layer].T @ b.tensors[reader][layer]
     return scores
 
 
-def _move_to_best(b: Draft, layer: int, scores: Floats, moves: Moves) -> bool:
+def _move_to_best(b: Arrangement, layer: int, scores: Floats, moves: Moves) -> bool:
     """Reorder and flip one layer to its best scores, and say whether that gained anything."""
     gains = np.abs(scores) if moves.flips(b, layer) else scores
     order = assign(gains)
@@ -115,7 +116,7 @@ def _move_to_best(b: Draft, layer: int, scores: Floats, moves: Moves) -> bool:
     return True
 
 
-def search(a: Draft, near: Draft, fresh: Draft, moves: Moves) -> Draft:
+def search(a: Arrangement, near: Arrangement, fresh: Arrangement, moves: Moves) -> Arrangement:
     """The closest arrangement that descent reaches from several starts.
 
     Args:
@@ -133,20 +134,20 @@ def search(a: Draft, near: Draft, fresh: Draft, moves: Moves) -> Draft:
     return min(found, key=partial(squared_distance, a))
 
 
-def _descend(a: Draft, b: Draft, moves: Moves, rng: np.random.Generator) -> Draft:
+def _descend(a: Arrangement, b: Arrangement, moves: Moves, rng: np.random.Generator) -> Arrangement:
     """Reassign one layer at a time, as weight matching does, until none can improve."""
     b, stale = b.copy(), set(range(len(b.origins)))
     for _ in range(_MAX_SWEEPS):
         for layer in rng.permutation(len(b.origins)).tolist():
             if layer in stale and _move_to_best(b, layer, _scores(a, b, layer), moves):
-                stale.update(b.weights[layer], b.readers(layer))
+                stale.update(b.tensors[layer], b.readers(layer))
             stale.discard(layer)
         if stale.isdisjoint(range(len(b.origins))):
             break
     return b
 
 
-def _anneal(a: Draft, b: Draft, moves: Moves) -> Draft:
+def _anneal(a: Arrangement, b: Arrangement, moves: Moves) -> Arrangement:
     """A start for descent that no layer's early guess has fixed."""
     scores, b = soft_scores(a, b, partial(moves.flips, b)), b.copy()
     for layer, own in scores.items():
@@ -154,23 +155,25 @@ def _anneal(a: Draft, b: Draft, moves: Moves) -> Draft:
     return b
 
 
-def balance(draft: Draft, moves: Moves) -> Draft:
+def balance(arrangement: Arrangement, moves: Moves) -> Arrangement:
     """The rescaling of least norm, which is the same for every rescaled copy."""
-    layers = [layer for layer in range(len(draft.origins)) if moves.rescales(draft, layer)]
+    layers = [
+        layer for layer in range(len(arrangement.origins)) if moves.rescales(arrangement, layer)
+    ]
     if not layers:
-        return draft
-    squares = [{source: w * w for source, w in blocks.items()} for blocks in draft.weights]
+        return arrangement
+    squares = [{source: w * w for source, w in blocks.items()} for blocks in arrangement.tensors]
     # The squares of the factors. Sweeping over these leaves the matrices alone until the end.
-    gains = {k: np.ones(len(draft.present(k))) for k in range(INPUT, len(squares))}
+    gains = {k: np.ones(len(arrangement.present(k))) for k in (BIAS, *range(INPUT, len(squares)))}
     # Overshooting carries a correction through a deep chain in far fewer sweeps.
     power = 1 / (1 + np.sin(np.pi / (len(layers) + 1)))
     for _ in range(_MAX_SWEEPS):
         largest_step = 0.0
         for layer in layers:
-            incoming, outgoing = np.square(draft.biases[layer]), np.zeros_like(gains[layer])
+            incoming, outgoing = np.zeros((2, len(gains[layer])))
             for source, block in squares[layer].items():
                 incoming += block @ (1 / gains[source])
-            for reader in draft.readers(layer):
+            for reader in arrangement.readers(layer):
                 outgoing += gains[reader] @ squares[reader][layer]
             live = (incoming > 0) & (outgoing > 0)
             ratios = np.log(outgoing[live]) - np.log(incoming[live])
@@ -179,13 +182,13 @@ def balance(draft: Draft, moves: Moves) -> Draft:
             largest_step = max(largest_step, np.abs(steps).max(initial=0.0))
         if largest_step < 2e-4:
             break
-    draft = draft.copy()
+    arrangement = arrangement.copy()
     for layer in layers:
-        draft.rescale(layer, np.sqrt(gains[layer]))
-    return draft
+        arrangement.rescale(layer, np.sqrt(gains[layer]))
+    return arrangement
 
 
-def fit_scales(a: Draft, b: Draft, moves: Moves) -> Draft:
+def fit_scales(a: Arrangement, b: Arrangement, moves: Moves) -> Arrangement:
     """Rescale each neuron towards the least distance from its partner, by Newton's method."""
     b = b.copy()
     layers = [layer for layer in range(len(b.origins)) if moves.rescales(b, layer)]

@@ -5,6 +5,12 @@ from functools import partial
 
 import numpy as np
 
+from netident.alignment.arrangement import (
+    Arrangement,
+    differences,
+    relative_distance,
+    squared_distance,
+)
 from netident.alignment.assignment import (
     Moves,
     balance,
@@ -12,18 +18,12 @@ from netident.alignment.assignment import (
     match_forward,
     search,
 )
-from netident.alignment.draft import (
-    PADDING,
-    Draft,
-    differences,
-    relative_distance,
-    squared_distance,
-)
 from netident.arrays import Floats, Ints
 from netident.display import Drawable
 from netident.errors import InputError, MismatchError
 from netident.network import Network
 from netident.network.conditioning import Conditioning
+from netident.network.moves import PADDING
 from netident.scope import merged, qualified
 
 MAX_WIDTH = 16_384
@@ -177,15 +177,17 @@ def align_quickly(a: Network, b: Network) -> Alignment | None:
         return _conclude(a, b, best, relative_distance(ours, best), pad=False)
 
 
-def _drafts(a: Network, b: Network, moves: Moves) -> tuple[Draft, Draft]:
+def _drafts(a: Network, b: Network, moves: Moves) -> tuple[Arrangement, Arrangement]:
     widths = list(map(max, a.widths, b.widths))
-    drafts = Draft(a, widths), Draft(b, widths)
-    for draft in drafts if moves.flip else ():
-        draft.centre()
-    return drafts
+    arrangements = Arrangement(a, widths), Arrangement(b, widths)
+    for arrangement in arrangements if moves.flip else ():
+        arrangement.centre()
+    return arrangements
 
 
-def _search(ours: Draft, theirs: Draft, forward: Draft, moves: Moves) -> tuple[Draft, float]:
+def _search(
+    ours: Arrangement, theirs: Arrangement, forward: Arrangement, moves: Moves
+) -> tuple[Arrangement, float]:
     """The closest arrangement found, and its distance once A's own scales are taken out."""
     level = balance(ours, moves)
     best = search(level, balance(forward, moves), balance(theirs, moves), moves)
@@ -199,23 +201,25 @@ def _search(ours: Draft, theirs: Draft, forward: Draft, moves: Moves) -> tuple[D
     return min(best, forward, key=partial(squared_distance, ours)), distance
 
 
-def _rescaled(draft: Draft, scales: list[Floats]) -> Draft:
-    draft = draft.copy()
+def _rescaled(arrangement: Arrangement, scales: list[Floats]) -> Arrangement:
+    arrangement = arrangement.copy()
     for layer, factors in enumerate(scales):
-        if draft.network.layers[layer].activation.homogeneous:
-            draft.rescale(layer, factors)
-    return draft
+        if arrangement.network.layers[layer].activation.homogeneous:
+            arrangement.rescale(layer, factors)
+    return arrangement
 
 
-def _conclude(a: Network, b: Network, found: Draft, distance: float, *, pad: bool) -> Alignment:
+def _conclude(
+    a: Network, b: Network, found: Arrangement, distance: float, *, pad: bool
+) -> Alignment:
     """Apply the moves once to B's own weights, so that no rounding piles up."""
-    moved = Draft(b, b.widths)
+    moved = Arrangement(b, b.widths)
     for layer, (origins, scales) in enumerate(zip(found.origins, found.scales, strict=True)):
         moved.reorder(layer, origins)
         moved.flip(layer, (scales < 0) & (origins != PADDING))
         if (np.abs(scales) != 1).any():
             moved.rescale(layer, np.where(origins != PADDING, np.abs(scales), 1.0))
-    gaps = _paired_differences(Draft(a, list(map(len, found.origins))), moved)
+    gaps = _paired_differences(Arrangement(a, list(map(len, found.origins))), moved)
 
     def of_a(arrays: list[np.ndarray]) -> tuple[np.ndarray, ...]:
         return tuple(array[:width] for array, width in zip(arrays, a.widths, strict=False))
@@ -236,13 +240,13 @@ def _conclude(a: Network, b: Network, found: Draft, distance: float, *, pad: boo
     )
 
 
-def _paired_differences(a: Draft, b: Draft) -> list[Floats]:
+def _paired_differences(a: Arrangement, b: Arrangement) -> list[Floats]:
     """Per layer and neuron, the largest difference on the values that both networks have."""
     gaps = []
-    for layer in range(len(a.weights)):
-        largest = np.zeros(len(a.biases[layer]))
+    for layer in range(len(a.tensors)):
+        largest = np.zeros(len(a.present(layer)))
         for source, block in differences(a, b, layer).items():
-            shared = True if source is None else a.present(source) & b.present(source)
+            shared = a.present(source) & b.present(source)
             largest = np.maximum(largest, np.abs(block).max(axis=1, initial=0.0, where=shared))
         gaps.append(np.where(a.present(layer) & b.present(layer), largest, np.nan))
     return gaps

@@ -10,7 +10,8 @@ import numpy as np
 from netident.activations import Activation
 from netident.arrays import Bools, Floats
 from netident.errors import InputError
-from netident.network import Network
+from netident.network import BIAS, Network
+from netident.network.moves import Connections
 from netident.network.parameters import flatten, split
 
 _RANK_TOLERANCE = 1e-10
@@ -59,6 +60,18 @@ class Chain:
         """A copy in which the layers from `start` on are `matrices`."""
         stop = start + len(matrices)
         return replace(self, matrices=(*self.matrices[:start], *matrices, *self.matrices[stop:]))
+
+    def connections(self, layer: int) -> Connections:
+        """The weights around a hidden layer, to be moved and then given to `with_connections`."""
+        own, reader = (
+            {layer - 1 + k: matrix[:, :-1], BIAS: matrix[:, -1:]}
+            for k, matrix in enumerate(self.matrices[layer : layer + 2])
+        )
+        return Connections(layer, own, [reader])
+
+    def with_connections(self, moved: Connections) -> Chain:
+        layers = enumerate([moved.incoming, *moved.readers], moved.index - 1)
+        return self.with_matrices(moved.index, *(np.hstack([x[k], x[BIAS]]) for k, x in layers))
 
     def rewritten(self, activations: Sequence[Activation]) -> Chain:
         """The same function, with each activation exchanged for its base or for a rescaling."""

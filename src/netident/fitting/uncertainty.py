@@ -23,12 +23,10 @@ def normalised(chain: Chain) -> Chain:
     """Give each homogeneous neuron incoming weights of length one."""
     for layer, activation in enumerate(chain.activations):
         if activation.homogeneous:
-            incoming, outgoing = chain.matrices[layer : layer + 2]
-            lengths = np.linalg.norm(incoming[:, :-1], axis=1)
-            lengths[lengths == 0] = 1
-            chain = chain.with_matrices(
-                layer, incoming / lengths[:, None], outgoing * np.append(lengths, 1)
-            )
+            lengths = np.linalg.norm(chain.matrices[layer][:, :-1], axis=1)
+            connections = chain.connections(layer)
+            connections.rescale(np.where(lengths == 0, 1.0, lengths))
+            chain = chain.with_connections(connections)
     return chain
 
 
@@ -40,17 +38,13 @@ def canonical(chain: Chain, units: Units) -> Chain:
     """
     chain = normalised(chain)
     for layer, activation in enumerate(chain.activations):
-        incoming, outgoing = (matrix.copy() for matrix in chain.matrices[layer : layer + 2])
-        reflection = activation.reflection
+        incoming, outgoing = chain.matrices[layer : layer + 2]
+        connections, reflection = chain.connections(layer), activation.reflection
         if reflection and not reflection.slope:
             shown = (incoming if layer else incoming @ units.encoder)[:, :-1]
-            turned = np.flatnonzero(shown.max(axis=1) < -shown.min(axis=1))
-            incoming[turned] *= -1
-            incoming[turned, -1] += reflection.pivot
-            outgoing[:, turned] /= reflection.sign
-            outgoing[:, -1] -= reflection.offset * outgoing[:, turned].sum(axis=1)
-        order = np.argsort(-np.linalg.norm(outgoing[:, :-1], axis=0), kind="stable")
-        chain = chain.with_matrices(layer, incoming[order], outgoing[:, [*order, -1]])
+            connections.flip(shown.max(axis=1) < -shown.min(axis=1), reflection)
+        connections.reorder(np.argsort(-np.linalg.norm(outgoing[:, :-1], axis=0), kind="stable"))
+        chain = chain.with_connections(connections)
     return chain
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from netident.activations.identifiable import ExactLike, exact
 from netident.arrays import DEFAULT_SEED, Bools, Floats, Seed, generator
-from netident.display import list_some
+from netident.display import listed
 from netident.errors import InputError
 from netident.graph.queries import node_clones
 from netident.graph.view import Graph, Node
@@ -51,11 +51,11 @@ class Anchoring:
         constants = [f"{place} = {value:.6g}" for place, value in self.constant_outputs.items()]
         pairs = [f"{first} and {second}" for first, second in self.clones]
         lines = {
-            "fixed": list_some([f"{name} = {value!r}" for name, value in self.values.items()]),
+            "fixed": listed([f"{name} = {value!r}" for name, value in self.values.items()]),
             "network": self.network,
             "removed neurons": f"{len(self.removed):,}",
-            "constant outputs": list_some(constants) or "none",
-            "clones": list_some(pairs) or "none",
+            "constant outputs": listed(constants) or "none",
+            "clones": listed(pairs) or "none",
         }
         return "\n".join(f"{key:<18}{text}" for key, text in lines.items())
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from netident.display import count, list_some
+from netident.display import count, listed
 from netident.network import Network
 from netident.probing.designs.clouds import Unreached
 from netident.probing.designs.kinks import Kinks
@@ -86,13 +86,13 @@ def boundaries(
     missed = [neuron.name for neuron in unreached if not neuron.proved]
     others = "other " if unreached else ""
     if never:
-        sentences.append(f"Not reached, and proved never to switch {where}: {list_some(never)}.")
+        sentences.append(f"Not reached, and proved never to switch {where}: {listed(never)}.")
     if missed:
-        sentences.append(f"Not reached, though they may switch somewhere: {list_some(missed)}.")
+        sentences.append(f"Not reached, though they may switch somewhere: {listed(missed)}.")
     sentences.append(f"The probes cross every {others}neuron's boundary.")
     if unused:
         sentences.append(
             f"No probe was found that uses {count(len(unused), 'weight')}, where a change may "
-            f"pass unseen: {list_some(unused)}."
+            f"pass unseen: {listed(unused)}."
         )
     return " ".join(sentences)

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from netident.arrays import Floats, real_array
-from netident.display import list_some
+from netident.display import listed
 from netident.errors import InputError
 from netident.files import PathLike
 from netident.network import FLOAT32, Network
@@ -285,7 +285,7 @@ def _judge(probes: Probes, observed: Floats, standard: Standard, clear: float) -
         )
     elif len(coarse := standard.unresolved(observed)):
         options = "atol" if standard.text.rounds else "precision or atol"
-        which = f" on output {list_some(coarse.tolist())} (from 0)" * (probes.n_outputs > 1)
+        which = f" on output {listed(coarse.tolist())} (from 0)" * (probes.n_outputs > 1)
         message = (
             f"All probes match, but {tolerance} is too coarse for that to mean much{which}. "
             f"Record more digits, or accept it by giving {options}."

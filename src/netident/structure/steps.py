@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
-from netident.display import count, list_some
+from netident.display import count, listed
 
 
 class Neuron(NamedTuple):
@@ -84,8 +84,8 @@ class CollectRemainder:
     exact: bool
 
     def __str__(self) -> str:
-        parts = [f"flipping {list_some(self.flipped)}"] * bool(self.flipped)
-        parts += [f"adding the opposite of {list_some(self.doubled)}"] * bool(self.doubled)
+        parts = [f"flipping {listed(self.flipped)}"] * bool(self.flipped)
+        parts += [f"adding the opposite of {listed(self.doubled)}"] * bool(self.doubled)
         parts += [f"adding {count(self.pairs, 'opposite pair')}"] * bool(self.pairs)
         how = f"was restored by {' and '.join(parts)}" if parts else "cancelled"
         return f"the linear term of {self.layer} {how}{_caveat(self.exact)}"
@@ -115,7 +115,7 @@ class FoldLinear:
 
     def __str__(self) -> str:
         target = count(self.carriers, "neuron") if self.carriers else "their readers"
-        return f"folded {list_some(self.removed)}, linear on the box, into {target}"
+        return f"folded {listed(self.removed)}, linear on the box, into {target}"
 
 
 @dataclass(frozen=True)

@@ -4,13 +4,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from netident.arrays import Floats, Ints, row_batches
+from netident.arrays import Floats, Ints
 from netident.comparison.checker.boxes import can_enclose
 from netident.comparison.checker.identities import relate, standardise
 from netident.comparison.checker.proof import Proof
 from netident.comparison.checker.steps import Clones
 from netident.network import Box, Network
 from netident.network.rounding import FLOAT32_NOISE
+from netident.numerics.nearest import nearest_rows
 
 _SAMPLES = 256
 
@@ -65,11 +66,7 @@ def _profiles(network: Network, points: Floats) -> list[Floats]:
 def _closest(rows: Floats, keys: Floats, scales: bool, flips: bool) -> tuple[Ints, Floats]:
     """For each row, the key and the factor on it that leave the least residual."""
     squares = np.einsum("ij,ij->i", keys, keys) + 1e-300
-    found = np.empty(len(rows), dtype=np.intp)
-    for batch in row_batches(len(rows), len(keys)):
-        products = rows[batch] @ keys.T
-        gains = np.abs(products) if flips else products
-        found[batch] = (gains / np.sqrt(squares) if scales else gains - squares / 2).argmax(axis=1)
+    found = nearest_rows(rows, keys, flips=flips, scales=scales)
     factors = np.nan_to_num(
         np.einsum("ij,ij->i", rows, keys[found]) / squares[found], posinf=0.0, neginf=0.0
     )

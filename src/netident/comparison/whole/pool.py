@@ -4,13 +4,14 @@ import tempfile
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
-from netident.arrays import CACHE_ELEMENTS, Floats, Ints, row_batches
+from netident.arrays import Floats, Ints
 from netident.comparison.whole import sites
 from netident.comparison.whole.sites import SKETCH, UnitSymmetry, fit
+from netident.numerics.nearest import nearest_rows
 
 _DIGEST = 24
 """Dimensions in which the nearest unit is sought. The whole sketch then has to agree."""
@@ -152,37 +153,10 @@ class Pool:
 
 
 def nearest(own: Floats, others: Floats, symmetry: UnitSymmetry, *, earlier: bool = False) -> Ints:
-    """For each row, the nearest of the others. With `earlier`, of those before it, or row 0."""
-    found = np.zeros(len(own), dtype=np.intp)
-    halves = np.einsum("ij,ij->i", others, others) / 2
-    for rows, columns in _neighbourhoods(own, others, symmetry):
-        scores = own[rows] @ others[columns].T
-        if symmetry.reflection is not None:
-            np.abs(scores, out=scores)
-        scores -= halves[columns]
-        if earlier:
-            np.putmask(scores, columns >= rows[:, None], -np.inf)
-        found[rows] = columns[scores.argmax(axis=1)]
-    return np.where(found < np.arange(len(own)), found, 0) if earlier else found
-
-
-def _neighbourhoods(
-    own: Floats, others: Floats, symmetry: UnitSymmetry
-) -> Iterator[tuple[Ints, Ints]]:
-    """Blocks of rows, each with the others that can be near them. Time stays linear."""
-    if len(others) <= 3 * _WINDOW or len(own) <= _WINDOW:
-        rows, columns = np.arange(len(own)), np.arange(len(others))
-        yield from (
-            (rows[block], columns)
-            for block in row_batches(len(own), len(others), 2 * CACHE_ELEMENTS)
-        )
-        return
-    keys = [x[:, 0] if symmetry.reflection is None else np.abs(x[:, 0]) for x in (own, others)]
-    rows, columns = map(np.argsort, keys)
-    places = np.searchsorted(keys[1][columns], keys[0][rows])
-    for block in row_batches(len(own), 1, 128):
-        start, stop = places[block][[0, -1]]
-        yield rows[block], columns[max(0, start - _WINDOW) : stop + _WINDOW]
+    """For each row, the nearest of the others. With `earlier`, of those before it, or itself."""
+    flips = symmetry.reflection is not None
+    among: Literal["earlier", "all"] = "earlier" if earlier else "all"
+    return nearest_rows(own, others, flips=flips, among=among, window=_WINDOW)
 
 
 def _distance(

@@ -11,6 +11,7 @@ from netident.arrays import BLOCK_ELEMENTS, Bools, Floats, row_batches
 from netident.errors import InputError
 from netident.network import Network
 from netident.numerics.error_free import exact_matrix
+from netident.numerics.exact import as_fractions
 from netident.probing.designs.crossings import (
     FLOAT64_BITS,
     find_crossings,
@@ -23,7 +24,6 @@ from netident.probing.designs.crossings import (
 from netident.probing.designs.design import Lines
 from netident.probing.designs.frames import full_spark_frame
 from netident.probing.designs.kinks import Kinks, find_kinks
-from netident.probing.exact import as_fractions
 
 MAX_POINTS = 1 << 26
 MAX_RANK_TESTS = 100_000

@@ -12,8 +12,8 @@ from numpy.typing import ArrayLike
 
 from netident.arrays import DEFAULT_SEED, Floats, Ints, Seed, generator
 from netident.errors import InputError
+from netident.numerics.exact import as_integers
 from netident.probing.designs.design import LazyRows, Lines, Part
-from netident.probing.exact import as_integers
 
 _MAX_VECTORS = 1 << 26
 _LEAST_PRIME = 257

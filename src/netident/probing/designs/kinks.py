@@ -10,9 +10,10 @@ import numpy as np
 from netident.activations import Activation
 from netident.arrays import Floats
 from netident.network import INPUT, Box, Network
+from netident.numerics.exact import Exact, as_fractions
 from netident.probing.designs.region import active_region, power_of_two
-from netident.probing.exact import Exact, as_fractions
-from netident.structure.clones import Symmetry, find_clones
+from netident.structure.clones import Symmetry
+from netident.structure.theory.kinks import clone_totals
 from netident.structure.theory.theorems import outputs_reveal_sums
 
 _UNIT_RANGE = (2.0**-80, 2.0**80)
@@ -59,20 +60,29 @@ def find_kinks(network: Network) -> Kinks | None:
         )
     ):
         return None
-    planes, bends = [np.zeros((0, network.n_inputs + 2))], []
+    planes, weights, jumps = (
+        [np.zeros((0, network.n_inputs + 2))],
+        [np.zeros((0, output.width))],
+        [],
+    )
     for index, layer in enumerate(network.hidden):
         outgoing = output.weights.get(index, np.zeros((output.width, layer.width)))
         for level, jump in _slope_jumps(layer.activation):
             levels = np.full(layer.width, level)
             planes.append(np.column_stack([layer.weights[INPUT], layer.bias, levels]))
-            bends.extend(as_fractions(outgoing.T) * jump)
+            weights.append(outgoing.T)
+            jumps += [jump] * layer.width
     rows = np.vstack(planes)
-    kept, numerators = [], []
-    for index, bend in _sum_by_hyperplane(rows, bends).items():
-        visible = bend if network.head is None else bend - bend[0]
-        if visible.any():
-            kept.append(index)
-            numerators.append(max(visible, key=abs).numerator)
+    _, totals = clone_totals(
+        rows[:, :-1],
+        np.vstack(weights),
+        Symmetry(scales=True, flips=True),
+        shifted=network.head is not None,
+        levels=rows[:, -1],
+        gains=np.array(jumps, object),
+    )
+    kept = [index for index, total in totals.items() if total]
+    numerators = [totals[index].numerator for index in kept]
     return Kinks(
         rows[kept, :-2], rows[kept, -2], rows[kept, -1], np.array(numerators, object), len(rows)
     )
@@ -82,28 +92,3 @@ def _slope_jumps(activation: Activation) -> list[tuple[float, Fraction]]:
     levels = np.array(activation.breakpoints)
     before, after = (activation.derivative(np.nextafter(levels, x)) for x in (-np.inf, np.inf))
     return list(zip(levels, as_fractions(after) - as_fractions(before), strict=True))
-
-
-def _sum_by_hyperplane(rows: Floats, bends: list[Exact]) -> dict[int, Exact]:
-    """For the first row on each hyperplane, the sum of all bends there, in the row's units."""
-    sloped = np.flatnonzero(rows[:, :-2].any(axis=1))
-    if not len(sloped):
-        return {}
-    shifted = np.column_stack([rows[sloped, :-2], rows[sloped, -2] - rows[sloped, -1]])
-    keepers = sloped[find_clones(shifted, Symmetry(scales=True, flips=True)).keeper]
-    totals: dict[int, Exact] = {}
-    for index, keeper in zip(sloped.tolist(), keepers.tolist(), strict=True):
-        factor = None if index == keeper else _exact_factor(rows[index], rows[keeper])
-        if factor is None:
-            totals[index] = bends[index]
-        else:
-            totals[keeper] = totals[keeper] + abs(factor) * bends[index]
-    return totals
-
-
-def _exact_factor(row: Floats, keeper: Floats) -> Fraction | None:
-    """The ratio of two parallel rows; None if only rounding made their hyperplanes coincide."""
-    mine, theirs = as_fractions(row), as_fractions(keeper)
-    pivot = np.abs(keeper[:-2]).argmax()
-    factor = mine[pivot] / theirs[pivot]
-    return factor if mine[-2] - mine[-1] == factor * (theirs[-2] - theirs[-1]) else None

@@ -12,6 +12,7 @@ import numpy as np
 from netident.arrays import Bools, Floats
 from netident.errors import InputError
 from netident.network import Box
+from netident.numerics.exact import as_integers
 from netident.probing.designs.crossings import (
     FLOAT32_BITS,
     FLOAT64_BITS,
@@ -27,7 +28,6 @@ from netident.probing.designs.crossings import (
 from netident.probing.designs.design import Design, Lines
 from netident.probing.designs.kinks import Kinks
 from netident.probing.designs.region import power_of_two
-from netident.probing.exact import as_integers
 
 MAX_INPUTS = 8192
 _CANDIDATES, _TRIED = 192, 4

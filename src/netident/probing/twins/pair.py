@@ -10,9 +10,9 @@ from netident.arrays import Floats
 from netident.display import count
 from netident.errors import InputError
 from netident.network import INPUT, Network
+from netident.numerics.exact import Exact, as_fractions
 from netident.probing.designs.kinks import find_kinks
 from netident.probing.designs.region import power_of_two
-from netident.probing.exact import Exact, as_fractions
 from netident.probing.twins.search import check_points, describe_point
 
 MAX_WIDTH = 100_000

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from netident.arrays import DEFAULT_SEED, Floats, Seed, generator, real_array
-from netident.display import count, list_some
+from netident.display import count, listed
 from netident.errors import InputError
 from netident.network import FLOAT64, Box, BoxLike, Network, as_box
 from netident.network.parameters import unflatten
@@ -54,7 +54,7 @@ class Twin:
         if self.witness is not None:
             lines.append(f"witness  {describe_point(self.witness)}")
         if self.loose:
-            lines.append(f"loose    {count(len(self.loose), 'neuron')}: {list_some(self.loose)}")
+            lines.append(f"loose    {count(len(self.loose), 'neuron')}: {listed(self.loose)}")
         return "\n".join([*lines, *([str(self.wider)] if self.wider else [])])
 
 

@@ -8,6 +8,7 @@ import numpy as np
 from netident.activations import Activation
 from netident.arrays import Floats, row_batches
 from netident.network import INPUT, Layer, Network
+from netident.network.moves import PADDING, Connections, tensors_of, with_tensors
 from netident.probing.twins.gaps import Task, TwinCandidate
 from netident.structure.clones import Symmetry, find_clones
 
@@ -55,19 +56,14 @@ def with_extra_neuron(task: Task) -> TwinCandidate | None:
     *hidden, output = network.layers
     last = len(hidden) - 1
     if last in output.weights and hidden and _resting_level(hidden[-1].activation) is not None:
-        layer = hidden[-1]
-        blocks = {
-            source: np.pad(block, ((0, 1), (0, 0))) for source, block in layer.weights.items()
-        }
-        widened = Layer(layer.name, blocks, np.pad(layer.bias, (0, 1)), layer.activation)
-        reads = {**output.weights, last: np.pad(output.weights[last], ((0, 0), (0, 1)))}
-        layers = (*hidden[:-1], widened, Layer(output.name, reads, output.bias, output.activation))
-        if found := _plant(task, replace(network, layers=layers), last, layer.width):
+        width, layers = hidden[-1].width, tensors_of(network)
+        Connections.of(layers, last).reorder(np.append(np.arange(width), PADDING))
+        if found := _plant(task, with_tensors(network, layers), last, width):
             return found
     beside = Layer("extra", {INPUT: np.zeros((1, network.n_inputs))}, [0.0], "relu")
     reads = {**output.weights, last + 1: np.zeros((output.width, 1))}
-    layers = (*hidden, beside, Layer(output.name, reads, output.bias, output.activation))
-    return _plant(task, replace(network, layers=layers), last + 1, 0)
+    wider = (*hidden, beside, Layer(output.name, reads, output.bias, output.activation))
+    return _plant(task, replace(network, layers=wider), last + 1, 0)
 
 
 def _resting_level(activation: Activation) -> float | None:
@@ -177,11 +173,9 @@ def _outgoing(network: Network, index: int, neuron: int) -> dict[int, Floats]:
 
 def _merge(network: Network, index: int, copy: int, keeper: int, factor: float) -> Network:
     """Move the outgoing weights of `copy`, times `factor`, onto `keeper`."""
-    moved, kept = (_outgoing(network, index, neuron) for neuron in (copy, keeper))
-    zeros = {reader: 0 * column for reader, column in moved.items()}
-    totals = {reader: kept[reader] + factor * moved[reader] for reader in kept}
-    network = _rewire(network, index, keeper, None, totals, zeros)
-    return _rewire(network, index, copy, None, zeros, zeros)
+    layers = tensors_of(network)
+    Connections.of(layers, index).merge(copy, keeper, factor)
+    return with_tensors(network, layers)
 
 
 def _rewire(

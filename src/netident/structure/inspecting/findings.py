@@ -9,7 +9,7 @@ from netident.network import INPUT, Network
 from netident.structure.clones import Symmetry
 from netident.structure.reducing.draft import BIAS, Draft
 from netident.structure.reducing.merging import clone_pairs, clone_steps
-from netident.structure.reducing.near import nearest_rows
+from netident.structure.reducing.near import nearest_neighbours
 from netident.structure.steps import MergeClones, Neuron
 
 
@@ -98,11 +98,11 @@ def _connected(network: Network) -> tuple[dict[int, Bools], dict[int, Bools]]:
 
 
 def _near_clones(draft: Draft, index: int, among: Bools, near: float) -> list[NearClones]:
-    sheet, positions = draft.sheets[index], np.flatnonzero(among)
+    layer, positions = draft.layers[index], np.flatnonzero(among)
     if len(positions) < 2 or not near:
         return []
-    rows = draft.rows(index, [*sheet.sources, BIAS])[positions]
-    partner, scale, distance = nearest_rows(rows, Symmetry.of(sheet.activation), near)
+    rows = draft.rows(index, [*layer.sources, BIAS])[positions]
+    partner, scale, distance = nearest_neighbours(rows, Symmetry.of(layer.activation), near)
     close, everyone = distance <= near, np.arange(len(rows))
     repeated = (partner[partner] == everyone) & (partner > everyone) & close[partner]
     listed = np.flatnonzero(close & ~repeated)

@@ -15,11 +15,11 @@ def canonicalise(draft: Draft) -> None:
     entry, those do not change when rounding moves a weight that is zero or tied.
     """
     for index in draft.hidden:
-        sheet = draft.sheets[index]
-        if not sheet.width:
+        layer = draft.layers[index]
+        if not layer.width:
             continue
-        symmetry = Symmetry.of(sheet.activation, linear=not Skips.missing(draft, index).readers)
-        sources = [*(source for source in sheet.sources if sheet.blocks[source].any()), BIAS]
+        symmetry = Symmetry.of(layer.activation, linear=not Skips.missing(draft, index).readers)
+        sources = [*(source for source in layer.sources if layer.blocks[source].any()), BIAS]
         if symmetry.scales:
             largest = np.abs(draft.rows(index, sources)).max(axis=1)
             rescale(draft, index, np.flatnonzero(largest), largest[largest > 0])

@@ -28,22 +28,22 @@ for clones although their difference is a real function.
 def _reach(draft: Draft, own: Sequence[Floats]) -> Floats:
     """Carry errors in the preactivations to the outputs, before the head."""
     errors: dict[int, Floats] = {}
-    for index, sheet in enumerate(draft.sheets):
+    for index, layer in enumerate(draft.layers):
         total = own[index]
-        for source in sheet.sources:
+        for source in layer.sources:
             if source != INPUT and errors[source].any():
-                total = total + abs_product(sheet.blocks[source], errors[source])
-        terms = sum(block.shape[1] + 1 for block in sheet.blocks.values())
-        errors[index] = round_up(sheet.activation.lipschitz * total, terms)
+                total = total + abs_product(layer.blocks[source], errors[source])
+        terms = sum(block.shape[1] + 1 for block in layer.blocks.values())
+        errors[index] = round_up(layer.activation.lipschitz * total, terms)
     return errors[len(draft.hidden)]
 
 
 def gap(draft: Draft) -> Floats:
     """For each output, a bound on its distance from the original's, before the head."""
     own = []
-    for sheet in draft.sheets:
-        ghosts = {source: block for source, block in sheet.blocks.items() if source < BIAS}
-        own.append(draft.extent(ghosts, sheet.width) + sheet.drift)
+    for layer in draft.layers:
+        errors = {source: block for source, block in layer.blocks.items() if source < BIAS}
+        own.append(draft.extent(errors, layer.width) + layer.drift)
     return np.nan_to_num(_reach(draft, own), nan=np.inf, posinf=np.inf)
 
 
@@ -57,9 +57,9 @@ def storage_bound(network: Network, stored: Network, box: Box | None) -> float:
     with np.errstate(all="ignore"):
         ranges = None if box is None else value_bounds(network, box, linear_bounds(network, box))
         draft = Draft(network, ranges=ranges)
-        for sheet, copy in zip(draft.sheets, Draft(stored).sheets, strict=True):
-            changes = {s: block - copy.blocks[s] for s, block in sheet.blocks.items()}
-            sheet.blocks, sheet.drift = copy.blocks, draft.extent(changes, sheet.width)
+        for layer, copy in zip(draft.layers, Draft(stored).layers, strict=True):
+            changes = {s: block - copy.blocks[s] for s, block in layer.blocks.items()}
+            layer.blocks, layer.drift = copy.blocks, draft.extent(changes, layer.width)
         return bound(draft)
 
 
@@ -68,15 +68,15 @@ def cast_bound(network: Network, ranges: Mapping[int, Interval] | None) -> float
     if network.cast is None:
         return 0.0
     draft = Draft(network, ranges=ranges)
-    for sheet, layer in zip(draft.sheets, network.layers, strict=True):
-        sheet.drift = sheet.drift + layer.arithmetic.cast_error(draft.sizes)
+    for edited, layer in zip(draft.layers, network.layers, strict=True):
+        edited.drift = edited.drift + layer.arithmetic.cast_error(draft.sizes)
     return bound(draft)
 
 
 def _rounding(draft: Draft, index: int) -> Floats:
     """How far rounding a layer's weights and sums could move its preactivations."""
-    sheet = draft.sheets[index]
-    real = {source: block for source, block in sheet.blocks.items() if source >= BIAS}
+    layer = draft.layers[index]
+    real = {source: block for source, block in layer.blocks.items() if source >= BIAS}
     sums = (sum(block.shape[1] for block in real.values()) + LIBRARY_ULPS) * UNIT
     # A folded weight has two stored factors at least. A skip that a rewrite added has no tensor.
     units = {
@@ -84,15 +84,15 @@ def _rounding(draft: Draft, index: int) -> Floats:
         for source, own in draft.roundings[index].items()
     }
     parts = (
-        (units.get(source, min(units.values())) + sums) * draft.extent({source: block}, sheet.width)
+        (units.get(source, min(units.values())) + sums) * draft.extent({source: block}, layer.width)
         for source, block in real.items()
     )
-    return sum(parts, np.zeros(sheet.width))
+    return sum(parts, np.zeros(layer.width))
 
 
 def allowance(draft: Draft) -> Floats:
     """What `gap` would be if every weight were rounded once to its precision."""
-    return _reach(draft, [_rounding(draft, index) for index in range(len(draft.sheets))])
+    return _reach(draft, [_rounding(draft, index) for index in range(len(draft.layers))])
 
 
 def _output_weights(draft: Draft) -> Floats:
@@ -106,10 +106,10 @@ def influence(draft: Draft, weights: Floats | None = None) -> list[Floats]:
     """
     if weights is None:
         weights = _output_weights(draft)
-    pulls = [*(np.zeros(draft.sheets[index].width) for index in draft.hidden), weights]
-    for sheet, pull in zip(draft.sheets[::-1], pulls[::-1], strict=True):
-        for source in set(sheet.sources) - {INPUT}:
-            pulls[source] += sheet.activation.lipschitz * (pull @ np.abs(sheet.blocks[source]))
+    pulls = [*(np.zeros(draft.layers[index].width) for index in draft.hidden), weights]
+    for layer, pull in zip(draft.layers[::-1], pulls[::-1], strict=True):
+        for source in set(layer.sources) - {INPUT}:
+            pulls[source] += layer.activation.lipschitz * (pull @ np.abs(layer.blocks[source]))
     return pulls
 
 
@@ -120,8 +120,8 @@ def rounding_budget(before: Draft, after: Draft, index: int) -> float:
     def movement(draft: Draft) -> float:
         pulls = influence(draft, weights)
         moved = (
-            sheet.activation.lipschitz * float(pulls[sheet.index] @ _rounding(draft, sheet.index))
-            for sheet in (draft.sheets[index], *draft.readers(index))
+            layer.activation.lipschitz * float(pulls[layer.index] @ _rounding(draft, layer.index))
+            for layer in (draft.layers[index], *draft.readers(index))
         )
         # Each layer is counted twice over the whole network: for itself, and as a reader.
         return sum(moved) / 2

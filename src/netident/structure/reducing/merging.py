@@ -86,7 +86,7 @@ def simplify(
                 draft.measure(index)
             if prune:
                 fold_constants(draft, index)
-            symmetry = Symmetry.of(draft.sheets[index].activation, linear=linear)
+            symmetry = Symmetry.of(draft.layers[index].activation, linear=linear)
             merge_layer(draft, index, symmetry if symmetries else Symmetry())
 
 
@@ -127,11 +127,11 @@ def _negligible(rows: Floats, slack: Floats) -> Bools:
 
 def unread(draft: Draft, index: int) -> tuple[Bools, Bools]:
     """Which neurons nothing reads: up to rounding, and exactly."""
-    nearly, exactly = np.ones((2, draft.sheets[index].width), dtype=bool)
+    nearly, exactly = np.ones((2, draft.layers[index].width), dtype=bool)
     for reader in draft.readers(index):
         weights = reader.blocks[index]
         zero = ~weights.any(axis=0)
-        if reader is draft.sheets[-1] and draft.original.head and reader.activation.is_identity:
+        if reader is draft.layers[-1] and draft.original.head and reader.activation.is_identity:
             # A softmax ignores what is added to all its inputs alike.
             zero = (weights == weights[:1]).all(axis=0)
         exactly &= zero
@@ -141,13 +141,13 @@ def unread(draft: Draft, index: int) -> tuple[Bools, Bools]:
 
 def unfed(draft: Draft, index: int) -> tuple[Bools, Bools]:
     """Which neurons read nothing: up to rounding, and exactly."""
-    sheet = draft.sheets[index]
-    nearly, exactly = np.ones((2, sheet.width), dtype=bool)
-    for source in sheet.sources:
-        weights = sheet.blocks[source]
+    layer = draft.layers[index]
+    nearly, exactly = np.ones((2, layer.width), dtype=bool)
+    for source in layer.sources:
+        weights = layer.blocks[source]
         zero = ~weights.any(axis=1)
         exactly &= zero
-        nearly &= _negligible(weights, sheet.slack[source]) if sheet.slack else zero
+        nearly &= _negligible(weights, layer.slack[source]) if layer.slack else zero
     return nearly, exactly
 
 
@@ -159,7 +159,7 @@ def drop_dead(draft: Draft, index: int) -> None:
     def rewrite(draft: Draft, chosen: Ints) -> None:
         neurons = draft.neurons(index, positions[chosen])
         draft.steps += map(RemoveDead, neurons, exact[chosen].tolist())
-        draft.haunt(index, positions[chosen], errors[chosen])
+        draft.add_error_term(index, positions[chosen], errors[chosen])
         draft.remove(index, positions[chosen])
 
     _commit(draft, index, positions, errors, exact, rewrite)
@@ -169,13 +169,13 @@ def fold_constants(draft: Draft, index: int) -> None:
     nearly, exact = unfed(draft, index)
     if not nearly.any():
         return
-    sheet, positions = draft.sheets[index], np.flatnonzero(nearly)
-    exact, activation = exact[positions], sheet.activation
-    values = activation(sheet.blocks[BIAS][positions, 0])
-    varying = {source: block[positions] for source, block in sheet.blocks.items() if source != BIAS}
-    moved = draft.extent(varying, len(positions)) + sheet.drift[positions]
+    layer, positions = draft.layers[index], np.flatnonzero(nearly)
+    exact, activation = exact[positions], layer.activation
+    values = activation(layer.blocks[BIAS][positions, 0])
+    varying = {source: block[positions] for source, block in layer.blocks.items() if source != BIAS}
+    moved = draft.extent(varying, len(positions)) + layer.drift[positions]
     errors = activation.lipschitz * moved + evaluation_error(activation, values)
-    spread = activation.lipschitz * draft.block(sheet.slack, BIAS, sheet.width)[positions, 0]
+    spread = activation.lipschitz * draft.block(layer.slack, BIAS, layer.width)[positions, 0]
 
     def rewrite(draft: Draft, chosen: Ints) -> None:
         neurons = draft.neurons(index, positions[chosen])
@@ -187,25 +187,25 @@ def fold_constants(draft: Draft, index: int) -> None:
 
 def clone_pairs(draft: Draft, index: int, symmetry: Symmetry, *, exact: bool = False) -> Pairs:
     """The clones that a layer's neurons have in it, or in earlier layers with the same sources."""
-    sheet = draft.sheets[index]
+    layer = draft.layers[index]
     members = {}
-    siblings = {other.index for source in sheet.sources for other in draft.readers(source)}
+    siblings = {other.index for source in layer.sources for other in draft.readers(source)}
     for earlier in sorted(siblings):
-        other = draft.sheets[earlier]
-        if earlier < index and other.activation == sheet.activation:
+        other = draft.layers[earlier]
+        if earlier < index and other.activation == layer.activation:
             reads_more = np.zeros(other.width, dtype=bool)
-            for source in set(other.sources) - set(sheet.sources):
+            for source in set(other.sources) - set(layer.sources):
                 reads_more |= other.blocks[source].any(axis=1)
             members[earlier] = np.flatnonzero(~reads_more)
-    members[index] = np.arange(sheet.width)
+    members[index] = np.arange(layer.width)
 
     def stack(slack: bool) -> Floats:
-        parts = [draft.rows(i, [*sheet.sources, BIAS], slack=slack) for i in members]
+        parts = [draft.rows(i, [*layer.sources, BIAS], slack=slack) for i in members]
         if len(parts) == 1:
             return parts[0]
         return np.vstack([part[kept] for part, kept in zip(parts, members.values(), strict=True)])
 
-    clones = find_clones(stack(False), symmetry, stack(True) if sheet.slack and not exact else None)
+    clones = find_clones(stack(False), symmetry, stack(True) if layer.slack and not exact else None)
     layers = np.repeat(list(members), [len(kept) for kept in members.values()])
     positions = np.concatenate(list(members.values()))
     keepers = layers[clones.keeper], positions[clones.keeper]
@@ -218,7 +218,7 @@ def clone_steps(draft: Draft, index: int, pairs: Pairs) -> list[MergeClones]:
     steps: list[MergeClones] = []
     for layer, here in pairs.by_layer():
         now = pairs.take(here)
-        stretch = draft.sheets[index].stretch[now.copies] / draft.sheets[layer].stretch[now.keepers]
+        stretch = draft.layers[index].stretch[now.copies] / draft.layers[layer].stretch[now.keepers]
         kept, removed = draft.neurons(layer, now.keepers), draft.neurons(index, now.copies)
         steps += map(MergeClones, kept, removed, (now.scale * stretch).tolist(), now.exact.tolist())
     return steps
@@ -244,7 +244,7 @@ def merge_layer(draft: Draft, index: int, symmetry: Symmetry, *, exact: bool = F
 def _make_ratios_exact(draft: Draft, index: int, pairs: Pairs) -> bool:
     """Divide keepers by their common factor where a ratio, such as 5/3, is not a float."""
     pairs = pairs.take(np.abs(np.frexp(pairs.scale)[0]) != 0.5)
-    sources, changed = [*draft.sheets[index].sources, BIAS], False
+    sources, changed = [*draft.layers[index].sources, BIAS], False
     for layer, here in pairs.by_layer():
         now = pairs.take(here)
         kept, copied = (
@@ -263,12 +263,12 @@ def _make_ratios_exact(draft: Draft, index: int, pairs: Pairs) -> bool:
 def _destinations(draft: Draft) -> tuple[Destinations, ...]:
     numbers = draft.layer_numbers()
     found = []
-    for index, sheet in enumerate(draft.sheets):
+    for index, layer in enumerate(draft.layers):
         width = draft.original.layers[index].width
         where = Destinations(np.full(width, -1), np.full(width, -1), np.zeros(width))
-        where.layer[sheet.ids] = numbers.get(index, -1)
-        where.position[sheet.ids] = np.arange(sheet.width)
-        where.scale[sheet.ids] = sheet.stretch
+        where.layer[layer.ids] = numbers.get(index, -1)
+        where.position[layer.ids] = np.arange(layer.width)
+        where.scale[layer.ids] = layer.stretch
         found.append(where)
     for step in reversed(draft.steps):
         if isinstance(step, MergeClones):

@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from netident.arrays import Floats, Ints, row_batches
-from netident.structure.clones import Symmetry, generic_directions, normalise
+from netident.arrays import Floats, Ints
+from netident.numerics.nearest import nearest_rows
+from netident.structure.clones import Symmetry, normalise
 from netident.structure.reducing.draft import BIAS, Draft
 from netident.structure.reducing.gaps import bound, influence
 from netident.structure.reducing.merging import clone_steps, simplify
@@ -14,7 +15,6 @@ from netident.structure.reducing.rewrites import Pairs, absorb, fold, mismatch
 from netident.structure.steps import MergeNear, RemoveFlat
 
 _ROUNDS = 16
-_BATCH_ROWS = 256
 
 
 class Neighbours(NamedTuple):
@@ -30,25 +30,14 @@ class Neighbours(NamedTuple):
     distance: Floats
 
 
-def nearest_rows(rows: Floats, symmetry: Symmetry, within: float = np.inf) -> Neighbours:
+def nearest_neighbours(rows: Floats, symmetry: Symmetry, within: float = np.inf) -> Neighbours:
     """Partners further than `within` may be missed, which spares most comparisons."""
     centred = symmetry.centre(rows)
     points = normalise(rows, symmetry._replace(flips=False))[0]
     points = points / max(np.abs(points).max(initial=0.0), 2.0**-1000)
-    direction = generic_directions(rows.shape[1])[:, 0]
-    keys = points @ direction / np.linalg.norm(direction)
-    order = np.argsort(np.abs(keys) if symmetry.flips else keys)
-    points, keys = points[order], (np.abs(keys) if symmetry.flips else keys)[order]
-    squares = np.einsum("ij,ij->i", points, points)
-    partner = np.arange(len(rows))
-    for batch in row_batches(len(rows), 1, _BATCH_ROWS):
-        reach = 1.5 * within * np.sqrt(squares[batch].max() + 2.0**-1000)
-        start = np.searchsorted(keys, keys[batch.start] - reach)
-        stop = np.searchsorted(keys, keys[batch.stop - 1] + reach, "right")
-        products = points[batch] @ points[start:stop].T
-        scores = (np.abs(products) if symmetry.flips else products) - squares[start:stop] / 2
-        np.fill_diagonal(scores[:, batch.start - start :], -np.inf)
-        partner[order[batch]] = order[start + scores.argmax(axis=1)]
+    # `distance` is relative to the row itself, not to its representative, hence the margin.
+    reach = None if np.isinf(within) else 1.5 * within * np.linalg.norm(points, axis=1)
+    partner = nearest_rows(points, points, flips=symmetry.flips, among="rest", reach=reach)
 
     unit = np.maximum(np.abs(centred).max(axis=1, keepdims=True), 2.0**-1000)
     own, other = centred / unit, centred[partner] / unit
@@ -88,17 +77,17 @@ def approximate(draft: Draft, atol: float) -> None:
 
 def _removals(draft: Draft, atol: float) -> list[_Removal]:
     """Candidates in order of cost, such that any first few can be applied together."""
-    outputs = draft.sheets[-1].width
+    outputs = draft.layers[-1].width
     pulls, candidates = influence(draft, np.full(outputs, 1 / max(outputs, 1))), []
     for index in draft.hidden:
         draft.measure(index)
-        sheet, (low, high) = draft.sheets[index], draft.ranges[index]
-        everyone = np.arange(sheet.width)
+        layer, (low, high) = draft.layers[index], draft.ranges[index]
+        everyone = np.arange(layer.width)
         costs = pulls[index] * (high - low) / 2
         candidates += [_Removal(cost, index, k, -1, 0.0) for k, cost in enumerate(costs.tolist())]
-        if sheet.width > 1:
-            symmetry = Symmetry.of(sheet.activation, linear=False)
-            near = nearest_rows(_on_box(draft, index), symmetry)
+        if layer.width > 1:
+            symmetry = Symmetry.of(layer.activation, linear=False)
+            near = nearest_neighbours(_on_box(draft, index), symmetry)
             pairs = Pairs.within(index, everyone, near.partner, near.scale).take(near.distance < 1)
             costs = pulls[index][pairs.copies] * mismatch(draft, index, pairs)
             fields = (
@@ -120,12 +109,12 @@ def _removals(draft: Draft, atol: float) -> list[_Removal]:
 
 def _on_box(draft: Draft, index: int) -> Floats:
     """A layer's rows, for sources that are scaled and shifted to run from -1 to 1."""
-    sheet = draft.sheets[index]
-    centres, parts = sheet.blocks[BIAS][:, 0], []
-    for source in sheet.sources:
+    layer = draft.layers[index]
+    centres, parts = layer.blocks[BIAS][:, 0], []
+    for source in layer.sources:
         low, high = draft.range_of(source)
-        parts.append(sheet.blocks[source] * (high - low) / 2)
-        centres = centres + sheet.blocks[source] @ (low + high) / 2
+        parts.append(layer.blocks[source] * (high - low) / 2)
+        centres = centres + layer.blocks[source] @ (low + high) / 2
     return np.nan_to_num(np.column_stack([*parts, centres]))
 
 

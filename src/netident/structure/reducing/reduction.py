@@ -248,7 +248,7 @@ def _any_draft(_: Draft) -> bool:
 def _only_adds_weights(draft: Draft) -> bool:
     """Whether all steps were of the kinds that bring no larger terms in, which needs no test."""
     ratios = [step.scale for step in draft.steps if isinstance(step, MergeClones)]
-    scales = np.abs(np.concatenate([ratios, *(sheet.stretch for sheet in draft.sheets)]))
+    scales = np.abs(np.concatenate([ratios, *(layer.stretch for layer in draft.layers)]))
     return bool(((scales > 1 / _MILD_SCALE) & (scales < _MILD_SCALE)).all()) and not any(
         isinstance(step, CollectRemainder | FoldLinear)
         or (isinstance(step, MergeClones) and step.scale < 0)

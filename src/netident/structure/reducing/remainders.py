@@ -35,11 +35,11 @@ class Skips:
 
     @staticmethod
     def missing(draft: Draft, index: int) -> "Skips":
-        sources = draft.sheets[index].sources
+        sources = draft.layers[index].sources
         readers = [
-            sheet.index
-            for sheet in draft.readers(index)
-            if sheet.width and not set(sources) <= set(sheet.sources)
+            layer.index
+            for layer in draft.readers(index)
+            if layer.width and not set(sources) <= set(layer.sources)
         ]
         return Skips(index, sources, readers)
 
@@ -47,23 +47,23 @@ class Skips:
         return np.vstack([draft.rows(later, self.sources, slack=slack) for later in self.readers])
 
     def outgoing(self, draft: Draft) -> Floats:
-        return np.vstack([draft.sheets[later].blocks[self.index] for later in self.readers])
+        return np.vstack([draft.layers[later].blocks[self.index] for later in self.readers])
 
     def by_source(self, draft: Draft, rows: Floats) -> dict[int, Floats]:
         ends = np.cumsum([len(draft.sizes[source]) for source in self.sources])
         return dict(zip(self.sources, np.split(rows, ends[:-1], axis=1), strict=True))
 
     def by_reader(self, draft: Draft, columns: Floats) -> dict[int, Floats]:
-        ends = np.cumsum([draft.sheets[later].width for later in self.readers])
+        ends = np.cumsum([draft.layers[later].width for later in self.readers])
         return dict(zip(self.readers, np.split(columns, ends[:-1]), strict=True))
 
     def cut(self, before: Draft, after: Draft) -> dict[int, Floats]:
         """Drop the blocks that `before` lacked. Returns how far each reader may move."""
         moved = {}
         for later in self.readers:
-            new = sorted(set(self.sources) - set(before.sheets[later].blocks))
-            new = [source for source in new if source in after.sheets[later].blocks]
-            zero = np.zeros(after.sheets[later].width)
+            new = sorted(set(self.sources) - set(before.layers[later].blocks))
+            new = [source for source in new if source in after.layers[later].blocks]
+            zero = np.zeros(after.layers[later].width)
             moved[later] = sum((cut_skip(after, later, source) for source in new), zero)
         return moved
 
@@ -72,9 +72,9 @@ def collect_remainder(
     draft: Draft, index: int, deadline: float, usable: Callable[[Draft], bool]
 ) -> None:
     """Rewrite a layer that has opposite neurons, if that makes it narrower and is `usable`."""
-    sheet = draft.sheets[index]
-    symmetry = Symmetry.of(sheet.activation)
-    if not linear_gain(sheet.activation) or not len(clone_pairs(draft, index, symmetry).copies):
+    layer = draft.layers[index]
+    symmetry = Symmetry.of(layer.activation)
+    if not linear_gain(layer.activation) or not len(clone_pairs(draft, index, symmetry).copies):
         return
     merged = draft.copy()
     merge_layer(merged, index, symmetry)
@@ -87,7 +87,7 @@ def collect_remainder(
         if usable(merged):
             draft.adopt(merged)
         return
-    spare, trials = sheet.width - merged.sheets[index].width, []
+    spare, trials = layer.width - merged.layers[index].width, []
 
     def accept(plan: Plan) -> bool:
         if plan.extra >= spare:
@@ -107,7 +107,7 @@ def collect_remainder(
 
 def _weighted_flips(draft: Draft, merged: Draft, skips: Skips) -> Flips:
     """The problem with each source at its size, and each reader at the size of what it reads."""
-    gain = linear_gain(draft.sheets[skips.index].activation)
+    gain = linear_gain(draft.layers[skips.index].activation)
     columns = _scales(np.concatenate([draft.sizes[source] for source in skips.sources]))
     sizes = np.abs(gain * skips.outgoing(draft)) @ np.abs(draft.rows(skips.index, skips.sources))
     sizes = (sizes + np.abs(skips.weights(draft))) * columns
@@ -115,7 +115,7 @@ def _weighted_flips(draft: Draft, merged: Draft, skips: Skips) -> Flips:
     involved = (skips.index, *(reader.index for reader in draft.readers(skips.index)))
     units = (own.precision.relative for k in involved for own in draft.roundings[k].values())
     relative = 0.0 if draft.precision is None else 2 * max(units)
-    slack = relative * sizes + sum_error(sizes, draft.sheets[skips.index].width)
+    slack = relative * sizes + sum_error(sizes, draft.layers[skips.index].width)
     return Flips(
         normals=merged.rows(skips.index, skips.sources) * columns,
         shifts=gain * skips.outgoing(merged) * rows,
@@ -146,7 +146,7 @@ def _is_exact(
     flipped = set(merged.neurons(index, np.flatnonzero(plan.flipped)))
     everyone = draft.neurons(index, np.arange(len(normals)))
     turns = {neuron: neuron in flipped for neuron in everyone}
-    stretch = dict(zip(everyone, draft.sheets[index].stretch, strict=True))
+    stretch = dict(zip(everyone, draft.layers[index].stretch, strict=True))
     for step in merges:
         opposite = step.scale * stretch[step.removed] * stretch.get(step.kept, 1.0) < 0
         turns[step.removed] = opposite != (step.kept in flipped)
@@ -165,14 +165,14 @@ def _apply(
 ) -> tuple[Draft, float]:
     """The draft with the plan carried out, and the cost of the remainder that it drops."""
     trial, index = merged.copy(), skips.index
-    sheet, flipped = trial.sheets[index], np.flatnonzero(plan.flipped)
+    layer, flipped = trial.layers[index], np.flatnonzero(plan.flipped)
     named = (tuple(trial.neurons(index, positions)) for positions in (flipped, plan.doubled))
-    trial.steps.append(CollectRemainder(sheet.name, next(named), next(named), plan.pairs, exact))
+    trial.steps.append(CollectRemainder(layer.name, next(named), next(named), plan.pairs, exact))
     flip(trial, index, flipped)
     left = skips.weights(trial) - skips.weights(draft)
     carried, rows = factorise(left, trial.rows(index, skips.sources)[plan.doubled], plan.pairs)
     doubled, pairs = np.split(carried, [len(plan.doubled)], axis=1)
-    gain = linear_gain(sheet.activation)
+    gain = linear_gain(layer.activation)
     if len(plan.doubled):
         _double(trial, index, plan.doubled, skips.by_reader(trial, doubled), gain)
     if plan.pairs:
@@ -181,7 +181,7 @@ def _apply(
         add_pairs(trial, index, blocks, skips.by_reader(trial, pairs), gain)
     pulls = influence(draft)
     cost = sum(
-        trial.sheets[later].activation.lipschitz * float(pulls[later] @ moved)
+        trial.layers[later].activation.lipschitz * float(pulls[later] @ moved)
         for later, moved in skips.cut(draft, trial).items()
     )
     return trial, cost
@@ -191,7 +191,7 @@ def _double(
     draft: Draft, index: int, kinks: Ints, outgoing: dict[int, Floats], gain: float
 ) -> None:
     """Add a pair on each kink, and merge one of the two with the neuron that is there."""
-    blocks = {source: block[kinks] for source, block in draft.sheets[index].blocks.items()}
+    blocks = {source: block[kinks] for source, block in draft.layers[index].blocks.items()}
     copies = add_pairs(draft, index, blocks, outgoing, gain)
     pairs = Pairs.within(index, copies, kinks, np.ones(len(kinks)))
     absorb(draft, index, pairs, mismatch(draft, index, pairs))

@@ -56,45 +56,43 @@ def fold(
 ) -> None:
     """Replace neurons by constants, from which they differ by at most `errors`."""
     add_constants(draft, index, positions, values, spread)
-    draft.haunt(index, positions, errors)
+    draft.add_error_term(index, positions, errors)
     draft.remove(index, positions)
 
 
 def rescale(draft: Draft, index: int, positions: Ints, factors: Floats) -> None:
     """Divide rows of a homogeneous layer by positive `factors`, and multiply what they feed."""
-    sheet = draft.sheets[index]
-    divisors = np.ones(sheet.width)
+    layer = draft.layers[index]
+    divisors = np.ones(layer.width)
     divisors[positions] = factors
-    drift = sheet.drift.copy()
-    for source, block in sheet.blocks.items():
-        sheet.blocks[source] = block / divisors[:, None]
-        product, lost = two_product(sheet.blocks[source][positions], factors[:, None])
+    drift, incoming = layer.drift.copy(), dict(layer.blocks)
+    outgoing = [reader.blocks[index][:, positions] for reader in draft.readers(index)]
+    draft.connections(index).rescale(divisors)
+    draft.connections(index, slack=True).rescale(divisors)
+    for source, block in incoming.items():
+        product, lost = two_product(layer.blocks[source][positions], factors[:, None])
         misfit = np.abs((block[positions] - product) - lost) + underflow(product, block[positions])
         drift[positions] += draft.extent({source: misfit}, len(factors))
-    sheet.slack = {source: block / divisors[:, None] for source, block in sheet.slack.items()}
-    sheet.drift, sheet.stretch = drift / divisors * (1 + 16 * UNIT), sheet.stretch * divisors
+    layer.drift, layer.stretch = drift / divisors * (1 + 16 * UNIT), layer.stretch * divisors
     draft.forget_range(index, positions)
-    for reader in draft.readers(index):
-        block, before = reader.blocks[index].copy(), reader.blocks[index][:, positions]
-        block[:, positions], lost = two_product(before, factors)
-        misfit = np.abs(lost) + underflow(block[:, positions], before)
-        draft.update(reader, index, block, misfit @ draft.sizes[index][positions])
-        if reader.slack:
-            reader.slack[index] = reader.slack[index] * divisors
+    for reader, before in zip(draft.readers(index), outgoing, strict=True):
+        product, lost = two_product(before, factors)
+        misfit = np.abs(lost) + underflow(product, before)
+        draft.update(reader, index, reader.blocks[index], misfit @ draft.sizes[index][positions])
 
 
 def _reflection_error(draft: Draft, index: int, positions: Ints) -> Floats:
     """How far the reflection is off for some neurons, as its slope is a rounded sum."""
-    sheet = draft.sheets[index]
-    left, right = (np.array(tail.slope) for tail in sheet.activation.tails)
+    layer = draft.layers[index]
+    left, right = (np.array(tail.slope) for tail in layer.activation.tails)
     if not (lost := abs(float(two_sum(left, right)[1]))):
         return np.zeros(len(positions))
-    return lost * (draft.extent(sheet.blocks, sheet.width) + sheet.drift)[positions]
+    return lost * (draft.extent(layer.blocks, layer.width) + layer.drift)[positions]
 
 
 def _reflect(draft: Draft, index: int, positions: Ints) -> float:
     """Pass on the affine part of `g(z) = sign * g(pivot - z) + affine(z)`, and return the sign."""
-    reflection = draft.sheets[index].activation.reflection
+    reflection = draft.layers[index].activation.reflection
     if reflection is None or not len(positions):
         return 1.0
     sign, slope, offset, _ = reflection
@@ -102,34 +100,32 @@ def _reflect(draft: Draft, index: int, positions: Ints) -> float:
         add_constants(draft, index, positions, -sign * offset)
     if slope:
         draft.bypass(index, positions, np.full(len(positions), -sign * slope))
-    draft.haunt(index, positions, _reflection_error(draft, index, positions))
+    draft.add_error_term(index, positions, _reflection_error(draft, index, positions))
     return sign
 
 
 def flip(draft: Draft, index: int, positions: Ints, pivot: float = 0.0) -> None:
     """Turn some preactivations `z` into `pivot - z`. Linear terms become skips."""
-    sheet = draft.sheets[index]
-    signs, outgoing = np.ones(sheet.width), np.ones(sheet.width)
-    signs[positions], outgoing[positions] = -1.0, _reflect(draft, index, positions)
-    sheet.blocks = {source: block * signs[:, None] for source, block in sheet.blocks.items()}
-    biases, lost = two_sum(sheet.blocks[BIAS], np.where(signs < 0, pivot, 0.0)[:, None])
-    draft.update(sheet, BIAS, biases, np.abs(lost[:, 0]))
-    sheet.stretch = sheet.stretch * signs
-    for reader in draft.readers(index):
-        reader.blocks[index] = reader.blocks[index] * outgoing
+    layer = draft.layers[index]
+    chosen = np.isin(np.arange(layer.width), positions)
+    _, lost = two_sum(-layer.blocks[BIAS][:, 0], np.where(chosen, pivot, 0.0))
+    sign = _reflect(draft, index, positions)
+    draft.connections(index).negate(chosen, sign, pivot)
+    draft.update(layer, BIAS, layer.blocks[BIAS], np.abs(lost))
+    layer.stretch = np.where(chosen, -layer.stretch, layer.stretch)
     draft.forget_range(index, positions)
 
 
 def mismatch(draft: Draft, index: int, pairs: Pairs) -> Floats:
     """A bound on how far each copy's value is from what its keeper makes of it."""
-    sheet = draft.sheets[index]
-    reflection = sheet.activation.reflection
-    errors = sheet.drift[pairs.copies]
+    edited = draft.layers[index]
+    reflection = edited.activation.reflection
+    errors = edited.drift[pairs.copies]
     for layer, here in pairs.by_layer():
-        now, other = pairs.take(here), draft.sheets[layer]
+        now, other = pairs.take(here), draft.layers[layer]
         residuals, rounded = {}, {}
-        for source in sheet.blocks.keys() | other.blocks.keys():
-            copied = draft.block(sheet.blocks, source, sheet.width)[now.copies]
+        for source in edited.blocks.keys() | other.blocks.keys():
+            copied = draft.block(edited.blocks, source, edited.width)[now.copies]
             kept = draft.block(other.blocks, source, other.width)[now.keepers]
             product, low = kept * now.scale[:, None], np.zeros(1)
             if (np.abs(now.scale) != 1).any():
@@ -144,7 +140,7 @@ def mismatch(draft: Draft, index: int, pairs: Pairs) -> Floats:
             rounded, len(now.scale)
         )
         errors[here] += np.abs(now.scale) * other.drift[now.keepers]
-    return sheet.activation.lipschitz * errors
+    return edited.activation.lipschitz * errors
 
 
 def absorb(draft: Draft, index: int, pairs: Pairs, errors: Floats) -> None:
@@ -155,7 +151,7 @@ def absorb(draft: Draft, index: int, pairs: Pairs, errors: Floats) -> None:
     for layer, here in pairs.by_layer():
         now = pairs.take(here)
         draft.redirect(index, now.copies, layer, now.keepers, factors[here], now.spread)
-    draft.haunt(index, pairs.copies, errors)
+    draft.add_error_term(index, pairs.copies, errors)
     draft.remove(index, pairs.copies)
 
 
@@ -175,9 +171,9 @@ def carry(
 
 def connect(draft: Draft, index: int, positions: Ints, outgoing: Mapping[int, Floats]) -> None:
     for later, weights in outgoing.items():
-        block = draft.sheets[later].blocks[index].copy()
+        block = draft.layers[later].blocks[index].copy()
         block[:, positions] = weights
-        draft.update(draft.sheets[later], index, block, np.zeros(len(block)))
+        draft.update(draft.layers[later], index, block, np.zeros(len(block)))
 
 
 def add_pairs(
@@ -194,13 +190,13 @@ def add_pairs(
     carry(
         draft, index, forward, {later: weights / gain for later, weights in outgoing.items()}, gain
     )
-    draft.haunt(index, forward, _reflection_error(draft, index, forward))
+    draft.add_error_term(index, forward, _reflection_error(draft, index, forward))
     return forward
 
 
 def cut_skip(draft: Draft, later: int, source: int) -> Floats:
     """Drop what is left of a block. Returns how far that may move the preactivations."""
-    reader = draft.sheets[later]
+    reader = draft.layers[later]
     reader.slack.pop(source, None)
     moved = draft.extent({source: reader.blocks.pop(source)}, reader.width)
     reader.drift = (reader.drift + moved) * (1 + 4 * UNIT)

@@ -22,13 +22,13 @@ def remove_stable(
         add_skips: Remove all the linear ones, whatever skips that takes.
         linear: False removes the flat ones only.
     """
-    sheet = draft.sheets[index]
-    if not sheet.activation.piecewise_linear:
+    layer = draft.layers[index]
+    if not layer.activation.piecewise_linear:
         return
-    pieces = Pieces.around(sheet.activation, bounds.low / 2 + bounds.high / 2)
+    pieces = Pieces.around(layer.activation, bounds.low / 2 + bounds.high / 2)
     overshoot = np.maximum(np.maximum(pieces.low - bounds.low, bounds.high - pieces.high), 0)
     stable = np.isfinite(bounds.magnitude) & (overshoot <= GRAZE * bounds.magnitude)
-    errors = (sheet.activation.slopes[1] - sheet.activation.slopes[0]) * overshoot * (1 + 8 * UNIT)
+    errors = (layer.activation.slopes[1] - layer.activation.slopes[0]) * overshoot * (1 + 8 * UNIT)
     flat = np.flatnonzero(stable & (pieces.slope == 0))
     draft.steps += map(RemoveFlat, draft.neurons(index, flat), pieces.intercept[flat].tolist())
     fold(draft, index, flat, pieces.intercept[flat], errors[flat])
@@ -42,13 +42,13 @@ def remove_stable(
 def _fold_linear(
     draft: Draft, index: int, pieces: Pieces, stable: Bools, errors: Floats, add_skips: bool
 ) -> None:
-    sheet, slope, intercept = draft.sheets[index], pieces.slope, pieces.intercept
+    layer, slope, intercept = draft.layers[index], pieces.slope, pieces.intercept
     linear = np.flatnonzero(stable)
     skips = Skips.missing(draft, index)
     carriers = 0
     if skips.readers and not add_skips and not stable.all():
         carriers = min(skips.weights(draft).shape)
-        if not sheet.activation.homogeneous:
+        if not layer.activation.homogeneous:
             return
     if len(linear) <= carriers:
         return
@@ -56,7 +56,7 @@ def _fold_linear(
     draft.steps.append(FoldLinear(tuple(draft.neurons(index, linear)), carriers))
     draft.bypass(index, linear, slope[linear])
     add_constants(draft, index, linear, intercept[linear])
-    draft.haunt(index, linear, errors[linear])
+    draft.add_error_term(index, linear, errors[linear])
     draft.remove(index, linear)
     if carriers:
         _carry_on_box(draft, skips, skips.weights(draft) - skips.weights(before))
@@ -71,6 +71,6 @@ def _carry_on_box(draft: Draft, skips: Skips, linear: Floats) -> None:
     low, high = draft.enclose(blocks, len(rows))
     # The room to spare keeps them on after their weights are stored in float32.
     blocks[BIAS] = (2.0**-10 * np.maximum(high - low, np.abs(low)) - low)[:, None]
-    slope = draft.sheets[skips.index].activation.tails[1].slope
+    slope = draft.layers[skips.index].activation.tails[1].slope
     positions = draft.append(skips.index, blocks)
     carry(draft, skips.index, positions, skips.by_reader(draft, outgoing / slope), slope)

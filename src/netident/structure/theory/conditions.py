@@ -7,11 +7,11 @@ from fractions import Fraction
 import numpy as np
 
 from netident.arrays import Floats, row_batches
-from netident.display import list_some
+from netident.display import listed
 from netident.network import Layer, Network
 from netident.structure.inspecting.findings import Findings
 from netident.structure.steps import MergeClones, Neuron
-from netident.structure.theory.kinks import has_skip, is_shallow
+from netident.structure.theory.normal_form import has_skip, is_shallow
 from netident.structure.theory.theorems import is_relu_like, is_tanh_like
 
 _MAX_RATIOS = 1 << 22
@@ -29,7 +29,7 @@ class Condition:
 
 
 def _unless(source: str, name: str, faults: Sequence[str]) -> Condition:
-    return Condition(source, name, not faults, list_some(faults, 3))
+    return Condition(source, name, not faults, listed(faults, 3))
 
 
 def _degeneracies(findings: Findings) -> list[str]:

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from netident.arrays import Bools
-from netident.display import list_some
+from netident.display import listed
 from netident.network import Network
 from netident.numerics.error_free import exact_matrix
 from netident.structure.steps import Neuron
-from netident.structure.theory.kinks import Kinks, has_skip, is_shallow, kinks
 from netident.structure.theory.minimality import least_width
+from netident.structure.theory.normal_form import NormalForm, has_skip, is_shallow, normal_form
 from netident.structure.theory.orientations import Flips
 from netident.structure.theory.theorems import (
     IDENTIFIABLE_FAMILY,
@@ -56,7 +56,7 @@ def identifiability(network: Network, deadline: float) -> Identifiability:
     activation = network.layers[0].activation
     if not is_shallow(network) or least_width(network, deadline, enough=0) is None:
         return Identifiability(None, _why_unknown(network))
-    form = kinks(network)
+    form = normal_form(network)
     if form.cancelled:
         return Identifiability(
             False, "the kinks of a pair cancel, so the pair can be moved anywhere"
@@ -92,7 +92,7 @@ def _why_unknown(network: Network) -> str:
     return f"no theorem covers {activation}"
 
 
-def _by_flips(network: Network, form: Kinks, deadline: float) -> Identifiability:
+def _by_flips(network: Network, form: NormalForm, deadline: float) -> Identifiability:
     """Distinct kinks fix everything but the flips of a set whose linear terms cancel."""
     layer = network.layers[0]
     theorem = (
@@ -108,12 +108,12 @@ def _by_flips(network: Network, form: Kinks, deadline: float) -> Identifiability
         terms = exact_matrix(network.output.weights[0][:, flipped])
         if not (terms * exact_matrix(form.normals[flipped])).rank():
             neurons = [Neuron(0, layer.name, k) for k in np.flatnonzero(flipped).tolist()]
-            return Identifiability(False, f"{list_some(neurons)} can be flipped together", theorem)
+            return Identifiability(False, f"{listed(neurons)} can be flipped together", theorem)
     reason = "the kinks are fixed, but a set of them whose linear terms cancel might be flipped"
     return Identifiability(None, reason, theorem)
 
 
-def _cancelling_set(form: Kinks, deadline: float) -> tuple[Bools | None, bool]:
+def _cancelling_set(form: NormalForm, deadline: float) -> tuple[Bools | None, bool]:
     """Some flips that leave no linear term, or whether there are proved to be none."""
     flips, count = form.flips, len(form.neurons)
     if flips.are_independent():

@@ -1,106 +1,88 @@
-"""The normal form of a network with one hidden layer, and what it proves about its width."""
+"""Which neurons of one layer show in its function: those whose clones do not cancel them."""
 
-from dataclasses import dataclass
 from fractions import Fraction
+from math import lcm
 
 import numpy as np
 
 from netident.arrays import Floats, Ints
-from netident.network import INPUT, Network
-from netident.numerics.error_free import add_rows
-from netident.numerics.float64 import UNIT, sum_error
-from netident.structure.clones import Symmetry, find_clones
-from netident.structure.theory.orientations import Flips
-from netident.structure.theory.width import linear_gain
+from netident.numerics.exact import Exact, as_fractions, as_integers
+from netident.structure.clones import CloneSets, Symmetry, find_clones
 
 
-@dataclass(frozen=True, eq=False)
-class Kinks:
-    """`outgoing @ g(normals @ x + offsets) + remainder @ x`, up to a constant.
+def clone_totals(
+    rows: Floats,
+    outgoing: Floats,
+    symmetry: Symmetry,
+    *,
+    sign: float = 1.0,
+    shifted: bool = False,
+    levels: Floats | None = None,
+    gains: Exact | None = None,
+) -> tuple[CloneSets, dict[int, Fraction]]:
+    """Add up the outgoing weights of each group of clones, in exact arithmetic.
 
-    Which neurons are clones and which sums vanish is decided in exact arithmetic. Under a
-    softmax, the outputs are the differences from the first logit.
+    For a piecewise linear activation a group is a hyperplane, and its total the jump in slope.
 
-    Attributes:
-        neurons: The first neuron of each group of clones whose outgoing weights do not cancel.
-        cancelled: The number of groups whose outgoing weights cancel.
-        error: A bound on how far rounding has moved the remainder, after any flips.
+    Args:
+        rows: Each neuron's weights, then its bias.
+        outgoing: Shape (neurons, outputs).
+        sign: The factor on a neuron that faces the other way than the first of its group.
+        shifted: Count only differences between outputs, as a softmax does.
+        levels: For each neuron, the preactivation at which it bends, if not zero.
+        gains: For each neuron, a factor on its outgoing weights.
+
+    Returns:
+        The groups, and by the first neuron of each that reads any input, its total at one output.
+        That is zero only if the total is zero at every output.
     """
-
-    neurons: Ints
-    normals: Floats
-    offsets: Floats
-    outgoing: Floats
-    remainder: Floats
-    cancelled: int
-    gain: float
-    error: float
-
-    @property
-    def flips(self) -> Flips:
-        return Flips(self.normals, self.gain * self.outgoing, self.remainder, self.error)
-
-
-def is_shallow(network: Network) -> bool:
-    """Whether it has one hidden layer, which reads the input and is read by the output."""
-    return len(network.hidden) == 1 and all(
-        i - 1 in x.weights for i, x in enumerate(network.layers)
-    )
-
-
-def has_skip(network: Network) -> bool:
-    return INPUT in network.output.weights and bool(network.output.weights[INPUT].any())
+    levels = np.zeros(len(rows)) if levels is None else levels
+    clones = find_clones(np.column_stack([rows[:, :-1], rows[:, -1] - levels]), symmetry)
+    varying = np.flatnonzero(rows[:, :-1].any(axis=1))
+    groups: dict[int, dict[int, Fraction]] = {}
+    for neuron, keeper in zip(varying.tolist(), clones.keeper[varying].tolist(), strict=True):
+        factor = Fraction(1 if gains is None else gains[neuron])
+        if keeper != neuron and symmetry.scales:
+            ratio = _exact_ratio(rows[[neuron, keeper]], levels[[neuron, keeper]])
+            if ratio is None:
+                keeper = clones.keeper[neuron] = neuron
+                clones.scale[neuron] = 1.0
+            else:
+                factor *= abs(ratio)
+        turned = clones.scale[neuron] < 0
+        groups.setdefault(keeper, {})[neuron] = factor * Fraction(sign) if turned else factor
+    totals = {
+        keeper: _total(outgoing[list(factors)], list(factors.values()), shifted)
+        for keeper, factors in groups.items()
+    }
+    return clones, totals
 
 
-def kinks(network: Network) -> Kinks:
-    """The normal form of a network that `is_shallow`."""
-    layer, weights = network.layers[0], network.output.weights[0]
-    normals, symmetry = layer.weights[INPUT], Symmetry.of(layer.activation)
-    rows = np.column_stack([normals, layer.bias])
-    clones = find_clones(rows, symmetry)
-    sign = layer.activation.reflection.sign if layer.activation.reflection else 1.0
-    signs = np.where(clones.scale < 0, sign, 1.0)
-    copies, varying = clones.copies, normals.any(axis=1)
-    factors = (signs * np.abs(clones.scale))[copies]
-    sums, errors = add_rows(weights.T, clones.keeper[copies], weights.T[copies], factors)
-    # A ratio that is not a power of two may have been rounded.
-    rounded = 2 * UNIT * np.abs(factors) * (np.abs(np.frexp(factors)[0]) != 0.5)
-    np.add.at(errors, clones.keeper[copies], np.abs(weights.T[copies]) * rounded[:, None])
-
-    turned = (clones.scale < 0) & varying
-    gain = linear_gain(layer.activation)
-    skip = network.output.weights.get(INPUT, np.zeros((network.n_outputs, network.n_inputs)))
-    remainder = skip + gain * weights[:, turned] @ normals[turned]
-    shifted = network.head is not None and network.output.activation.is_identity
-    if shifted:
-        sums, remainder = sums - sums[:, :1], remainder - remainder[:1]
-        errors = (errors + errors[:, :1]) * (1 + 4 * UNIT)
-
-    leaders = varying & (clones.keeper == np.arange(layer.width))
-    alive = np.any(np.abs(sums) > errors, axis=1)
-    for leader in np.flatnonzero(leaders & ~alive & errors.any(axis=1)):
-        group = np.flatnonzero(clones.keeper == leader)
-        sizes = np.abs(rows[group]).max(axis=1) if symmetry.scales else np.ones(len(group))
-        totals = _exact_sums(weights[:, group], signs[group] * sizes)
-        alive[leader] = any(total != (totals[0] if shifted else 0) for total in totals)
-    neurons = np.flatnonzero(leaders & alive)
-    size = np.linalg.norm(weights, axis=0) @ np.linalg.norm(normals, axis=1)
-    size = (1 + shifted * np.sqrt(network.n_outputs)) * (abs(gain) * size + np.linalg.norm(skip))
-    return Kinks(
-        neurons=neurons,
-        normals=normals[neurons],
-        offsets=layer.bias[neurons],
-        outgoing=sums[neurons].T,
-        remainder=remainder,
-        cancelled=int((leaders & ~alive).sum()),
-        gain=gain,
-        error=2 * float(sum_error(size, layer.width + 8)),
-    )
+def _exact_ratio(pair: Floats, levels: Floats) -> Fraction | None:
+    """The ratio of two parallel rows; None if only rounding made their hyperplanes coincide."""
+    weights = as_fractions(pair[:, np.abs(pair[1, :-1]).argmax()])
+    offsets = as_fractions(pair[:, -1]) - as_fractions(levels)
+    ratio: Fraction = weights[0] / weights[1]
+    return ratio if offsets[0] == ratio * offsets[1] else None
 
 
-def _exact_sums(weights: Floats, factors: Floats) -> list[Fraction]:
-    exact = [Fraction(factor) for factor in factors.tolist()]
-    return [
-        sum((Fraction(w) * factor for w, factor in zip(row, exact, strict=True)), Fraction())
-        for row in weights.tolist()
-    ]
+def _total(weights: Floats, factors: list[Fraction], shifted: bool) -> Fraction:
+    """`factors @ weights` at the output where it seems largest, or at any where it is not zero."""
+    if not weights.size:
+        return Fraction()
+
+    def at(output: int) -> Fraction:
+        terms = [Fraction(x) for x in weights[:, output].tolist()]
+        if shifted:
+            terms = [x - Fraction(y) for x, y in zip(terms, weights[:, 0].tolist(), strict=True)]
+        return sum((x * factor for x, factor in zip(terms, factors, strict=True)), Fraction())
+
+    with np.errstate(all="ignore"):
+        rough = np.array(factors, dtype=np.float64) @ (weights - shifted * weights[:, :1])
+    if total := at(int(np.abs(rough).argmax())):
+        return total
+    # Whole numbers are far quicker than fractions, for a group that cancels at many outputs.
+    common = lcm(*(factor.denominator for factor in factors))
+    sums = np.array([int(factor * common) for factor in factors], object) @ as_integers(weights)
+    left: Ints = np.flatnonzero(sums != (sums[0] if shifted else 0))
+    return at(int(left[0])) if len(left) else Fraction()

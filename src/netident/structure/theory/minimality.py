@@ -4,7 +4,7 @@ import numpy as np
 
 from netident.network import Network
 from netident.structure.clones import Symmetry, find_clones
-from netident.structure.theory.kinks import has_skip, is_shallow, kinks
+from netident.structure.theory.normal_form import has_skip, is_shallow, normal_form
 from netident.structure.theory.theorems import (
     has_independent_kinks,
     is_clip,
@@ -28,7 +28,7 @@ def least_width(network: Network, deadline: float, *, enough: int) -> int | None
         return None
     activation = network.layers[0].activation
     with np.errstate(all="ignore"):
-        form = kinks(network)
+        form = normal_form(network)
         count = len(form.neurons)
         if is_tanh_like(activation) or activation.identifiable:
             return count
