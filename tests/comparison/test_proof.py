@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from netident.comparison import Proof, checker, compare
-from netident.comparison.checker.steps import Clones, Linear
+from netident.comparison.checker.steps import CloneStep, LinearStep
 from netident.errors import InputError
 from tests.support.disguises import disguise, plant_removable, store
 from tests.support.networks import random_graph
@@ -49,13 +49,13 @@ def test_a_proof_holds_for_no_other_function(proof):
         lambda step: step._replace(partner_layer=step.layer + 1),
         lambda step: step._replace(partner_layer=step.layer, partners=step.neurons),
         lambda step: step._replace(layer=-1),
-        lambda step: Linear(step.layer, step.neurons, "left"),
-        lambda step: Linear(step.layer, step.neurons, "constant"),
+        lambda step: LinearStep(step.layer, step.neurons, "left"),
+        lambda step: LinearStep(step.layer, step.neurons, "constant"),
     ],
 )
 def test_forged_steps_are_refused(proof, forge):
     steps = list(proof.steps)
-    index = next(k for k, step in enumerate(steps) if isinstance(step, Clones))
+    index = next(k for k, step in enumerate(steps) if isinstance(step, CloneStep))
     steps[index] = forge(steps[index])
     assert not replace(proof, steps=tuple(steps)).holds_for(A, B)
 
@@ -99,4 +99,4 @@ def test_the_checker_imports_no_search_code():
         if name.startswith(("netident.comparison", "netident.structure"))
         and not name.startswith(checker.__name__)
     }
-    assert beyond_the_base == {"netident.numerics.error_free", "netident.network.integer_program"}
+    assert beyond_the_base == set()

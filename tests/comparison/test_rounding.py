@@ -12,7 +12,7 @@ from safetensors.numpy import save_file
 
 import netident as ni
 from netident.comparison import Proof, Verdict, compare
-from netident.comparison.checker.steps import Clones
+from netident.comparison.checker.steps import CloneStep
 from netident.network import BIAS, INPUT, Layer, Network, Precision
 from netident.network.storage import BFLOAT16, FLOAT16
 from tests.support.disguises import disguise, rescale, shuffle, store
@@ -60,7 +60,7 @@ def in_place(network):
     count = len(network.layers)
     return Proof(
         steps=tuple(
-            Clones(count + k, np.arange(width), k, np.arange(width), np.ones(width))
+            CloneStep(count + k, np.arange(width), k, np.arange(width), np.ones(width))
             for k, width in enumerate(network.widths)
         )
     )

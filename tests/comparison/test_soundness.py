@@ -13,14 +13,14 @@ from hypothesis import strategies as st
 from netident.activations import NAMES, get_activation
 from netident.comparison import Verdict, compare
 from netident.comparison.checker.identities import as_floats, relate
-from netident.comparison.checker.ledger import Ledger
 from netident.comparison.checker.outputs import conclude
 from netident.comparison.checker.rational import evaluate_exactly
-from netident.comparison.checker.steps import Clones, Linear
+from netident.comparison.checker.rewriter import Rewriter
+from netident.comparison.checker.steps import CloneStep, LinearStep
 from netident.comparison.checker.tolerance import Tolerance
 from netident.comparison.checker.zonotopes import Enclosure, weighted_sum
-from netident.comparison.witnesses.hunting import Hunt
-from netident.comparison.witnesses.witness import Referee
+from netident.comparison.witnesses.search import WitnessSearch
+from netident.comparison.witnesses.witness import WitnessChecker
 from netident.network import FLOAT32, INPUT, Box, Layer
 from netident.network.storage import BFLOAT16
 from netident.parallel import silent
@@ -55,7 +55,7 @@ def any_clones(layers, index, rng, *, latest):
     neurons = np.flatnonzero(rng.random(layers[index].width) < 0.7)
     partners = (neurons + (rng.random(len(neurons)) < 0.2)) % layers[partner_layer].width
     scales = rng.choice([1.0, 1.0, 1.0, -1.0, 0.7, -2.0], len(neurons))
-    return Clones(index, neurons, int(partner_layer), partners, scales)
+    return CloneStep(index, neurons, int(partner_layer), partners, scales)
 
 
 @settings(max_examples=120)
@@ -91,9 +91,9 @@ def test_rounding_alone_yields_no_witness(seed, storage):
     rng = np.random.default_rng(seed)
     original = any_graph(rng)
     a, b = store(original, *storage), store(disguise(original, rng), *storage)
-    referee = Referee(a, b, Tolerance.between(a, b))
-    Hunt(referee, (), rng, math.inf, silent).run(until=1)
-    assert referee.witness is None
+    checker = WitnessChecker(a, b, Tolerance.between(a, b))
+    WitnessSearch(checker, (), rng, math.inf, silent).run(until=1)
+    assert checker.witness is None
 
 
 @settings(max_examples=200)
@@ -102,13 +102,13 @@ def test_the_bound_holds_even_for_a_senseless_mapping(seed):
     rng = np.random.default_rng(seed)
     a = any_graph(rng)
     b = nudged(a, rng, 0.1)
-    ledger = Ledger(a, b, Tolerance("anything", relative=2.0, floor=0.0, stored=0.0))
-    for index, layer in enumerate(ledger.layers):
-        ledger.open()
-        ledger.apply(any_clones(ledger.layers, index, rng, latest=index))
+    rewriter = Rewriter(a, b, Tolerance("anything", relative=2.0, floor=0.0, stored=0.0))
+    for index, layer in enumerate(rewriter.layers):
+        rewriter.open()
+        rewriter.apply(any_clones(rewriter.layers, index, rng, latest=index))
         regime = ("constant", "left", "right")[rng.integers(3)]
-        ledger.apply(Linear(index, np.flatnonzero(rng.random(layer.width) < 0.1), regime))
-    assert_bound_holds(a, b, conclude(ledger).bound)
+        rewriter.apply(LinearStep(index, np.flatnonzero(rng.random(layer.width) < 0.1), regime))
+    assert_bound_holds(a, b, conclude(rewriter).bound)
 
 
 @settings(max_examples=100)

@@ -11,7 +11,7 @@ from netident.alignment.dense import align_quickly
 from netident.arrays import DEFAULT_SEED, Floats
 from netident.comparison.checker.proof import Proof
 from netident.comparison.checker.steps import Step
-from netident.comparison.dense.leftovers import Orphan
+from netident.comparison.mapping.partial import Orphan
 from netident.display import Drawable
 from netident.network import Box, Network, as_box
 from netident.scope import Scope, merged, qualified

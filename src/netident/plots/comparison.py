@@ -9,7 +9,7 @@ import numpy as np
 
 from netident.arrays import Floats, Ints
 from netident.comparison import Comparison, Proof
-from netident.comparison.checker.steps import Clones
+from netident.comparison.checker.steps import CloneStep
 from netident.plots.matching import Links, Neurons, draw_matching
 
 if TYPE_CHECKING:
@@ -41,7 +41,7 @@ def _draw_pairing(axes: Axes, result: Comparison) -> None:
     links = [
         Links(neurons(x.layer, x.neurons), neurons(x.partner_layer, x.partners), x.scales < 0)
         for x in mapping.steps
-        if isinstance(x, Clones)
+        if isinstance(x, CloneStep)
     ]
     alone = [
         Neurons(side, layer, np.array([orphan.neuron for orphan in orphans]))

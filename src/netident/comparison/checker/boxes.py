@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from netident.arrays import Floats
-from netident.comparison.checker.steps import Clones
+from netident.comparison.checker.steps import CloneStep
 from netident.comparison.checker.zonotopes import Enclosure, Zonotope, enclosure_size, weighted_sum
 from netident.network import INPUT, Box, Head, Layer, Network
 from netident.network.intervals import Interval, head_lipschitz
@@ -39,7 +39,12 @@ def can_enclose(first: Network, second: Network, box: Box) -> bool:
 
 
 def tighten(
-    first: Network, second: Network, steps: Sequence[Clones], box: Box, atol: float, deadline: float
+    first: Network,
+    second: Network,
+    steps: Sequence[CloneStep],
+    box: Box,
+    atol: float,
+    deadline: float,
 ) -> Iterator[Round]:
     """Ever tighter bounds on the gap, until one is within `atol` or the time is up.
 
@@ -64,7 +69,7 @@ def tighten(
 
 
 def _halve(
-    first: Network, second: Network, steps: Sequence[Clones], box: Box, atol: float, batch: int
+    first: Network, second: Network, steps: Sequence[CloneStep], box: Box, atol: float, batch: int
 ) -> Iterator[Round]:
     lows, highs, bounds = box.low[None], box.high[None], np.array([np.inf])
     settled = 0.0
@@ -94,7 +99,7 @@ def _halve(
 
 
 def _bound_boxes(
-    first: Network, second: Network, steps: Sequence[Clones], boxes: Box
+    first: Network, second: Network, steps: Sequence[CloneStep], boxes: Box
 ) -> tuple[Floats, Floats, np.ndarray]:
     """For each box: a bound on the gap, the corner that it leans to, and the input to halve."""
     with np.errstate(all="ignore"):

@@ -99,7 +99,7 @@ class Remainder(NamedTuple):
 
 
 @dataclass
-class Values:
+class AtomValues:
     """A layer's values: `gains * atoms + offsets`, plus remainders, to within `errors`."""
 
     atoms: Ints
@@ -109,18 +109,18 @@ class Values:
     remainders: list[Remainder] = field(default_factory=list)
 
     @staticmethod
-    def of_atoms(first: int, count: int) -> Values:
+    def of_atoms(first: int, count: int) -> AtomValues:
         atoms = np.arange(first, first + count)
-        return Values(atoms, np.ones(count), np.zeros(count), np.zeros((count, len(ERRORS))))
+        return AtomValues(atoms, np.ones(count), np.zeros(count), np.zeros((count, len(ERRORS))))
 
-    def take(self, first: int, stop: int) -> Values:
+    def take(self, first: int, stop: int) -> AtomValues:
         """The neurons from `first` up to `stop`."""
         rows, remainders = slice(first, stop), []
         for neurons, slopes, forms in self.remainders:
             if (kept := (first <= neurons) & (neurons < stop)).any():
                 remainders.append(Remainder(neurons[kept] - first, slopes[kept], forms.take(kept)))
         parts = (self.atoms[rows], self.gains[rows], self.offsets[rows], self.errors[rows])
-        return Values(*parts, remainders)
+        return AtomValues(*parts, remainders)
 
     def add_remainder(self, neurons: Ints, slopes: Floats, forms: Forms) -> None:
         self.remainders.append(Remainder(neurons, slopes, forms))
@@ -169,7 +169,7 @@ def subtract(
 def combine(
     layer: Layer,
     roundings: Mapping[int, Rounding],
-    values: Mapping[int, Values],
+    values: Mapping[int, AtomValues],
     atoms: Atoms,
     tolerance: Tolerance,
 ) -> Forms:
@@ -193,7 +193,7 @@ def combine(
     return Forms(total.columns, total.coefficients, total.terms, total.errors, total.slack)
 
 
-def _turns(values: Values) -> list[Ints]:
+def _turns(values: AtomValues) -> list[Ints]:
     """The neurons that have an atom, in groups that each name an atom once, in ascending order."""
     neurons = np.flatnonzero(values.gains)
     neurons = neurons[np.argsort(values.atoms[neurons], kind="stable")]
@@ -221,7 +221,7 @@ class _Sum:
         self.errors = np.zeros((len(bias), len(ERRORS)))
         self.filled = np.zeros(len(columns), dtype=bool)
 
-    def add(self, block: Floats, rounding: Rounding, values: Values) -> None:
+    def add(self, block: Floats, rounding: Rounding, values: AtomValues) -> None:
         lengths = np.abs(block)
         if values.errors.any():
             self._inherit(lengths, values.errors)

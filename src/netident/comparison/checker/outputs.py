@@ -1,4 +1,4 @@
-"""Comparing the outputs, once a ledger has rewritten every layer."""
+"""Comparing the outputs, once a rewriter has rewritten every layer."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -19,7 +19,7 @@ from netident.comparison.checker.forms import (
     combine,
     subtract,
 )
-from netident.comparison.checker.ledger import Entry, Ledger
+from netident.comparison.checker.rewriter import Rewriter, RewrittenLayer
 from netident.network import Layer
 from netident.network.intervals import head_lipschitz
 from netident.network.rounding import FLOAT64_NOISE, Rounding
@@ -35,7 +35,7 @@ _BOUND_ROUNDING = 1 + 2.0**-20
 _ACTIVATED_BATCH = 256
 
 
-class Finding(NamedTuple):
+class OutputMatch(NamedTuple):
     """What the outputs came to.
 
     Attributes:
@@ -44,7 +44,7 @@ class Finding(NamedTuple):
         stable: Whether the leftovers move no output much more than rounding would move it in the
             better-conditioned network, and the weights excused as small have small effects.
         noise_only: Whether the leftovers are so small that float64 arithmetic may have made them.
-        is_strained: As in the ledger.
+        is_strained: As in the rewriter.
     """
 
     bound: float
@@ -58,15 +58,15 @@ class Finding(NamedTuple):
         return self.agree and self.stable and bool(np.isfinite(self.bound))
 
 
-def conclude(ledger: Ledger) -> Finding:
-    first, second = ledger.networks
+def conclude(rewriter: Rewriter) -> OutputMatch:
+    first, second = rewriter.networks
     if first.head != second.head:
-        return Finding(np.inf, agree=False, stable=False)
-    count, relative = first.n_outputs, ledger.tolerance.relative
+        return OutputMatch(np.inf, agree=False, stable=False)
+    count, relative = first.n_outputs, rewriter.tolerance.relative
     agree, errors, noise = True, np.zeros((count, len(ERRORS))), np.zeros(count)
-    for rows, residual, ours, theirs, own in _residuals(ledger):
-        room = partial(ledger.bias_slack, ours, own, theirs, own, np.ones(len(rows)))
-        accepted, errors[rows] = ledger.judge(residual, ours.typical[own], room)
+    for rows, residual, ours, theirs, own in _residuals(rewriter):
+        room = partial(rewriter.bias_slack, ours, own, theirs, own, np.ones(len(rows)))
+        accepted, errors[rows] = rewriter.judge(residual, ours.typical[own], room)
         agree, noise[rows] = (
             agree and bool(accepted.all()),
             np.minimum(ours.noise, theirs.noise)[own],
@@ -80,7 +80,7 @@ def conclude(ledger: Ledger) -> Finding:
     if agree and not stable:
         stored = np.minimum(typical_noise(first), typical_noise(second))
         stable = within(CONDITIONING**2 * stored.clip(noise, _MOST_CANCELLATION**2 * noise))
-    if agree and stable and errors[:, TYPICAL].any() and ledger.tolerance.stored:
+    if agree and stable and errors[:, TYPICAL].any() and rewriter.tolerance.stored:
         # Leaving near clones unmerged must not excuse what merging them would expose.
         stable = within((CONDITIONING * _MOST_CANCELLATION) ** 2 * merged_noise(first, relative))
     if agree and stable and errors[:, EXCUSED].any():
@@ -90,22 +90,24 @@ def conclude(ledger: Ledger) -> Finding:
     worst = np.where(errors[:, INEXACT] > 0, errors[:, WORST] + TINY, 0.0).max(initial=0.0)
     bound = np.inf if np.isnan(worst) else float(worst) * head_lipschitz(first) * _BOUND_ROUNDING
     noise_only = within((FLOAT64_NOISE / relative) ** 2 * noise)
-    return Finding(bound, agree, stable, noise_only, ledger.is_strained)
+    return OutputMatch(bound, agree, stable, noise_only, rewriter.is_strained)
 
 
-def _residuals(ledger: Ledger) -> Iterator[tuple[Ints, Forms, Entry, Entry, Ints]]:
+def _residuals(
+    rewriter: Rewriter,
+) -> Iterator[tuple[Ints, Forms, RewrittenLayer, RewrittenLayer, Ints]]:
     """Batches of: outputs, the second network's forms less the first's, and the entries and
     rows that hold them.
     """
-    first = ledger.networks[0]
-    ends = ledger.entries[len(first.layers) - 1], ledger.entries[-1]
+    first = rewriter.networks[0]
+    ends = rewriter.entries[len(first.layers) - 1], rewriter.entries[-1]
     is_affine = all(entry.activation.is_identity for entry in ends)
     common = None
     for batch in row_batches(
         first.n_outputs, 1, first.n_outputs if is_affine else _ACTIVATED_BATCH
     ):
         outputs = np.arange(batch.start, batch.stop)
-        ours, theirs = ends if is_affine else (_values(ledger, end, batch) for end in ends)
+        ours, theirs = ends if is_affine else (_values(rewriter, end, batch) for end in ends)
         for rows in row_batches(len(outputs), 2 * len(ours.forms.columns), CACHE_ELEMENTS):
             residual = subtract(theirs.forms.take(rows), ours.forms.take(rows))
             if first.head:
@@ -116,17 +118,17 @@ def _residuals(ledger: Ledger) -> Iterator[tuple[Ints, Forms, Entry, Entry, Ints
             yield outputs[rows], residual, ours, theirs, np.arange(rows.start, rows.stop)
 
 
-def _values(ledger: Ledger, entry: Entry, neurons: slice) -> Entry:
+def _values(rewriter: Rewriter, entry: RewrittenLayer, neurons: slice) -> RewrittenLayer:
     """An entry whose forms are the values of some neurons of `entry`."""
     if entry.activation.is_identity:
-        return ledger.enter(entry.forms.take(neurons), entry.activation)
+        return rewriter.enter(entry.forms.take(neurons), entry.activation)
     values, count = entry.values.take(neurons.start, neurons.stop), neurons.stop - neurons.start
     readout = Layer("values", {0: np.eye(count)}, np.zeros(count))
     # Values that were reached through a scale are as uncertain as it is.
-    own = ledger.networks[entry is ledger.entries[-1]].roundings[-1].values()
+    own = rewriter.networks[entry is rewriter.entries[-1]].roundings[-1].values()
     coarsest = max((rounding.precision for rounding in own), key=lambda each: each.relative)
     roundings = dict.fromkeys(readout.tensors, Rounding(replace(coarsest, absolute=0.0)))
     forms = combine(
-        readout, roundings, {0: values}, ledger.atoms, replace(ledger.tolerance, floor=0.0)
+        readout, roundings, {0: values}, rewriter.atoms, replace(rewriter.tolerance, floor=0.0)
     )
-    return ledger.enter(forms, entry.activation)
+    return rewriter.enter(forms, entry.activation)

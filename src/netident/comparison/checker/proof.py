@@ -16,7 +16,7 @@ import numpy as np
 from netident.comparison.checker.boxes import Round, tighten
 from netident.comparison.checker.overflow import may_overflow
 from netident.comparison.checker.replay import fits, is_refuted, loses_an_output, replay, unclip
-from netident.comparison.checker.steps import Clones, Linear, Regime, Step
+from netident.comparison.checker.steps import CloneStep, LinearStep, Regime, Step
 from netident.comparison.checker.tolerance import Tolerance
 from netident.errors import InputError
 from netident.files import PathLike, atomic_path
@@ -80,18 +80,18 @@ class Proof:
             rounds = self.rounds(a, b, time.monotonic() + timeout)
             return next((each for each in rounds if each.bound <= (self.atol or 0.0)), None)
         if self.atol is None:
-            finding = replay(*self.arrange(a, b), self.steps, Tolerance.between(a, b))
-            if finding is None or not finding.holds or is_refuted(finding, a, b):
+            match = replay(*self.arrange(a, b), self.steps, Tolerance.between(a, b))
+            if match is None or not match.holds or is_refuted(match, a, b):
                 return None
-            if finding.bound > 0 and loses_an_output(a, b, box):
+            if match.bound > 0 and loses_an_output(a, b, box):
                 return None
         else:
-            finding = replay(*self.arrange(a, b), self.steps, Tolerance.loose(self.looseness))
-            if finding is None or not finding.bound <= self.atol:
+            match = replay(*self.arrange(a, b), self.steps, Tolerance.loose(self.looseness))
+            if match is None or not match.bound <= self.atol:
                 return None
         if may_overflow(a, box) or may_overflow(b, box):
             return None
-        return Round(finding.bound, np.empty((0, a.n_inputs)))
+        return Round(match.bound, np.empty((0, a.n_inputs)))
 
     def rounds(self, a: Network, b: Network, deadline: float) -> Iterator[Round]:
         """Ever tighter bounds on the box."""
@@ -101,7 +101,7 @@ class Proof:
             return
         if may_overflow(a, self.box) or may_overflow(b, self.box):
             return
-        clones = [step for step in self.steps if isinstance(step, Clones) and fits(step, layers)]
+        clones = [step for step in self.steps if isinstance(step, CloneStep) and fits(step, layers)]
         yield from tighten(first, second, clones, self.box, self.atol, deadline)
 
     def holds_for(self, a: Network, b: Network) -> bool:
@@ -127,8 +127,8 @@ class Proof:
         return read_document(path, FORMAT, VERSION, _from_document)
 
     def __str__(self) -> str:
-        clones = sum(len(step.neurons) for step in self.steps if isinstance(step, Clones))
-        linear = sum(len(step.neurons) for step in self.steps if isinstance(step, Linear))
+        clones = sum(len(step.neurons) for step in self.steps if isinstance(step, CloneStep))
+        linear = sum(len(step.neurons) for step in self.steps if isinstance(step, LinearStep))
         return f"{clones} neurons mapped onto others" + (f", {linear} never bend" if linear else "")
 
 
@@ -184,7 +184,7 @@ def _step(fields: dict[str, Any]) -> Step:
     if "regime" not in fields:
         scales = np.asarray(fields["scales"], dtype=np.float64)
         partners = whole("partner_layer", 0), whole("partners", 1)
-        return Clones(whole("layer", 0), whole("neurons", 1), *partners, scales)
+        return CloneStep(whole("layer", 0), whole("neurons", 1), *partners, scales)
     if fields["regime"] not in get_args(Regime):
         raise ValueError("a regime is constant, left or right")
-    return Linear(whole("layer", 0), whole("neurons", 1), fields["regime"])
+    return LinearStep(whole("layer", 0), whole("neurons", 1), fields["regime"])

@@ -13,7 +13,7 @@ import numpy as np
 from netident.activations import Activation
 from netident.arrays import Floats
 from netident.comparison.checker.identities import relate, value_range
-from netident.comparison.checker.steps import Linear, Step
+from netident.comparison.checker.steps import LinearStep, Step
 from netident.network import INPUT, Network
 
 MAX_PRODUCTS = 300_000
@@ -95,7 +95,7 @@ class _Rewriting:
         if (index, neuron) not in self.claims:
             return {(index, neuron): Fraction(1)}
         step, position = self.claims[index, neuron]
-        if isinstance(step, Linear):
+        if isinstance(step, LinearStep):
             form = self.preactivation(index, neuron)
             return self._straighten(self.layers[index].activation, form, step)
         partner = step.partner_layer, int(step.partners[position])
@@ -124,7 +124,7 @@ class _Rewriting:
             parts.append((size * identity.slope, self.preactivation(*partner)))
         return self.add(parts)
 
-    def _straighten(self, activation: Activation, form: Form, step: Linear) -> Form:
+    def _straighten(self, activation: Activation, form: Form, step: LinearStep) -> Form:
         one, constant = {_ONE: Fraction(1)}, form.get(_ONE, Fraction(0))
         if step.regime == "constant":
             if form.keys() - {_ONE}:

@@ -7,11 +7,11 @@ import numpy as np
 
 from netident.activations import IDENTITY
 from netident.arrays import DEFAULT_SEED, generator
-from netident.comparison.checker.ledger import Ledger
-from netident.comparison.checker.outputs import Finding, conclude
+from netident.comparison.checker.outputs import OutputMatch, conclude
 from netident.comparison.checker.rational import is_exact
+from netident.comparison.checker.rewriter import Rewriter
 from netident.comparison.checker.sensitivity import Allowance
-from netident.comparison.checker.steps import Clones, Step
+from netident.comparison.checker.steps import CloneStep, Step
 from netident.comparison.checker.tolerance import Tolerance
 from netident.network import BIAS, INPUT, Box, Layer, Network, as_box
 from netident.network.arithmetic import Arithmetic
@@ -25,35 +25,35 @@ _LOST_SHARE = 2.0**-3
 
 def replay(
     first: Network, second: Network, steps: Sequence[Step], tolerance: Tolerance
-) -> Finding | None:
+) -> OutputMatch | None:
     """Check every step and then the outputs. None means that a step does not hold."""
-    ledger = Ledger(first, second, tolerance)
-    if not all(fits(step, ledger.layers) for step in steps):
+    rewriter = Rewriter(first, second, tolerance)
+    if not all(fits(step, rewriter.layers) for step in steps):
         return None
     with np.errstate(all="ignore"):
-        for index in range(len(ledger.layers)):
-            ledger.open()
-            if not all(ledger.apply(step).all() for step in steps if step.layer == index):
+        for index in range(len(rewriter.layers)):
+            rewriter.open()
+            if not all(rewriter.apply(step).all() for step in steps if step.layer == index):
                 return None
-        return finish(ledger, steps)
+        return finish(rewriter, steps)
 
 
-def finish(ledger: Ledger, steps: Sequence[Step]) -> Finding:
-    """The ledger's conclusion, with a bound of zero wherever exact arithmetic can show it."""
-    finding = conclude(ledger)
-    promising = finding.agree and (finding.noise_only or not finding.stable)
-    promising &= not any(network.cast for network in ledger.networks)
-    if finding.bound > 0 and promising and is_exact(*ledger.networks, steps):
-        return Finding(0.0, agree=True, stable=True)
-    return finding
+def finish(rewriter: Rewriter, steps: Sequence[Step]) -> OutputMatch:
+    """The rewriter's conclusion, with a bound of zero wherever exact arithmetic can show it."""
+    match = conclude(rewriter)
+    promising = match.agree and (match.noise_only or not match.stable)
+    promising &= not any(network.cast for network in rewriter.networks)
+    if match.bound > 0 and promising and is_exact(*rewriter.networks, steps):
+        return OutputMatch(0.0, agree=True, stable=True)
+    return match
 
 
-def is_refuted(finding: Finding, a: Network, b: Network) -> bool:
+def is_refuted(match: OutputMatch, a: Network, b: Network) -> bool:
     """Whether some fixed inputs show a gap that a search for a witness would report.
 
     Weights that all match to their storage precision leave no such gap.
     """
-    if finding.bound == 0 or not finding.is_strained:
+    if match.bound == 0 or not match.is_strained:
         return False
     with np.errstate(all="ignore"):
         return Allowance(a, b).is_exceeded()
@@ -83,7 +83,7 @@ def fits(step: Step, layers: Sequence[Layer]) -> bool:
 
     if not exist(step.layer, step.neurons) or len(set(step.neurons.tolist())) < len(step.neurons):
         return False
-    return not isinstance(step, Clones) or (
+    return not isinstance(step, CloneStep) or (
         step.partner_layer <= step.layer
         and step.neurons.shape == step.partners.shape == step.scales.shape
         and exist(step.partner_layer, step.partners)

@@ -10,7 +10,7 @@ from netident.arrays import Bools, Floats, Ints
 Regime: TypeAlias = Literal["constant", "left", "right"]
 
 
-class Clones(NamedTuple):
+class CloneStep(NamedTuple):
     """The preactivation of `neurons[i]` is `scales[i]` times that of `partners[i]`.
 
     The partners lie in `partner_layer`, which is `layer` or an earlier one. Where the activation
@@ -23,21 +23,21 @@ class Clones(NamedTuple):
     partners: Ints
     scales: Floats
 
-    def only(self, chosen: Bools | Ints) -> "Clones":
+    def only(self, chosen: Bools | Ints) -> "CloneStep":
         return self._replace(
             neurons=self.neurons[chosen], partners=self.partners[chosen], scales=self.scales[chosen]
         )
 
 
-class Linear(NamedTuple):
+class LinearStep(NamedTuple):
     """On all inputs, `neurons` are constant, or stay left or right of every breakpoint."""
 
     layer: int
     neurons: Ints
     regime: Regime
 
-    def only(self, chosen: Bools | Ints) -> "Linear":
+    def only(self, chosen: Bools | Ints) -> "LinearStep":
         return self._replace(neurons=self.neurons[chosen])
 
 
-Step: TypeAlias = Clones | Linear
+Step: TypeAlias = CloneStep | LinearStep

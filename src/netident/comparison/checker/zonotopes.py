@@ -16,7 +16,7 @@ import numpy as np
 from netident.activations import Activation
 from netident.arrays import Floats, Ints
 from netident.comparison.checker.identities import as_floats, relate
-from netident.comparison.checker.steps import Clones
+from netident.comparison.checker.steps import CloneStep
 from netident.network import INPUT, Box, Layer, Network
 from netident.network.intervals import Interval, activate, evaluation_error
 from netident.network.rounding import FLOAT32_NOISE
@@ -131,7 +131,7 @@ class Enclosure:
         self.blame = np.zeros((len(centre), self.symbols))
         self._done: list[tuple[Activation, Zonotope, Zonotope]] = []
 
-    def run(self, network: Network, steps: Sequence[Clones] = ()) -> Zonotope:
+    def run(self, network: Network, steps: Sequence[CloneStep] = ()) -> Zonotope:
         """The outputs before the head. The bounds hold whatever the steps claim."""
         values = {INPUT: self.inputs}
         for index, layer in enumerate(network.layers):
@@ -164,7 +164,7 @@ class Enclosure:
         return Zonotope(centre, generators, slack + sum_error(size, 2 * terms))
 
     def _follow_partners(
-        self, activation: Activation, z: Zonotope, alone: Zonotope, step: Clones
+        self, activation: Activation, z: Zonotope, alone: Zonotope, step: CloneStep
     ) -> Zonotope:
         """Use `g(z) = g(y) + slope * (z - y)`, for the multiple `y` of a partner, where tighter."""
         other, partner_z, partner_value = self._done[step.partner_layer]

@@ -11,13 +11,13 @@ from netident.comparison.checker.overflow import may_overflow
 from netident.comparison.checker.proof import Proof
 from netident.comparison.checker.sensitivity import Allowance
 from netident.comparison.checker.tolerance import Tolerance
-from netident.comparison.dense.leftovers import find_leftovers
-from netident.comparison.dense.wording import Question, rounded_up
+from netident.comparison.dense.wording import Wording, rounded_up
+from netident.comparison.mapping.partial import match_partly
 from netident.comparison.mapping.proving import is_nearly_proved, prove, prove_within
 from netident.comparison.mapping.resemblance import pair_on_box
 from netident.comparison.verdict import Comparison
-from netident.comparison.witnesses.hunting import ROUNDS, Hunt, glance
-from netident.comparison.witnesses.witness import Referee, find_overflow
+from netident.comparison.witnesses.search import ROUNDS, WitnessSearch, try_fixed_inputs
+from netident.comparison.witnesses.witness import WitnessChecker, find_overflow
 from netident.errors import InputError
 from netident.network import Box, BoxLike, Network, as_box
 from netident.parallel import Progress, silent
@@ -58,56 +58,56 @@ def compare(
     atol = None if atol is None else float(atol)
     deadline, progress = time.monotonic() + timeout, _once_a_second(progress)
     box = None if box is None else as_box(box, a.n_inputs)
-    question = Question(a, b, box, atol, Tolerance.between(a, b, exact=exact))
+    wording = Wording(a, b, box, atol, Tolerance.between(a, b, exact=exact))
     rng = generator(rng)
-    referee = Referee(a, b, question.tolerance, box=box, atol=atol)
+    checker = WitnessChecker(a, b, wording.tolerance, box=box, atol=atol)
 
     bound = math.inf
-    if (proved := prove(a, b, question.tolerance, box)) is not None:
+    if (proved := prove(a, b, wording.tolerance, box)) is not None:
         bound = over_box(proved[1], box)
         if bound == 0 or (bound <= atol if atol is not None else not exact):
-            return question.equivalent(proved[0], bound)
+            return wording.equivalent(proved[0], bound)
     overflows = may_overflow(a, box), may_overflow(b, box)
     if any(overflows) and (overflow := find_overflow(a, b, box)) is not None:
-        return question.overflowed(overflow)
+        return wording.overflowed(overflow)
     if atol is not None and (within := prove_within(a, b, atol / over_box(1.0, box), box)):
-        return question.equivalent(within[0], min(atol, over_box(within[1], box)))
+        return wording.equivalent(within[0], min(atol, over_box(within[1], box)))
 
-    leftovers = find_leftovers(a, b, question.tolerance)
-    hunt = Hunt(referee, leftovers.orphans or leftovers.near_clones, rng, deadline, progress)
+    mapping = match_partly(a, b, wording.tolerance)
+    search = WitnessSearch(checker, mapping.orphans or mapping.near_clones, rng, deadline, progress)
     if box is None or exact:
-        hunt.run()
+        search.run()
     else:
-        hunt.run(until=1)
-        if referee.witness is None:
-            goal = _rounding_level(referee, box, rng) if atol is None else atol
+        search.run(until=1)
+        if checker.witness is None:
+            goal = _rounding_level(checker, box, rng) if atol is None else atol
             claim = pair_on_box(a, b, box, goal, rng)
-            found, by_solver = _bound_on_box(claim, hunt, timeout)
-            if found <= goal and referee.witness is None:
-                return question.equivalent(claim, found, by_solver=by_solver)
+            found, by_solver = _bound_on_box(claim, search, timeout)
+            if found <= goal and checker.witness is None:
+                return wording.equivalent(claim, found, by_solver=by_solver)
             bound = min(bound, found)
-    if referee.witness is None:
-        glance(referee, rng)
-    if _might_have_a_proof(referee):
-        referee.witness = None
-    return question.unproved(
-        referee, leftovers, bound, weights_match=proved is not None, overflows=overflows
+    if checker.witness is None:
+        try_fixed_inputs(checker, rng)
+    if _might_have_a_proof(checker):
+        checker.witness = None
+    return wording.unproved(
+        checker, mapping, bound, weights_match=proved is not None, overflows=overflows
     )
 
 
-def _might_have_a_proof(referee: Referee) -> bool:
+def _might_have_a_proof(checker: WitnessChecker) -> bool:
     """A proof allows weights more room than a witness must beat. So that no replay can pass what
     was refuted, a narrow witness counts only where the checker would refuse every mapping.
     """
-    witness, (a, b) = referee.witness, referee.networks
-    if witness is None or referee.atol is not None or not referee.tolerance.stored:
+    witness, (a, b) = checker.witness, checker.networks
+    if witness is None or checker.atol is not None or not checker.tolerance.stored:
         return False
     if witness.gap > _BEYOND_ANY_PROOF * witness.allowance:
         return False
     with np.errstate(all="ignore"):
         if Allowance(a, b).is_exceeded():
             return False
-    return is_nearly_proved(a, b, referee.tolerance)
+    return is_nearly_proved(a, b, checker.tolerance)
 
 
 def over_box(bound: float, box: Box | None) -> float:
@@ -140,31 +140,31 @@ def check_options(atol: float | None, exact: bool, timeout: float) -> None:
         raise InputError("exact allows no gap and atol allows one. Give only one of them.")
 
 
-def _bound_on_box(claim: Proof, hunt: Hunt, timeout: float) -> tuple[float, bool]:
-    """Tighten the bound until it is met or refuted, with a harder hunt if that takes a while.
+def _bound_on_box(claim: Proof, search: WitnessSearch, timeout: float) -> tuple[float, bool]:
+    """Tighten the bound until it is met or refuted, with a harder search if that takes a while.
 
     Also says whether a bound that is met came from a solver.
     """
-    referee, bound, goal = hunt.referee, math.inf, claim.atol or 0.0
-    for bound, suspects, by_solver in claim.rounds(*referee.networks, hunt.deadline):
+    checker, bound, goal = search.checker, math.inf, claim.atol or 0.0
+    for bound, suspects, by_solver in claim.rounds(*checker.networks, search.deadline):
         if bound <= goal:
             return bound, by_solver
-        hunt.progress(f"The gap on the box is at most {rounded_up(bound)}")
-        referee.consider(suspects)
-        if referee.witness is None and time.monotonic() > hunt.deadline - 0.9 * timeout:
-            hunt.run(until=ROUNDS - 1)
-        if referee.witness is not None:
+        search.progress(f"The gap on the box is at most {rounded_up(bound)}")
+        checker.consider(suspects)
+        if checker.witness is None and time.monotonic() > search.deadline - 0.9 * timeout:
+            search.run(until=ROUNDS - 1)
+        if checker.witness is not None:
             return bound, False
-    hunt.run()
+    search.run()
     return bound, False
 
 
-def _rounding_level(referee: Referee, box: Box, rng: np.random.Generator) -> float:
+def _rounding_level(checker: WitnessChecker, box: Box, rng: np.random.Generator) -> float:
     """A gap that is rounding anywhere in the box, and small beside the outputs too."""
-    points, network = box.sample(16, rng), referee.networks[0]
+    points, network = box.sample(16, rng), checker.networks[0]
     with np.errstate(all="ignore"):
         outputs = np.abs(network(points))
-        allowance = referee.allowances(points, outputs.argmax(axis=1)).min()
-        level = min(allowance, referee.tolerance.relative * outputs.max())
+        allowance = checker.allowances(points, outputs.argmax(axis=1)).min()
+        level = min(allowance, checker.tolerance.relative * outputs.max())
         level = max(level, _FINEST_LEVEL * outputs.max())
     return float(level) if np.isfinite(level) else 0.0

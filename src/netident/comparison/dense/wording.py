@@ -9,10 +9,10 @@ from functools import partial
 from netident.comparison.checker.proof import Proof
 from netident.comparison.checker.tolerance import Tolerance
 from netident.comparison.dense.citation import cite_theorem
-from netident.comparison.dense.leftovers import Leftovers, explain, pair_loosely
+from netident.comparison.mapping.partial import PartialMapping, explain, pair_loosely
 from netident.comparison.mapping.proving import prove_within
 from netident.comparison.verdict import Comparison, Verdict
-from netident.comparison.witnesses.witness import Overflow, Referee
+from netident.comparison.witnesses.witness import Overflow, WitnessChecker
 from netident.network import FLOAT32, FLOAT64, Box, Network, Precision
 from netident.network.storage import FLOAT16, LARGEST
 
@@ -86,7 +86,7 @@ def _claim(a: Network, b: Network, bound: float, atol: float | None, on_box: boo
 
 
 @dataclass(frozen=True)
-class Question:
+class Wording:
     """What was asked, and the answers put into words."""
 
     a: Network
@@ -124,27 +124,27 @@ class Question:
             networks=(self.a, self.b),
         )
 
-    def _suggest_atol(self, leftovers: Leftovers, largest_gap: float) -> list[str]:
+    def _suggest_atol(self, mapping: PartialMapping, largest_gap: float) -> list[str]:
         is_near = self.box is None and largest_gap < _WORTH_SUGGESTING
         if is_near and (within := prove_within(self.a, self.b, _WORTH_SUGGESTING)):
             gap = rounded_up(within[1])
             return [f"No output differs by more than {gap}{_GROWTH}, so --atol {gap} would pass."]
-        if leftovers.is_loose:
+        if mapping.is_loose:
             return ["To accept a gap of a given size on a range of inputs, use --atol and --box."]
         return []
 
     def unproved(
         self,
-        referee: Referee,
-        leftovers: Leftovers,
+        checker: WitnessChecker,
+        mapping: PartialMapping,
         bound: float,
         *,
         weights_match: bool,
         overflows: Sequence[Precision | None],
     ) -> Comparison:
-        leftovers = pair_loosely(self.a, self.b, leftovers) or leftovers
-        notes = explain(self.a, self.b, leftovers)
-        if any(overflows) and leftovers.outputs_agree and not leftovers.orphans:
+        mapping = pair_loosely(self.a, self.b, mapping) or mapping
+        notes = explain(self.a, self.b, mapping)
+        if any(overflows) and mapping.outputs_agree and not mapping.orphans:
             notes = []
         if weights_match:
             notes = [f"The weights match up to rounding ({self.tolerance.name})."]
@@ -159,19 +159,19 @@ class Question:
             if network.cast is not None and (self.atol is not None or not self.tolerance.stored)
         ]
         if self.atol is None:
-            notes += self._suggest_atol(leftovers, referee.largest_gap)
+            notes += self._suggest_atol(mapping, checker.largest_gap)
         notes += cite_theorem(self.a, self.b)
         result = partial(
             Comparison,
             bound=bound,
             box=self.box,
-            orphans=leftovers.orphans,
-            pairing=leftovers.steps,
+            orphans=mapping.orphans,
+            pairing=mapping.steps,
             networks=(self.a, self.b),
         )
         limit = f"rounding ({self.tolerance.name})" if self.atol is None else f"{self.atol:g}"
         limit += _GROWTH if self.atol is not None and self.box is None else ""
-        if (witness := referee.witness) is not None:
+        if (witness := checker.witness) is not None:
             size = abs(witness.values[0])
             digits = next((n for n in range(9, 17) if witness.gap > 10.0 ** (2 - n) * size), 17)
             ours, theirs = (f"{value:.{digits}g}" for value in witness.values)
@@ -192,13 +192,13 @@ class Question:
                 gap=witness.gap,
             )
         neurons = sum(self.a.widths + self.b.widths)
-        alone = sum(o.layer < len((self.a, self.b)[o.side].hidden) for o in leftovers.orphans)
+        alone = sum(o.layer < len((self.a, self.b)[o.side].hidden) for o in mapping.orphans)
         notes.insert(0, f"Matched {neurons - alone} of the two networks' {neurons} hidden neurons.")
-        if self.atol is None and self.tolerance.stored and referee.largest_gap:
+        if self.atol is None and self.tolerance.stored and checker.largest_gap:
             notes.append("To count any gap at all as a difference, use --exact.")
         message = (
             f"UNDECIDED: found no proof, and no gap that is beyond {limit}.\n"
-            f"The largest gap found is {referee.largest_gap:.3g}"
+            f"The largest gap found is {checker.largest_gap:.3g}"
         )
         growth = _GROWTH if self.box is None else ""
         message += growth
@@ -210,5 +210,5 @@ class Question:
             verdict=Verdict.UNDECIDED,
             message=message + ".",
             notes=tuple(notes),
-            gap=referee.largest_gap,
+            gap=checker.largest_gap,
         )

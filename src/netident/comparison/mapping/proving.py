@@ -7,10 +7,10 @@ import numpy as np
 
 from netident.alignment.dense import align, align_quickly
 from netident.arrays import Ints
-from netident.comparison.checker.outputs import Finding
+from netident.comparison.checker.outputs import OutputMatch
 from netident.comparison.checker.proof import Proof
 from netident.comparison.checker.replay import finish, is_clip, replay
-from netident.comparison.checker.steps import Clones, Step
+from netident.comparison.checker.steps import CloneStep, Step
 from netident.comparison.checker.tolerance import Tolerance
 from netident.comparison.mapping.matching import Matcher
 from netident.comparison.mapping.scales import refit_scales
@@ -41,12 +41,12 @@ def _proposals(a: Network, b: Network, tolerance: Tolerance) -> Iterator[Proof]:
     for form in _forms(a, b):
         first, second = form.arrange(a, b)
         yield from _sketched(form, first, second, tolerance, crowded=False)
-        steps, finding = _attempt(first, second, tolerance, simplify=True)
-        if not (finding.holds and finding.bound == 0):
-            for plain_steps, plain in _pairings(first, second, tolerance, steps, finding.holds):
-                if plain.holds and (plain.bound == 0 or not finding.holds):
+        steps, match = _attempt(first, second, tolerance, simplify=True)
+        if not (match.holds and match.bound == 0):
+            for plain_steps, plain in _pairings(first, second, tolerance, steps, match.holds):
+                if plain.holds and (plain.bound == 0 or not match.holds):
                     yield replace(form, steps=plain_steps)
-        if finding.holds:
+        if match.holds:
             yield replace(form, steps=steps)
         yield from _sketched(form, first, second, tolerance, crowded=True)
     if a.widths == b.widths:
@@ -56,7 +56,7 @@ def _proposals(a: Network, b: Network, tolerance: Tolerance) -> Iterator[Proof]:
 def _in_place(network: Network) -> Proof:
     """Converters keep the order, also of faded neurons that rounding has made unrecognisable."""
     steps = (
-        Clones(len(network.layers) + index, places, index, places, np.ones(layer.width))
+        CloneStep(len(network.layers) + index, places, index, places, np.ones(layer.width))
         for index, layer in enumerate(network.layers)
         if not layer.activation.is_identity and len(places := np.arange(layer.width))
     )
@@ -90,8 +90,8 @@ def is_nearly_proved(a: Network, b: Network, tolerance: Tolerance) -> bool:
     """Whether the weights match so nearly that a mapping which the search missed might pass."""
     wider = tolerance.widened(_NEARLY)
     with np.errstate(all="ignore"):
-        findings = (replay(*x.arrange(a, b), x.steps, wider) for x in _proposals(a, b, wider))
-        return any(finding is not None and finding.holds for finding in findings)
+        matches = (replay(*x.arrange(a, b), x.steps, wider) for x in _proposals(a, b, wider))
+        return any(match is not None and match.holds for match in matches)
 
 
 def prove_within(
@@ -100,9 +100,9 @@ def prove_within(
     """A proof that `|A(x) - B(x)| <= bound * max(1, |x|_inf)`, with a bound within `atol`."""
     form = next(_forms(a, b))
     for looseness in _LOOSENESS:
-        steps, finding = _attempt(*form.arrange(a, b), Tolerance.loose(looseness), simplify=True)
+        steps, match = _attempt(*form.arrange(a, b), Tolerance.loose(looseness), simplify=True)
         proof = replace(form, steps=steps, atol=atol, looseness=looseness)
-        if finding.bound <= atol and (bound := proof.check(a, b, box=box)) is not None:
+        if match.bound <= atol and (bound := proof.check(a, b, box=box)) is not None:
             return proof, bound
     return None
 
@@ -118,7 +118,7 @@ def _forms(a: Network, b: Network) -> Iterator[Proof]:
 
 def _pairings(
     first: Network, second: Network, tolerance: Tolerance, merged: Sequence[Step], is_proved: bool
-) -> Iterator[tuple[tuple[Step, ...], Finding]]:
+) -> Iterator[tuple[tuple[Step, ...], OutputMatch]]:
     """Attempts that pair neurons off as they stand, where that may do better than `merged` did."""
     simplified = any(step.layer < len(first.layers) for step in merged)
     if simplified and (not is_proved or sorted(first.widths) == sorted(second.widths)):
@@ -144,8 +144,8 @@ def _attempt(
     *,
     simplify: bool,
     guide: Sequence[Ints] = (),
-) -> tuple[tuple[Step, ...], Finding]:
+) -> tuple[tuple[Step, ...], OutputMatch]:
     matcher = Matcher(first, second, tolerance, simplify=simplify, guide=guide)
     matcher.run()
     with np.errstate(all="ignore"):
-        return tuple(matcher.steps), finish(matcher.ledger, matcher.steps)
+        return tuple(matcher.steps), finish(matcher.rewriter, matcher.steps)

@@ -8,7 +8,7 @@ from netident.arrays import Floats, Ints
 from netident.comparison.checker.boxes import can_enclose
 from netident.comparison.checker.identities import relate, standardise
 from netident.comparison.checker.proof import Proof
-from netident.comparison.checker.steps import Clones
+from netident.comparison.checker.steps import CloneStep
 from netident.network import Box, Network
 from netident.network.rounding import FLOAT32_NOISE
 from netident.numerics.nearest import nearest_rows
@@ -45,7 +45,7 @@ def pair_on_box(a: Network, b: Network, box: Box, atol: float, rng: np.random.Ge
             for k in kin:
                 if len(rows := np.flatnonzero((layers[found] == k) & (scales != 0))):
                     step = len(first.layers) + index, rows, k, partners[found[rows]], scales[rows]
-                    steps.append(Clones(*step))
+                    steps.append(CloneStep(*step))
     return replace(claim, steps=tuple(steps))
 
 

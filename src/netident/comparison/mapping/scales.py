@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from netident.arrays import Floats
-from netident.comparison.checker.steps import Clones
+from netident.comparison.checker.steps import CloneStep
 from netident.network import Network
 from netident.numerics.float64 import TINY
 
@@ -20,7 +20,9 @@ _RIDGE = 1e-14
 """Keeps a scale that no weight fixes where it is, and is below any ratio of two precisions."""
 
 
-def refit_scales(first: Network, second: Network, steps: Sequence[Clones]) -> tuple[Clones, ...]:
+def refit_scales(
+    first: Network, second: Network, steps: Sequence[CloneStep]
+) -> tuple[CloneStep, ...]:
     """Fit the logarithms of all scales at once, with each weight counted by its precision.
 
     Args:
@@ -65,7 +67,7 @@ def refit_scales(first: Network, second: Network, steps: Sequence[Clones]) -> tu
 
 
 def _misfit(
-    first: Network, second: Network, steps: dict[int, Clones], index: int, key: int
+    first: Network, second: Network, steps: dict[int, CloneStep], index: int, key: int
 ) -> Floats:
     """For each weight of a tensor: its log ratio to its partner over its variance, and one over
     that variance. Rows are the second network's neurons, and columns the first's.

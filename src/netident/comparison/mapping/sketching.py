@@ -8,7 +8,7 @@ import numpy as np
 from netident.activations import Activation
 from netident.arrays import Floats, Ints
 from netident.comparison.checker.identities import relate, standardise
-from netident.comparison.checker.steps import Clones
+from netident.comparison.checker.steps import CloneStep
 from netident.network import INPUT, Layer, Network
 from netident.network.intervals import magnitude
 from netident.numerics.nearest import nearest
@@ -70,7 +70,7 @@ class _Sketched(NamedTuple):
 
 def pair_by_sketches(
     first: Network, second: Network, relative: float, *, crowded: bool = False
-) -> tuple[Clones, ...] | None:
+) -> tuple[CloneStep, ...] | None:
     """Steps for a second network that is the first reordered, flipped, rescaled and split.
 
     None if some neuron has no clear partner. Like every search, it only proposes.
@@ -84,7 +84,7 @@ def pair_by_sketches(
     # A value's last column is its constant part.
     inputs = np.column_stack([random_directions(first.n_inputs), np.zeros(first.n_inputs)])
     ours, theirs = {INPUT: inputs}, {INPUT: inputs}
-    steps: dict[int, Clones] = {}
+    steps: dict[int, CloneStep] = {}
     layers: dict[int, _Sketched] = {}
     for index, (known, sought) in enumerate(zip(first.layers, second.layers, strict=True)):
         sums, activation = (_sums(known, ours), _sums(sought, theirs)), known.activation
@@ -135,7 +135,7 @@ def _keys(sums: tuple[Floats, Floats], activation: Activation) -> tuple[Floats, 
     return with_opposites(keys) if flips else keys, queries
 
 
-def _step(first: Network, index: int, layer: _Sketched, found: Ints, relative: float) -> Clones:
+def _step(first: Network, index: int, layer: _Sketched, found: Ints, relative: float) -> CloneStep:
     """The step that gives each neuron the partner whose key is at `found`."""
     known, sought = layer.sums
     partners, scales = found % len(known), np.where(found < len(known), 1.0, -1.0)
@@ -143,10 +143,10 @@ def _step(first: Network, index: int, layer: _Sketched, found: Ints, relative: f
         own = known[partners]
         ratios = np.einsum("ij,ij->i", own, sought) / np.einsum("ij,ij->i", own, own)
         scales *= rounded_scales(ratios, relative)
-    return Clones(len(first.layers) + index, np.arange(len(sought)), index, partners, scales)
+    return CloneStep(len(first.layers) + index, np.arange(len(sought)), index, partners, scales)
 
 
-def _values(known: Floats, step: Clones, activation: Activation) -> Floats:
+def _values(known: Floats, step: CloneStep, activation: Activation) -> Floats:
     values = known[step.partners] * np.abs(step.scales)[:, None]
     if (flipped := step.scales < 0).any() and (flip := relate(activation, activation, True, 0.0)):
         values[flipped] *= float(flip.gain)
@@ -169,7 +169,7 @@ def _tell_apart(
     first: Network,
     second: Network,
     layers: dict[int, _Sketched],
-    steps: dict[int, Clones],
+    steps: dict[int, CloneStep],
     relative: float,
 ) -> None:
     """From the outputs down, pair by the direction of the outgoing weights as well."""

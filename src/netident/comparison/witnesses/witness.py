@@ -23,7 +23,7 @@ _DECISIVE = 100
 
 
 @dataclass(frozen=True, eq=False)
-class Witness:
+class GapWitness:
     """An input at which the exact functions differ by more than `allowance` in one output."""
 
     point: Floats
@@ -70,7 +70,7 @@ def find_overflow(a: Network, b: Network, box: Box | None) -> Overflow | None:
     return None
 
 
-class Referee:
+class WitnessChecker:
     """Replays candidate inputs on both networks, and keeps the best witness among them.
 
     Args:
@@ -93,7 +93,7 @@ class Referee:
     ) -> None:
         self.networks, self.tolerance, self.box, self.atol = (a, b), tolerance, box, atol
         self._rounding = Allowance(a, b, of_weights=atol is None and bool(tolerance.stored))
-        self.witness: Witness | None = None
+        self.witness: GapWitness | None = None
         self.largest_gap = 0.0
 
     @property
@@ -113,7 +113,7 @@ class Referee:
                 return
             self.witness = smaller
 
-    def _best_of(self, points: Floats, to_beat: Witness | None = None) -> Witness | None:
+    def _best_of(self, points: Floats, to_beat: GapWitness | None = None) -> GapWitness | None:
         # Most runtimes take float32 inputs, so prefer points that they can be given exactly.
         short = points.astype(np.float32).astype(np.float64)
         points = np.where(np.isfinite(short), short, points)
@@ -138,7 +138,7 @@ class Referee:
         for row in beyond[np.argsort(-gaps[beyond])][:_REPLAYS]:
             output, allowance = int(outputs[row]), float(allowances[row])
             if (values := self._replay(points[row], output, allowance)) is not None:
-                return Witness(points[row], output, values, allowance)
+                return GapWitness(points[row], output, values, allowance)
         return None
 
     def _reach(self, points: Floats) -> Floats:

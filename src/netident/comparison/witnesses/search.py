@@ -1,18 +1,18 @@
 """Searching for an input at which two networks differ, led by the neurons without a partner."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from netident.arrays import Floats
 from netident.comparison.checker.boxes import is_piecewise_linear
 from netident.comparison.checker.sensitivity import fixed_points
-from netident.comparison.dense.leftovers import Orphan
+from netident.comparison.mapping.partial import Orphan
 from netident.comparison.witnesses.regions import growing_boxes, sample
-from netident.comparison.witnesses.witness import Referee
+from netident.comparison.witnesses.witness import WitnessChecker
 from netident.network import INPUT, Box, Network
-from netident.network.derivatives import backpropagate, pull_back
+from netident.network.ascent import Heights, ascend, gap_heights, neuron_heights
 from netident.parallel import Progress
 
 ROUNDS = 4
@@ -25,43 +25,43 @@ _WORK = 1 << 24
 _MAX_PROGRAM_NEURONS = 1000
 
 
-def glance(referee: Referee, rng: np.random.Generator) -> None:
+def try_fixed_inputs(checker: WitnessChecker, rng: np.random.Generator) -> None:
     """Try the origin and a few inputs of many sizes, or the centre and some of the box."""
-    if (box := referee.box) is not None:
-        referee.consider(np.vstack([box.centre, box.sample(15, rng)]))
+    if (box := checker.box) is not None:
+        checker.consider(np.vstack([box.centre, box.sample(15, rng)]))
         return
     # These are the inputs on which the checker refuses a proof.
-    referee.consider(fixed_points(referee.networks[0].n_inputs))
+    checker.consider(fixed_points(checker.networks[0].n_inputs))
 
 
-class Hunt:
-    """Offers a referee ever harder-won candidates, until it is satisfied or the time is up."""
+class WitnessSearch:
+    """Offers a checker ever harder-won candidates, until it is satisfied or the time is up."""
 
     def __init__(
         self,
-        referee: Referee,
+        checker: WitnessChecker,
         orphans: Sequence[Orphan],
         rng: np.random.Generator,
         deadline: float,
         progress: Progress,
     ) -> None:
-        self.referee, self.rng, self.deadline, self.progress = referee, rng, deadline, progress
+        self.checker, self.rng, self.deadline, self.progress = checker, rng, deadline, progress
         # Among a crowd of orphans no single one is much of a lead.
         self.orphans = orphans if len(orphans) <= _MAX_ORPHANS else orphans[: _MAX_ORPHANS // 4]
-        self.rounds_done = 0
-        weights = sum(network.n_parameters for network in referee.networks)
+        self.rounds_done, self._gaps = 0, gap_heights(*checker.networks)
+        weights = sum(network.n_parameters for network in checker.networks)
         self.batch = int(np.clip(_WORK // weights, 8, 64))
 
     def run(self, until: int = ROUNDS) -> None:
         """Each round tries twice as hard as the one before, and the last uses integer programs."""
-        box = self.referee.box
-        regions = [box] if box else list(growing_boxes(self.referee.networks[0]))
+        box = self.checker.box
+        regions = [box] if box else list(growing_boxes(self.checker.networks[0]))
         with np.errstate(all="ignore"):
-            while self.rounds_done < until and self.referee.witness is None:
+            while self.rounds_done < until and self.checker.witness is None:
                 self.rounds_done += 1
                 self._run_round(regions, self.rounds_done - 1)
             if box is None:
-                self.referee.shrink_witness()
+                self.checker.shrink_witness()
 
     def _run_round(self, regions: Sequence[Box], effort: int) -> None:
         for number, region in enumerate(regions):
@@ -69,11 +69,11 @@ class Hunt:
             if (effort or number) and time.monotonic() > self.deadline:
                 return
             for points in self._candidates(region, effort):
-                self.referee.consider(points)
-                if self.referee.is_satisfied or time.monotonic() > self.deadline:
+                self.checker.consider(points)
+                if self.checker.is_satisfied or time.monotonic() > self.deadline:
                     return
             # A faint witness of ordinary size is better than a clear one far away.
-            if self.referee.witness is not None and number > 0:
+            if self.checker.witness is not None and number > 0:
                 return
 
     def _candidates(self, region: Box, effort: int) -> Iterator[Floats]:
@@ -87,14 +87,14 @@ class Hunt:
             if self._upstream(orphan).output.activation.is_step:
                 yield self._crossings(orphan, starts[-1])
         points = np.vstack([samples, *starts])
-        a, b = self.referee.networks
+        a, b = self.checker.networks
         gaps = np.nan_to_num(np.abs(a(points) - b(points)).max(axis=1), posinf=0.0)
-        yield self._climb(self._gap, points[np.argsort(-gaps)[:count]], region, steps)
+        yield self._ascend(self._gaps, points[np.argsort(-gaps)[:count]], region, steps)
         if effort == ROUNDS - 1:
             yield from self._solve_for_orphans(region)
 
     def _upstream(self, orphan: Orphan) -> Network:
-        network = self.referee.networks[orphan.side]
+        network = self.checker.networks[orphan.side]
         return Network(network.n_inputs, network.layers[: orphan.layer + 1])
 
     def _levels(self, orphan: Orphan, points: Floats) -> Floats:
@@ -110,16 +110,9 @@ class Hunt:
         signs = np.append(np.full(count - few, rare), np.full(few, -rare))
         # Half the starts are the most promising samples, and the rest are there for variety.
         starts = samples[[*order[: count // 2], *range(count - count // 2 - few), *order[-few:]]]
-        seed = np.zeros((count, upstream.n_outputs))
-        seed[:, orphan.neuron] = signs
-
-        def objective(points: Floats) -> tuple[Floats, Floats]:
-            preactivations, _ = upstream.trace(points)
-            gradients = backpropagate(upstream, preactivations, orphan.layer, seed)
-            return signs * preactivations[-1][:, orphan.neuron], gradients[INPUT]
-
+        heights = neuron_heights(upstream, np.full(count, orphan.neuron), signs)
         is_affine = list(upstream.output.weights) == [INPUT]
-        peaks = self._climb(objective, starts, region, 1 if is_affine else steps)
+        peaks = self._ascend(heights, starts, region, 1 if is_affine else steps)
         # At the very peak, later layers may be saturated or off. Short of it there is more variety.
         far = samples[: 3 * count].reshape(3, count, -1)
         between = peaks + self.rng.random((3, count, 1)) ** 3 * (far - peaks)
@@ -136,38 +129,9 @@ class Hunt:
             above, below = np.where(is_above, middles, above), np.where(is_above, below, middles)
         return above
 
-    def _gap(self, points: Floats) -> tuple[Floats, Floats]:
-        a, b = self.referee.networks
-        gaps = a(points) - b(points)
-        largest = np.arange(len(gaps)), np.abs(gaps).argmax(axis=1)
-        seed = np.zeros_like(gaps)
-        seed[largest] = np.sign(gaps[largest])
-        ours, theirs = (pull_back(network, points, seed)[0][INPUT] for network in (a, b))
-        return np.abs(gaps[largest]), ours - theirs
-
-    def _climb(
-        self,
-        objective: Callable[[Floats], tuple[Floats, Floats]],
-        starts: Floats,
-        region: Box,
-        steps: int,
-    ) -> Floats:
-        """The best point on each start's path of shrinking steps along the gradient's signs.
-
-        One step goes to a corner, which is where an affine objective peaks.
-        """
-        points, best, heights = starts, starts.copy(), np.full(len(starts), -np.inf)
-        drift = np.zeros_like(starts)
-        for stride in (*np.geomspace(2.0 if steps == 1 else 0.5, 0.005, steps), 0.0):
-            values, gradients = objective(points)
-            higher = values > heights
-            best[higher], heights[higher] = points[higher], values[higher]
-            if not gradients.any() or time.monotonic() > self.deadline:
-                break
-            lengths = np.abs(gradients * region.radius).sum(axis=1, keepdims=True)
-            drift = drift / 2 + np.nan_to_num(gradients / lengths)
-            points = region.clip(points + stride * region.radius * np.sign(drift))
-        return best
+    def _ascend(self, heights: Heights, starts: Floats, region: Box, steps: int) -> Floats:
+        strides = np.geomspace(2.0 if steps == 1 else 0.5, 0.005, steps)
+        return ascend(heights, starts, region, strides, deadline=self.deadline)[0]
 
     def _solve_for_orphans(self, region: Box) -> Iterator[Floats]:
         """Where ascent has failed, ask an integer program to get each neuron past its kink."""
@@ -186,4 +150,4 @@ class Hunt:
             seconds = (self.deadline - time.monotonic()) / 3
             found = program.maximise(-1, objective, seconds=seconds, nodes=2000)
             if found.point is not None:
-                yield self._climb(self._gap, found.point[None], region, _STEPS)
+                yield self._ascend(self._gaps, found.point[None], region, _STEPS)

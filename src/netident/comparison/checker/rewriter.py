@@ -15,8 +15,8 @@ from netident.comparison.checker.forms import (
     TYPICAL,
     WORST,
     Atoms,
+    AtomValues,
     Forms,
-    Values,
     combine,
     scale_errors,
     subtract,
@@ -28,7 +28,7 @@ from netident.comparison.checker.identities import (
     relate,
     value_range,
 )
-from netident.comparison.checker.steps import Clones, Linear, Step
+from netident.comparison.checker.steps import CloneStep, LinearStep, Step
 from netident.comparison.checker.tolerance import Tolerance
 from netident.network import BIAS, INPUT, Layer, Network
 from netident.network.intervals import evaluation_error, magnitude
@@ -48,8 +48,8 @@ _OWN_ROUNDING = 16 * UNIT
 
 
 @dataclass(eq=False)
-class Entry:
-    """One layer in the ledger.
+class RewrittenLayer:
+    """One layer, written over the shared atoms.
 
     Attributes:
         forms: Of its preactivations.
@@ -67,12 +67,12 @@ class Entry:
     peak: Floats
     typical: Floats
     noise: Floats
-    values: Values
+    values: AtomValues
     standing: Bools
     relied_on: Bools
 
 
-class Ledger:
+class Rewriter:
     """Call `open` for each of `layers` in turn, and `apply` steps to it.
 
     Attributes:
@@ -84,12 +84,12 @@ class Ledger:
         self.layers: Sequence[Layer] = (*first.layers, *second.layers)
         self._roundings = (*first.roundings, *second.roundings)
         self.atoms = Atoms(first.n_inputs + sum(layer.width for layer in self.layers))
-        self.entries: list[Entry] = []
-        self._inputs = Values.of_atoms(0, first.n_inputs)
+        self.entries: list[RewrittenLayer] = []
+        self._inputs = AtomValues.of_atoms(0, first.n_inputs)
         self._next_atom = first.n_inputs
         self.is_strained = False
 
-    def open(self) -> Entry:
+    def open(self) -> RewrittenLayer:
         """Write the next layer over the atoms, with all its neurons standing."""
         index, boundary = len(self.entries), len(self.networks[0].layers)
         layer, start = self.layers[index], 0 if index < boundary else boundary
@@ -125,7 +125,7 @@ class Ledger:
                 np.square(block / arithmetic.cast.relative) @ sizes[source][1] ** 2
             )
 
-    def enter(self, forms: Forms, activation: Activation, first_atom: int = 0) -> Entry:
+    def enter(self, forms: Forms, activation: Activation, first_atom: int = 0) -> RewrittenLayer:
         count, atoms, columns = len(forms.errors), self.atoms, forms.columns
         sizes, typical = atoms.size[columns], atoms.typical[columns]
         non_negative = np.where(atoms.low[columns] >= 0, sizes, 0.0)
@@ -137,7 +137,7 @@ class Ledger:
         moments = squares @ np.column_stack([typical**2, atoms.noise[columns]])
         # After an overflow nothing may be excused as small, and NaN fails every comparison.
         energy, inherited = np.where(np.isinf(moments), np.nan, moments).T
-        return Entry(
+        return RewrittenLayer(
             activation,
             first_atom,
             forms,
@@ -145,12 +145,12 @@ class Ledger:
             peak=reach - lowered + 8 * len(columns) * UNIT * reach,
             typical=np.where(energy < _UNDERFLOW, spread, np.sqrt(energy)),
             noise=energy + inherited,
-            values=Values.of_atoms(first_atom, count),
+            values=AtomValues.of_atoms(first_atom, count),
             standing=np.ones(count, dtype=bool),
             relied_on=np.zeros(count, dtype=bool),
         )
 
-    def _describe_atoms(self, entry: Entry) -> None:
+    def _describe_atoms(self, entry: RewrittenLayer) -> None:
         atoms, activation = self.atoms, entry.activation
         own = slice(entry.first_atom, entry.first_atom + len(entry.reach))
         low, high = value_range(activation)
@@ -161,14 +161,14 @@ class Ledger:
         atoms.low[own], atoms.high[own] = low, high
 
     @staticmethod
-    def _retire(entry: Entry, neurons: Ints) -> None:
+    def _retire(entry: RewrittenLayer, neurons: Ints) -> None:
         entry.standing[neurons], entry.values.gains[neurons] = False, 0.0
 
     def apply(self, step: Step) -> Bools:
         """Check a step on the open layer. Carry out the part that holds, and say which that is."""
         entry = self.entries[-1]
         accepted = entry.standing[step.neurons] & ~entry.relied_on[step.neurons]
-        if isinstance(step, Linear):
+        if isinstance(step, LinearStep):
             return accepted if not accepted.any() else self._straighten(entry, step, accepted)
         target = self.entries[step.partner_layer]
         accepted &= target.standing[step.partners] & (
@@ -186,7 +186,9 @@ class Ledger:
             )
         return accepted
 
-    def _merge(self, entry: Entry, target: Entry, step: Clones, identity: Identity) -> Bools:
+    def _merge(
+        self, entry: RewrittenLayer, target: RewrittenLayer, step: CloneStep, identity: Identity
+    ) -> Bools:
         sizes = np.abs(step.scales) if entry.activation.homogeneous else np.ones(len(step.scales))
         numbers = as_floats(identity, sizes)
         accepted, errors = np.empty(len(sizes), dtype=bool), np.empty((len(sizes), len(ERRORS)))
@@ -223,13 +225,18 @@ class Ledger:
         return accepted
 
     def bias_slack(
-        self, ours: Entry, rows: Ints, theirs: Entry, partners: Ints, scales: Floats
+        self,
+        ours: RewrittenLayer,
+        rows: Ints,
+        theirs: RewrittenLayer,
+        partners: Ints,
+        scales: Floats,
     ) -> Floats:
         """A bias that came out small from a subtraction, as a folded one can, is only as precise
         as the weights around it. Allow the lesser of its row's slack and the median bias's.
         """
 
-        def of(entry: Entry, neurons: Ints) -> Floats:
+        def of(entry: RewrittenLayer, neurons: Ints) -> Floats:
             sizes = entry.forms.terms if entry.forms.own_slack is None else entry.forms.own_slack
             unit = self.tolerance.relative if entry.forms.own_slack is None else 1.0
             median = np.quantile(sizes[:, -1], 0.5, method="lower")
@@ -306,7 +313,7 @@ class Ledger:
         stretches[inputs] = self._stretches[inputs].min(initial=_LARGEST_INPUT)
         return stretches
 
-    def _straighten(self, entry: Entry, step: Linear, accepted: Bools) -> Bools:
+    def _straighten(self, entry: RewrittenLayer, step: LinearStep, accepted: Bools) -> Bools:
         activation, neurons = entry.activation, step.neurons[accepted]
         forms = entry.forms.take(neurons)
         if step.regime == "constant":

@@ -12,7 +12,7 @@ from netident.alignment.dense import align_quickly
 from netident.arrays import Bools
 from netident.comparison.checker.forms import TYPICAL
 from netident.comparison.checker.outputs import conclude
-from netident.comparison.checker.steps import Clones, Step
+from netident.comparison.checker.steps import CloneStep, Step
 from netident.comparison.checker.tolerance import Tolerance
 from netident.comparison.mapping.matching import Matcher
 from netident.network import Network
@@ -31,7 +31,7 @@ class Orphan(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Leftovers:
+class PartialMapping:
     """The mapping that remains when differences are overlooked, and what it leaves out.
 
     Attributes:
@@ -48,11 +48,11 @@ class Leftovers:
     is_loose: bool = False
 
 
-def find_leftovers(a: Network, b: Network, tolerance: Tolerance) -> Leftovers:
-    matcher = _Overlooking(a, b, tolerance)
+def match_partly(a: Network, b: Network, tolerance: Tolerance) -> PartialMapping:
+    matcher = _LenientMatcher(a, b, tolerance)
     matcher.run()
     with np.errstate(all="ignore"):
-        outputs_agree = conclude(matcher.ledger).agree
+        outputs_agree = conclude(matcher.rewriter).agree
 
     def named(index: int, neuron: int) -> Orphan:
         side = int(index >= len(a.layers))
@@ -65,66 +65,66 @@ def find_leftovers(a: Network, b: Network, tolerance: Tolerance) -> Leftovers:
         for neuron in np.flatnonzero(lonely[index]).tolist()
     ]
     merged = [
-        (matcher.ledger.entries[step.layer].values.errors[neuron, TYPICAL], step.layer, neuron)
+        (matcher.rewriter.entries[step.layer].values.errors[neuron, TYPICAL], step.layer, neuron)
         for step in matcher.steps
-        if isinstance(step, Clones) and step.partner_layer == step.layer
+        if isinstance(step, CloneStep) and step.partner_layer == step.layer
         for neuron in step.neurons
     ]
     near_clones = [named(*place) for error, *place in nlargest(_LISTED_NEURONS, merged) if error]
-    return Leftovers(tuple(matcher.steps), tuple(orphans), tuple(near_clones), outputs_agree)
+    return PartialMapping(tuple(matcher.steps), tuple(orphans), tuple(near_clones), outputs_agree)
 
 
-class _Overlooking(Matcher):
+class _LenientMatcher(Matcher):
     """Matches each layer by its weights on partnered neurons alone, so that one odd neuron does
     not make orphans of all that follow. What it finds proves nothing.
     """
 
     def match_layer(self, index: int) -> None:
         super().match_layer(index)
-        if index < self.boundary or index == len(self.ledger.layers) - 1:
+        if index < self.boundary or index == len(self.rewriter.layers) - 1:
             return
         steps = [step for step in self._across() if step.layer == index]
         alone = self.alone()
         for layer in {index, *(step.partner_layer for step in steps)}:
-            entry = self.ledger.entries[layer]
+            entry = self.rewriter.entries[layer]
             # With most of a layer unknown, anything would seem to match.
             if alone[layer].any() and not _is_most(alone[layer].sum(), len(alone[layer])):
-                self.ledger.atoms.typical[entry.first_atom + np.flatnonzero(alone[layer])] = 0
+                self.rewriter.atoms.typical[entry.first_atom + np.flatnonzero(alone[layer])] = 0
                 if entry.activation.is_step:
                     # What a saturated neuron adds to the next layer may sit in its biases instead.
-                    self.ledger.atoms.typical[self.ledger.atoms.one] = 0
+                    self.rewriter.atoms.typical[self.rewriter.atoms.one] = 0
                 self.forget_keys()
 
-    def _across(self) -> Iterator[Clones]:
+    def _across(self) -> Iterator[CloneStep]:
         for step in self.steps:
-            if isinstance(step, Clones) and step.partner_layer < self.boundary <= step.layer:
+            if isinstance(step, CloneStep) and step.partner_layer < self.boundary <= step.layer:
                 yield step
 
     def alone(self) -> list[Bools]:
         """Per layer, the standing neurons that no neuron of the other network is a clone of."""
-        alone = [entry.standing.copy() for entry in self.ledger.entries]
+        alone = [entry.standing.copy() for entry in self.rewriter.entries]
         for step in self._across():
             alone[step.partner_layer][step.partners] = False
         return alone
 
     def live(self) -> list[Bools]:
         """Per layer, the neurons that reach an output through weights that do not cancel."""
-        ledger, live = self.ledger, []
-        read = np.zeros(ledger.atoms.one + 1, dtype=bool)
-        for index, entry in reversed(list(enumerate(ledger.entries))):
-            is_output = index in (self.boundary - 1, len(ledger.entries) - 1)
+        rewriter, live = self.rewriter, []
+        read = np.zeros(rewriter.atoms.one + 1, dtype=bool)
+        for index, entry in reversed(list(enumerate(rewriter.entries))):
+            is_output = index in (self.boundary - 1, len(rewriter.entries) - 1)
             live.append(read[entry.values.atoms] & (entry.values.gains != 0) | is_output)
             forms = entry.forms.take(np.flatnonzero(live[-1]))
-            is_read = np.abs(forms.coefficients) > forms.slack(ledger.tolerance)
+            is_read = np.abs(forms.coefficients) > forms.slack(rewriter.tolerance)
             read[forms.columns] |= is_read.any(axis=0)
         return live[::-1]
 
 
-def pair_loosely(a: Network, b: Network, leftovers: Leftovers) -> Leftovers | None:
+def pair_loosely(a: Network, b: Network, mapping: PartialMapping) -> PartialMapping | None:
     """Where most of a layer is unmatched only because every weight moved a little, as in a
     recovered or fine-tuned copy: the pairing that aligning finds.
     """
-    counts = Counter(orphan[:2] for orphan in leftovers.orphans)
+    counts = Counter(orphan[:2] for orphan in mapping.orphans)
     widths = [[layer.width for layer in network.layers] for network in (a, b)]
     is_crowd = any(_is_most(count, widths[side][k]) for (side, k), count in counts.items())
     alignment = align_quickly(a, b) if is_crowd and _ending(a) == _ending(b) else None
@@ -136,20 +136,20 @@ def pair_loosely(a: Network, b: Network, leftovers: Leftovers) -> Leftovers | No
     ):
         paired = np.flatnonzero(neurons >= 0)
         steps.append(
-            Clones(len(a.layers) + index, neurons[paired], index, paired, 1 / scales[paired])
+            CloneStep(len(a.layers) + index, neurons[paired], index, paired, 1 / scales[paired])
         )
         alone = np.flatnonzero(neurons < 0), np.setdiff1d(range(b.widths[index]), neurons)
         orphans += [Orphan(side, index, k) for side in (0, 1) for k in alone[side].tolist()]
-    return Leftovers(tuple(steps), tuple(orphans), (), outputs_agree=False, is_loose=True)
+    return PartialMapping(tuple(steps), tuple(orphans), (), outputs_agree=False, is_loose=True)
 
 
-def explain(a: Network, b: Network, leftovers: Leftovers) -> list[str]:
+def explain(a: Network, b: Network, mapping: PartialMapping) -> list[str]:
     """Sentences on how the weights differ."""
     notes, endings = [], (_ending(a), _ending(b))
-    if endings[0] != endings[1] and not leftovers.outputs_agree:
+    if endings[0] != endings[1] and not mapping.outputs_agree:
         notes.append(_contrast(*endings))
     by_layer = defaultdict(list)
-    for side, layer, neuron in leftovers.orphans:
+    for side, layer, neuron in mapping.orphans:
         if not notes or layer < len((a, b)[side].hidden):
             by_layer[layer, side].append(str(neuron))
     for (layer, side), neurons in sorted(by_layer.items())[:_LISTED_LAYERS]:
@@ -159,15 +159,15 @@ def explain(a: Network, b: Network, leftovers: Leftovers) -> list[str]:
         notes.append(f"{'AB'[side]} has {amount} in {own.name} with no partner{which}.")
         if side == 1 and _is_most(len(neurons), own.width):
             break
-    if leftovers.is_loose:
+    if mapping.is_loose:
         who = "Every other neuron" if notes else "Every neuron"
         notes.append(f"{who} has a close partner, but their weights differ by more than rounding.")
     if notes:
         return notes
-    if not leftovers.outputs_agree:
+    if not mapping.outputs_agree:
         return [f"Every neuron has a partner, but the weights of {b.output.name} differ."]
     note = "Every neuron has a partner, but large terms that should cancel leave more than rounding"
-    for side, layer, neuron in leftovers.near_clones[:1]:
+    for side, layer, neuron in mapping.near_clones[:1]:
         name = (a, b)[side].layers[layer].name
         note += f": {name}[{neuron}] of {'AB'[side]} is only nearly a clone"
     return [note + "."]
