@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from netident.arrays import Floats
-from netident.network import INPUT, Box, Network
-from netident.network.derivatives import pull_back
+from netident.network import Box, Network
+from netident.network.ascent import ascend, gap_heights
 from netident.network.intervals import forward_error
 from netident.numerics.float64 import UNIT
 from netident.probing.designs.design import Design, Lines
@@ -79,15 +79,7 @@ class Task:
         """Climb the difference between the networks from the best lookouts and `hints`."""
         points = np.vstack([*hints, self.lookouts(self.network), self.lookouts(other)])
         points = points[np.argsort(-self._gaps(other, points))[:_CLIMBERS]]
-        gaps = self._gaps(other, points)
-        for step in _CLIMB_STEPS:
-            differences = other(points) - self.network(points)
-            largest = np.abs(differences) == np.abs(differences).max(axis=1, keepdims=True)
-            seed = np.sign(differences) * largest
-            mine, theirs = (pull_back(x, points, seed)[0][INPUT] for x in (other, self.network))
-            moved = self.box.clip(points + step * self.box.radius * np.sign(mine - theirs))
-            better = (moved_gaps := self._gaps(other, moved)) > gaps
-            points[better], gaps[better] = moved[better], moved_gaps[better]
+        points, gaps = ascend(gap_heights(other, self.network), points, self.box, _CLIMB_STEPS)
         witness = points[gaps.argmax()]
         return TwinCandidate(other, witness, float(self._gaps(other, witness[None])[0]))
 

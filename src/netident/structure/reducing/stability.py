@@ -16,7 +16,7 @@ import numpy as np
 from netident.activations import Activation
 from netident.arrays import Bools, Floats, Ints, row_batches
 from netident.network import INPUT, Box, Network
-from netident.network.derivatives import backpropagate
+from netident.network.ascent import ascend, neuron_heights
 from netident.network.integer_program import IntegerProgram
 from netident.network.intervals import Interval, linear_bounds
 from netident.parallel import Progress, spread
@@ -167,19 +167,17 @@ def _cross(
     deadline: float,
 ) -> Bools:
     """Which output neurons take `sign * preactivation` past its level, climbing from `starts`."""
-    last, crossed = len(network.hidden), np.zeros(len(positions), dtype=bool)
+    crossed, strides = np.zeros(len(positions), dtype=bool), 0.85 ** np.arange(_ASCENT_STEPS)
     for batch in row_batches(len(positions), network.n_outputs + network.n_inputs):
-        climbing, points = np.arange(len(positions))[batch], starts[batch]
-        for step in range(_ASCENT_STEPS):
-            if not len(climbing) or time.monotonic() > deadline:
-                break
-            neurons = positions[climbing]
-            seed = sign * (np.arange(network.n_outputs) == neurons[:, None])
-            preactivations, _ = network.trace(points)
-            crossed[climbing] = (seed * preactivations[last]).sum(axis=1) > levels[neurons]
-            gradient = backpropagate(network, preactivations, last, seed)[INPUT]
-            points = box.clip(points + 0.85**step * box.radius * np.sign(gradient))
-            points, climbing = points[~crossed[climbing]], climbing[~crossed[climbing]]
+        if time.monotonic() > deadline:
+            break
+        neurons = positions[batch]
+        heights, goals = (
+            neuron_heights(network, neurons, np.full(len(neurons), sign)),
+            levels[neurons],
+        )
+        _, found = ascend(heights, starts[batch], box, strides, enough=goals, deadline=deadline)
+        crossed[batch] = found > goals
     return crossed
 
 
