@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from netident.errors import InputError
-from netident.formats.tables import read_table
+from netident.formats.tables import read_batches, read_table
 
 VALUES = [[1.5, -2.0, 1234.25], [0.25, 4e-3, 6.0], [7.0, 8.5, -9.0]]
 CLEAN = "a,b,y\n1.5,-2,1234.25\n0.25,4e-3,6\n7,8.5,-9\n"
@@ -179,3 +179,65 @@ def test_truncated_files_end_in_a_clear_error(tmp_path, read, name):
     for length in (0, 5, 60, len(content) - 9):
         with pytest.raises(InputError, match="not a readable"):
             read(content[:length], name)
+
+
+def _random_text(rng, n_rows):
+    """A table in one of many styles, perhaps with a fault, and what its cells are worth."""
+    separator, values = rng.choice([",", ";", "\t", " ", ", "]), rng.normal(size=(n_rows, 3))
+    rows = [[repr(value) for value in row] for row in values.tolist()]
+    if separator in ";\t" and rng.random() < 0.5:
+        rows = [[cell.replace(".", ",") for cell in row] for row in rows]
+    if rng.random() < 0.5:
+        row, column = rng.integers(n_rows // 2, n_rows), rng.integers(3)
+        rows[row][column], values[row, column] = rng.choice(["NA", "1_0", "nan"]), np.nan
+    lines = [separator.join([f'"run {k}"', *row]) for k, row in enumerate(rows)]
+    if rng.random() < 0.5:
+        lines.insert(n_rows - 2, rng.choice(["", separator * 3]))
+    return "\n".join([separator.join(["id", "a", "b", "y"]), *lines]), values
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_every_cell_is_read_exactly_and_found_again(read, seed):
+    text, values = _random_text(np.random.default_rng(seed), 30)
+    table = read(text)
+    np.testing.assert_array_equal(table.cells[:, 1:], values)
+    lines = text.split("\n")
+    for row in range(len(table)):
+        assert lines[int(table.locate(row).split()[1]) - 1].startswith(f'"run {row}"')
+        assert table.quote(row, 0) == f"run {row}"
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_batches_of_text_add_up_to_the_table(tmp_path, seed):
+    text, values = _random_text(np.random.default_rng(seed), 20_000)
+    (tmp_path / "long.csv").write_text(text)
+    batches = list(read_batches(tmp_path / "long.csv", cells=5000))
+    assert len(batches) > 5
+    assert {batch.names for batch in batches} == {("id", "a", "b", "y")}
+    np.testing.assert_array_equal(np.vstack([batch.cells for batch in batches])[:, 1:], values)
+    assert batches[-1].locate(len(batches[-1]) - 1) == f"line {len(text.splitlines())}"
+
+
+@pytest.mark.parametrize("name", ["rows.npy", "rows.npz", "rows.parquet"])
+def test_batches_of_binary_files_add_up_to_the_table(tmp_path, name):
+    path, values = tmp_path / name, np.arange(100)[:, None] * [1.0, 0.5]
+    if path.suffix == ".parquet":
+        duckdb.sql("select range a, range / 2 b from range(100)").write_parquet(str(path))
+    else:
+        (np.save if path.suffix == ".npy" else np.savez)(path, values)
+    batches = list(read_batches(path, cells=60))
+    assert [len(batch) for batch in batches] == [30, 30, 30, 10]
+    assert (np.vstack([batch.numbers() for batch in batches]) == values).all()
+    assert batches[1].locate(0) == "row 31"
+
+
+@pytest.mark.parametrize("codec", ["snappy", "zstd", "gzip", "brotli", "lz4", "uncompressed"])
+def test_parquet_columns_of_every_kind(tmp_path, codec):
+    path = tmp_path / "kinds.parquet"
+    numbers = "0.1::float, 0.1::decimal(38, 20), true, 7::utinyint, -2::bigint"
+    others = "'text', date '2020-01-01', [1.0], {'k': 1}, now(), null"
+    duckdb.sql(f"select {numbers}, {others}").write_parquet(str(path), compression=codec)
+    table = read_table(path)
+    assert table.numbers(range(5)).tolist() == [[float(np.float32(0.1)), 0.1, 1, 7, -2]]
+    assert np.isnan(table.cells[:, 5:]).all()
+    assert table.quote(0, 5) == "text"

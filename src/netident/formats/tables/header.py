@@ -2,6 +2,8 @@
 
 import re
 from collections import Counter
+from collections.abc import Callable, Iterator
+from itertools import chain, islice
 from typing import NamedTuple
 
 from netident.errors import InputError
@@ -21,19 +23,29 @@ class Row(NamedTuple):
 
 
 class Header(NamedTuple):
-    """Column names, blank where there are none, and the rows of data."""
+    """Column names, blank where there are none.
+
+    Attributes:
+        rows: The first rows of data.
+        labelled: Whether each row starts with a label, above which there is no name.
+    """
 
     names: list[str]
     rows: list[Row]
+    labelled: bool = False
 
 
-def take_header(rows: list[Row], header: bool | None, separator: str, lines: list[str]) -> Header:
+def take_header(
+    split: Callable[[], Iterator[Row]], header: bool | None, separator: str, lines: list[str]
+) -> Header:
     """Only a title is skipped: any other row that is not the header counts as data, so that its
     faults are reported.
 
     Args:
+        split: Gives the rows from the start, of which there is at least one.
         lines: The text of the first lines, which shows how cells were quoted.
     """
+    rows = list(islice(split(), SAMPLE_ROWS + 1))
     sample = rows[:SAMPLE_ROWS]
     numbers = [sum(bool(marks_of(cell)) for cell in row.cells) for row in sample]
     lengths = Counter(len(row.cells) for row in sample[len(sample) // 2 :])
@@ -51,9 +63,9 @@ def take_header(rows: list[Row], header: bool | None, separator: str, lines: lis
     if header is not False:
         named = [k for k in full if k <= first and _names_columns(sample[k].cells)]
         short = 0 < first < len(sample) and not named
-        if short and _lacks_a_corner(rows[first - 1], rows[first:], separator, lines, header):
+        if short and _lacks_a_corner(islice(split(), first - 1, None), separator, lines, header):
             names = [name.strip() for name in rows[first - 1].cells]
-            return Header(names, [Row(line, cells[1:]) for line, cells in rows[first:]])
+            return Header(names, rows[first:], labelled=True)
         if named or (header and full):
             index = _past_titles(named, sample, width) if named else full[0]
             if header is None and _could_be_data(sample[index], sample[index + 1 :]):
@@ -82,17 +94,18 @@ def _past_titles(named: list[int], sample: list[Row], width: int) -> int:
 
 
 def _lacks_a_corner(
-    above: Row, rows: list[Row], separator: str, lines: list[str], header: bool | None
+    rows: Iterator[Row], separator: str, lines: list[str], header: bool | None
 ) -> bool:
     """Whether names stand above all columns but a first of row labels, as R writes them."""
+    above, first = next(rows), next(rows)
     if (
-        len(above.cells) != len(rows[0].cells) - 1
-        or not above.line + 1 == rows[0].line <= len(lines)
+        len(above.cells) != len(first.cells) - 1
+        or not above.line + 1 == first.line <= len(lines)
         or _is_comment(above.cells)
     ):
         return False
-    names, data = (lines[row.line - 1].strip(" \n") for row in (above, rows[0]))
-    labels = [row.cells[0].strip() for row in rows]
+    names, data = (lines[row.line - 1].strip(" \n") for row in (above, first))
+    labels = [row.cells[0].strip() for row in chain([first], rows)]
     if names.endswith(separator) or len(set(labels)) < len(labels):
         return False
     if names.startswith('"') and data.startswith('"') and not data.endswith('"'):
