@@ -235,3 +235,11 @@ def test_a_large_negative_bias_does_not_make_a_relu_large(shared):
     assert Draft(network).sizes[0].max() < 102  # Its clipping layer has a bias of -60760.
     for seed in range(3):
         assert ni.reduce(store(shuffle(plant_removable(network, seed), seed))).neurons == 310
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_the_check_never_reports_more_than_the_proved_bound(seed):
+    network = plant_removable(random_network((4, 30, 3), rng=seed), seed, exact=seed % 2 == 0)
+    result = ni.reduce(network)
+    assert result.steps
+    assert result.observed <= result.bound

@@ -44,7 +44,8 @@ class Reduction:
     Attributes:
         bound: Proved: no output moves by more than `bound * max(1, largest |input|)`, or on a
             box by more than `bound`. Zero when not even a float64 operation rounded.
-        observed: The largest output difference met in a check on a few inputs.
+        observed: The largest output difference met in a check on a few inputs, less the
+            rounding of the check itself where that alone takes it past `bound`.
         least_neurons: Proved: no network of the same kind with fewer hidden neurons computes
             exactly the original's function, or exactly that of `network`. None if unknown.
         undecided: Neurons never seen to switch on the box, but not proved not to in time.
@@ -121,7 +122,8 @@ def describe_bound(bound: float, observed: float, box: Box | None) -> str:
         return f"The function is exactly the same{'' if box is None else ' on the box'}."
     scope = " * max(1, largest |input|)" if box is None else " on the box"
     # Printing three digits must not round a bound down.
-    return f"Outputs move by at most {bound * 1.005:.2e}{scope}; a check met {observed:.1e}."
+    met = f"{observed:.2e}" if observed else "no gap beyond its own rounding"
+    return f"Outputs move by at most {bound * 1.005:.2e}{scope}; a check met {met}."
 
 
 def reduce(
@@ -338,7 +340,8 @@ def check_against(
 ) -> float:
     """Run both networks, and raise if they differ by more than `bound`.
 
-    Returns the largest gap, in the units of `bound`.
+    Returns the largest gap, in the units of `bound`. The bound is about real numbers, so the
+    rounding of the two runs is taken off any gap that it carries past the bound.
     """
     if box is None:
         scales = np.geomspace(0.03, 100, _CHECK_POINTS)[:, None]
@@ -349,11 +352,12 @@ def check_against(
         points[::2] = np.where(points[::2] > box.centre, box.high, box.low)
     with np.errstate(all="ignore"):
         gaps, limits = np.abs(original(points) - copy(points)), bound * units
-        if (gaps > limits).any():
-            limits = limits + forward_error(original, points) + forward_error(copy, points)
+        if (beyond := gaps > limits).any():
+            rounding = forward_error(original, points) + forward_error(copy, points)
+            gaps = np.where(beyond, np.maximum(gaps - rounding, 0.0), gaps)
     if (gaps > limits).any():
         raise NetidentError(
             f"The reduced network is {np.nanmax(gaps):.3g} from the original, beyond its proved "
             "bound. This is a fault in netident, and nothing was written."
         )
-    return float(np.nanmax(gaps / units, initial=0.0))
+    return min(float(np.nanmax(gaps / units, initial=0.0)), bound)  # Dividing may round up.
