@@ -7,6 +7,8 @@ import pytest
 from scipy.special import softmax
 
 import netident as ni
+from netident.recovery import driver
+from netident.recovery.candidate import Candidate
 from tests.support.networks import random_network
 from tests.support.oracles import black_box, misidentified, relative_error
 
@@ -64,18 +66,55 @@ def test_few_neurons_on_many_inputs_cost_about_twice_the_floor():
     assert result.queries < 2.4 * result.floor
 
 
-@pytest.mark.parametrize("angle", [3e-2, 3e-3, 3e-4])
-@pytest.mark.parametrize("size", [4, 30])
-def test_two_nearly_parallel_neurons_are_not_passed_off_as_one(size, angle):
-    rng = np.random.default_rng(0)
+def with_a_pair(size, outputs, angle, sign, seed):
+    """The first two neurons are nearly parallel. With points on and between their planes."""
+    rng = np.random.default_rng(seed)
     rows, biases = rng.normal(size=(8, size)) / np.sqrt(size), rng.normal(size=8) / 2
+    rows /= np.linalg.norm(rows, axis=1, keepdims=True)
     rows[1], biases[1] = rows[0] + angle * rows[1], biases[0]
-    network = ni.Network.from_layers([rows, np.ones((1, 8))], [biases, None], "relu")
+    outgoing = rng.normal(size=(outputs, 8))
+    outgoing[:, 0], outgoing[:, 1] = 1.0, 0.7 * sign
+    normals = rows[0] + np.outer(np.resize([0, 0.5, 1], 600), rows[1] - rows[0])
+    points = rng.normal(size=(600, size))
+    points -= normals * (np.sum(points * normals, axis=1, keepdims=True) + biases[0])
+    return ni.Network.from_layers([rows, outgoing], [biases, None], "relu"), points
+
+
+def error_in_wedge(found, network, points):
+    spread = network(np.random.default_rng(0).normal(size=points.shape)).std(axis=0)
+    return (np.abs(found(points) - network(points)) / spread).max()
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.parametrize("angle", [3e-2, 3e-3, 1e-3, 3e-4, 1e-4])
+@pytest.mark.parametrize(("size", "outputs"), [(4, 1), (30, 1), (50, 3)])
+def test_two_nearly_parallel_neurons_are_right_in_the_wedge_between(size, outputs, angle, sign):
+    network, points = with_a_pair(size, outputs, angle, sign, 0)
     result = ni.recover(black_box(network, np.float32), size)
-    middle, points = (rows[0] + rows[1]) / 2, rng.normal(size=(500, size))
-    points -= np.outer(points @ middle + biases[0], middle / (middle @ middle))
-    assert not misidentified(result, network)
-    assert not result.success or relative_error(result.network, network, points) < 4e-4
+    check(result, network)
+    assert error_in_wedge(result.network, network, points) < 1e-4
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.parametrize("seed", range(10))
+def test_a_pair_read_as_one_neuron_is_no_success_whichever_method_offers_it(
+    monkeypatch, sign, seed
+):
+    network, points = with_a_pair(20, 1, 1e-3, sign, seed)
+    rows, biases = network.layers[0].weights[-1].copy(), network.layers[0].bias
+    outgoing = network.output.weights[0].copy()
+    rows[1] = outgoing[0, :2] @ rows[:2] / outgoing[0, :2].sum()
+    outgoing[0, 1] += outgoing[0, 0]
+    merged = ni.Network.from_layers([rows[1:], outgoing[:, 1:]], [biases[1:], None], "relu")
+    assert error_in_wedge(merged, network, points) > 1.5e-4
+
+    def offer(search):
+        weights = [rows[1:] * search.input_scale, outgoing[:, 1:] / search.output_scale]
+        yield Candidate(ni.Network.from_layers(weights, [biases[1:], None], "relu"))
+
+    monkeypatch.setattr(driver, "direct_methods", lambda _: [offer])
+    monkeypatch.setattr(driver, "costly_methods", lambda _: [])
+    assert not ni.recover(black_box(network, np.float32), 20, rng=seed).success
 
 
 @pytest.mark.parametrize("size", [1, 5, 100])
@@ -93,8 +132,10 @@ def test_a_failure_of_one_layer_does_not_blame_depth():
     assert "deep" not in result.message
 
 
-@pytest.mark.parametrize("name", ["trained_10-32-1", "trained_4-300-2"])
-def test_trained_targets(shared, name):
+@pytest.mark.parametrize(
+    ("name", "most"), [("trained_10-32-1", 20_000), ("trained_4-300-2", 100_000)]
+)
+def test_trained_targets(shared, name, most):
     network = ni.load(shared / "targets" / f"{name}.npz", activation="relu")
-    result = ni.recover(black_box(network, np.float32), network.n_inputs)
+    result = ni.recover(black_box(network, np.float32), network.n_inputs, max_queries=most)
     check(result, network, error=1e-4)

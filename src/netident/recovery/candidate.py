@@ -15,8 +15,10 @@ class Candidate(NamedTuple):
         error_bounds: For each hidden layer, a bound on the relative error of each neuron's incoming
             weights and bias; infinite where the answers leave them open. `identified` follows
             from it. Layers that are left out count as open.
+        audited: Whether one ReLU layer is known to be right between nearly parallel neurons.
     """
 
     network: Network
     separate: bool = False
     error_bounds: tuple[Floats, ...] = ()
+    audited: bool = False

@@ -32,6 +32,7 @@ from netident.recovery.methods import (
     obstacle,
 )
 from netident.recovery.search import Search
+from netident.recovery.shallow.audit import audit_network
 from netident.recovery.shallow.layer import without_empty_layer
 from netident.recovery.shallow.narrowing import plain_forms
 from netident.recovery.survey import gives_labels, output_maps, survey
@@ -187,7 +188,7 @@ class _Run:
             network = found.network if isinstance(found, Candidate) else found
             search.progress(f"Checking {network.layout} on fresh points")
             try:
-                if check.run(network):
+                if check.run(network) and self._right_in_wedges(found):
                     return self._success(found, check)
             except Inconclusive as reason:
                 self.closest = check.error, search.restore(network)
@@ -195,6 +196,17 @@ class _Run:
             if self.closest is None or check.error < self.closest[0]:
                 self.closest = check.error, search.restore(network)
         return None
+
+    def _right_in_wedges(self, found: Candidate | GatedBlock) -> bool:
+        """The check's random points miss the wedges between a layer's nearly parallel neurons."""
+        if not isinstance(found, Candidate) or found.audited or len(found.network.hidden) != 1:
+            return True
+        if not found.network.hidden[0].activation.homogeneous:
+            return True
+        search = self.search
+        search.failures = audit_network(search, found.network)
+        search.failure = next(iter(search.failures), None)
+        return search.failure is None
 
     def _candidates(self, method: Method) -> Iterator[Candidate | GatedBlock]:
         """The method's own, and what it gave up on if that may be close enough for the caller."""

@@ -26,6 +26,17 @@ _TRUSTED_TURN = 0.1
 _FLOAT32_DAMPING = 2e-6
 """Of the diagonal: just above the rounding of a Gram matrix that was summed in float32."""
 _NEAR_PLANE = 0.3
+"""The spread of the points that are added around a hyperplane with few on one side."""
+_AT_NOISE = 1.5
+"""A misfit that the error of the noise's estimate accounts for."""
+_QUICK_GAIN, _LEAST_GAIN = 3.0, 1.1
+"""Factors off the misfit that are worth another factorisation, and another step."""
+_PURSUITS, _MOST_ADDED = 6, 4
+"""Rounds of new neurons in one fit, and neurons in each. Pruning removes the wrong ones."""
+_GUESSES, _WORST_PER_INPUT = 1000, 8
+"""Hyperplanes tried for a new neuron, and points to choose from, of which many lie on its ridge."""
+_SEARCH_ANGLES = (0.1, 0.03)
+"""By which the best guesses are varied, until they are within `_TRUSTED_TURN`."""
 
 
 class _State(NamedTuple):
@@ -76,17 +87,15 @@ class PointFit:
         # The damping goes with the points on a neuron's active side, so make that the smaller one.
         signs = np.where(np.mean(neurons.heights(self.points) > 0, axis=0) > 0.5, -1, 1)
         state = self._pruned(self._state(np.c_[neurons.normals, neurons.offsets] * signs[:, None]))
-        factor = np.zeros((0, 0))
-        for _ in range(_FACTORISATIONS):
-            if not len(state.planes):
+        state, factor = self._converged(state, _FACTORISATIONS)
+        for _ in range(_PURSUITS):
+            if state.misfit < _AT_NOISE or not len(state.planes):
                 break
-            self.search.oracle.check_time()
-            before, factor = state, self._curvature(state)
-            descended = self._descend(state, factor)
-            state = self._pruned(descended)
-            stalled = state.misfit > before.misfit / 3 or state.misfit < 1.5
-            if stalled and state is descended:
+            grown = self._state(np.vstack([state.planes, self._missing_planes(state)]))
+            grown, its_factor = self._converged(grown, 1)
+            if grown.misfit > state.misfit / _LEAST_GAIN:
                 break
+            state, factor = grown, its_factor
         count = len(state.planes)
         self.misfit = state.misfit
         self.worst = self.points[np.argsort(-radii(state.residuals))[:64]]
@@ -97,6 +106,46 @@ class PointFit:
         alone = np.zeros(count, dtype=bool)
         fitted = Neurons(state.planes[:, :-1], state.planes[:, -1], outgoing, errors, alone)
         return fitted, state.readout[count:].T
+
+    def _converged(self, state: _State, factorisations: int) -> tuple[_State, Floats]:
+        """After Gauss-Newton steps and pruning, with the last factor of the normal equations."""
+        factor = np.zeros((0, 0))
+        for _ in range(factorisations):
+            if not len(state.planes):
+                break
+            self.search.oracle.check_time()
+            before, factor = state, self._curvature(state)
+            descended = self._descend(state, factor)
+            state = self._pruned(descended)
+            stalled = state.misfit > before.misfit / _QUICK_GAIN or state.misfit < _AT_NOISE
+            if stalled and state is descended:
+                break
+        return state, factor
+
+    def _missing_planes(self, state: _State) -> Floats:
+        """Hyperplanes through the worst points, whose kinks best match what the fit leaves.
+
+        The other neurons take over the smooth part of a faint one, which leaves a ridge along it.
+        """
+        rng, size = self.search.rng, self.inputs.shape[1]
+        worst = self.inputs[np.argsort(-radii(state.residuals))[: _WORST_PER_INPUT * size]]
+        picks = rng.random((_GUESSES, len(worst))).argsort(axis=1)[:, : size - 1]
+        planes = np.linalg.qr(worst[picks].swapaxes(1, 2), "complete")[0][..., -1]
+        inputs, residuals = self.inputs.T.astype(np.float32), state.residuals.astype(np.float32)
+
+        def scores(planes: Floats) -> Floats:
+            return radii((np.abs(planes.astype(np.float32) @ inputs) @ residuals).astype(float))
+
+        for spread in _SEARCH_ANGLES:
+            planes = planes[np.argsort(-scores(planes))[: _GUESSES // 50]].repeat(20, axis=0)
+            planes += (
+                spread * rng.normal(size=planes.shape) * (np.arange(len(planes)) % 20 > 0)[:, None]
+            )
+            planes /= np.linalg.norm(planes, axis=1, keepdims=True)
+        planes = planes[np.argsort(-scores(planes))]
+        repeated = np.tril(np.abs(planes @ planes.T) > np.cos(_TRUSTED_TURN), -1).any(axis=1)
+        planes = planes[~repeated][:_MOST_ADDED]
+        return planes * np.where(np.mean(planes @ inputs > 0, axis=1) > 0.5, -1, 1)[:, None]
 
     def _cover(self, neurons: Neurons) -> None:
         """Enough points in all, and enough on both sides of each hyperplane and close to it."""
@@ -194,7 +243,7 @@ class PointFit:
             else:
                 break
             gain, state = state.misfit / trial.misfit, trial
-            if gain < 1.1:
+            if gain < _LEAST_GAIN:
                 break
         return state
 
@@ -208,6 +257,6 @@ class PointFit:
         variances[:, -1] /= 1 + state.planes[:, -1] ** 2
         # What is left may be a faint neuron rather than noise, and then it does not average out.
         level = max(state.misfit, 1.0) * (
-            1.0 + (state.misfit > 1.5) * np.sqrt(len(self.points)) / 30
+            1.0 + (state.misfit > _AT_NOISE) * np.sqrt(len(self.points)) / 30
         )
         return level * np.sqrt(variances.sum(axis=1))

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from netident.arrays import Floats
+from netident.arrays import Floats, Ints
 from netident.recovery.candidate import Candidate
 from netident.recovery.lines import CurvedError, Pieces
 from netident.recovery.noisy.offsets import settle_offsets
@@ -14,6 +14,7 @@ from netident.recovery.noisy.reading import explained, merged, read_kinks
 from netident.recovery.noisy.scanning import Segment, scan
 from netident.recovery.noisy.site_fit import AT_NOISE, SiteFit
 from netident.recovery.noisy.subspace import Subspace
+from netident.recovery.noisy.wedges import resolve_wedges
 from netident.recovery.search import Search
 from netident.recovery.shallow.audit import audit
 from netident.recovery.shallow.kinks import DEEPER, NOT_STRAIGHT, choose_line, record_line
@@ -31,8 +32,10 @@ _GOOD = 0.02
 """And below which it is not read again."""
 _FAR_OFF = 100.0
 """A misfit of this many times the noise comes from a neuron that a plain line can show."""
-_MARGIN = 0.7
-"""Of the tolerance, while rounds still gain. Errors have longer tails than the check samples."""
+_REPAIRS = 2
+"""Of wedges, between two fits. The first may resolve only two neurons of three."""
+_SEEN_ALONE = 0.1
+"""A neuron with a smaller bound on its relative error is certainly there."""
 _MANY_OUTPUTS = 64
 """From here on, the fit finds a missing neuron more cheaply than a line does."""
 
@@ -66,7 +69,8 @@ def _candidates(search: Search) -> Iterator[Candidate]:
         layer = _Layer(search, layer.reach * min(float(typical), _FURTHEST))
         pieces = scan(search, line := layer.line(None))
     record_line(search, pieces)
-    size = 10 + 5 * len(pieces.kinks) // 4
+    # A dimension for each neuron leaves wide cells, and a few to spare are for those still unseen.
+    size = 4 + len(pieces.kinks)
     if search.box is None and search.minus is None and 3 * size < search.n_inputs:
         inside = Subspace.around(search, line, size)
         origin, direction = inside.contract(np.array(line[:2]))
@@ -77,11 +81,11 @@ def _candidates(search: Search) -> Iterator[Candidate]:
                 break
         if len(narrow.neurons):
             layer.neurons, layer.rest = inside.lift(narrow.neurons, layer.reach)
-            yield from layer.candidate(stalled=False)
+            yield from layer.candidate()
     else:
         layer.gather(pieces)
-    for stalled in layer.rounds():
-        yield from layer.candidate(stalled=stalled)
+    for _ in layer.rounds():
+        yield from layer.candidate()
 
 
 class _Layer:
@@ -136,8 +140,8 @@ class _Layer:
         self.search.best = self.neurons.with_rest(self.rest)
         self.search.progress(f"Found {len(self.neurons)} neurons")
 
-    def rounds(self) -> Iterator[bool]:
-        """Pauses after each fit that is close, to say whether it gained little on the last."""
+    def rounds(self) -> Iterator[None]:
+        """Pauses after each fit that is close."""
         search, best, most, idle = self.search, np.inf, 0, 0
         for _ in range(_ROUNDS if search.box is None else _ROUNDS_IN_BOX):
             read = self.neurons
@@ -149,7 +153,7 @@ class _Layer:
             best, most = min(best, misfit), max(most, len(self.neurons))
             self.failures = self.failures[:0]
             if misfit * search.noise < search.tolerance:
-                yield idle > 0
+                yield
             if idle >= _IDLE_ROUNDS:
                 return
             # Where a strong neuron is missing, a fit to points bends the others towards it.
@@ -182,14 +186,26 @@ class _Layer:
             elsewhere = (heights > np.outer(pieces.kink_errors, rates) / 4).all(axis=1)
             self._read(view, replace(pieces, single=pieces.single & elsewhere))
 
-    def candidate(self, *, stalled: bool) -> Iterator[Candidate]:
-        """The present network, unless it is off on its own hyperplanes."""
+    def candidate(self) -> Iterator[Candidate]:
+        """The present network, unless it is off on its own hyperplanes and that is not mended."""
         search = self.search
         if isinstance(self.fit, SiteFit):
             self.neurons, self.rest = settle_offsets(search, self.neurons, self.rest, self.reach)
-        search.best = network = self.neurons.with_rest(self.rest)
-        bounds, self.failures = audit(search, self.neurons, network, 1.0 if stalled else _MARGIN)
+        for repairs_left in reversed(range(_REPAIRS + 1)):
+            search.best = network = self.neurons.with_rest(self.rest)
+            bounds, self.failures, culprits = audit(search, self.neurons, network)
+            if not (len(culprits) and repairs_left and self._repair(culprits)):
+                break
         if not len(self.failures):
-            separate = self.neurons.are_distinct() and bool((bounds < 0.1).all())
-            yield Candidate(network, separate, (bounds,))
+            separate = self.neurons.are_distinct() and bool((bounds < _SEEN_ALONE).all())
+            yield Candidate(network, separate, (bounds,), audited=True)
             self.failures = search.failures if search.failures is not None else self.failures
+
+    def _repair(self, culprits: Ints) -> bool:
+        self.search.progress("Measuring nearly parallel neurons apart")
+        resolved = resolve_wedges(self.search, self.neurons, self.rest, culprits)
+        if resolved is not None:
+            self.neurons, self.rest, inside = resolved
+            if isinstance(self.fit, PointFit):
+                self.fit.add(inside)
+        return resolved is not None

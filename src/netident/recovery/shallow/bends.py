@@ -48,7 +48,7 @@ def bend_candidates(search: Search) -> Iterator[Candidate]:
     activations = [search.activation] if search.activation else list(known)
     afar = search.from_afar(search.horizon)
     outlines = kink_candidates if afar.exact else noisy_candidates
-    for _, (outline, separate, _) in zip(range(_MAX_CANDIDATES), outlines(afar), strict=False):
+    for _, (outline, separate, *_) in zip(range(_MAX_CANDIDATES), outlines(afar), strict=False):
         search.best = outline
         search.progress(f"Reading the bends of {outline.widths[0]} neurons")
         length = 2048.0 if search.exact else 64.0

@@ -79,11 +79,11 @@ class _Rounds:
             bounds, failures = SIGMAS * self.neurons.relative_errors, np.zeros(0)
             # Only a whole line shows every neuron, so later readings may have taken two for one.
             if known >= 0 or search.box is not None or not search.exact:
-                bounds, failures = audit(search, self.neurons, search.best)
+                bounds, failures, _ = audit(search, self.neurons, search.best)
             if len(failures):
                 search.failure = failures[0]
             else:
-                yield Candidate(search.best, separate, (bounds,) * distinct)
+                yield Candidate(search.best, separate, (bounds,) * distinct, audited=True)
 
             idle = idle + 1 if len(self.neurons) <= known else 0
             known = len(self.neurons)

@@ -25,7 +25,7 @@ def plain_forms(candidate: Candidate, search: Search, *, bounded: bool) -> Itera
 
     In a box, a skip that no orientation cancels stays: it is the neurons that never switch.
     """
-    (network, separate, bounds), given = candidate, search.activation
+    (network, separate, bounds, *_), given = candidate, search.activation
     # A skip that the check would not notice counts as none.
     tolerance = np.sqrt(search.n_outputs) * search.tolerance / 4
     (hidden, output), g = network.layers, network.layers[0].activation
