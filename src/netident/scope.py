@@ -7,6 +7,14 @@ from typing import Any
 
 from netident.display import listed
 
+ONE_SAMPLE = "for batches of one sample"
+NO_SATURATION = "where 8-bit products do not saturate"
+_REASONS = {
+    ONE_SAMPLE: "Dynamic quantisation takes its steps from the whole batch.",
+    NO_SATURATION: "On x86 processors without VNNI, onnxruntime can saturate sums of products with "
+    "full-range int8 weights. Quantise with reduce_range=True for those.",
+}
+
 
 @dataclass(frozen=True)
 class Scope:
@@ -17,12 +25,14 @@ class Scope:
         part: What was read, if that is not the whole model.
         left_out: The tensors, nodes or layers that were not read.
         assumed: The wiring that was taken for granted, if the file does not give it.
+        condition: How the model must be run for the network to be its function.
     """
 
     model: str
     part: str | None = None
     left_out: tuple[str, ...] = ()
     assumed: str | None = None
+    condition: str | None = None
 
     @staticmethod
     def from_record(record: Mapping[str, Any]) -> "Scope":
@@ -38,6 +48,8 @@ class Scope:
             sentences.append(f"Left out: {listed(self.left_out)}.")
         if self.assumed is not None:
             sentences.append(f"Assumed {listed([self.assumed])}.")
+        if self.condition is not None:
+            sentences.append(_REASONS[self.condition])
         return " ".join(sentences)
 
 
@@ -52,6 +64,8 @@ def qualified(verdict: str, scopes: Sequence[Scope]) -> str:
         limits.append("covers only part of the model")
     if any(scope.assumed is not None for scope in scopes):
         limits.append("rests on an assumed chain")
+    if conditions := dict.fromkeys(x.condition for x in scopes if x.condition is not None):
+        limits.append(f"holds {', '.join(conditions)}")
     first, *rest = verdict.split("\n")
     warning = f"This {' and '.join(limits)}."
     if not limits or first.endswith(warning):

@@ -22,15 +22,17 @@ def write_model(path, ports, body, *, opset=17, dtype=np.float32, rng=0, extra="
     return path
 
 
-def session(path):
+def session(path, optimise=True):
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 4
+    if not optimise:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     return onnxruntime.InferenceSession(str(path), options)
 
 
-def run_rows(path, rows):
+def run_rows(path, rows, optimise=True):
     """The model on one row at a time, with all inputs and all outputs side by side."""
-    runtime, results = session(path), []
+    runtime, results = session(path, optimise), []
     for row in rows:
         feeds, start = {}, 0
         for port in runtime.get_inputs():

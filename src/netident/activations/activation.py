@@ -45,6 +45,18 @@ class Rescaling(NamedTuple):
     offset: float = 0.0
 
 
+class Grid(NamedTuple):
+    """The numbers `step * k`, for whole `k` from `low` to `high`: levels less their zero point."""
+
+    step: float
+    low: int
+    high: int
+
+    def rounded(self, x: Floats) -> Floats:
+        """The nearest of them, and at a tie the even one."""
+        return self.step * np.clip(np.rint(x / self.step), self.low, self.high)
+
+
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Activation:
     """An elementwise function and what is known about it.
@@ -69,6 +81,8 @@ class Activation:
             throughout are linearly independent, of each other and of the constant. Such
             networks compute the same function only if they are isomorphic (Vlačić and
             Bölcskei, Theorems 3 and 4). This concerns the ideal function, not its float values.
+        grid: For a static quantiser, the numbers to which it rounds.
+        dynamic_steps: For a dynamic quantiser, the number of steps that span a layer's values.
     """
 
     name: str
@@ -89,6 +103,8 @@ class Activation:
     value_error: float = 0.0
     continuation: Continuation | None = None
     identifiable: bool = False
+    grid: Grid | None = None
+    dynamic_steps: int = 0
 
     def __call__(self, x: ArrayLike) -> NDArray[Any]:
         """The values at real or complex arguments; NaN at a pole."""
@@ -123,6 +139,10 @@ class Activation:
     @property
     def is_identity(self) -> bool:
         return self.piecewise_linear and not self.breakpoints
+
+    @property
+    def is_quantiser(self) -> bool:
+        return self.grid is not None or self.dynamic_steps > 0
 
     @property
     def is_step(self) -> bool:

@@ -134,6 +134,8 @@ def align(
         pad: Where `b` is narrower, add zero neurons, so that partners share their positions.
     """
     check_interfaces(a, b)
+    for network in (a, b):
+        network.require_unquantised("align")
     _check_layouts(a, b)
     moves = Moves(flip, rescale)
     ours, theirs = _drafts(a, b, moves)

@@ -141,6 +141,8 @@ class ModelPair:
         a, b = found
         assert a is not None
         assert b is not None
+        if not self.dense_only and (a.is_quantised or b.is_quantised):
+            return None  # Matching neurons needs continuous activations. Bounding a box does not.
         is_free = {side.kind for side in self.sides} <= {"module", "onnx"} and not self.dense_only
         return None if is_free and _need_pairing(a, b) else (a, b)
 

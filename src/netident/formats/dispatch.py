@@ -101,6 +101,8 @@ def save(network: Network | GatedBlock, path: PathLike, *, dtype: str | None = N
     """
     if not isinstance(network, Network | GatedBlock):
         raise InputError(f"save takes a Network and then a path, not a {type(network).__name__}.")
+    if isinstance(network, Network):
+        network.require_unquantised("save or convert")
     if dtype not in (None, *DTYPES):
         raise InputError(f"The dtype is {' or '.join(map(repr, DTYPES))}, not {dtype!r}.")
     check_model_path(path)

@@ -63,6 +63,7 @@ class Graph:
                 f"Expected a Network, not a {type(network).__name__}. Build one with "
                 "netident.load, Network.from_layers, graph.from_edges or graph.from_networkx."
             )
+        network.require_unquantised("take the graph of")
         starts = np.cumsum([network.n_inputs, *network.widths])
         last, outputs = network.output, _marked_nodes(network.output, starts)
         (own,) = np.nonzero(outputs < 0)

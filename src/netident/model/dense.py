@@ -4,10 +4,13 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from netident.activations import Activation
 from netident.model.builder import Builder
 from netident.model.elementwise import activate
 from netident.model.program import Program
 from netident.model.protocol import FreeAxis, InputPort, Tensors
+from netident.model.quantisation import dynamic_levels, on_grid
+from netident.model.recorder import Value
 from netident.model.weights import Weight
 from netident.network import Network
 from netident.network.network import INPUT
@@ -44,10 +47,19 @@ class DenseModel:
             total = b.broadcast(b.reshape(b.weight(stored[BIAS]), (1, -1)), (len(rows), 1))
             for source in layer.weights:
                 total = total + values[source] @ b.transpose(b.weight(stored[source]), (1, 0))
-            values[index] = output = activate(b, total, layer.activation)
+            values[index] = output = _activated(b, total, layer.activation)
         if self.network.head is not None:
             output = b.softmax(output, log=self.network.head == "log_softmax")
+        if self.network.head_grid is not None:
+            output = on_grid(b, output, self.network.head_grid)
         return b.finish({"output": output})
 
     def run(self, inputs: Tensors) -> Tensors:
         return {"output": self.network(np.asarray(inputs["input"], dtype=np.float64))}
+
+
+def _activated(b: Builder, x: Value, activation: Activation) -> Value:
+    if activation.dynamic_steps:
+        levels, step, zero = dynamic_levels(b, x, activation.dynamic_steps, axis=1)
+        return (levels - zero) * step
+    return activate(b, x, activation) if activation.grid is None else on_grid(b, x, activation.grid)

@@ -11,7 +11,7 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike
 
-from netident.activations import IDENTITY, Activation, ActivationLike, get_activation
+from netident.activations import IDENTITY, Activation, ActivationLike, Grid, get_activation
 from netident.arrays import BLOCK_ELEMENTS, Floats, real_array, row_batches
 from netident.display import Drawable
 from netident.errors import InputError
@@ -118,6 +118,7 @@ class Network(Drawable):
 
     Attributes:
         head: A softmax applied across the outputs, after the last layer.
+        head_grid: In a quantised model, the numbers to which the head's results are rounded.
         precision: The coarsest in which weights were stored. `roundings` has each tensor's.
         signature: Tensor names, shapes and types of the file that it came from.
         scope: What reading left out or had to assume. Empty for a whole model with a graph.
@@ -128,6 +129,7 @@ class Network(Drawable):
     n_inputs: int
     layers: tuple[Layer, ...]
     head: Head | None = field(default=None, kw_only=True)
+    head_grid: Grid | None = field(default=None, kw_only=True)
     precision: Precision = field(default=FLOAT64, kw_only=True)
     signature: Signature | None = field(default=None, kw_only=True)
     scope: tuple[Scope, ...] = field(default=(), kw_only=True)
@@ -202,6 +204,20 @@ class Network(Drawable):
         return Precision.coarsest(*casts) if casts else None
 
     @property
+    def is_quantised(self) -> bool:
+        """Whether it rounds computed values to a grid. Quantised weights are only weights."""
+        return self.head_grid is not None or any(x.activation.is_quantiser for x in self.layers)
+
+    def require_unquantised(self, action: str) -> None:
+        if self.is_quantised:
+            first = (x.name for x in self.layers if x.activation.is_quantiser)
+            raise InputError(
+                f"Cannot {action} a quantised network: it rounds computed values, first in "
+                f"{next(first, 'its softmax')}. Use the model that it was made from. To check the "
+                "quantised copy against that model, run compare with --data or --box."
+            )
+
+    @property
     def hidden(self) -> tuple[Layer, ...]:
         return self.layers[:-1]
 
@@ -260,10 +276,12 @@ class Network(Drawable):
         widest = max(layer.width for layer in self.layers)
         for batch in row_batches(len(rows), widest, max(BLOCK_ELEMENTS, 256 * widest)):
             outputs[batch] = self.trace(rows[batch])[1][len(self.layers) - 1]
-        return apply_head(outputs, self.head)
+        outputs = apply_head(outputs, self.head)
+        return outputs if self.head_grid is None else self.head_grid.rounded(outputs)
 
     def __repr__(self) -> str:
-        kinds = dict.fromkeys(x.activation.spec for x in self.layers if x.activation != IDENTITY)
+        used = (x.activation for x in self.layers if x.activation != IDENTITY)
+        kinds = dict.fromkeys("quantised" if x.is_quantiser else x.spec for x in used)
         notes = [*(kinds or ["affine"]), *([self.head] if self.head else [])]
         return f"{self.layout} ({', '.join(notes)}{'' if self.is_chain else ', with skips'})"
 

@@ -63,6 +63,7 @@ def probes(
     """
     if not isinstance(network, Network):
         raise InputError(f"probes takes a Network, not a {type(network).__name__}. Use load.")
+    network.require_unquantised("build probes for")
     if design is not None and design not in get_args(DesignName):
         raise InputError(f"The design is one of {', '.join(get_args(DesignName))}, not {design!r}.")
     if lines is not None and design != "paper":

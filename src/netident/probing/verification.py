@@ -204,6 +204,7 @@ def _casts_matter(probes: Probes, source: Network, atol: float | None) -> bool:
 
 def _observe(probes: Probes, source: Any, executor: Executor | None, progress: Progress) -> Floats:
     if isinstance(source, Network):
+        source.require_unquantised("verify")
         if source.n_inputs != probes.n_inputs:
             raise InputError(
                 f"The probes are for {probes.subject}, but the source is {source}: their inputs "

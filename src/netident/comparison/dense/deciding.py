@@ -54,6 +54,8 @@ def compare(
         timeout: Seconds for searching and bounding. Matching the weights always runs to its end.
     """
     check_interfaces(a, b)
+    for network in (a, b):
+        network.require_unquantised("match the neurons of")
     check_options(atol, exact, timeout)
     atol = None if atol is None else float(atol)
     deadline, progress = time.monotonic() + timeout, _once_a_second(progress)

@@ -21,6 +21,7 @@ from netident.comparison.whole.trials import Pair, seconds
 from netident.display import listed, one_line
 from netident.errors import InputError
 from netident.model import Model, Tensors
+from netident.model.quantisation import is_quantiser
 from netident.parallel import Progress, silent
 
 _SAMPLES, _SAMPLES_FOR_ATOL = 150, 8
@@ -93,6 +94,12 @@ def compare_whole(
             f"{referee.largest_gap:.2g}, which other inputs may take beyond atol.{_scope(opening)}"
         )
         return replace(result, message=message)
+    if atol is not None and _is_quantised(opening):
+        message = (
+            "UNDECIDED: the models match up to rounding, but they are quantised, and rounding can "
+            f"put a value a whole step apart, which may be beyond atol.{_scope(opening)}"
+        )
+        return replace(result, message=message)
     values = {x.name: x.values for x in domain.variables}
     return replace(
         result,
@@ -150,6 +157,11 @@ def _search(
     return None
 
 
+def _is_quantised(opening: Opening) -> bool:
+    programs = (opening.pair.lower(side, opening.point) for side in (0, 1))
+    return any(is_quantiser(node) for program in programs for node in program.nodes)
+
+
 def _scope(opening: Opening) -> str:
     remarks = list(opening.pair.domain.remarks)
     if opening.unpaired:
@@ -189,6 +201,8 @@ def _equivalent_message(opening: Opening, finding: Examination, atol: float | No
     sampled = (
         "" if atol is None else f" No bound is proved: atol held on {_SAMPLES_FOR_ATOL + 1} inputs."
     )
+    steps = " They are quantised, so near a tie rounding can put a value a whole step apart."
+    sampled += steps * _is_quantised(opening)
     return (
         f"EQUIVALENT {rounding}, by a randomised test of every unit.{sampled}{_scope(opening)}\n"
         f"It covers {listed(inputs, separator='; ')}. It does not cover inputs at which a model "

@@ -195,6 +195,9 @@ class _Examination:
         finding, passes = self.finding, main.run.passes
         pairs = zip(main.run.storages, self.pair.weights, strict=True)
         is_rounded = any(is_coarse(storage.precision(x)) for storage, own in pairs for x in own)
+        # Levels are not the weights that they stand for, so no entry of theirs has a partner.
+        if is_rounded and any(_holds_levels(x) for own in self.pair.weights for x in own):
+            raise _NotShownError("16-bit rounding may hide what quantising the weights changed")
         self.pair.progress("Comparing tensors entry by entry")
         for finding.suspects in entries.odd_rows(passes) if is_rounded else ():
             raise _NotShownError("rows of a table differ by more than rounding")
@@ -361,6 +364,11 @@ class _Examination:
             self.check(Trial(sizes, scale=scale, start=point), may_overflow=True)
         if questions := self.open_questions():
             raise _NotShownError(questions[0])
+
+
+def _holds_levels(weight: Weight) -> bool:
+    dtype = weight.read().dtype
+    return dtype.itemsize == 1 and dtype.kind != "b"
 
 
 def _is_plain_polynomial(outline: Outline) -> bool:

@@ -1,6 +1,6 @@
 """The judge of DIFFERENT: a real input, replayed on both originals, with a gap beyond rounding."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -13,12 +13,15 @@ from netident.errors import MismatchError
 from netident.model import Interpreter, Node, Op, Program, Tensors, Weight
 from netident.model.interpreter import one_draw
 from netident.model.kernels import Multiply
+from netident.model.quantisation import is_quantiser
 
 _DRAWS = 3
 _HEADROOM = 1.5
 """Over the largest effect of jitter that is already `MARGIN` times the rounding."""
 _FAITHFUL = 2.0**6
 """Times its type's rounding: how far a runtime may be from our reading without a second look."""
+_WORSE_CONDITIONED = 8.0
+"""How many times as far as its original a quantised copy's rounding counts as moving an output."""
 
 
 class ModelWitness(NamedTuple):
@@ -34,9 +37,19 @@ class ModelWitness(NamedTuple):
 
 
 class _Widening(Interpreter):
-    def __init__(self, program: Program, multiply: Multiply, widen: Widen) -> None:
+    def __init__(self, program: Program, multiply: Multiply, widen: Widen, nudge: float) -> None:
+        """
+        Args:
+            nudge: A relative change to each quantiser's argument. It breaks exact ties, as the
+                rounding of a runtime does.
+        """
         super().__init__(program, multiply)
-        self._widen = widen
+        self._widen, self._nudge = widen, nudge
+
+    def evaluate(self, index: int, operands: Sequence[np.ndarray]) -> np.ndarray:
+        if self._nudge and is_quantiser(self.program.nodes[index]):
+            operands = [operands[0] * (1 + self._nudge)]
+        return super().evaluate(index, operands)
 
     def widen(self, weight: Weight, block: np.ndarray) -> Floats:
         return self._widen(weight, block)
@@ -121,7 +134,8 @@ class WitnessJudge:
                     feed[name] = x.astype(np.float64) * (1 + step * rng.choice([-1, 1], x.shape))
         ends = {x: program.outputs[name] for x, name in self._names(side).items()}
         wanted = [*ends.values(), *(guard.node for guard in program.guards)]
-        values = _Widening(program, self.pair.multiply, widen).run(feed, wanted)
+        nudge = jitter[1] * FLOAT32_FLOOR / 2
+        values = _Widening(program, self.pair.multiply, widen, nudge).run(feed, wanted)
         if any(not _is_kept(values[x.node][0], x.value) for x in program.guards):
             # Rounding could send the model down another branch, which may give anything.
             return {x: np.full(like[x].shape, np.inf) for x in ends}
@@ -131,14 +145,26 @@ class WitnessJudge:
     def _floor(self) -> float:
         return FLOAT64_FLOOR if self.pair.floor == FLOAT64_FLOOR else FLOAT32_FLOOR
 
+    def _shares_of_noise(self, point: Tensors) -> dict[int, float]:
+        """By side, how much the effect of rounding on it counts.
+
+        Rounding tips values of a quantised model over to the next step, and in a deep one that
+        moves the outputs as far as quantising does. Against a model that has no steps, those are
+        part of the difference and no excuse for it.
+        """
+        programs = [self.pair.lower(side, point) for side in (0, 1)]
+        for side, own in enumerate(programs):
+            is_smooth = not any(map(_has_steps, programs[1 - side].nodes))
+            if is_smooth and any(map(is_quantiser, own.nodes)):
+                return {1 - side: 1 + _WORSE_CONDITIONED}
+        return {0: 1.0, 1: 1.0}
+
     def _noises(
         self, side: int, point: Tensors, ideal: Mapping[str, Floats]
     ) -> Iterator[dict[str, Floats]]:
         """How far jitter moves each output: the most so far, after each further draw."""
-        jumps = any(
-            self.pair.lower(k, point).guards or any(map(_may_jump, self.pair.lower(k, point).nodes))
-            for k in (0, 1)
-        )
+        programs = [self.pair.lower(k, point) for k in {side, *self._shares_of_noise(point)}]
+        jumps = any(x.guards or any(map(_may_jump, x.nodes)) for x in programs)
         most = {name: np.zeros(x.shape) for name, x in ideal.items()}
         for draw in range(_DRAWS):
             # Near a tie, one of two opposite moves crosses it.
@@ -154,10 +180,10 @@ class WitnessJudge:
         ideal = [self._interpreted(side, point, native[0]) for side in (0, 1)]
         if any(np.isinf(x).any() for own in ideal for x in own.values()):
             return None
-        gaps, allowed = {}, {}
+        gaps, allowed, shares = {}, {}, self._shares_of_noise(point)
         for name, a in native[0].items():
             real, exact = a - native[1][name], ideal[0][name] - ideal[1][name]
-            errors = sum(np.abs(native[side][name] - ideal[side][name]) for side in (0, 1))
+            errors = sum(n * np.abs(native[k][name] - ideal[k][name]) for k, n in shares.items())
             size = np.nan_to_num(np.abs(ideal[0][name]))
             gaps[name] = np.nan_to_num(np.minimum(np.abs(real), np.abs(exact)) * (real * exact > 0))
             allowed[name] = MARGIN * self._floor * _pooled(size)
@@ -167,12 +193,12 @@ class WitnessJudge:
                 allowed[name] = allowed[name] + 2 * _pooled(np.asarray(errors))
         found = _widest(gaps, allowed)
         if self.atol is None:
-            noises = zip(*(self._noises(side, point, ideal[side]) for side in (0, 1)), strict=True)
+            noises = zip(*(self._noises(side, point, ideal[side]) for side in shares), strict=True)
             base = allowed
             while found is not None and (noise := next(noises, None)):
-                allowed = {
-                    x: base[x] + _HEADROOM * _pooled(noise[0][x] + noise[1][x]) for x in base
-                }
+                weighted = list(zip(shares.values(), noise, strict=True))
+                moves = {x: np.asarray(sum(n * own[x] for n, own in weighted)) for x in base}
+                allowed = {x: base[x] + _HEADROOM * _pooled(moves[x]) for x in base}
                 found = _widest(gaps, allowed)
         if found is None:
             return None
@@ -209,10 +235,16 @@ class WitnessJudge:
         return None
 
 
-def _may_jump(node: Node) -> bool:
+def _has_steps(node: Node) -> bool:
+    """Whether it may round real values, as a quantiser does."""
     if node.op is not Op.UNIT or not node.varies:
-        return node.varies and node.op in (Op.RANK, Op.OPAQUE)
-    return node.detail.is_test or node.detail.name in ("floor", "round", "trunc")
+        return node.varies and node.op is Op.OPAQUE
+    return is_quantiser(node) or node.detail.name in ("floor", "round", "trunc")
+
+
+def _may_jump(node: Node) -> bool:
+    is_choice = node.op is Op.RANK or (node.op is Op.UNIT and node.detail.is_test)
+    return _has_steps(node) or (node.varies and is_choice)
 
 
 def _widest(

@@ -34,6 +34,7 @@ def to_torch(network: Network, *, dtype: Any = None) -> Any:
 
     A chain becomes a plain `Sequential`.
     """
+    network.require_unquantised("make a torch module of")
     import_extra("torch", "torch")
     from netident.formats.live.torch_modules import build_module
 

@@ -27,8 +27,10 @@ from netident.formats.onnx.batches import (
 )
 from netident.formats.onnx.classifier import split_classifier
 from netident.formats.onnx.free_sizes import FreeSizes, SizeMattersError
+from netident.formats.onnx.levels import may_saturate
 from netident.formats.onnx.nodes import OnnxNode, all_nodes, needed_for, producers_of
 from netident.formats.onnx.operators import DenseCall, evaluate
+from netident.formats.onnx.operators.quantised import as_numbers
 from netident.formats.onnx.opsets import check_version, opsets_of
 from netident.formats.onnx.tensors import Stored, TensorReader, initializers
 from netident.formats.records import METADATA_KEY, with_stamp
@@ -36,9 +38,10 @@ from netident.formats.tracing import MixedSamplesError, NotAffineError, Signal, 
 from netident.formats.tracing.signal import NO_SAMPLE
 from netident.network import Network, Port, Signature
 from netident.network.storage import PRECISIONS
-from netident.scope import Scope
+from netident.scope import NO_SATURATION, ONE_SAMPLE, Scope
 
 _NEXT_STEP = "Select an earlier tensor with --until."
+_MANY_RESULTS = ("Split", "DynamicQuantizeLinear")
 
 
 @dataclass(frozen=True)
@@ -62,6 +65,7 @@ class _DenseGraph:
         if not graph.output:
             raise ValueError("it has no outputs")
         self.opset, self._tensors = opsets[""], TensorReader(path.parent)
+        self._path = path
         self._metadata = {entry.key: entry.value for entry in model.metadata_props}
         self._initializers = initializers(graph)
         self._constants: dict[str, np.ndarray] = {}
@@ -164,8 +168,17 @@ class _DenseGraph:
     def trace(self, batch: TrialShapes) -> TracedNetwork:
         sizes = FreeSizes() if any(map(free_axes, self.inputs)) else None
         tracer, values = self._run_all(batch, sizes)
+        network = self._finish(tracer, values)
+        conditions = []
+        if any(layer.activation.dynamic_steps for layer in network.layers):
+            if sizes is None and tracer.n_samples > 1:  # It cannot be run on one sample.
+                raise MixedSamplesError
+            conditions += [ONE_SAMPLE] * (sizes is not None)
+        if network.is_quantised and any(map(may_saturate, self._constants.values())):
+            conditions.append(NO_SATURATION)
+        scope = (*self._scope, *(Scope(str(self._path), condition=x) for x in conditions))
         return TracedNetwork(
-            self._finish(tracer, values), sizes is not None and sizes.needs_another_size
+            replace(network, scope=scope), sizes is not None and sizes.needs_another_size
         )
 
     def _finish(self, tracer: Tracer, values: dict[str, Any]) -> Network:
@@ -173,7 +186,8 @@ class _DenseGraph:
         for output in outputs:
             if isinstance(output, _Refusal):
                 raise InputError(output.message)
-        network = replace(tracer.finish(outputs), scope=self._scope)
+        outputs = [as_numbers(output) for output in outputs]
+        network = tracer.finish(outputs)
         ports = tuple(
             self._output_port(name, Signal.of(value), tracer)
             for name, value in zip(self._outputs, outputs, strict=True)
@@ -208,7 +222,8 @@ class _DenseGraph:
                     refusal = _Refusal(f"{node} cannot be represented: {error} {_NEXT_STEP}")
             if node.operator not in gates.ELEMENTWISE:
                 return [refusal] * len(node.outputs)
-            if match := gates.recognise(node, values, self._producers, order):
+            match = gates.recognise(node, values, self._producers, order)
+            if match and type(match.root) is Signal:  # Its subclasses stand for other numbers.
                 result = tracer.activate(match.root * match.inner, match.activation, node.name)
                 return [result * match.outer]
             return [refusal]
@@ -231,7 +246,7 @@ class _DenseGraph:
         call = DenseCall(node, arguments, self.opset, tracer, double)
         if sizes is not None:
             sizes.check(call)
-        results = evaluate(call) if node.operator == "Split" else [evaluate(call)]
+        results = evaluate(call) if node.operator in _MANY_RESULTS else [evaluate(call)]
         if sizes is not None:
             sizes.follow(call, results)
         return [x if isinstance(x, Signal) else np.asarray(x) for x in results]

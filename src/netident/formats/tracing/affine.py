@@ -17,7 +17,7 @@ from netident.network.arithmetic import Arithmetic, Intermediate
 from netident.network.rounding import Rounding, declared_precision, fits, shown_precision
 from netident.network.storage import FLOAT16, LARGEST, PRECISIONS
 
-_BEFORE = "stored as"
+_BEFORE, _COMPUTED = "stored as", "computed"
 
 
 def as_floats(numbers: ArrayLike) -> Floats:
@@ -34,20 +34,34 @@ def converted(constant: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
     return constant.astype(dtype)
 
 
+def computed(constant: NDArray[Any]) -> NDArray[Any]:
+    """Mark numbers that were never stored, such as dequantised weights.
+
+    With scales that are powers of two they lie on the grid of bfloat16, and would otherwise be
+    granted its rounding.
+    """
+    if constant.dtype.kind != "f":
+        return constant
+    return constant.view(np.dtype(constant.dtype, metadata={_COMPUTED: True}))
+
+
 @dataclass(frozen=True)
 class Stored:
     """Numbers of the model, in float64, and how far storing them may have moved each."""
 
     numbers: Floats
     precision: Precision
+    is_computed: bool = False
 
     @staticmethod
     def of(numbers: ArrayLike | Stored) -> Stored:
         if isinstance(numbers, Stored):
             return numbers
         floats, declared = as_floats(numbers), declared_precision(numbers)
-        before = (getattr(getattr(numbers, "dtype", None), "metadata", None) or {}).get(_BEFORE)
-        if before is not None and fits(floats, before):
+        marks = getattr(getattr(numbers, "dtype", None), "metadata", None) or {}
+        if _COMPUTED in marks:
+            return Stored(floats, declared or FLOAT64, is_computed=True)
+        if (before := marks.get(_BEFORE)) is not None and fits(floats, before):
             return Stored(floats, before)
         return Stored(floats, shown_precision([floats], declared) if declared else FLOAT64)
 
@@ -97,7 +111,8 @@ class Affine:
         if not constants.precision.absolute and not numbers.any():  # Padding.
             return Affine(zeros, zeros, zeros)
         slack = AffineRows({}, constants.slack)
-        return Affine(AffineRows({}, numbers), slack, zeros, offsets=constants.precision)
+        table, precision = AffineRows({}, numbers), constants.precision
+        return Affine(table, slack, zeros, offsets=precision, is_folded=constants.is_computed)
 
     @staticmethod
     def stack(parts: Sequence[Affine]) -> Affine:
@@ -153,7 +168,8 @@ class Affine:
         kept = [
             source
             for source, term in self.table.terms.items()
-            if source not in self.slack.terms and source not in self.plain and only_selects(term)
+            if not (matrix.is_computed or source in self.slack.terms or source in self.plain)
+            and only_selects(term)
         ]
         own, folded = self._spelled_out(self.plain), abs(self.table.without(kept))
         slack = casts = AffineRows.zeros(len(matrix.numbers))

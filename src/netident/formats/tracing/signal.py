@@ -166,7 +166,7 @@ def _common_sample(samples: Ints) -> Ints:
 def _distinct_numbers(value: ArrayLike | Stored) -> tuple[Stored, Ints]:
     stored = Stored.of(value)
     numbers, which = np.unique(stored.numbers, return_inverse=True)
-    return Stored(numbers, stored.precision), which.reshape(stored.numbers.shape)
+    return replace(stored, numbers=numbers), which.reshape(stored.numbers.shape)
 
 
 def _first_appearances(keys: Ints) -> tuple[Ints, Ints]:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from netident.activations import IDENTITY, ActivationLike, get_activation
+from netident.activations import IDENTITY, ActivationLike, Grid, get_activation, quantiser
 from netident.errors import InputError
 from netident.formats.limits import MAX_ENTRIES, MAX_WEIGHTS, check_size
 from netident.formats.tracing.affine import Affine
@@ -18,13 +18,14 @@ from netident.formats.tracing.signal import (
     Signal,
     Value,
 )
-from netident.formats.tracing.table import dense
+from netident.formats.tracing.table import Picks, dense
 from netident.network import FLOAT32, FLOAT64, INPUT, Head, Layer, Network, Precision
 from netident.network.rounding import summarise
 from netident.network.storage import LARGEST, PRECISIONS
 
 _SOURCES: dict[Head, int] = {"softmax": -2, "log_softmax": -3}
 """What stands for the result of a head, among the sources of a signal."""
+_ROUNDED_HEAD = -4
 
 
 class Tracer:
@@ -46,6 +47,7 @@ class Tracer:
         self._own_type = min(types, key=lambda each: each.relative, default=FLOAT64)
         self._layers: list[tuple[Affine, ActivationLike]] = []
         self._head: tuple[Affine, Head, str] | None = None
+        self._head_grid: Grid | None = None
         self._weights = 0
 
         tensors = []
@@ -102,6 +104,22 @@ class Tracer:
         values = Affine.of_source(len(self._layers) - 1, len(table), table.dtype)
         return Signal(values, rows, signal.samples)
 
+    def quantise(self, signal: Signal, grid: Grid, name: str) -> Signal:
+        """Round to a grid. That takes a layer, unless the values are a head's or on the grid."""
+        table = signal.table
+        if self._head is not None and table.whole_source() == _SOURCES[self._head[1]]:
+            if self._head_grid not in (None, grid):
+                raise NotAffineError("it rounds a softmax in two ways.")
+            self._head_grid = grid
+            return replace(signal, table=Affine.of_source(_ROUNDED_HEAD, len(table), table.dtype))
+        if len(table.table.terms) == 1 and not table.table.offset.any() and table.cast is None:
+            ((source, term),) = table.table.terms.items()
+            known = get_activation(self._layers[source][1]).grid if source >= 0 else None
+            known = self._head_grid if source == _ROUNDED_HEAD else known
+            if known == grid and isinstance(term, Picks) and np.isin(term.scale, (0, 1)).all():
+                return signal
+        return self.activate(signal, quantiser(grid), name)
+
     def softmax(self, value: Value, axes: Sequence[int], head: Head, name: str) -> Signal:
         signal = Signal.of(value)
         table, rows = signal.distinct()
@@ -119,7 +137,8 @@ class Tracer:
     def log_of_softmax(self, value: Value) -> Signal:
         """Stands for a new head. The plain softmax can no longer be an output."""
         signal = Signal.of(value)
-        if self._head is None or signal.table.whole_source() != _SOURCES["softmax"]:
+        is_plain = signal.table.whole_source() == _SOURCES["softmax"] and not self._head_grid
+        if self._head is None or not is_plain:
             raise NotAffineError("a logarithm can only be read straight after a softmax.")
         self._head = self._head[0], "log_softmax", self._head[2]
         return replace(signal, table=Affine.of_source(_SOURCES["log_softmax"], len(signal.table)))
@@ -157,8 +176,8 @@ class Tracer:
         output = Affine.stack([self.of_one_sample(value) for value in outputs])
         if not len(output):
             raise InputError("the model's output is empty.")
-        head = None
-        if self._head is not None and output.whole_source() == _SOURCES[self._head[1]]:
+        head, end = None, output.whole_source()
+        if self._head is not None and end in (_SOURCES[self._head[1]], _ROUNDED_HEAD):
             output, head, _ = self._head
         layers = [*self._layers, (output, IDENTITY)]
         last = output.whole_source()
@@ -186,7 +205,8 @@ class Tracer:
         precision = summarise((x.tensors[k], own) for x in built for k, own in x.rounding.items())
         if not math.isfinite(precision.absolute):
             raise InputError("its weights overflow when they are combined.")
-        return Network(self.n_inputs, built, head=head, precision=precision)
+        grid = self._head_grid if end == _ROUNDED_HEAD else None
+        return Network(self.n_inputs, built, head=head, head_grid=grid, precision=precision)
 
 
 def unique_names(names: Sequence[str]) -> list[str]:

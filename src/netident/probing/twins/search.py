@@ -94,6 +94,7 @@ def twin(
         raise InputError(
             f"twin takes a Network, not a {type(network).__name__}. See also twin_pair."
         )
+    network.require_unquantised("find a twin of")
     result = _find_twin(network, points, box, rng, progress)
     return replace(result, message=qualified(result.message, network.scope))
 

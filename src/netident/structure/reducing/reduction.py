@@ -239,6 +239,7 @@ def check_request(network: Network, timeout: float) -> None:
             f"Expected a Network, not a {type(network).__name__}. Use netident.load for a file, "
             "and netident.from_torch or netident.from_sklearn for a live model."
         )
+    network.require_unquantised("inspect or reduce")
     if not timeout >= 0:
         raise InputError(f"The timeout is a number of seconds, zero or more, not {timeout}.")
 

@@ -5,13 +5,11 @@ import operator
 from typing import Any
 
 import numpy as np
-import onnx
 
-from netident.arrays import Floats
 from netident.errors import InputError
 from netident.formats.onnx.operators.call import OPERATORS, DenseCall, handles
 from netident.formats.tracing import Signal, Value, operations
-from netident.formats.tracing.signal import as_floats, rearrange
+from netident.formats.tracing.signal import rearrange
 
 
 def _divide(a: Any, b: Any) -> Any:
@@ -97,24 +95,3 @@ def _reduce(call: DenseCall) -> Value:
     if name == "ReduceSum" and not isinstance(call.x, Signal):
         return np.sum(call.x, tuple(axes), keepdims=keep)
     return operations.total(call.x, axes, keep=keep, mean=name != "ReduceSum")
-
-
-@handles("DequantizeLinear")
-def _dequantize(call: DenseCall) -> Value:
-    """Quantised weights are only constants. Quantised activations are refused."""
-    levels, scale, zero = call.constant(0), call.constant(1), call.constant(2, default=0)
-    chosen = call.get("output_dtype")
-    dtype = onnx.helper.tensor_dtype_to_np_dtype(chosen) if chosen else scale.dtype
-
-    def spread(numbers: Any) -> Floats:
-        """From one number for the tensor, for each slice or for each block, to one per level."""
-        if np.size(numbers) == 1:
-            return as_floats(numbers).reshape(())
-        axis = range(levels.ndim)[call.get("axis", 1)]
-        if block := call.get("block_size"):
-            return np.take(as_floats(numbers), np.arange(levels.shape[axis]) // block, axis)
-        shape = [size if k == axis else 1 for k, size in enumerate(levels.shape)]
-        return as_floats(numbers).reshape(shape)
-
-    zero, scale = (np.broadcast_to(spread(numbers), levels.shape) for numbers in (zero, scale))
-    return ((as_floats(levels) - zero) * scale).astype(dtype)

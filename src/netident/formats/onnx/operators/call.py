@@ -15,8 +15,10 @@ from netident.formats.precision import shortest_decimal
 from netident.formats.tracing import NotAffineError, Signal, Tracer, Value
 from netident.formats.tracing.operations import reshape
 
-_WEIGHT_SUFFIX = re.compile(r"(\.weight(_from_\w+)?|/kernel(:\d+)?)$")
-_NODE_SUFFIX = re.compile(r"[/_](Gemm|MatMul|Conv|Conv2D)$")
+_WEIGHT_SUFFIX = re.compile(
+    r"(\.weight(_from_\w+)?|/kernel(:\d+)?)(_quantized|_DequantizeLinear_Output)?$"
+)
+_NODE_SUFFIX = re.compile(r"[/_](Gemm|MatMul|Conv|Conv2D)(_quant)?$")
 
 
 @dataclass(frozen=True)

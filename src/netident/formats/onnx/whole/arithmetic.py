@@ -230,15 +230,3 @@ def _cumsum(call: Call) -> Value:
     x = b.slice(call[0], axis, None, None, step)
     totals = b.cumsum(x, axis)
     return b.slice(totals - x if call.get("exclusive") else totals, axis, None, None, step)
-
-
-@rule("DequantizeLinear")
-def _dequantize(call: Call) -> Value:
-    x, scale, zero = call[0], call[1], call.optional(2)
-    call.require(x.kind == "int" and not call.get("block_size") and not call.get("output_dtype"))
-    shape = (
-        (-1, *(1,) * (x.ndim - 1 - call.get("axis", 1) % x.ndim))
-        if math.prod(scale.shape) > 1
-        else ()
-    )
-    return (x if zero is None else x - call.b.reshape(zero, shape)) * call.b.reshape(scale, shape)

@@ -2,18 +2,26 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from netident.formats.onnx.compounds import UnsupportedError
 from netident.model import Builder, Value
 
 Held: TypeAlias = "Value | np.ndarray | list[Any] | None"
 """A tensor of the program; numbers that need no weight and no input; a sequence; or nothing."""
 
 
-class UnsupportedError(Exception):
-    """A rule does not cover this use of its operator, which is then run without being seen into."""
+class Typed(NamedTuple):
+    held: Held
+    dtype: np.dtype | None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        if self.held is None or isinstance(self.held, list):
+            raise UnsupportedError
+        return self.held.shape
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,8 @@ from netident.model import Builder, Op, Value, elementwise, layers
 
 _OWN, _BLOCKED = "com.microsoft.", "com.microsoft.nchwc."
 _TO_LENGTHS = {"Cast": 0, "ReduceSum": 0, f"{_OWN}EmbedLayerNormalization": 7}
+_TO_LENGTHS[f"{_OWN}QEmbedLayerNormalization"] = 7
+_MASKS = {f"{_OWN}Attention": 3, f"{_OWN}MultiHeadAttention": 4, f"{_OWN}QAttention": 5}
 _PARAMETERS = {"LeakyRelu": ["alpha"], "HardSigmoid": ["alpha", "beta"], "Clip": ["min", "max"]}
 
 
@@ -93,7 +95,7 @@ def right_padded(nodes: Sequence[OnnxNode]) -> set[str]:
     """The tensors whose sums onnxruntime's attention takes for the lengths of padded rows."""
     producers, found = {name: node for node in nodes for name in node.outputs}, set()
     for node in nodes:
-        place = {f"{_OWN}Attention": 3, f"{_OWN}MultiHeadAttention": 4}.get(node.operator)
+        place = _MASKS.get(node.operator)
         name, is_summed = "" if place is None else "".join(node.inputs[place : place + 1]), False
         while (source := producers.get(name)) and source.operator in _TO_LENGTHS and name:
             is_summed |= source.operator != "Cast"

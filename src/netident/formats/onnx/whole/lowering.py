@@ -3,30 +3,26 @@
 import hashlib
 from collections import ChainMap
 from collections.abc import Mapping, MutableMapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 import onnx
 
 from netident.errors import InputError
 from netident.formats.limits import MAX_NESTING, MAX_STEPS, check_size
+from netident.formats.onnx.compounds import COMPOUNDS, Compound, UnsupportedError
 from netident.formats.onnx.nodes import OnnxNode, needed_for, producers_of
 from netident.formats.onnx.opsets import check_version
 from netident.formats.onnx.tensors import initializers
-from netident.formats.onnx.whole import fused, movement, runtime  # noqa: F401 (they add rules)
+from netident.formats.onnx.whole import fused, movement, quantised, runtime  # noqa: F401 (rules)
 from netident.formats.onnx.whole.arithmetic import target_type
-from netident.formats.onnx.whole.call import RULES, Call, Held, UnsupportedError
+from netident.formats.onnx.whole.call import RULES, Call, Held, Typed
 from netident.formats.onnx.whole.stored import Store
 from netident.model import Builder, Value, Weight
 from netident.model.program import kind_of
 
 _LARGEST_WHOLE = 2.0**62
 """The end of an open slice is the largest int64, which float64 rounds out of range."""
-
-
-class Typed(NamedTuple):
-    held: Held
-    dtype: np.dtype | None
 
 
 Scope: TypeAlias = MutableMapping[str, Typed]
@@ -77,6 +73,16 @@ def _attribute(proto: onnx.AttributeProto, store: Store, key: str) -> Any:
     return value.decode(errors="replace") if isinstance(value, bytes) else value
 
 
+def _result_type(call: Call, x: Value) -> np.dtype:
+    if call.operator.startswith("Cast"):
+        return target_type(call)
+    if call.operator == "ConstantOfShape":
+        return call.get("value", np.zeros(1, np.float32)).dtype
+    is_index = call.operator in ("ArgMax", "ArgMin", "TopK") and x.kind == "int"
+    fitting = (t for t in call.types if t is not None and kind_of(t) == x.kind and not is_index)
+    return next(fitting, np.dtype({"bool": "?", "int": "int64", "float": "float32"}[x.kind]))
+
+
 class Lowering:
     def __init__(self, b: Builder, opsets: dict[str, int], runners: dict[object, Any]) -> None:
         """
@@ -114,19 +120,39 @@ class Lowering:
             return self._loop(node.attributes["body"], given, scope)
         if node.operator == "Scan" and self.opsets[""] > 8:
             return self._scan(node.attributes, given, scope)
-        held, types = [x.held for x in given], [x.dtype for x in given]
-        call = Call(
-            self.b, node.operator, self.opsets[""], held, types, node.attributes, node.outputs
-        )
         try:
-            call.require(node.operator in RULES and self._is_known_version(node))
-            call.require(all(x is None or x.kind not in "OUc" for x in types))
-            found = RULES[node.operator](call)
+            if not self._is_known_version(node):
+                raise UnsupportedError
+            return self._apply(node.operator, given, node.attributes, node.outputs)
         except UnsupportedError:
             return self._opaque(node, proto, scope)
+
+    def _apply(
+        self,
+        operator: str,
+        given: Sequence[Typed],
+        attributes: Mapping[str, Any],
+        outputs: Sequence[str] = (),
+    ) -> list[Typed]:
+        held, types = [x.held for x in given], [x.dtype for x in given]
+        call = Call(self.b, operator, self.opsets[""], held, types, attributes, outputs)
+        call.require(all(x is None or x.kind not in "OUc" for x in types))
+        if operator in COMPOUNDS:
+            inputs = [None if x.held is None else x for x in given]
+            found = COMPOUNDS[operator](Compound(inputs, attributes, self._part, call.numbers))
+        else:
+            call.require(operator in RULES)
+            found = RULES[operator](call)
         is_literal = all(x is None or isinstance(x, np.ndarray) for x in held)
-        results = found if isinstance(found, tuple) else (found,)
+        results = found if type(found) is tuple else (found,)
+        call.require(not any(outputs[len(results) :]))
         return [self._typed(call, x, is_literal) for x in results]
+
+    def _part(self, operator: str, /, *inputs: Any, **attributes: Any) -> Any:
+        """One of the operators that make up a compound one."""
+        given = [x if isinstance(x, Typed) else Typed(x, getattr(x, "dtype", None)) for x in inputs]
+        first, *others = self._apply(operator, given, attributes)
+        return (first, *others) if others else first
 
     def _is_known_version(self, node: OnnxNode) -> bool:
         try:
@@ -135,22 +161,12 @@ class Lowering:
             return False
         return True
 
-    def _typed(self, call: Call, x: Held, is_literal: bool) -> Typed:
+    def _typed(self, call: Call, x: "Held | Typed", is_literal: bool) -> Typed:
+        x, dtype = x if isinstance(x, Typed) else (x, None)
         if not isinstance(x, Value):
             types = (each for each in call.types if each is not None)
             return Typed(x, x.dtype if isinstance(x, np.ndarray) else next(types, None))
-        if call.operator.startswith("Cast"):
-            dtype = target_type(call)
-        elif call.operator == "ConstantOfShape":
-            dtype = call.get("value", np.zeros(1, np.float32)).dtype
-        else:
-            is_index = call.operator in ("ArgMax", "ArgMin", "TopK") and x.kind == "int"
-            fitting = (
-                t for t in call.types if t is not None and kind_of(t) == x.kind and not is_index
-            )
-            dtype = next(
-                fitting, np.dtype({"bool": "?", "int": "int64", "float": "float32"}[x.kind])
-            )
+        dtype = _result_type(call, x) if dtype is None else dtype
         if not is_literal:
             return Typed(x, dtype)
         # Rounded as the runtime rounds it: which bucket a position falls in can depend on that.

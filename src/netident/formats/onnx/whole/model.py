@@ -17,8 +17,9 @@ from netident.files import PathLike
 from netident.formats.failures import first_bytes, reading
 from netident.formats.limits import MAX_FILE_BYTES, check_size
 from netident.formats.onnx.opsets import opsets_of
+from netident.formats.onnx.whole.call import Typed
 from netident.formats.onnx.whole.fused import right_padded
-from netident.formats.onnx.whole.lowering import Lowering, SortedGraph, Typed
+from netident.formats.onnx.whole.lowering import Lowering, SortedGraph
 from netident.formats.onnx.whole.runtime import Runner, open_runner
 from netident.formats.onnx.whole.stored import Store
 from netident.model import Builder, FreeAxis, InputPort, Program, Tensors
