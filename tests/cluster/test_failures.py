@@ -36,7 +36,7 @@ def is_the_usual(result):
 @pytest.mark.parametrize("logged", [False, True])
 def test_dask_outlives_a_killed_worker(dask, tmp_path, logged):
     function, log = DiesOnce(tmp_path), tmp_path / "log" if logged else None
-    # Large enough to be deposited, which the worker's replacement must find too.
+    # Large enough to be uploaded, which the worker's replacement must find too.
     function.ballast = bytes(1 << 16 if logged else 0)
     # For this long, the scheduler tries to fetch the dead worker's last results.
     with config.set({"distributed.comm.timeouts.connect": "3s"}):

@@ -9,10 +9,12 @@ from concurrent import futures
 from concurrent.futures import Executor, Future
 from contextlib import closing, suppress
 from itertools import islice
+from queue import Empty, SimpleQueue
 from typing import Any, Generic, TypeVar
 
 from netident.errors import InputError
 from netident.parallel.backends import Backend, ProcessBackend
+from netident.parallel.interrupts import interrupts_deferred
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -83,35 +85,48 @@ class _PendingItems:
     def __init__(self, backend: Backend, keep: Callable[[int, Any], None] | None) -> None:
         self._backend, self._keep = backend, keep
         self._out: dict[Future[Any], int] = {}
+        self._ended: deque[Future[Any]] = deque()
+        # Unlike `futures.wait`, waiting on this holds no lock, so it is safe to interrupt.
+        self._wakeups: SimpleQueue[None] = SimpleQueue()
 
     def results(self, items: Iterable[Any]) -> Iterator[Any]:
         numbered, queue = enumerate(items), deque[Future[Any]]()
         try:
             while True:
                 for position, item in islice(numbered, MAX_PENDING - len(queue)):
-                    queue.append(self._backend.submit(item))
-                    self._out[queue[-1]] = position
+                    with interrupts_deferred():
+                        queue.append(self._backend.submit(item))
+                        self._out[queue[-1]] = position
+                        queue[-1].add_done_callback(self._on_done)
                 if not queue:
                     return
                 while queue[0] in self._out:
                     self._collect()
-                yield self._backend.result(queue.popleft())
+                with interrupts_deferred():
+                    result = self._backend.result(queue.popleft())
+                yield result
         finally:
             self._abandon()
 
+    def _on_done(self, future: Future[Any]) -> None:
+        self._ended.append(future)
+        self._wakeups.put(None)
+
     def _collect(self) -> None:
         """Wait briefly for any item to end."""
-        futures.wait(self._out, _HEALTH_CHECK_SECONDS, futures.FIRST_COMPLETED)
-        if not self._take_ended():
+        try:
+            self._wakeups.get(timeout=_HEALTH_CHECK_SECONDS)
+        except Empty:
             self._backend.check_health()
+        self._take_ended()
 
-    def _take_ended(self) -> bool:
-        ended = [future for future in self._out if future.done()]
-        for future in ended:
-            if self._keep and self._backend.succeeded(future):
-                self._keep(self._out[future], self._backend.result(future))
-            del self._out[future]
-        return bool(ended)
+    def _take_ended(self) -> None:
+        with interrupts_deferred():
+            while self._ended:
+                future = self._ended.popleft()
+                position = self._out.pop(future)
+                if self._keep and self._backend.succeeded(future):
+                    self._keep(position, self._backend.result(future))
 
     def _abandon(self) -> None:
         try:
@@ -119,8 +134,10 @@ class _PendingItems:
             with suppress(Exception):
                 if self._keep and self._out:
                     self._take_ended()
-                    self._backend.cancel_unstarted(self._out)
+                    with interrupts_deferred():
+                        self._backend.cancel_unstarted(self._out)
                     while self._out:
                         self._collect()
         finally:
-            self._backend.cancel(self._out)
+            with interrupts_deferred():
+                self._backend.cancel(self._out)
