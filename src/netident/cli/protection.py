@@ -18,7 +18,8 @@ from netident import formats
 from netident.errors import InputError
 from netident.files import check_destination, is_same_file
 from netident.formats.examples import check_example_path
-from netident.formats.footprint import files_of_model, holds_a_model, holds_a_result
+from netident.formats.footprint import files_of_model, holds_a_model
+from netident.formats.results import holds_a_result
 from netident.plots import check_plot_path
 
 

@@ -5,8 +5,8 @@ import time
 from dataclasses import dataclass
 
 from netident.fitting.chain import Chain
-from netident.fitting.device import Array, Solver
 from netident.fitting.objective import Objective, Point
+from netident.numerics.device import Array, Solver
 
 WORK_UNIT = 1e11
 """The multiplications that an effort of one allows: about a second on one core."""

@@ -10,7 +10,7 @@ import numpy as np
 
 from netident.arrays import GRAM_ELEMENTS, Floats, row_batches
 from netident.fitting.chain import Chain, with_ones
-from netident.fitting.device import Array, Device
+from netident.numerics.device import Array, Device
 
 # Rounds off the penalty's corner at zero.
 _SOFTENING = 1e-8

@@ -19,9 +19,9 @@ from netident.activations import Activation, get_activation
 from netident.fitting.assessment import Assessment
 from netident.fitting.chain import Chain, base_of
 from netident.fitting.descent import WORK_UNIT, Descent, effort_share
-from netident.fitting.device import open_device
 from netident.fitting.rows import Rows
 from netident.fitting.search import GrowFitPrune
+from netident.numerics.device import open_device
 from netident.parallel import Progress, silent, spread
 
 COMMON_ACTIVATIONS = ("tanh", "relu", "gelu", "silu", "softplus", "elu", "arctan")

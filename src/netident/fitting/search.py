@@ -16,10 +16,10 @@ from netident.activations import Activation
 from netident.fitting import surgery
 from netident.fitting.chain import Chain
 from netident.fitting.descent import Descent
-from netident.fitting.device import Device
 from netident.fitting.objective import Objective
 from netident.fitting.residuals import PATTERN_LIMIT, pattern_score
 from netident.fitting.rows import EXACT, Rows
+from netident.numerics.device import Device
 from netident.parallel import Progress, silent
 
 MAX_PARAMETERS = 8_000

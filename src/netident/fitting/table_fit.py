@@ -14,7 +14,6 @@ from netident.arrays import DEFAULT_SEED, Floats, Seed, generator
 from netident.errors import InputError
 from netident.fitting.assessment import Assessment, Checked
 from netident.fitting.chain import Chain, Units
-from netident.fitting.device import open_device
 from netident.fitting.restarts import INTERRUPTED, Restarts, one_thread
 from netident.fitting.result import Fit
 from netident.fitting.rows import Rows
@@ -22,6 +21,7 @@ from netident.fitting.sample import LEAST_HELD_OUT, checked_noise, checked_table
 from netident.fitting.uncertainty import canonical, identified_neurons, presented, standard_errors
 from netident.network import Network
 from netident.network.outcome import Interrupted, Status, checked_tolerance
+from netident.numerics.device import open_device
 from netident.parallel import Heartbeat, Progress, deadline_after, silent
 
 MAX_DEPTH = 8

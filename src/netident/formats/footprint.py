@@ -2,8 +2,6 @@
 
 import json
 import os
-import re
-import zipfile
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -11,16 +9,10 @@ from typing import Any
 
 from netident.formats.checkpoint.tensors import IN_A_FOLDER, read_json
 from netident.formats.dispatch import READABLE
-from netident.formats.examples import EXAMPLE_MARK
+from netident.formats.results import holds_a_result, start_of
 
 _MODEL_SUFFIXES = {*READABLE, ".onnx_data", ".pkl", ".pickle", ".joblib", ".pt2"}
 _RESULT_SUFFIXES = (".probes", ".png", ".svg", ".pdf", ".npy", ".csv", ".log")
-_RESULT_STARTS = re.compile(
-    rb'\{"format": "netident proof"|PK.{28}header\.json|SQLite format 3|\x89PNG|%PDF|<\?xml'
-    rb"|\x93NUMPY|[xy]0[,\n]",
-    re.DOTALL,
-)
-"""How a proof, a probe file, a query log, a picture and an exported table begin."""
 _CHECKPOINT_KEYS = {"weight_map", "model_type", "architectures", "hidden_act"}
 
 
@@ -58,26 +50,9 @@ def _external_files(message: Any) -> Iterator[str]:
                 yield from _external_files(child)
 
 
-def _start(path: Path) -> bytes:
-    if not path.is_file():
-        return b""
-    with path.open("rb") as file:
-        return file.read(4096)
-
-
-def holds_a_result(path: Path) -> bool:
-    """Whether a file is of a kind that commands write beside their models."""
-    start = _start(path)
-    if start.startswith(b"PK"):
-        with suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
-            if archive.comment == EXAMPLE_MARK:
-                return True
-    return _RESULT_STARTS.match(start) is not None
-
-
 def holds_a_model(path: Path) -> bool:
     """Whether an existing file may be a model or a part of one, under whatever name."""
-    start, suffix = _start(path), Path(os.path.realpath(path)).suffix.lower()
+    start, suffix = start_of(path), Path(os.path.realpath(path)).suffix.lower()
     if not start or holds_a_result(path):
         return False
     if suffix == ".json":

@@ -4,10 +4,9 @@ from netident.probing.building import probes
 from netident.probing.designs.clouds import Unreached
 from netident.probing.designs.feasible_lines import is_feasible
 from netident.probing.designs.frames import full_spark_frame, separating_vector
-from netident.probing.probe_set import Probes, Strength
+from netident.probing.probe_set import Probes, Strength, load_probes
 from netident.probing.recorded import read_outputs
 from netident.probing.sensitivity import Sensitivity
-from netident.probing.storage import load_probes
 from netident.probing.twins.pair import TwinPair, twin_pair
 from netident.probing.twins.search import Twin, twin
 from netident.probing.verification import Outcome, Verification, WorstProbe, verify

@@ -2,24 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass
 from enum import StrEnum
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import Any
 
 from netident.arrays import Floats
-from netident.display import Drawable
+from netident.display import Drawable, one_line
 from netident.errors import InputError
 from netident.files import PathLike
 from netident.network import Network
 from netident.probing.designs.clouds import Unreached
 from netident.probing.designs.design import Design
 from netident.probing.reference import Reference, make_reference
+from netident.probing.sensitivity import Sensitivity, sensitivity
+from netident.probing.storage import export_rows, read_probe_file, write_probe_file
 from netident.scope import Scope, qualified
-
-if TYPE_CHECKING:
-    from netident.probing.sensitivity import Sensitivity
 
 MAX_OUTPUTS = 1 << 26
 """The most expected values that are held, saved or verified."""
@@ -117,26 +116,28 @@ class Probes(Drawable):
 
     def sensitivity(self, precision: float = 1e-6) -> Sensitivity:
         """How far a weight could move, to first order, while outputs stay within `precision`."""
-        from netident.probing.sensitivity import sensitivity
-
         return sensitivity(self._original(), self.geometry, float(precision))
 
     def save(self, path: PathLike) -> None:
         """Write a probe file, which `load_probes` and `verify` read."""
-        from netident.probing.storage import save_probes
-
-        save_probes(self, path)
+        description = {
+            "design": self.design,
+            "guarantee": self.guarantee,
+            "strength": self.strength,
+            "rival_width": self.rival_width,
+            "dtype": self.dtype,
+            "subject": self.subject,
+            "unreached": [neuron._asdict() for neuron in self.unreached],
+            "scope": [asdict(scope) for scope in self.scope],
+        }
+        write_probe_file(path, description, self.geometry, self.reference)
 
     def export_points(self, path: PathLike) -> None:
         """Write one point a row, as `.npy` or `.csv`."""
-        from netident.probing.storage import export_rows
-
         export_rows(path, self.batches(), (self.size, self.n_inputs), "x", self.dtype)
 
     def export_outputs(self, path: PathLike) -> None:
         """Write one row of expected outputs a point, as `.npy` or `.csv`."""
-        from netident.probing.storage import export_rows
-
         export_rows(path, [self.outputs], (self.size, self.n_outputs), "y", "float64")
 
     def _original(self) -> Network:
@@ -149,3 +150,24 @@ class Probes(Drawable):
 
     def __str__(self) -> str:
         return qualified(f"{self!r}.\n{self.guarantee}", self.scope)
+
+
+def load_probes(path: PathLike) -> Probes:
+    """Read a file written by `Probes.save`."""
+    return read_probe_file(path, _assemble)
+
+
+def _assemble(header: Mapping[str, Any], geometry: Design, reference: Reference) -> Probes:
+    return Probes(
+        design=one_line(str(header["design"])),
+        geometry=geometry,
+        guarantee=one_line(str(header["guarantee"])),
+        strength=Strength(header["strength"]),
+        rival_width=None if header["rival_width"] is None else int(header["rival_width"]),
+        dtype="float32" if header["dtype"] == "float32" else "float64",
+        subject=one_line(str(header["subject"])),
+        n_outputs=reference.outputs.shape[1],
+        unreached=tuple(Unreached(**neuron) for neuron in header["unreached"]),
+        scope=tuple(map(Scope.from_record, header.get("scope", ()))),
+        stored=reference,
+    )

@@ -3,22 +3,19 @@
 import json
 import math
 import zipfile
-from collections.abc import Iterable, Mapping
-from dataclasses import asdict
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, TypeVar
 
 import numpy as np
 
 from netident.arrays import Floats, row_batches
-from netident.display import one_line
 from netident.errors import InputError
 from netident.files import PathLike, atomic_path, check_destination
-from netident.probing.designs.clouds import Unreached
 from netident.probing.designs.design import Clouds, Design, LazyRows, Lines, Part
-from netident.probing.probe_set import Probes, Strength
 from netident.probing.reference import Reference
-from netident.scope import Scope
+
+Loaded = TypeVar("Loaded")
 
 FORMAT, VERSION = "netident-probes", 1
 MAX_FILE_BYTES = 1 << 31
@@ -42,26 +39,17 @@ def check_export_path(path: PathLike) -> None:
         raise InputError(f"Cannot export to {path}: name a file ending in .npy or .csv.")
 
 
-def save_probes(probes: Probes, path: PathLike) -> None:
+def write_probe_file(
+    path: PathLike, description: Mapping[str, Any], geometry: Design, reference: Reference
+) -> None:
     check_probe_path(path)
-    header: dict[str, Any] = {
-        "format": FORMAT,
-        "version": VERSION,
-        "design": probes.design,
-        "guarantee": probes.guarantee,
-        "strength": probes.strength,
-        "rival_width": probes.rival_width,
-        "dtype": probes.dtype,
-        "subject": probes.subject,
-        "unreached": [neuron._asdict() for neuron in probes.unreached],
-        "scope": [asdict(scope) for scope in probes.scope],
-    }
-    outputs, noise, rounded = probes.reference
+    header: dict[str, Any] = {"format": FORMAT, "version": VERSION, **description}
+    outputs, noise, rounded = reference
     arrays: dict[str, LazyRows] = {"outputs": outputs, "noise": noise}
     if rounded is not outputs:
         arrays["rounded"] = rounded
     header["parts"] = []
-    for index, part in enumerate(probes.geometry.parts):
+    for index, part in enumerate(geometry.parts):
         if isinstance(part, Clouds):
             kind, entry = "clouds", {"count": part.count, "seed": str(part.seed)}
         else:
@@ -82,8 +70,10 @@ def save_probes(probes: Probes, path: PathLike) -> None:
                 _write_npy(file, batches, shapes[name], "float64")
 
 
-def load_probes(path: PathLike) -> Probes:
-    """Read a file written by `Probes.save`."""
+def read_probe_file(
+    path: PathLike, assemble: Callable[[Mapping[str, Any], Design, Reference], Loaded]
+) -> Loaded:
+    """`assemble` gets the header, and any error of its own counts as damage to the file."""
     if not Path(path).is_file():
         raise InputError(f"There is no file {path}.")
     try:
@@ -100,7 +90,7 @@ def load_probes(path: PathLike) -> Probes:
                 )
             names = [name for name in archive.namelist() if name.endswith(".npy")]
             arrays = {name.removesuffix(".npy"): _read_npy(archive, name) for name in names}
-        return _assemble(header, arrays)
+        return assemble(header, *_contents(header, arrays))
     except (InputError, PermissionError, MemoryError):
         raise
     except Exception as error:  # Each codec and header parser has exceptions of its own.
@@ -130,7 +120,7 @@ def _read_npy(archive: zipfile.ZipFile, name: str) -> Floats:
     return array
 
 
-def _assemble(header: Mapping[str, Any], arrays: Mapping[str, Floats]) -> Probes:
+def _contents(header: Mapping[str, Any], arrays: Mapping[str, Floats]) -> tuple[Design, Reference]:
     parts = [_part(entry, index, arrays) for index, entry in enumerate(header["parts"])]
     if len({part.n_inputs for part in parts}) != 1:
         raise ValueError("its parts do not match")
@@ -141,19 +131,7 @@ def _assemble(header: Mapping[str, Any], arrays: Mapping[str, Floats]) -> Probes
         raise ValueError("its outputs do not match its points")
     if (reference.noise < 0).any():
         raise ValueError("its noise is negative")
-    return Probes(
-        design=one_line(str(header["design"])),
-        geometry=geometry,
-        guarantee=one_line(str(header["guarantee"])),
-        strength=Strength(header["strength"]),
-        rival_width=None if header["rival_width"] is None else int(header["rival_width"]),
-        dtype="float32" if header["dtype"] == "float32" else "float64",
-        subject=one_line(str(header["subject"])),
-        n_outputs=outputs.shape[1],
-        unreached=tuple(Unreached(**neuron) for neuron in header["unreached"]),
-        scope=tuple(map(Scope.from_record, header.get("scope", ()))),
-        stored=reference,
-    )
+    return geometry, reference
 
 
 def _part(entry: Mapping[str, Any], index: int, arrays: Mapping[str, Floats]) -> Part:

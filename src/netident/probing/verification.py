@@ -18,10 +18,9 @@ from netident.network import FLOAT32, Network
 from netident.network.storage import FLOAT16
 from netident.oracle import Function, Oracle
 from netident.parallel import Progress, silent
-from netident.probing.probe_set import Probes
+from netident.probing.probe_set import Probes, load_probes
 from netident.probing.reference import evaluate
 from netident.probing.standards import Standard, closest, list_standards
-from netident.probing.storage import load_probes
 from netident.probing.tolerance import (
     Format,
     format_of_values,

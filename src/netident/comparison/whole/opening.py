@@ -13,7 +13,7 @@ from netident.comparison.whole.ports import find_domain, pair_outputs
 from netident.comparison.whole.referee import WitnessJudge
 from netident.comparison.whole.trials import Pair
 from netident.model import Model, Tensors
-from netident.model.devices import multiply_on
+from netident.numerics.device import open_device
 from netident.parallel import Progress
 
 
@@ -40,7 +40,7 @@ def open_pair(
     progress: Progress,
     adjust: Callable[[str, InputValues], InputValues] = lambda _, values: values,
 ) -> Opening:
-    multiply = multiply_on(device)
+    multiply = open_device(device).multiply
     progress("Tracing both models")
     domain, given, programs = find_domain(*models, example)
     domain = domain.with_values({x.name: adjust(x.name, x.values) for x in domain.variables})

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from netident.display import listed
 from netident.errors import InputError
+from netident.formats.results import holds_a_result
 
 _NO_BEARING = re.compile(
     r"(.*/)?(\..*|(readme|licen[cs]e|notice)(\.txt)?|__pycache__/.*)"
@@ -20,8 +21,6 @@ _NO_BEARING = re.compile(
 
 def other_files(folder: Path, read: Iterable[Path]) -> list[str]:
     """Those that some loader may add to the model: heads, code, tokenizers, pooling and so on."""
-    from netident.formats.footprint import holds_a_result
-
     known = {"config.json", *(path.name for path in read)}
     names = (path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
     return sorted(

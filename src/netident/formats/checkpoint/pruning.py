@@ -4,7 +4,8 @@ from functools import partial
 
 import numpy as np
 
-from netident.formats.checkpoint.tensors import LazyTensor, Tensors
+from netident.formats.checkpoint.lazy_tensor import LazyTensor
+from netident.formats.checkpoint.tensors import Tensors
 
 
 def with_masks_applied(tensors: Tensors) -> Tensors:

@@ -13,7 +13,7 @@ import numpy as np
 
 from netident.errors import InputError
 from netident.formats.checkpoint.inert_pickle import PickledCall, read_pickle
-from netident.formats.checkpoint.tensors import LazyTensor
+from netident.formats.checkpoint.lazy_tensor import LazyTensor
 from netident.formats.limits import (
     MAX_DESCRIPTION_BYTES,
     MAX_FILE_BYTES,

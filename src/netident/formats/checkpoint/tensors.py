@@ -2,16 +2,16 @@
 
 import json
 import zipfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
 from netident.errors import InputError
 from netident.files import PathLike
+from netident.formats.checkpoint.lazy_tensor import LazyTensor
 from netident.formats.failures import first_bytes, reading
 from netident.formats.limits import MAX_DESCRIPTION_BYTES, MAX_FILE_BYTES, MAX_WEIGHTS, check_size
 from netident.formats.records import METADATA_KEY
@@ -25,11 +25,6 @@ IN_A_FOLDER = [
 ]
 _MAX_ENTRIES = 2**32
 """Room for a table of 256,000 tokens by 16,384."""
-
-
-class LazyTensor(NamedTuple):
-    shape: tuple[int, ...]
-    read: Callable[[], np.ndarray]
 
 
 class Tensors(Mapping[str, np.ndarray]):

@@ -12,7 +12,8 @@ from typing import Any, Protocol
 import numpy as np
 
 from netident.errors import InputError
-from netident.formats.checkpoint.tensors import LazyTensor, Tensors
+from netident.formats.checkpoint.lazy_tensor import LazyTensor
+from netident.formats.checkpoint.tensors import Tensors
 from netident.formats.keras.description import MODELS
 from netident.formats.keras.hdf5 import Contents
 

@@ -1,11 +1,10 @@
-"""Where the fitting loop runs: in NumPy, or in torch on one of its devices."""
+"""Where large products and factorings run: in NumPy, or in torch on one of its devices."""
 
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from netident.activations.activation import Elementwise
 from netident.arrays import Floats
 from netident.errors import InputError, import_extra
 
@@ -13,6 +12,9 @@ Array: TypeAlias = Any
 """An array of the device's library."""
 
 Solver: TypeAlias = Callable[[Array], Array]
+
+_WORTH_SENDING = 1 << 16
+"""Multiplications. A smaller product is done before it would have arrived."""
 
 
 class Device:
@@ -26,7 +28,13 @@ class Device:
     def get(self, array: Array) -> Floats:
         return array
 
-    def apply(self, function: Elementwise, array: Array) -> Array:
+    def multiply(self, x: Floats, y: Floats) -> Floats:
+        """`x @ y`, for arrays that stay on the host."""
+        if x.size * y.shape[-1] < _WORTH_SENDING:
+            return x @ y
+        return self.get(self.put(x) @ self.put(y))
+
+    def apply(self, function: Callable[[Floats], Floats], array: Array) -> Array:
         """Activations are NumPy functions. Their cost is small beside the normal equations'."""
         return self.put(function(self.get(array)))
 
@@ -59,7 +67,7 @@ class TorchDevice(Device):
             ) from error
 
     def put(self, array: Floats) -> Array:
-        return self.torch.tensor(np.ascontiguousarray(array), device=self.name)
+        return self.torch.from_numpy(np.require(array, requirements=["C", "W"])).to(self.name)
 
     def get(self, array: Array) -> Floats:
         return array.cpu().numpy()
