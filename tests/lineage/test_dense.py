@@ -1,0 +1,171 @@
+from dataclasses import replace
+from functools import cache
+from itertools import combinations
+
+import numpy as np
+import pytest
+
+import netident as ni
+from netident.lineage import trace_lineage
+from tests.support.disguises import flip, rescale, shuffle, split, store
+from tests.support.networks import random_network
+from tests.support.runs import CONVERGENT, Recipe
+
+pytest.importorskip("sklearn")
+DIGITS = Recipe("digits", (64, 48), steps=600)
+
+
+@cache
+def trained(seed=0):
+    return DIGITS.train(seed)
+
+
+def parts(network):
+    weights = [np.array(*layer.weights.values()) for layer in network.layers]
+    return weights, [np.array(layer.bias) for layer in network.layers]
+
+
+def noisy(network, level, layers=range(9), seed=0):
+    rng, (weights, biases) = np.random.default_rng(seed), parts(network)
+    for index in (k for k in layers if k < len(weights)):
+        weights[index] += level * weights[index].std() * rng.normal(size=weights[index].shape)
+    return ni.Network.from_layers(weights, biases, network.layers[0].activation)
+
+
+def narrowed(network):
+    (w0, w1, w2), (b0, b1, b2) = parts(network)
+    return ni.Network.from_layers([w0[::2], w1[:, ::2], w2], [b0[::2], b1, b2], "relu")
+
+
+def sparse(network):
+    weights, biases = parts(network)
+    weights = [w * (np.abs(w) > np.median(np.abs(w))) for w in weights]
+    return ni.Network.from_layers(weights, biases, "relu")
+
+
+def widened(network):
+    (w0, w1, w2), (b0, b1, b2) = parts(network)
+    weights = [np.tile(w0, (2, 1)), np.tile(w1, (2, 2)) / 2, np.tile(w2, 2) / 2]
+    return noisy(
+        ni.Network.from_layers(weights, [np.tile(b0, 2), np.tile(b1, 2), b2], "relu"), 0.03
+    )
+
+
+CHANGES = {
+    "float16": lambda a: store(a, np.float16),
+    "noise": lambda a: noisy(a, 0.3),
+    "half the neurons": narrowed,
+    "half the weights": sparse,
+    "split neurons": split,
+    "doubled widths": widened,
+    "flipped": lambda a: flip(a, linear=True),
+    "fine-tuned": lambda a: DIGITS.train(5, start=a, rows=slice(500), rate=2e-3),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_disguised_descendant_is_related_either_way(change):
+    a = trained()
+    b = rescale(shuffle(CHANGES[change](a)))
+    for pair in ((a, b), (b, a)):
+        lineage = trace_lineage(*pair)
+        assert lineage.relation == "related"
+        assert lineage.evidence >= 1
+        assert lineage.layers[0].source == pair[0].layers[0].name
+
+
+def test_runs_from_one_seed_on_other_rows_are_related_by_their_start():
+    a, b = (DIGITS.train(0, rows=rows, rate=1e-3) for rows in (slice(900), slice(900, None)))
+    lineage = trace_lineage(a, b)
+    assert lineage.relation == "related"
+    assert "a random seed" in str(lineage)
+
+
+def test_scales_beyond_float32_hide_nothing():
+    lineage = trace_lineage(trained(), rescale(shuffle(trained()), low=1e-50, high=1e50))
+    assert [layer.share for layer in lineage.layers] == [1, 1, 1]
+    assert lineage.most_changed == ()
+
+
+@pytest.mark.parametrize("changed", range(3))
+def test_the_changed_layer_is_named_and_not_those_that_inherit_from_it(changed):
+    lineage = trace_lineage(trained(), shuffle(noisy(trained(), 0.2, [changed])))
+    assert lineage.most_changed[0] == trained().layers[changed].name
+
+
+def test_layers_are_traced_across_depths_and_heads():
+    a, new = trained(), parts(random_network((48, 40, 3), rng=1))
+    weights, biases = parts(a)
+    b = ni.Network.from_layers([*weights[:2], *new[0]], [*biases[:2], *new[1]], "relu")
+    sources = [layer.source for layer in trace_lineage(a, shuffle(b)).layers]
+    assert sources == [a.layers[0].name, a.layers[1].name, None, None]
+
+
+@pytest.mark.parametrize(
+    "recipe",
+    [
+        DIGITS,
+        replace(CONVERGENT[0], steps=5000),
+        Recipe("digits", (64, 32), "tanh", 1e-2, 600),
+        Recipe("iris", (32, 16), steps=600),
+        Recipe("wave", (32, 32), "tanh"),
+        Recipe("teacher", (24,), decay=1e-3),
+    ],
+    ids=str,
+)
+def test_independent_runs_on_one_table_show_no_evidence(recipe):
+    for pair in combinations([recipe.train(seed) for seed in (11, 12, 13)], 2):
+        lineage = trace_lineage(*pair)
+        assert lineage.relation == "no evidence"
+        assert lineage.most_changed == ()
+        assert all(layer.source is None for layer in lineage.layers)
+        assert "does not show that they are unrelated" in str(lineage)
+
+
+@pytest.mark.parametrize("inputs", [1, 2, 3])
+@pytest.mark.parametrize(
+    "widths", [(7,) * 40, (24,) * 12, (600, 30), (3000, 400), (300, 300)], ids=str
+)
+def test_units_that_crowd_a_few_inputs_match_only_by_chance(inputs, widths):
+    a = random_network((inputs, *widths, 1), "tanh", rng=inputs)
+    b = random_network((inputs, *widths[::-1], 1), "tanh", rng=9)
+    assert trace_lineage(a, b).evidence < 0.6
+
+
+def test_outputs_are_no_evidence_since_the_task_sets_them():
+    def multilabel(seed):  # The same 40 outputs from unrelated hidden units.
+        rng, task = np.random.default_rng(seed), np.random.default_rng(0).normal(size=(40, 16))
+        first = rng.normal(size=(16, 16)) / 40
+        hidden = ni.Layer("hidden", {-1: first}, np.zeros(16), "tanh")
+        labels = ni.Layer("labels", {0: task @ np.linalg.inv(first)}, np.zeros(40), "sigmoid")
+        return ni.Network(16, (hidden, labels))
+
+    lineage = trace_lineage(multilabel(1), multilabel(2))
+    assert lineage.layers[1].share == 1
+    assert lineage.relation == "no evidence"
+
+
+def test_two_autoencoders_that_found_the_same_features_show_no_evidence():
+    def found(seed, error):
+        features = np.random.default_rng(0).normal(size=(96, 32))
+        features += error * np.random.default_rng(seed).normal(size=features.shape)
+        return ni.Network.from_layers(
+            [features, features.T], [np.full(96, -3), np.zeros(32)], "relu"
+        )
+
+    lineage = trace_lineage(found(1, 0.1), shuffle(found(2, 0.1)))
+    assert lineage.relation == "no evidence"
+    assert "autoencoders" in lineage.reason
+    assert trace_lineage(found(1, 0.1), store(found(1, 0.1), np.float16)).relation == "related"
+
+
+@pytest.mark.parametrize("layout", [(5, 8, 2), (5, 2)])
+def test_a_tiny_network_is_no_evidence_even_of_itself(layout):
+    lineage = trace_lineage(random_network(layout), random_network(layout))
+    assert lineage.relation == "no evidence"
+    assert "can end with the same weights" in lineage.reason
+
+
+def test_other_inputs_are_refused():
+    with pytest.raises(ni.InputError, match="inputs do not fit"):
+        trace_lineage(random_network((5, 20, 2)), random_network((6, 20, 2)))
