@@ -1,6 +1,6 @@
 """Showing results: names that stay text, and pictures in notebooks."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib.util import find_spec
 from typing import ClassVar
 
@@ -26,13 +26,15 @@ def count(number: int, noun: str) -> str:
 
 
 class Drawable:
-    """A result that the function `draw` of `netident.plots.<picture>` turns into a figure."""
+    """A result that the function `draw` of `netident.plots.<picture>` turns into a figure.
+
+    Attributes:
+        render: Gives a result as SVG. The plots know the results and not the other way round, so
+            the package's root supplies it.
+    """
 
     picture: ClassVar[str]
+    render: ClassVar[Callable[["Drawable"], str]]
 
     def _repr_svg_(self) -> str | None:
-        if find_spec("matplotlib") is None:
-            return None
-        from netident.plots import as_svg
-
-        return as_svg(self)
+        return None if find_spec("matplotlib") is None else Drawable.render(self)

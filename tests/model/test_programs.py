@@ -5,8 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from netident.activations import get_activation
-from netident.activations.catalogue import NAMES
+from netident.activations import NAMES, get_activation
 from netident.model import Builder, Interpreter, elementwise, indexing, interpret, layers
 from netident.model.axes import channel_axes
 from netident.model.gradients import gradient

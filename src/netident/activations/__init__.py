@@ -1,7 +1,8 @@
 """Activations as data: values, derivatives, symmetries and shape."""
 
 from netident.activations.activation import Activation, Grid, Line, Reflection, Rescaling
-from netident.activations.catalogue import IDENTITY, NAMES, ActivationLike, get_activation
+from netident.activations.catalogue import get_activation
+from netident.activations.definitions import IDENTITY, NAMES, ActivationLike
 from netident.activations.quantisers import TIE_ROOM, dynamic_quantiser, quantiser
 
 __all__ = [

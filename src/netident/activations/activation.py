@@ -183,9 +183,3 @@ class Activation:
 
     def __repr__(self) -> str:
         return self.spec
-
-    def __reduce__(self) -> tuple[Callable[..., Activation], tuple[Any, ...]]:
-        # The functions are closures, which pickle cannot send to another process.
-        from netident.activations.catalogue import get_activation
-
-        return get_activation, (self.spec,)

@@ -12,7 +12,7 @@ from netident.arrays import Ints
 from netident.display import Drawable
 from netident.errors import InputError
 from netident.formats.tracing.tracer import unique_names
-from netident.graph.view import Graph, Node, fresh_names, on_same_inputs, remember
+from netident.graph.view import Graph, Node, by_float, fresh_names, on_same_inputs
 from netident.network import INPUT, Layer, Network, Precision
 from netident.structure.reducing.merging import merge_clones
 
@@ -111,7 +111,7 @@ def side_by_side(graphs: Sequence[Graph]) -> tuple[Graph, list[Ints]]:
         tuple(replace(layer, name=title) for layer, title in zip(layers, titles, strict=True)),
         np.concatenate([new[graph.outputs] for graph, new in zip(graphs, placements, strict=True)]),
         inputs + fresh_names(neurons, inputs),
-        remember(number for graph in graphs for number in graph.numbers.values()),
+        by_float(number for graph in graphs for number in graph.numbers.values()),
         precision=Precision.coarsest(*(graph.precision for graph in graphs)),
     )
     return joint, placements
@@ -149,7 +149,7 @@ def single_input(
         layers=(glued, *raised),
         outputs=graph.outputs + 1,
         names=fresh_names(["t"], graph.names) + graph.names,
-        numbers=remember([*graph.numbers.values(), *numbers]),
+        numbers=by_float([*graph.numbers.values(), *numbers]),
     ).network()
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from netident.activations import Activation, ActivationLike, get_activation
 from netident.activations.identifiable import Exact, ExactLike, exact
 from netident.errors import InputError, import_extra
-from netident.graph.view import Graph, Node, remember
+from netident.graph.view import Graph, Node, by_float
 from netident.network import INPUT, Layer, Network
 
 Number: TypeAlias = float | Exact
@@ -194,7 +194,7 @@ def _exact_numbers(tables: list[dict[Node, Number]]) -> dict[float, Exact]:
     numbers = {number for table in tables for number in table.values()}
     given = [number for number in numbers if isinstance(number, Exact)]
     rivals = numbers.intersection(map(float, given))
-    return remember([*given, *map(exact, rivals)])
+    return by_float([*given, *map(exact, rivals)])
 
 
 def _levels(parents: Parents) -> dict[Node, int]:

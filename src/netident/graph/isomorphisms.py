@@ -66,9 +66,9 @@ def isomorphism(
     kinds = {x.activation: None for graph in graphs for x in graph.layers}
     if signs and (uneven := [g for g in kinds if g.reflection != Reflection(sign=-1.0)]):
         raise InputError(f"Signs pass only through an odd activation, and {uneven[0]} is not one.")
-    if _census(first, faithful) != _census(second, faithful):
+    if _invariants(first, faithful) != _invariants(second, faithful):
         return None
-    left, right = (_Painter(graph, [*kinds], faithful, signs) for graph in graphs)
+    left, right = (_ColourRefiner(graph, [*kinds], faithful, signs) for graph in graphs)
     choices = [iter([(left.initial, right.initial)])]
     for _ in range(max_steps):
         while (choice := next(choices[-1], None)) is None:
@@ -102,7 +102,7 @@ def _with_affine_outputs(graph: Graph, faithful: bool) -> Graph:
     return replace(graph, layers=(*graph.layers, picker), outputs=outputs, names=names)
 
 
-def _census(graph: Graph, faithful: bool) -> tuple[object, ...]:
+def _invariants(graph: Graph, faithful: bool) -> tuple[object, ...]:
     edges = sum(np.count_nonzero(block) for _, _, block in graph.blocks())
     # Under a softmax, an output that is listed twice changes the others.
     return graph.size, edges, graph.head, (faithful or graph.head) and len(graph.outputs)
@@ -125,7 +125,7 @@ class _Colours(NamedTuple):
         return _Colours(kind, side)
 
 
-class _Painter:
+class _ColourRefiner:
     """Colours the nodes of one graph, by their roles and then by their weighted neighbours."""
 
     def __init__(self, graph: Graph, kinds: list[Activation], faithful: bool, signs: bool) -> None:
@@ -150,14 +150,14 @@ class _Painter:
         """Sweep up and down until the colours tell no more nodes apart."""
         for _ in range(2 * self.graph.size):
             before = colours.progress
-            colours = _sweep(_sweep(colours, self.upward), self.downward)
+            colours = _refined(_refined(colours, self.upward), self.downward)
             if colours.progress in (before, 2 * self.graph.size):
                 break
         return colours
 
 
-def _sweep(colours: _Colours, blocks: list[tuple[slice, slice, Hashes]]) -> _Colours:
-    """Let each node hear its neighbours on one side, once they have heard theirs."""
+def _refined(colours: _Colours, blocks: list[tuple[slice, slice, Hashes]]) -> _Colours:
+    """Refine each colour by its neighbours on one side, after theirs were refined."""
     kind, side = _mix(colours.kind), _mix(colours.side)
     for to, source, block in blocks:
         heard = _mix(kind[source] + _mix(np.abs(side[source]))) | 1
@@ -196,7 +196,7 @@ def _break_a_tie(ours: _Colours, theirs: _Colours) -> Iterator[tuple[_Colours, _
                 yield ours.single_out(node, 1), theirs.single_out(image, sign)
 
 
-def _holds(left: _Painter, right: _Painter, images: Ints, flips: Floats) -> bool:
+def _holds(left: _ColourRefiner, right: _ColourRefiner, images: Ints, flips: Floats) -> bool:
     """Check a map exactly. The edges were counted, so none is left over on either side."""
     first, second = left.graph, right.graph
     return (

@@ -8,7 +8,7 @@ from netident.activations.identifiable import IdentifiableActivation, UnsharedPo
 from netident.arrays import Ints
 from netident.errors import InputError
 from netident.graph.kronecker import RationalBasis, rational_basis
-from netident.graph.view import Graph, Node, fresh_names, remember
+from netident.graph.view import Graph, Node, by_float, fresh_names
 from netident.network import INPUT, Network
 
 
@@ -105,7 +105,7 @@ def _split(graph: Graph, node: int) -> Splitting:
     for index, layer in enumerate(graph.layers):
         old = layer.weights.get(INPUT, np.zeros((layer.width, graph.n_inputs)))
         blocks[index] = np.hstack([old, feeds[graph.span(index)]])
-    numbers = remember([*graph.numbers.values(), *(weight for row in weights for weight in row)])
+    numbers = by_float([*graph.numbers.values(), *(weight for row in weights for weight in row)])
     wider = replace(graph, numbers=numbers).with_inputs(
         graph.names[: graph.n_inputs] + new_inputs, blocks
     )

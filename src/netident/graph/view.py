@@ -324,7 +324,7 @@ def fresh_names(wanted: Iterable[Node], taken: Sequence[Node]) -> tuple[Node, ..
     return tuple(unique_names(names)[len(taken) :])
 
 
-def remember(numbers: Iterable[Exact]) -> dict[float, Exact]:
+def by_float(numbers: Iterable[Exact]) -> dict[float, Exact]:
     """For `Graph.numbers`: each number by its float, which must stand for no other."""
     table: dict[float, Exact] = {}
     for number in numbers:

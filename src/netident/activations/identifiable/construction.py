@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from netident.activations.activation import Activation, Line
-from netident.activations.catalogue import NAMES, get_activation
 from netident.activations.continuation import Complexes, Continuation, Rectangle
+from netident.activations.definitions import NAMES, named_activation
 from netident.activations.identifiable.series import GAIN, WINDOW, Series
 from netident.activations.identifiable.shifts import Shifts
 from netident.activations.identifiable.table import PolynomialTable
@@ -133,7 +133,7 @@ def identifiable_activation(
     elif callable(rho) and not isinstance(rho, Activation):
         target = own_target(rho, slopes, limits)
     elif slopes is None and limits is None:
-        target = catalogue_target(get_activation(rho))
+        target = catalogue_target(named_activation(rho))
     else:
         raise InputError(f"The slopes and limits of {rho} are known already. Leave them out.")
     return _build(target, _checked_epsilon(epsilon, target))
@@ -149,7 +149,7 @@ def identifiable_from_spec(spec: str) -> IdentifiableActivation:
         )
     if match[1].startswith(OWN_PREFIX):
         raise InputError(_NOT_PORTABLE)
-    target = catalogue_target(get_activation(match[1]))
+    target = catalogue_target(named_activation(match[1]))
     return _build(target, _checked_epsilon(match[2] or DEFAULT_EPSILON, target))
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from netident.activations.activation import Activation
-from netident.activations.catalogue import NAMES, get_activation
+from netident.activations.definitions import NAMES, named_activation
 from netident.arrays import Floats
 from netident.errors import InputError
 
@@ -52,7 +52,7 @@ class Target:
 
 def catalogue_target(activation: Activation) -> Target:
     if not activation.is_step:
-        bounded = ", ".join(name for name in NAMES if get_activation(name).is_step)
+        bounded = ", ".join(name for name in NAMES if named_activation(name).is_step)
         raise InputError(
             f"{activation.spec} is unbounded, so its derivative is not integrable, and no sum "
             "of tanh terms with summable coefficients stays near it on the whole line. "
