@@ -54,3 +54,21 @@ def atomic_path(path: PathLike) -> Iterator[Path]:
         if target.exists():
             scratch.chmod(target.stat().st_mode)
         scratch.replace(target)
+
+
+def check_new_folder(path: PathLike) -> Path:
+    """A folder is never replaced, since it may hold anything."""
+    if os.path.lexists(path):
+        raise InputError(f"{path} exists already. Name a new folder.")
+    return check_destination(path)
+
+
+@contextmanager
+def atomic_folder(path: PathLike) -> Iterator[Path]:
+    """Yield an empty scratch folder, and give it this name on success."""
+    destination = check_new_folder(path)
+    with tempfile.TemporaryDirectory(dir=destination.parent, prefix=".netident-") as folder:
+        scratch = Path(folder, destination.name)
+        scratch.mkdir()
+        yield scratch
+        scratch.rename(destination)

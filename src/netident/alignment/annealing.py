@@ -16,7 +16,7 @@ from netident.arrays import Floats
 _SWEEPS = 8
 _SHARPNESS = 1.5, 8.0
 _SINKHORN_STEPS = 8
-_FAINTEST = 2.0**-30
+FAINTEST = 2.0**-30
 """Smaller factors can give subnormal products, which are very slow."""
 
 
@@ -47,7 +47,7 @@ def soft_scores(a: Arrangement, b: Arrangement, flips: Callable[[int], bool]) ->
     for step, sharpness in enumerate(np.geomspace(*_SHARPNESS, len(visits) - 1).tolist()):
         layer, following = visits[step], visits[step + 1]
         total = sum(heard[layer].values(), scores[layer])
-        shares = _soft_assignment(total, sharpness, flips(layer))
+        shares = soft_assignment(total, sharpness, flips(layer))
         for neighbour, ours, theirs, size in links[layer]:
             # Those behind hear from this layer again before their next turn.
             if (neighbour > layer) == (following > layer):
@@ -59,10 +59,10 @@ def _shortened(block: Floats) -> tuple[Floats, np.float64]:
     """The block in single precision and of size at most one, and the factor that restores it."""
     size = np.abs(block).max(initial=1e-300)
     scaled = block / size
-    return (scaled * (np.abs(scaled) > _FAINTEST)).astype(np.float32), size
+    return (scaled * (np.abs(scaled) > FAINTEST)).astype(np.float32), size
 
 
-def _soft_assignment(scores: Floats, sharpness: float, flips: bool) -> Floats:
+def soft_assignment(scores: Floats, sharpness: float, flips: bool) -> Floats:
     """Sinkhorn's doubly stochastic stand-in for the best assignment, signed if flips count."""
     spread = (float(np.vdot(scores, scores)) / max(1, int(np.count_nonzero(scores)))) ** 0.5
     if not spread:
@@ -71,7 +71,7 @@ def _soft_assignment(scores: Floats, sharpness: float, flips: bool) -> Floats:
     shares = np.abs(logits) if flips else logits.copy()
     shares -= shares.max(axis=1, keepdims=True)
     shares -= shares.max(axis=0)
-    np.exp(shares.clip(min=float(np.log(_FAINTEST)), out=shares), out=shares)
+    np.exp(shares.clip(min=float(np.log(FAINTEST)), out=shares), out=shares)
     columns = np.ones(len(shares), dtype=np.float32)
     for _ in range(_SINKHORN_STEPS):
         rows = 1 / (shares @ columns)

@@ -20,6 +20,7 @@ Dtype = Annotated[
     Parameter(help="Type of the numbers written. By default no weight loses precision."),
 ]
 Output = Annotated[Path | None, Writes.MODEL, Parameter(alias="-o")]
+OwnOutput = Annotated[Path | None, Writes.REWRITTEN, Parameter(alias="-o")]
 OtherOutput = Annotated[Path | None, Writes.MODEL]
 Plot = Annotated[
     Path | None, Writes.PLOT, Parameter(help="Draw the result into this .png, .svg or .pdf file.")

@@ -5,7 +5,6 @@ names a file is an input, so a new option is protected without anyone rememberin
 """
 
 import ast
-import os
 import shlex
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
@@ -16,10 +15,9 @@ from pathlib import Path
 
 from netident import formats
 from netident.errors import InputError
-from netident.files import check_destination, is_same_file
+from netident.files import check_destination, check_new_folder, is_same_file
 from netident.formats.examples import check_example_path
-from netident.formats.footprint import files_of_model, holds_a_model
-from netident.formats.results import holds_a_result
+from netident.formats.footprint import check_not_part_of, holds_a_model
 from netident.plots import check_plot_path
 
 
@@ -27,6 +25,8 @@ class Writes(Enum):
     """What an option writes."""
 
     MODEL = "model"
+    REWRITTEN = "rewritten model"
+    """In the input's own format, which may be a folder. The command checks the name."""
     PLOT = "plot"
     PROOF = "proof"
     PROBES = "probe file"
@@ -50,12 +50,14 @@ def check_files(command: Callable[..., object], arguments: Mapping[str, object])
     outputs = [(x, kinds[k]) for k, x in arguments.items() if k in kinds and isinstance(x, Path)]
     inputs = list(_named_paths({k: x for k, x in arguments.items() if k not in kinds}))
     for position, (path, kind) in enumerate(outputs):
-        check_destination(path)
+        (check_new_folder if kind is Writes.REWRITTEN and path.is_dir() else check_destination)(
+            path
+        )
         if any(is_same_file(path, earlier) for earlier, _ in outputs[:position]):
             raise InputError(f"{path} is named twice, so it would be overwritten.")
         for source in inputs:
             _check_not_read(path, source)
-        if kind is not Writes.MODEL and holds_a_model(path):
+        if kind not in (Writes.MODEL, Writes.REWRITTEN) and holds_a_model(path):
             raise InputError(
                 f"{path} looks like a model, and would be overwritten by a {kind.value}. "
                 "Use another name."
@@ -95,18 +97,8 @@ def _files_among(names: list[str]) -> Iterator[Path]:
 
 
 def _check_not_read(output: Path, source: Path) -> None:
-    if is_same_file(output, source):
-        raise InputError(f"{output} is an input, and would be overwritten. Use another name.")
-    if source.suffix == ".py" and output.exists():
-        parts = _mentioned_in(source)
-    elif os.path.isdir(source) and holds_a_result(output):
-        return
-    else:
-        parts = files_of_model(source, existing=output.exists())
-    if any(is_same_file(output, part) for part in parts):
-        raise InputError(
-            f"{output} belongs to the input {source}, which would be overwritten. Use another name."
-        )
+    is_script = source.suffix == ".py" and output.exists()
+    check_not_part_of(output, source, _mentioned_in(source) if is_script else None)
 
 
 def _mentioned_in(script: Path) -> Iterator[Path]:

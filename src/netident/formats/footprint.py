@@ -2,11 +2,13 @@
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from netident.errors import InputError
+from netident.files import is_same_file
 from netident.formats.checkpoint.tensors import IN_A_FOLDER, read_json
 from netident.formats.dispatch import READABLE
 from netident.formats.results import holds_a_result, start_of
@@ -37,6 +39,20 @@ def files_of_model(path: Path, *, existing: bool = True) -> Iterator[Path]:
 
                 model = onnx.load(path, format="protobuf", load_external_data=False)
                 yield from (path.parent / name for name in set(_external_files(model)))
+
+
+def check_not_part_of(output: Path, source: Path, parts: Iterable[Path] | None = None) -> None:
+    """Refuse to write over a file that is read. By default, its parts are those of a model."""
+    if is_same_file(output, source):
+        raise InputError(f"{output} is an input, and would be overwritten. Use another name.")
+    if parts is None:
+        if os.path.isdir(source) and holds_a_result(output):
+            return
+        parts = files_of_model(source, existing=output.exists())
+    if any(is_same_file(output, part) for part in parts):
+        raise InputError(
+            f"{output} belongs to the input {source}, which would be overwritten. Use another name."
+        )
 
 
 def _external_files(message: Any) -> Iterator[str]:

@@ -12,9 +12,15 @@ import numpy as np
 import torch
 
 from netident.errors import InputError
-from netident.formats.aten.memory import Memory, StoredTensors, UntraceableError, numbers_of
+from netident.formats.aten.memory import (
+    Memory,
+    StoredMemory,
+    StoredTensors,
+    UntraceableError,
+    numbers_of,
+)
 from netident.formats.aten.settings import settings_of, thresholds_of
-from netident.formats.aten.state import evaluating, followed, named_parts, own_name
+from netident.formats.aten.state import evaluating, followed, named_parts, own_name, unwrapped
 from netident.formats.aten.tracing import Tracing
 from netident.formats.examples import arrays_in, mapped
 from netident.formats.live.torch_arrays import as_tensor, torch_type
@@ -67,6 +73,16 @@ class TorchModel:
         self._state: set[str] = set()
         self._is_vetted = False
         self.surroundings: Callable[[], AbstractContextManager[Any]] = nullcontext
+
+    def with_module(self, module: Any, name: str) -> "TorchModel":
+        """An edited copy of the module, called in the same way."""
+        model = TorchModel(unwrapped(module), self._call, in_order=self._in_order, name=name)
+        model.surroundings = self.surroundings
+        return model
+
+    @property
+    def stored(self) -> Sequence[StoredMemory]:
+        return self._stored.all
 
     @property
     def weights(self) -> list[Weight]:

@@ -95,7 +95,10 @@ def _rearrange(call: AtenCall, *arguments: Any, **keywords: Any) -> Value:
         return torch.tensor(first + indexing.places(x.shape), dtype=torch.float64)
 
     moved = call.operator(*tree_map_only(Value, numbered, arguments), **keywords)
-    return b.take(b.concat(parts, 0), moved.long().numpy())
+    index = moved.long().numpy()
+    if index.all():  # Without the zero, whole channels can be seen to move together.
+        parts, index = parts[1:], index - 1
+    return b.take(b.concat(parts, 0), index)
 
 
 @rule("_pack_padded_sequence")

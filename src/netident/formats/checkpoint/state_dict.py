@@ -2,8 +2,9 @@
 
 import io
 import mmap
+import shutil
 import zipfile
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -14,6 +15,7 @@ import numpy as np
 from netident.errors import InputError
 from netident.formats.checkpoint.inert_pickle import PickledCall, read_pickle
 from netident.formats.checkpoint.lazy_tensor import LazyTensor
+from netident.formats.failures import first_bytes
 from netident.formats.limits import (
     MAX_DESCRIPTION_BYTES,
     MAX_FILE_BYTES,
@@ -22,7 +24,7 @@ from netident.formats.limits import (
     read_member,
 )
 
-_Storages: TypeAlias = Callable[[str], bytes]
+_Storages: TypeAlias = Callable[[str], bytes | memoryview]
 
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 _WRAPPERS = ("state_dict.", "model_state_dict.", "model_state.")
@@ -53,11 +55,49 @@ def open_state_dict(
     """The tensors, and the settings that were saved with them."""
     top, storages = (_open_archive if start.startswith(b"PK") else _open_legacy)(path, files)
     calls = dict(_tensor_calls(top, "", 0, set()))
+    return _entries(calls, storages), dict(_settings(top, "", 0, {}, calls.keys()))
+
+
+def _entries(calls: dict[str, PickledCall], storages: _Storages) -> dict[str, LazyTensor]:
     if not calls:
         raise InputError(_NOT_A_STATE_DICT)
     wrapper = next((x for x in _WRAPPERS if all(name.startswith(x) for name in calls)), "")
-    entries = {x.removeprefix(wrapper): _entry(x, call, storages) for x, call in calls.items()}
-    return entries, dict(_settings(top, "", 0, {}, calls.keys()))
+    return {x.removeprefix(wrapper): _entry(x, call, storages) for x, call in calls.items()}
+
+
+def patch_state_dict(source: Path, destination: Path, arrays: Mapping[str, np.ndarray]) -> None:
+    """Copy the file with new numbers in these tensors. The pickle stays as it is."""
+
+    def overwrite(top: Any, storages: _Storages) -> None:
+        entries = _entries(dict(_tensor_calls(top, "", 0, set())), storages)
+        for name, array in arrays.items():
+            entries[name].read()[...] = array
+
+    with ExitStack() as files:
+        if not first_bytes(source).startswith(b"PK"):
+            shutil.copyfile(source, destination)
+            overwrite(*_open_legacy(destination, files, is_writable=True))
+            return
+        top, read = _open_archive(source, files)
+        changed: dict[str, Any] = {}
+        overwrite(top, lambda key: changed.setdefault(f"data/{key}", bytearray(read(key))))
+        old = files.enter_context(zipfile.ZipFile(source))
+        file = files.enter_context(destination.open("wb"))
+        new = files.enter_context(zipfile.ZipFile(file, "w"))
+        for name in old.namelist():
+            key = name.partition("/")[2]
+            if key != ".format_version":  # With it, torch assumes the offsets of its own writer.
+                with new.open(_aligned(name, file.tell()), "w", force_zip64=True) as member:
+                    member.write(changed[key] if key in changed else old.read(name))
+
+
+def _aligned(name: str, offset: int) -> zipfile.ZipInfo:
+    """With the padding that torch writes, so that a mapped tensor starts on 64 bytes."""
+    member = zipfile.ZipInfo(name)
+    member.CRC, member.extra = 0, b"FB\0\0"
+    padding = -(offset + len(member.FileHeader(zip64=True))) % 64
+    member.extra = b"FB" + padding.to_bytes(2, "little") + bytes(padding)
+    return member
 
 
 def _open_archive(path: Path, files: ExitStack) -> tuple[Any, _Storages]:
@@ -75,10 +115,13 @@ def _open_archive(path: Path, files: ExitStack) -> tuple[Any, _Storages]:
     return top, lambda key: read(f"data/{key}", MAX_FILE_BYTES)
 
 
-def _open_legacy(path: Path, files: ExitStack) -> tuple[Any, _Storages]:
+def _open_legacy(
+    path: Path, files: ExitStack, *, is_writable: bool = False
+) -> tuple[Any, _Storages]:
     """Before PyTorch 1.6: five pickles, then each storage after its number of entries."""
-    file = files.enter_context(path.open("rb"))
-    data: Any = files.enter_context(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+    file = files.enter_context(path.open("r+b" if is_writable else "rb"))
+    access = mmap.ACCESS_WRITE if is_writable else mmap.ACCESS_READ
+    data: Any = files.enter_context(mmap.mmap(file.fileno(), 0, access=access))
     if read_pickle(data) != _LEGACY_MAGIC:
         raise InputError("it is no file from torch.save.")
     read_pickle(data)
@@ -96,7 +139,7 @@ def _open_legacy(path: Path, files: ExitStack) -> tuple[Any, _Storages]:
         length = int.from_bytes(data.read(8), "little") * sizes[key]
         spans[key] = slice(data.tell(), data.tell() + length)
         data.seek(length, io.SEEK_CUR)
-    return top, lambda key: data[spans[key]]
+    return top, lambda key: (memoryview(data) if is_writable else data)[spans[key]]
 
 
 def _tensor_calls(

@@ -1,0 +1,268 @@
+"""A whole model opened so that its tensors can be replaced, checked and written back."""
+
+from __future__ import annotations
+
+import tempfile
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from functools import cached_property, partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeAlias, cast
+
+import numpy as np
+
+from netident import formats
+from netident.arrays import DEFAULT_SEED
+from netident.checkpoints.sides import Side
+from netident.comparison.dense.deciding import DEFAULT_TIMEOUT
+from netident.comparison.whole import WholeComparison, compare_whole
+from netident.comparison.whole.ports import find_domain
+from netident.errors import InputError
+from netident.files import PathLike, atomic_folder, check_destination, check_new_folder
+from netident.formats import examples
+from netident.formats.footprint import check_not_part_of
+from netident.model import Model, Program, Tensors, Weight
+from netident.model.coupling import Coupling, couple
+from netident.parallel import Progress, silent
+
+if TYPE_CHECKING:
+    from netident.formats.aten.model import TorchModel
+    from netident.formats.onnx.whole.editing import EditedOnnx
+
+Edits: TypeAlias = Mapping[Weight, np.ndarray]
+
+
+def open_editable(source: Any, example: Any = None, *, label: str = "The model") -> Editable:
+    """A torch module, an ONNX model or a Hugging Face folder."""
+    side = Side.of(source, formats.load, label)
+    example = None if example is None else examples.tidied(example)
+    if not has_a_graph(side):
+        raise InputError(
+            f"{side.name} does not say how its tensors are wired. Pass the torch module, name its "
+            "Hugging Face folder, or export it to ONNX."
+        )
+    return editable_of(side, side.model(example, ()), example)
+
+
+def has_a_graph(side: Side) -> bool:
+    return side.kind in ("module", "onnx") or (side.kind == "folder" and side.is_more_than_a_chain)
+
+
+def editable_of(side: Side, model: Model, example: Any) -> Editable:
+    """For a side that has a graph, and is open already."""
+    kind = {"module": _Module, "folder": _Folder, "onnx": _Onnx}[side.kind]
+    return kind(side, model, example)
+
+
+def by_port(side: Side, model: Model, example: Any) -> Tensors | None:
+    """The example under the names of the model's inputs."""
+    if example is None:
+        return None
+    names = [port.name for port in model.inputs]
+    if side.kind in ("module", "folder"):  # Its inputs were made from the example.
+        arrays = map(examples.as_numpy, examples.arrays_in(example).values())
+        return dict(zip(names, arrays, strict=True))
+    return examples.by_input(example, names)
+
+
+@dataclass(frozen=True, eq=False)
+class Rewritten:
+    """A model with new tensors."""
+
+    original: Editable
+    make: Callable[[], Any]
+    open: Callable[[], AbstractContextManager[Model]]
+    write: Callable[[Path], None]
+
+    @cached_property
+    def model(self) -> Any:
+        """A module for a module or a folder, and an `onnx.ModelProto` for ONNX."""
+        return self.make()
+
+    def check(
+        self, *, timeout: float = DEFAULT_TIMEOUT, progress: Progress = silent
+    ) -> WholeComparison:
+        """Compare it with the original."""
+        with self.open() as model:
+            old = self.original
+            return compare_whole(
+                old.model, model, example=old.example, timeout=timeout, progress=progress
+            )
+
+    def save(self, path: PathLike) -> None:
+        self.original.check_destination(Path(path))
+        self.write(Path(path))
+
+
+class Editable(ABC):
+    """
+    Attributes:
+        example: The user's, by the names of the inputs.
+    """
+
+    def __init__(self, side: Side, model: Model, example: Any) -> None:
+        self.side, self.model, self.example = side, model, by_port(side, model, example)
+
+    @cached_property
+    def _lowered(self) -> tuple[Tensors, Program]:
+        domain, given, programs = find_domain(self.model, self.model, self.example)
+        point = domain.draw(domain.sizes, np.random.default_rng(DEFAULT_SEED)) | given
+        return domain.feed(0, point), programs[0]
+
+    @property
+    def inputs(self) -> Tensors:
+        """An ordinary input: the example, as far as there is one."""
+        return self._lowered[0]
+
+    @property
+    def program(self) -> Program:
+        return self._lowered[1]
+
+    @cached_property
+    def coupling(self) -> Coupling:
+        return self.coupling_of(self.program)
+
+    def coupling_of(self, program: Program) -> Coupling:
+        return couple(program, self.saved, self._unread(program))
+
+    def rewritten(self, edits: Edits) -> Rewritten:
+        """The arrays may have new shapes, and are cast to the stored types."""
+        return self._rewritten({k: x.astype(k.read().dtype, copy=False) for k, x in edits.items()})
+
+    def check_destination(self, path: Path) -> None:
+        """Refuse, before the work, a name that this format cannot be written to."""
+        self._check_name(path)
+        if self.side.path is not None:
+            check_not_part_of(path, self.side.path)
+
+    @property
+    @abstractmethod
+    def saved(self) -> Collection[Weight]:
+        """The weights that can be replaced."""
+
+    def _unread(self, program: Program) -> dict[str, tuple[int, ...]]:
+        read = set(program.weights)
+        return {weight.name: weight.shape for weight in self.saved if weight not in read}
+
+    @abstractmethod
+    def _rewritten(self, edits: Edits) -> Rewritten: ...
+
+    @abstractmethod
+    def _check_name(self, path: Path) -> None: ...
+
+
+class _Module(Editable):
+    @property
+    def _traced(self) -> TorchModel:
+        return cast("TorchModel", self.model)
+
+    @cached_property
+    def saved(self) -> dict[Weight, Hashable]:
+        from netident.formats.aten.editing import saved_weights
+
+        return saved_weights(self._traced)
+
+    def _rewritten(self, edits: Edits) -> Rewritten:
+        from netident.formats.aten.editing import edited_module
+
+        original = self.side.source if self.side.kind == "module" else self._traced.module
+        module = edited_module(original, {self.saved[weight]: x for weight, x in edits.items()})
+        model = self._traced.with_module(module, "the rewritten model")
+        return Rewritten(
+            self, lambda: module, lambda: nullcontext(model), partial(self._write, module)
+        )
+
+    def _is_for_a_folder(self, path: Path) -> bool:
+        from netident.formats.aten.editing import SUFFIXES
+
+        return path.suffix.lower() not in SUFFIXES
+
+    def _check_name(self, path: Path) -> None:
+        from netident.formats.aten.editing import SUFFIXES
+
+        if not self._is_for_a_folder(path):
+            check_destination(path)
+        elif hasattr(self._traced.module, "save_pretrained"):
+            check_new_folder(path)
+        else:
+            raise InputError(f"Cannot write {path}: name a file ending in {', '.join(SUFFIXES)}.")
+
+    def _write(self, module: Any, path: Path) -> None:
+        from netident.formats.aten.editing import save_state_dict
+
+        if not self._is_for_a_folder(path):
+            save_state_dict(module, path)
+            return
+        with atomic_folder(path) as scratch:
+            module.save_pretrained(scratch)
+
+
+class _Folder(_Module):
+    @cached_property
+    def saved(self) -> dict[Weight, Hashable]:
+        from netident.formats.aten.editing import saved_weights
+        from netident.formats.pretrained.saving import unsaved_places
+
+        unsaved = unsaved_places(self._traced.module, self.side.source)
+        return {
+            k: place for k, place in saved_weights(self._traced).items() if place not in unsaved
+        }
+
+    def _unread(self, program: Program) -> dict[str, tuple[int, ...]]:
+        """Another class, loaded from the same folder, may read the heads that this one drops."""
+        with formats.open_tensors(self.side.source) as stored:
+            spare = (x for scope in self._traced.scope for x in scope.left_out if x in stored)
+            return super()._unread(program) | {name: stored.shapes[name] for name in spare}
+
+    def _check_name(self, path: Path) -> None:
+        if path.suffix.lower() in formats.dispatch.READABLE:
+            raise InputError(
+                f"Cannot write {path}: {self.side.name} is a Hugging Face folder, and is written "
+                "as one. Name a new folder."
+            )
+        check_new_folder(path)
+
+    def _write(self, module: Any, path: Path) -> None:
+        from netident.formats.pretrained.saving import save_like
+
+        save_like(module, self.side.source, path)
+
+
+class _Onnx(Editable):
+    @cached_property
+    def saved(self) -> list[Weight]:
+        from netident.formats.onnx.whole.editing import read_proto, saved_weights
+
+        return saved_weights(read_proto(self.side.source), self.model.weights)
+
+    def _unread(self, program: Program) -> dict[str, tuple[int, ...]]:
+        """A graph holds all its steps, so only a branch can read what the program does not."""
+        return super()._unread(program) if program.guards else {}
+
+    def _rewritten(self, edits: Edits) -> Rewritten:
+        from netident.formats.onnx.whole.editing import EditedOnnx
+
+        edited = EditedOnnx(self.side.source, {weight.name: x for weight, x in edits.items()})
+        return Rewritten(self, edited.in_memory, partial(_opened_onnx, edited), edited.save)
+
+    def _check_name(self, path: Path) -> None:
+        if check_destination(path).suffix.lower() != ".onnx":
+            raise InputError(
+                f"Cannot write {path}: {self.side.name} is an ONNX graph, and is written as one. "
+                "Name a file ending in .onnx."
+            )
+
+
+@contextmanager
+def _opened_onnx(edited: EditedOnnx) -> Iterator[Model]:
+    from netident.formats.onnx.whole import OnnxModel
+
+    if not edited.has_external_data:
+        yield OnnxModel(edited.proto, "the rewritten model")
+        return
+    # A runtime takes a model of over 2 GB only from files.
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        edited.save(Path(folder, "model.onnx"))
+        yield OnnxModel(Path(folder, "model.onnx"), "the rewritten model")
