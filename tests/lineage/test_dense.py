@@ -90,7 +90,7 @@ def test_scales_beyond_float32_hide_nothing():
 @pytest.mark.parametrize("changed", range(3))
 def test_the_changed_layer_is_named_and_not_those_that_inherit_from_it(changed):
     lineage = trace_lineage(trained(), shuffle(noisy(trained(), 0.2, [changed])))
-    assert lineage.most_changed[0] == trained().layers[changed].name
+    assert lineage.most_changed == (trained().layers[changed].name,)
 
 
 def test_layers_are_traced_across_depths_and_heads():

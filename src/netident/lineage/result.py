@@ -9,6 +9,8 @@ from netident.display import Drawable, listed, one_line
 _LISTED_LAYERS = 24
 _NOTICEABLE = 1e-3
 """A smaller change can be the rounding of float32 arithmetic."""
+_AS_MUCH = 0.8
+"""Of the largest change. Random inputs do not rank changes more finely."""
 
 
 class Relation(StrEnum):
@@ -62,8 +64,13 @@ class Lineage(Drawable):
         if self.relation is not Relation.RELATED:
             return ()
         ranked = sorted(self.layers, key=lambda layer: -layer.change)[:3]
-        least = max(_NOTICEABLE, ranked[0].change / 4)
-        return tuple(layer.name for layer in ranked if layer.change >= least)
+        most = ranked[0].change
+        # An unchanged layer can magnify the distance that it inherits, but seldom doubles it.
+        return tuple(
+            layer.name
+            for layer in ranked
+            if layer.change >= max(_NOTICEABLE, most / 4, min(_AS_MUCH * most, layer.distance / 2))
+        )
 
     def as_json(self) -> dict[str, Any]:
         return {

@@ -7,14 +7,16 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from netident.comparison import Alignment
-from netident.plots.matching import Links, Neurons, draw_matching, short_name
+from netident.plots.layers import BLUE, label_layers, legend_below, set_title
+from netident.plots.matching import Links, Neurons, draw_matching
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
 def draw(result: Alignment, figure: Figure) -> None:
-    left, right = figure.subplots(1, 2, width_ratios=(2, 1))
+    set_title(figure, f"{result.matched:,} neurons paired, at distance {result.distance:.2g}")
+    left, right = figure.subplots(1, 2, width_ratios=(3, 2))
     links, alone = [], []
     for index, (partners, scales) in enumerate(zip(result.partners, result.scales, strict=True)):
         paired = np.flatnonzero(partners >= 0)
@@ -22,13 +24,14 @@ def draw(result: Alignment, figure: Figure) -> None:
         links.append(Links(*ends, scales[paired] < 0))
         spare = np.setdiff1d(np.arange(result.original.widths[index]), partners)
         alone += [Neurons(0, index, np.flatnonzero(partners < 0)), Neurons(1, index, spare)]
-        differences = result.differences[index][paired]
-        right.scatter(index + np.linspace(-0.3, 0.3, len(paired)), np.sort(differences), s=6)
     draw_matching(left, (result.reference, result.original), links, alone)
-    names = [short_name(layer) for layer in result.reference.hidden]
-    right.set_xticks(range(len(names)), names, rotation=60, ha="right", fontsize=8)
-    right.set_ylabel("largest difference in a pair's incoming weights")
-    right.set_ylim(bottom=0)
-    figure.suptitle(
-        f"{result.matched} neurons paired, at distance {result.distance:.2g}", fontsize=11
-    )
+    legend_below(figure)
+    for row, differences in enumerate(result.differences):
+        if len(known := differences[np.isfinite(differences)]):
+            least, lower, median, upper, most = np.quantile(known, np.linspace(0, 1, 5))
+            right.hlines([row, row], [least, lower], [most, upper], BLUE, linewidths=[1, 4])
+            right.plot(median, row, "o", color="black", markersize=3, clip_on=False)
+    label_layers(right.yaxis, [layer.name for layer in result.reference.hidden])
+    right.set_xlabel("largest difference in a pair's weights\n(range, middle half and median)")
+    right.set_xlim(left=0)
+    right.locator_params(axis="x", nbins=4)

@@ -10,6 +10,7 @@ import numpy as np
 from netident.arrays import Floats, Ints
 from netident.comparison import Comparison, Proof
 from netident.comparison.checker.steps import CloneStep
+from netident.plots.layers import legend_below, set_title
 from netident.plots.matching import Links, Neurons, draw_matching
 
 if TYPE_CHECKING:
@@ -20,12 +21,12 @@ _POINTS = 601
 
 
 def draw(result: Comparison, figure: Figure) -> None:
-    figure.suptitle(result.message.partition("\n")[0], fontsize=10)
-    if result.row is None:
-        _draw_pairing(figure.subplots(), result)
-        return
-    panels = figure.subplot_mosaic("MV;MG")
+    set_title(figure, result.message)
+    panels = figure.subplot_mosaic("M" if result.row is None else "MV;MG")
     _draw_pairing(panels["M"], result)
+    legend_below(figure)
+    if result.row is None:
+        return
     panels["V"].sharex(panels["G"])
     _draw_line(panels["V"], panels["G"], result, result.row)
 

@@ -2,25 +2,23 @@
 
 from __future__ import annotations
 
-import textwrap
 from typing import TYPE_CHECKING
 
 import numpy as np
+
+from netident.plots.layers import label_layers, legend_below, set_title
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
     from netident.comparison.whole import WholeComparison
 
-_LABELS = 12
-_LABEL_LENGTH = 38
 _DECADES_BELOW = 4
 """Shown below the smallest allowance. Anything smaller, an exact match too, lies on the floor."""
 
 
 def draw(result: WholeComparison, figure: Figure) -> None:
-    title = result.message.partition("\n")[0]
-    figure.suptitle(textwrap.fill(title, 110, max_lines=2), fontsize=10)
+    set_title(figure, result.message)
     axes, stages = figure.subplots(), result.profile
     if not stages:
         axes.set_axis_off()
@@ -48,15 +46,9 @@ def draw(result: WholeComparison, figure: Figure) -> None:
         at = int(np.argmax(is_alone | is_beyond))
         axes.axvline(at, color="tab:red", linewidth=0.8, linestyle="--")
         axes.set_title(f"first difference: {first.a or first.b}", fontsize=9, color="tab:red")
-    ticks = np.unique(np.linspace(0, len(stages) - 1, _LABELS).round().astype(int))
-    names = [_shortened(stages[k].a or stages[k].b or stages[k].kind) for k in ticks]
-    axes.set_xticks(ticks, names, rotation=35, ha="right", fontsize=7, rotation_mode="anchor")
+    label_layers(axes.xaxis, [stage.a or stage.b or stage.kind for stage in stages])
     axes.set(yscale="log", ylim=(floor, ceiling), ylabel="relative mismatch")
     axes.yaxis.set_major_formatter("{x:.0e}")  # The default needs the math text that is off.
     axes.tick_params(axis="y", which="minor", left=False, labelleft=False)
     axes.set_xlabel("nonlinear operations in running order, by their names in A")
-    figure.legend(loc="outside lower center", ncols=4, frameon=False, fontsize=8)
-
-
-def _shortened(name: str) -> str:
-    return name if len(name) <= _LABEL_LENGTH else f"…{name[1 - _LABEL_LENGTH :]}"
+    legend_below(figure)

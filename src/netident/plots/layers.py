@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import textwrap
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
@@ -18,25 +19,24 @@ BLUE, CYAN, GREEN, YELLOW = "#4477aa", "#66ccee", "#228833", "#ccbb44"
 RED, PURPLE, GREY = "#ee6677", "#aa3377", "#bbbbbb"
 
 _MOST_LABELS = {"x": 14, "y": 26}
-_LONGEST_NAME = 30
 
 
-def short_names(names: Sequence[str]) -> list[str]:
+def short_names(names: Sequence[str], longest: int = 30) -> list[str]:
     """Without the leading parts that all share, and with the middle of a long name left out."""
     parts = [name.split(".") for name in names]
     while len(parts) > 1 and all(len(x) > 2 and x[0] == parts[0][0] for x in parts):
         parts = [x[1:] for x in parts]
-    return [_shortened(x) for x in parts]
+    return [_shortened(x, longest) for x in parts]
 
 
-def _shortened(parts: Sequence[str]) -> str:
+def _shortened(parts: Sequence[str], longest: int) -> str:
     """The numbers tell the blocks of a model apart, so they go last."""
     kept = list(parts)
     for place in [k for k, part in enumerate(parts[:-1]) if not part.isdigit()]:
-        if len(".".join(filter(None, kept))) > _LONGEST_NAME:
+        if len(".".join(filter(None, kept))) > longest:
             kept[place] = ""
     name = ".".join(filter(None, kept))
-    return name if len(name) <= _LONGEST_NAME else f"…{name[1 - _LONGEST_NAME :]}"
+    return name if len(name) <= longest else f"…{name[1 - longest :]}"
 
 
 def label_layers(axis: Axis, names: Sequence[str]) -> None:
@@ -90,6 +90,11 @@ def stacked_bars(
             axes.annotate(
                 text, (100.5, row), (4, 0), textcoords="offset points", size=7, va="center"
             )
+
+
+def set_title(figure: Figure | SubFigure, report: str) -> None:
+    """The report's first line."""
+    figure.suptitle(textwrap.fill(report.partition("\n")[0], 92, max_lines=2), fontsize=10)
 
 
 def legend_below(figure: Figure | SubFigure) -> None:

@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-import textwrap
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from netident.lineage import Lineage
-from netident.plots.layers import BLUE, GREY, RED, label_layers, legend_below
+from netident.plots.layers import BLUE, GREY, RED, label_layers, legend_below, set_title
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure, SubFigure
 
 
 def draw(result: Lineage, figure: Figure | SubFigure) -> None:
-    figure.suptitle(textwrap.fill(str(result).partition("\n")[0], 110, max_lines=2), fontsize=10)
+    set_title(figure, str(result))
     layers = result.layers
     if not layers or not result.layers_of_a:
         return

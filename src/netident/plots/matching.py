@@ -1,22 +1,25 @@
-"""Two networks' layers side by side, with a line from each neuron to its partner."""
+"""Two networks' matching: a line from each neuron to its partner, or else a bar for each layer."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 import numpy as np
 
 from netident.arrays import Bools, Ints
-from netident.network import Layer, Network
+from netident.network import Network
+from netident.plots.layers import BLUE, CYAN, GREY, RED, YELLOW, short_names, stacked_bars
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_MAX_LINES = 120
-_MAX_NAME = 14
-_KEPT, _FLIPPED, _ALONE, _NEURON = "tab:blue", "tab:orange", "tab:red", "0.25"
+_MOST_NEURONS, _MOST_LAYERS = 16, 4
+"""Beyond these, the lines cannot be followed by eye."""
 _OFFSET = 0.3
+
+Widths: TypeAlias = Mapping[tuple[int, int], int]
+"""By side and layer."""
 
 
 class Neurons(NamedTuple):
@@ -33,58 +36,70 @@ class Links(NamedTuple):
     flipped: Bools
 
 
-def short_name(layer: Layer) -> str:
-    return layer.name if len(layer.name) <= _MAX_NAME else f"…{layer.name[-_MAX_NAME:]}"
-
-
 def draw_matching(
-    axes: Axes, networks: Sequence[Network], links: Iterable[Links], alone: Iterable[Neurons]
+    axes: Axes, networks: Sequence[Network], links: Sequence[Links], alone: Sequence[Neurons]
+) -> None:
+    """It labels what it draws, for the figure's legend."""
+    widths = {
+        (side, index): layer.width
+        for side, network in enumerate(networks)
+        for index, layer in enumerate(network.layers)
+        if layer.width and (index < len(network.hidden) or not layer.activation.is_identity)
+    }
+    widths = dict(sorted(widths.items(), key=lambda item: item[0][::-1]))
+    short = short_names([networks[side].layers[index].name for side, index in widths])
+    names = [f"{'AB'[side]}: {name}" for (side, _), name in zip(widths, short, strict=True)]
+    is_small = max(widths.values(), default=0) <= _MOST_NEURONS and len(widths) <= 2 * _MOST_LAYERS
+    (_draw_lines if is_small else _draw_bars)(axes, widths, names, links, alone)
+
+
+def _draw_bars(
+    axes: Axes, widths: Widths, names: list[str], links: Sequence[Links], alone: Sequence[Neurons]
+) -> None:
+    colours = {
+        "partner in place": BLUE,
+        "partner elsewhere": CYAN,
+        "flipped partner": YELLOW,
+        "other": GREY,
+        "no partner": RED,
+    }
+    in_place, moved, flipped, other, unmatched = range(len(colours))
+    kinds = {key: np.full(width, other) for key, width in widths.items()}
+    for start, end, is_flipped in (link for link in links if link.start.side != link.end.side):
+        own = np.where(is_flipped, flipped, np.where(start.indices == end.indices, in_place, moved))
+        for side, layer, indices in (x for x in (start, end) if x[:2] in kinds):
+            kinds[side, layer][indices] = own
+    for side, layer, indices in (x for x in alone if x[:2] in kinds):
+        kinds[side, layer][indices] = unmatched
+    parts = {
+        label: (colour, [(own == kind).sum() for own in kinds.values()])
+        for kind, (label, colour) in enumerate(colours.items())
+    }
+    stacked_bars(axes, names, parts, marked=["no partner"])
+
+
+def _draw_lines(
+    axes: Axes, widths: Widths, names: list[str], links: Sequence[Links], alone: Sequence[Neurons]
 ) -> None:
     def place(neurons: Neurons) -> tuple[np.ndarray, np.ndarray]:
-        width = networks[neurons.side].layers[neurons.layer].width
         across = neurons.layer + _OFFSET * (2 * neurons.side - 1)
-        return np.full(len(neurons.indices), across), (neurons.indices + 0.5) / width
+        down = (neurons.indices + 0.5) / widths.get(neurons[:2], 1)
+        return np.full(len(down), across), down
 
-    def has_neurons(network: Network, index: int) -> bool:
-        return index < len(network.hidden) or not network.output.activation.is_identity
-
-    ticks, labels = [], []
-    for side, network in enumerate(networks):
-        for index, layer in enumerate(network.layers):
-            if has_neurons(network, index) and layer.width:
-                across, down = place(Neurons(side, index, np.arange(layer.width)))
-                axes.scatter(
-                    across, down, s=np.clip(300 / layer.width, 1, 16), color=_NEURON, zorder=3
-                )
-                ticks.append(across[0])
-                labels.append(f"{'AB'[side]}: {short_name(layer)} ({layer.width})")
-    legend = {}
+    columns = [place(Neurons(*key, np.arange(width))) for key, width in widths.items()]
+    for across, down in columns:
+        axes.scatter(across, down, s=16, color="0.25", zorder=3)
+    drawn = {}
     for start, end, flipped in links:
         (x0, y0), (x1, y1) = place(start), place(end)
-        shown = np.arange(len(flipped)) % -(-len(flipped) // _MAX_LINES or 1) == 0
-        for chosen, colour, label in (
-            (~flipped, _KEPT, "partner"),
-            (flipped, _FLIPPED, "flipped partner"),
-        ):
-            if (rows := chosen & shown).any():
-                style = {"color": colour, "linewidth": 0.7, "alpha": 0.6}
-                legend[label] = axes.plot([x0[rows], x1[rows]], [y0[rows], y1[rows]], **style)[0]
-    for neurons in alone:
-        if len(neurons.indices):
-            size = np.clip(600 / len(neurons.indices), 4, 60)
-            legend["no partner"] = axes.scatter(
-                *place(neurons), s=size, color=_ALONE, marker="x", zorder=4
-            )
-    axes.set_xticks(ticks, labels, rotation=60, ha="right", fontsize=8)
+        for rows, colour, label in ((~flipped, BLUE, "partner"), (flipped, YELLOW, "flipped")):
+            if rows.any():
+                ends = [x0[rows], x1[rows]], [y0[rows], y1[rows]]
+                drawn[label] = axes.plot(*ends, color=colour, linewidth=1)[0]
+    for neurons in (x for x in alone if len(x.indices)):
+        drawn["no partner"] = axes.scatter(*place(neurons), s=60, color=RED, marker="x", zorder=4)
+    for label, artist in drawn.items():
+        artist.set_label(label)
+    axes.set_xticks([across[0] for across, _ in columns], names, rotation=40, ha="right", size=8)
     axes.set(ylim=(1.03, -0.03), yticks=[], ylabel="neurons, first at the top")
     axes.spines[["left", "bottom"]].set_visible(False)
-    if legend:
-        axes.legend(
-            legend.values(),
-            legend,
-            loc="lower center",
-            bbox_to_anchor=(0.5, 1),
-            ncols=3,
-            frameon=False,
-            fontsize=8,
-        )

@@ -1,13 +1,28 @@
-"""A network's graph. For an inspection, its redundant neurons are marked."""
+"""A network's graph, or if it is large a bar for each layer. Redundant neurons are marked."""
 
 from __future__ import annotations
 
+from collections import Counter
+from itertools import cycle
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from netident.arrays import Floats, Ints
+from netident.arrays import Floats
 from netident.network import INPUT, Network
+from netident.plots.layers import (
+    BLUE,
+    GREEN,
+    GREY,
+    PURPLE,
+    RED,
+    YELLOW,
+    label_layers,
+    legend_below,
+    set_title,
+    short_names,
+    stacked_bars,
+)
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -16,17 +31,11 @@ if TYPE_CHECKING:
     from netident.structure import Inspection
     from netident.structure.steps import Neuron
 
-_MAX_NEURONS = 32
-_MAX_EDGES = 160
-"""For each block of weights. The strongest are drawn."""
-_MAX_NAME = 16
-_POSITIVE, _NEGATIVE, _PLAIN = "#4477aa", "#ee6677", "#444444"
-_MARKS = {
-    "near-clone": {"marker": "o", "facecolor": "white", "edgecolor": "#228833"},
-    "clone": {"marker": "o", "facecolor": "#ee9900", "edgecolor": "#663300"},
-    "constant": {"marker": "s", "facecolor": "#aa3377", "edgecolor": "#551133"},
-    "dead": {"marker": "X", "facecolor": "black", "edgecolor": "white"},
-}
+_MOST_NEURONS, _MOST_LAYERS = 16, 8
+"""Beyond these, single edges cannot be followed by eye."""
+_LONGEST_NAME = 14
+_COLOURS = {"near-clone": GREEN, "clone": YELLOW, "constant": PURPLE, "dead": RED}
+_MARKERS = {"near-clone": "D", "clone": "o", "constant": "s", "dead": "X"}
 
 
 def draw(result: Network | Inspection, figure: Figure) -> None:
@@ -36,63 +45,89 @@ def draw(result: Network | Inspection, figure: Figure) -> None:
     if not isinstance(result, Network):
         links["near-clone"] = [(pair.first, pair.second) for pair in result.near_clones]
         links["clone"] = [(clone.kept, clone.removed) for clone in result.clones]
-        marked = {kind: [n for pair in pairs for n in pair] for kind, pairs in links.items()}
+        marked = {kind: [second for _, second in pairs] for kind, pairs in links.items()}
         marked |= {"constant": list(result.constant), "dead": list(result.dead)}
-    shown = {
-        source: _choose(network.size_of(source), source, marked)
-        for source in range(INPUT, len(network.layers))
-    }
-    heights = {source: _heights(len(neurons)) for source, neurons in shown.items()}
-    places = {
-        (source, position): (source, height)
-        for source, neurons in shown.items()
-        for position, height in zip(neurons.tolist(), heights[source], strict=True)
-    }
+    set_title(figure, str(network))
+    sizes = [network.size_of(source) for source in range(INPUT, len(network.layers))]
+    if max(sizes) <= _MOST_NEURONS and len(network.layers) <= _MOST_LAYERS:
+        _draw_graph(figure.subplots(), network, marked, links)
+    elif marked and network.hidden:
+        _draw_findings(figure.subplots(), network, marked)
+    else:
+        _draw_widths(figure.subplots(), network, sizes)
+    legend_below(figure)
 
-    axes = figure.subplots()
-    _draw_edges(axes, network, shown, heights)
-    size = 36 if max(map(len, shown.values())) > 16 else 80
-    axes.scatter(*np.reshape(list(places.values()), (-1, 2)).T, s=size / 2, color=_PLAIN, zorder=2)
+
+def _draw_findings(axes: Axes, network: Network, marked: dict[str, list[Neuron]]) -> None:
+    """A neuron of several kinds counts as the last of them."""
+    kinds = {(n.layer, n.position): kind for kind, neurons in marked.items() for n in neurons}
+    counts = Counter((layer, kind) for (layer, _), kind in kinds.items())
+    rows = range(len(network.hidden))
+    found = {kind: [counts[row, kind] for row in rows] for kind in reversed(marked)}
+    parts = {kind: (_COLOURS[kind], own) for kind, own in found.items()}
+    parts["other"] = GREY, list(network.widths - np.sum([*found.values()], axis=0))
+    stacked_bars(axes, [layer.name for layer in network.hidden], parts, marked=list(marked))
+
+
+def _draw_widths(axes: Axes, network: Network, sizes: list[int]) -> None:
+    kinds = ["input", *(layer.activation.name for layer in network.layers)]
+    rows = np.arange(len(sizes))
+    for kind, colour in zip(dict.fromkeys(kinds), cycle((GREY, BLUE, GREEN, YELLOW, PURPLE))):
+        own = rows[np.equal(kinds, kind)]
+        axes.barh(own, np.take(sizes, own), color=colour, label=kind)
+    label_layers(axes.yaxis, ["input", *(layer.name for layer in network.layers)])
+    axes.set_xlabel("neurons")
+    skips = [(x, k) for k, layer in enumerate(network.layers) for x in layer.weights if k - x > 1]
+    for ends in skips:
+        _draw_link(axes, [(0, end - INPUT) for end in ends], "black")
+    if skips:
+        axes.plot([], [], color="black", linewidth=1, label="skip connection")
+
+
+def _draw_graph(
+    axes: Axes,
+    network: Network,
+    marked: dict[str, list[Neuron]],
+    links: dict[str, list[tuple[Neuron, Neuron]]],
+) -> None:
+    sources = range(INPUT, len(network.layers))
+    heights = {source: _heights(network.size_of(source)) for source in sources}
+
+    def place(neuron: Neuron) -> tuple[int, float]:
+        return neuron.layer, heights[neuron.layer][neuron.position]
+
+    _draw_edges(axes, network, heights)
+    for source, own in heights.items():
+        axes.scatter(np.full(len(own), source), own, s=40, color="0.25", zorder=2)
     for kind, neurons in marked.items():
-        points = [places[key] for n in set(neurons) if (key := (n.layer, n.position)) in places]
-        if points:
-            label = f"{kind} ({len(links.get(kind, neurons)):,})"
-            axes.scatter(*np.transpose(points), s=1.4 * size, zorder=4, label=label, **_MARKS[kind])
+        if points := [place(neuron) for neuron in set(neurons)]:
+            style = {"color": _COLOURS[kind], "marker": _MARKERS[kind], "edgecolor": "black"}
+            axes.scatter(
+                *np.transpose(points), s=110, zorder=4, label=f"{kind} ({len(points)})", **style
+            )
         for pair in links.get(kind, []):
-            ends = [places[key] for n in pair if (key := (n.layer, n.position)) in places]
-            if len(ends) == 2:
-                _draw_link(axes, ends, _MARKS[kind]["edgecolor"])
-    _label(axes, network, shown)
-    if axes.get_legend_handles_labels()[0]:
-        figure.legend(loc="outside lower center", ncols=len(_MARKS), frameon=False)
-
-
-def _choose(width: int, source: int, marked: dict[str, list[Neuron]]) -> Ints:
-    """Marked neurons of each kind, two at a time to keep pairs whole; then an even spread."""
-    turns = [
-        (turn // 2, neuron.position)
-        for neurons in marked.values()
-        for turn, neuron in enumerate(n for n in neurons if n.layer == source)
+            _draw_link(axes, [*map(place, pair)], _COLOURS[kind])
+    names = short_names([layer.name for layer in network.layers], _LONGEST_NAME)
+    labels = [
+        name + f"\n{layer.activation.name}" * (not layer.activation.is_identity)
+        for name, layer in zip(names, network.layers, strict=True)
     ]
-    spread = np.linspace(0, width - 1, min(width, _MAX_NEURONS)).astype(int).tolist()
-    ranked = dict.fromkeys([*(position for _, position in sorted(turns)), *spread])
-    return np.sort(np.array(list(ranked)[:_MAX_NEURONS], dtype=np.intp))
+    axes.set_xticks(sources, ["input", *labels], fontsize=8)
+    axes.set(xlim=(INPUT - 0.35, len(network.hidden) + 0.35), ylim=(-1, 1), yticks=[])
+    axes.tick_params(length=0)
+    axes.spines[["left", "bottom"]].set_visible(False)
 
 
 def _heights(count: int) -> Floats:
     return np.linspace(1, -1, count + 2)[1:-1] * min(1.0, 0.4 + count / 16)
 
 
-def _draw_edges(
-    axes: Axes, network: Network, shown: dict[int, Ints], heights: dict[int, Floats]
-) -> None:
+def _draw_edges(axes: Axes, network: Network, heights: dict[int, Floats]) -> None:
     from matplotlib.collections import LineCollection
 
     for index, layer in enumerate(network.layers):
-        for source, whole in layer.weights.items():
-            block = whole[np.ix_(shown[index], shown[source])]
-            strongest = np.argsort(np.abs(block), axis=None)[-_MAX_EDGES:]
-            rows, columns = np.unravel_index(strongest[block.flat[strongest] != 0], block.shape)
+        for source, block in layer.weights.items():
+            rows, columns = np.nonzero(block)
             if not len(rows):
                 continue
             weights, skips = block[rows, columns], index - source > 1
@@ -100,7 +135,7 @@ def _draw_edges(
             ends = np.column_stack([np.full(len(rows), index), heights[index][rows]])
             lines = LineCollection(
                 list(np.stack([starts, ends], axis=1)),
-                colors=np.where(weights > 0, _POSITIVE, _NEGATIVE),
+                colors=np.where(weights > 0, BLUE, RED),
                 linewidths=0.2 + np.abs(weights) / np.abs(weights).max(),
                 linestyles="dotted" if skips else "solid",
                 alpha=0.7 if len(rows) < 40 else 0.3,
@@ -112,26 +147,5 @@ def _draw_edges(
 def _draw_link(axes: Axes, ends: list[tuple[int, float]], colour: str) -> None:
     from matplotlib.patches import ConnectionStyle, FancyArrowPatch
 
-    bend = ConnectionStyle("Arc3", rad=0.3)
-    axes.add_patch(
-        FancyArrowPatch(*ends, connectionstyle=bend, arrowstyle="-", color=colour, zorder=3)
-    )
-
-
-def _label(axes: Axes, network: Network, shown: dict[int, Ints]) -> None:
-    labels = []
-    for source, neurons in shown.items():
-        name, width = "input", network.size_of(source)
-        size = f"{width:,}" if len(neurons) == width else f"{len(neurons)} of {width:,}"
-        if source != INPUT:
-            layer = network.layers[source]
-            name = layer.name if len(layer.name) <= _MAX_NAME else f"…{layer.name[1 - _MAX_NAME :]}"
-            size += "" if layer.activation.is_identity else f"\n{layer.activation.name}"
-        labels.append(f"{name}\n{size}")
-    crowded = len(labels) > 9
-    labels = [label.replace("\n", ", ") for label in labels] if crowded else labels
-    axes.set_xticks(list(shown), labels, fontsize=7 if crowded else 8, rotation=90 * crowded)
-    axes.set(xlim=(INPUT - 0.35, len(network.hidden) + 0.35), ylim=(-1, 1), yticks=[])
-    axes.tick_params(length=0)
-    axes.spines[["left", "bottom"]].set_visible(False)
-    axes.set_title(str(network), fontsize=10, wrap=True)
+    style = {"connectionstyle": ConnectionStyle("Arc3", rad=-0.3), "arrowstyle": "-"}
+    axes.add_patch(FancyArrowPatch(*ends, color=colour, zorder=3, **style))
