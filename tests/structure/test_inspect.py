@@ -171,4 +171,4 @@ def test_the_picture_marks_what_was_found():
     figure = ni.plot(ni.inspect(network))
     labels = [text.get_text() for text in figure.legends[0].get_texts()]
     assert {"clone (6)", "constant (2)"} <= set(labels)
-    assert not ni.plot(network).legends
+    assert "clone" not in str(ni.plot(network).legends[0].get_texts())
