@@ -11,6 +11,9 @@ from .comparison import Comparison as Comparison
 from .comparison import Proof as Proof
 from .comparison import Verdict as Verdict
 from .comparison import align as align
+from .comparison.data import DataComparison as DataComparison
+from .comparison.data import LayerError as LayerError
+from .comparison.data import RowGap as RowGap
 from .errors import InputError as InputError
 from .errors import MissingExtraError as MissingExtraError
 from .errors import NetidentError as NetidentError
@@ -24,6 +27,7 @@ from .formats import load as load
 from .formats import save as save
 from .formats import to_torch as to_torch
 from .formats import torch_activation as torch_activation
+from .formats.data import DataFile as DataFile
 from .network import Box as Box
 from .network import Layer as Layer
 from .network import Network as Network

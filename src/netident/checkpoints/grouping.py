@@ -286,6 +286,7 @@ def _look(read: Reader, points: Floats, outputs: Ints, path: Path) -> _Fingerpri
 
 
 def _fingerprint(network: Network, points: Floats, outputs: Ints) -> _Fingerprint:
+    network.require_unquantised("group")
     chosen = np.arange(len(points)), outputs
     with np.errstate(all="ignore"):
         moves = _PROOF_ROOM * RoundingEffect(network).at(points, outputs)

@@ -7,7 +7,8 @@ from collections.abc import Mapping
 from concurrent.futures import Executor
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any, TypeAlias
+from numbers import Integral
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -18,6 +19,7 @@ from netident.checkpoints.settings import differing_files, differing_settings, f
 from netident.checkpoints.sides import Side, with_advice
 from netident.checkpoints.weights import CheckpointComparison, compare_checkpoints, compare_tensors
 from netident.comparison import Comparison, Verdict
+from netident.comparison.classes import ClassRule
 from netident.comparison.dense.deciding import DEFAULT_TIMEOUT, check_options
 from netident.errors import InputError, MissingExtraError
 from netident.formats import examples, open_tensors
@@ -28,10 +30,12 @@ from netident.parallel import Progress, silent
 from netident.scope import Scope, merged
 
 if TYPE_CHECKING:
+    from netident.comparison.data import DataComparison
     from netident.comparison.whole import WholeComparison
     from netident.model import Model
 
-AnyComparison: TypeAlias = "Comparison | WholeComparison | CheckpointComparison"
+AnyComparison: TypeAlias = "Comparison | WholeComparison | DataComparison | CheckpointComparison"
+_Result = TypeVar("_Result", "Comparison", "WholeComparison")
 
 
 def compare(
@@ -39,10 +43,17 @@ def compare(
     b: Any,
     *,
     example: Any = None,
+    data: Any = None,
+    batch: int | None = None,
+    skip_padding: bool = False,
     box: BoxLike | None = None,
     atol: float | None = None,
     exact: bool = False,
-    timeout: float = DEFAULT_TIMEOUT,
+    same_class: bool = False,
+    margin: float | None = None,
+    confidence: float | None = None,
+    lowest: bool = False,
+    timeout: float | None = None,
     rng: Seed = DEFAULT_SEED,
     device: str | None = None,
     progress: Progress = silent,
@@ -56,19 +67,47 @@ def compare(
     Args:
         example: An input that gives shapes and types: an array, a tuple, or a dictionary by input
             name. The witness has the same form. Files and folders need none.
+        data: Ask about these inputs only, with each model run as it would be deployed: an array
+            with one row for each, a tuple or dictionary of such arrays, or the path of a `.npz`
+            file, a `.npy` file or a table.
+        batch: With `data`: the rows of each call. By default one, where it changes the results.
+        skip_padding: With `data`: leave out the positions at which `attention_mask` is zero.
         box: For dense networks: ask about these inputs only.
-        atol: The gap that counts as a difference. Gaps grow with the input, so without `box` it
-            is multiplied by `max(1, |x|_inf)`.
+        atol: The gap that counts as a difference. Gaps grow with the input, so without `box` or
+            `data` it is multiplied by `max(1, |x|_inf)`.
         exact: Take the stored weights as exact, so that any gap at all is a difference.
-        timeout: Seconds for searching and bounding. Matching the weights always runs to its end.
+        same_class: With `data` or `box`: ask whether the top class agrees.
+        margin: Ask that only where A's best score leads the next by this much.
+        confidence: Ask that only where A gives its class at least this probability.
+        lowest: The class is the one with the lowest score.
+        timeout: Seconds for searching and bounding, by default 30. Matching the weights always
+            runs to its end. With `data` there is no limit unless this is given.
         device: For whole models: a torch device, such as "cuda", for the large products.
     """
-    check_options(atol, exact, timeout)
+    rule = ClassRule.of(same_class, margin, confidence, lowest)
+    check_question(data, box, rule, batch, skip_padding)
+    check_options(atol, exact, timeout or 0)
     sides = Side.of(a, formats.load, "A"), Side.of(b, formats.load, "B")
     pair = ModelPair(sides, example, dense_only=box is not None)
-    return pair.compare(
-        box=box, atol=atol, exact=exact, timeout=timeout, rng=rng, device=device, progress=progress
-    )
+    options: dict[str, Any] = {"atol": atol, "exact": exact, "rule": rule, "progress": progress}
+    if data is not None:
+        options |= {"batch": batch, "skip_padding": skip_padding}
+        return pair.compare_on_data(data, timeout=timeout, **options)
+    timeout = DEFAULT_TIMEOUT if timeout is None else timeout
+    return pair.compare(box=box, timeout=timeout, rng=rng, device=device, **options)
+
+
+def check_question(
+    data: Any, box: Any, rule: ClassRule | None, batch: int | None, skip_padding: bool
+) -> None:
+    if data is not None and box is not None:
+        raise InputError("--data asks about some rows and --box about a region. Give one of them.")
+    if rule is not None and data is None and box is None:
+        raise InputError("--same-class needs the inputs to ask about: give --data or --box.")
+    if data is None and (batch is not None or skip_padding):
+        raise InputError("--batch and --skip-padding need --data.")
+    if batch is not None and not (isinstance(batch, Integral) and batch > 0):
+        raise InputError(f"--batch is a number of rows from 1 up, not {batch!r}.")
 
 
 @dataclass(eq=False)
@@ -92,13 +131,17 @@ class ModelPair:
         self,
         *,
         box: BoxLike | None = None,
+        rule: ClassRule | None = None,
         device: str | None = None,
         executor: Executor | None = None,
         progress: Progress = silent,
         **options: Any,
     ) -> AnyComparison:
+        if rule is not None:
+            raise InputError("--same-class needs --data.")
         if self.networks is not None:
-            return self._as_networks(self.networks, box=box, progress=progress, **options)
+            dense = self._as_networks(self.networks, box=box, progress=progress, **options)
+            return dense if box is not None else self._with_next_question(dense)
         if self.lacks_a_graph:
             return self._as_weights(executor, progress)
         try:
@@ -115,12 +158,62 @@ class ModelPair:
         result = self._as_models(models, device=device, progress=progress, **options)
         if result.verdict is Verdict.UNDECIDED and (same := self._if_identical()) is not None:
             return same
-        return result
+        return self._with_next_question(result)
+
+    def compare_on_data(
+        self,
+        data: Any,
+        *,
+        atol: float | None,
+        exact: bool,
+        timeout: float | None,
+        progress: Progress = silent,
+        **options: Any,
+    ) -> DataComparison:
+        from netident.checkpoints.on_data import open_runners
+        from netident.comparison.data import compare_on_data
+        from netident.formats.data import open_data
+
+        rows = open_data(data)
+        if not self.dense_only and any(
+            x.kind in ("weights", "state") and x.is_more_than_a_chain for x in self.sides
+        ):
+            raise InputError(
+                "Weights without a graph cannot be run on data. Load them into their modules, "
+                "or name their Hugging Face folders."
+            )
+        a, b = open_runners(self.sides, rows, self.example, self.dense_only, progress)
+        limits: dict[str, Any] = {
+            "atol": 0.0 if exact else atol,
+            "timeout": math.inf if timeout is None else timeout,
+        }
+        result = compare_on_data(a, b, rows, progress=progress, **limits, **options)
+        scope = merged(*(x.model.network.scope for x in (a, b) if hasattr(x.model, "network")))
+        return replace(result, scope=merged(self.scope((a.model, b.model)), scope))
+
+    def _with_next_question(self, result: _Result) -> _Result:
+        """A quantised copy is meant to differ, so that verdict is not what its user needs."""
+        if result.verdict is Verdict.EQUIVALENT:
+            return result
+        labels = [x for x, side in zip("AB", self.sides, strict=True) if side.is_quantised]
+        if not labels:
+            return result
+        note = (
+            f"{labels[0] + ' is' if len(labels) == 1 else 'Both are'} quantised, so small gaps are "
+            "expected. To see whether they matter on your inputs, add --data FILE, with "
+            "--same-class or --atol to pass or fail."
+        )
+        changes: dict[str, Any] = {"notes": (*result.notes, note)}
+        if len(labels) == 1 and result.first_difference is not None:
+            cause = f"only {labels[0]} is quantised"
+            changes["first_difference"] = replace(result.first_difference, cause=cause)
+        return replace(result, **changes)
 
     @cached_property
     def networks(self) -> tuple[Network, Network] | None:
         """Both sides as dense networks, if they are."""
-        if not self.dense_only and not self._may_be_dense():
+        in_memory = any(x.kind == "onnx" and x.path is None for x in self.sides)
+        if not self.dense_only and (in_memory or not self._may_be_dense()):
             return None
         found: list[Network | None] = [None, None]
         for index in sorted((0, 1), key=lambda k: self.sides[k].kind == "module"):

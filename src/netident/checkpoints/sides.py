@@ -87,13 +87,26 @@ class Side:
         with open_tensors(self.source) as tensors:
             return is_more_than_a_chain(tensors)
 
+    @property
+    def is_quantised(self) -> bool:
+        if self.kind == "onnx":
+            from netident.formats.onnx.whole.model import is_quantised
+
+            return is_quantised(self.source)
+        if self.kind == "module":
+            return any(".quantized." in type(x).__module__ for x in self.source.modules())
+        return self.kind == "network" and self.source.is_quantised
+
     @cached_property
     def network(self) -> Network:
         """Of anything but a module, which needs to be told its input's shape."""
         if self.kind == "network":
             return self.source
         if self.path is None:
-            raise InputError(f"{self.name} must be saved to a file to be read as a dense network.")
+            from netident.formats.onnx.reader import read_onnx_model
+
+            with reading(Path(self.name)):
+                return read_onnx_model(self.source, Path(self.name), self.source.ByteSize(), None)
         return self.read(self.path)
 
     def module_as_network(self, example: Any, other: Network | None) -> Network:
@@ -129,15 +142,16 @@ class Side:
             raise InputError(f"The example for {self.name} is not one tensor of real numbers.")
         return example
 
-    def model(self, example: Any, like: Sequence[InputPort]) -> Model:
+    def model(self, example: Any, like: Sequence[InputPort], *, deployed: bool = False) -> Model:
         """
         Args:
             like: The other side's inputs, for a module that has no example.
+            deployed: Whether it is to run with its runtime's default optimisations.
         """
         if self.kind == "onnx":
             from netident.formats.onnx.whole import OnnxModel
 
-            return OnnxModel(self.source, name=self.name)
+            return OnnxModel(self.source, name=self.name, deployed=deployed)
         if self.kind == "module":
             from netident.formats.aten.ports import open_module
 

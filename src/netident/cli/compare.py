@@ -12,16 +12,17 @@ from netident import formats
 from netident.arrays import DEFAULT_SEED
 from netident.checkpoints import CheckpointComparison, CheckpointVerdict, group_files
 from netident.checkpoints.pair import in_proof_order, tie_to_files
-from netident.checkpoints.routes import AnyComparison, ModelPair
+from netident.checkpoints.routes import AnyComparison, ModelPair, check_question
 from netident.checkpoints.sides import Side
 from netident.cli.cluster import Scheduler, connect
-from netident.cli.options import BoxOption, Plot, ReadOptions, parse_box
+from netident.cli.options import BoxOption, DataOptions, Plot, ReadOptions, parse_box
 from netident.cli.protection import Writes
 from netident.cli.replay import load_proof, replay_proof
 from netident.cli.report import Exit, Report, show_progress
 from netident.cli.sources import open_models
 from netident.cli.writing import Writer
 from netident.comparison import Comparison, Verdict
+from netident.comparison.classes import ClassRule
 from netident.comparison.dense.deciding import DEFAULT_TIMEOUT, check_options
 from netident.errors import InputError
 from netident.formats.examples import as_numpy, mapped, read_example, save_example
@@ -36,10 +37,15 @@ _EXITS = {
 def run(
     *models: Path,
     example: Path | None = None,
+    data: Path | None = None,
     box: BoxOption = None,
     atol: float | None = None,
     exact: Annotated[bool, Parameter(negative="")] = False,
-    timeout: float = DEFAULT_TIMEOUT,
+    same_class: Annotated[bool, Parameter(negative="")] = False,
+    margin: float | None = None,
+    confidence: float | None = None,
+    lowest: Annotated[bool, Parameter(negative="")] = False,
+    timeout: float | None = None,
     proof: Annotated[Path | None, Writes.PROOF] = None,
     replay: Path | None = None,
     witness: Annotated[Path | None, Writes.WITNESS] = None,
@@ -48,6 +54,7 @@ def run(
     device: str | None = None,
     scheduler: Scheduler = None,
     read: ReadOptions = ReadOptions(),
+    rows: DataOptions = DataOptions(),
 ) -> Report:
     """Show that two models are the same function, or find an input where they differ.
 
@@ -58,9 +65,17 @@ def run(
         models: Two or more: model files, Hugging Face folders, or torch modules as file.py:name.
         example: An input that gives shapes and types, as .npy, or by input name as .npz,
             .safetensors, .pt or .json. Files and folders need none.
-        atol: The gap that counts as a difference. Without --box, times max(1, largest input).
+        data: Ask about these inputs only: the rows of a .npz or .npy file, or of a table. Each
+            model runs as it would be deployed.
+        atol: The gap that counts as a difference. Without --box or --data, it is multiplied by
+            max(1, largest input).
         exact: Take the stored weights as exact, so that rounding is a difference too.
-        timeout: Seconds to search for, for each pair of models.
+        same_class: With --data or --box: ask whether the top class agrees.
+        margin: Ask that only where A's best score leads the next by this much.
+        confidence: Ask that only where A gives its class at least this probability.
+        lowest: The class is the one with the lowest score.
+        timeout: Seconds to search for, for each pair of models: by default 30. With --data there
+            is no limit by default.
         proof: If the models are equivalent, save the proof to this file.
         replay: Check this saved proof against the two models, and search for nothing. Repeat
             the --example, --box and --atol that it was made with.
@@ -70,22 +85,32 @@ def run(
     """
     if len(models) < 2:
         raise InputError("Name at least two model files to compare.")
-    check_options(atol, exact, timeout)
+    rule = ClassRule.of(same_class, margin, confidence, lowest)
+    check_question(data, box, rule, rows.batch, rows.skip_padding)
+    check_options(atol, exact, timeout or 0)
+    if data is None:
+        _refuse(
+            {"ignore": rows.ignore, "decimal": rows.decimal, "header": rows.header},
+            "without --data",
+        )
+    else:
+        _refuse({"proof": proof, "replay": replay, "device": device}, "with --data")
+    limit, timeout = timeout, DEFAULT_TIMEOUT if timeout is None else timeout
     outputs = {"proof": proof, "witness": witness, "plot": plot}
     options: dict[str, Any] = {"exact": exact, "timeout": timeout, "rng": seed, "device": device}
     given = None if example is None else read_example(example)
     sources = zip(open_models(models), models, strict=True)
     sides = [Side.of(source, read.load, str(path)) for source, path in sources]
     if len(sides) > 2:
-        for_pairs = {"box": box, "atol": atol, "replay": replay, **outputs}
+        for_pairs = {"data": data, "box": box, "atol": atol, "replay": replay, **outputs}
         _refuse(for_pairs, "when more than two files are grouped")
         reader = formats.load if read == ReadOptions() else read.load
         with connect(scheduler) as executor, show_progress() as progress:
             groups = group_files(
                 sides, example=given, read=reader, executor=executor, progress=progress, **options
             )
-        data = {"verdict": groups.verdict, **asdict(groups)}
-        return Report(str(groups), data, _EXITS[groups.verdict])
+        found = {"verdict": groups.verdict, **asdict(groups)}
+        return Report(str(groups), found, _EXITS[groups.verdict])
 
     paired = partial(
         ModelPair,
@@ -94,17 +119,23 @@ def run(
         vouched=read.activation is not None,
     )
     if replay is not None:
-        _refuse(outputs, "with --replay")
+        _refuse({**outputs, "same-class": rule}, "with --replay")
         saved = load_proof(replay)
         pair = paired(in_proof_order(saved, *sides))
         return replay_proof(saved, pair, box, atol, exact, timeout, device)
     pair = paired((sides[0], sides[1]))
+    if data is not None:
+        asked: dict[str, Any] = {"atol": atol, "exact": exact, "rule": rule}
+        asked |= {"batch": rows.batch, "skip_padding": rows.skip_padding}
+        with show_progress() as progress:
+            on_rows = pair.compare_on_data(rows.of(data), timeout=limit, progress=progress, **asked)
+        return _report(on_rows, pair, **outputs)
     region = None if pair.networks is None else parse_box(box, pair.networks[0].n_inputs)
     if pair.networks is None and pair.lacks_a_graph:
         _refuse({"atol": atol, **outputs}, "on weights without a graph. Pick a block with --layers")
     with connect(None if pair.networks else scheduler) as executor, show_progress() as progress:
         result = pair.compare(
-            box=region, atol=atol, executor=executor, progress=progress, **options
+            box=region, atol=atol, rule=rule, executor=executor, progress=progress, **options
         )
     return _report(result, pair, **outputs)
 

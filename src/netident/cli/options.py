@@ -3,7 +3,7 @@
 import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from cyclopts import Parameter
 
@@ -14,6 +14,9 @@ from netident.display import one_line
 from netident.errors import InputError
 from netident.files import PathLike
 from netident.network import Box, Layer, Network, as_box
+
+if TYPE_CHECKING:
+    from netident.formats.data import DataFile
 
 Dtype = Annotated[
     Literal["float32", "float64"] | None,
@@ -63,6 +66,31 @@ class ReadOptions:
         )
         note_scope(network.scope)
         return network
+
+
+@Parameter(name="*", group="Reading --data")
+@dataclass(frozen=True, kw_only=True)
+class DataOptions:
+    """
+    Attributes:
+        batch: The rows of each call. By default one where it changes the results, as it does
+            with dynamic quantisation.
+        skip_padding: Leave out the positions at which attention_mask is zero.
+        ignore: A column or an array that is no input, such as the labels. It can be repeated.
+        decimal: The decimal mark of a text file, where its numbers leave that open.
+        header: Whether a text file has column names, where those look like numbers.
+    """
+
+    batch: int | None = None
+    skip_padding: Annotated[bool, Parameter(negative="")] = False
+    ignore: Annotated[list[str] | None, Parameter(negative="", allow_leading_hyphen=True)] = None
+    decimal: Literal[".", ","] | None = None
+    header: bool | None = None
+
+    def of(self, path: Path) -> "DataFile":
+        from netident.formats.data import DataFile
+
+        return DataFile(path, self.ignore or (), self.decimal, self.header)
 
 
 def check_casts(network: Network) -> None:

@@ -20,6 +20,8 @@ from netident.network.rounding import BIAS
 class DenseModel:
     """Takes `input` of shape (batch, n_inputs), and gives `output`."""
 
+    remarks_on_running = ("was run by netident in float64, not in a runtime of its own",)
+
     def __init__(self, network: Network, name: str = "the network") -> None:
         self.network, self.name = network, name
         self.inputs = [InputPort("input", (FreeAxis("batch"), network.n_inputs), "float64")]

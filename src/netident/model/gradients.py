@@ -1,7 +1,7 @@
 """Reverse-mode derivatives of a program, for aiming an input at one unit."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -47,15 +47,24 @@ def moved_back(node: Node, g: Floats, shapes: Sequence[Shape], which: int = 0) -
 
 
 def gradient(
-    interpreter: Interpreter, values: Mapping[int, np.ndarray], end: int, seed: Floats
+    interpreter: Interpreter,
+    values: Mapping[int, np.ndarray],
+    end: int,
+    seed: Floats,
+    visit: Callable[[int, Floats], None] = lambda *_: None,
 ) -> dict[str, Floats]:
-    """Of `sum(seed * values[end])`, by each real input. `values` has every ancestor."""
+    """Of `sum(seed * values[end])`, by each real input. `values` has every ancestor.
+
+    Args:
+        visit: Is given each node on the way, and the gradient by it.
+    """
     nodes, pending, found = interpreter.program.nodes, {end: seed}, {}
     with np.errstate(all="ignore"):
         for index in range(end, -1, -1):
             if (g := pending.pop(index, None)) is None:
                 continue
             node = nodes[index]
+            visit(index, g)
             if node.op is Op.INPUT:
                 found[node.detail] = g
             xs = [interpreter.wide(x, values[x]) for x in node.operands]

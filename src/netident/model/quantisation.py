@@ -8,15 +8,15 @@ from netident.model.functions import Function
 from netident.model.program import Node, Op
 from netident.model.recorder import Value
 
-_NAME = "quantise"
+_NAME, _DYNAMIC = "quantise", "quantise dynamically"
 _SMALLEST_STEP = 1e-45
 """Below any step that float32 holds. It keeps a tensor of zeros from dividing by zero."""
 
 
-def whole_steps(b: Builder, x: Value, low: int, high: int) -> Value:
+def whole_steps(b: Builder, x: Value, low: int, high: int, name: str = _NAME) -> Value:
     """The nearest whole number from `low` to `high`, as one unit."""
     function = Function(
-        f"{_NAME} to [{low}, {high}]", lambda z: np.clip(np.rint(z), low, high), is_bounded=True
+        f"{name} to [{low}, {high}]", lambda z: np.clip(np.rint(z), low, high), is_bounded=True
     )
     return b.unit(function, x)
 
@@ -33,9 +33,16 @@ def dynamic_levels(
     step = (above + below) * (1 / steps)
     inverse = b.power(step + _SMALLEST_STEP, -1)
     zero = whole_steps(b, below * inverse, 0, steps)
-    level = whole_steps(b, x * inverse, -steps, steps) + zero
+    level = whole_steps(b, x * inverse, -steps, steps, _DYNAMIC) + zero
     return level - b.unit("relu", level - steps), step, zero
 
 
 def is_quantiser(node: Node) -> bool:
     return node.op is Op.UNIT and node.varies and node.detail.name.startswith(_NAME)
+
+
+def is_dynamic_quantiser(node: Node) -> bool:
+    """Operators that are not seen into say so in their names, in ONNX and in torch."""
+    if node.op is Op.OPAQUE:
+        return "dynamic" in node.detail.label.partition(" ")[0].lower()
+    return is_quantiser(node) and node.detail.name.startswith(_DYNAMIC)

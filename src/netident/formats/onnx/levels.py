@@ -1,5 +1,6 @@
 """Quantising and dequantising stored numbers, as the ONNX specification defines it."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,6 +9,14 @@ import numpy as np
 from onnx import helper
 
 from netident.arrays import Ints
+
+
+def rounds_values(operator: str) -> bool:
+    return re.search("Quantize|QLinear|QGemm|QAttention|Integer", operator) is not None
+
+
+def is_quantised_operator(operator: str) -> bool:
+    return rounds_values(operator) or re.search("Dequantize|NBits|QEmbed", operator) is not None
 
 
 def is_whole(dtype: np.dtype) -> bool:

@@ -54,7 +54,11 @@ class _Refusal:
 def read_onnx(path: Path, until: str | None) -> Network:
     check_size([path.stat().st_size], MAX_FILE_BYTES, "in bytes, the file")
     model = onnx.load(path, format="protobuf", load_external_data=False)
-    with in_proportion_to(path.stat().st_size):
+    return read_onnx_model(model, path, path.stat().st_size, until)
+
+
+def read_onnx_model(model: onnx.ModelProto, path: Path, size: int, until: str | None) -> Network:
+    with in_proportion_to(size):
         return trace_one_sample(_DenseGraph(model, path, until))
 
 

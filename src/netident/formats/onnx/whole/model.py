@@ -16,11 +16,12 @@ from netident.errors import InputError
 from netident.files import PathLike
 from netident.formats.failures import first_bytes, reading
 from netident.formats.limits import MAX_FILE_BYTES, check_size
+from netident.formats.onnx.levels import is_quantised_operator, may_saturate, rounds_values
 from netident.formats.onnx.opsets import opsets_of
 from netident.formats.onnx.whole.call import Typed
 from netident.formats.onnx.whole.fused import right_padded
 from netident.formats.onnx.whole.lowering import Lowering, SortedGraph
-from netident.formats.onnx.whole.runtime import Runner, open_runner
+from netident.formats.onnx.whole.runtime import ReferenceRunner, Runner, open_runner
 from netident.formats.onnx.whole.stored import Store
 from netident.model import Builder, FreeAxis, InputPort, Program, Tensors
 from netident.scope import Scope
@@ -36,7 +37,15 @@ class OnnxModel:
         scope: The outputs that are not tensors of numbers, which are left out.
     """
 
-    def __init__(self, source: PathLike | onnx.ModelProto, name: str | None = None) -> None:
+    def __init__(
+        self, source: PathLike | onnx.ModelProto, name: str | None = None, *, deployed: bool = False
+    ) -> None:
+        """
+        Args:
+            deployed: Run it with onnxruntime's default optimisations, and take a classifier's maps
+                from classes to probabilities for arrays.
+        """
+        self._deployed = deployed
         self._source = source if isinstance(source, onnx.ModelProto) else Path(source)
         path = self._source if isinstance(self._source, Path) else None
         self.name = name or str(path or "the ONNX model")
@@ -56,7 +65,11 @@ class OnnxModel:
             padded = right_padded(graph.nodes)
             ports = (_port(x) for x in proto.graph.input if x.name in graph.inputs)
             self.inputs = [replace(x, is_right_padded=x.name in padded) for x in ports]
-            self._outputs = [x.name for x in proto.graph.output if _holds_numbers(x)]
+            self._outputs = [
+                x.name
+                for x in proto.graph.output
+                if _holds_numbers(x) or (deployed and _holds_maps(x))
+            ]
             if not self.inputs or not self._outputs:
                 raise InputError("the model needs an input, and an output that holds numbers.")
         others = tuple(x for x in graph.outputs if x not in self._outputs)
@@ -95,7 +108,18 @@ class OnnxModel:
 
     @cached_property
     def _runner(self) -> Runner:
-        return open_runner(self._source)
+        return open_runner(self._source, deployed=self._deployed)
+
+    @property
+    def remarks_on_running(self) -> Iterator[str]:
+        if isinstance(self._runner, ReferenceRunner):
+            yield "was run in ONNX's reference evaluator, as onnxruntime is missing or refuses it"
+        operators = {node.operator for node in self._graph.nodes}
+        if any(map(rounds_values, operators)) and any(may_saturate(x.read()) for x in self.weights):
+            yield (
+                "has full-range int8 weights, whose products can saturate on x86 processors "
+                "without VNNI. Run this check on the kind of processor that you deploy to"
+            )
 
     def run(self, inputs: Tensors) -> Tensors:
         with self._blamed():
@@ -104,13 +128,29 @@ class OnnxModel:
                 results = runner({x.name: np.asarray(inputs[x.name], x.dtype) for x in self.inputs})
             except Exception as error:
                 raise InputError(f"it fails on this input ({str(error)[:300]}).") from error
-        return {name: np.asarray(results[name]) for name in self._outputs}
+        return {name: _as_array(results[name]) for name in self._outputs}
 
 
 def _load(path: Path) -> onnx.ModelProto:
     first_bytes(path)
     check_size([path.stat().st_size], MAX_FILE_BYTES, "in bytes, the file")
     return onnx.load(path, format="protobuf", load_external_data=False)
+
+
+def is_quantised(source: Path | onnx.ModelProto) -> bool:
+    """In its weights or in its computed values."""
+    proto = source if isinstance(source, onnx.ModelProto) else _load(source)
+    return any(is_quantised_operator(node.op_type) for node in proto.graph.node)
+
+
+def _holds_maps(info: onnx.ValueInfoProto) -> bool:
+    return info.type.sequence_type.elem_type.WhichOneof("value") == "map_type"
+
+
+def _as_array(result: Any) -> np.ndarray:
+    if isinstance(result, list):
+        return np.array([[row[key] for key in sorted(row)] for row in result], np.float32)
+    return np.asarray(result)
 
 
 def _holds_numbers(info: onnx.ValueInfoProto) -> bool:

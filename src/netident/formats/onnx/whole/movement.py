@@ -35,6 +35,9 @@ RULES.update(
 )
 
 
+RULES["ai.onnx.ml.ZipMap"] = RULES["Identity"]  # It only puts names on the columns.
+
+
 @rule("Dropout")
 def _dropout(call: Call) -> tuple[Any, Value]:
     call.require(not any(call.ints(2, default=[0])))

@@ -17,30 +17,48 @@ _IR_VERSION = 10
 """Pinned, because onnxruntime lags behind the default of the `onnx` library."""
 
 
-def open_runner(source: Path | onnx.ModelProto) -> Runner:
+class ReferenceRunner:
+    """ONNX's own evaluator, which is slow and lacks onnxruntime's operators."""
+
+    def __init__(self, source: Path | onnx.ModelProto) -> None:
+        from onnx.reference import ReferenceEvaluator
+
+        model = onnx.load(source) if isinstance(source, Path) else source
+        self._evaluator = ReferenceEvaluator(model)
+
+    def __call__(self, feeds: Mapping[str, np.ndarray]) -> dict[str, Any]:
+        with np.errstate(all="ignore"):
+            results = self._evaluator.run(None, dict(feeds))
+        return dict(zip(self._evaluator.output_names, results, strict=True))
+
+
+def open_runner(source: Path | onnx.ModelProto, *, deployed: bool = False) -> Runner:
     """
+    Args:
+        deployed: With onnxruntime's default settings. Otherwise the graph runs as it is written.
+
     Raises:
         InputError: If nothing that is installed can run the model.
     """
     refusal = None
     if find_spec("onnxruntime") is not None:
         try:
-            return _in_onnxruntime(source)
+            return _in_onnxruntime(source, deployed)
         except Exception as error:  # It has an exception class for each status.
             refusal = error
     try:
-        return _in_reference(source)
+        return ReferenceRunner(source)
     except Exception as error:
         advice = "" if refusal else ' Install onnxruntime: pip install ".[runtime]"'
         raise InputError(f"it cannot be run ({str(refusal or error)[:300]}).{advice}") from error
 
 
-def _in_onnxruntime(source: Path | onnx.ModelProto) -> Runner:
+def _in_onnxruntime(source: Path | onnx.ModelProto, deployed: bool) -> Runner:
     onnxruntime = import_extra("onnxruntime", "runtime")
     options = onnxruntime.SessionOptions()
-    # The graph as it is written: the optimiser's own rewrites are not what is being compared.
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.log_severity_level, options.enable_cpu_mem_arena = 4, False
+    if not deployed:  # The optimiser's own rewrites are not what is being compared.
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.log_severity_level, options.enable_cpu_mem_arena = 4, deployed
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     model = str(source) if isinstance(source, Path) else source.SerializeToString()
     session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
@@ -48,18 +66,6 @@ def _in_onnxruntime(source: Path | onnx.ModelProto) -> Runner:
         raise TypeError("onnxruntime does not exchange bfloat16 with NumPy")
     names = [x.name for x in session.get_outputs()]
     return lambda feeds: dict(zip(names, session.run(None, dict(feeds)), strict=True))
-
-
-def _in_reference(source: Path | onnx.ModelProto) -> Runner:
-    from onnx.reference import ReferenceEvaluator
-
-    evaluator = ReferenceEvaluator(onnx.load(source) if isinstance(source, Path) else source)
-
-    def run(feeds: Mapping[str, np.ndarray]) -> dict[str, Any]:
-        with np.errstate(all="ignore"):
-            return dict(zip(evaluator.output_names, evaluator.run(None, dict(feeds)), strict=True))
-
-    return run
 
 
 def of_node(

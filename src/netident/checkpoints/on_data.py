@@ -1,0 +1,73 @@
+"""Opening two sides so that each runs on the user's rows as it would be deployed."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from netident.checkpoints.sides import Side
+from netident.comparison.data.running import Runner
+from netident.errors import InputError
+from netident.formats.data import Data, Rows
+from netident.model import Model
+from netident.model.dense import DenseModel
+from netident.model.program import kind_of
+from netident.parallel import Progress
+
+
+def open_runners(
+    sides: Sequence[Side], data: Data, example: Any, as_networks: bool, progress: Progress
+) -> tuple[Runner, Runner]:
+    """A side that knows its inputs goes first, and shows the other what the data means.
+
+    Args:
+        as_networks: Whether an option has picked a part that only the dense readers can cut out.
+    """
+
+    def opened(side: Side, other: Runner | None) -> Model:
+        if side.kind in ("folder", "onnx"):
+            progress(f"Opening {side.name}")
+        if as_networks and side.kind != "module":
+            return DenseModel(side.network, name=side.name)
+        if not _needs_example(side) or example is not None:
+            return side.model(example, other.model.inputs if other else (), deployed=True)
+        return _from_rows(side, data, other)
+
+    models = {k: opened(x, None) for k, x in enumerate(sides) if not _needs_example(x)}
+    named = {k: sum(port.name in data.first for port in x.inputs) for k, x in models.items()}
+    first = min((0, 1), key=lambda k: (k not in models, -named.get(k, 0)))
+    leader = Runner(models.get(first) or opened(sides[first], None), data)
+    follower = Runner(models.get(1 - first) or opened(sides[1 - first], leader), data, leader)
+    return (follower, leader) if first else (leader, follower)
+
+
+def _needs_example(side: Side) -> bool:
+    return side.kind == "module" or (side.kind == "folder" and side.is_more_than_a_chain)
+
+
+def _from_rows(side: Side, data: Data, other: Runner | None) -> Model:
+    """A module, with the first row for its example."""
+    rows: Rows = data.first
+    if other is not None:
+        is_flat = isinstance(other.model, DenseModel)
+        rows = {
+            x.port.name: _as_given(x.source.of(rows), x.port.dtype)
+            if x.moved or (is_flat and len(x.source.shape) > 1)
+            else x.of(rows)
+            for x in other.feeds
+        }
+    in_order = tuple(rows.values()) if len(rows) > 1 else next(iter(rows.values()))
+    is_named = data.form == "dictionary" if other is None else len(rows) > 1
+    try:
+        return side.model(rows if is_named else in_order, (), deployed=True)
+    except InputError as error:
+        if is_named and other is not None:  # The module has other names for the same inputs.
+            return side.model(in_order, (), deployed=True)
+        raise InputError(
+            f"{error} Its example was the first row of {data.name}. Give --example for another "
+            "shape or type, or --ignore what is no input."
+        ) from error
+
+
+def _as_given(x: np.ndarray, dtype: str) -> np.ndarray:
+    return x.astype(np.float32 if kind_of(dtype) == "float" else dtype)

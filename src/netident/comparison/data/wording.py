@@ -1,0 +1,131 @@
+"""The verdict on some rows of data, and their figures, in words."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from netident.comparison.data.result import LayerError
+from netident.comparison.data.running import Runner
+from netident.comparison.data.tally import Tally
+from netident.comparison.verdict import Verdict
+from netident.display import count, listed, one_line
+from netident.formats.data import Data
+
+_SHOWN_OUTPUTS = 4
+
+
+def judged(tally: Tally, gap: float, is_complete: bool) -> tuple[Verdict, str]:
+    rows, rule = count(tally.rows, "row"), tally.rule
+    condition = f" {rule}" if rule and str(rule) else ""
+    if tally.failures:
+        causes = {
+            "only one model gives NaN or infinity": tally.lone,
+            f"the gap is beyond {tally.atol or 0:g}": tally.beyond,
+            f"the top class differs{condition}": tally.flips,
+        }
+        found = "; ".join(f"{what} on {n:,} of {rows}" for what, n in causes.items() if n)
+        rest = "" if is_complete else " Time ran out before the others."
+        return Verdict.DIFFERENT, f"DIFFERENT on the given rows: {found}.{rest}"
+    if not is_complete:
+        reason = f"time ran out after {rows}, and none of them fails. Raise --timeout"
+    elif tally.unknown:
+        reason = f"both models give NaN on {tally.unknown:,} of {rows}"
+    elif not gap:
+        return _passed(rows, "all outputs are identical")
+    elif rule is None and tally.atol is None:
+        reason = (
+            f"the largest gap on {rows} is {gap:.3g}. To pass or fail, add --atol or --same-class"
+        )
+    elif rule is not None and not tally.asked:
+        reason = f"none of the {rows} has a prediction{condition}"
+    else:
+        claims = [] if tally.atol is None else [f"no gap is beyond {tally.atol:g}"]
+        claims += [f"the top class agrees{condition}"] * (rule is not None)
+        return _passed(rows, ", and ".join(claims))
+    return Verdict.UNDECIDED, f"UNDECIDED on the given rows: {reason}."
+
+
+def _passed(rows: str, claim: str) -> tuple[Verdict, str]:
+    return Verdict.EQUIVALENT, f"EQUIVALENT on the given {rows} only: {claim}."
+
+
+def with_remarks(message: str, remarks: Sequence[str]) -> str:
+    note = f" Note that {one_line('; '.join(remarks))}." if remarks else ""
+    return message + note
+
+
+def on_feeding(runners: Sequence[Runner], data: Data) -> Iterator[str]:
+    """What was assumed or left out between the data and the models."""
+    sources = [feed.source for runner in runners for feed in runner.feeds]
+    unused = [name for name in data.first if all(x.array != name for x in sources)]
+    if data.columns and all(x.columns is not None for x in sources):
+        taken = {k for x in sources for k in x.columns or ()}
+        unused = [name for k, name in enumerate(data.columns) if k not in taken]
+    if unused:
+        yield f"neither model takes {listed(unused)} from the data"
+    for label, runner in zip("AB", runners, strict=True):
+        for feed in (x for x in runner.feeds if x.moved):
+            yield f"the channels of {feed.port.name} were moved to where {label} takes them"
+        if runner.mixes_rows and runner.rows_per_call:
+            calls = count(runner.rows_per_call, "row")
+            advice = " (see --batch)" * (runner.fixed_rows is None)
+            yield f"{label} depends on its batch, and was run on {calls} at a time{advice}"
+
+
+def figures(tally: Tally) -> Iterator[str]:
+    by_output = sorted(tally.gaps_by_output().items(), key=lambda item: -item[1].max())
+    for name, gaps in by_output[:_SHOWN_OUTPUTS]:
+        yield (
+            f"Gap in {one_line(name)}: at most {gaps.max():.3g}, and {np.median(gaps):.3g} on a "
+            f"typical row. Its values reach {tally.sizes[name]:.3g} in A."
+        )
+        if (unpadded := tally.unpadded.get(name, math.inf)) < gaps.max():
+            yield (
+                f"That is at padding. Elsewhere the gap is at most {unpadded:.3g}; "
+                "--skip-padding asks about those positions only."
+            )
+    if rest := by_output[_SHOWN_OUTPUTS:]:
+        yield f"Gap in {count(len(rest), 'other output')}: at most {rest[0][1].max():.3g}."
+    if tally.predictions:
+        yield _agreement(tally)
+    if any(tally.nan_rows):
+        yield "NaN: on {} in A, and {:,} in B.".format(
+            count(tally.nan_rows[0], "row"), tally.nan_rows[1]
+        )
+    else:
+        yield "Neither model gives NaN."
+
+
+def _agreement(tally: Tally) -> str:
+    assert tally.classes is not None
+    rule, total = tally.rule, tally.predictions
+    unit = "row" if total == tally.rows else "position"
+    # Rounded down, so that one disagreement among many does not read as 100%.
+    share = math.floor(1000 * tally.agreeing / total) / 10
+    text = (
+        f"The {'lowest' if rule and rule.lowest else 'top'} class of {one_line(tally.classes.name)}"
+        f" agrees on {tally.agreeing:,} of {count(total, unit)} ({share:g}%)."
+    )
+    if rule is not None and str(rule):
+        text += f" {tally.asked:,} are {rule}."
+    if tally.largest_lead > 0 and not (rule and rule.confidence):
+        text += f" Where it does not, A's leads by at most {tally.largest_lead:.3g}."
+    elif tally.largest_lead > 0:
+        chance = 1 / (1 + math.exp(-tally.largest_lead))
+        text += f" Where it does not, A's has a probability of at most {chance:.3g}."
+    return text
+
+
+def on_running(runners: Sequence[Runner]) -> Iterator[str]:
+    for label, runner in zip("AB", runners, strict=True):
+        for remark in getattr(runner.model, "remarks_on_running", ()):
+            yield f"{label} {remark}."
+
+
+def on_layers(runners: Sequence[Runner], layers: Sequence[LayerError]) -> Iterator[str]:
+    for label, runner in zip("AB", runners, strict=True):
+        if runner.program and (name := runner.program.arithmetic.name).endswith("float16"):
+            yield f"{label} computes in {name}. That is in the gaps, but not in the layers' errors."
+    if not layers:
+        yield "No layer differs in exact arithmetic: the gap comes from how the two are run."

@@ -1,0 +1,240 @@
+"""The user's own inputs, from arrays or files, a few rows at a time."""
+
+import math
+import os
+import zipfile
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import chain
+from pathlib import Path
+from typing import IO, Any, Literal, TypeAlias
+
+import numpy as np
+
+from netident.arrays import BATCH_ELEMENTS, row_batches
+from netident.display import listed
+from netident.errors import InputError
+from netident.files import PathLike
+from netident.formats import examples
+from netident.formats.checkpoint.tensors import SUFFIXES
+from netident.formats.failures import first_bytes, reading
+from netident.formats.limits import MAX_WEIGHTS, check_size
+from netident.formats.tables import DecimalMark, read_batches
+
+Rows: TypeAlias = dict[str, np.ndarray]
+"""Arrays with one row for each input to the model."""
+Form: TypeAlias = Literal["array", "tuple", "dictionary"]
+
+
+@dataclass(frozen=True)
+class DataFile:
+    """A file of inputs, for where its path is not enough.
+
+    Attributes:
+        ignore: Columns or arrays that are no input, such as labels.
+        decimal: The decimal mark of a text file, for when its numbers leave that open.
+        header: Whether a text file has column names, for when those look like numbers.
+    """
+
+    path: PathLike
+    ignore: Sequence[str] = ()
+    decimal: DecimalMark | None = None
+    header: bool | None = None
+
+
+@dataclass(frozen=True)
+class Data:
+    """Inputs that can be gone through many times.
+
+    Attributes:
+        form: How the user gave them. Only in a dictionary do the arrays' names mean anything.
+        first: The first row.
+        pieces: Reads all rows in order, in parts of any bounded size.
+        columns: For a table, which is one array, their names.
+    """
+
+    name: str
+    form: Form
+    first: Rows
+    pieces: Callable[[], Iterable[Rows]]
+    columns: tuple[str, ...] = ()
+
+    def batches(self, size: int) -> Iterator[Rows]:
+        """Of exactly this many rows, but for the last."""
+        held: list[Rows] = []
+        room = size
+        for piece in self.pieces():
+            start, length = 0, count_rows(piece)
+            while start < length:
+                stop = min(start + room, length)
+                held.append(take_rows(piece, slice(start, stop)))
+                room, start = room - (stop - start), stop
+                if not room:
+                    yield join_rows(held)
+                    held, room = [], size
+        if held:
+            yield join_rows(held)
+
+    def in_form(self, rows: Rows) -> Any:
+        """As the user would give these rows."""
+        if self.form == "dictionary":
+            return rows
+        return tuple(rows.values()) if self.form == "tuple" else next(iter(rows.values()))
+
+
+def count_rows(rows: Mapping[str, np.ndarray]) -> int:
+    return len(next(iter(rows.values())))
+
+
+def take_rows(rows: Mapping[str, np.ndarray], which: Any) -> Rows:
+    return {name: array[which] for name, array in rows.items()}
+
+
+def join_rows(parts: Sequence[Rows]) -> Rows:
+    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+
+
+def open_data(source: Any) -> Data:
+    """From an array, a tuple or dictionary of arrays, a data frame, a path or a `DataFile`."""
+    if isinstance(source, Data):
+        return source
+    if isinstance(source, str | os.PathLike):
+        source = DataFile(source)
+    if not isinstance(source, DataFile):
+        columns = tuple(map(str, getattr(source, "columns", ())))
+        return _of_arrays("the data", _tidied(source.to_numpy() if columns else source), columns)
+    path, ignore = Path(source.path), source.ignore
+    ignore = [ignore] if isinstance(ignore, str) else list(ignore)
+    suffix = path.suffix.lower()
+    with reading(path):
+        first_bytes(path)
+        if suffix == ".npz":
+            return _of_archive(path, ignore)
+        if suffix == ".npy":
+            array = np.asarray(np.lib.format.open_memmap(path, mode="r"))
+            if not (ignore or array.dtype.names):
+                return _of_arrays(str(path), array)
+        elif suffix in SUFFIXES:
+            found = examples.read_example(path)
+            if isinstance(found, dict) or ignore:
+                named = found if isinstance(found, dict) else {}
+                found = {name: named[name] for name in _kept(list(named), ignore)}
+            return _of_arrays(str(path), found)
+    return _of_table(source, ignore)
+
+
+def _tidied(source: Any) -> Any:
+    if isinstance(source, list) and source and examples.is_array(source[0]):
+        raise InputError(
+            "A list of arrays could be rows or inputs. Stack rows into one array, and give the "
+            "inputs of a model that has several as a tuple or a dictionary."
+        )
+    try:
+        return examples.tidied(source)
+    except InputError as error:
+        raise InputError(
+            "The data is a path, an array of numbers with one row for each input, or a tuple or "
+            "dictionary of such arrays. None may be empty, and all rows must be of one length."
+        ) from error
+
+
+def _kept(names: Sequence[str], ignore: Sequence[str]) -> list[str]:
+    if unknown := [name for name in ignore if name not in names]:
+        raise InputError(f"there is no array {listed(unknown)} to ignore among {listed(names)}.")
+    return [name for name in names if name not in ignore]
+
+
+def _row_count(shapes: Mapping[str, tuple[int, ...]], types: Mapping[str, np.dtype]) -> int:
+    for name, dtype in types.items():
+        if dtype.kind in "OUSMmc" or dtype.names:
+            advice = f" Leave it out with --ignore {name}." * (len(types) > 1)
+            raise InputError(f"the array {name!r} holds {dtype.name}, not real numbers.{advice}")
+    lengths = {shape[0] if shape else 0 for shape in shapes.values()}
+    if len(lengths) > 1:
+        found = listed([f"{name} {list(shape)}" for name, shape in shapes.items()])
+        raise InputError(
+            f"the arrays differ in their numbers of rows: {found}. Leave out those that are no "
+            "input; for a file, with --ignore."
+        )
+    if not shapes or any(not shape or 0 in shape for shape in shapes.values()):
+        raise InputError("there are no rows of numbers.")
+    return lengths.pop()
+
+
+def _of_arrays(name: str, tree: Any, columns: tuple[str, ...] = ()) -> Data:
+    found = examples.arrays_in(tree).items()
+    arrays = {".".join(map(str, place)): examples.as_numpy(x) for place, x in found}
+    _row_count({k: x.shape for k, x in arrays.items()}, {k: x.dtype for k, x in arrays.items()})
+    is_named = isinstance(tree, Mapping)
+    form: Form = "array" if examples.is_array(tree) else "dictionary" if is_named else "tuple"
+    return Data(name, form, take_rows(arrays, slice(1)), lambda: [arrays], columns)
+
+
+def _of_table(file: DataFile, ignore: Sequence[str]) -> Data:
+    tables = partial(read_batches, file.path, decimal=file.decimal, header=file.header)
+    start = next(iter(tables()))
+    unwanted = set(chain.from_iterable(map(start.find, ignore)))
+    kept = [k for k in range(len(start.names)) if k not in unwanted]
+    if not kept:
+        raise InputError(f"All columns of {file.path} are ignored.")
+    for k in kept:
+        if not np.isfinite(start.cells[:, k]).any():
+            name = start.names[k] or str(k + 1)
+            raise InputError(
+                f"{file.path}: the column {name!r} holds no numbers. Leave it out with --ignore."
+            )
+
+    def pieces() -> Iterator[Rows]:
+        return ({"": table.numbers(kept)} for table in tables())
+
+    names = tuple(start.names[k] for k in kept)
+    return Data(str(file.path), "array", {"": start.numbers(kept)[:1]}, pieces, names)
+
+
+def _header(member: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
+    if np.lib.format.read_magic(member) == (1, 0):
+        return np.lib.format.read_array_header_1_0(member)
+    return np.lib.format.read_array_header_2_0(member)
+
+
+def _member_parts(archive: zipfile.ZipFile, name: str, parts: list[slice]) -> Iterator[np.ndarray]:
+    with archive.open(f"{name}.npy") as member:
+        shape, is_by_columns, dtype = _header(member)
+
+        def read(count: int) -> np.ndarray:
+            check_size([count], MAX_WEIGHTS, f"the part of {name!r} that is read at once")
+            return np.frombuffer(member.read(count * dtype.itemsize), dtype, count)
+
+        if is_by_columns:  # No row is complete before the end.
+            whole = read(math.prod(shape)).reshape(shape, order="F")
+            yield from (whole[part] for part in parts)
+            return
+        for part in parts:
+            yield read((part.stop - part.start) * math.prod(shape[1:])).reshape(-1, *shape[1:])
+
+
+def _of_archive(path: Path, ignore: Sequence[str]) -> Data:
+    """`np.load` would unpack each array whole."""
+    with zipfile.ZipFile(path) as archive:
+        stored = [x.removesuffix(".npy") for x in archive.namelist() if x.endswith(".npy")]
+        headers = {}
+        for name in _kept(stored, ignore):
+            with archive.open(f"{name}.npy") as member:
+                headers[name] = _header(member)
+    # Single values, such as a version, have no rows.
+    shapes = {name: shape for name, (shape, _, _) in headers.items() if shape}
+    length = _row_count(shapes, {name: headers[name][2] for name in shapes})
+    width = sum(math.prod(shape[1:]) for shape in shapes.values())
+
+    def pieces(parts: list[slice]) -> Iterator[Rows]:
+        with reading(path), zipfile.ZipFile(path) as archive:
+            members = [_member_parts(archive, name, parts) for name in shapes]
+            for arrays in zip(*members, strict=True):
+                yield dict(zip(shapes, arrays, strict=True))
+
+    (first,) = pieces([slice(0, 1)])
+    is_unnamed = all(name.startswith("arr_") for name in shapes)  # As np.savez stores a sequence.
+    form: Form = "dictionary" if not is_unnamed else "tuple" if len(shapes) > 1 else "array"
+    parts = row_batches(length, width, BATCH_ELEMENTS)
+    return Data(str(path), form, first, partial(pieces, parts))
