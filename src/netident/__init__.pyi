@@ -3,9 +3,6 @@ from . import testing as testing
 from .activations import Activation as Activation
 from .activations import get_activation as get_activation
 from .activations.identifiable import identifiable_activation as identifiable_activation
-from .checkpoints import compare as compare
-from .checkpoints import compare_checkpoints as compare_checkpoints
-from .checkpoints import group_files as group_files
 from .comparison import Alignment as Alignment
 from .comparison import Comparison as Comparison
 from .comparison import Proof as Proof
@@ -14,6 +11,7 @@ from .comparison import align as align
 from .comparison.data import DataComparison as DataComparison
 from .comparison.data import LayerError as LayerError
 from .comparison.data import RowGap as RowGap
+from .comparison.weights import compare_checkpoints as compare_checkpoints
 from .errors import InputError as InputError
 from .errors import MissingExtraError as MissingExtraError
 from .errors import NetidentError as NetidentError
@@ -47,6 +45,8 @@ from .probing import twin as twin
 from .probing import twin_pair as twin_pair
 from .probing import verify as verify
 from .recovery import recover as recover
+from .routing import compare as compare
+from .routing import group_files as group_files
 from .structure import Inspection as Inspection
 from .structure import Reduction as Reduction
 from .structure import inspect as inspect

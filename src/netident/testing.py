@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from netident.checkpoints.routes import AnyComparison, compare
 from netident.comparison import Verdict
 from netident.display import printable
+from netident.routing.routes import AnyComparison, compare
 
 
 def assert_equivalent(a: Any, b: Any, **options: Any) -> AnyComparison:

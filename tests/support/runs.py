@@ -6,8 +6,8 @@ from functools import cache
 import numpy as np
 
 import netident as ni
-from netident.checkpoints.sides import Side
 from netident.lineage import trace_lineage
+from netident.routing.sides import Side
 
 
 @cache

@@ -10,10 +10,6 @@ from cyclopts import Parameter
 
 from netident import formats
 from netident.arrays import DEFAULT_SEED
-from netident.checkpoints import CheckpointComparison, CheckpointVerdict, group_files
-from netident.checkpoints.pair import in_proof_order, tie_to_files
-from netident.checkpoints.routes import AnyComparison, ModelPair, check_question
-from netident.checkpoints.sides import Side
 from netident.cli.cluster import Scheduler, connect
 from netident.cli.options import BoxOption, DataOptions, Plot, ReadOptions, parse_box
 from netident.cli.protection import Writes
@@ -24,8 +20,14 @@ from netident.cli.writing import Writer
 from netident.comparison import Comparison, Verdict
 from netident.comparison.classes import ClassRule
 from netident.comparison.dense.deciding import DEFAULT_TIMEOUT, check_options
+from netident.comparison.weights import CheckpointComparison
 from netident.errors import InputError
 from netident.formats.examples import as_numpy, mapped, read_example, save_example
+from netident.routing import group_files
+from netident.routing.files import in_proof_order, tie_to_files
+from netident.routing.routes import AnyComparison, ModelPair, check_question
+from netident.routing.sides import Side
+from netident.routing.summary import ComparisonSummary
 
 _EXITS = {
     Verdict.EQUIVALENT: Exit.SUCCESS,
@@ -168,7 +170,7 @@ def _report(
         return Report("\n".join(lines), result.as_dict(), _EXITS[result.verdict])
     if isinstance(result, Comparison):
         data = {
-            **CheckpointVerdict.of(result).as_dict(),
+            **ComparisonSummary.of(result).as_dict(),
             "weight_difference": result.weight_difference,
         }
     else:

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from netident.checkpoints.routes import ModelPair
 from netident.cli.options import parse_box
 from netident.cli.report import Exit, Report, show_progress
 from netident.comparison import Proof, Verdict
@@ -15,6 +14,7 @@ from netident.comparison.dense.deciding import over_box
 from netident.comparison.dense.wording import describe_proof
 from netident.errors import InputError
 from netident.network import Box, Network
+from netident.routing.routes import ModelPair
 from netident.scope import qualified
 
 if TYPE_CHECKING:

@@ -15,7 +15,6 @@ import numpy as np
 
 from netident import formats
 from netident.arrays import DEFAULT_SEED
-from netident.checkpoints.sides import Side
 from netident.comparison.dense.deciding import DEFAULT_TIMEOUT
 from netident.comparison.whole import WholeComparison, compare_whole
 from netident.comparison.whole.ports import find_domain
@@ -26,6 +25,7 @@ from netident.formats.footprint import check_not_part_of
 from netident.model import Model, Program, Tensors, Weight
 from netident.model.coupling import Coupling, couple
 from netident.parallel import Progress, silent
+from netident.routing.sides import Side
 
 if TYPE_CHECKING:
     from netident.formats.aten.model import TorchModel

@@ -6,11 +6,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
-from netident.checkpoints.sides import Side
 from netident.comparison import Comparison, Proof, Verdict, compare
 from netident.errors import InputError
 from netident.files import PathLike
 from netident.formats import load, open_tensors
+from netident.routing.sides import Side
 
 if TYPE_CHECKING:
     from netident.comparison.whole import WholeProof

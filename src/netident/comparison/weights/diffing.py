@@ -14,11 +14,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from netident.checkpoints.changes import Change, measure
-from netident.checkpoints.pairing import TensorPair, added_prefix, pair_tensors
-from netident.checkpoints.settings import differing_files, differing_settings
 from netident.comparison import Verdict
 from netident.comparison.verdict import HasVerdict
+from netident.comparison.weights.changes import Change, measure
+from netident.comparison.weights.pairing import TensorPair, added_prefix, pair_tensors
+from netident.comparison.weights.settings import differing_files, differing_settings
 from netident.display import listed
 from netident.errors import InputError
 from netident.files import PathLike

@@ -14,19 +14,23 @@ import numpy as np
 
 from netident import comparison, formats
 from netident.arrays import DEFAULT_SEED, Seed
-from netident.checkpoints.pair import blame_header
-from netident.checkpoints.settings import differing_files, differing_settings, files_left_out
-from netident.checkpoints.sides import Side, with_advice
-from netident.checkpoints.weights import CheckpointComparison, compare_checkpoints, compare_tensors
 from netident.comparison import Comparison, Verdict
 from netident.comparison.classes import ClassRule
 from netident.comparison.dense.deciding import DEFAULT_TIMEOUT, check_options
+from netident.comparison.weights.diffing import (
+    CheckpointComparison,
+    compare_checkpoints,
+    compare_tensors,
+)
+from netident.comparison.weights.settings import differing_files, differing_settings, files_left_out
 from netident.errors import InputError, MissingExtraError
 from netident.formats import examples, open_tensors
 from netident.formats.checkpoint.config import NoArchitectureError, read_config
 from netident.formats.checkpoint.tensors import IN_A_FOLDER
 from netident.network import BoxLike, Network
 from netident.parallel import Progress, silent
+from netident.routing.files import blame_header
+from netident.routing.sides import Side, with_advice
 from netident.scope import Scope, merged
 
 if TYPE_CHECKING:
@@ -170,9 +174,9 @@ class ModelPair:
         progress: Progress = silent,
         **options: Any,
     ) -> DataComparison:
-        from netident.checkpoints.on_data import open_runners
         from netident.comparison.data import compare_on_data
         from netident.formats.data import open_data
+        from netident.routing.runners import open_runners
 
         rows = open_data(data)
         if not self.dense_only and any(

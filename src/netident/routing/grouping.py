@@ -17,9 +17,6 @@ import numpy as np
 
 from netident import formats
 from netident.arrays import DEFAULT_SEED, Bools, Floats, Ints, Seed, generator
-from netident.checkpoints.outcome import CheckpointVerdict
-from netident.checkpoints.routes import ModelPair
-from netident.checkpoints.sides import Reader, Side
 from netident.comparison import Verdict, compare
 from netident.comparison.checker.sensitivity import RoundingEffect
 from netident.comparison.dense.deciding import DEFAULT_TIMEOUT
@@ -29,6 +26,9 @@ from netident.files import PathLike
 from netident.network import Network
 from netident.network.intervals import forward_error
 from netident.parallel import Progress, silent, spread
+from netident.routing.routes import ModelPair
+from netident.routing.sides import Reader, Side
+from netident.routing.summary import ComparisonSummary
 from netident.scope import Scope, merged, qualified
 
 _PROBES = 16
@@ -224,7 +224,7 @@ class _Sorter:
 
     def _settle(self, pairs: Sequence[tuple[int, int]], leaders: Sequence[int]) -> list[int]:
         """Compare the pairs, and return the files that are still without a group."""
-        compare_files: Callable[[tuple[Path, Path]], CheckpointVerdict] = partial(
+        compare_files: Callable[[tuple[Path, Path]], ComparisonSummary] = partial(
             _compare, self.read, **self.options
         )
         jobs = [(self.files[leader], self.files[index]) for leader, index in pairs]
@@ -298,5 +298,5 @@ def _fingerprint(network: Network, points: Floats, outputs: Ints) -> _Fingerprin
     return _Fingerprint((network.n_inputs, network.n_outputs), units, readings, network.scope)
 
 
-def _compare(read: Reader, paths: tuple[Path, Path], **options: Any) -> CheckpointVerdict:
-    return CheckpointVerdict.of(compare(read(paths[0]), read(paths[1]), **options))
+def _compare(read: Reader, paths: tuple[Path, Path], **options: Any) -> ComparisonSummary:
+    return ComparisonSummary.of(compare(read(paths[0]), read(paths[1]), **options))

@@ -12,7 +12,7 @@ from netident.scope import Scope
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class CheckpointVerdict(HasVerdict):
+class ComparisonSummary(HasVerdict):
     """The fields mean what they do in `Comparison`."""
 
     verdict: Verdict
@@ -26,9 +26,9 @@ class CheckpointVerdict(HasVerdict):
     scope: tuple[Scope, ...] = ()
 
     @staticmethod
-    def of(comparison: Comparison) -> "CheckpointVerdict":
-        return CheckpointVerdict(
-            **{field.name: getattr(comparison, field.name) for field in fields(CheckpointVerdict)}
+    def of(comparison: Comparison) -> "ComparisonSummary":
+        return ComparisonSummary(
+            **{field.name: getattr(comparison, field.name) for field in fields(ComparisonSummary)}
         )
 
     def as_dict(self) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from typing import Literal
 
 import numpy as np
 
-from netident.checkpoints.pairing import TensorPair
+from netident.comparison.weights.pairing import TensorPair
 from netident.display import listed, one_line
 
 _CHUNK = 2**16

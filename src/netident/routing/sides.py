@@ -26,7 +26,7 @@ from netident.network import Network
 from netident.network.gated import GatedBlock
 
 if TYPE_CHECKING:
-    from netident.checkpoints.weights import Opener
+    from netident.comparison.weights.diffing import Opener
     from netident.model import InputPort, Model
 
 Reader: TypeAlias = Callable[[Path], Network]

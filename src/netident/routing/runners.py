@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from netident.checkpoints.sides import Side
 from netident.comparison.data.running import Runner
 from netident.errors import InputError
 from netident.formats.data import Data, Rows
@@ -13,6 +12,7 @@ from netident.model import Model
 from netident.model.dense import DenseModel
 from netident.model.program import kind_of
 from netident.parallel import Progress
+from netident.routing.sides import Side
 
 
 def open_runners(
