@@ -4,12 +4,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from tests.checkpoints.test_files import BLOCKS, write
 
 import netident as ni
 from netident.checkpoints import compare_checkpoints, group_files
 from netident.network.parameters import flatten
 from tests.cluster.functions import NETWORK, row_by_row
+from tests.routing.test_files import BLOCKS, write
 from tests.support.disguises import disguise, store
 from tests.support.networks import random_network
 from tests.support.planting import plant_rare
