@@ -19,6 +19,7 @@ import numpy as np
 
 from netident.arrays import Bools, Floats, Ints, row_batches
 from netident.network import Network
+from netident.recovery.aiming_form import AimingForm
 from netident.recovery.extremes import FARTHEST, Ratios, climb, to_vertices
 from netident.recovery.hinges import Hinges
 from netident.recovery.search import radii
@@ -59,16 +60,23 @@ class Rivals:
 
     def __init__(self, candidate: Network, rng: np.random.Generator, *, bounded: bool) -> None:
         self.rng, self.bounded, self.drawn = rng, bounded, 0
-        hinges, outputs = Hinges.of(candidate)
+        form = AimingForm.of(candidate)
         self.slope = candidate.hidden[0].activation.tails[0].slope
         self.chain, self.axes = candidate.is_chain, None
         # From the third layer on, surfaces form islands, which a climb from afar does not find.
         self.islands, self.left_open = len(candidate.hidden) > 2, False
+        if not (self.chain or self.slope):
+            form = form.with_fewest_skips()
         if not bounded:
-            hinges, self.axes = _whitened(hinges, outputs)
-        self.hinges = hinges
-        self.hinges = _normalised(hinges, self._sample(POOL))
-        self.confirmed = np.empty((0, hinges.dimension))
+            form, self.axes = form.whitened()
+        self.form = form
+        self.ordinary = self._sample(POOL)
+        self.candidate = self.form = form.normalised(self.ordinary)
+        self.confirmed = np.empty((0, form.hinges.dimension))
+
+    @property
+    def hinges(self) -> Hinges:
+        return self.form.hinges
 
     def confirm(self, points: Floats) -> None:
         """Take note of points at which the function agrees with the candidate."""
@@ -84,15 +92,23 @@ class Rivals:
         depth, given = len(self.hinges.levels), len(self.confirmed)
         kinds = [self._rounds_of_weights(level) for level in range(depth - 1)]
         kinds += [self._rounds_of_neurons(level) for level in range(depth)]
+        self._draw_in_open_weights()
         for rounds in zip_longest(*kinds, fillvalue=self.confirmed[:0]):
             if len(points := np.vstack(rounds)):
                 yield self._lift(points)
+                self._draw_in_open_weights()
         wanted = NEIGHBOURS[self.left_open or not self.chain] * (depth - 1 - self.chain)
         if self.hinges.dimension <= MOST_FOR_VERTICES and len(self.confirmed) > given:
             for _ in range(min(wanted, spare) // (2 * POOL)):
                 yield self._lift(self._neighbours(self.rng.choice(self.confirmed[given:], POOL)))
             if len(points := self._inside_rare_states()[:spare]):
                 yield points if self.axes is None else points @ np.linalg.pinv(self.axes).T
+
+    def _draw_in_open_weights(self) -> None:
+        # A leaky neuron shows its weights on both sides.
+        if not self.slope:
+            form = self.candidate.with_open_weights_drawn_in(self.confirmed, chain=self.chain)
+            self.form = form if form is self.candidate else form.normalised(self.ordinary)
 
     def _inside_rare_states(self) -> Floats:
         """Points spread through the regions where a neuron is on, or off, for a change.
@@ -227,8 +243,10 @@ class Rivals:
 
     def _shows(self, level: int, values: Floats) -> Bools:
         """Where a change in the layer after `level` gets through all later ones."""
-        shows = np.ones(len(values), dtype=bool)
-        for later in () if self.slope else self.hinges.levels[level + 2 :]:
+        shows, levels = np.ones(len(values), dtype=bool), self.hinges.levels
+        if not self.chain and level + 2 < len(levels):
+            return self.form.felt(values)[:, levels[level + 1]].any(axis=1)
+        for later in () if self.slope else levels[level + 2 :]:
             shows &= (values[:, later] > 0).any(axis=1)
         return shows
 
@@ -312,27 +330,3 @@ class Rivals:
         lifted = points @ inverse
         aside = self.rng.normal(size=lifted.shape) * np.hypot(1, radii(lifted))[:, None]
         return lifted + aside - aside @ self.axes.T @ inverse
-
-
-def _whitened(hinges: Hinges, outputs: Floats) -> tuple[Hinges, Floats]:
-    """In coordinates `axes @ x`, in which the first layer is well conditioned; and those axes."""
-    rows = np.vstack([hinges.weights, 1e-2 * outputs])[:, : hinges.dimension]
-    rows[: hinges.levels[0].stop] /= (
-        np.linalg.norm(rows[hinges.levels[0]], axis=1)[:, None] + 1e-300
-    )
-    _, strengths, basis = np.linalg.svd(rows, full_matrices=False)
-    strengths = strengths / strengths[0]
-    kept = strengths > 1e-9
-    # The floor keeps a direction that hardly matters from sending the inputs out of all bounds.
-    axes = np.maximum(strengths[kept], 1e-2)[:, None] * basis[kept]
-    linear = hinges.weights[:, : hinges.dimension] @ np.linalg.pinv(axes)
-    weights = np.hstack([linear, hinges.weights[:, hinges.dimension :]])
-    return Hinges(len(axes), weights, hinges.level_of), axes
-
-
-def _normalised(hinges: Hinges, points: Floats) -> Hinges:
-    """With every preactivation about as large as the point."""
-    values = hinges.evaluate(points)[0] / np.hypot(1, radii(points))[:, None]
-    sizes = np.maximum(radii(values.T), 1e-100)
-    weights = hinges.weights / sizes[:, None] * np.append(np.ones(hinges.first), sizes)
-    return Hinges(hinges.dimension, weights, hinges.level_of)
