@@ -16,6 +16,8 @@ STEP_LENGTHS = np.geomspace(0.5, 0.01, 20)
 """Over the size of the point. The last step of the way is left to `to_vertices`."""
 MOMENTUM = 0.5
 """Cancels the part of the gradient that changes sign across a ridge."""
+GENERATIONS = 60
+"""Enough to follow a ridge into a wedge that one random input in a million falls in."""
 FARTHEST = 1e4
 """The radius that stands for infinity: biases move a neuron's surface by 0.01% there."""
 
@@ -74,6 +76,37 @@ def climb(
         points = points + (length * strides * np.hypot(1, radii(points)))[:, None] * heading
         points = np.clip(points, -1, 1) if bounded else _within_reach(points)
     return best
+
+
+def evolve(
+    height: Callable[[Floats], Floats], points: Floats, rng: np.random.Generator, *, bounded: bool
+) -> Floats:
+    """Differential evolution of several populations, which follows ridges that stall a climb.
+
+    Args:
+        height: Of all points, population by population.
+        points: (populations, members, dimension).
+    """
+    count, members, dimension = points.shape
+    points = points.reshape(-1, dimension)
+    # On the sphere of homogeneous coordinates, near and far points are steps of a like size apart.
+    now = np.column_stack([points, np.ones(len(points))])
+    now = now if bounded else _unit(now)
+    record, own = height(points), np.repeat(np.arange(count) * members, members)
+    for _ in range(GENERATIONS):
+        a, b, c, d = own + rng.integers(members, size=(4, len(own)))
+        leader = np.where(record[c] > record[d], c, d)
+        pull, spread = rng.random((2, len(own), 1))
+        trial = now + pull * (now[leader] - now) + (0.3 + 0.7 * spread) * (now[a] - now[b])
+        if bounded:
+            trial = np.clip(trial, -1, 1)
+        else:
+            trial = _unit(trial)
+            trial[:, -1] = np.maximum(trial[:, -1], 1 / FARTHEST)
+        heights = height(trial[:, :-1] / trial[:, -1:])
+        better = heights > record
+        now[better], record[better] = trial[better], heights[better]
+    return now[:, :-1] / now[:, -1:]
 
 
 def to_vertices(

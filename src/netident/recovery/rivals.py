@@ -20,7 +20,7 @@ import numpy as np
 from netident.arrays import Bools, Floats, Ints, row_batches
 from netident.network import Network
 from netident.recovery.aiming_form import AimingForm
-from netident.recovery.extremes import FARTHEST, Ratios, climb, to_vertices
+from netident.recovery.extremes import FARTHEST, Ratios, climb, evolve, to_vertices
 from netident.recovery.hinges import Hinges
 from netident.recovery.search import radii
 
@@ -39,6 +39,10 @@ MOST_POINTS = 2500, 700
 a point of its own, so more rounds would never end."""
 PATIENCE = 4
 """Rounds that reach no new pair of states. The thinnest wedges turn up in one round of two."""
+MOST_EVOLVED = 64
+"""Unseen pairs of states that are sought by evolution in one round; narrow layers have fewer."""
+POPULATION = 32
+"""For each of them: two or three points for each dimension, as differential evolution needs."""
 NEIGHBOURS = 4000, 12_000
 """Points near the aimed ones, for each layer after the second. The greater number is for when a
 weight is left open, or there are skips. Those distort the aim, and count the second layer too."""
@@ -197,9 +201,32 @@ class Rivals:
         reached, best = self._best(ratios, points, level, anywhere)
         chosen = np.unique(best[reached > known + MARGIN], axis=0)
         if unseen is not None and len(unseen):
-            chosen = np.vstack([chosen, self._with_pairs(level, unseen, self._around(points))])
+            near = self._around(points)
+            if self.islands and hinges.dimension <= MOST_FOR_VERTICES:
+                # The climbs end in few basins, so half of the rounds start afresh.
+                starts = np.vstack([pool, points]) if rng.random() < 0.5 else self._sample(2 * POOL)
+                pairs = rng.permutation(unseen)[:MOST_EVOLVED]
+                near = np.vstack([near, self._evolved(level, pairs, starts)])
+            chosen = np.vstack([chosen, self._with_pairs(level, unseen, near)])
         self.confirmed = np.vstack([self.confirmed, chosen])
         return chosen
+
+    def _evolved(self, level: int, pairs: Ints, starts: Floats) -> Floats:
+        """For each pair of states, a population that has come as close to having both as it can."""
+        layers, size = self.hinges.levels[level : level + 2], self._size(level)
+        widths = [layer.stop - layer.start for layer in layers]
+        neurons, sides = pairs % widths + [x.start for x in layers], np.where(pairs < widths, 1, -1)
+
+        def closeness(points: Floats, pair: Ints) -> Floats:
+            values, features = self.hinges.evaluate(points)
+            depths = values[np.arange(len(points))[:, None], neurons[pair]] * sides[pair]
+            return np.where(self._shows(level, values), depths.min(-1) / (features @ size), -np.inf)
+
+        numbers = np.arange(len(pairs))
+        closest = np.argsort(-closeness(starts, numbers[:, None]), axis=1)[:, : 3 * POPULATION]
+        populations = starts[self.rng.permuted(closest, axis=1)[:, :POPULATION]]
+        height = partial(closeness, pair=np.repeat(numbers, POPULATION))
+        return evolve(height, populations, self.rng, bounded=self.bounded)
 
     def _around(self, points: Floats) -> Floats:
         """The points, and copies at all short distances, which cross the faces of a vertex."""
