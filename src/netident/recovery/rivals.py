@@ -272,7 +272,7 @@ class Rivals:
         """Where a change in the layer after `level` gets through all later ones."""
         shows, levels = np.ones(len(values), dtype=bool), self.hinges.levels
         if not self.chain and level + 2 < len(levels):
-            return self.form.felt(values)[:, levels[level + 1]].any(axis=1)
+            return np.asarray(self.form.felt(values)[:, levels[level + 1]].any(axis=1))
         for later in () if self.slope else levels[level + 2 :]:
             shows &= (values[:, later] > 0).any(axis=1)
         return shows
