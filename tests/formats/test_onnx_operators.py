@@ -40,6 +40,17 @@ def test_average_pooling(seed, path):
     assert_matches_runtime(load(path), path)
 
 
+def test_what_onnxruntime_fuses_is_still_a_network(tmp_path):
+    body = (
+        'h = com.microsoft.FusedGemm<activation="LeakyRelu", activation_alpha=0.2>(x, A, a) '
+        "m = com.microsoft.FusedMatMul<alpha=0.3, transB=1>(h, B) g = com.microsoft.BiasGelu(m, a) "
+        "f = com.microsoft.FastGelu(g) y = com.microsoft.QuickGelu(f)"
+    )
+    ports, weights = "(float[n, 4] x) => (float[n, 5] y)", {"A": (4, 5), "a": (5,), "B": (5, 5)}
+    path = write_model(tmp_path / "model.onnx", ports, body, **weights)
+    assert_matches_runtime(load(path), path)
+
+
 def test_a_window_counts_its_padding_but_not_its_overhang(path):
     """As PyTorch does. onnxruntime 1.22 counts the overhang too."""
     settings = "kernel_shape=[3], strides=[2], pads=[1,0], ceil_mode=1, count_include_pad=1"

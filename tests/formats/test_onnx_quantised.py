@@ -2,6 +2,7 @@
 
 import pickle
 
+import ml_dtypes
 import numpy as np
 import onnx
 import onnxruntime
@@ -12,7 +13,7 @@ from netident.formats.onnx.whole import OnnxModel
 from netident.model import Op, interpret
 from netident.model.dense import DenseModel
 from tests.support.onnx_models import run_rows, write_model
-from tests.support.quantising import FORMS, float_model, inputs_for, quantise
+from tests.support.quantising import FORMS, float_model, inputs_for, quantise, with_plain_opsets
 
 ROWS = "(float[n, 3] x) => (float[n, 3] y)"
 
@@ -45,6 +46,9 @@ def assert_read_like_the_runtime(path, x, *, dense=True):
 def test_what_the_quantiser_writes_is_read_with_its_rounding(tmp_path, kind, form, options):
     if (kind, form) in [("conv", "dynamic"), ("pooled", "dynamic")]:
         options = {**options, "weights": "QUInt8"}  # Older runtimes have no other ConvInteger.
+    has_signed_softmax = (kind, form) == ("matmul", "qoperator") and "activations" in options
+    if has_signed_softmax and onnxruntime.__version__.startswith("1.22."):
+        pytest.skip("This onnxruntime wraps a probability of 1 around to 0 in int8.")
     original = float_model(tmp_path / "model.onnx", kind)
     x = 1.5 * inputs_for(original, 100, rng=1)  # Past the calibrated range, so it saturates.
     assert_read_like_the_runtime(quantise(original, form, **options), x, dense=kind != "pooled")
@@ -61,9 +65,54 @@ def test_the_forms_that_onnxruntime_fuses_are_read(tmp_path, form):
     assert_read_like_the_runtime(tmp_path / "fused.onnx", inputs_for(original, 100))
 
 
-def test_sixteen_bit_activations_and_four_bit_weights_are_read(tmp_path):
+def test_fused_embeddings_and_attention_are_seen_into(tmp_path):
+    ports = "(int32[n, 5] ids, int32[n, 5] mask) => (float[n, 5, 8] y)"
+    body = (
+        'e, lengths = com.microsoft.EmbedLayerNormalization(ids, "", T, P, "", g, b, mask) '
+        "y = com.microsoft.Attention<num_heads=2>(e, W, c, lengths)"
+    )
+    weights = {"T": (20, 8), "P": (5, 8), "g": (8,), "b": (8,), "W": (8, 24), "c": (24,)}
+    original = with_plain_opsets(write_model(tmp_path / "m.onnx", ports, body, **weights))
+    copy = quantise(original, "dynamic", extra_options={"DefaultTensorType": 1})
+    assert "QAttention" in {node.op_type for node in onnx.load(copy).graph.node}
+    model, rng = OnnxModel(copy), np.random.default_rng(0)
+    assert [port.is_right_padded for port in model.inputs] == [False, True]
+    feeds = [
+        {"ids": x, "mask": np.int32([[1, 1, 1, 0, 0]])} for x in rng.integers(20, size=(40, 1, 5))
+    ]
+    program = model.lower(feeds[0])
+    assert all(node.op is not Op.OPAQUE for node in program.nodes)
+    ours, theirs = zip(
+        *((interpret(program, x)["y"], model.run(x)["y"]) for x in feeds), strict=True
+    )
+    assert_same_steps(np.array(ours), np.array(theirs))
+
+
+def test_a_quantised_operator_that_is_not_seen_into_is_still_run(tmp_path):
+    ports = "(float[3, 1, 4] x) => (float[3, 1, 1, 6] y)"
+    body, weights = "y = LSTM<hidden_size=6>(x, W, R)", {"W": (1, 24, 4), "R": (1, 24, 6)}
+    original = with_plain_opsets(write_model(tmp_path / "m.onnx", ports, body, **weights))
+    copy = quantise(original, "dynamic")
+    assert ni.compare(original, copy, timeout=2).verdict is not ni.Verdict.EQUIVALENT
+    x = np.random.default_rng(0).normal(size=(5, 3, 1, 4))
+    assert 0 < ni.compare(original, copy, data=x).gap < 0.5
+
+
+def test_four_bit_weights_in_blocks_are_read(tmp_path):
+    rng = np.random.default_rng(0)
+    q, z = (rng.integers(-8, 8, shape).astype(ml_dtypes.int4) for shape in [(3, 3), (2, 3)])
+    body = "W = DequantizeLinear<axis=0, block_size=2>(q, s, z) y = MatMul(x, W)"
+    path = write_model(tmp_path / "m.onnx", ROWS, body, opset=21, q=q, z=z, s=(2, 3))
+    x = rng.normal(size=(5, 3)).astype(np.float32)
+    expected, program = run_rows(path, x, optimise=False), OnnxModel(path).lower({"x": x})
+    assert all(node.op is not Op.OPAQUE for node in program.nodes)
+    np.testing.assert_allclose(ni.load(path)(x), expected, atol=1e-4)
+    np.testing.assert_allclose(interpret(program, {"x": x})["y"], expected, atol=1e-4)
+
+
+def test_sixteen_bit_activations_are_read(tmp_path):
     original = float_model(tmp_path / "model.onnx")
-    options = {"activations": "QInt16", "weights": "QInt4", "reduce_range": False}
+    options = {"activations": "QInt16", "weights": "QInt16"}
     copy = quantise(original, "qdq", extra_options={"UseQDQContribOps": True}, **options)
     x = inputs_for(original, 50)
     expected = run_rows(copy, x, optimise=False)

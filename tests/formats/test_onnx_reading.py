@@ -7,6 +7,7 @@ import pytest
 
 from netident.errors import InputError
 from netident.formats import load, save
+from netident.formats.onnx.whole import OnnxModel
 from netident.network import FLOAT32, FLOAT64
 from tests.support.onnx_models import (
     assert_matches_runtime,
@@ -186,7 +187,7 @@ REFUSED = {
     'node "m" .ReduceMean.*mixes the samples': "m = ReduceMean<axes=[0]>(z) h = Sub(z, m)",
     "size of the batch": "n = Size(z) f = Cast<to=1>(n) h = Div(z, f)",
     'needs the tensor "nowhere"': "h = Add(z, nowhere)",
-    "depends on its own result": "k = Relu(h) h = Add(z, k)",
+    "contains a cycle": "k = Relu(h) h = Add(z, k)",
     "defined twice": "h = Relu(z) h = Tanh(z)",
     'node "h" .MatMul. does not fit': "h = MatMul(z, A)",
     "NaN or infinity": "k = Div(z, zero) h = Relu(k)",
@@ -320,6 +321,17 @@ def test_local_functions_are_expanded_but_not_for_ever(tmp_path):
     write_model(path, ports, body, extra=head + "{ q = local.F(p) }", **constants)
     with pytest.raises(InputError, match="nesting"):
         load(path)
+
+
+def test_functions_that_multiply_are_refused_before_they_are_inlined(tmp_path):
+    head = '<domain: "local", opset_import: ["": 17, "local": 1]> F{} (p) => (q)'
+    extra = head.format(0) + "{ q = Relu(p) }"
+    for k in range(1, 30):
+        extra += head.format(k) + f"{{ t = local.F{k - 1}(p) q = local.F{k - 1}(t) }}"
+    path = write_model(tmp_path / "model.onnx", ROWS, "y = local.F29(x)", extra=extra)
+    for read in (load, OnnxModel):
+        with pytest.raises(InputError, match="list of nodes"):
+            read(path)
 
 
 def test_a_wide_input_needs_no_square_matrix(tmp_path):

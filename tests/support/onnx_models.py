@@ -10,7 +10,7 @@ from onnx import helper, numpy_helper
 
 def write_model(path, ports, body, *, opset=17, dtype=np.float32, rng=0, extra="", **constants):
     """A tuple among the constants is the shape of random weights. Others are taken as given."""
-    imports = f'"": {opset}, "ai.onnx.ml": 1, "local": 1'
+    imports = f'"": {opset}, "ai.onnx.ml": 1, "local": 1, "com.microsoft": 1'
     text = f"<ir_version: 9, opset_import: [{imports}]> model {ports} {{ {body} }} {extra}"
     model = onnx.parser.parse_model(text)
     rng = np.random.default_rng(rng)

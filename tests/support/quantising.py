@@ -40,11 +40,17 @@ FORMS = "qdq", "qoperator", "dynamic"
 
 def float_model(path, kind="gemm", rng=0):
     ports, body, weights = BODIES[kind]
-    write_model(path, ports, body, rng=rng, **weights)
+    return with_plain_opsets(write_model(path, ports, body, rng=rng, **weights))
+
+
+def with_plain_opsets(path):
+    """And with named nodes. The quantiser needs both."""
     model = onnx.load(path)
     for node in model.graph.node:
         node.name = node.output[0]
-    del model.opset_import[1:]
+    used = {"", *(node.domain for node in model.graph.node)}
+    for unused in [x for x in model.opset_import if x.domain not in used]:
+        model.opset_import.remove(unused)
     onnx.save(model, path)
     return path
 

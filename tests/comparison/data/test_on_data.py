@@ -5,14 +5,13 @@ import tracemalloc
 from itertools import pairwise
 
 import numpy as np
-import onnx
 import pytest
 
 import netident as ni
 from netident.cli.app import main
 from netident.formats.data import open_data
 from tests.support.onnx_models import run_rows, session, write_model
-from tests.support.quantising import FORMS, float_model, inputs_for, quantise
+from tests.support.quantising import FORMS, float_model, inputs_for, quantise, with_plain_opsets
 
 EQUIVALENT, DIFFERENT, UNDECIDED = ni.Verdict
 ROWS = "(float[n, 3] x) => (float[n, 3] y)"
@@ -122,10 +121,7 @@ def test_a_layer_whose_weights_quantise_badly_comes_first(tmp_path, form, swappe
     body = "one = MatMul(x, W) r = Tanh(one) two = MatMul(r, U) s = Tanh(two) y = MatMul(s, V)"
     ports = "(float[n, 6] x) => (float[n, 4] y)"
     path = write_model(tmp_path / "m.onnx", ports, body, W=first / 3, U=second, V=(16, 4))
-    model = onnx.load(path)
-    del model.opset_import[1:]
-    onnx.save(model, path)
-    pair = [path, quantise(path, form)][:: -1 if swapped else 1]
+    pair = [path, quantise(with_plain_opsets(path), form)][:: -1 if swapped else 1]
     worst = ni.compare(*pair, data=inputs_for(path, 64)).layers[0]
     assert (worst.b if swapped else worst.a) == "two"
 

@@ -16,8 +16,9 @@ WHOLE_SUMS = "netident.WholeSums"
 """Says that real numbers are whole, and held as int32."""
 
 _ONE = np.ones((), np.float32)
-_WINDOW = ("auto_pad", "ceil_mode", "count_include_pad", "dilations", "group", "kernel_shape")
-_WINDOW += ("pads", "strides")  # type: ignore[assignment]
+_WINDOW = ["auto_pad", "pads", "strides", "dilations", "kernel_shape"]
+_WINDOW += ["group", "ceil_mode", "count_include_pad"]
+_PARAMETERS = {"LeakyRelu": ["alpha"], "HardSigmoid": ["alpha", "beta"], "Clip": ["min", "max"]}
 
 
 class UnsupportedError(Exception):
@@ -205,4 +206,52 @@ def _standard(operator: str, c: Compound) -> Any:
 COMPOUNDS.update(
     (MICROSOFT + operator, partial(_standard, operator))
     for operator in ("QuantizeLinear", "DequantizeLinear")
+)
+
+
+def activation_settings(attributes: Mapping[str, Any]) -> dict[str, Any]:
+    """Of the activation that onnxruntime has fused into an operator, under its own names."""
+    names = _PARAMETERS.get(attributes.get("activation", ""), ())
+    listed = dict(zip(names, attributes.get("activation_params", ()), strict=False))
+    named = {
+        k: x for k, x in attributes.items() if k.startswith("activation_") and "params" not in k
+    }
+    return listed | {key.removeprefix("activation_"): x for key, x in named.items()}
+
+
+def _activated(c: Compound, x: Any) -> Any:
+    name = c.get("activation")
+    return c.op(name, x, **activation_settings(c.attributes)) if name else x
+
+
+@_compound(f"{MICROSOFT}FusedGemm")
+def _fused_gemm(c: Compound) -> Any:
+    return _activated(c, c.op("Gemm", *c.inputs, **c.passed("alpha", "beta", "transA", "transB")))
+
+
+@_compound(f"{MICROSOFT}FusedConv")
+def _fused_conv(c: Compound) -> Any:
+    return _activated(c, c.plus(_over_channels(c, "Conv", c[0], c[1], c[2]), c[3]))
+
+
+@_compound(f"{MICROSOFT}FusedMatMul", f"{MICROSOFT}TransposeMatMul")
+def _fused_matmul(c: Compound) -> Any:
+    operands = []
+    for x, name in zip(c.inputs, "AB", strict=True):
+        order = list(range(len(x.shape)))
+        if c.get(f"transBatch{name}"):
+            order.insert(-1, order.pop(0))
+        if c.get(f"trans{name}"):
+            order[-2:] = order[:-3:-1]
+        operands.append(c.op("Transpose", x, perm=order))
+    return c.op("Mul", c.op("MatMul", *operands), np.asarray(c.get("alpha", 1.0), np.float32))
+
+
+COMPOUNDS.update(
+    {
+        f"{MICROSOFT}Gelu": lambda c: c.op("Gelu", c[0]),
+        f"{MICROSOFT}BiasGelu": lambda c: c.op("Gelu", c.plus(c[0], c[1])),
+        f"{MICROSOFT}FastGelu": lambda c: c.op("Gelu", c.plus(c[0], c[1]), approximate="tanh"),
+        f"{MICROSOFT}QuickGelu": lambda c: c.op("Swish", c[0], alpha=c.get("alpha", 1.702)),
+    }
 )

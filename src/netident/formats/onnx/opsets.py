@@ -1,10 +1,15 @@
 """Which versions of the standard operators can be read."""
 
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
 import onnx
 
 from netident.errors import InputError
-from netident.formats.onnx.nodes import OnnxNode
 from netident.formats.onnx.ports import ML_DOMAIN
+
+if TYPE_CHECKING:
+    from netident.formats.onnx.nodes import OnnxNode
 
 _OLDEST = 6
 _NEWEST = {"": 29, ML_DOMAIN: 5}
@@ -12,9 +17,9 @@ _NEWEST = {"": 29, ML_DOMAIN: 5}
 another meaning, as 29 did to Gemm."""
 
 
-def opsets_of(model: onnx.ModelProto) -> dict[str, int]:
+def opsets_of(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
     opsets: dict[str, int] = {}
-    for entry in model.opset_import:
+    for entry in imports:
         domain = "" if entry.domain == "ai.onnx" else entry.domain
         if opsets.setdefault(domain, entry.version) != entry.version and domain in _NEWEST:
             raise InputError(f"it names both opset {opsets[domain]} and opset {entry.version}.")
@@ -28,7 +33,7 @@ def opsets_of(model: onnx.ModelProto) -> dict[str, int]:
     return opsets
 
 
-def check_version(node: OnnxNode, opsets: dict[str, int]) -> None:
+def check_version(node: "OnnxNode", opsets: dict[str, int]) -> None:
     """A later opset is read only where the installed `onnx` shows the operator to be unchanged."""
     domain, _, operator = node.operator.rpartition(".")
     if domain not in _NEWEST or (opset := opsets.get(domain, 0)) <= _NEWEST[domain]:

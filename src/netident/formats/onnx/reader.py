@@ -31,7 +31,7 @@ from netident.formats.onnx.levels import may_saturate
 from netident.formats.onnx.nodes import OnnxNode, all_nodes, needed_for, producers_of
 from netident.formats.onnx.operators import DenseCall, evaluate
 from netident.formats.onnx.operators.quantised import as_numbers
-from netident.formats.onnx.opsets import check_version, opsets_of
+from netident.formats.onnx.opsets import check_version
 from netident.formats.onnx.tensors import Stored, TensorReader, initializers
 from netident.formats.records import METADATA_KEY, with_stamp
 from netident.formats.tracing import MixedSamplesError, NotAffineError, Signal, Tracer, gates
@@ -65,7 +65,7 @@ def read_onnx_model(model: onnx.ModelProto, path: Path, size: int, until: str | 
 class _DenseGraph:
     def __init__(self, model: onnx.ModelProto, path: Path, until: str | None) -> None:
         graph = model.graph
-        opsets = opsets_of(model)
+        nodes, opsets = all_nodes(model)
         if not graph.output:
             raise ValueError("it has no outputs")
         self.opset, self._tensors = opsets[""], TensorReader(path.parent)
@@ -75,7 +75,7 @@ class _DenseGraph:
         self._constants: dict[str, np.ndarray] = {}
         inputs = [info for info in graph.input if info.name not in self._initializers]
         self._producers = producers_of(
-            all_nodes(model), [*self._initializers, *(info.name for info in inputs)]
+            nodes, [*self._initializers, *(info.name for info in inputs)]
         )
         self._declared = {info.name: info for info in (*graph.value_info, *graph.output)}
 

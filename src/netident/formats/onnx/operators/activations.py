@@ -17,7 +17,6 @@ _PLAIN = {
     **{name: name.lower() for name in ("Relu", "Tanh", "Sigmoid", "Softplus", "Softsign")},
     "Atan": "arctan",
     "Abs": "leaky_relu(-1)",
-    "com.microsoft.Gelu": "gelu",
 }
 OPERATORS.update(
     {name: functools.partial(DenseCall.activate, activation=x) for name, x in _PLAIN.items()}

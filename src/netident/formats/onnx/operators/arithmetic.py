@@ -86,10 +86,9 @@ def _scaler(call: DenseCall) -> Value:
 @handles("ReduceSum", "ReduceMean", "ReduceProd", "GlobalAveragePool")
 def _reduce(call: DenseCall) -> Value:
     name, keep = call.node.operator, bool(call.get("keepdims", 1))
-    axes = call.integers(1, "axes")
-    if not axes and call.get("noop_with_empty_axes"):
+    axes = list(range(2, call.x.ndim)) if name == "GlobalAveragePool" else call.reduced_axes()
+    if not axes:
         return call.x
-    axes = axes or list(range(2 if name == "GlobalAveragePool" else 0, call.x.ndim))
     if name == "ReduceProd":
         return np.prod(call.constant(0), tuple(axes), keepdims=keep)
     if name == "ReduceSum" and not isinstance(call.x, Signal):

@@ -10,6 +10,7 @@ import numpy as np
 
 from netident.activations import get_activation
 from netident.formats.limits import MAX_CONSTANTS, MAX_ENTRIES, check_size
+from netident.formats.onnx.arguments import Arguments
 from netident.formats.onnx.nodes import OnnxNode
 from netident.formats.precision import shortest_decimal
 from netident.formats.tracing import NotAffineError, Signal, Tracer, Value
@@ -22,7 +23,7 @@ _NODE_SUFFIX = re.compile(r"[/_](Gemm|MatMul|Conv|Conv2D)(_quant)?$")
 
 
 @dataclass(frozen=True)
-class DenseCall:
+class DenseCall(Arguments):
     """A node with the values of its inputs.
 
     Attributes:
@@ -53,22 +54,12 @@ class DenseCall:
             raise NotAffineError(f'its input "{self.node.inputs[position]}" is a computed value.')
         return self.get(attribute, default) if value is None else value
 
-    def integers(self, position: int, attribute: str = "", default: Any = ()) -> list[int]:
-        return [int(item) for item in np.ravel(self.constant(position, attribute, default))]
+    def numbers(self, place: int, attribute: str = "") -> Any:
+        return self.constant(place, attribute)
 
-    def slices(self) -> list[tuple[int, int, int, int]]:
-        """Of a Slice: (axis, start, end, step)."""
-        starts, ends = self.integers(1, "starts"), self.integers(2, "ends")
-        axes = self.integers(3, "axes", range(len(starts)))
-        return list(zip(axes, starts, ends, self.integers(4) or [1] * len(ends), strict=True))
-
-    def pad_widths(self) -> list[tuple[int, int]]:
-        """Of a Pad: what it adds before and after each axis."""
-        pads, axes = self.integers(1, "pads"), self.integers(3) or range(self.x.ndim)
-        widths = [(0, 0)] * self.x.ndim
-        for axis, before, after in zip(axes, pads[: len(axes)], pads[len(axes) :], strict=True):
-            widths[axis] = before, after
-        return widths
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.x.shape
 
     def operands(self) -> list[Any]:
         """The inputs of an elementwise operator, shaped so that NumPy broadcasts them rightly."""

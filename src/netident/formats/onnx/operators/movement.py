@@ -1,6 +1,5 @@
 """Operators that only move, copy or drop entries."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -8,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from netident.errors import InputError
+from netident.formats.onnx.arguments import RESHAPING
 from netident.formats.onnx.operators.call import OPERATORS, DenseCall, handles
 from netident.formats.tracing import Value, operations
 from netident.formats.tracing.signal import concatenate, rearrange
@@ -17,17 +17,10 @@ def _moves(name: str, move: Callable[[DenseCall, NDArray[Any]], Any]) -> None:
     OPERATORS[name] = lambda call: rearrange(call.x, lambda array: move(call, array))
 
 
-def _reshape(call: DenseCall, array: NDArray[Any]) -> NDArray[Any]:
-    sizes = call.integers(1, "shape")
-    if not call.get("allowzero"):
-        sizes = [size or array.shape[axis] for axis, size in enumerate(sizes)]
-    return array.reshape(sizes)
-
-
 def _slice(call: DenseCall, array: NDArray[Any]) -> NDArray[Any]:
     index = [slice(None)] * array.ndim
     for axis, start, end, step in call.slices():
-        index[axis] = slice(max(start, -array.shape[axis]), end, step)
+        index[axis] = slice(start, end, step)
     return array[tuple(index)]
 
 
@@ -54,15 +47,13 @@ def _extract(call: DenseCall, array: NDArray[Any]) -> NDArray[Any]:
     return array[..., call.integers(1)]
 
 
-_moves("Reshape", _reshape)
+for _name in RESHAPING:
+    _moves(_name, lambda call, array: array.reshape(call.new_shape(call.node.operator)))
 _moves("Slice", _slice)
 _moves("Gather", _gather)
 _moves("Expand", _expand)
 _moves("Tile", _tile)
-_moves("Flatten", lambda call, a: a.reshape(math.prod(a.shape[: call.get("axis", 1)]), -1))
 _moves("Transpose", lambda call, a: a.transpose(call.get("perm")))
-_moves("Squeeze", lambda call, a: a.squeeze(tuple(call.integers(1, "axes")) or None))
-_moves("Unsqueeze", lambda call, a: np.expand_dims(a, tuple(call.integers(1, "axes"))))
 _moves("ai.onnx.ml.ArrayFeatureExtractor", _extract)
 OPERATORS["Identity"] = lambda call: call.x
 
@@ -75,11 +66,8 @@ def _concat(call: DenseCall) -> Value:
 
 @handles("Split")
 def _split(call: DenseCall) -> list[Value]:
-    axis, count = call.get("axis", 0), len(call.node.outputs)
-    sizes = call.integers(1, "split") or [-(-call.x.shape[axis] // count)] * count
-    if call.integers(1, "split") and (len(sizes), sum(sizes)) != (count, call.x.shape[axis]):
-        raise ValueError(f"{count} parts of sizes {sizes} do not make up {call.x.shape[axis]}")
-    return operations.split(call.x, np.cumsum(sizes)[:-1].tolist(), axis)
+    cuts = np.cumsum(call.split_sizes(len(call.node.outputs)))[:-1]
+    return operations.split(call.x, cuts.tolist(), call.get("axis", 0))
 
 
 @handles("Pad")

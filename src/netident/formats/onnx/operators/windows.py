@@ -9,16 +9,10 @@ from netident.formats.tracing import Value, operations
 
 
 def _window(call: DenseCall, taps: Sequence[int]) -> dict[str, Any]:
-    rank, mode = len(taps), call.get("auto_pad") or "NOTSET"
-    strides, dilations = (call.get(key) or [1] * rank for key in ("strides", "dilations"))
-    pads = call.get("pads") or [0] * 2 * rank
-    padding = list(zip(pads[:rank], pads[rank:], strict=True))
-    if mode in ("SAME_UPPER", "SAME_LOWER"):
-        padding = operations.same_padding(call.x.shape[2:], taps, strides, dilations)
-        padding = [(b, a) if mode == "SAME_LOWER" else (a, b) for a, b in padding]
+    strides, dilations = call.window_steps(len(taps))
+    padding = call.window_padding(call.shape[2:], taps)
+    if call.get("auto_pad", "").startswith("SAME"):
         _check_same_is_clear(call, taps, strides, dilations)
-    elif mode != "NOTSET" and (mode != "VALID" or any(pads)):
-        raise ValueError(f"auto_pad is {mode}, and pads are {pads}")
     return {"strides": strides, "dilations": dilations, "padding": padding}
 
 

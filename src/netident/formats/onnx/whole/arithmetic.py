@@ -145,7 +145,7 @@ RULES.update(
 
 
 @rule("Gemm")
-def gemm(call: Call) -> Value:
+def _gemm(call: Call) -> Value:
     call.require(call[0].ndim == call[1].ndim == 2)
     x, y = (
         call.b.transpose(call[k], (1, 0)) if call.get(f"trans{name}") else call[k]
@@ -190,9 +190,9 @@ def _log_shares(b: Builder, x: Value, axes: Any) -> Value:
 @rule(*(f"Reduce{name}" for name in _REDUCTIONS))
 def _reduce(call: Call) -> Value:
     b, x, name = call.b, call[0], call.operator.removeprefix("Reduce")
-    axes = call.ints(1, "axes") or ([] if call.get("noop_with_empty_axes") else None)
+    axes = call.reduced_axes()
     keepdims = bool(call.get("keepdims", 1))
-    call.require(math.prod(x.shape) and (name != "LogSumExp" or len(axes or ()) == 1))
+    call.require(math.prod(x.shape) and (name != "LogSumExp" or len(axes) == 1))
     call.require(x.kind == "float" or name in ("Sum", "Max", "Min", "SumSquare", "L1"))
     if x.kind == "bool":
         return (ew.any_of if name == "Max" else ew.all_of)(b, x, axes, keepdims)
@@ -203,8 +203,7 @@ def _reduce(call: Call) -> Value:
 def _product(call: Call) -> np.ndarray:
     held = call.inputs[0]
     call.require(isinstance(held, np.ndarray))
-    axes = call.ints(1, "axes") or ([] if call.get("noop_with_empty_axes") else None)
-    over = None if axes is None else tuple(axes)
+    over = tuple(call.reduced_axes())
     return np.asarray(np.prod(held, over, call.types[0], keepdims=bool(call.get("keepdims", 1))))  # type: ignore[arg-type]
 
 
@@ -220,13 +219,13 @@ def _argmax(call: Call) -> Value:
 def _top_k(call: Call) -> tuple[Value, Value]:
     largest = bool(call.get("largest", 1))
     return indexing.top_k(
-        call.b, call[0], call.ints(1, "k")[0], call.get("axis", -1), largest=largest
+        call.b, call[0], call.integers(1, "k")[0], call.get("axis", -1), largest=largest
     )
 
 
 @rule("CumSum")
 def _cumsum(call: Call) -> Value:
-    b, axis, step = call.b, call.ints(1)[0], -1 if call.get("reverse") else 1
+    b, axis, step = call.b, call.integers(1)[0], -1 if call.get("reverse") else 1
     x = b.slice(call[0], axis, None, None, step)
     totals = b.cumsum(x, axis)
     return b.slice(totals - x if call.get("exclusive") else totals, axis, None, None, step)

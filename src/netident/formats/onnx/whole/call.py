@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from netident.formats.onnx.arguments import Arguments
 from netident.formats.onnx.compounds import UnsupportedError
 from netident.model import Builder, Value
 
@@ -25,7 +26,7 @@ class Typed(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Call:
+class Call(Arguments):
     """`call[k]` is input `k` as a tensor of the program."""
 
     b: Builder
@@ -51,19 +52,19 @@ class Call:
     def tensors(self) -> list[Value]:
         return [self[place] for place in range(len(self.inputs))]
 
-    def get(self, name: str, default: Any = None) -> Any:
-        return self.attributes.get(name, default)
+    def get(self, attribute: str, default: Any = None) -> Any:
+        return self.attributes.get(attribute, default)
 
     def numbers(self, place: int, attribute: str = "") -> np.ndarray | None:
-        """An input that sets a shape or the like, or the attribute that it was in older opsets."""
         if attribute in self.attributes:
             return np.asarray(self.attributes[attribute])
         held = self.inputs[place] if place < len(self.inputs) else None
         return self.b.guard(held) if isinstance(held, Value) else held  # type: ignore[return-value]
 
-    def ints(self, place: int, attribute: str = "", default: Any = None) -> Any:
-        found = self.numbers(place, attribute)
-        return default if found is None else [int(x) for x in found.ravel()]
+    @property
+    def shape(self) -> tuple[int, ...]:
+        held = self.inputs[0]
+        return held.shape if isinstance(held, np.ndarray) else self[0].shape
 
     def require(self, holds: object) -> None:
         if not holds:

@@ -8,62 +8,33 @@ from itertools import accumulate, pairwise
 import numpy as np
 from onnx import helper
 
+from netident.formats.onnx.compounds import MICROSOFT, activation_settings
 from netident.formats.onnx.nodes import OnnxNode
 from netident.formats.onnx.whole import runtime
-from netident.formats.onnx.whole.arithmetic import gemm
 from netident.formats.onnx.whole.call import RULES, Call, rule
 from netident.formats.onnx.whole.layers import from_heads, into_heads, normalised, rotated
 from netident.formats.onnx.whole.windows import POOLS, convolved, pooled
 from netident.model import Builder, Op, Value, elementwise, layers
 
-_OWN, _BLOCKED = "com.microsoft.", "com.microsoft.nchwc."
-_TO_LENGTHS = {"Cast": 0, "ReduceSum": 0, f"{_OWN}EmbedLayerNormalization": 7}
-_TO_LENGTHS[f"{_OWN}QEmbedLayerNormalization"] = 7
-_MASKS = {f"{_OWN}Attention": 3, f"{_OWN}MultiHeadAttention": 4, f"{_OWN}QAttention": 5}
-_PARAMETERS = {"LeakyRelu": ["alpha"], "HardSigmoid": ["alpha", "beta"], "Clip": ["min", "max"]}
+_BLOCKED = f"{MICROSOFT}nchwc."
+_TO_LENGTHS = {"Cast": 0, "ReduceSum": 0, f"{MICROSOFT}EmbedLayerNormalization": 7}
+_TO_LENGTHS[f"{MICROSOFT}QEmbedLayerNormalization"] = 7
+_MASKS = {
+    f"{MICROSOFT}Attention": 3,
+    f"{MICROSOFT}MultiHeadAttention": 4,
+    f"{MICROSOFT}QAttention": 5,
+}
 
 
 def _activated(call: Call, x: Value) -> Value:
     if not (name := call.get("activation")):
         return x
     call.require(name in RULES)
-    given = dict(zip(_PARAMETERS.get(name, []), call.get("activation_params", []), strict=False))
-    given |= {
-        k.removeprefix("activation_"): v for k, v in call.attributes.items() if "activation_" in k
-    }
-    return RULES[name](replace(call, operator=name, inputs=[x], attributes=given))
+    settings = activation_settings(call.attributes)
+    return RULES[name](replace(call, operator=name, inputs=[x], attributes=settings))
 
 
-def _biased(call: Call) -> Value:
-    return layers.affine(call[0], None, call.optional(1))
-
-
-RULES.update(
-    {
-        f"{_OWN}FusedConv": lambda c: _activated(
-            c, layers.affine(convolved(c, c[0], c[1]), None, c.optional(3))
-        ),
-        f"{_OWN}FusedGemm": lambda c: _activated(c, gemm(c)),
-        f"{_OWN}Gelu": lambda c: elementwise.gelu(c.b, c[0]),
-        f"{_OWN}BiasGelu": lambda c: elementwise.gelu(c.b, _biased(c)),
-        f"{_OWN}FastGelu": lambda c: elementwise.gelu(c.b, _biased(c), tanh=True),
-        f"{_OWN}QuickGelu": lambda c: c[0] * elementwise.sigmoid(c.b, c[0] * c.get("alpha", 1.702)),
-    }
-)
-
-
-@rule(f"{_OWN}FusedMatMul", f"{_OWN}TransposeMatMul")
-def _matmul(call: Call) -> Value:
-    operands = []
-    for x, name in zip(call.tensors, "AB", strict=True):
-        x = call.b.moveaxis(x, 0, -2) if call.get(f"transBatch{name}") else x
-        operands.append(
-            call.b.moveaxis(x, -1, -2) if call.get(f"trans{name}") and x.ndim > 1 else x
-        )
-    return (operands[0] @ operands[1]) * call.get("alpha", 1.0)
-
-
-@rule(f"{_OWN}SkipLayerNormalization", f"{_OWN}SkipSimplifiedLayerNormalization")
+@rule(f"{MICROSOFT}SkipLayerNormalization", f"{MICROSOFT}SkipSimplifiedLayerNormalization")
 def _skip_norm(call: Call) -> tuple[Value, ...]:
     centre = "Simplified" not in call.operator
     total = layers.affine(call[0] + call[1], None, call.optional(4 if centre else 3))
@@ -71,7 +42,7 @@ def _skip_norm(call: Call) -> tuple[Value, ...]:
     return layers.affine(y, call[2], call.optional(3) if centre else None), mean, reciprocal, total
 
 
-@rule(f"{_OWN}EmbedLayerNormalization")
+@rule(f"{MICROSOFT}EmbedLayerNormalization")
 def _embed_norm(call: Call) -> tuple[Value, ...]:
     b, ids, mask, positions = call.b, call[0], call.optional(7), call.optional(8)
     total = b.take(call[2], ids)
@@ -121,7 +92,7 @@ def _attend(call: Call, parts: list[Value], mask: Value | None, bias: Value | No
     return from_heads(b, layers.attention(b, query, key, value, bias, scale=scale, causal=causal))
 
 
-@rule(f"{_OWN}Attention")
+@rule(f"{MICROSOFT}Attention")
 def _attention(call: Call) -> Value:
     call.only([0, 1, 2, 3, 5])
     call.require(not call.get("do_rotary"))
@@ -131,7 +102,7 @@ def _attention(call: Call) -> Value:
     return _attend(call, parts, call.optional(3), call.optional(5))
 
 
-@rule(f"{_OWN}MultiHeadAttention")
+@rule(f"{MICROSOFT}MultiHeadAttention")
 def _multi_head_attention(call: Call) -> Value:
     call.only(range(6))
     call.require(all((x := call.optional(k)) is not None and x.ndim == 3 for k in range(3)))
@@ -142,7 +113,7 @@ def _multi_head_attention(call: Call) -> Value:
     return _attend(call, parts, call.optional(4), call.optional(5))
 
 
-@rule(f"{_OWN}RotaryEmbedding")
+@rule(f"{MICROSOFT}RotaryEmbedding")
 def _rotary(call: Call) -> Value:
     call.require(call.get("scale", 1.0) == 1 and not call.get("is_packed_batching"))
     positions = call[1]

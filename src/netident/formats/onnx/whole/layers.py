@@ -125,7 +125,7 @@ def _recurrent(call: Call) -> tuple[Value, ...]:
     call.only([0, 1, 2, 3, 4, 5, 6], outputs=3)
     call.require(not any(call.get(x) for x in ("layout", "clip", "input_forget")))
     b, x, direction = call.b, call[0], call.get("direction", "forward")
-    call.require(all(n == x.shape[0] for n in call.ints(4, default=[])))
+    call.require(all(n == x.shape[0] for n in call.integers(4, default=[])))
     usual = _USUAL_GATES[call.operator]
     names = [x.decode().lower() for x in call.get("activations", [])] or usual * 2
     call.require(set(names) <= set(_GATES))

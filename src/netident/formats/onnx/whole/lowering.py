@@ -11,7 +11,7 @@ import onnx
 from netident.errors import InputError
 from netident.formats.limits import MAX_NESTING, MAX_STEPS, check_size
 from netident.formats.onnx.compounds import COMPOUNDS, Compound, UnsupportedError
-from netident.formats.onnx.nodes import OnnxNode, needed_for, producers_of
+from netident.formats.onnx.nodes import OnnxNode, needed_for, operator_of, producers_of, value_of
 from netident.formats.onnx.opsets import check_version
 from netident.formats.onnx.tensors import initializers
 from netident.formats.onnx.whole import fused, movement, quantised, runtime  # noqa: F401 (rules)
@@ -31,16 +31,17 @@ Scope: TypeAlias = MutableMapping[str, Typed]
 class SortedGraph:
     """The nodes that a graph's outputs need, in order, and its stored tensors."""
 
-    def __init__(self, proto: onnx.GraphProto, store: Store, key: str = "") -> None:
+    def __init__(
+        self, proto: onnx.GraphProto, nodes: Sequence[onnx.NodeProto], store: Store, key: str = ""
+    ) -> None:
         check_size([key.count("/")], MAX_NESTING, "the nesting of its subgraphs")
-        check_size([len(proto.node)], MAX_STEPS, "its list of nodes")
         self.stored = {x: store.get(f"{key}:{x}", x, t) for x, t in initializers(proto).items()}
         self.inputs = [x.name for x in proto.input if key or x.name not in self.stored]
         self.outputs = [x.name for x in proto.output]
         self.protos: dict[OnnxNode, onnx.NodeProto] = {}
-        for number, own in enumerate(proto.node):
+        for number, own in enumerate(nodes):
             attributes = {x.name: _attribute(x, store, f"{key}/{number}") for x in own.attribute}
-            if own.op_type == "Constant" and own.domain in ("", "ai.onnx"):
+            if operator_of(own) == "Constant":
                 ((kind, value),) = attributes.items()
                 if kind.endswith("value"):
                     tensor = onnx.helper.get_attribute_value(own.attribute[0])
@@ -49,11 +50,10 @@ class SortedGraph:
                     value = np.array(value, np.float32 if "float" in kind else None)
                 self.stored[own.output[0]] = value
                 continue
-            domain = "" if own.domain in ("", "ai.onnx") else f"{own.domain}."
             inner = (x for x in attributes.values() if isinstance(x, SortedGraph))
             reads = *own.input, *dict.fromkeys(name for x in inner for name in x.captured)
             self.protos[
-                OnnxNode(domain + own.op_type, own.name, reads, tuple(own.output), attributes)
+                OnnxNode(operator_of(own), own.name, reads, tuple(own.output), attributes)
             ] = own
         given = dict.fromkeys([*self.inputs, *self.stored])
         producers = producers_of(list(self.protos), given)
@@ -65,12 +65,12 @@ class SortedGraph:
 
 
 def _attribute(proto: onnx.AttributeProto, store: Store, key: str) -> Any:
-    value = onnx.helper.get_attribute_value(proto)
+    value = value_of(proto)
     if isinstance(value, onnx.GraphProto):
-        return SortedGraph(value, store, f"{key}.{proto.name}")
+        return SortedGraph(value, value.node, store, f"{key}.{proto.name}")
     if isinstance(value, onnx.TensorProto) and list(value.dims) in ([], [1]):
         return store.array(value)
-    return value.decode(errors="replace") if isinstance(value, bytes) else value
+    return value
 
 
 def _result_type(call: Call, x: Value) -> np.dtype:

@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 import onnx
-import onnx.inliner
 
 from netident.display import listed
 from netident.errors import InputError
 from netident.files import PathLike
 from netident.formats.failures import first_bytes, reading
 from netident.formats.limits import MAX_FILE_BYTES, check_size
+from netident.formats.onnx.flattening import flattened
 from netident.formats.onnx.levels import is_quantised_operator, may_saturate, rounds_values
 from netident.formats.onnx.opsets import opsets_of
 from netident.formats.onnx.whole.call import Typed
@@ -55,10 +55,9 @@ class OnnxModel:
             proto = (
                 self._source if isinstance(self._source, onnx.ModelProto) else _load(self._source)
             )
-            if proto.functions:
-                proto = onnx.inliner.inline_local_functions(proto)
-            self._opsets, store = opsets_of(proto), Store(path)
-            self._graph = graph = SortedGraph(proto.graph, store)
+            flat = flattened(proto)
+            self._opsets, store = opsets_of(flat.opsets), Store(path)
+            self._graph = graph = SortedGraph(proto.graph, flat.nodes, store)
             if graph.captured:
                 raise InputError(f"nothing defines {listed(graph.captured)}.")
             self.weights = store.weights

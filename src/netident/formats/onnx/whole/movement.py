@@ -1,17 +1,15 @@
 """Operators that rearrange tensors, or make them from shapes."""
 
 import math
+from functools import reduce
 from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
 
+from netident.formats.onnx.arguments import RESHAPING
 from netident.formats.onnx.whole.call import RULES, Call, rule
 from netident.model import Value, elementwise, indexing
-
-
-def _shape_of(call: Call) -> tuple[int, ...]:
-    return np.shape(call.inputs[0]) if isinstance(call.inputs[0], np.ndarray) else call[0].shape
 
 
 def _sequence(call: Call) -> list[Any]:
@@ -21,16 +19,16 @@ def _sequence(call: Call) -> list[Any]:
 
 RULES.update(
     Identity=lambda c: c.inputs[0],
-    Shape=lambda c: np.array(_shape_of(c)[c.get("start", 0) : c.get("end")], dtype=np.int64),
-    Size=lambda c: np.array(math.prod(_shape_of(c)), dtype=np.int64),
+    Shape=lambda c: np.array(c.shape[c.get("start", 0) : c.get("end")], dtype=np.int64),
+    Size=lambda c: np.array(math.prod(c.shape), dtype=np.int64),
     Transpose=lambda c: c.b.transpose(c[0], c.get("perm", range(c[0].ndim)[::-1])),
     Concat=lambda c: c.b.concat(c.tensors, c.get("axis")),
-    Expand=lambda c: c.b.broadcast(c[0], c.ints(1)),
+    Expand=lambda c: c.b.broadcast(c[0], c.integers(1)),
     Gather=lambda c: c.b.take(c[0], c[1], c.get("axis", 0)),
     GatherElements=lambda c: indexing.gather(c.b, c[0], c[1], c.get("axis", 0)),
     SequenceEmpty=lambda c: [],
     SequenceConstruct=lambda c: list(c.inputs),
-    SequenceAt=lambda c: _sequence(c)[c.ints(1)[0]],
+    SequenceAt=lambda c: _sequence(c)[c.integers(1)[0]],
     SequenceLength=lambda c: np.array(len(_sequence(c)), dtype=np.int64),
 )
 
@@ -40,13 +38,15 @@ RULES["ai.onnx.ml.ZipMap"] = RULES["Identity"]  # It only puts names on the colu
 
 @rule("Dropout")
 def _dropout(call: Call) -> tuple[Any, Value]:
-    call.require(not any(call.ints(2, default=[0])))
+    call.require(not any(call.integers(2, default=[0])))
     return call.inputs[0], call.b.broadcast(True, call[0].shape)
 
 
 @rule("ConstantOfShape")
 def _filled(call: Call) -> Value:
-    return call.b.broadcast(call.get("value", np.zeros(1, np.float32)).reshape(()), call.ints(0))
+    return call.b.broadcast(
+        call.get("value", np.zeros(1, np.float32)).reshape(()), call.integers(0)
+    )
 
 
 @rule("Range")
@@ -57,34 +57,14 @@ def _range(call: Call) -> np.ndarray:
     return (start + np.arange(count) * step).astype(call.types[0])
 
 
-@rule("Reshape")
+@rule(*RESHAPING)
 def _reshape(call: Call) -> Value:
-    x, is_copied = call[0], not call.get("allowzero")
-    sizes = enumerate(call.ints(1, "shape"))
-    return call.b.reshape(x, [x.shape[k] if n == 0 and is_copied else n for k, n in sizes])
-
-
-@rule("Flatten")
-def _flatten(call: Call) -> Value:
-    shape, axis = call[0].shape, call.get("axis", 1)
-    return call.b.reshape(call[0], (math.prod(shape[:axis]), math.prod(shape[axis:])))
-
-
-@rule("Squeeze", "Unsqueeze")
-def _squeeze(call: Call) -> Value:
-    axes, like = call.ints(1, "axes"), np.broadcast_to(False, call[0].shape)
-    change: Any = np.squeeze if call.operator == "Squeeze" else np.expand_dims
-    return call.b.reshape(call[0], change(like, None if axes is None else tuple(axes)).shape)
+    return call.b.reshape(call[0], call.new_shape(call.operator))
 
 
 @rule("Slice")
 def _slice(call: Call) -> Value:
-    x, starts, ends = call[0], call.ints(1, "starts"), call.ints(2, "ends")
-    axes, steps = call.ints(3, "axes", range(len(starts))), call.ints(4, default=[1] * len(starts))
-    for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
-        # Going backwards, a start before the first entry is that entry.
-        x = call.b.slice(x, axis, max(start, -x.shape[axis]), end, step)
-    return x
+    return reduce(lambda x, cut: call.b.slice(x, *cut), call.slices(), call[0])
 
 
 def _pieces(call: Call, sizes: list[int]) -> list[Value]:
@@ -94,8 +74,7 @@ def _pieces(call: Call, sizes: list[int]) -> list[Value]:
 
 @rule("Split")
 def _split(call: Call) -> tuple[Value, ...]:
-    each = -(-call[0].shape[call.get("axis", 0)] // len(call.outputs))
-    return tuple(_pieces(call, call.ints(1, "split") or [each] * len(call.outputs)))
+    return tuple(_pieces(call, call.split_sizes(len(call.outputs))))
 
 
 @rule("SplitToSequence")
@@ -104,7 +83,7 @@ def _split_to_sequence(call: Call) -> list[Value]:
     length = call[0].shape[axis]
     if given is None and not call.get("keepdims", 1):
         return [call.b.take(call[0], k, axis) for k in range(length)]
-    sizes = call.ints(1, default=[1])
+    sizes = call.integers(1, default=[1])
     return _pieces(
         call, sizes if given is not None and given.ndim else sizes * -(-length // sizes[0])
     )
@@ -113,7 +92,7 @@ def _split_to_sequence(call: Call) -> list[Value]:
 @rule("SequenceInsert")
 def _insert(call: Call) -> list[Any]:
     items = _sequence(call)
-    items.insert(call.ints(2, default=[len(items)])[0], call.inputs[1])
+    items.insert(call.integers(2, default=[len(items)])[0], call.inputs[1])
     return items
 
 
@@ -129,7 +108,7 @@ def _join(call: Call) -> Value:
 
 @rule("Tile")
 def _tile(call: Call) -> Value:
-    b, x, repeats = call.b, call[0], call.ints(1)
+    b, x, repeats = call.b, call[0], call.integers(1)
     spaced = b.reshape(x, [n for size in x.shape for n in (1, size)])
     tiled = b.broadcast(spaced, [n for pair in zip(repeats, x.shape, strict=True) for n in pair])
     return b.reshape(tiled, np.multiply(repeats, x.shape).tolist())
@@ -137,10 +116,7 @@ def _tile(call: Call) -> Value:
 
 @rule("Pad")
 def _pad(call: Call) -> Value:
-    x, pads, mode = call[0], call.ints(1, "pads"), call.get("mode", "constant")
-    widths = [(0, 0)] * x.ndim
-    for k, axis in enumerate(call.ints(3, default=range(x.ndim))):
-        widths[axis] = pads[k], pads[k + len(pads) // 2]
+    x, widths, mode = call[0], call.pad_widths(), call.get("mode", "constant")
     if mode != "constant":
         return indexing.pad_from_edges(call.b, x, widths, mode)
     fill = call.numbers(2, "value")
@@ -150,7 +126,7 @@ def _pad(call: Call) -> Value:
 @rule("Trilu")
 def _trilu(call: Call) -> Value:
     rows, columns = call[0].shape[-2:]
-    above = np.arange(columns) - np.arange(rows)[:, None] - call.ints(1, default=[0])[0]
+    above = np.arange(columns) - np.arange(rows)[:, None] - call.integers(1, default=[0])[0]
     kept = above >= 0 if call.get("upper", 1) else above <= 0
     return call.b.as_kind(call.b.where(kept, call[0], 0), call[0].kind)
 
@@ -181,7 +157,7 @@ def _scatter(call: Call) -> Value:
 
 @rule("OneHot")
 def _one_hot(call: Call) -> Value:
-    b, depth = call.b, call.ints(1)[0]
+    b, depth = call.b, call.integers(1)[0]
     call.require(call[0].kind == "int" and call[0].varies)
     hot = indexing.one_hot(b, call[0], depth)
     chosen = b.where(hot, b.take(call[2], 1), b.take(call[2], 0))

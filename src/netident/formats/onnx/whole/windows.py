@@ -18,22 +18,11 @@ def _halves(totals: Sequence[int], mode: str) -> list[tuple[int, int]]:
     return [(n // 2, n - n // 2) if mode == "SAME_UPPER" else (n - n // 2, n // 2) for n in totals]
 
 
-def _pads(call: Call, x: Value, window: Window) -> list[tuple[int, int]]:
-    mode, rank = call.get("auto_pad", "NOTSET") or "NOTSET", len(window.size)
-    if mode.startswith("SAME"):
-        axes = zip(x.shape[2:], window.spans, window.strides, strict=True)
-        return _halves(
-            [max(0, (-(-n // step) - 1) * step + span - n) for n, span, step in axes], mode
-        )
-    pads = call.get("pads") if mode == "NOTSET" and call.get("pads") else [0] * 2 * rank
-    return list(zip(pads[:rank], pads[rank:], strict=True))
-
-
 def convolved(call: Call, x: Value, kernel: Value) -> Value:
     if x.shape[1] != kernel.shape[1] * call.get("group", 1):
         raise ValueError(f"a kernel of shape {kernel.shape} does not fit {x.shape}")
     window = _window(call, kernel.shape[2:])
-    pads = _pads(call, x, window)
+    pads = call.window_padding(x.shape[2:], window.size)
     settings = {"strides": window.strides, "dilations": window.dilations}
     return layers.conv(call.b, x, kernel, call.optional(2), pads=pads, **settings)
 
@@ -44,7 +33,7 @@ def pooled(call: Call, x: Value, operator: str) -> Value:
     if operator.startswith("Global"):
         return (b.max if "Max" in operator else b.mean)(x, spatial, True)
     window, ceil = _window(call, call.get("kernel_shape")), bool(call.get("ceil_mode"))
-    pads = _pads(call, x, window)
+    pads = call.window_padding(x.shape[2:], window.size)
     if operator == "MaxPool":
         return layers.max_pool(b, x, window, pads, ceil=ceil)
     count_pads = bool(call.get("count_include_pad"))
@@ -67,7 +56,7 @@ def _conv_transpose(call: Call) -> Value:
         pads = _halves(np.maximum(totals, 0).tolist(), mode)
         extra = extra - np.minimum(totals, 0)
     else:
-        pads = _pads(call, x, window)
+        pads = call.window_padding(x.shape[2:], window.size)
     return layers.conv_transpose(
         call.b,
         x,
@@ -94,7 +83,7 @@ def _resize(call: Call) -> Value:
     mode = call.get("mode", "nearest")
     transform = call.get("coordinate_transformation_mode", "asymmetric" if is_old else "half_pixel")
     call.require(call.get("keep_aspect_ratio_policy", "stretch") == "stretch")
-    axes, sizes = call.get("axes", range(x.ndim)), call.ints(3)
+    axes, sizes = call.get("axes", range(x.ndim)), call.integers(3)
     scales = call.numbers(1 if is_old else 2, "scales")
     for k, axis in enumerate(axes):
         old = x.shape[axis]
