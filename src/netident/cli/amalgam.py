@@ -24,10 +24,11 @@ def run(
     plot: Plot = None,
     read: ReadOptions = ReadOptions(),
 ) -> Report:
-    """Merge models into one that computes shared neurons once.
+    """Run several models as one, with their identical neurons computed once.
 
-    Its outputs are those of each model in turn. Neurons are shared when their activation, bias
-    and incoming weights are exactly equal, in any order.
+    The new model gives the outputs of each model in turn, as for two heads on one frozen
+    backbone. Neurons are identical when their activation, bias and incoming weights are exactly
+    equal, in any order. No weights are averaged: to prepare models for that, use align.
 
     Args:
         models: Two or more model files that take the same inputs.
@@ -35,7 +36,7 @@ def run(
         logits: Leave out each model's final softmax, which an amalgam cannot keep.
     """
     if len(models) < 2:
-        raise InputError("Name two or more models to merge, and the file to write after -o.")
+        raise InputError("Name two or more models to join, and the file to write after -o.")
     networks = [read.load(path) for path in models]
     check_format(output, (layer.activation for network in networks for layer in network.layers))
     result = amalgam(replace(network, head=None) if logits else network for network in networks)

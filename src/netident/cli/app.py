@@ -29,7 +29,7 @@ COMMANDS = {
     "verify": "Run probes against a model, a function or recorded outputs.",
     "twin": "Build a network that agrees on given inputs and differs elsewhere.",
     "activation": "Build an activation under which clone-free networks are identifiable.",
-    "amalgam": "Merge models into one that computes shared neurons once.",
+    "amalgam": "Run several models as one, with their identical neurons computed once.",
     "anchor": "Fix inputs of a model and remove what becomes constant.",
 }
 

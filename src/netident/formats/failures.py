@@ -1,5 +1,6 @@
 """Turning whatever goes wrong with a file into an error that names the file."""
 
+import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -7,6 +8,14 @@ from pathlib import Path
 import numpy as np
 
 from netident.errors import InputError, NetidentError
+
+WHOLE_MODEL_ADVICE = "A model that is not dense can go whole to compare, align, inspect or reduce."
+
+
+def until_advice(name: str) -> str:
+    """A sentence to append. The name is quoted for a shell."""
+    option = "--until=" if name.startswith("-") else "--until "
+    return f" Read the part before it with {option}{shlex.quote(name)}."
 
 
 @contextmanager

@@ -9,7 +9,12 @@ from functools import partial
 from netident.comparison.checker.proof import Proof
 from netident.comparison.checker.tolerance import Tolerance
 from netident.comparison.dense.citation import cite_theorem
-from netident.comparison.mapping.partial import PartialMapping, explain, pair_loosely
+from netident.comparison.mapping.partial import (
+    PartialMapping,
+    changed_activations,
+    explain,
+    pair_loosely,
+)
 from netident.comparison.mapping.proving import prove_within
 from netident.comparison.verdict import Comparison, Verdict
 from netident.comparison.witnesses.witness import Overflow, WitnessChecker
@@ -142,8 +147,12 @@ class Wording:
         weights_match: bool,
         overflows: Sequence[Precision | None],
     ) -> Comparison:
+        activations = changed_activations(self.a, self.b, mapping, self.tolerance)
         mapping = pair_loosely(self.a, self.b, mapping) or mapping
         notes = explain(self.a, self.b, mapping)
+        if activations is not None:
+            sentence, is_all = activations
+            notes = [sentence] if is_all else [sentence, *notes]
         if any(overflows) and mapping.outputs_agree and not mapping.orphans:
             notes = []
         if weights_match:

@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from heapq import nlargest
 from typing import NamedTuple
 
@@ -15,7 +15,8 @@ from netident.comparison.checker.outputs import conclude
 from netident.comparison.checker.steps import CloneStep, Step
 from netident.comparison.checker.tolerance import Tolerance
 from netident.comparison.mapping.matching import Matcher
-from netident.network import Network
+from netident.display import listed
+from netident.network import Layer, Network
 
 _LISTED_NEURONS = 4
 _LISTED_LAYERS = 6
@@ -141,6 +142,30 @@ def pair_loosely(a: Network, b: Network, mapping: PartialMapping) -> PartialMapp
         alone = np.flatnonzero(neurons < 0), np.setdiff1d(range(b.widths[index]), neurons)
         orphans += [Orphan(side, index, k) for side in (0, 1) for k in alone[side].tolist()]
     return PartialMapping(tuple(steps), tuple(orphans), (), outputs_agree=False, is_loose=True)
+
+
+def changed_activations(
+    a: Network, b: Network, mapping: PartialMapping, tolerance: Tolerance
+) -> tuple[str, bool] | None:
+    """A sentence on hidden activations that keep neurons apart, and whether nothing else does."""
+    if len(a.layers) != len(b.layers):
+        return None
+    pairs = list(zip(a.hidden, b.hidden, strict=True))
+    changed = [k for k, (x, y) in enumerate(pairs) if x.activation != y.activation]
+    # A sigmoid layer can match a tanh one, with other weights.
+    if not {orphan.layer for orphan in mapping.orphans} & set(changed):
+        return None
+    layers = [Layer(y.name, y.weights, y.bias, x.activation, y.rounding) for x, y in pairs]
+    swapped = match_partly(a, replace(b, layers=(*layers, b.output)), tolerance)
+    ours, theirs = (layer.activation for layer in pairs[changed[0]])
+    names = [
+        b.layers[k].name
+        for k in changed
+        if pairs[k][1].activation == theirs and pairs[k][0].activation == ours
+    ]
+    is_all = swapped.outputs_agree and not swapped.orphans
+    ending = " The weights match." if is_all else ""
+    return f"The activation of {listed(names, 3)} is {ours} in A and {theirs} in B.{ending}", is_all
 
 
 def explain(a: Network, b: Network, mapping: PartialMapping) -> list[str]:

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from netident.comparison.whole import sites
+from netident.comparison.whole.activations import changed_activation
 from netident.comparison.whole.coverage import are_equal
 from netident.comparison.whole.examining import differing_settings
 from netident.comparison.whole.judging import OUTPUT, Failure, Lockstep
@@ -42,6 +43,8 @@ def _causes(
         if forms[0] != forms[1] and OUTPUT not in forms:
             yield f"{forms[0]} in A against {forms[1]} in B"
         yield from _paddings(run, a, b)
+    if activation := changed_activation([own.program for own in run.passes], side, site.node):
+        yield activation
     yield from _rearrangements(run, failure, stages)
     changed = {
         key: values

@@ -13,7 +13,7 @@ from netident.activations import ActivationLike
 from netident.display import listed
 from netident.errors import InputError
 from netident.formats.checkpoint.chain import read_chain
-from netident.formats.failures import first_bytes
+from netident.formats.failures import first_bytes, until_advice
 from netident.formats.keras.description import (
     Config,
     Input,
@@ -54,8 +54,6 @@ from netident.formats.tracing import Signal, Tracer, Value, operations
 from netident.network import Network
 from netident.parallel import Progress
 from netident.scope import Scope
-
-_NEXT_STEP = "Select an earlier layer with --until."
 
 
 def read_keras(
@@ -145,7 +143,16 @@ class _ModelWalk:
 
         for key in TopologicalSorter(parents).static_order():
             if key not in results:
-                results[key] = self._layer(*by_name[key[0]], calls[key].resolved(look_up), depth)
+                try:
+                    call = calls[key].resolved(look_up)
+                    results[key] = self._layer(*by_name[key[0]], call, depth)
+                except InputError as error:
+                    # --until names a layer of the outer model, and reads every call of it.
+                    names = [name for name, _ in calls]
+                    done = [x[0] for x in parents[key] if x in parents and names.count(x[0]) == 1]
+                    if depth or not done:
+                        raise
+                    raise InputError(f"{error}{until_advice(done[0])}") from error
         if until is not None:
             dropped = set(ends) - {x[:2] for x in outputs}
             unread = (key[0] for key in calls if key not in results or key in dropped)
@@ -195,8 +202,7 @@ class _ModelWalk:
         except (ValueError, LookupError, TypeError) as error:
             reason = str(error) if isinstance(error, InputError) else f"{error!r}."
             raise InputError(
-                f'layer "{name_of(layer)}" ({layer["class_name"]}) cannot be read: '
-                f"{reason.removesuffix(f' {_NEXT_STEP}')} {_NEXT_STEP}"
+                f'layer "{name_of(layer)}" ({layer["class_name"]}) cannot be read: {reason}'
             ) from error
 
 
@@ -204,7 +210,7 @@ def _check_built_in(layer: Config) -> None:
     if not is_built_in(layer) or not (is_model(layer) or layer["config"].get("name")):
         raise InputError(
             f'layer "{name_of(layer)}" ({layer["class_name"]}) is a custom layer, whose steps are '
-            f"code and not in the file. Export the model to ONNX. {_NEXT_STEP}"
+            "code and not in the file. Export the model to ONNX."
         )
 
 

@@ -10,6 +10,7 @@ import torch
 from netident.arrays import DEFAULT_SEED
 from netident.errors import InputError
 from netident.formats.aten.state import evaluating, followed
+from netident.formats.failures import WHOLE_MODEL_ADVICE
 from netident.formats.live.torch_arrays import numpy_type
 from netident.formats.live.torch_check import check_against
 from netident.formats.live.torch_tracing import DenseTracing
@@ -64,8 +65,8 @@ def read_module(module: Any, input_shape: Any, batches: Iterable[int] = ()) -> N
         except Exception as error:
             raise tracing.refusal or InputError(
                 f"{tracing.where} cannot be followed on inputs of shape "
-                f"{list(map(tuple, shapes))}: {error}. Give input_shape, or export the model to "
-                "ONNX."
+                f"{list(map(tuple, shapes))}: {error}. Give input_shape, the shape of one sample. "
+                f"{WHOLE_MODEL_ADVICE}"
             ) from error
     if dtype != "float64" or tracing.operators.softplus_threshold >= _SEAMLESS:
         return network

@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_map_only
 
 from netident.activations import Activation
 from netident.errors import InputError
+from netident.formats.failures import WHOLE_MODEL_ADVICE
 from netident.formats.live.torch_arrays import as_array, numpy_type
 from netident.formats.live.torch_operators import MOVING, Operators
 from netident.formats.live.torch_shadow import (
@@ -131,7 +132,7 @@ class DenseTracing(ShadowMode):
             return error
         return _RefusalError(
             f"{self.where} calls {name.removeprefix('native_')}, which cannot be represented: "
-            f"{error} Pass the part before it, or export the model to ONNX."
+            f"{error} {WHOLE_MODEL_ADVICE}"
         )
 
     @contextmanager

@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ import onnx
 
 from netident.display import listed
 from netident.errors import InputError
+from netident.formats.failures import WHOLE_MODEL_ADVICE, until_advice
 from netident.formats.limits import (
     MAX_CONSTANTS,
     MAX_FILE_BYTES,
@@ -40,7 +42,7 @@ from netident.network import Network, Port, Signature
 from netident.network.storage import PRECISIONS
 from netident.scope import NO_SATURATION, ONE_SAMPLE, Scope
 
-_NEXT_STEP = "Select an earlier tensor with --until."
+_LAYERS = ("Gemm", "MatMul", "Conv", "Einsum")
 _MANY_RESULTS = ("Split", "DynamicQuantizeLinear")
 
 
@@ -48,7 +50,9 @@ _MANY_RESULTS = ("Split", "DynamicQuantizeLinear")
 class _Refusal:
     """The result of a node that cannot be read, unless it proves to be part of an activation."""
 
-    message: str
+    node: OnnxNode
+    arguments: list[Any]
+    reason: str
 
 
 def read_onnx(path: Path, until: str | None) -> Network:
@@ -189,7 +193,7 @@ class _DenseGraph:
         outputs = [self._look_up(name, values, "the output") for name in self._outputs]
         for output in outputs:
             if isinstance(output, _Refusal):
-                raise InputError(output.message)
+                raise InputError(self._refused(output, tracer))
         outputs = [as_numbers(output) for output in outputs]
         network = tracer.finish(outputs)
         ports = tuple(
@@ -223,7 +227,7 @@ class _DenseGraph:
                 try:
                     return self._evaluate(node, arguments, tracer, sizes)
                 except NotAffineError as error:
-                    refusal = _Refusal(f"{node} cannot be represented: {error} {_NEXT_STEP}")
+                    refusal = _Refusal(node, arguments, str(error))
             if node.operator not in gates.ELEMENTWISE:
                 return [refusal] * len(node.outputs)
             match = gates.recognise(node, values, self._producers, order)
@@ -232,14 +236,32 @@ class _DenseGraph:
                 return [result * match.outer]
             return [refusal]
         except (MixedSamplesError, SizeMattersError) as error:
-            error.args = (f"{node} cannot be represented: {error} {_NEXT_STEP}",)
+            error.args = (self._refused(_Refusal(node, arguments, str(error)), tracer),)
             raise
         except InputError as error:
-            raise InputError(f"{node} cannot be read: {error} {_NEXT_STEP}") from error
+            advice = self._earlier_output(node, arguments, tracer)
+            raise InputError(f"{node} cannot be read: {error}{advice}") from error
         except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError) as error:
             raise MisfitError(
                 f"{node} does not fit its inputs ({error}). Check the model with onnx.checker."
             ) from error
+
+    def _refused(self, refusal: _Refusal, tracer: Tracer) -> str:
+        advice = self._earlier_output(refusal.node, refusal.arguments, tracer)
+        return (
+            f"{refusal.node} cannot be represented: {refusal.reason}{advice} {WHOLE_MODEL_ADVICE}"
+        )
+
+    def _earlier_output(self, node: OnnxNode, arguments: list[Any], tracer: Tracer) -> str:
+        """Advice that names one of the node's inputs, if layers that can be read lead to it."""
+        for name, value in zip(node.inputs, arguments, strict=True):
+            is_computed = type(value) is Signal and name in self._producers and "," not in name
+            before = needed_for([name], self._producers) if is_computed else []
+            if any(x.operator in _LAYERS for x in before):
+                with suppress(InputError):
+                    tracer.finish([value])
+                    return until_advice(name)
+        return ""
 
     def _evaluate(
         self, node: OnnxNode, arguments: list[Any], tracer: Tracer, sizes: FreeSizes | None

@@ -185,7 +185,7 @@ class Tracer:
         if self._head is not None and any(x < INPUT for k in kept for x in _sources(layers[k])):
             raise InputError(
                 f"the softmax {self._head[2]!r} is not the last step and the only output. "
-                "Select an earlier tensor with --until."
+                "Read only the part before it: with --until, if the model is a file."
             )
 
         position = {INPUT: INPUT} | {index: new for new, index in enumerate(kept)}
