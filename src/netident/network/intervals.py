@@ -53,6 +53,22 @@ def activate(activation: Activation, interval: Interval) -> Interval:
         )
 
 
+def slope_range(activation: Activation, interval: Interval) -> Interval:
+    """Bounds on the slope of every chord within each interval."""
+    low, high = interval
+    if activation.inflections is None:
+        return Interval(*(np.full_like(low, slope) for slope in activation.slopes))
+    beside = np.nextafter.outer(activation.breakpoints, [-np.inf, np.inf]).ravel()
+    points = [
+        low,
+        high,
+        *(np.clip(point, low, high) for point in (*activation.inflections, *beside)),
+    ]
+    slopes = activation.derivative(np.stack(points))
+    margin = 0.0 if activation.piecewise_linear else 2.0**-40 * activation.lipschitz
+    return Interval(slopes.min(axis=0) - margin, slopes.max(axis=0) + margin)
+
+
 def _outward(low: Floats, high: Floats) -> Interval:
     """Overflow gives no information."""
     return Interval(

@@ -5,7 +5,6 @@ from dataclasses import replace
 import numpy as np
 
 from netident.arrays import Floats, Ints
-from netident.comparison.checker.boxes import can_enclose
 from netident.comparison.checker.identities import relate, standardise
 from netident.comparison.checker.proof import Proof
 from netident.comparison.checker.steps import CloneStep
@@ -22,8 +21,6 @@ def pair_on_box(a: Network, b: Network, box: Box, atol: float, rng: np.random.Ge
     """
     claim = Proof(steps=(), swapped=sum(b.widths) < sum(a.widths), box=box, atol=atol)
     first, second = claim.arrange(a, b)
-    if not can_enclose(first, second, box):
-        return claim
     points, steps = box.sample(_SAMPLES, rng), []
     with np.errstate(all="ignore"):
         known, sought = (_profiles(network, points) for network in (first, second))

@@ -1,0 +1,95 @@
+"""The claim that B names A's class wherever A leads by enough.
+
+Case `c * n + k`, of n classes, is the largest lead of A's class c at an input where B scores k at
+least as high as c. For weights `w` on the other classes that sum to one, and any `v >= 0`, that
+lead is at most `sum(w[j] * (A[c] - A[j])) + v * (B[k] - B[c])`. With all the weight on k and
+`v = 1` the networks cancel; a large `v` shows that B never prefers k, and `v = 0` that A never
+leads by much.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from netident.activations import TIE_ROOM
+from netident.arrays import Floats, Ints
+from netident.comparison.checker.box.objective import Objective, join
+from netident.comparison.checker.steps import CloneStep
+from netident.comparison.classes import ClassRule
+from netident.comparison.scores import Scores
+from netident.network.relaxation.relaxed import LinearForms, RelaxedNetwork
+
+_DOMINANT = 2.0**20
+"""A multiplier so large that its own term decides the sign."""
+_LOG_ROUNDING = 2.0**-40
+"""Covers the entropy's logarithms, and the logarithm that turned a probability into a lead."""
+
+
+class Agreement(Objective):
+    """The multipliers of a case are the weights on classes other than k, then `v`, then one for
+    `A[c] - A[k] >= 0`. That says something new only for a confidence below one half.
+
+    Args:
+        swapped: Whether the steps take B as the first network.
+    """
+
+    def __init__(
+        self, a: Scores, b: Scores, steps: Sequence[CloneStep], swapped: bool, rule: ClassRule
+    ) -> None:
+        first, second = (b, a) if swapped else (a, b)
+        self.joint, self.rule = join(first.network, second.network, steps), rule
+        self.a, self.b = self.joint.outputs[:: -1 if swapped else 1]
+        self.width, self.sign = a.network.n_outputs, -1.0 if rule.lowest else 1.0
+        self.goal = math.nextafter(rule.least_lead, -math.inf)
+        self.tie, self.floor = b.tie, a.tie or -math.inf
+
+    def cases(self, root: RelaxedNetwork) -> Ints:
+        (a_low, a_high), (b_low, b_high) = (
+            np.sort(self.sign * np.array(root.values[index])[:, 0], axis=0) for index in (self.a, self.b)
+        )
+        may_lead = ~(a_high < a_low.max())
+        may_overtake = ~(b_high + TIE_ROOM * self.tie < b_low[:, None])
+        return np.flatnonzero(may_lead[:, None] & may_overtake & ~np.eye(self.width, dtype=bool))
+
+    def _weights(self, cases: Ints, multipliers: Floats) -> Floats:
+        rows, (own, rival) = np.arange(len(cases)), np.divmod(cases, self.width)
+        weights = multipliers[:, : self.width].copy()
+        weights[rows, own] = weights[rows, rival] = 0.0
+        weights[rows, rival] = np.maximum(1 - weights.sum(axis=1), 0.0)
+        return weights / weights.sum(axis=1, keepdims=True)
+
+    def forms(self, relaxed: RelaxedNetwork, cases: Ints, multipliers: Floats) -> LinearForms:
+        rows, (own, rival) = np.arange(len(cases)), np.divmod(cases, self.width)
+        weights, (on_overtaking, on_leading) = self._weights(cases, multipliers), multipliers.T[-2:]
+        on_a, on_b = -weights, np.zeros_like(weights)
+        on_a[rows, own] = 1 + on_leading
+        on_a[rows, rival] -= on_leading
+        on_b[rows, own], on_b[rows, rival] = -on_overtaking, on_overtaking
+        constant = on_overtaking * self.tie
+        if self.rule.confidence is not None:
+            # -logsumexp(A[j]) is the least, over all weights, of sum(w * (log(w) - A[j])).
+            entropy = weights * np.log(np.where(weights > 0, weights, 1.0))
+            constant = constant + entropy.sum(axis=1) + self.width * _LOG_ROUNDING
+        on_values = {self.a: self.sign * on_a[:, None], self.b: self.sign * on_b[:, None]}
+        return LinearForms(on_values, {}, constant[:, None])
+
+    def first_multipliers(self, cases: Ints) -> list[Floats]:
+        ends = [(1.0, 0.0), (_DOMINANT, 0.0), (0.0, 0.0)] + [(0.0, _DOMINANT)] * (self.rule.least_lead < 0)
+        return [np.tile([*np.zeros(self.width), *pair], (len(cases), 1)) for pair in ends]
+
+    def ranges(self, relaxed: RelaxedNetwork, cases: Ints) -> Floats:
+        rows, (own, rival) = np.arange(len(cases)), np.divmod(cases, self.width)
+        a, b = (np.subtract(*relaxed.values[index][::-1]) for index in (self.a, self.b))
+        leading = a[rows, own] + a[rows, rival] if self.rule.least_lead < 0 else rows + np.inf
+        return np.column_stack([a + a[rows, rival][:, None], b[rows, own] + b[rows, rival], leading])
+
+    def gradient(self, values: Mapping[int, Floats], cases: Ints, multipliers: Floats) -> Floats:
+        rows, (own, rival) = np.arange(len(cases)), np.divmod(cases, self.width)
+        a, b = (self.sign * values[index][:, 0] for index in (self.a, self.b))
+        costs = -a
+        if self.rule.confidence is not None:
+            costs = costs + np.log(self._weights(cases, multipliers) + _LOG_ROUNDING)
+        overtaking = b[rows, rival] - b[rows, own] + self.tie
+        shifting = costs - costs[rows, rival][:, None]
+        return np.column_stack([shifting, overtaking, a[rows, own] - a[rows, rival]])

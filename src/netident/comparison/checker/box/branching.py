@@ -1,0 +1,77 @@
+"""Branch and bound: always work on the branches whose bounds are worst."""
+
+import heapq
+import itertools
+import math
+from collections.abc import Generator
+from concurrent.futures import Executor
+from contextlib import closing
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from netident.arrays import BLOCK_ELEMENTS, Floats
+from netident.comparison.checker.box.branches import Branch, Effort, bound_branches
+from netident.comparison.checker.box.objective import Objective
+from netident.network import Box, Network
+from netident.parallel import Job
+
+MAX_WORK = 1 << 37
+"""Neurons times weights. Bounding the whole box once then takes about a minute."""
+_MAX_OPEN_NUMBERS = 1 << 27
+"""Held by the open branches, which is 1 GB."""
+_MOST_IN_A_BATCH = 128
+_BATCHES_IN_FLIGHT = 32
+"""Enough to keep the cores of a large machine busy between two looks at the worst bounds."""
+
+
+class BoxBound(NamedTuple):
+    """How far branch and bound has come.
+
+    Attributes:
+        bound: Proved for every case in the whole box.
+        suspects: Inputs at which the relaxations of the open branches peak.
+        branches: Bounded so far.
+    """
+
+    bound: float
+    suspects: Floats
+    branches: int
+
+
+def can_bound(*networks: Network) -> bool:
+    neurons = sum(layer.width for network in networks for layer in network.layers)
+    return neurons * sum(network.n_parameters for network in networks) <= MAX_WORK
+
+
+def branch_and_bound(
+    objective: Objective, box: Box, executor: Executor | None = None
+) -> Generator[BoxBound, None, None]:
+    """Ever tighter bounds, until one meets the goal or the open branches fill their memory.
+
+    Without an executor, the same question takes the same course each time.
+    """
+    joint, order = objective.joint, itertools.count()
+    batch = int(np.clip(BLOCK_ELEMENTS // joint.size, 1, _MOST_IN_A_BATCH))
+    capacity = _MAX_OPEN_NUMBERS // (joint.size + 2 * joint.n_neurons)
+    heap = [(-math.inf, next(order), Branch.root(joint, box))]
+    settled, stuck, count = objective.floor, False, 0
+    with closing(Job(partial(bound_branches, objective), executor)) as job:
+        while 0 < len(heap) <= capacity and not stuck:
+            wanted = batch * (1 if executor is None else _BATCHES_IN_FLIGHT)
+            taken = [heapq.heappop(heap)[2] for _ in range(min(wanted, len(heap)))]
+            suspects, count = [], count + len(taken)
+            for result in job.map(_batches(taken, batch)):
+                settled = max(settled, result.settled)
+                suspects.append(result.suspects)
+                for branch in result.children:
+                    heapq.heappush(heap, (-branch.bound, next(order), branch))
+            bound = max(settled, -heap[0][0]) if heap else settled
+            stuck = settled > objective.goal and bound == settled
+            yield BoxBound(bound, np.vstack(suspects), count)
+
+
+def _batches(branches: list[Branch], size: int) -> list[list[Branch]]:
+    groups = [[branch for branch in branches if branch.effort is effort] for effort in Effort]
+    return [group[at : at + size] for group in groups for at in range(0, len(group), size)]

@@ -1,0 +1,99 @@
+"""What branch and bound needs to know of a claim."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from netident.activations import TIE_ROOM
+from netident.arrays import Floats, Ints
+from netident.comparison.checker.identities import as_floats, relate
+from netident.comparison.checker.steps import CloneStep
+from netident.network import Layer, Network
+from netident.network.relaxation.joint import JointNetwork, Partners, unrounded
+from netident.network.relaxation.relaxed import LinearForms, RelaxedNetwork
+from netident.network.rounding import FLOAT32_NOISE
+
+
+class Objective(ABC):
+    """In each method, `relaxed` has one box for each of the `cases`.
+
+    Attributes:
+        goal: The claim holds if no case is above this.
+        floor: No bound below this is claimed.
+        reads_outputs: Whether its forms depend on the bounds of the last layers.
+    """
+
+    joint: JointNetwork
+    goal: float
+    floor: float
+    reads_outputs = False
+
+    @abstractmethod
+    def cases(self, root: RelaxedNetwork) -> Ints:
+        """Those that can arise in the whole box."""
+
+    @abstractmethod
+    def forms(self, relaxed: RelaxedNetwork, cases: Ints, multipliers: Floats) -> LinearForms:
+        """Linear functions that are nowhere below their cases, for any multipliers from 0 up."""
+
+    def cap(self, relaxed: RelaxedNetwork, cases: Ints) -> Floats:
+        """Bounds that need no backward pass."""
+        return np.full(len(cases), np.inf)
+
+    def first_multipliers(self, cases: Ints) -> list[Floats]:
+        """Choices that are worth a try in any box."""
+        return [np.zeros((len(cases), 0))]
+
+    def ranges(self, relaxed: RelaxedNetwork, cases: Ints) -> Floats:
+        """About how much the term of each multiplier varies."""
+        return np.zeros((len(cases), 0))
+
+    def gradient(self, values: Mapping[int, Floats], cases: Ints, multipliers: Floats) -> Floats:
+        """Of the forms by their multipliers, at these values of the layers."""
+        return multipliers
+
+
+def join(
+    first: Network,
+    second: Network,
+    steps: Sequence[CloneStep],
+    extra: Mapping[int, Partners] | None = None,
+) -> JointNetwork:
+    """Each layer of the second network follows the layer of the first where most of its partners are.
+
+    Args:
+        steps: With the layers of each network numbered from zero.
+    """
+    partners = dict(extra or {})
+    for step in sorted(steps, key=lambda step: len(step.neurons)):
+        if step.layer < len(second.layers) and step.partner_layer < len(first.layers):
+            found = _partners(second.layers[step.layer], first.layers[step.partner_layer], step)
+            if found is not None:
+                partners[len(first.layers) + step.layer] = found
+    return JointNetwork((first, second), partners, TIE_ROOM)
+
+
+def _partners(layer: Layer, other: Layer, step: CloneStep) -> Partners | None:
+    own, theirs = unrounded(layer.activation), unrounded(other.activation)
+    neurons = np.arange(layer.width) % max(1, other.width)
+    numbers, mismatch = np.zeros((5, layer.width)), (0.0, 0.0)
+    for flipped in (False, True):
+        identity = relate(own, theirs, flipped, FLOAT32_NOISE)
+        part = step.only(step.scales < 0 if flipped else step.scales > 0)
+        if identity is not None and len(part.neurons):
+            sizes = np.abs(part.scales) if own.homogeneous else np.ones(len(part.neurons))
+            numbers[:, part.neurons], neurons[part.neurons] = as_floats(identity, sizes), part.partners
+            mismatch = identity.mismatch
+    if not numbers[0].any():
+        return None
+    named = dict(zip(("scale", "shift", "gain", "slope", "offset"), numbers, strict=True))
+    return Partners(
+        layer=step.partner_layer, width=other.width, neurons=neurons, mismatch=mismatch, **named
+    )
+
+
+def with_readout(network: Network, matrix: Floats) -> Network:
+    """The network without its head, and with one more affine layer."""
+    readout = Layer("readout", {len(network.hidden): matrix}, np.zeros(len(matrix)))
+    return Network(network.n_inputs, (*network.layers, readout))

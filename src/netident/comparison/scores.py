@@ -1,0 +1,90 @@
+"""A classifier as a network that gives each class a score, whatever its outputs look like."""
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from netident.activations import IDENTITY, TIE_ROOM, Grid
+from netident.arrays import Floats, Ints
+from netident.comparison.classes import ClassRule, OutputKind
+from netident.errors import InputError
+from netident.network import Layer, Network
+
+_COPY = 2.0**-20
+"""A layer that only rounds the one before it has weights of 1, up to a few float32 roundings."""
+
+
+@dataclass(frozen=True, eq=False)
+class Scores:
+    """
+    Attributes:
+        original: The classifier.
+        network: Its logits, two or more. It has the original's layers, as far as they go.
+        kind: What the original's outputs are.
+        tie: Where the original rounds its probabilities, scores closer than this may tie.
+    """
+
+    original: Network
+    network: Network
+    kind: OutputKind
+    tie: float = 0.0
+
+    def classes(self, rule: ClassRule, points: Floats) -> Ints:
+        return rule.classes(self.original(points), self.kind)
+
+
+def scores_of(network: Network, rule: ClassRule) -> Scores:
+    if (binary := _before_sigmoid(network)) is not None:
+        return binary
+    if rule.confidence is not None and network.head is None and not _ends_in_logits(network):
+        raise InputError(
+            f"The outputs pass through {network.output.activation}, so they give no probabilities "
+            "of classes. Use --margin instead of --confidence."
+        )
+    kind: OutputKind = "probabilities" if network.head == "softmax" else "scores"
+    if network.n_outputs == 1:
+        if network.head is not None:
+            raise InputError("A softmax over one output is constant, so it names no class.")
+        return Scores(network, _against_zero(network.n_inputs, network.layers), kind)
+    tie = 0.0
+    if (grid := network.head_grid) is not None:
+        # The top probability is at least 1 / n. The lowest ones all round to zero.
+        is_usable = network.head == "softmax" and not rule.lowest
+        tie = _tie(grid, network.n_outputs) if is_usable else math.inf
+    return Scores(network, Network(network.n_inputs, network.layers), kind, tie)
+
+
+def _ends_in_logits(network: Network) -> bool:
+    return network.output.activation.is_identity or network.output.activation.is_quantiser
+
+
+def _tie(grid: Grid, classes: int) -> float:
+    """A lead in logits that puts the top probability over a step above the others."""
+    share = classes * grid.step * TIE_ROOM**2
+    has_room = grid.step * (grid.high - 2) > 0.5 and share < 1
+    return -math.log1p(-share) if has_room else math.inf
+
+
+def _before_sigmoid(network: Network) -> Scores | None:
+    """One probability `p`, perhaps rounded, or the pair `(1 - p, p)` that scikit-learn gives."""
+    *earlier, last = network.layers
+    tie = 0.0
+    if network.head is not None:
+        return None
+    if list(last.weights) == [len(earlier) - 1] and earlier and earlier[-1].width == 1:
+        numbers = [*last.weights[len(earlier) - 1].ravel(), *last.bias]
+        if last.activation.is_identity and numbers in ([-1, 1, 1, 0], [1, 0]):
+            last = earlier.pop()
+        elif last.activation.grid and last.width == 1 and np.allclose(numbers, [1, 0], _COPY, 0):
+            # A probability must pass 1/2 by more than a step, which takes twice the lead of two.
+            tie, last = _tie(last.activation.grid, 4), earlier.pop()
+    if last.width != 1 or last.activation.name != "sigmoid":
+        return None
+    logit = Layer(last.name, last.weights, last.bias, IDENTITY, last.rounding, last.arithmetic)
+    return Scores(network, _against_zero(network.n_inputs, (*earlier, logit)), "probabilities", tie)
+
+
+def _against_zero(n_inputs: int, layers: tuple[Layer, ...]) -> Network:
+    pair = Layer("scores", {len(layers) - 1: np.array([[0.0], [1.0]])}, np.zeros(2))
+    return Network(n_inputs, (*layers, pair))

@@ -1,0 +1,143 @@
+"""Bounds on every preactivation and gap, each layer from the relaxed layers before it."""
+
+from collections.abc import Callable
+from typing import TypeAlias
+
+import numpy as np
+
+from netident.arrays import BLOCK_ELEMENTS, Bools, Floats, row_batches
+from netident.network.intervals import Interval
+from netident.network.network import INPUT
+from netident.network.relaxation.joint import JointNetwork, times
+from netident.network.relaxation.planes import is_bent
+from netident.network.relaxation.relaxed import LinearForms, RelaxedNetwork
+from netident.numerics.float64 import TINY, UNIT, sum_error
+
+Maximiser: TypeAlias = Callable[[RelaxedNetwork, LinearForms], Floats]
+
+_LOOSE_PARTNER = 0.2
+"""A neuron whose gap spans more than this share of its range is also bounded by itself."""
+
+
+def with_best_planes(relaxed: RelaxedNetwork, forms: LinearForms) -> Floats:
+    return relaxed.maximum(forms)[0]
+
+
+def relax(
+    joint: JointNetwork,
+    bounds: Floats,
+    maximiser: Maximiser | None = with_best_planes,
+    *,
+    all_of: Callable[[int], bool] = lambda _: False,
+) -> RelaxedNetwork:
+    """Narrow `bounds` in place, and relax the network over them. Overflow gives infinite bounds.
+
+    Args:
+        maximiser: Bounds the neurons that bend. The others, and all with None, get intervals.
+        all_of: Whether a layer's other neurons are wanted as tight.
+    """
+    relaxed = RelaxedNetwork(joint, bounds)
+    for index, layer in enumerate(joint.layers):
+        _by_intervals(relaxed, index)
+        _reconcile(relaxed, index)
+        if maximiser is not None:
+            _by_substitution(relaxed, index, maximiser, all_of(index))
+        if layer.activation.grid is not None:
+            _onto_grid(relaxed.sums(index), layer.activation.grid.step)
+        relaxed.add_planes(index)
+    return relaxed
+
+
+def _narrow(interval: Interval, low: Floats, high: Floats) -> None:
+    np.fmax(interval.low, low, out=interval.low, where=low < np.inf)
+    np.fmin(interval.high, high, out=interval.high, where=high > -np.inf)
+
+
+def _by_intervals(relaxed: RelaxedNetwork, index: int) -> None:
+    layer = relaxed.joint.layers[index]
+    centre = np.broadcast_to(layer.bias, relaxed.sums(index).low.shape)
+    radius, size, terms = np.zeros_like(centre), np.abs(centre), 4
+    for source, block in layer.weights.items():
+        low, high = relaxed.values[source]
+        centre = centre + times(low / 2 + high / 2, block.T)
+        radius = radius + times(high / 2 - low / 2, layer.lengths[source].T)
+        size = size + times(relaxed.sizes[source], layer.lengths[source].T)
+        terms += 2 if block.ndim == 1 else block.shape[1] + 1
+    noise = layer.rounding * size + TINY
+    if layer.arithmetic.cast is not None:
+        noise += layer.arithmetic.cast_error({k: relaxed.sizes[s] for s, k in layer.sources.items()})
+    radius = radius + sum_error(size, 2 * terms)
+    if layer.activation.is_quantiser:
+        noise += _quantisation(relaxed, index, Interval(centre - radius - noise, centre + radius + noise))
+    relaxed.noise[index] = noise = noise * (1 + layer.rounding)
+    _narrow(relaxed.sums(index), centre - radius - noise, centre + radius + noise)
+
+
+def _quantisation(relaxed: RelaxedNetwork, index: int, sums: Interval) -> Floats:
+    """Half a step. Zero is on every grid, so a small value moves by no more than its size."""
+    activation, room = relaxed.joint.layers[index].activation, relaxed.joint.tie_room
+    if activation.grid is not None:
+        step: Floats | float = activation.grid.step
+    else:
+        top = sums.high.max(axis=1, keepdims=True, initial=0.0)
+        step = (top - sums.low.min(axis=1, keepdims=True, initial=0.0)) / activation.dynamic_steps
+    return np.minimum(room * step / 2, room**4 * sums.magnitude)
+
+
+def _onto_grid(sums: Interval, step: float) -> None:
+    """A quantiser's preactivation, with its rounding, is a whole number of steps."""
+    low, high = sums.low / step, sums.high / step
+    low, high = np.ceil(low - 4 * UNIT * np.abs(low)), np.floor(high + 4 * UNIT * np.abs(high))
+    # These products are the levels themselves. The noise covers their rounding.
+    sums.low[:], sums.high[:] = step * low, step * high
+
+
+def _reconcile(relaxed: RelaxedNetwork, index: int) -> None:
+    """A preactivation is what its partner predicts plus its gap, so any two bound the third."""
+    layer = relaxed.joint.layers[index]
+    if layer.partners is None:
+        return
+    z, gap, y = relaxed.sums(index), relaxed.at(layer.gap_columns), relaxed.expected(layer)
+    _narrow(z, *_outwards(y.low + gap.low, y.high + gap.high))
+    _narrow(gap, *_outwards(z.low - y.high, z.high - y.low))
+
+
+def _outwards(low: Floats, high: Floats) -> tuple[Floats, Floats]:
+    return low - 4 * UNIT * np.abs(low), high + 4 * UNIT * np.abs(high)
+
+
+def _by_substitution(relaxed: RelaxedNetwork, index: int, maximiser: Maximiser, whole: bool) -> None:
+    layer, z = relaxed.joint.layers[index], relaxed.sums(index)
+    is_exact = layer.is_elementwise or layer.weights.keys() <= {INPUT}
+    if (partners := layer.partners) is not None:
+        wanted = is_bent(layer.activation, z) | relaxed.bent_partners(layer) | whole
+        _tighten(relaxed, index, wanted & (partners.scale != 0), maximiser, of_gaps=True)
+        _reconcile(relaxed, index)
+    if is_exact:
+        return
+    wanted = is_bent(layer.activation, z) | whole
+    if partners is not None:
+        gap = relaxed.at(layer.gap_columns)
+        wanted &= ~(gap.high - gap.low <= _LOOSE_PARTNER * (z.high - z.low))
+    _tighten(relaxed, index, wanted, maximiser, of_gaps=False)
+
+
+def _tighten(
+    relaxed: RelaxedNetwork, index: int, wanted: Bools, maximiser: Maximiser, *, of_gaps: bool
+) -> None:
+    """Every box gets as many rows as the one that wants most."""
+    layer, (boxes, width) = relaxed.joint.layers[index], wanted.shape
+    interval = relaxed.at(layer.gap_columns if of_gaps else layer.columns)
+    order = np.argsort(~wanted, axis=1, kind="stable")[:, : wanted.sum(axis=1).max()]
+    for batch in row_batches(order.shape[1], 2 * boxes * relaxed.joint.widest, BLOCK_ELEMENTS):
+        neurons = order[:, batch]
+        picks = (neurons[:, :, None] == np.arange(width)).astype(np.float64)
+        rows = np.concatenate([picks, -picks], axis=1)
+        on_sums, constant = {index: rows}, np.zeros(rows.shape[:2])
+        if of_gaps and (partners := layer.partners) is not None:
+            on_sums[partners.layer] = partners.scatter(-rows * partners.scale)
+            constant = -rows @ partners.shift
+        high, low = np.split(maximiser(relaxed, LinearForms({}, on_sums, constant)), 2, axis=1)
+        places = np.arange(boxes)[:, None], neurons
+        interval.low[places] = np.maximum(interval.low[places], -low)
+        interval.high[places] = np.minimum(interval.high[places], high)
