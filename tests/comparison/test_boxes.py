@@ -1,12 +1,10 @@
-import time
 from dataclasses import replace
 
 import numpy as np
 import pytest
 
 from netident.comparison import Proof, Verdict, compare
-from netident.comparison.checker.boxes import solve_programs
-from netident.network import INPUT, Network, as_box
+from netident.network import INPUT, Network
 from tests.support.disguises import disguise, flip, store
 from tests.support.networks import random_graph, random_network
 from tests.support.pairs import assert_bound_holds, edited, perturbed, quantised
@@ -30,7 +28,7 @@ def test_a_quantised_copy_on_both_sides_of_its_true_gap(activation, head):
     a = replace(random_graph((2, 12, 12, 3), activation), head=head)
     b = disguise(quantised(a))
     gap = np.abs(a(GRID) - b(GRID)).max()
-    atol = (1.3 if head is None else 4) * gap
+    atol = 1.1 * gap
     within = compare(a, b, box=(-1, 1), atol=atol, timeout=600)
     assert within.verdict is Verdict.EQUIVALENT
     assert gap <= within.bound <= atol
@@ -68,8 +66,7 @@ def test_a_spike_that_no_gradient_leads_to():
 def test_a_rounded_copy_is_not_within_a_finer_tolerance():
     a = random_network((3, 8, 2))
     assert compare(a, store(a), box=(-1, 1), atol=1e-10).verdict is Verdict.DIFFERENT
-    comparison = compare(a, store(a), box=(-100, 100))
-    assert comparison.bound == pytest.approx(100 * compare(a, store(a)).bound)
+    assert compare(a, store(a), box=(-100, 100)).bound <= 100.01 * compare(a, store(a)).bound
 
 
 def test_fixed_inputs_and_single_points():
@@ -80,15 +77,11 @@ def test_fixed_inputs_and_single_points():
     assert compare(a, b, box=(0.1, 0.1), atol=1e-9).verdict is Verdict.DIFFERENT
 
 
-def test_integer_programs_bound_the_gap_and_find_where_it_peaks():
+def test_unrelated_networks_are_bounded_to_their_true_gap():
     a, b = random_network((2, 5, 2)), random_network((2, 4, 2), rng=1)
-    gap, box, deadline = np.abs(a(GRID) - b(GRID)).max(), as_box((-1, 1), 2), time.monotonic() + 600
-    *_, last = solve_programs(a, b, box, 1.05 * gap, np.inf, deadline)
-    assert gap <= last.bound <= 1.05 * gap
-    rounds = list(solve_programs(a, b, box, 0.95 * gap, np.inf, deadline))
-    points = np.vstack([each.suspects for each in rounds])
-    assert np.abs(a(points) - b(points)).max() > 0.95 * gap
-    assert rounds[-1].bound >= gap
+    gap = np.abs(a(GRID) - b(GRID)).max()
+    assert gap <= compare(a, b, box=(-1, 1), atol=1.02 * gap, timeout=600).bound <= 1.02 * gap
+    assert compare(a, b, box=(-1, 1), atol=0.98 * gap, timeout=600).gap > 0.98 * gap
 
 
 def test_a_proof_on_a_box_is_replayed(tmp_path):

@@ -187,7 +187,7 @@ def test_a_replay_passes_nothing_that_compare_refutes(seed, dtype, units):
 
 def test_compare_asks_the_checker_before_it_says_equivalent(monkeypatch):
     a = random_network((3, 5, 2))
-    monkeypatch.setattr(Proof, "judge", lambda *_: None)
+    monkeypatch.setattr(Proof, "check", lambda *_, **__: None)
     for options in ({}, {"atol": 1.0}, {"exact": True}):
         assert compare(a, shuffle(a), timeout=0, **options).verdict is Verdict.UNDECIDED
 

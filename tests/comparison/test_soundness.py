@@ -10,52 +10,23 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from netident.activations import NAMES, get_activation
+from netident.activations import get_activation
 from netident.comparison import Verdict, compare
 from netident.comparison.checker.identities import as_floats, relate
 from netident.comparison.checker.outputs import conclude
 from netident.comparison.checker.rational import evaluate_exactly
 from netident.comparison.checker.rewriter import Rewriter
-from netident.comparison.checker.steps import CloneStep, LinearStep
+from netident.comparison.checker.steps import LinearStep
 from netident.comparison.checker.tolerance import Tolerance
-from netident.comparison.checker.zonotopes import Enclosure, weighted_sum
 from netident.comparison.witnesses.search import WitnessSearch
 from netident.comparison.witnesses.witness import WitnessChecker
-from netident.network import FLOAT32, INPUT, Box, Layer
+from netident.network import FLOAT32, INPUT, Layer
 from netident.network.storage import BFLOAT16
 from netident.parallel import silent
+from tests.support.arbitrary import ACTIVATIONS, any_clones, any_graph, nudged, seeds
 from tests.support.disguises import disguise, flip, plant_removable, rescale, shuffle, store
 from tests.support.networks import random_graph
-from tests.support.pairs import assert_bound_holds, certain_gaps, edited
-
-ACTIVATIONS = [*NAMES, "leaky_relu(-1)", "leaky_relu(0.1)", "clipped_relu(6)", "isru(2)", "elu(2)"]
-seeds = st.integers(0, 2**32)
-
-
-def any_graph(rng, activations=ACTIVATIONS, heads=(None, None, "softmax", "log_softmax")):
-    layout = rng.integers(1, 7, rng.integers(2, 6))
-    chosen = rng.choice(rng.choice(activations, 2), len(layout) - 2).tolist()
-    last = "identity" if rng.random() < 0.7 else str(rng.choice(activations))
-    network = random_graph(tuple(layout), [*chosen, last], rng)
-    return replace(network, head=heads[rng.integers(len(heads))])
-
-
-def nudged(network, rng, size):
-    index = rng.integers(len(network.layers))
-    weights = network.layers[index].weights
-    noisy = {s: w + size * rng.normal(size=w.shape) for s, w in weights.items()}
-    return edited(network, index, weights=noisy)
-
-
-def any_clones(layers, index, rng, *, latest):
-    """Pairs of neurons with nothing to recommend them but, at times, their position."""
-    partner_layer = (
-        max(0, index - len(layers) // 2) if rng.random() < 0.7 else rng.integers(latest + 1)
-    )
-    neurons = np.flatnonzero(rng.random(layers[index].width) < 0.7)
-    partners = (neurons + (rng.random(len(neurons)) < 0.2)) % layers[partner_layer].width
-    scales = rng.choice([1.0, 1.0, 1.0, -1.0, 0.7, -2.0], len(neurons))
-    return CloneStep(index, neurons, int(partner_layer), partners, scales)
+from tests.support.pairs import assert_bound_holds, certain_gaps
 
 
 @settings(max_examples=120)
@@ -123,26 +94,6 @@ def test_exactness_and_tiny_bounds_against_rational_arithmetic(seed):
     for point in rng.normal(size=(4, a.n_inputs)) * [[0.1], [1], [3], [1e6]]:
         gaps = np.subtract(evaluate_exactly(a, point), evaluate_exactly(b, point))
         assert max(map(abs, gaps)) <= comparison.bound * np.abs(point).max(initial=1)
-
-
-@settings(max_examples=150)
-@given(seeds, st.sampled_from([0.0, 1e-3, 0.3, 10.0]))
-def test_enclosures_hold_whatever_the_pairing(seed, radius):
-    rng = np.random.default_rng(seed)
-    a = any_graph(rng, heads=[None])
-    b = nudged(a, rng, 0.05)
-    layers, centres = (*a.layers, *b.layers), rng.normal(size=(3, a.n_inputs))
-    steps = [any_clones(layers, k, rng, latest=k) for k in range(len(a.layers), len(layers))]
-    with np.errstate(all="ignore"):
-        enclosure = Enclosure(Box(centres - radius, centres + radius))
-        low, high = weighted_sum(
-            [(-1.0, enclosure.run(a)), (1.0, enclosure.run(b, steps))]
-        ).interval
-    for row, centre in enumerate(centres):
-        points = centre + radius * rng.uniform(-2, 2, (300, a.n_inputs)).clip(-1, 1)
-        gaps = b(points) - a(points)
-        assert (low[row] - 1e-13 <= gaps).all()
-        assert (gaps <= high[row] + 1e-13).all()
 
 
 @pytest.mark.parametrize("flipped", [False, True])

@@ -10,7 +10,7 @@ import numpy as np
 from netident.cli.options import parse_box
 from netident.cli.report import Exit, Report, show_progress
 from netident.comparison import Proof, Verdict
-from netident.comparison.dense.deciding import over_box
+from netident.comparison.dense.deciding import over_box, sharpened
 from netident.comparison.dense.wording import describe_proof
 from netident.errors import InputError
 from netident.network import Box, Network
@@ -81,13 +81,12 @@ def _replay_dense(
 ) -> Report:
     region = parse_box(box, a.n_inputs)
     _check_claim(proof, region, atol)
-    found = proof.judge(a, b, region, timeout)
-    bound, by_solver = (None, False) if found is None else (found.bound, found.by_solver)
+    bound = proof.check(a, b, box=region, timeout=timeout)
     if bound is not None and proof.box is None:
-        bound = over_box(bound, region)
+        bound = sharpened(a, b, region, atol, over_box(bound, region))
     if bound is None or (exact and bound > 0) or (atol is not None and bound > atol):
         return _undecided(f"{'exactly ' * exact}equivalent" if atol is None else f"within {atol:g}")
-    message = describe_proof(a, b, bound, atol, region is not None, by_solver)
+    message = describe_proof(a, b, bound, atol, region is not None)
     data = {"verdict": Verdict.EQUIVALENT, "message": message, "exact": bound == 0, "bound": bound}
     return Report(f"{message}\nChecked the proof: {proof}.", {**data, "box": region})
 

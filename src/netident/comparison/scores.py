@@ -1,7 +1,7 @@
 """A classifier as a network that gives each class a score, whatever its outputs look like."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -11,6 +11,8 @@ from netident.comparison.classes import ClassRule, OutputKind
 from netident.errors import InputError
 from netident.network import Layer, Network
 
+PROBABILITY_STEPS = 1.5 * TIE_ROOM
+"""How far rounding can move a probability. onnxruntime's fused softmax may be a step too low."""
 _COPY = 2.0**-20
 """A layer that only rounds the one before it has weights of 1, up to a few float32 roundings."""
 
@@ -61,7 +63,7 @@ def _ends_in_logits(network: Network) -> bool:
 
 def _tie(grid: Grid, classes: int) -> float:
     """A lead in logits that puts the top probability over a step above the others."""
-    share = classes * grid.step * TIE_ROOM**2
+    share = classes * grid.step * PROBABILITY_STEPS
     has_room = grid.step * (grid.high - 2) > 0.5 and share < 1
     return -math.log1p(-share) if has_room else math.inf
 

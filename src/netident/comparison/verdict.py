@@ -11,6 +11,7 @@ from netident.alignment.dense import align_quickly
 from netident.arrays import DEFAULT_SEED, Floats
 from netident.comparison.checker.proof import Proof
 from netident.comparison.checker.steps import Step
+from netident.comparison.classes import ClassRule
 from netident.comparison.mapping.partial import Orphan
 from netident.display import Drawable
 from netident.network import Box, Network, as_box
@@ -54,6 +55,10 @@ class Comparison(HasVerdict, Drawable):
         row: The witness as a network takes it, of shape (n_inputs,).
         output: For DIFFERENT, the index of an output that differs at the witness.
         gap: Its difference there. For UNDECIDED, the largest met, in the form of `bound`.
+        rule: The question, if it was about classes. EQUIVALENT then says nothing of `bound`.
+        margin, confidence: For such a question, the least that was proved to be enough: the
+            classes agree wherever A is surer than this. The one that was not asked for is None.
+        classes: At its witness, A's class and B's.
         orphans: The neurons that have no partner.
         pairing: What was matched, for DIFFERENT and UNDECIDED. It proves nothing.
     """
@@ -70,6 +75,10 @@ class Comparison(HasVerdict, Drawable):
     row: Floats | None = field(default=None, repr=False)
     output: int | None = None
     gap: float = 0.0
+    rule: ClassRule | None = None
+    margin: float | None = None
+    confidence: float | None = None
+    classes: tuple[int, int] | None = None
     box: Box | None = field(default=None, repr=False)
     orphans: tuple[Orphan, ...] = field(default=(), repr=False)
     pairing: tuple[Step, ...] = field(default=(), repr=False)
@@ -97,7 +106,8 @@ class Comparison(HasVerdict, Drawable):
         a, b = self.networks
         same_layout = a.widths == b.widths
         is_settled = self.exact or (self.verdict is Verdict.EQUIVALENT and not same_layout)
-        alignment = None if is_settled else align_quickly(a, b)
+        is_beside_the_point = self.rule is not None or a.is_quantised or b.is_quantised
+        alignment = None if is_settled or is_beside_the_point else align_quickly(a, b)
         if alignment is None:
             return None
         difference = alignment.largest_difference
@@ -113,7 +123,10 @@ class Comparison(HasVerdict, Drawable):
 
     def __str__(self) -> str:
         lines = [self.message, *self.notes]
-        if self.verdict is Verdict.EQUIVALENT and self.bound > _LOOSE * self.sampled_gap > 0:
+        if (
+            self.verdict is Verdict.EQUIVALENT
+            and np.inf > self.bound > _LOOSE * self.sampled_gap > 0
+        ):
             lines.insert(
                 1,
                 f"That is a proved worst case. On {_SAMPLES} random inputs in "

@@ -24,6 +24,7 @@ def ascend(
     *,
     enough: Floats | float = math.inf,
     momentum: float = 0.5,
+    project: Callable[[Floats, Ints], Floats] | None = None,
     deadline: float = math.inf,
 ) -> tuple[Floats, Floats]:
     """The highest point on each start's path along the gradient's signs, and its height.
@@ -32,23 +33,25 @@ def ascend(
         strides: In radii of the box. A stride of 2 goes to a corner, where affine functions peak.
         enough: A path ends once it is higher than this, which may differ from start to start.
         momentum: The share of the last heading that is kept, to follow a ridge.
+        project: Moves the points onto a constraint after each step.
         deadline: On the clock of `time.monotonic`. The starts are always measured.
     """
     best, record = starts.copy(), np.full(len(starts), -np.inf)
     points, paths, heading = starts, np.arange(len(starts)), np.zeros_like(starts)
     enough = np.broadcast_to(enough, len(starts))
     with np.errstate(all="ignore"):
-        for stride in (*strides, 0.0):
+        for stride in (*strides, None):
             found, gradients = heights(points, paths)
             higher = found > record[paths]
             best[paths[higher]], record[paths[higher]] = points[higher], found[higher]
             lengths = np.abs(gradients * box.radius).sum(axis=1, keepdims=True)
             heading = momentum * heading + np.nan_to_num(gradients / lengths)
             going = heading.any(axis=1) & ~(found > enough[paths])
-            if not going.any() or time.monotonic() > deadline:
+            if stride is None or not going.any() or time.monotonic() > deadline:
                 break
             paths, heading = paths[going], heading[going]
             points = box.clip(points[going] + stride * box.radius * np.sign(heading))
+            points = points if project is None else project(points, paths)
     return best, record
 
 

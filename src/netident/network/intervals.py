@@ -13,11 +13,13 @@ from numpy.typing import ArrayLike
 from netident.activations import Activation
 from netident.arrays import Floats, row_batches
 from netident.network.box import Box
-from netident.network.network import INPUT, Layer, Network, apply_head
+from netident.network.network import INPUT, Head, Layer, Network, apply_head
 from netident.numerics.float64 import TINY, UNIT, round_up, sum_error
 
 LIBRARY_ULPS = 64
 """Allowed for each smooth activation. NumPy's and SciPy's functions stay within a few."""
+HEAD_ROUNDING = 2.0**-44
+"""Some hundred float64 roundings, for each exponential and logarithm of a softmax."""
 _RELAXATION_POINTS = 33
 
 
@@ -210,6 +212,27 @@ def _levels(activation: Activation) -> tuple[float, float | None]:
     levels = np.abs([activation(np.zeros(1))[0], *(tail.intercept for tail in activation.tails)])
     at_zero, *tails = (levels + evaluation_error(activation, levels)).tolist()
     return at_zero, max(tails) if activation.is_step and activation.monotone else None
+
+
+def head_bounds(logits: Interval, head: Head | None) -> Interval:
+    """Bounds on the outputs. Each grows with its own logit, and falls with every other."""
+    if head is None:
+        return logits
+    low, high = logits
+    margin = HEAD_ROUNDING * (logits.magnitude + 1).sum(axis=1, keepdims=True)
+    least = -np.logaddexp(0.0, _others(high) - low) - margin
+    most = np.minimum(-np.logaddexp(0.0, _others(low) - high) + margin, 0.0)
+    if head == "log_softmax":
+        return Interval(least, most)
+    return Interval(np.exp(least), np.exp(most) + np.finfo(np.float64).tiny)
+
+
+def _others(logits: Floats) -> Floats:
+    """For each entry, the log of the summed exponentials of the rest of its row."""
+    padded = np.pad(logits, [(0, 0), (1, 1)], constant_values=-np.inf)
+    before = np.logaddexp.accumulate(padded, axis=1)[:, :-2]
+    after = np.logaddexp.accumulate(padded[:, ::-1], axis=1)[:, :-2]
+    return np.logaddexp(before, after[:, ::-1])
 
 
 def head_lipschitz(network: Network) -> float:

@@ -63,7 +63,11 @@ def in_proof_order(proof: "Proof | WholeProof", a: Side, b: Side) -> tuple[Side,
 def blame_header(comparison: Comparison, paths: Sequence[Path | None]) -> Comparison:
     """Say so if the networks differ only by the clipping and normalisation of a .nnet header."""
     has_header = [path is not None and path.suffix.lower() == ".nnet" for path in paths]
-    if comparison.verdict is Verdict.EQUIVALENT or not any(has_header):
+    if (
+        comparison.verdict is Verdict.EQUIVALENT
+        or not any(has_header)
+        or any(x.is_quantised for x in comparison.networks)
+    ):
         return comparison
     a, b = (
         load(path, raw=True) if path and header else network

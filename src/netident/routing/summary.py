@@ -23,6 +23,9 @@ class ComparisonSummary(HasVerdict):
     witness: Floats | None = None
     output: int | None = None
     gap: float = 0.0
+    margin: float | None = None
+    confidence: float | None = None
+    classes: tuple[int, int] | None = None
     scope: tuple[Scope, ...] = ()
 
     @staticmethod

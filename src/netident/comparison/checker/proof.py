@@ -2,29 +2,40 @@
 
 from __future__ import annotations
 
-import json
 import math
 import time
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Generator
+from concurrent.futures import Executor
+from contextlib import closing
+from dataclasses import asdict, dataclass
 from types import NoneType
-from typing import Any, TypeVar, get_args
+from typing import Any, get_args
 
 import numpy as np
 
-from netident.comparison.checker.boxes import Round, tighten
+from netident.comparison.checker.box.agreement import Agreement
+from netident.comparison.checker.box.branching import MAX_WORK, BoxBound, branch_and_bound, work_of
+from netident.comparison.checker.box.gaps import gap_objective
+from netident.comparison.checker.box.objective import Objective
+from netident.comparison.checker.documents import read_document, write_document
 from netident.comparison.checker.overflow import may_overflow
-from netident.comparison.checker.replay import fits, is_refuted, loses_an_output, replay, unclip
+from netident.comparison.checker.replay import (
+    are_identical,
+    fits,
+    is_refuted,
+    loses_an_output,
+    replay,
+    unclip,
+)
 from netident.comparison.checker.steps import CloneStep, LinearStep, Regime, Step
 from netident.comparison.checker.tolerance import Tolerance
-from netident.errors import InputError
-from netident.files import PathLike, atomic_path
+from netident.comparison.classes import ClassRule
+from netident.comparison.scores import scores_of
+from netident.files import PathLike
 from netident.network import Box, BoxLike, Network, as_box
 
-FORMAT, VERSION = "netident proof", 1
-MAX_BYTES = 1 << 28
-_Parsed = TypeVar("_Parsed")
+FORMAT, VERSION = "netident proof", 2
+"""Version 1 had no `same_class`."""
 _TYPES: dict[str, tuple[type, ...]] = {
     "steps": (list,),
     "swapped": (bool,),
@@ -43,6 +54,7 @@ class Proof:
         unclipped: Whether they refer to the networks with each clip written as two ReLUs.
         box: For a claim on a box alone, where the steps only guide the bounding.
         atol: For a claim that the bound is within this, and not that the weights match.
+        rule: With a box and no `atol`, for the claim that B names A's class.
         looseness: With `atol` and no box, how far apart the weights of clones may be.
         hashes: SHA-256 of the two files, when the proof was made from files.
     """
@@ -52,6 +64,7 @@ class Proof:
     unclipped: bool = False
     box: Box | None = None
     atol: float | None = None
+    rule: ClassRule | None = None
     looseness: float = 0.0
     hashes: tuple[str, str] | None = None
 
@@ -61,66 +74,102 @@ class Proof:
         return (unclip(first), unclip(second)) if self.unclipped else (first, second)
 
     def check(
-        self, a: Network, b: Network, *, box: BoxLike | None = None, timeout: float = 60.0
+        self,
+        a: Network,
+        b: Network,
+        *,
+        box: BoxLike | None = None,
+        timeout: float = 60.0,
+        executor: Executor | None = None,
     ) -> float | None:
         """The bound that the mapping proves for these networks, or None if it proves none.
+
+        It applies every guard that a verdict of EQUIVALENT rests on. For a claim on classes, the
+        bound is on A's lead wherever they differ.
 
         Args:
             box: The inputs asked about, on which neither file's arithmetic may overflow.
             timeout: Seconds for bounding a box again. Proofs for all inputs need no limit.
         """
-        found = self.judge(a, b, None if box is None else as_box(box, a.n_inputs), timeout)
-        return None if found is None else found.bound
-
-    def judge(self, a: Network, b: Network, box: Box | None, timeout: float) -> Round | None:
-        """Apply every guard that a verdict of EQUIVALENT rests on."""
         if (a.n_inputs, a.n_outputs) != (b.n_inputs, b.n_outputs):
             return None
         if self.box is not None:
-            rounds = self.rounds(a, b, time.monotonic() + timeout)
-            return next((each for each in rounds if each.bound <= (self.atol or 0.0)), None)
-        if self.atol is None:
-            match = replay(*self.arrange(a, b), self.steps, Tolerance.between(a, b))
-            if match is None or not match.holds or is_refuted(match, a, b):
-                return None
-            if match.bound > 0 and loses_an_output(a, b, box):
-                return None
-        else:
-            match = replay(*self.arrange(a, b), self.steps, Tolerance.loose(self.looseness))
-            if match is None or not match.bound <= self.atol:
-                return None
-        if may_overflow(a, box) or may_overflow(b, box):
-            return None
-        return Round(match.bound, np.empty((0, a.n_inputs)))
+            with closing(self.rounds(a, b, time.monotonic() + timeout, executor)) as rounds:
+                return next((x.bound for x in rounds if self.is_met_by(x.bound)), None)
+        region = None if box is None else as_box(box, a.n_inputs)
+        bound = self._on_all_inputs(a, b, region)
+        return (
+            None if bound is None or may_overflow(a, region) or may_overflow(b, region) else bound
+        )
 
-    def rounds(self, a: Network, b: Network, deadline: float) -> Iterator[Round]:
-        """Ever tighter bounds on the box."""
-        first, second = self.arrange(a, b)
-        layers = (*first.layers, *second.layers)
-        if self.box is None or self.atol is None or len(self.box.low) != a.n_inputs:
+    def _on_all_inputs(self, a: Network, b: Network, box: Box | None) -> float | None:
+        if a.is_quantised or b.is_quantised:  # No identity holds between staircases.
+            return 0.0 if are_identical(a, b) else None
+        if self.atol is not None:
+            match = replay(*self.arrange(a, b), self.steps, Tolerance.loose(self.looseness))
+            return match.bound if match is not None and match.bound <= self.atol else None
+        match = replay(*self.arrange(a, b), self.steps, Tolerance.between(a, b))
+        if match is None or not match.holds or is_refuted(match, a, b):
+            return None
+        return None if match.bound > 0 and loses_an_output(a, b, box) else match.bound
+
+    def is_met_by(self, bound: float) -> bool:
+        """Whether a bound from `rounds` proves the claim."""
+        return bound <= (self.atol or 0.0) if self.rule is None else bound < self.rule.least_lead
+
+    def rounds(
+        self, a: Network, b: Network, deadline: float, executor: Executor | None = None
+    ) -> Generator[BoxBound, None, None]:
+        """Ever tighter bounds on the box, until the claim is met or the time is up.
+
+        Args:
+            deadline: On the clock of `time.monotonic`. The first round is always run.
+        """
+        if self.box is None or len(self.box.low) != a.n_inputs or work_of(a, b) > MAX_WORK:
             return
         if may_overflow(a, self.box) or may_overflow(b, self.box):
             return
-        clones = [step for step in self.steps if isinstance(step, CloneStep) and fits(step, layers)]
-        yield from tighten(first, second, clones, self.box, self.atol, deadline)
+        with np.errstate(all="ignore"):
+            objective = self._objective(a, b, self.box)
+        if objective is None:
+            return
+        with closing(branch_and_bound(objective, self.box, executor)) as rounds:
+            for latest in rounds:
+                yield latest
+                if time.monotonic() > deadline:
+                    return
+
+    def _objective(self, a: Network, b: Network, box: Box) -> Objective | None:
+        first, second = (b, a) if self.swapped else (a, b)
+        start, layers = len(first.layers), (*first.layers, *second.layers)
+        steps = [
+            step._replace(layer=step.layer - start)
+            for step in self.steps
+            if isinstance(step, CloneStep)
+            and fits(step, layers)
+            and step.partner_layer < start <= step.layer
+        ]
+        if self.rule is None:
+            return gap_objective(first, second, steps, box, self.atol or 0.0)
+        ours, theirs = scores_of(a, self.rule), scores_of(b, self.rule)
+        if math.inf in (ours.tie, theirs.tie):
+            return None
+        return Agreement(ours, theirs, steps, self.swapped, self.rule)
 
     def holds_for(self, a: Network, b: Network) -> bool:
         return self.check(a, b) is not None
 
     def save(self, path: PathLike) -> None:
-        document = {
-            "format": FORMAT,
-            "version": VERSION,
-            "sha256": self.hashes,
+        fields = {
             "swapped": self.swapped,
             "unclipped": self.unclipped,
             "box": self.box,
             "atol": self.atol,
+            "same_class": self.rule and asdict(self.rule),
             "looseness": self.looseness,
             "steps": [step._asdict() for step in self.steps],
         }
-        with atomic_path(path) as scratch:
-            scratch.write_text(json.dumps(document, default=lambda array: array.tolist()) + "\n")
+        write_document(path, FORMAT, VERSION, self.hashes, fields)
 
     @staticmethod
     def load(path: PathLike) -> Proof:
@@ -132,37 +181,17 @@ class Proof:
         return f"{clones} neurons mapped onto others" + (f", {linear} never bend" if linear else "")
 
 
-def read_document(
-    path: PathLike, name: str, version: int, parse: Callable[[dict[str, Any]], _Parsed]
-) -> _Parsed:
-    """A proof of the format with this name, or an error that says what is wrong with the file."""
-    if Path(path).stat().st_size > MAX_BYTES:
-        raise InputError(f"{path} is over {MAX_BYTES >> 20} MB, which is more than any proof.")
-    try:
-        document = json.loads(Path(path).read_bytes())
-        if (document["format"], document["version"]) != (name, version):
-            raise ValueError(f"this netident reads version {version} of {name!r} only")
-        return parse(document)
-    except (LookupError, AttributeError, TypeError, ValueError, OverflowError, RecursionError) as e:
-        raise InputError(
-            f"{path} is not a proof that can be read ({type(e).__name__}: {e}). "
-            "Write one with compare --proof."
-        ) from e
-
-
 def _from_document(document: dict[str, Any]) -> Proof:
     for key, types in _TYPES.items():
         if type(document[key]) not in types:
             raise ValueError(f"{key} has the wrong type")
-    box, hashes, looseness = document["box"], document["sha256"], float(document["looseness"])
+    box, looseness = document["box"], float(document["looseness"])
     atol = None if document["atol"] is None else float(document["atol"])
+    rule = None if document["version"] == 1 else _rule(document["same_class"])
     if not (0 <= (atol or 0.0) < math.inf and 0 <= looseness <= 1):
         raise ValueError("atol or looseness is out of range")
-    if box is not None and atol is None:
-        raise ValueError("a box needs atol")
-    if hashes is not None:
-        first, second = hashes
-        hashes = str(first), str(second)
+    if (rule is not None) if box is None else (atol is None) == (rule is None):
+        raise ValueError("a box needs atol or same_class, and same_class needs a box")
     return Proof(
         steps=tuple(map(_step, document["steps"])),
         swapped=document["swapped"],
@@ -170,8 +199,16 @@ def _from_document(document: dict[str, Any]) -> Proof:
         box=None if box is None else as_box(box, len(box[0]) if len(box) else 0),
         atol=atol,
         looseness=looseness,
-        hashes=hashes,
+        rule=rule,
     )
+
+
+def _rule(fields: dict[str, Any] | None) -> ClassRule | None:
+    if fields is None:
+        return None
+    if type(fields["lowest"]) is not bool:
+        raise ValueError("lowest has the wrong type")
+    return ClassRule.of(True, fields["margin"], fields["confidence"], fields["lowest"])
 
 
 def _step(fields: dict[str, Any]) -> Step:

@@ -73,6 +73,19 @@ def loses_an_output(a: Network, b: Network, box: Box | None) -> bool:
         return bool((np.abs(ours - theirs).max(axis=0) > _LOST_SHARE * sizes).any())
 
 
+def are_identical(a: Network, b: Network) -> bool:
+    """Whether the two are the same layers with the same numbers, and round nothing by a cast."""
+
+    def form(network: Network) -> list[object]:
+        layers = [(x.activation, list(x.weights)) for x in network.layers]
+        return [network.head, network.head_grid, *layers]
+
+    if form(a) != form(b) or a.cast or b.cast:
+        return False
+    ours, theirs = ([t for layer in x.layers for t in layer.tensors.values()] for x in (a, b))
+    return all(map(np.array_equal, ours, theirs))
+
+
 def fits(step: Step, layers: Sequence[Layer]) -> bool:
     """Whether a step names neurons that exist, each once."""
 

@@ -6,9 +6,8 @@ import numpy as np
 
 from netident.arrays import DEFAULT_SEED, Floats, Ints
 from netident.comparison.checker.conditioning import typical_noise
-from netident.comparison.checker.zonotopes import slope_range
 from netident.network import BIAS, FLOAT64, INPUT, Layer, Network, Precision
-from netident.network.intervals import Interval, forward_error, head_lipschitz
+from netident.network.intervals import Interval, forward_error, head_lipschitz, slope_range
 from netident.network.network import apply_head
 from netident.network.rounding import FLOAT64_NOISE, Rounding, stored_unit
 from netident.numerics.float64 import TINY

@@ -2,8 +2,9 @@
 
 from dataclasses import replace
 
-from netident.comparison.checker.boxes import side_by_side
-from netident.network import Layer, Network
+import numpy as np
+
+from netident.network import INPUT, Layer, Network
 from netident.structure.reducing.merging import merge_clones
 from netident.structure.theory.theorems import IDENTIFIABLE_FAMILY, deep_theorem
 
@@ -21,9 +22,25 @@ def cite_theorem(a: Network, b: Network) -> list[str]:
     ]
 
 
+def _side_by_side(first: Network, second: Network) -> Network:
+    """The network that computes `second - first`."""
+    start, eye = len(first.layers), np.eye(first.n_outputs)
+    moved = [
+        Layer(
+            layer.name,
+            {s if s == INPUT else start + s: block for s, block in layer.weights.items()},
+            layer.bias,
+            layer.activation,
+        )
+        for layer in second.layers
+    ]
+    gap = Layer("gap", {start - 1: -eye, start + len(moved) - 1: eye}, np.zeros(len(eye)))
+    return Network(first.n_inputs, (*first.layers, *moved, gap))
+
+
 def _difference(a: Network, b: Network) -> Network:
     """`b - a`, with affine outputs written into the last layer, which keeps the rest layered."""
-    joint = side_by_side(a, b)
+    joint = _side_by_side(a, b)
     blocks, bias = {}, joint.output.bias
     for index, signs in joint.output.weights.items():
         last = joint.layers[index]

@@ -2,21 +2,25 @@
 
 import math
 import time
+from concurrent.futures import Executor
 
 import numpy as np
 
 from netident.alignment.dense import check_interfaces
 from netident.arrays import DEFAULT_SEED, Seed, generator
 from netident.comparison.checker.overflow import may_overflow
-from netident.comparison.checker.proof import Proof
 from netident.comparison.checker.sensitivity import Allowance
 from netident.comparison.checker.tolerance import Tolerance
+from netident.comparison.classes import ClassRule
+from netident.comparison.dense.on_box import BoxRun, Resources, quick_bound
+from netident.comparison.dense.same_class import compare_classes
 from netident.comparison.dense.wording import Wording, rounded_up
 from netident.comparison.mapping.partial import match_partly
 from netident.comparison.mapping.proving import is_nearly_proved, prove, prove_within
 from netident.comparison.mapping.resemblance import pair_on_box
 from netident.comparison.verdict import Comparison
-from netident.comparison.witnesses.search import ROUNDS, WitnessSearch, try_fixed_inputs
+from netident.comparison.witnesses.runtimes import Runtimes
+from netident.comparison.witnesses.search import WitnessSearch, try_fixed_inputs
 from netident.comparison.witnesses.witness import WitnessChecker, find_overflow
 from netident.errors import InputError
 from netident.network import Box, BoxLike, Network, as_box
@@ -37,8 +41,11 @@ def compare(
     box: BoxLike | None = None,
     atol: float | None = None,
     exact: bool = False,
+    rule: ClassRule | None = None,
     timeout: float = DEFAULT_TIMEOUT,
     rng: Seed = DEFAULT_SEED,
+    executor: Executor | None = None,
+    runtimes: Runtimes = (None, None),
     progress: Progress = silent,
 ) -> Comparison:
     """Prove two networks equivalent, or find an input at which they differ.
@@ -51,50 +58,73 @@ def compare(
         atol: The gap that counts as a difference. Gaps grow with the input, so without `box` it
             is multiplied by `max(1, |x|_inf)`.
         exact: Take the stored weights as exact, so that any gap at all is a difference.
+        rule: With `box`: ask whether B names A's class, and not how far the outputs are apart.
         timeout: Seconds for searching and bounding. Matching the weights always runs to its end.
+        executor: Takes the branches of a box.
+        runtimes: The networks' own files, in which to replay a witness that rounding could undo.
     """
     check_interfaces(a, b)
-    for network in (a, b):
-        network.require_unquantised("match the neurons of")
     check_options(atol, exact, timeout)
-    atol = None if atol is None else float(atol)
+    check_rule(rule, box, atol, exact)
+    for network in (a, b) if box is None else ():
+        network.require_unquantised("match the neurons of")
     deadline, progress = time.monotonic() + timeout, _once_a_second(progress)
+    resources = Resources(timeout, deadline, generator(rng), executor, runtimes, progress)
     box = None if box is None else as_box(box, a.n_inputs)
-    wording = Wording(a, b, box, atol, Tolerance.between(a, b, exact=exact))
-    rng = generator(rng)
-    checker = WitnessChecker(a, b, wording.tolerance, box=box, atol=atol)
+    if box is not None and rule is not None:
+        return compare_classes(a, b, box, rule, resources)
+    atol = None if atol is None else float(atol)
+    return _compare_outputs(
+        Wording(a, b, box, atol, Tolerance.between(a, b, exact=exact)), exact, resources
+    )
 
+
+def _compare_outputs(wording: Wording, exact: bool, resources: Resources) -> Comparison:
+    a, b, box, atol, rng = wording.a, wording.b, wording.box, wording.atol, resources.rng
     bound = math.inf
     if (proved := prove(a, b, wording.tolerance, box)) is not None:
         bound = over_box(proved[1], box)
         if bound == 0 or (bound <= atol if atol is not None else not exact):
-            return wording.equivalent(proved[0], bound)
+            return wording.equivalent(proved[0], sharpened(a, b, box, atol, bound))
     overflows = may_overflow(a, box), may_overflow(b, box)
     if any(overflows) and (overflow := find_overflow(a, b, box)) is not None:
         return wording.overflowed(overflow)
-    if atol is not None and (within := prove_within(a, b, atol / over_box(1.0, box), box)):
-        return wording.equivalent(within[0], min(atol, over_box(within[1], box)))
-
-    mapping = match_partly(a, b, wording.tolerance)
-    search = WitnessSearch(checker, mapping.orphans or mapping.near_clones, rng, deadline, progress)
-    if box is None or exact:
+    checker = WitnessChecker(
+        a, b, wording.tolerance, box=box, atol=atol, runtimes=resources.runtimes
+    )
+    run = None
+    if box is not None and not exact:
+        goal = _rounding_level(checker, box, rng) if atol is None else atol
+        run = BoxRun(pair_on_box(a, b, box, rng, atol=goal), a, b, resources)
+        if run.advance() and run.is_proved:
+            return wording.equivalent(run.claim, run.bound)
+    mapping = None
+    if not checker.is_quantised:
+        if atol is not None and (within := prove_within(a, b, atol / over_box(1.0, box), box)):
+            return wording.equivalent(within[0], min(atol, over_box(within[1], box)))
+        mapping = match_partly(a, b, wording.tolerance)
+    leads = (mapping.orphans or mapping.near_clones) if mapping else ()
+    search = WitnessSearch(checker, leads, rng, resources.deadline, resources.progress)
+    if run is None:
         search.run()
     else:
-        search.run(until=1)
-        if checker.witness is None:
-            goal = _rounding_level(checker, box, rng) if atol is None else atol
-            claim = pair_on_box(a, b, box, goal, rng)
-            found, by_solver = _bound_on_box(claim, search, timeout)
-            if found <= goal and checker.witness is None:
-                return wording.equivalent(claim, found, by_solver=by_solver)
-            bound = min(bound, found)
+        run.finish(search, lambda bound: f"The gap on the box is at most {rounded_up(bound)}")
+        if run.is_proved:
+            return wording.equivalent(run.claim, run.bound)
+        bound = min(bound, run.bound)
     if checker.witness is None:
         try_fixed_inputs(checker, rng)
     if _might_have_a_proof(checker):
         checker.witness = None
+    bound = sharpened(a, b, box, atol, bound)
     return wording.unproved(
         checker, mapping, bound, weights_match=proved is not None, overflows=overflows
     )
+
+
+def sharpened(a: Network, b: Network, box: Box | None, atol: float | None, bound: float) -> float:
+    """With a box and no `atol`, the bound is what the user reads, so it is worth some work."""
+    return bound if box is None or atol is not None or bound == 0 else quick_bound(a, b, box, bound)
 
 
 def _might_have_a_proof(checker: WitnessChecker) -> bool:
@@ -104,7 +134,7 @@ def _might_have_a_proof(checker: WitnessChecker) -> bool:
     witness, (a, b) = checker.witness, checker.networks
     if witness is None or checker.atol is not None or not checker.tolerance.stored:
         return False
-    if witness.gap > _BEYOND_ANY_PROOF * witness.allowance:
+    if checker.is_quantised or witness.gap > _BEYOND_ANY_PROOF * witness.allowance:
         return False
     with np.errstate(all="ignore"):
         if Allowance(a, b).is_exceeded():
@@ -142,23 +172,15 @@ def check_options(atol: float | None, exact: bool, timeout: float) -> None:
         raise InputError("exact allows no gap and atol allows one. Give only one of them.")
 
 
-def _bound_on_box(claim: Proof, search: WitnessSearch, timeout: float) -> tuple[float, bool]:
-    """Tighten the bound until it is met or refuted, with a harder search if that takes a while.
-
-    Also says whether a bound that is met came from a solver.
-    """
-    checker, bound, goal = search.checker, math.inf, claim.atol or 0.0
-    for bound, suspects, by_solver in claim.rounds(*checker.networks, search.deadline):
-        if bound <= goal:
-            return bound, by_solver
-        search.progress(f"The gap on the box is at most {rounded_up(bound)}")
-        checker.consider(suspects)
-        if checker.witness is None and time.monotonic() > search.deadline - 0.9 * timeout:
-            search.run(until=ROUNDS - 1)
-        if checker.witness is not None:
-            return bound, False
-    search.run()
-    return bound, False
+def check_rule(rule: ClassRule | None, box: object, atol: float | None, exact: bool) -> None:
+    if rule is None:
+        return
+    if box is None:
+        raise InputError("--same-class needs the inputs that it is about: give --box or --data.")
+    if atol is not None or exact:
+        raise InputError(
+            "On a box, --same-class is a question of its own. Leave out --atol and --exact."
+        )
 
 
 def _rounding_level(checker: WitnessChecker, box: Box, rng: np.random.Generator) -> float:

@@ -31,26 +31,29 @@ def rounded_up(bound: float) -> str:
     return f"{float(Context(2, ROUND_CEILING).create_decimal(repr(float(bound)))):.2g}"
 
 
-def describe_proof(
-    a: Network, b: Network, bound: float, atol: float | None, on_box: bool, by_solver: bool = False
-) -> str:
+def describe_proof(a: Network, b: Network, bound: float, atol: float | None, on_box: bool) -> str:
     """The sentences for an EQUIVALENT verdict."""
-    lines = [_claim(a, b, bound, atol, on_box), *_on_arithmetic(a, b, atol, on_box)]
-    if by_solver:
-        lines.insert(
-            1, "That bound is from the solver HiGHS, widened for its tolerance, and trusts it."
-        )
-    return "\n".join(lines)
+    caveats = on_arithmetic(a, b, is_sharp=atol is not None, on_box=on_box)
+    return "\n".join([_claim(a, b, bound, atol, on_box), *caveats])
 
 
-def _on_arithmetic(a: Network, b: Network, atol: float | None, on_box: bool) -> Iterator[str]:
+def on_overflow(overflows: Sequence[Precision | None], box: Box | None) -> list[str]:
+    return [
+        f"{name} may overflow {dtype.name} on {'the box' if box else 'inputs of size 1'}."
+        for name, dtype in zip("AB", overflows, strict=True)
+        if dtype is not None
+    ]
+
+
+def on_arithmetic(a: Network, b: Network, *, is_sharp: bool, on_box: bool) -> Iterator[str]:
     """The claim is about real numbers, which 16-bit arithmetic visibly departs from, and which
-    float32 arithmetic can by more than a tolerance.
+    float32 arithmetic can by more than a claim that `is_sharp` allows.
     """
-    if atol is not None and {x.arithmetic.sums for x in (*a.layers, *b.layers)} - {
-        None,
-        FLOAT64,
-    } == {FLOAT32}:
+    if is_sharp and (a.is_quantised or b.is_quantised):
+        yield "The rounding and saturation of quantised values are included."
+    if is_sharp and {x.arithmetic.sums for x in (*a.layers, *b.layers)} - {None, FLOAT64} == {
+        FLOAT32
+    }:
         yield "This concerns exact arithmetic. A float32 runtime adds rounding of its own."
     for name, network in zip("AB", (a, b), strict=True):
         types = {layer.arithmetic.sums for layer in network.layers}
@@ -100,11 +103,11 @@ class Wording:
     atol: float | None
     tolerance: Tolerance
 
-    def equivalent(self, proof: Proof, bound: float, *, by_solver: bool = False) -> Comparison:
+    def equivalent(self, proof: Proof, bound: float) -> Comparison:
         atol = self.atol if proof.box is None else proof.atol
         return Comparison(
             verdict=Verdict.EQUIVALENT,
-            message=describe_proof(self.a, self.b, bound, atol, self.box is not None, by_solver),
+            message=describe_proof(self.a, self.b, bound, atol, self.box is not None),
             notes=(f"Proof: {proof}.",),
             exact=bound == 0,
             bound=bound,
@@ -134,34 +137,27 @@ class Wording:
         if is_near and (within := prove_within(self.a, self.b, _WORTH_SUGGESTING)):
             gap = rounded_up(within[1])
             return [f"No output differs by more than {gap}{_GROWTH}, so --atol {gap} would pass."]
-        if mapping.is_loose:
+        if mapping.is_loose and self.box is None:
             return ["To accept a gap of a given size on a range of inputs, use --atol and --box."]
         return []
 
-    def unproved(
+    def _on_weights(
         self,
         checker: WitnessChecker,
         mapping: PartialMapping,
-        bound: float,
-        *,
         weights_match: bool,
-        overflows: Sequence[Precision | None],
-    ) -> Comparison:
-        activations = changed_activations(self.a, self.b, mapping, self.tolerance)
-        mapping = pair_loosely(self.a, self.b, mapping) or mapping
+        overflows: list[str],
+        activations: tuple[str, bool] | None,
+    ) -> list[str]:
         notes = explain(self.a, self.b, mapping)
         if activations is not None:
             sentence, is_all = activations
             notes = [sentence] if is_all else [sentence, *notes]
-        if any(overflows) and mapping.outputs_agree and not mapping.orphans:
+        if overflows and mapping.outputs_agree and not mapping.orphans:
             notes = []
         if weights_match:
             notes = [f"The weights match up to rounding ({self.tolerance.name})."]
-        notes += [
-            f"{name} may overflow {dtype.name} on {'the box' if self.box else 'inputs of size 1'}."
-            for name, dtype in zip("AB", overflows, strict=True)
-            if dtype is not None
-        ]
+        notes += overflows
         notes += [
             f"{name} rounds computed values to {network.cast.name}, which is never exact."
             for name, network in zip("AB", (self.a, self.b), strict=True)
@@ -169,13 +165,35 @@ class Wording:
         ]
         if self.atol is None:
             notes += self._suggest_atol(mapping, checker.largest_gap)
-        notes += cite_theorem(self.a, self.b)
+        if checker.witness is None:
+            networks, neurons = (self.a, self.b), sum(self.a.widths + self.b.widths)
+            alone = sum(o.layer < len(networks[o.side].hidden) for o in mapping.orphans)
+            notes.insert(
+                0, f"Matched {neurons - alone} of the two networks' {neurons} hidden neurons."
+            )
+        return notes + cite_theorem(self.a, self.b)
+
+    def unproved(
+        self,
+        checker: WitnessChecker,
+        mapping: PartialMapping | None,
+        bound: float,
+        *,
+        weights_match: bool,
+        overflows: Sequence[Precision | None],
+    ) -> Comparison:
+        """`mapping` is None for quantised networks, whose neurons match nothing exactly."""
+        notes = on_overflow(overflows, self.box)
+        if mapping is not None:
+            activations = changed_activations(self.a, self.b, mapping, self.tolerance)
+            mapping = pair_loosely(self.a, self.b, mapping) or mapping
+            notes = self._on_weights(checker, mapping, weights_match, notes, activations)
         result = partial(
             Comparison,
             bound=bound,
             box=self.box,
-            orphans=mapping.orphans,
-            pairing=mapping.steps,
+            orphans=mapping.orphans if mapping else (),
+            pairing=mapping.steps if mapping else (),
             networks=(self.a, self.b),
         )
         limit = f"rounding ({self.tolerance.name})" if self.atol is None else f"{self.atol:g}"
@@ -192,6 +210,13 @@ class Wording:
                 message += f", which is over {limit}"
             elif witness.allowance:
                 message += f", where {limit} accounts for {witness.allowance:.2g}"
+            if witness.replayed:
+                message += f". Replayed {witness.replayed} in onnxruntime"
+            if self.box is not None and self.atol is None and bound < math.inf:
+                gap = rounded_up(bound)
+                notes.append(
+                    f"No output differs by more than {gap} on the box, so --atol {gap} would pass."
+                )
             return result(
                 verdict=Verdict.DIFFERENT,
                 message=message + ".",
@@ -200,9 +225,6 @@ class Wording:
                 output=witness.output,
                 gap=witness.gap,
             )
-        neurons = sum(self.a.widths + self.b.widths)
-        alone = sum(o.layer < len((self.a, self.b)[o.side].hidden) for o in mapping.orphans)
-        notes.insert(0, f"Matched {neurons - alone} of the two networks' {neurons} hidden neurons.")
         if self.atol is None and self.tolerance.stored and checker.largest_gap:
             notes.append("To count any gap at all as a difference, use --exact.")
         message = (

@@ -30,8 +30,9 @@ def prove(
     a: Network, b: Network, tolerance: Tolerance, box: Box | None
 ) -> tuple[Proof, float] | None:
     """A proof for all inputs, freshly checked, and its bound: zero if any way gives that."""
+    is_quantised = a.is_quantised or b.is_quantised
     with np.errstate(all="ignore"):
-        for proof in _proposals(a, b, tolerance):
+        for proof in [_in_place(a)] if is_quantised else _proposals(a, b, tolerance):
             if (bound := proof.check(a, b, box=box)) is not None:
                 return proof, bound
     return None

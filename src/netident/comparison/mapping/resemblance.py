@@ -5,31 +5,44 @@ from dataclasses import replace
 import numpy as np
 
 from netident.arrays import Floats, Ints
+from netident.comparison.checker.box.branching import MAX_WORK, work_of
 from netident.comparison.checker.identities import relate, standardise
 from netident.comparison.checker.proof import Proof
 from netident.comparison.checker.steps import CloneStep
+from netident.comparison.classes import ClassRule
 from netident.network import Box, Network
+from netident.network.relaxation.joint import unrounded
 from netident.network.rounding import FLOAT32_NOISE
 from netident.numerics.nearest import nearest_rows
 
 _SAMPLES = 256
 
 
-def pair_on_box(a: Network, b: Network, box: Box, atol: float, rng: np.random.Generator) -> Proof:
+def pair_on_box(
+    a: Network,
+    b: Network,
+    box: Box,
+    rng: np.random.Generator,
+    *,
+    atol: float | None = None,
+    rule: ClassRule | None = None,
+) -> Proof:
     """A claim to be checked: each neuron of the larger network with the neuron of the smaller
     whose preactivation follows its own most closely.
     """
-    claim = Proof(steps=(), swapped=sum(b.widths) < sum(a.widths), box=box, atol=atol)
+    claim = Proof(steps=(), swapped=sum(b.widths) < sum(a.widths), box=box, atol=atol, rule=rule)
     first, second = claim.arrange(a, b)
+    if work_of(a, b) > MAX_WORK:
+        return claim
     points, steps = box.sample(_SAMPLES, rng), []
     with np.errstate(all="ignore"):
         known, sought = (_profiles(network, points) for network in (first, second))
         for index, layer in enumerate(second.layers):
-            own = layer.activation
+            own = unrounded(layer.activation)
             kin = [
                 k
                 for k, other in enumerate(first.layers)
-                if other.width and relate(own, other.activation, False, FLOAT32_NOISE)
+                if other.width and relate(own, unrounded(other.activation), False, FLOAT32_NOISE)
             ]
             if not kin:
                 continue
@@ -54,7 +67,7 @@ def _profiles(network: Network, points: Floats) -> list[Floats]:
     """
     profiles, kept = [], 0.25 / np.sqrt(max(1, network.n_inputs))
     for z, layer in zip(network.trace(points)[0], network.layers, strict=True):
-        scale, shift = standardise(layer.activation)
+        scale, shift = standardise(unrounded(layer.activation))
         rows = np.nan_to_num(scale * z.T + shift, posinf=0.0, neginf=0.0)
         profiles.append(rows - (1 - kept) * rows.mean(axis=1, keepdims=True))
     return profiles

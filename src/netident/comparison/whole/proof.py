@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-import json
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, get_args, get_type_hints
 
 import numpy as np
 
-from netident.comparison.checker.proof import Proof, read_document
+from netident.comparison.checker.documents import read_document, write_document
+from netident.comparison.checker.proof import Proof
 from netident.comparison.whole.domain import InputValues
 from netident.comparison.whole.opening import conclude, open_pair
 from netident.display import listed
 from netident.errors import InputError
-from netident.files import PathLike, atomic_path
+from netident.files import PathLike
 from netident.model import Model
 from netident.parallel import Progress, silent
 
@@ -70,17 +70,13 @@ class WholeProof:
         return self.check(a, b) is not None
 
     def save(self, path: PathLike) -> None:
-        document = {
-            "format": FORMAT,
-            "version": VERSION,
-            "sha256": self.hashes,
+        fields = {
             "seed": self.seed,
             "exact": self.exact,
             "shapes": self.shapes,
             "values": self.values,
         }
-        with atomic_path(path) as scratch:
-            scratch.write_text(json.dumps(document) + "\n")
+        write_document(path, FORMAT, VERSION, self.hashes, fields)
 
     @staticmethod
     def load(path: PathLike) -> WholeProof:
@@ -111,13 +107,9 @@ def _from_document(document: dict[str, Any]) -> WholeProof:
     roles = get_args(get_type_hints(InputValues)["role"])
     if any(x.role not in roles or not math.isfinite(x.first + x.second) for x in values.values()):
         raise ValueError("an input's values are not valid")
-    proof = WholeProof(
+    return WholeProof(
         seed=document["seed"], shapes=shapes, values=values, exact=document["exact"] is True
     )
-    if document["sha256"] is None:
-        return proof
-    first, second = document["sha256"]
-    return replace(proof, hashes=(str(first), str(second)))
 
 
 def load_proof(path: PathLike) -> Proof | WholeProof:

@@ -6,11 +6,10 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from netident.arrays import Floats
-from netident.comparison.checker.boxes import is_piecewise_linear
 from netident.comparison.checker.sensitivity import fixed_points
 from netident.comparison.mapping.partial import Orphan
 from netident.comparison.witnesses.regions import growing_boxes, sample
-from netident.comparison.witnesses.witness import WitnessChecker
+from netident.comparison.witnesses.witness import GapWitness, WitnessChecker
 from netident.network import INPUT, Box, Network
 from netident.network.ascent import Heights, ascend, gap_heights, neuron_heights
 from netident.parallel import Progress
@@ -51,6 +50,20 @@ class WitnessSearch:
         self.rounds_done, self._gaps = 0, gap_heights(*checker.networks)
         weights = sum(network.n_parameters for network in checker.networks)
         self.batch = int(np.clip(_WORK // weights, 8, 64))
+
+    @property
+    def witness(self) -> GapWitness | None:
+        return self.checker.witness
+
+    def offer(self, points: Floats, climbs: int = 0) -> None:
+        """Try points of the box, and ascend from the most promising."""
+        self.checker.consider(points)
+        if self.witness is None and climbs and len(points) and (box := self.checker.box):
+            with np.errstate(all="ignore"):
+                gaps, _ = self._gaps(points, np.arange(len(points)))
+            self.checker.consider(
+                self._ascend(self._gaps, points[np.argsort(-gaps)[:climbs]], box, _STEPS)
+            )
 
     def run(self, until: int = ROUNDS) -> None:
         """Each round tries twice as hard as the one before, and the last uses integer programs."""
@@ -139,7 +152,8 @@ class WitnessSearch:
 
         for orphan in self.orphans:
             upstream = self._upstream(orphan)
-            if not is_piecewise_linear(upstream) or sum(upstream.widths) > _MAX_PROGRAM_NEURONS:
+            is_linear = all(layer.activation.piecewise_linear for layer in upstream.layers)
+            if not is_linear or sum(upstream.widths) > _MAX_PROGRAM_NEURONS:
                 continue
             program = IntegerProgram(upstream, region)
             if not all(np.isfinite(interval).all() for interval in program.bounds):

@@ -6,30 +6,36 @@ from fractions import Fraction
 import numpy as np
 
 from netident.arrays import Floats, Ints
-from netident.comparison.checker.boxes import MAX_ENCLOSURE
 from netident.comparison.checker.overflow import may_overflow, outputs_with_overflow, suspects
 from netident.comparison.checker.rational import evaluate_exactly
 from netident.comparison.checker.sensitivity import Allowance
 from netident.comparison.checker.tolerance import Tolerance
-from netident.comparison.checker.zonotopes import Enclosure, enclosure_size
+from netident.comparison.witnesses.runtimes import Runtimes, as_float32, run_as_deployed
 from netident.network import Box, Network, Precision, as_box
-from netident.network.intervals import forward_error, head_lipschitz
-from netident.network.network import apply_head
+from netident.network.intervals import forward_error
+from netident.network.relaxation.points import enclosures
 from netident.numerics.float64 import TINY, UNIT
 
 _FINALISTS = 6
 _REPLAYS = 3
 _DECISIVE = 100
+_QUANTISED_ROUNDING = 2.0**-16
+"""Of the largest output: above what float32 scales explain, and below one level of 16 bits."""
 
 
 @dataclass(frozen=True, eq=False)
 class GapWitness:
-    """An input at which the exact functions differ by more than `allowance` in one output."""
+    """An input at which the exact functions differ by more than `allowance` in one output.
+
+    Attributes:
+        replayed: For quantised models, those that showed it in onnxruntime too, in words.
+    """
 
     point: Floats
     output: int
     values: tuple[float, float]
     allowance: float
+    replayed: str = ""
 
     @property
     def gap(self) -> float:
@@ -77,6 +83,8 @@ class WitnessChecker:
         atol: The gap to beat, times `max(1, |x|_inf)` if there is no box. By default that
             is what rounding the weights could cause.
         box: Candidates are moved into it.
+        runtimes: A witness for a quantised model must hold in these too, since one tie that is
+            rounded the other way can change every later layer.
 
     Attributes:
         largest_gap: Met so far. Without a box, each is divided by `max(1, |x|_inf)`.
@@ -90,7 +98,9 @@ class WitnessChecker:
         *,
         box: Box | None = None,
         atol: float | None = None,
+        runtimes: Runtimes = (None, None),
     ) -> None:
+        self.is_quantised, self.runtimes = a.is_quantised or b.is_quantised, runtimes
         self.networks, self.tolerance, self.box, self.atol = (a, b), tolerance, box, atol
         self._rounding = Allowance(a, b, of_weights=atol is None and bool(tolerance.stored))
         self.witness: GapWitness | None = None
@@ -114,11 +124,7 @@ class WitnessChecker:
             self.witness = smaller
 
     def _best_of(self, points: Floats, to_beat: GapWitness | None = None) -> GapWitness | None:
-        # Most runtimes take float32 inputs, so prefer points that they can be given exactly.
-        short = points.astype(np.float32).astype(np.float64)
-        points = np.where(np.isfinite(short), short, points)
-        points = points if self.box is None else self.box.clip(points)
-        points = points[np.isfinite(points).all(axis=1)]
+        points = as_float32(points, self.box)
         ours, theirs = (network(points) for network in self.networks)
         gaps = np.nan_to_num(np.abs(ours - theirs), posinf=0.0)
         if not gaps.any():
@@ -137,39 +143,43 @@ class WitnessChecker:
         beyond = np.flatnonzero(gaps > np.maximum(allowances, 2 * to_beat.gap if to_beat else 0))
         for row in beyond[np.argsort(-gaps[beyond])][:_REPLAYS]:
             output, allowance = int(outputs[row]), float(allowances[row])
-            if (values := self._replay(points[row], output, allowance)) is not None:
+            if (values := self._replay(points[row], output, allowance)) is None:
+                continue
+            if not self.is_quantised:
                 return GapWitness(points[row], output, values, allowance)
+            (first, second), replayed = run_as_deployed(self.networks, self.runtimes, points[row])
+            if abs(first[output] - second[output]) > allowance:
+                return GapWitness(
+                    points[row], output, (first[output], second[output]), allowance, replayed
+                )
         return None
 
     def _reach(self, points: Floats) -> Floats:
         return np.ones(len(points)) if self.box else np.abs(points).max(axis=1, initial=1.0)
 
     def allowances(self, points: Floats, outputs: Ints) -> Floats:
+        if self.is_quantised:
+            share = _QUANTISED_ROUNDING * (self.atol is None and bool(self.tolerance.stored))
+            return (self.atol or 0.0) + share * np.abs(self.networks[0](points)).max(axis=1)
         return (self.atol or 0.0) * self._reach(points) + self._rounding.at(points, outputs)
 
     def _replay(self, point: Floats, output: int, allowance: float) -> tuple[float, float] | None:
         """Both values, if their gap exceeds `allowance` whatever our own arithmetic did."""
         ours, theirs = (float(network(point)[output]) for network in self.networks)
         spare = abs(ours - theirs) * (1 - 4 * UNIT) - allowance
-        for error_of in (forward_error, _error_by_enclosure):
-            if spare > sum(error_of(network, point[None])[0, output] for network in self.networks):
+        if not self.is_quantised and spare > sum(
+            forward_error(x, point[None])[0, output] for x in self.networks
+        ):
+            return ours, theirs
+        for a, b in zip(*(enclosures(x, point[None]) for x in self.networks), strict=False):
+            if (
+                max((a.low - b.high)[0, output], (b.low - a.high)[0, output]) * (1 - 4 * UNIT)
+                > allowance
+            ):
                 return ours, theirs
-        if not any(network.head for network in self.networks):
+        if not (self.is_quantised or any(network.head for network in self.networks)):
             first = evaluate_exactly(self.networks[0], point)
             second = first and evaluate_exactly(self.networks[1], point)
             if first and second and abs(first[output] - second[output]) > Fraction(allowance):
                 return float(first[output]), float(second[output])
         return None
-
-
-def _error_by_enclosure(network: Network, rows: Floats) -> Floats:
-    """Like `forward_error`, but errors may cancel, so that it does not explode with depth."""
-    if enclosure_size([network], 0) > MAX_ENCLOSURE // 8:
-        return np.full((len(rows), network.n_outputs), np.inf)
-    logits = Enclosure(Box(rows, rows)).run(network)
-    values = apply_head(logits.centre, network.head)
-    error = logits.radius
-    if network.head:
-        own = 2.0**-40 * (network.n_outputs + np.abs(logits.centre).max(axis=1, keepdims=True))
-        error = head_lipschitz(network) * error.max(axis=1, keepdims=True) + own
-    return (error + np.abs(values - network(rows))) * (1 + 8 * UNIT)

@@ -120,7 +120,9 @@ def _over_relu_difference(z: Interval, gap: Interval) -> Floats:
     off_top, off_rate = _over_capped_relu(z, gap.high)
     on_top, on_rate = _over_capped_relu(Interval(-z.high, -z.low), -gap.low)
     zero = np.zeros_like(top)
-    return np.array([[top, off_top, on_top], [rate, off_rate, 1 - on_rate], [-rate, zero, zero - 1]])
+    return np.array(
+        [[top, off_top, on_top], [rate, off_rate, 1 - on_rate], [-rate, zero, zero - 1]]
+    )
 
 
 def _over_capped_relu(z: Interval, cap: Floats) -> tuple[Floats, Floats]:

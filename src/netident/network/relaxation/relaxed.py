@@ -15,7 +15,6 @@ from netident.network.relaxation.joint import JointLayer, JointNetwork, times, u
 from netident.network.relaxation.planes import (
     difference_planes,
     is_bent,
-    is_piecewise_linear,
     own_planes,
     values_at,
 )
@@ -233,7 +232,11 @@ class RelaxedNetwork:
         partners, follows = self.joint.layers[index].partners, self.layers[index].follows
         assert partners is not None
         assert follows is not None
-        _add(on_values, partners.layer, partners.scatter(coefficients * (follows * partners.gain)[:, None]))
+        _add(
+            on_values,
+            partners.layer,
+            partners.scatter(coefficients * (follows * partners.gain)[:, None]),
+        )
         row = on_expected * partners.scale
         if not (partners.slope.any() or partners.shift.any() or partners.offset.any()):
             _add(on_sums, partners.layer, partners.scatter(row))
@@ -243,11 +246,13 @@ class RelaxedNetwork:
         return on_expected @ partners.shift + followed @ partners.offset
 
     def _rounding_of(self, forms: LinearForms) -> Floats:
-        """What adding to the forms' own terms can lose, and what coefficients that underflow can."""
+        """What adding to the forms' own terms can lose, and what underflow can."""
         total = TINY * self.largest[:, None] + self.joint.input_rounding * np.abs(forms.constant)
         sizes = [self.sizes[k] for k in forms.on_values]
         sizes += [self.sums(k).magnitude for k in forms.on_sums]
-        for (k, row), size in zip((*forms.on_values.items(), *forms.on_sums.items()), sizes, strict=True):
+        for (k, row), size in zip(
+            (*forms.on_values.items(), *forms.on_sums.items()), sizes, strict=True
+        ):
             total = total + self.joint.layers[k].rounding * np.vecdot(np.abs(row), size[:, None])
         return total
 

@@ -65,10 +65,14 @@ def _by_intervals(relaxed: RelaxedNetwork, index: int) -> None:
         terms += 2 if block.ndim == 1 else block.shape[1] + 1
     noise = layer.rounding * size + TINY
     if layer.arithmetic.cast is not None:
-        noise += layer.arithmetic.cast_error({k: relaxed.sizes[s] for s, k in layer.sources.items()})
+        noise += layer.arithmetic.cast_error(
+            {k: relaxed.sizes[s] for s, k in layer.sources.items()}
+        )
     radius = radius + sum_error(size, 2 * terms)
     if layer.activation.is_quantiser:
-        noise += _quantisation(relaxed, index, Interval(centre - radius - noise, centre + radius + noise))
+        noise += _quantisation(
+            relaxed, index, Interval(centre - radius - noise, centre + radius + noise)
+        )
     relaxed.noise[index] = noise = noise * (1 + layer.rounding)
     _narrow(relaxed.sums(index), centre - radius - noise, centre + radius + noise)
 
@@ -106,7 +110,9 @@ def _outwards(low: Floats, high: Floats) -> tuple[Floats, Floats]:
     return low - 4 * UNIT * np.abs(low), high + 4 * UNIT * np.abs(high)
 
 
-def _by_substitution(relaxed: RelaxedNetwork, index: int, maximiser: Maximiser, whole: bool) -> None:
+def _by_substitution(
+    relaxed: RelaxedNetwork, index: int, maximiser: Maximiser, whole: bool
+) -> None:
     layer, z = relaxed.joint.layers[index], relaxed.sums(index)
     is_exact = layer.is_elementwise or layer.weights.keys() <= {INPUT}
     if (partners := layer.partners) is not None:

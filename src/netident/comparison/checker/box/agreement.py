@@ -46,7 +46,8 @@ class Agreement(Objective):
 
     def cases(self, root: RelaxedNetwork) -> Ints:
         (a_low, a_high), (b_low, b_high) = (
-            np.sort(self.sign * np.array(root.values[index])[:, 0], axis=0) for index in (self.a, self.b)
+            np.sort(self.sign * np.array(root.values[index])[:, 0], axis=0)
+            for index in (self.a, self.b)
         )
         may_lead = ~(a_high < a_low.max())
         may_overtake = ~(b_high + TIE_ROOM * self.tie < b_low[:, None])
@@ -75,14 +76,18 @@ class Agreement(Objective):
         return LinearForms(on_values, {}, constant[:, None])
 
     def first_multipliers(self, cases: Ints) -> list[Floats]:
-        ends = [(1.0, 0.0), (_DOMINANT, 0.0), (0.0, 0.0)] + [(0.0, _DOMINANT)] * (self.rule.least_lead < 0)
+        ends = [(1.0, 0.0), (_DOMINANT, 0.0), (0.0, 0.0)] + [(0.0, _DOMINANT)] * (
+            self.rule.least_lead < 0
+        )
         return [np.tile([*np.zeros(self.width), *pair], (len(cases), 1)) for pair in ends]
 
     def ranges(self, relaxed: RelaxedNetwork, cases: Ints) -> Floats:
         rows, (own, rival) = np.arange(len(cases)), np.divmod(cases, self.width)
         a, b = (np.subtract(*relaxed.values[index][::-1]) for index in (self.a, self.b))
         leading = a[rows, own] + a[rows, rival] if self.rule.least_lead < 0 else rows + np.inf
-        return np.column_stack([a + a[rows, rival][:, None], b[rows, own] + b[rows, rival], leading])
+        return np.column_stack(
+            [a + a[rows, rival][:, None], b[rows, own] + b[rows, rival], leading]
+        )
 
     def gradient(self, values: Mapping[int, Floats], cases: Ints, multipliers: Floats) -> Floats:
         rows, (own, rival) = np.arange(len(cases)), np.divmod(cases, self.width)

@@ -17,14 +17,20 @@ from netident.comparison.checker.box.objective import Objective
 from netident.network import INPUT, Box
 from netident.network.relaxation.joint import JointNetwork
 from netident.network.relaxation.relaxed import LinearForms, RelaxedNetwork
-from netident.network.relaxation.slopes import P, SignDescent, SlopeOptimiser, Tuning
+from netident.network.relaxation.slopes import SignDescent, SlopeOptimiser, Tuning
 from netident.network.relaxation.tightening import relax, with_best_planes
 
 _MOST_CASES = 2048
 """Bounded at once for one branch, so that the time limit is looked at now and then."""
 _MOST_TUNED = 24
-"""The worst cases of a branch get their slopes optimised. The rest wait until they are the worst."""
-P.update(iters=10, root_iters=30, in_iters=4, inner=15, polish=2**31, after_cut=0)
+"""Only the worst cases of a branch get optimised. The rest wait until they are the worst."""
+_NEURON_ITERATIONS = 15
+_MOST_TUNING_WORK = 1 << 31
+"""In neurons times weights. Up to this, optimising every neuron's bounds takes a few seconds."""
+_MEASURED_ITERATIONS = 4
+"""The peak of a relaxation jumps about, so the choice of a cut rests on the last few."""
+_MULTIPLIER_STEP = 0.5
+"""The share of what a case has to lose that one first step of its multipliers can cost."""
 
 
 class Effort(Enum):
@@ -34,6 +40,11 @@ class Effort(Enum):
     OPTIMISED = auto()
     SUBSTITUTED = auto()
     INTERVALS = auto()
+
+
+_ITERATIONS = {Effort.ROOT: 30, Effort.OPTIMISED: 30, Effort.SUBSTITUTED: 4, Effort.INTERVALS: 16}
+"""For the cases. After a cut across an input it is the neurons' new bounds that help, and after
+a cut at a neuron only the multipliers do."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -113,16 +124,22 @@ class _Batch:
         rows = self._worst(owners, cases, levels)
         suspects = [np.empty((0, self.relaxed.values[INPUT].low.shape[1]))]
         if len(rows):
-            suspects.append(self._optimise(owners[rows], cases[rows], levels[rows], multipliers[rows]))
+            suspects.append(
+                self._optimise(owners[rows], cases[rows], levels[rows], multipliers[rows])
+            )
         return BatchResult(self.children, self.settled, np.vstack(suspects))
 
     def _child(self, owner: int, bound: float, cases: Ints) -> Branch:
         bounds, cuts = self.relaxed.bounds[owner].copy(), self.cuts[owner].copy()
-        return Branch(bound=float(bound), effort=Effort.INTERVALS, bounds=bounds, cuts=cuts, cases=cases)
+        return Branch(
+            bound=float(bound), effort=Effort.INTERVALS, bounds=bounds, cuts=cuts, cases=cases
+        )
 
     def _rows(self) -> tuple[Ints, Ints]:
         lists = []
-        for owner, (branch, is_empty) in enumerate(zip(self.branches, self.relaxed.is_empty, strict=True)):
+        for owner, (branch, is_empty) in enumerate(
+            zip(self.branches, self.relaxed.is_empty, strict=True)
+        ):
             cases = self.objective.cases(self.relaxed) if branch.cases is None else branch.cases
             lists.append(cases[: 0 if is_empty else _MOST_CASES])
             if len(cases) > _MOST_CASES and not is_empty:
@@ -169,25 +186,30 @@ class _Batch:
         """Returns the inputs at which the rows that stay open peak."""
         objective, relaxed = self.objective, self.relaxed.take(owners)
         scale = levels - objective.goal
-        optimiser = SlopeOptimiser(relaxed, 1, self.cuts[owners], scale[:, None], self._tuning(owners))
-        steps = P.get("mult", 0.5) * scale[:, None] / objective.ranges(relaxed, cases)
+        optimiser = SlopeOptimiser(
+            relaxed, 1, self.cuts[owners], scale[:, None], self._tuning(owners)
+        )
+        steps = _MULTIPLIER_STEP * scale[:, None] / objective.ranges(relaxed, cases)
         descent = SignDescent(np.minimum(np.nan_to_num(steps), 0.5 + multipliers))
-        iterations = {Effort.INTERVALS: P["iters"], Effort.SUBSTITUTED: P["in_iters"]}.get(self.effort, P["root_iters"])
-        for left in reversed(range(iterations)):
+        for left in reversed(range(_ITERATIONS[self.effort])):
             top = optimiser.maximum(objective.forms(relaxed, cases, multipliers))
             levels = np.minimum(levels, top[:, 0])
             if (levels <= objective.goal).all():
                 self._settle(levels)
                 return relaxed.values[INPUT].low[:0]
-            values = optimiser.improve(measure=left < P.get("measure", 4))
+            values = optimiser.improve(measure=left < _MEASURED_ITERATIONS)
             multipliers = descent.move(multipliers, objective.gradient(values, cases, multipliers))
         rows = np.flatnonzero(self._settle(levels))
         cuts, tuning = choose_cuts(relaxed, optimiser), optimiser.tuning()
         for owner in np.unique(owners[rows]):
             own = rows[owners[rows] == owner]
             own = own[np.argsort(-levels[own])]
-            parent = replace(self._child(owner, levels[own[0]], cases[own]), multipliers=multipliers[own])
-            self.children += self._divide(parent, levels[own], [cuts[row] for row in own], tuning, own)
+            parent = replace(
+                self._child(owner, levels[own[0]], cases[own]), multipliers=multipliers[own]
+            )
+            self.children += self._divide(
+                parent, levels[own], [cuts[row] for row in own], tuning, own
+            )
         return values[INPUT][rows, 0]
 
     def _tuning(self, owners: Ints) -> Tuning | None:
@@ -206,7 +228,7 @@ class _Batch:
         joint = self.objective.joint
         assert parent.cases is not None
         assert parent.multipliers is not None
-        if self.effort is Effort.ROOT and joint.n_neurons * joint.n_weights <= P["polish"]:
+        if self.effort is Effort.ROOT and joint.n_neurons * joint.n_weights <= _MOST_TUNING_WORK:
             yield replace(parent, effort=Effort.OPTIMISED)
             return
         if cuts[0] is not None and cuts[0].column >= joint.n_neurons:
@@ -220,7 +242,7 @@ class _Batch:
             alone = replace(
                 parent,
                 bound=float(levels[place]),
-                effort=[Effort.INTERVALS, Effort.SUBSTITUTED, Effort.OPTIMISED][P["after_cut"]] if cut.column < joint.n_neurons else Effort.SUBSTITUTED,
+                effort=Effort.INTERVALS if cut.column < joint.n_neurons else Effort.SUBSTITUTED,
                 cases=parent.cases[place : place + 1],
                 multipliers=parent.multipliers[place : place + 1],
                 tuning=Tuning(*(array[row].copy() for array in tuning)),
@@ -235,7 +257,7 @@ def _with_tuned_planes(cuts: Bools, relaxed: RelaxedNetwork, forms: LinearForms)
         return best
     widths = np.tile(sum(np.split(best, 2, axis=1)), 2)
     optimiser = SlopeOptimiser(relaxed, best.shape[1], cuts, widths)
-    for _ in range(P["inner"]):
+    for _ in range(_NEURON_ITERATIONS):
         best = np.minimum(best, optimiser.maximum(forms))
         optimiser.improve()
     return best

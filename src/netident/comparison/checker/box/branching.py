@@ -40,9 +40,10 @@ class BoxBound(NamedTuple):
     branches: int
 
 
-def can_bound(*networks: Network) -> bool:
+def work_of(*networks: Network) -> int:
+    """About the multiplications that bounding every neuron once takes."""
     neurons = sum(layer.width for network in networks for layer in network.layers)
-    return neurons * sum(network.n_parameters for network in networks) <= MAX_WORK
+    return max(1, neurons * sum(network.n_parameters for network in networks))
 
 
 def branch_and_bound(

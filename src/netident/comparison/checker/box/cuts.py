@@ -9,11 +9,12 @@ from netident.network import INPUT
 from netident.network.relaxation.joint import times, unrounded
 from netident.network.relaxation.planes import is_bent, is_piecewise_linear, kinks_of
 from netident.network.relaxation.relaxed import RelaxedNetwork
-from netident.network.relaxation.slopes import P, SlopeOptimiser
+from netident.network.relaxation.slopes import SlopeOptimiser
 
 _FEW_INPUTS = 16
 """Halving one input among more than these narrows the neurons' bounds too little to matter."""
-P.update(favour=2.0)
+_INPUT_FAVOUR = 2.0
+"""A cut across an input also narrows every later neuron, and serves all cases."""
 
 
 class Cut(NamedTuple):
@@ -37,10 +38,12 @@ def choose_cuts(relaxed: RelaxedNetwork, optimiser: SlopeOptimiser) -> list[Cut 
     gains[~can_cut] = 0.0
     if (can_cut[:, joint.inputs].sum(axis=1) <= _FEW_INPUTS).any() or not gains.any(axis=1).all():
         inputs, shares = _blame_inputs(relaxed, slack)
-        gains[rows[:, None], joint.inputs.start + inputs] = P["favour"] * shares
+        gains[rows[:, None], joint.inputs.start + inputs] = _INPUT_FAVOUR * shares
     columns = np.where(can_cut, gains, 0.0).argmax(axis=1)
     return [
-        Cut(int(column), float(values[row, column])) if can_cut[row, column] and gains[row, column] > 0 else None
+        Cut(int(column), float(values[row, column]))
+        if can_cut[row, column] and gains[row, column] > 0
+        else None
         for row, column in enumerate(columns)
     ]
 
@@ -63,7 +66,7 @@ def _credit_neurons(relaxed: RelaxedNetwork, index: int, slack: Floats, gains: F
 
 
 def _bends(relaxed: RelaxedNetwork, index: int) -> Floats:
-    """Where to cut each neuron of a layer: at its first kink inside its bounds, or in the middle."""
+    """Where to cut each neuron: at its first kink inside its bounds, or in the middle."""
     activation, (low, high) = relaxed.joint.layers[index].activation, relaxed.sums(index)
     values = low if is_piecewise_linear(activation) else low / 2 + high / 2
     for kink in reversed(kinks_of(activation)):
@@ -72,7 +75,7 @@ def _bends(relaxed: RelaxedNetwork, index: int) -> Floats:
 
 
 def _blame_inputs(relaxed: RelaxedNetwork, slack: dict[int, Floats]) -> tuple[Ints, Floats]:
-    """The widest inputs of each box, and their shares in the slack of the neurons that they move."""
+    """The widest inputs of each box, and their shares in the neurons' slack."""
     low, high = relaxed.values[INPUT]
     radius = high / 2 - low / 2
     inputs = np.argsort(-radius, axis=1, kind="stable")[:, :_FEW_INPUTS]
@@ -88,5 +91,7 @@ def _blame_inputs(relaxed: RelaxedNetwork, slack: dict[int, Floats]) -> tuple[In
             shares = np.abs(move) / np.abs(move).sum(axis=1, keepdims=True)
             blame += np.nan_to_num(np.vecdot(np.nan_to_num(shares), np.abs(slack[index])[:, None]))
         z, y = relaxed.sums(index), relaxed.values[index]
-        moves[index] = move * np.nan_to_num((y.high - y.low) / (z.high - z.low), posinf=0.0)[:, None]
+        moves[index] = (
+            move * np.nan_to_num((y.high - y.low) / (z.high - z.low), posinf=0.0)[:, None]
+        )
     return inputs, blame

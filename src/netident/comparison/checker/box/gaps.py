@@ -7,18 +7,15 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from netident.activations import TIE_ROOM
 from netident.arrays import Floats, Ints
 from netident.comparison.checker.box.objective import Objective, join, with_readout
 from netident.comparison.checker.steps import CloneStep
-from netident.network import Box, Head, Network
-from netident.network.intervals import Interval
+from netident.comparison.scores import PROBABILITY_STEPS
+from netident.network import Box, Network
+from netident.network.intervals import HEAD_ROUNDING, Interval, head_bounds
 from netident.network.relaxation.joint import Partners
 from netident.network.relaxation.planes import line_over_products
 from netident.network.relaxation.relaxed import LinearForms, RelaxedNetwork
-
-_HEAD_ROUNDING = 2.0**-44
-"""Some hundred float64 roundings, for each exponential and logarithm of a softmax."""
 
 
 def gap_objective(
@@ -67,7 +64,7 @@ class _GapThroughHeads(_PlainGap):
         self, first: Network, second: Network, steps: Sequence[CloneStep], box: Box, atol: float
     ) -> None:
         self.goal, self.width, self.heads = atol, first.n_outputs, (first.head, second.head)
-        self.rounding = (_rounding_of_head(first) + _rounding_of_head(second)) * (1 + _HEAD_ROUNDING)
+        self.rounding = (_rounding_of_head(first) + _rounding_of_head(second)) * (1 + HEAD_ROUNDING)
         eye, (zeros, ones) = np.eye(self.width), np.zeros((2, self.width)) + np.c_[[0, 1]]
         relative = eye - eye[np.nan_to_num(first(box.centre)).argmax()]
         first, second = (with_readout(x, relative if x.head else eye) for x in (first, second))
@@ -91,13 +88,13 @@ class _GapThroughHeads(_PlainGap):
         signed = Interval(np.where(is_negated, -high, low), np.where(is_negated, -low, high))
         gaps = self._gaps(relaxed)
         intercepts, slopes = line_over_products(signed, gaps)
-        error = _HEAD_ROUNDING * self.width * (signed.magnitude * gaps.magnitude).sum(axis=1)
+        error = HEAD_ROUNDING * self.width * (signed.magnitude * gaps.magnitude).sum(axis=1)
         return self._on_difference(slopes, intercepts.sum(axis=1) + error + self.rounding)
 
     def cap(self, relaxed: RelaxedNetwork, cases: Ints) -> Floats:
         own, signs = (np.arange(len(cases)), cases // 2), _signs(cases)
         ours, theirs = (
-            np.array(_through_head(relaxed.sums(index), head))[:, *own]
+            np.array(head_bounds(relaxed.sums(index), head))[:, *own]
             for index, head in zip(self.joint.outputs, self.heads, strict=True)
         )
         bound = np.where(signs > 0, theirs[1] - ours[0], ours[1] - theirs[0])
@@ -106,7 +103,7 @@ class _GapThroughHeads(_PlainGap):
             ends = signs[:, None] * np.array(self._gaps(relaxed))
             spread = ends.max(axis=0)[own] - ends.min(axis=(0, 2))
             bound = np.fmin(bound, self._derivatives(relaxed, cases).high[own] * spread)
-        return bound + _HEAD_ROUNDING * np.abs(bound) + self.rounding
+        return bound + HEAD_ROUNDING * np.abs(bound) + self.rounding
 
     def _gaps(self, relaxed: RelaxedNetwork) -> Interval:
         return relaxed.at(self.joint.layers[-1].gap_columns)
@@ -115,7 +112,7 @@ class _GapThroughHeads(_PlainGap):
         """Of each case's output by every logit, anywhere between the two networks."""
         ours, theirs = map(relaxed.sums, self.joint.outputs)
         hull = Interval(np.minimum(ours.low, theirs.low), np.maximum(ours.high, theirs.high))
-        least, most = _through_head(hull, "softmax")
+        least, most = head_bounds(hull, "softmax")
         own = np.arange(len(cases)), cases // 2
         if self.heads[0] == "log_softmax":
             low, high = -most, -least
@@ -125,27 +122,7 @@ class _GapThroughHeads(_PlainGap):
             peak = np.clip(0.5, least[own], most[own])
             low[own] = np.minimum(least * (1 - least), most * (1 - most))[own]
             high[own] = peak * (1 - peak)
-        return Interval(low - _HEAD_ROUNDING, high + _HEAD_ROUNDING)
-
-
-def _through_head(logits: Interval, head: Head | None) -> Interval:
-    if head is None:
-        return logits
-    low, high = logits
-    margin = _HEAD_ROUNDING * (logits.magnitude + 1).sum(axis=1, keepdims=True)
-    least = -np.logaddexp(0.0, _others(high) - low) - margin
-    most = np.minimum(-np.logaddexp(0.0, _others(low) - high) + margin, 0.0)
-    if head == "log_softmax":
-        return Interval(least, most)
-    return Interval(np.exp(least), np.exp(most) + np.finfo(np.float64).tiny)
-
-
-def _others(logits: Floats) -> Floats:
-    """For each entry, the log of the summed exponentials of the rest of its row."""
-    padded = np.pad(logits, [(0, 0), (1, 1)], constant_values=-np.inf)
-    before = np.logaddexp.accumulate(padded, axis=1)[:, :-2]
-    after = np.logaddexp.accumulate(padded[:, ::-1], axis=1)[:, :-2]
-    return np.logaddexp(before, after[:, ::-1])
+        return Interval(low - HEAD_ROUNDING, high + HEAD_ROUNDING)
 
 
 def _rounding_of_head(network: Network) -> float:
@@ -154,4 +131,4 @@ def _rounding_of_head(network: Network) -> float:
         return 0.0
     if network.head != "softmax":
         return np.inf
-    return max(TIE_ROOM * grid.step / 2, 1 - grid.step * grid.high)
+    return max(PROBABILITY_STEPS * grid.step, 1 - grid.step * grid.high)

@@ -60,7 +60,7 @@ def join(
     steps: Sequence[CloneStep],
     extra: Mapping[int, Partners] | None = None,
 ) -> JointNetwork:
-    """Each layer of the second network follows the layer of the first where most of its partners are.
+    """Each layer of the second network follows the layer that holds most of its partners.
 
     Args:
         steps: With the layers of each network numbered from zero.
@@ -83,7 +83,10 @@ def _partners(layer: Layer, other: Layer, step: CloneStep) -> Partners | None:
         part = step.only(step.scales < 0 if flipped else step.scales > 0)
         if identity is not None and len(part.neurons):
             sizes = np.abs(part.scales) if own.homogeneous else np.ones(len(part.neurons))
-            numbers[:, part.neurons], neurons[part.neurons] = as_floats(identity, sizes), part.partners
+            numbers[:, part.neurons], neurons[part.neurons] = (
+                as_floats(identity, sizes),
+                part.partners,
+            )
             mismatch = identity.mismatch
     if not numbers[0].any():
         return None
