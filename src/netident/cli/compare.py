@@ -13,13 +13,13 @@ from netident.arrays import DEFAULT_SEED
 from netident.cli.cluster import Scheduler, connect
 from netident.cli.options import BoxOption, DataOptions, Plot, ReadOptions, parse_box
 from netident.cli.protection import Writes
-from netident.cli.replay import load_proof, replay_proof
+from netident.cli.replay import Asked, load_proof, replay_proof
 from netident.cli.report import Exit, Report, show_progress
 from netident.cli.sources import open_models
 from netident.cli.writing import Writer
 from netident.comparison import Comparison, Verdict
 from netident.comparison.classes import ClassRule
-from netident.comparison.dense.deciding import DEFAULT_TIMEOUT, check_options
+from netident.comparison.dense.deciding import DEFAULT_TIMEOUT, check_options, check_rule
 from netident.comparison.weights import CheckpointComparison
 from netident.errors import InputError
 from netident.formats.examples import as_numpy, mapped, read_example, save_example
@@ -80,7 +80,7 @@ def run(
             is no limit by default.
         proof: If the models are equivalent, save the proof to this file.
         replay: Check this saved proof against the two models, and search for nothing. Repeat
-            the --example, --box and --atol that it was made with.
+            the options that it was made with.
         witness: If the models differ, save the input that shows it to this .npz or .npy file.
         seed: For the search.
         device: For whole models: a torch device, such as cuda, for the large products.
@@ -90,6 +90,7 @@ def run(
     rule = ClassRule.of(same_class, margin, confidence, lowest)
     check_question(data, box, rule, rows.batch, rows.skip_padding)
     check_options(atol, exact, timeout or 0)
+    check_rule(None if data else rule, box, atol, exact)
     if data is None:
         _refuse(
             {"ignore": rows.ignore, "decimal": rows.decimal, "header": rows.header},
@@ -121,10 +122,13 @@ def run(
         vouched=read.activation is not None,
     )
     if replay is not None:
-        _refuse({**outputs, "same-class": rule}, "with --replay")
+        _refuse(outputs, "with --replay")
         saved = load_proof(replay)
         pair = paired(in_proof_order(saved, *sides))
-        return replay_proof(saved, pair, box, atol, exact, timeout, device)
+        with connect(scheduler if box else None) as executor:
+            return replay_proof(
+                saved, pair, Asked(box, atol, exact, rule), timeout, device, executor
+            )
     pair = paired((sides[0], sides[1]))
     if data is not None:
         asked: dict[str, Any] = {"atol": atol, "exact": exact, "rule": rule}
@@ -135,7 +139,10 @@ def run(
     region = None if pair.networks is None else parse_box(box, pair.networks[0].n_inputs)
     if pair.networks is None and pair.lacks_a_graph:
         _refuse({"atol": atol, **outputs}, "on weights without a graph. Pick a block with --layers")
-    with connect(None if pair.networks else scheduler) as executor, show_progress() as progress:
+    with (
+        connect(None if pair.networks and not box else scheduler) as executor,
+        show_progress() as progress,
+    ):
         result = pair.compare(
             box=region, atol=atol, rule=rule, executor=executor, progress=progress, **options
         )

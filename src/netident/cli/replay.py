@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
+import time
+from concurrent.futures import Executor
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from netident.cli.options import parse_box
 from netident.cli.report import Exit, Report, show_progress
 from netident.comparison import Proof, Verdict
+from netident.comparison.classes import ClassRule
 from netident.comparison.dense.deciding import over_box, sharpened
+from netident.comparison.dense.same_class import describe_agreement, least_lead
 from netident.comparison.dense.wording import describe_proof
 from netident.errors import InputError
 from netident.network import Box, Network
 from netident.routing.routes import ModelPair
-from netident.scope import qualified
+from netident.scope import merged, qualified
 
 if TYPE_CHECKING:
     from netident.comparison.whole import WholeProof
@@ -30,22 +34,30 @@ def load_proof(path: Path) -> Proof | WholeProof:
         return whole.load_proof(path)
 
 
+class Asked(NamedTuple):
+    """The question on the command line."""
+
+    box: str | None
+    atol: float | None
+    exact: bool
+    rule: ClassRule | None
+
+
 def replay_proof(
     proof: Proof | WholeProof,
     pair: ModelPair,
-    box: str | None,
-    atol: float | None,
-    exact: bool,
+    asked: Asked,
     timeout: float,
     device: str | None,
+    executor: Executor | None,
 ) -> Report:
     if isinstance(proof, Proof):
         if pair.networks is None:
             raise InputError("This proof is for two dense networks, and these models are not.")
-        return _replay_dense(proof, *pair.networks, box, atol, exact, timeout)
-    if box is not None or atol is not None or pair.dense_only:
+        return _replay_dense(proof, *pair.networks, asked, timeout, executor)
+    if asked.box is not None or asked.atol is not None or pair.dense_only:
         raise InputError("A proof for whole models takes no --box, --atol, --layers or --until.")
-    if exact and not proof.exact:
+    if asked.exact and not proof.exact:
         return _undecided("exactly equivalent")
     with show_progress() as progress:
         models = pair.models(progress)
@@ -62,47 +74,61 @@ def replay_proof(
     return Report(message, {**data, "sensitivity": sensitivity})
 
 
-def _undecided(claim: str) -> Report:
-    message = (
-        f"UNDECIDED: the proof does not show these networks to be {claim}. "
-        "Give the options that it was made with, or compare them afresh."
-    )
+def _undecided(claim: str, is_late: bool = False) -> Report:
+    advice = "Give the options that it was made with, or compare them afresh."
+    if is_late:
+        advice = "The time ran out: raise --timeout."
+    message = f"UNDECIDED: the proof does not show these networks to be {claim}. {advice}"
     return Report(message, {"verdict": Verdict.UNDECIDED, "message": message}, Exit.UNDECIDED)
 
 
 def _replay_dense(
-    proof: Proof,
-    a: Network,
-    b: Network,
-    box: str | None,
-    atol: float | None,
-    exact: bool,
-    timeout: float,
+    proof: Proof, a: Network, b: Network, asked: Asked, timeout: float, executor: Executor | None
 ) -> Report:
-    region = parse_box(box, a.n_inputs)
-    _check_claim(proof, region, atol)
-    bound = proof.check(a, b, box=region, timeout=timeout)
-    if bound is not None and proof.box is None:
-        bound = sharpened(a, b, region, atol, over_box(bound, region))
-    if bound is None or (exact and bound > 0) or (atol is not None and bound > atol):
-        return _undecided(f"{'exactly ' * exact}equivalent" if atol is None else f"within {atol:g}")
-    message = describe_proof(a, b, bound, atol, region is not None)
-    data = {"verdict": Verdict.EQUIVALENT, "message": message, "exact": bound == 0, "bound": bound}
-    return Report(f"{message}\nChecked the proof: {proof}.", {**data, "box": region})
-
-
-def _check_claim(proof: Proof, box: Box | None, atol: float | None) -> None:
-    """The user asks the question. A proof file must not win exit code 0 by asking an easier one."""
-    if proof.box is None:
-        is_covered, flags = True, ""
+    region, atol, rule = parse_box(asked.box, a.n_inputs), asked.atol, asked.rule
+    _check_claim(proof, region, asked)
+    deadline = time.monotonic() + timeout
+    bound = proof.check(a, b, box=region, timeout=timeout, executor=executor)
+    is_late = bound is None and proof.box is not None and time.monotonic() > deadline
+    data: dict[str, Any] = {"verdict": Verdict.EQUIVALENT, "box": region, "exact": False}
+    if rule is not None:
+        if bound is None or (proof.rule is None and bound > 0):
+            return _undecided("equivalent in class", is_late)
+        message = describe_agreement(a, b, rule)
+        data |= least_lead(rule, bound)
     else:
+        if bound is not None and proof.box is None:
+            bound = sharpened(a, b, region, atol, over_box(bound, region))
+        if bound is None or (asked.exact and bound > 0) or (atol is not None and bound > atol):
+            claim = f"{'exactly ' * asked.exact}equivalent" if atol is None else f"within {atol:g}"
+            return _undecided(claim, is_late)
+        message = describe_proof(a, b, bound, atol, region is not None)
+        data |= {"exact": bound == 0, "bound": bound}
+    scope = merged(a.scope, b.scope)
+    message = qualified(message, scope)
+    return Report(
+        f"{message}\nChecked the proof: {proof}.", {**data, "message": message, "scope": scope}
+    )
+
+
+def _check_claim(proof: Proof, box: Box | None, asked: Asked) -> None:
+    """The user asks the question. A proof file must not win exit code 0 by asking an easier one."""
+    if proof.rule is not None:
+        is_covered, flags = (
+            asked.rule is not None and proof.rule.covers(asked.rule),
+            proof.rule.flags,
+        )
+    elif proof.atol is not None:
+        is_covered, flags = asked.atol is not None, f"--atol {proof.atol!r}"
+    else:
+        return
+    if proof.box is not None:
         ranges = [f"{low!r}:{high!r}" for low, high in np.transpose(proof.box).tolist()]
-        flags = f" --box={ranges[0] if len(set(ranges)) == 1 else ','.join(ranges)}"
-        is_covered = box is not None and (
+        flags += f" --box={ranges[0] if len(set(ranges)) == 1 else ','.join(ranges)}"
+        is_covered &= box is not None and (
             len(box.low) == len(ranges) and np.array_equal(proof.box.clip(np.array(box)), box)
         )
-    if proof.atol is not None and (atol is None or not is_covered):
+    if not is_covered:
         raise InputError(
-            f"This proof claims less than was asked. If its claim is enough, repeat it: "
-            f"--atol {proof.atol!r}{flags}"
+            f"This proof claims less than was asked. If its claim is enough, repeat it: {flags}"
         )

@@ -63,6 +63,18 @@ class ClassRule:
             return math.log(self.confidence) - math.log1p(-self.confidence)
         return self.margin or 0.0
 
+    def covers(self, other: ClassRule) -> bool:
+        """Whether every input that `other` asks about is one that this asks about."""
+        is_alike = (self.confidence is None) == (other.confidence is None)
+        is_wider = not str(self) or (is_alike and self.least_lead <= other.least_lead)
+        return self.lowest == other.lowest and is_wider
+
+    @property
+    def flags(self) -> str:
+        numbers = {"margin": self.margin, "confidence": self.confidence}
+        given = (f" --{name} {x!r}" for name, x in numbers.items() if x is not None)
+        return "--same-class" + "".join(given) + " --lowest" * self.lowest
+
     def scores(self, outputs: Floats, kind: OutputKind = "scores") -> Floats:
         """One column for each class, in which higher is better."""
         if kind == "probabilities":

@@ -48,6 +48,8 @@ def in_proof_order(proof: "Proof | WholeProof", a: Side, b: Side) -> tuple[Side,
     if proof.hashes in (None, hashes):
         return a, b
     if proof.hashes == hashes[::-1]:
+        if isinstance(proof, Proof) and proof.rule is not None:
+            raise InputError(f"The proof is about the classes of {b.name}. Name that file first.")
         return b, a
     strangers = [
         side.name

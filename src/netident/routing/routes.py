@@ -23,6 +23,7 @@ from netident.comparison.weights.diffing import (
     compare_tensors,
 )
 from netident.comparison.weights.settings import differing_files, differing_settings, files_left_out
+from netident.comparison.witnesses.runtimes import OnnxRuntime
 from netident.errors import InputError, MissingExtraError
 from netident.formats import examples, open_tensors
 from netident.formats.checkpoint.config import NoArchitectureError, read_config
@@ -60,6 +61,7 @@ def compare(
     timeout: float | None = None,
     rng: Seed = DEFAULT_SEED,
     device: str | None = None,
+    executor: Executor | None = None,
     progress: Progress = silent,
 ) -> AnyComparison:
     """Show that two models are the same function, or find an input at which they differ.
@@ -87,6 +89,7 @@ def compare(
         timeout: Seconds for searching and bounding, by default 30. Matching the weights always
             runs to its end. With `data` there is no limit unless this is given.
         device: For whole models: a torch device, such as "cuda", for the large products.
+        executor: Takes the branches of a box, and the tensors of a diff.
     """
     rule = ClassRule.of(same_class, margin, confidence, lowest)
     check_question(data, box, rule, batch, skip_padding)
@@ -98,7 +101,9 @@ def compare(
         options |= {"batch": batch, "skip_padding": skip_padding}
         return pair.compare_on_data(data, timeout=timeout, **options)
     timeout = DEFAULT_TIMEOUT if timeout is None else timeout
-    return pair.compare(box=box, timeout=timeout, rng=rng, device=device, **options)
+    return pair.compare(
+        box=box, timeout=timeout, rng=rng, device=device, executor=executor, **options
+    )
 
 
 def check_question(
@@ -141,10 +146,10 @@ class ModelPair:
         progress: Progress = silent,
         **options: Any,
     ) -> AnyComparison:
-        if rule is not None:
-            raise InputError("--same-class needs --data.")
         if self.networks is not None:
-            dense = self._as_networks(self.networks, box=box, progress=progress, **options)
+            dense = self._as_networks(
+                self.networks, box=box, rule=rule, executor=executor, progress=progress, **options
+            )
             return dense if box is not None else self._with_next_question(dense)
         if self.lacks_a_graph:
             return self._as_weights(executor, progress)
@@ -299,7 +304,8 @@ class ModelPair:
     def _as_networks(self, networks: tuple[Network, Network], **options: Any) -> Comparison:
         a, b = networks
         shaped = None if self.example is None else _shaping(self.example, a)
-        result = comparison.compare(a, b, **options)
+        runtimes = [OnnxRuntime.of(x.path, y) for x, y in zip(self.sides, networks, strict=True)]
+        result = comparison.compare(a, b, runtimes=runtimes, **options)
         result = blame_header(result, [side.path for side in self.sides])
         if shaped is None or result.witness is None:
             return result

@@ -3,6 +3,7 @@
 import math
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -39,10 +40,10 @@ def compare_classes(
         proved = prove(a, b, Tolerance.between(a, b, exact=True), box)
         if proved is not None and proved[1] == 0:
             exact = Wording(a, b, box, None, Tolerance.between(a, b)).equivalent(proved[0], 0.0)
-            notes = ("So the two name the same class everywhere.", *exact.notes)
-            return replace(exact, notes=notes, rule=rule, **_least(rule, -math.inf))
+            remarks = ("So the two name the same class everywhere.", *exact.notes)
+            return replace(exact, notes=remarks, rule=rule, **least_lead(rule, -math.inf))
     run.finish(search, lambda bound: f"The classes agree {_beyond(rule, bound) or 'nowhere yet'}")
-    least = _least(rule, run.bound)
+    least = least_lead(rule, run.bound)
     if run.is_proved:
         return result(
             verdict=Verdict.EQUIVALENT,
@@ -89,7 +90,7 @@ def describe_agreement(a: Network, b: Network, rule: ClassRule) -> str:
     return "\n".join([claim, *on_arithmetic(a, b, is_sharp=True, on_box=True)])
 
 
-def _least(rule: ClassRule, bound: float) -> dict:
+def least_lead(rule: ClassRule, bound: float) -> dict[str, Any]:
     """The record's field for the least lead that was proved to be enough."""
     if rule.confidence is None:
         return {"margin": max(bound, 0.0)}

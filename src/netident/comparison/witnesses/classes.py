@@ -135,7 +135,8 @@ class ClassSearch:
 
     def _sides(self, points: Floats, own: Ints, rivals: Ints) -> list[tuple[Floats, Floats]]:
         """A's lead beyond what is asked, and the rival's over A's class in B, with gradients."""
-        rows, sides = np.arange(len(points)), []
+        rows = np.arange(len(points))
+        sides: list[tuple[Floats, Floats]] = []
         for model in self.models:
             network, last = model.network, len(model.network.hidden)
             sums, values = network.trace(points)
@@ -147,7 +148,7 @@ class ClassSearch:
             else:
                 lead = self.rule.lead(scores, own)
                 behind = scores - (scores[rows, own] - lead)[:, None]
-                seed = -(
+                seed[:] = -(
                     np.exp(behind) if self.rule.confidence else 1.0 * (behind > -_LEAD_ROUNDING)
                 )
                 seed[rows, own], height = 1.0, lead - self.rule.least_lead

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cached_property
 from importlib.util import find_spec
 from pathlib import Path
@@ -16,7 +17,7 @@ from netident.network import Box, Network, Port
 
 
 class OnnxRuntime:
-    """The ONNX file that a network was read from, whole, on one sample at a time."""
+    """The ONNX file that a network was read from, run on one sample at a time."""
 
     def __init__(self, path: Path, network: Network) -> None:
         assert network.signature is not None
@@ -25,23 +26,22 @@ class OnnxRuntime:
 
     @staticmethod
     def of(path: Path | None, network: Network) -> "OnnxRuntime | None":
-        is_whole = network.signature is not None and all(x.part is None for x in network.scope)
-        is_onnx = path is not None and path.suffix.lower() == ".onnx"
-        if path is None or not (is_onnx and is_whole and find_spec("onnxruntime")):
+        is_onnx = path is not None and path.suffix.lower() == ".onnx" and network.signature
+        if path is None or not (is_onnx and find_spec("onnxruntime")):
             return None
         return OnnxRuntime(path, network)
 
     @cached_property
     def _runner(self) -> Any:
-        from netident.formats.onnx.whole.runtime import in_onnxruntime
+        from netident.formats.onnx.whole.runtime import ReferenceRunner, open_runner
 
-        try:
-            return in_onnxruntime(self.path)
-        except Exception:  # It has a class for each status. The verdict then claims no replay.
-            return None
+        with suppress(InputError):  # The verdict then claims no replay.
+            runner = open_runner(self.path, deployed=True)
+            return None if isinstance(runner, ReferenceRunner) else runner
+        return None
 
     def __call__(self, point: Floats) -> Floats | None:
-        """The row of outputs. None if onnxruntime cannot run the file."""
+        """The row of outputs. None if onnxruntime cannot give it."""
         shapes = [_shape(port) for port in self.signature.inputs]
         sizes = [math.prod(shape) for shape in shapes]
         if self._runner is None or sum(sizes) % self.sizes[0]:
@@ -52,15 +52,17 @@ class OnnxRuntime:
             port.name: np.tile(part, batch).reshape(shape).astype(port.dtype)
             for port, part, shape in zip(self.signature.inputs, parts, shapes, strict=True)
         }
-        try:
+        labels = self.signature.labels if isinstance(self.signature, ClassifierSignature) else None
+        names = [port.name for port in self.signature.outputs]
+        # It has an exception class for each status. A network that is a part of its file lacks
+        # the file's inputs or outputs.
+        with suppress(Exception):
             results = self._runner(feeds)
-        except Exception as error:
-            raise InputError(f"{self.path} fails in onnxruntime: {str(error)[:300]}") from error
-        if isinstance(self.signature, ClassifierSignature) and self.signature.labels.map_name:
-            labels = self.signature.labels
-            return np.array([results[labels.map_name][0][name] for name in labels.classes])
-        rows = [np.reshape(results[port.name], (batch, -1))[0] for port in self.signature.outputs]
-        return np.concatenate(rows).astype(np.float64)
+            if labels is not None and labels.map_name:
+                return np.array([results[labels.map_name][0][name] for name in labels.classes])
+            rows = [np.reshape(results[name], (batch, -1))[0] for name in names]
+            return np.concatenate(rows).astype(np.float64).reshape(self.sizes[1])
+        return None
 
 
 Runtimes = Sequence[OnnxRuntime | None]
@@ -74,7 +76,7 @@ def run_as_deployed(
     networks: Sequence[Network], runtimes: Runtimes, point: Floats
 ) -> tuple[list[Floats], str]:
     """Both models' outputs, and the names of those that ran in onnxruntime."""
-    found = [runtime and runtime(point) for runtime in runtimes]
+    found = [None if runtime is None else runtime(point) for runtime in runtimes]
     outputs = [x(point) if row is None else row for x, row in zip(networks, found, strict=True)]
     names = [name for name, row in zip("AB", found, strict=True) if row is not None]
     return outputs, " and ".join(names)

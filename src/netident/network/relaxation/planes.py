@@ -28,7 +28,7 @@ def kinks_of(activation: Activation) -> tuple[float, ...]:
 
 def values_at(activation: Activation, z: Floats) -> Floats:
     if activation.grid is not None:
-        return np.clip(z, *activation.breakpoints)
+        return z.clip(activation.breakpoints[0], activation.breakpoints[1])
     return z if activation.is_quantiser else activation.value(z)
 
 
@@ -49,7 +49,7 @@ def own_planes(activation: Activation, z: Interval, bends: bool) -> Floats:
     low, high = z
     if is_piecewise_linear(activation):
         kinks = [np.clip(kink, low, high) for kink in kinks_of(activation)] if bends else []
-        points, padding = np.stack([low, *kinks, high]), 0.0
+        points, padding = np.stack([low, *kinks, high]), np.zeros(())
         heights = values_at(activation, points)
     else:
         shares = np.linspace(0, 1, _SEGMENTS + 1)[:, None, None]

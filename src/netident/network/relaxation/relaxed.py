@@ -97,7 +97,7 @@ class RelaxedNetwork:
 
     @property
     def is_empty(self) -> Bools:
-        return (self.bounds[:, 0] > self.bounds[:, 1]).any(axis=1)
+        return np.asarray((self.bounds[:, 0] > self.bounds[:, 1]).any(axis=1))
 
     def take(self, boxes: Ints) -> RelaxedNetwork:
         if np.array_equal(boxes, np.arange(len(self.bounds))):
@@ -110,7 +110,7 @@ class RelaxedNetwork:
             values={k: Interval(x.low[boxes], x.high[boxes]) for k, x in self.values.items()},
             sizes={index: sizes[boxes] for index, sizes in self.sizes.items()},
             layers={
-                index: RelaxedLayer(*(x if x is None else x.take(boxes, -2) for x in layer))
+                index: RelaxedLayer._make(x if x is None else x.take(boxes, -2) for x in layer)
                 for index, layer in self.layers.items()
             },
         )

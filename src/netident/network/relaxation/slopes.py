@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from netident.arrays import Bools, Floats
 from netident.network.network import INPUT
@@ -54,7 +55,7 @@ class Tuning(NamedTuple):
         multipliers: (..., 2, neurons), of the cuts from below and from above.
     """
 
-    mixtures: Floats
+    mixtures: NDArray[np.float32]
     multipliers: Floats
 
 
@@ -171,7 +172,8 @@ class SlopeOptimiser:
         return constant, slopes
 
     def _by_row(self, rows: np.ndarray, terms: Floats) -> Floats:
-        return np.bincount(rows, terms, self.shape[0] * self.shape[1]).reshape(self.shape)
+        sums = np.bincount(rows, terms, self.shape[0] * self.shape[1])
+        return sums.reshape(self.shape).astype(np.float64, copy=False)
 
     def improve(self, *, measure: bool = False) -> dict[int, Floats]:
         """Take one step. Returns every source's values where the last bound was attained.

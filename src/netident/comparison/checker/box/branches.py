@@ -175,7 +175,7 @@ class _Batch:
     def _worst(self, owners: Ints, cases: Ints, levels: Floats) -> Ints:
         """The open rows to optimise now. The others go back as branches of their own."""
         is_chosen = self._settle(levels)
-        for owner in np.flatnonzero(np.bincount(owners[is_chosen]) > _MOST_TUNED):
+        for owner in np.flatnonzero(np.bincount(owners[is_chosen]) > _MOST_TUNED).tolist():
             rows = np.flatnonzero(is_chosen & (owners == owner))
             rest = rows[np.argsort(-levels[rows])][_MOST_TUNED:]
             self.children.append(self._child(owner, levels[rest[0]], cases[rest]))

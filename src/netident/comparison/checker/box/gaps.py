@@ -27,7 +27,7 @@ def gap_objective(
 
 
 def _signs(cases: Ints) -> Floats:
-    return 1.0 - 2 * (cases % 2)
+    return np.where(cases % 2, -1.0, 1.0)
 
 
 class _PlainGap(Objective):
