@@ -1,8 +1,10 @@
 from . import graph as graph
 from . import testing as testing
+from . import types as types
 from .activations import Activation as Activation
 from .activations import get_activation as get_activation
 from .activations.identifiable import identifiable_activation as identifiable_activation
+from .activations.identifiable.construction import IdentifiableActivation as IdentifiableActivation
 from .comparison import Alignment as Alignment
 from .comparison import Comparison as Comparison
 from .comparison import Proof as Proof
@@ -12,6 +14,8 @@ from .comparison.data import DataComparison as DataComparison
 from .comparison.data import LayerError as LayerError
 from .comparison.data import RowGap as RowGap
 from .comparison.weights import compare_checkpoints as compare_checkpoints
+from .comparison.weights.diffing import CheckpointComparison as CheckpointComparison
+from .comparison.whole.result import WholeComparison as WholeComparison
 from .errors import InputError as InputError
 from .errors import MissingExtraError as MissingExtraError
 from .errors import NetidentError as NetidentError
@@ -25,7 +29,10 @@ from .formats import load as load
 from .formats import save as save
 from .formats import to_torch as to_torch
 from .formats import torch_activation as torch_activation
+from .formats.checkpoint.blocks import Block as Block
 from .formats.data import DataFile as DataFile
+from .lineage import Lineage as Lineage
+from .lineage import Relation as Relation
 from .network import Box as Box
 from .network import Layer as Layer
 from .network import Network as Network
@@ -47,6 +54,7 @@ from .probing import verify as verify
 from .recovery import recover as recover
 from .routing import compare as compare
 from .routing import group_files as group_files
+from .routing.grouping import Grouping as Grouping
 from .structure import Inspection as Inspection
 from .structure import Reduction as Reduction
 from .structure import inspect as inspect
