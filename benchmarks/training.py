@@ -39,6 +39,16 @@ def trained(index, seed):
     return train("MLPClassifier", X, y, widths, decay, rng)
 
 
+def narrow_classifier(seed):
+    """784-8x8-1, which tells odd digits from even ones. They are enlarged, moved and speckled."""
+    rng = np.random.default_rng([seed, COUNT])
+    X, y = require("sklearn.datasets").load_digits(return_X_y=True)
+    images = np.pad(np.kron(X.reshape(-1, 8, 8) / 16, np.ones((3, 3))), [(0, 0), (2, 2), (2, 2)])
+    images = np.array([np.roll(x, rng.integers(-2, 3, 2), axis=(0, 1)) for x in images])
+    X = images.reshape(len(y), -1) + 0.1 * rng.normal(size=(len(y), 784))
+    return train("MLPClassifier", X, y % 2, (8,) * 8, 0, rng)
+
+
 def control_task(size, rng):
     """States, and a saturated feedback law with a gravity term, for one or two actuators."""
     X = rng.uniform(-2, 2, (2000, size))
