@@ -6,9 +6,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from netident.arrays import Floats
+from netident.arrays import Floats, Ints
 from netident.network import Network
 from netident.recovery.deep_relu.view import View, size
+
+SHARE_OF_TOLERANCE = 0.1
+"""Of the final check's, which also asks where a network errs more than on these points."""
+NOISE_ALLOWED = 1e5, 3.0
+"""In standard deviations. Exact answers are reproduced through several layers of traced weights."""
+DEPENDENT = 1e-11
+"""Features that differ by less than this share are the same but for the errors of tracing."""
 
 
 def with_ones(points: Floats) -> Floats:
@@ -24,16 +31,19 @@ class Answers(NamedTuple):
 
     @staticmethod
     def ask(view: View, points: Floats) -> Answers:
-        values, noise = view.ask(points)
+        return Answers.of(view, points, *view.ask(points))
+
+    @staticmethod
+    def of(view: View, points: Floats, values: Floats, noise: Floats) -> Answers:
         scale = size(points) * np.sqrt(values.shape[1])
-        return Answers(
-            points,
-            values,
-            view.search.tolerance / 10 * scale + (1e5 if view.search.exact else 3) * noise,
-        )
+        allowed = SHARE_OF_TOLERANCE * view.search.tolerance * scale
+        return Answers(points, values, allowed + view.choose(NOISE_ALLOWED) * noise)
 
     def joined(self, other: Answers) -> Answers:
         return Answers(*map(np.concatenate, zip(self, other, strict=True)))
+
+    def take(self, index: Ints | slice) -> Answers:
+        return Answers(*(column[index] for column in self))
 
     def misfit(self, predictions: Floats) -> Floats:
         """At each point, in units of its tolerance."""
@@ -42,13 +52,19 @@ class Answers(NamedTuple):
     def worst(self, network: Network) -> float:
         return float(self.misfit(network(self.points)).max())
 
+    def loss(self, network: Network, knee: float) -> float:
+        """Huber's, which grows only linearly from a misfit of `knee` on."""
+        misfit = self.misfit(network(self.points))
+        capped = np.minimum(misfit, knee)
+        return float(capped @ (2 * misfit - capped))
+
     def loosened(self, factor: float) -> Answers:
         return self._replace(tolerances=factor * self.tolerances)
 
     def regress(self, features: Floats) -> Floats:
         """The (features, outputs) weights with the least misfit."""
         weights = 1 / self.tolerances[:, None]
-        solution = np.linalg.lstsq(features * weights, self.values * weights, rcond=1e-11)[0]
+        solution = np.linalg.lstsq(features * weights, self.values * weights, rcond=DEPENDENT)[0]
         return np.asarray(solution, dtype=np.float64)
 
     def solve(self, features: Floats) -> tuple[Floats, Floats, float]:

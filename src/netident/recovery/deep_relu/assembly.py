@@ -40,6 +40,32 @@ def with_skips(
     return Network(dimension, tuple(layers))
 
 
+def as_chain(network: Network) -> Network:
+    """Without skips, and with those neurons turned around that best make up for them."""
+    blocks = [{k: x.copy() for k, x in layer.weights.items()} for layer in network.layers]
+    biases = [layer.bias.copy() for layer in network.layers]
+    for index, layer in enumerate(network.hidden):
+        if (skip := blocks[index + 1].get(index - 1)) is None:
+            continue
+        # g(z) = g(-z) + gain * z
+        gain = 1 + layer.activation.tails[0].slope
+        terms = gain * np.einsum("on,ni->oin", blocks[index + 1][index], blocks[index][index - 1])
+        turned = np.linalg.lstsq(terms.reshape(skip.size, -1), -skip.ravel())[0] > 0.5
+        for reader, bias in zip(blocks, biases, strict=True):
+            if index in reader:
+                outgoing = gain * reader[index] * turned
+                bias += outgoing @ biases[index]
+                for source, block in blocks[index].items():
+                    reader[source] = reader.get(source, 0.0) + outgoing @ block
+        for rows in (*blocks[index].values(), biases[index]):
+            rows[turned] *= -1
+    layers = (
+        Layer(layer.name, {index - 1: blocks[index][index - 1]}, biases[index], layer.activation)
+        for index, layer in enumerate(network.layers)
+    )
+    return Network(network.n_inputs, tuple(layers))
+
+
 def lift(network: Network, view: View) -> Network:
     """The same network in the search's coordinates."""
     layers = []

@@ -14,6 +14,42 @@ from netident.recovery.deep_relu.view import View, size
 from netident.recovery.extremes import dots
 from netident.recovery.hinges import Hinges
 
+# Pairs are for exact answers and for coarse ones, whose kinks show in long brackets only.
+STEPS_PER_SPACING = 100.0, 15.0
+"""A bracket is six steps long, so about 6% and 40% of them meet another kink."""
+LONGEST_STEP = 1 / 8
+"""In spacings, for a faint kink. A longer bracket would nearly always hold another."""
+SHORTEST_STEP = 1e-3
+"""Of the usual widest. A shorter bracket avoids next to nothing more, and shows less."""
+FAINTER = 1e4, 30.0
+"""How much fainter than usual a kink may be, and still show."""
+STEP_OVER_DOUBT = 1000.0, 2.0
+"""Times `sigmas`. A kink in the very middle of a long bracket needs no further check."""
+DECISIVE = 100.0, 4.0
+"""Standard deviations in a step, from which on a bracket without a kink refutes the surface."""
+USABLE = 3.0
+"""A step must hold this many standard deviations, and as many times the least visible one."""
+HALF_LENGTH = 3.01
+"""Of a bracket in steps, with room for rounding at a wall."""
+ORDINARY_SLACK = 0.1
+"""The share of the most slack that a prediction may use up, as a standard deviation."""
+MOST_LEEWAY = 300.0
+"""Times `sigmas`. Beyond this, a kink is more likely another neuron's."""
+CROSSING_STARTS = 300
+STARTS_PER_NEURON = 2, 60
+"""In all, and the least and most for each neuron. Up to this many, the calls cost more than the
+arithmetic."""
+NEAR_SURFACE = 0.01
+"""Over the size of the point. Neurons that are nearer than this count as equally near."""
+SHORTENING_DIGITS = 3.0, 1.0
+"""Surfaces may crowd at a crossing, so some brackets are shorter by up to this many digits."""
+CLEAR = 30.0
+"""Times an error: a depth or a length that this error does not spoil."""
+DEEPEST = 0.3, 0.1
+"""Over the size of the point: beyond a neuron that was crossed before, and beyond a new one."""
+DOUBT_IN_STEPS = 0.05, 0.25
+"""What a bend's doubt amounts to at the depth chosen: four to twenty of them span a step."""
+
 
 @dataclass(frozen=True)
 class Brackets:
@@ -50,13 +86,13 @@ class Readings(NamedTuple):
 
 
 def widest_step(view: View) -> float:
-    """Over the size of the point. A bracket is six steps long, and should hold one kink only."""
-    return view.spacing / (100 if view.search.exact else 15)
+    """Over the size of the point, for a bracket that should hold one kink only."""
+    return view.spacing / view.choose(STEPS_PER_SPACING)
 
 
 def least_rises(view: View, blurs: Floats | float) -> Floats | float:
     """What shows a kink of this relative error even where it is much fainter than usual."""
-    return blurs * view.sigmas * (1e4 if view.search.exact else 30)
+    return blurs * view.sigmas * view.choose(FAINTER)
 
 
 def bracket(
@@ -79,22 +115,21 @@ def bracket(
     spreads, floors = design @ fit.root, fit.misplacement(design, sizes)
     doubts = np.hypot(norm(spreads, axis=1), floors)
     if wanted is None:
-        # A kink in the very middle of a long bracket needs no further check.
-        wanted = (1000 if view.search.exact else 2) * view.sigmas * doubts / (slopes * sizes)
-        wanted = np.clip(wanted, 1e-3 * widest_step(view), widest_step(view))
+        wanted = view.choose(STEP_OVER_DOUBT) * view.sigmas * doubts / (slopes * sizes)
+        wanted = np.clip(wanted, SHORTEST_STEP * widest_step(view), widest_step(view))
         # A faint kink needs a long bracket, at the risk of holding others.
         visible = least_rises(view, fit.evidence.blur) / slopes
-        wanted = np.maximum(wanted, np.minimum(visible, view.spacing / 8))
+        wanted = np.maximum(wanted, np.minimum(visible, LONGEST_STEP * view.spacing))
     lengths = wanted * sizes
     walls = view.clearance(points, directions)
-    lengths = np.minimum(lengths, walls / 3.01)
+    lengths = np.minimum(lengths, walls / HALF_LENGTH)
     rises = lengths * slopes
     usable = np.flatnonzero(
-        (rises > 3 * doubts) & (rises > 3 * view.sigmas * fit.evidence.blur * sizes)
+        (rises > USABLE * doubts) & (rises > USABLE * view.sigmas * fit.evidence.blur * sizes)
     )
     steps = directions * (lengths * np.sign(dots(directions, spots.normals)))[:, None]
     before, after = (known.evaluate(points[usable] + x * steps[usable])[0] for x in (-3, 3))
-    decisive = rises > (100 if view.search.exact else view.sigmas) * doubts
+    decisive = rises > view.choose(DECISIVE) * doubts
     decisive &= ~fit.beyond_open(spots.values)
     brackets = Brackets(points, steps, rises, spreads, floors, decisive, np.arange(len(points)))
     return brackets.take(usable[~(before * after < 0).any(axis=1)])
@@ -102,7 +137,9 @@ def bracket(
 
 def leeway(fit: Posterior) -> float:
     """Standard deviations by which a prediction may be off, if the slack is raised to the most."""
-    return fit.view.sigmas * max(1.0, min(fit.view.most_slack / fit.noise / 10, 300))
+    return fit.view.sigmas * max(
+        1.0, min(ORDINARY_SLACK * fit.view.most_slack / fit.noise, MOST_LEEWAY)
+    )
 
 
 def read(fit: Posterior, brackets: Brackets) -> Readings:
@@ -118,9 +155,10 @@ def read(fit: Posterior, brackets: Brackets) -> Readings:
 
 def aim(fit: Posterior, points: Floats, targets: Ints) -> tuple[Floats, Ints]:
     """For each target, points that are nearer to its surface than to most other targets'."""
-    tries = int(np.clip(300 // len(targets), 2, 60))
+    tries = int(np.clip(CROSSING_STARTS // len(targets), *STARTS_PER_NEURON))
     distances = np.abs(fit.base.hinges.evaluate(points)[0][:, targets])
-    ranks = distances / (distances.min(axis=1) + 0.01 * size(points))[:, None]
+    ranks = distances / (distances.min(axis=1) + NEAR_SURFACE * size(points))[:, None]
+    # The random factors bring other points to the fore in each round.
     best = np.argsort(ranks * fit.view.rng.uniform(0.2, 1, ranks.shape), axis=0)[:tries]
     return points[best.ravel()], np.tile(targets, len(best))
 
@@ -135,19 +173,19 @@ def brackets_beyond(
         blur: The usual error of a kink of this surface.
     """
     view, hinges = fit.view, fit.base.hinges
-    # Surfaces may crowd at a crossing, so some brackets are much shorter.
-    shares = 10 ** (view.rng.random(len(starts)) ** 3 * (-3 if view.search.exact else -1))
+    shares = 10 ** (view.rng.random(len(starts)) ** 3 * -view.choose(SHORTENING_DIGITS))
     lengths = widest_step(view) * caution[neurons] * shares
-    lengths = np.minimum(np.maximum(lengths, 30 * view.sigmas * blur), view.spacing / 8)
+    lengths = np.minimum(
+        np.maximum(lengths, CLEAR * view.sigmas * blur), LONGEST_STEP * view.spacing
+    )
     # The surface may not go far beyond a neuron, so all depths get a try.
-    least = np.maximum(30 * fit.base.errors, 2 * fit.reached.max(axis=0))[neurons]
-    deepest = np.maximum(least, least * (0.3 / least) ** view.rng.random(len(starts)))
-    deepest = np.where(fit.open[neurons], np.maximum(least, shares / 10), deepest)
+    least = np.maximum(CLEAR * fit.base.errors, 2 * fit.reached.max(axis=0))[neurons]
+    deepest = np.maximum(least, least * (DEEPEST[0] / least) ** view.rng.random(len(starts)))
+    deepest = np.where(fit.open[neurons], np.maximum(least, DEEPEST[1] * shares), deepest)
     rises = lengths * size(starts)
     # The second pass allows for the angle between the two surfaces.
     for _ in range(2):
-        # At this depth the bracket spans four to twenty standard deviations.
-        depths = rises / fit.doubts[neurons] * view.rng.uniform(0.05, 0.25, len(starts))
+        depths = rises / fit.doubts[neurons] * view.rng.uniform(*DOUBT_IN_STEPS, len(starts))
         crossings = hinges.weights[neurons]
         depths = np.minimum(depths, deepest * size(starts))
         crossings[:, hinges.dimension] += fit.sides[neurons] * depths

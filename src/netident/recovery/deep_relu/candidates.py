@@ -16,11 +16,10 @@ from netident.recovery.deep_relu.answers import Answers
 from netident.recovery.deep_relu.assembly import lift, with_skips
 from netident.recovery.deep_relu.collecting import MAX_NEURONS, Collector
 from netident.recovery.deep_relu.finishing import Finisher
-from netident.recovery.deep_relu.layering import layered
+from netident.recovery.deep_relu.layering import Layering, layered
 from netident.recovery.deep_relu.measuring import Segment, loudest_noise, restrict_to_span, scan
-from netident.recovery.deep_relu.partial_network import PartialNetwork
 from netident.recovery.deep_relu.surface import scatter
-from netident.recovery.deep_relu.view import View, size
+from netident.recovery.deep_relu.view import WALL_MARGIN, View, size
 from netident.recovery.lines import CurvedError
 from netident.recovery.search import Search, radii
 
@@ -34,6 +33,36 @@ MAX_REJECTIONS = 25
 """By the final check. Each shows a sliver, and deep narrow networks have a dozen or so."""
 MAX_NOISE = 1e-5
 """Above this, a kink cannot be told from its neighbours."""
+
+STALLED = 2
+"""Idle rounds, after which finishing is tried from further off."""
+NOISE_MARGIN = 2.0
+"""On the noise that was measured at a few sites."""
+MOST_LOUDER = 100.0
+"""Times the first estimate of the noise. More would be curvature, which must not pass for noise."""
+LINE_LENGTH = 100.0
+"""Either way, in radii of an ordinary point. Further out, a line meets next to no new neuron."""
+WIDEST_SPACING = 0.1
+"""Over the length of a point, when the first line has too few kinks to tell."""
+SITES_PER_SPAN, MOST_SPANS = 4, 3
+"""Points that widen a span that proved too small. After this many spans, all inputs are used."""
+OFF_SPAN = 5.0
+"""Tolerances by which an answer may differ from that at its projection on the span."""
+MANY_DIMENSIONS = 30
+"""With fewer, the last digits cost few queries, and are measured from the start."""
+FIRST_ANSWERS = 100
+"""Besides two for each dimension: more than a small network's readout has weights."""
+AROUND_NEURON = 8
+"""Answers on each new neuron's surface, and as many near it, which fix its outgoing weights."""
+MOST_FAILURES = 20
+"""Of a rejection, the worst. The rest lie mostly in the same slivers."""
+PREFER_WORST = 8
+"""A power of the misfit. The readout spreads one point's misfit over all, so the greatest are by
+far the likeliest to be at fault."""
+SEGMENT_LENGTH = 4.0
+"""Times the size of its start: enough to leave any region that a neuron cuts off."""
+NEAR_WALL = 1e-7
+"""Where such a segment may start, since a neuron may cut off the very corner only."""
 
 
 def deep_relu_candidates(search: Search) -> Iterator[Candidate]:
@@ -54,8 +83,7 @@ def deep_relu_candidates(search: Search) -> Iterator[Candidate]:
         sites = np.empty((0, search.n_inputs))
         while True:
             try:
-                # After three or more spans that proved too small, work with all inputs.
-                narrow = search.box is None and len(sites) < 12
+                narrow = search.box is None and len(sites) < SITES_PER_SPAN * MOST_SPANS
                 inner = restrict_to_span(view, sites) if narrow else view
                 yield from _Recovery(search, inner, first)
                 break
@@ -68,10 +96,15 @@ def deep_relu_candidates(search: Search) -> Iterator[Candidate]:
 
 
 def _first_line(search: Search) -> tuple[View, Segment]:
-    view = View(replace(search, noise=2 * search.noise, noise_growth=2 * search.noise_growth))
-    # Far more than was measured would be curvature, which must not pass for noise.
-    louder = min(2 * loudest_noise(view) / max(view.search.noise, view.search.noise_growth), 100)
-    if louder > 1:
+    view = View(
+        replace(
+            search,
+            noise=NOISE_MARGIN * search.noise,
+            noise_growth=NOISE_MARGIN * search.noise_growth,
+        )
+    )
+    louder = NOISE_MARGIN * loudest_noise(view) / max(view.search.noise, view.search.noise_growth)
+    if (louder := min(louder, MOST_LOUDER)) > 1:
         view.search.noise *= louder
         view.search.noise_growth *= louder
     start, towards = view.confine(search.sample(2))
@@ -80,11 +113,13 @@ def _first_line(search: Search) -> tuple[View, Segment]:
         start, towards = view.confine(np.sign(start) * 0.99), towards / 4 - 0.75 * np.sign(start)
     direction = (towards - start) / radii(towards - start)
     back, ahead = np.minimum(
-        view.reach(np.stack([start, start]), np.outer([-1, 1], direction)), 100
+        view.reach(np.stack([start, start]), np.outer([-1, 1], direction)), LINE_LENGTH
     )
     segment = scan(view, start, direction, -back, ahead)
     lengths = norm(np.diff(segment.corners, axis=0), axis=1) / size(segment.corners[1:])
-    return replace(view, spacing=min(float(np.median(lengths)), 0.1 * view.dimension**0.5)), segment
+    return replace(
+        view, spacing=min(float(np.median(lengths)), WIDEST_SPACING * view.dimension**0.5)
+    ), segment
 
 
 class _SpanTooSmallError(Exception):
@@ -100,10 +135,19 @@ class _Recovery:
         self.view = view = replace(
             view, spacing=view.spacing * (view.dimension / search.n_inputs) ** 0.5
         )
-        self.first = Segment(view.contract(first.corners), view.contract(first.blurs), first.single)
-        # With few inputs, the last digits cost few queries.
-        self.collector = Collector(replace(view, rough=view.dimension > 30), self._report)
-        self.answers = Answers.ask(view, view.sample(100 + 2 * view.dimension))
+        self.first = Segment(
+            view.contract(first.corners), view.contract(first.errors), first.single
+        )
+        self.collector = Collector(
+            replace(view, rough=view.dimension > MANY_DIMENSIONS), self._report
+        )
+        self.finisher = Finisher(
+            view, Answers.ask(view, view.sample(FIRST_ANSWERS + 2 * view.dimension))
+        )
+
+    @property
+    def answers(self) -> Answers:
+        return self.finisher.answers
 
     def __iter__(self) -> Iterator[Candidate]:
         try:
@@ -118,9 +162,12 @@ class _Recovery:
         self._assemble()
         partial = self.collector.partial
         depth = max(1, partial.level_of[MOST_VERIFIED:].min(initial=partial.depth))
-        leading = PartialNetwork(partial.dimension, [x for x in partial.neurons if x.level < depth])
+        leading = partial.up_to(depth - 1)
         if leading.count:
-            plain = layered(self.view, leading, self.answers)
+            self._keep(layered(self.view, leading, self.answers))
+
+    def _keep(self, plain: Layering | None) -> None:
+        if plain is not None and plain.members:
             doubts = tuple(plain.doubts[members] for members in plain.members)
             self.search.verified = Candidate(lift(plain.network, self.view), error_bounds=doubts)
 
@@ -128,21 +175,29 @@ class _Recovery:
         self.search.progress(f"Traced {self.collector.partial.count} neurons")
 
     def _candidates(self) -> Iterator[Candidate]:
-        collector, segments = self.collector, [self.first]
+        collector, finisher, segments = self.collector, self.finisher, [self.first]
         for idle in self._rounds():
             known = collector.next_key
             for segment in segments:
                 collector.study(segment)
-                collector.correct(segment)
             self._ask_around(segments, known)
-            network = self._assemble()
-            finisher = Finisher(self.view, collector.partial, self.answers, idle)
-            found = finisher.candidate(network, thorough=idle % IDLE_ROUNDS == 2)
-            self.answers = finisher.answers
+            rough, before = self._assemble(), collector.partial
+            for segment in segments:
+                collector.correct(segment, rough)
+            rough = rough if collector.partial is before else self._assemble()
+            found = finisher.candidate(
+                collector.partial,
+                rough,
+                stalled=idle >= STALLED,
+                thorough=idle % IDLE_ROUNDS == STALLED,
+            )
+            network = rough if finisher.fitted is None else finisher.fitted.network
             if found is not None:
                 network, self.search.best = found.network, lift(found.network, self.view)
+                # The run may be stopped during the check, and never come back here.
+                self._keep(finisher.layering)
                 yield found._replace(network=self.search.best)
-                self._take_rejection()
+                self._take_rejection(network, rough)
             segments = self._segments_through_misfit(network, idle)
 
     def _rounds(self) -> Iterator[int]:
@@ -159,29 +214,31 @@ class _Recovery:
                     return
                 collector.start_over()
 
-    def _take_rejection(self) -> None:
+    def _take_rejection(self, rejected: Network, rough: Network) -> None:
         view, failures = self.view, self.search.failures
         self.rejections += 1
         if failures is None:
             return
-        failures = failures[:20]  # The worst; the rest lie mostly in the same slivers.
-        self._ask(view.contract(failures))
+        failures = failures[:MOST_FAILURES]
+        count = len(self.answers.points)
+        self.finisher.take_rejection(view.contract(failures), rejected, rough)
         if view.basis is not None:
-            inside = Answers(*(column[-len(failures) :] for column in self.answers))
+            inside = self.answers.take(slice(count, count + len(failures)))
             far = size(failures) / size(inside.points)
-            if (off_span := inside.misfit(self.search(failures)) > 5 * far).any():
-                raise _SpanTooSmallError(failures[off_span][:4])
-
-    def _ask(self, points: Floats) -> None:
-        self.answers = self.answers.joined(Answers.ask(self.view, points))
+            if (off_span := inside.misfit(self.search(failures)) > OFF_SPAN * far).any():
+                raise _SpanTooSmallError(failures[off_span][:SITES_PER_SPAN])
 
     def _ask_around(self, segments: list[Segment], known: int) -> None:
         """Ask in every piece of the segments, and on both sides of each new neuron's surface."""
         new = [x for x in self.collector.partial.neurons if x.key >= known]
-        beside = [scatter(self.view, neuron.evidence.points, 8) for neuron in new]
-        beside += [self.view.rng.permutation(neuron.evidence.points)[:8] for neuron in new]
+        beside = [scatter(self.view, neuron.evidence.points, AROUND_NEURON) for neuron in new]
+        beside += [
+            self.view.rng.permutation(neuron.evidence.points)[:AROUND_NEURON] for neuron in new
+        ]
         middles = [(x.corners[1:] + x.corners[:-1]) / 2 for x in segments]
-        self._ask(self.view.confine(np.vstack([self.answers.points[:0], *middles, *beside])))
+        self.finisher.ask(
+            self.view.confine(np.vstack([self.answers.points[:0], *middles, *beside]))
+        )
 
     def _assemble(self) -> Network:
         activation = self.search.activation or get_activation("relu")
@@ -195,8 +252,7 @@ class _Recovery:
         """Segments from some of the worst points, which a missed neuron cuts off."""
         view, answers = self.view, self.answers
         misfit = answers.misfit(network(answers.points)) + 1e-30
-        # The readout spreads one point's misfit over all, so the greatest are by far the likeliest.
-        odds = [(misfit / misfit.max()) ** 8]
+        odds = [(misfit / misfit.max()) ** PREFER_WORST]
         if idle:
             # Where few answers lie, the readout fits the wrong ones and misses the right ones.
             features = self.collector.partial.hinges.evaluate(answers.points)[1]
@@ -204,7 +260,7 @@ class _Recovery:
             leverage = np.sum(basis**2, axis=1) + 1e-30
             odds += [(misfit * leverage) ** 2, misfit * leverage**2]
         starts = [view.rng.choice(answers.points, p=x / x.sum()) for x in odds]
-        return [x for start in starts for x in self._segments_from(view.confine(start, 1e-7))]
+        return [x for start in starts for x in self._segments_from(view.confine(start, NEAR_WALL))]
 
     def _segments_from(self, start: Floats) -> list[Segment]:
         view = self.view
@@ -213,7 +269,9 @@ class _Recovery:
             ahead = view.confine(view.sample(1)[0]) - start
         segments = []
         for direction in (ahead, view.inward(start, -ahead / 2)):
-            reach = min(4.0, 0.999 * view.reach(start[None], direction[None])[0])
+            reach = min(
+                SEGMENT_LENGTH, (1 - WALL_MARGIN) * view.reach(start[None], direction[None])[0]
+            )
             with suppress(CurvedError):
                 segments.append(scan(view, start, direction, 0.0, reach))
         return segments

@@ -8,13 +8,11 @@ import numpy as np
 from numpy.linalg import norm
 
 from netident.arrays import Bools, Floats
+from netident.network import Network
+from netident.recovery.deep_relu.components import other_part
 from netident.recovery.deep_relu.evidence import Evidence, Posterior, fit_afresh
 from netident.recovery.deep_relu.measuring import Segment, measure_facets, scan
-from netident.recovery.deep_relu.open_bends import (
-    least_base,
-    predicts_absent_kinks,
-    without_spurious_zeros,
-)
+from netident.recovery.deep_relu.open_bends import predicts_absent_kinks, spurious_crossings
 from netident.recovery.deep_relu.partial_network import PartialNetwork, TracedNeuron
 from netident.recovery.deep_relu.screening import (
     NEVER,
@@ -24,66 +22,121 @@ from netident.recovery.deep_relu.screening import (
     next_levels,
     screen,
 )
-from netident.recovery.deep_relu.surface import project, scatter
-from netident.recovery.deep_relu.tracing import Deviation, TraceResult, trace
+from netident.recovery.deep_relu.settling import (
+    ERROR_SPREAD,
+    is_copy,
+    on_surfaces,
+    settled,
+    with_readers,
+)
+from netident.recovery.deep_relu.tracing import Deviation, trace
 from netident.recovery.deep_relu.view import View, size
 from netident.recovery.lines import CurvedError
 
 MAX_NEURONS = 600
+"""The time for one neuron grows with the cube of their number, to seconds at this size."""
 SWEEPS_PER_NEURON = 40
 """Several times what a network of six layers takes."""
+SWEEPS_AT_FIRST = 400
 LONG_RUN = 10
-"""A surface that deviates after this many hits has met a neuron that seldom switches."""
-MAX_DETOURS = 6
-"""Places where surfaces deviated that are searched in a row without finding a neuron."""
+"""Predictions in a row that hold for a surface only if most of the neurons before it are known."""
+MAX_DETOURS = 16
+"""Places where surfaces deviated that are searched in a row without finding a neuron. Each leads
+to an earlier layer, or to nothing, so this is two descents through eight layers."""
+MAX_CORRECTIONS = 3
+"""Earlier neurons that one surface may have traced again. It is then likely at fault itself."""
+HINT_DISTANCES = np.geomspace(1e-2, 1e-8, 8)
+"""From a place where a neuron is wrong, in spacings. A sliver may be of any width."""
+MOST_HINTS = 30
+"""That are traced from. More would repeat one another."""
+LOWEST_FIRST = 0.7
+"""The chance that the lowest suspect is corrected. It misleads the later ones, but is at times
+beyond repair."""
+INHERITS_ERRORS = 2
+"""From this level on, a neuron needs all digits of those before it."""
 
 
 class Collector:
-    """The neurons found so far, and the facets still unexplained."""
+    """The neurons found so far, and the facets still unexplained.
+
+    Attributes:
+        detours: Deviations that have been followed since the last new neuron.
+        lenient: Whether a neuron is accepted although it predicts kinks that are not there.
+    """
 
     def __init__(self, view: View, on_change: Callable[[], None]) -> None:
         self.view, self.on_change = view, on_change
         self.partial, self.pending = PartialNetwork(view.dimension), list[PendingSurface]()
-        self.next_key, self.lenient = 0, False
-        self._nowhere = np.empty((0, view.dimension))
+        self.next_key, self.detours, self.lenient = 0, 0, False
 
     def study(self, segment: Segment) -> None:
         """Follow up the kinks of a segment, and pending surfaces that new neurons may explain."""
         self._add_pending(segment)
-        detours = sweeps = 0
+        self.detours = sweeps = 0
         while self.pending and self.partial.count < MAX_NEURONS:
             # Neurons that keep displacing one another must not go on for ever.
-            if (sweeps := sweeps + 1) > SWEEPS_PER_NEURON * (10 + self.partial.count):
+            if (sweeps := sweeps + 1) > SWEEPS_AT_FIRST + SWEEPS_PER_NEURON * self.partial.count:
                 break
             levels = next_levels(self.partial, self.pending)
-            level, count = int(levels.min()), self.partial.count
+            level = int(levels.min())
             if level < (self.view.search.depth or NEVER):
                 self._sweep([self.pending[k] for k in np.flatnonzero(levels == level)], level)
-            elif detours < MAX_DETOURS and (waiting := self._unfollowed()):
-                detours += 1
+            elif self.detours < MAX_DETOURS and (waiting := self._unfollowed()):
                 self._follow(max(waiting, key=lambda surface: (surface.hits, -surface.level)))
             else:
                 break
-            detours *= self.partial.count <= count
             self._drop_explained()
+
+    def correct(self, segment: Segment, rough: Network) -> None:
+        """Trace again one of the lowest neurons that switch where the segment has no kink.
+
+        Args:
+            rough: The known neurons with a readout, which tells whether a kink would show.
+        """
+        errors = ERROR_SPREAD * self.partial.errors
+        neurons, places = spurious_crossings(self.view, self.partial, errors, segment, rough)
+        if (likely := self.partial.extrapolated(neurons, places)).any():
+            neurons, places = neurons[likely], places[likely]
+        if len(suspects := np.unique(neurons)):
+            index = int(suspects[min(self.view.rng.geometric(LOWEST_FIRST), len(suspects)) - 1])
+            self._extend(index, self._around(places[neurons == index]))
+
+    def sharpen(self) -> None:
+        """Measure every neuron to the last digits that the answers have, and all from now on."""
+        if not self.view.rough:
+            return
+        self.view, partial = replace(self.view, rough=False), PartialNetwork(self.view.dimension)
+        for old in self.partial.neurons:
+            result = trace(self.view, partial, old.level, replace(old.evidence, slack=0.0))
+            if result.error is None:
+                partial = self._with_readers(partial, [old])
+            else:
+                partial = partial.adding(settled(partial, result, old.key))
+        self._adopt(partial)
+
+    def start_over(self) -> None:
+        """Try every pending surface again. Every other time, accept spurious zeros."""
+        self.sharpen()
+        self.lenient = not self.lenient
+        self.pending = [PendingSurface(Evidence.of(x.evidence.facet)) for x in self.pending]
 
     def _unfollowed(self) -> list[PendingSurface]:
         return [x for x in self.pending if x.deviation is not None and x.hits and not x.followed]
 
-    def _add_pending(self, segment: Segment) -> None:
-        kinks, blurs = segment.corners[1:-1], norm(segment.blurs, axis=1) / 4
-        if len(new := np.flatnonzero(segment.single & ~self._explains(kinks, blurs))):
-            self.pending += [
-                PendingSurface(Evidence.of(x)) for x in measure_facets(self.view, segment, new)
-            ]
-            self._drop_explained()
+    def _add_pending(self, segment: Segment, *, middle_only: bool = False) -> None:
+        kinks, errors = segment.corners[1:-1], norm(segment.errors, axis=1)
+        if not len(new := np.flatnonzero(segment.single & ~self._explains(kinks, errors))):
+            return
+        if middle_only:
+            middle = (segment.corners[0] + segment.corners[-1]) / 2
+            new = new[[np.argmin(norm(kinks[new] - middle, axis=1))]]
+        facets = measure_facets(self.view, segment, new)
+        self.pending += [PendingSurface(Evidence.of(facet)) for facet in facets]
+        self._drop_explained()
 
     def _explains(self, points: Floats, errors: Floats) -> Bools:
         """Which kinks lie on a known surface."""
-        view, partial = self.view, self.partial
-        leeway = np.outer(size(points), np.hypot(3 * partial.errors, 1e-9))
-        near = np.abs(partial.values(points)) < view.sigmas * np.hypot(leeway, errors[:, None])
-        return near.sum(axis=1) > 0
+        return on_surfaces(self.view, self.partial, points, errors).sum(axis=1) > 0
 
     def _drop_explained(self) -> None:
         if facets := [surface.evidence.facet for surface in self.pending]:
@@ -94,7 +147,10 @@ class Collector:
     def _sweep(self, pending: list[PendingSurface], level: int) -> None:
         """Try surfaces as neurons of one level, until one points to a missing earlier neuron."""
         fresh = [x for x in pending if len(x.evidence.points) == 1 and not x.evidence.patchy]
+        fresh = [x for x in fresh if x.screened != level]
         failures = screen(self.view, self.partial.base(level).hinges, fresh)
+        for surface in fresh:
+            surface.screened = -1 if surface in failures else level
         for surface, (deviation, hits) in failures.items():
             surface.failed(level, self.next_key, deviation, hits)
         # The strongest kinks are measured best.
@@ -102,52 +158,38 @@ class Collector:
             if surface in failures or surface not in self.pending:
                 continue
             if self._try(surface, level):
+                self.pending = [x for x in self.pending if x is not surface]
                 self._drop_explained()
-            elif (
-                surface.deviation is not None
-                and surface.hits >= LONG_RUN
-                and not self._accounts_for(surface)
-            ):
+            elif self._worth_following(surface):
                 count = len(self.pending)
                 self._follow(surface)
                 if len(self.pending) > count:
                     return
 
-    def _accounts_for(self, surface: PendingSurface) -> bool:
-        """Whether a known neuron that the last try left out lies between its kinks and the miss."""
-        assert surface.deviation is not None
-        values = self.partial.values(np.vstack([surface.evidence.points, surface.deviation.missed]))
-        separates = (values[:-1] * values[-1] < 0).all(axis=0)
-        return bool((separates & (self.partial.level_of >= surface.level)).any())
+    def _worth_following(self, surface: PendingSurface) -> bool:
+        """Whether a surface that has just failed is the quickest way to the next neuron."""
+        # With coarse answers, an early failure may be the noise's doing.
+        enough = surface.hits >= (1 if self.view.search.exact else LONG_RUN)
+        if surface.deviation is None or not enough or self.detours >= MAX_DETOURS:
+            return False
+        return bool(next_levels(self.partial, [surface])[0] == NEVER)
 
     def _try(self, surface: PendingSurface, level: int) -> bool:
-        partial = self.partial
-        result = trace(
-            self.view, partial.base(level), partial.base(), surface.evidence, self._nowhere
-        )
+        """Whether the surface proves to be that of a new neuron, or more of a known one."""
+        view, partial = self.view, self.partial
+        result = trace(view, partial, level, surface.evidence)
         if result.fit.contradictory and result.hits >= LONG_RUN:
             # Most likely, another neuron's kink was taken for one of its own.
             surface.evidence = Evidence.of(surface.evidence.facet, patchy=surface.evidence.patchy)
-            result = trace(
-                self.view, partial.base(level), partial.base(), surface.evidence, self._nowhere
-            )
-        if neuron := self._accept(result):
-            self.pending.remove(surface)
-            self.next_key += 1
-            # A neuron that seldom switches can be found after the neurons that read it.
-            lower = [x for x in partial.neurons if x.level <= neuron.level]
-            readers = partial.neurons[len(lower) :]
-            self._adopt(
-                self._with_readers(
-                    PartialNetwork(partial.dimension, [*lower, neuron]), readers, neuron
-                )
-            )
-            if neuron.level >= 2:
-                self.sharpen()
+            result = trace(view, partial, level, surface.evidence)
+        evidence, twin, neuron = result.fit.evidence, result.twin, None
+        if result.error is not None:
+            neuron = settled(partial, result, self.next_key)
+            twin = other_part(view, partial, neuron)
+        if twin is not None and self._extend(twin, evidence.points, evidence, level):
             return True
-        evidence = result.fit.evidence
-        if result.twin is not None and self._extend(result.twin, evidence.points, evidence, level):
-            self.pending.remove(surface)
+        if neuron is not None and self.partial is partial and self._is_whole(neuron):
+            self._add(neuron)
             return True
         # Kinks that contradict each other, or that failed twice alike, may belong to two neurons.
         keep = result.deviation is not None and len(evidence.points) > len(surface.evidence.points)
@@ -155,25 +197,48 @@ class Collector:
         surface.failed(level, self.next_key, result.deviation, result.hits)
         return False
 
-    def _accept(self, result: TraceResult) -> TracedNeuron | None:
+    def _is_whole(self, neuron: TracedNeuron) -> bool:
         """A piece of a deeper surface can hold as far as it was followed, yet be no neuron."""
-        if result.error is None:
-            return None
-        partial, points = self.partial, result.fit.evidence.points
-        neuron = self._settle(partial, result, self.next_key, self._nowhere)
-        doubtful = len(neuron.open) and not (self.lenient or neuron.evidence.patchy)
-        if doubtful and predicts_absent_kinks(
-            self.view, partial.hinges, partial.row(neuron), points
-        ):
-            return None
-        return neuron
+        if self.lenient or not len(neuron.open):
+            return True
+        return not predicts_absent_kinks(self.view, self.partial, neuron)
+
+    def _add(self, neuron: TracedNeuron) -> None:
+        self.next_key, self.detours = self.next_key + 1, 0
+        # A neuron that seldom switches can be found after the neurons that read it.
+        lower = self.partial.up_to(neuron.level)
+        readers = self.partial.neurons[lower.count :]
+        self._adopt(self._with_readers(lower.adding(neuron), readers, neuron))
+        self._drop_copy_of(neuron.key)
+        if neuron.level >= INHERITS_ERRORS:
+            self.sharpen()
 
     def _follow(self, surface: PendingSurface) -> None:
+        """Look for the cause of a deviation: a known neuron that is wrong there, or a new one."""
         assert surface.deviation is not None
-        surface.followed = True
+        surface.followed, self.detours = True, self.detours + 1
+        if surface.corrections < MAX_CORRECTIONS and self._correct_before(surface):
+            surface.corrected()
+            return
         fit = fit_afresh(self.view, self.partial.base(surface.level), surface.evidence)
         if self._search_deviation(fit, self.partial, surface.deviation):
             surface.evidence, surface.level = replace(surface.evidence, patchy=True), -1
+
+    def _correct_before(self, surface: PendingSurface) -> bool:
+        """Trace again the lowest neuron that the surface met where that was never measured."""
+        assert surface.deviation is not None
+        partial, (found, missed) = self.partial, surface.deviation
+        before, after = partial.values(np.stack([found, missed]))
+        met = np.flatnonzero((before * after < 0) & (partial.level_of < surface.level))
+        places = found + np.outer(before[met] / (before - after)[met], missed - found)
+        if not len(likely := np.flatnonzero(partial.extrapolated(met, places))):
+            return False
+        return self._extend(int(met[likely[0]]), self._around(places[likely[:1]]))
+
+    def _around(self, places: Floats) -> Floats:
+        lengths = self.view.spacing * np.outer(size(places), HINT_DISTANCES).reshape(-1, 1)
+        places = np.repeat(places, len(HINT_DISTANCES), axis=0)
+        return places + lengths * self.view.directions(len(places))
 
     def _search_deviation(
         self, fit: Posterior, others: PartialNetwork, deviation: Deviation
@@ -183,71 +248,60 @@ class Collector:
         if not ends:
             start, end = across(self.view, deviation)
             with suppress(CurvedError):
-                self._add_pending(scan(self.view, start, end - start, 0.0, 1.0))
+                self._add_pending(scan(self.view, start, end - start, 0.0, 1.0), middle_only=True)
         return ends
-
-    def _settle(
-        self,
-        partial: PartialNetwork,
-        result: TraceResult,
-        key: int,
-        hints: Floats,
-        *,
-        trusting: bool = True,
-    ) -> TracedNeuron:
-        """The neuron, without insignificant bends, and at the lowest level that the rest allow."""
-        assert result.error is not None
-        fit = result.fit
-        level = int(partial.level_of[: least_base(fit, hints)].max(initial=-1)) + 1
-        # A bend that was barely crossed is too ill known to tell from zero, so try it.
-        for candidate in range(level, partial.depth + 1):
-            base = partial.base(candidate)
-            if base.hinges.count >= fit.base.hinges.count:
-                break
-            lower = fit_afresh(self.view, base, fit.evidence)
-            if lower.misfit < max(self.view.sigmas / 3, 2 * fit.misfit):
-                fit = lower
-                break
-        fit = fit.within_chain() if trusting else fit
-        row, keys = (
-            fit.row(without_spurious_zeros(fit, hints)),
-            partial.keys[: fit.base.hinges.count],
-        )
-        level = int(partial.level_of[: len(keys)].max(initial=-1)) + 1
-        affine, weights = row[: fit.first], row[fit.first :]
-        reads = keys[weights != 0], weights[weights != 0]
-        return TracedNeuron(key, fit.evidence, affine, *reads, keys[fit.open], level, result.error)
 
     def _adopt(self, partial: PartialNetwork) -> None:
         self.partial = partial
         self.on_change()
 
-    def _extend(self, index: int, hints: Floats, more: Evidence | None, level: int) -> bool:
+    def _with_readers(
+        self, partial: PartialNetwork, readers: list[TracedNeuron], new: TracedNeuron | None = None
+    ) -> PartialNetwork:
+        partial, displaced = with_readers(self.view, partial, readers, new)
+        self.pending += [PendingSurface(evidence) for evidence in displaced]
+        return partial
+
+    def _drop_copy_of(self, key: int) -> None:
+        """A neuron that is new, or was traced further, may cover the surface of another."""
+        view, partial, index = self.view, self.partial, self.partial.index(key)
+        facets = [x.evidence.facet for x in partial.neurons]
+        points, errors = np.array([x.point for x in facets]), [x.point_error for x in facets]
+        for other in np.flatnonzero(on_surfaces(view, partial, points, np.array(errors))[:, index]):
+            if other != index and is_copy(view, partial, partial.neurons[other]):
+                rest, (_, *readers) = partial.split(int(other))
+                self._adopt(self._with_readers(rest, readers))
+                return
+
+    def _extend(
+        self, index: int, hints: Floats, more: Evidence | None = None, level: int = 0
+    ) -> bool:
         """Trace a known neuron again, near the hints and with more kinks; true if that worked."""
-        view, (partial, (neuron, *readers)) = self.view, self.partial.split(index)
-        evidence = neuron.evidence
+        view, (partial, (old, *readers)) = self.view, self.partial.split(index)
+        evidence, neuron, near = old.evidence, None, hints[-MOST_HINTS:]
         if more is not None:
             # The two were measured on scales of their own, so take the errors loosely.
-            evidence = evidence.adding(more.points, 3 * more.errors)
+            evidence = evidence.adding(more.points, ERROR_SPREAD * more.errors)
             evidence = replace(evidence, patchy=evidence.patchy or more.patchy)
-        for tried in range(min(max(level, neuron.level), partial.depth), partial.depth + 1):
-            result = trace(view, partial.base(tried), partial.base(), evidence, hints[-30:])
-            if result.error is not None:
-                neuron = self._settle(
-                    partial,
-                    result,
-                    neuron.key,
-                    hints,
-                    trusting=more is not None or view.rng.random() < 0.5,
-                )
-                self._adopt(self._with_readers(partial.adding(neuron), readers))
-                return True
+        for tried in range(min(max(level, old.level), partial.depth), partial.depth + 1):
+            result = trace(view, partial, tried, evidence, near)
             if result.twin is not None:
-                return self._merge(int(partial.keys[result.twin]), neuron, readers)
-        if result.deviation is not None and self._search_deviation(
-            result.fit, partial, result.deviation
-        ):
-            patchy = neuron._replace(evidence=replace(neuron.evidence, patchy=True))
+                return self._merge(int(partial.keys[result.twin]), old, readers)
+            if result.error is None:
+                continue
+            # Where it was wrong, the chain may have been the cause.
+            as_chain = more is not None or bool(view.rng.integers(2))
+            neuron = settled(partial, result, old.key, hints, as_chain=as_chain)
+            evidence, starts = result.fit.evidence, near if more is None else None
+            # Its surface may end at a neuron of its own level, which it then reads.
+            if not (view.search.exact and predicts_absent_kinks(view, partial, neuron, starts)):
+                break
+        if neuron is not None:
+            self._adopt(self._with_readers(partial.adding(neuron), readers))
+            self._drop_copy_of(neuron.key)
+            return True
+        if result.deviation and self._search_deviation(result.fit, partial, result.deviation):
+            patchy = old._replace(evidence=replace(old.evidence, patchy=True))
             self.partial = PartialNetwork(view.dimension, [*partial.neurons, patchy, *readers])
         return False
 
@@ -261,103 +315,3 @@ class Collector:
             return False
         self._adopt(self._with_readers(self.partial, readers))
         return True
-
-    def _with_readers(
-        self, partial: PartialNetwork, readers: list[TracedNeuron], new: TracedNeuron | None = None
-    ) -> PartialNetwork:
-        """Put neurons back after a change below them. Those that fit no more are pending again.
-
-        Args:
-            new: A neuron that their surfaces have still to be followed across.
-        """
-        for neuron in readers:
-            if refitted := self._refit(partial, neuron):
-                partial = partial.adding(self._across(partial, refitted, new) if new else refitted)
-            else:
-                self.pending.append(PendingSurface(neuron.evidence))
-        return partial
-
-    def _across(
-        self, partial: PartialNetwork, neuron: TracedNeuron, new: TracedNeuron
-    ) -> TracedNeuron:
-        """The neuron traced further, if its surface leads beyond the new one."""
-        view, hinges, points = self.view, partial.hinges, neuron.evidence.points
-        index = partial.index(new.key)
-        heights = partial.values(points)[:, index] / size(points)
-        heights *= np.sign(heights[0])
-        if neuron.level <= new.level or (heights < -1e-4).any():
-            return neuron
-        nearest = points[np.argsort(heights)[:10]]
-        starts = np.vstack([nearest, scatter(view, new.evidence.points, 30)])
-        crossings = np.tile(hinges.weights[index], (len(starts), 1))
-        hints = project(view, hinges, partial.row(neuron), starts, crossings)[0].points
-        if not len(hints):
-            return neuron
-        result = trace(view, partial.base(neuron.level), partial.base(), neuron.evidence, hints)
-        return neuron if result.error is None else self._settle(partial, result, neuron.key, hints)
-
-    def _refit(self, partial: PartialNetwork, neuron: TracedNeuron) -> TracedNeuron | None:
-        view, evidence = self.view, neuron.evidence
-        # With coarse answers, kinks that still fit are no sign that nothing has changed.
-        intact = np.isin(neuron.reads, partial.keys[partial.level_of < neuron.level]).all()
-        if intact and view.search.exact:
-            heights = partial.hinges.evaluate(evidence.points)[1] @ partial.row(neuron)
-            leeway = np.hypot(neuron.error, max(evidence.slack, view.slack)) * size(evidence.points)
-            if (np.abs(heights) < view.sigmas * np.hypot(leeway, evidence.errors)).all():
-                return neuron
-        for level in range(min(neuron.level, partial.depth), partial.depth + 1):
-            fit = fit_afresh(view, partial.base(level), evidence)
-            if fit.misfit < view.sigmas:
-                return self._settle(
-                    partial, TraceResult(fit, 0, neuron.error), neuron.key, self._nowhere
-                )
-        return None
-
-    def correct(self, segment: Segment) -> None:
-        """Trace again one of the lowest neurons that switch where the segment has no kink."""
-        view, starts, ends = self.view, segment.corners[:-1].copy(), segment.corners[1:].copy()
-        # Step off the kinks. The segment's own start may lie in the thinnest of slivers.
-        margins = 1e-5 * (ends - starts)
-        starts[1:], ends = (starts + margins)[1:], ends - margins
-        before, after = self.partial.values(starts), self.partial.values(ends)
-        leeway = view.sigmas * np.outer(size(starts), 3 * self.partial.errors + view.slack)
-        spurious = (before * after < 0) & (np.minimum(np.abs(before), np.abs(after)) > leeway)
-        if len(at := np.flatnonzero(spurious.sum(axis=1))):
-            # Where the function is constant, all kinks are hidden.
-            values, noises = view.ask(np.stack([starts[at], ends[at]]))
-            spurious[at] &= (norm(values[1] - values[0], axis=1) > 100 * noises.max(axis=0))[
-                :, None
-            ]
-        if len(suspects := np.flatnonzero(spurious.sum(axis=0))):
-            index = int(suspects[min(view.rng.geometric(0.7), len(suspects)) - 1])
-            at = np.flatnonzero(spurious[:, index])
-            shares = before[at, index] / (before - after)[at, index]
-            places = np.repeat(starts[at] + shares[:, None] * (ends - starts)[at], 8, axis=0)
-            lengths = (
-                view.spacing * size(places) * np.resize(np.geomspace(1e-2, 1e-8, 8), len(places))
-            )
-            self._extend(index, places + lengths[:, None] * view.directions(len(places)), None, 0)
-
-    def sharpen(self) -> None:
-        """Measure every neuron to the last digits that the answers have, and all from now on."""
-        if not self.view.rough:
-            return
-        self.view, partial = replace(self.view, rough=False), PartialNetwork(self.view.dimension)
-        for old in self.partial.neurons:
-            evidence = replace(old.evidence, slack=0.0)
-            result = trace(
-                self.view, partial.base(old.level), partial.base(), evidence, self._nowhere
-            )
-            if result.error is None:
-                partial = self._with_readers(partial, [old])
-            else:
-                partial = partial.adding(self._settle(partial, result, old.key, self._nowhere))
-        self._adopt(partial)
-
-    def start_over(self) -> None:
-        """Try every pending surface again. Every other time, accept spurious zeros."""
-        self.sharpen()
-        self.lenient = not self.lenient
-        self.pending = [
-            PendingSurface(Evidence.of(surface.evidence.facet)) for surface in self.pending
-        ]

@@ -24,12 +24,46 @@ from netident.recovery.deep_relu.measuring import Facet
 from netident.recovery.deep_relu.view import View, size
 from netident.recovery.hinges import Hinges
 
+USUAL_BEND = 10.0, 1.0
+"""The prior's standard deviation. Bends are mostly below 1, and exact answers can allow more."""
+FAINT_BEND = 1e4, 100.0
+"""The same, over how much worse a neuron is known than this surface. An ill-known neuron is a faint
+one, and it is faint because it bends the others little."""
+CROSSED_BEND = 10.0
+"""Widens the prior of a bend that kinks have measured, so that they decide."""
+LIKELY_BEND = 0.01
+"""Of the prior, which is wide on purpose. It stands in until a fit gives the bends."""
+FREE = 1e9
+"""As a standard deviation, no constraint; as a misfit, no fit."""
+COLLAPSED = 0.7
+"""Kinks that no neuron fits are all fitted by zero. The unit normal then shrinks below this."""
+EASY_MISFIT = 10.0
+"""Standard deviations, above which more slack is tried."""
+SLACK_AIM = 3.0
+"""The misfit to which more slack should bring the worst of a few hundred kinks."""
+CHAIN_NOISE = 1e-7
+"""With noisier kinks, the span of a level cannot be told from its errors."""
+CHAIN_LEVELS = 2
+"""The level before the last stands in for neurons of the last one that never switch."""
+SPAN_MARGIN = 1e3
+FIXED_MARGIN = 1e4
+"""Over the noise: the least real direction of that span, and the greatest doubt of a fixed bend.
+Both lie midway, in digits, between rounding errors and real weights."""
+SPARE_EQUATIONS = 5
+"""That the kinks must have beyond what a chain can fit, for it to count as tested."""
+
 
 class Base(NamedTuple):
-    """The neurons that a surface may bend at, and how far each is off, over the point's size."""
+    """The neurons that a surface may bend at.
+
+    Attributes:
+        errors: How far each is off, over the size of the point.
+        axes: Orthonormal rows that span the first layer's, if that leaves out most directions.
+    """
 
     hinges: Hinges
     errors: Floats
+    axes: Floats | None = None
 
 
 @dataclass(frozen=True)
@@ -102,7 +136,9 @@ class Posterior:
         )
         design[:, self.first :][:, self.open] = 0.0
         self.reached = design[:, self.first :] / sizes[:, None]
-        self.inherited = base.errors * (np.hypot(last.bends, last.doubts) if last else prior / 100)
+        self.inherited = base.errors * (
+            np.hypot(last.bends, last.doubts) if last else LIKELY_BEND * prior
+        )
         errors = np.hypot(evidence.errors, self.misplacement(design, sizes))
         self._rows = design / errors[:, None]
         self._solve(self._rows)
@@ -122,29 +158,43 @@ class Posterior:
         from scipy.linalg import lapack, qr
 
         facet, dimension = self.evidence.facet, self.first - 1
-        spreads = np.concatenate([np.full(dimension, facet.normal_error), [1e9], self.prior])
+        spreads = np.concatenate([np.full(dimension, facet.normal_error), [FREE], self.prior])
         mean = np.append(facet.normal, np.zeros(len(spreads) - dimension))
         # Open bends keep their prior, and need not be solved for.
         used = np.append(np.ones(self.first, dtype=bool), ~self.open | (span is not None))
         system = np.vstack([rows[:, used], np.diag(1 / spreads[used])])
         targets = np.append(np.zeros(len(rows)), mean[used] / spreads[used])
-        triangle = qr(system if span is None else system @ span, mode="raw", check_finite=False)[1]
-        root, solution = lapack.dtrtri(triangle)[0], mean[used]
-        if span is not None:
-            root, solution = span @ root, np.zeros(len(mean))
+        within = self._narrow_span(int(used.sum())) if span is None else span
+        reduced = system if within is None else system @ within
+        root = lapack.dtrtri(qr(reduced, mode="raw", check_finite=False)[1])[0]
+        solution = mean[used]
+        if within is not None:
+            root, solution = within @ root, within @ (solution @ within)
         # The weights span many orders of magnitude, so the solution needs refining.
         basis = system @ root
         for _ in range(3):
             solution = solution + root @ ((targets - system @ solution) @ basis)
-        self.coefficients, self.root = mean, np.diag(spreads) if span is None else root
-        self.coefficients[used] = solution
-        if span is None:
-            self.root[np.ix_(used, used)] = root
+        solved, unused = root.shape[1], np.flatnonzero(~used)
+        self.coefficients, self.root = mean, np.zeros((len(mean), solved + len(unused)))
+        self.coefficients[used], self.root[used, :solved] = solution, root
+        self.root[unused, solved + np.arange(len(unused))] = spreads[unused]
         self.doubts = norm(self.root[self.first :], axis=1)
         self.misfit = float(np.abs(rows @ self.coefficients).max())
-        # Kinks that no neuron fits are all fitted by zero.
-        if self.coefficients[:dimension] @ facet.normal < 0.7:
-            self.misfit = 1e9
+        if self.coefficients[:dimension] @ facet.normal < COLLAPSED:
+            self.misfit = FREE
+
+    def _narrow_span(self, count: int) -> Floats | None:
+        """Columns for `count` coefficients, if the facet shows that the neuron reads its inputs
+        through the known first layer only."""
+        axes, facet = self.base.axes, self.evidence.facet
+        if axes is None:
+            return None
+        error = np.hypot(facet.normal_error, self.base.errors.max()) * np.sqrt(len(facet.normal))
+        if norm(facet.normal - axes @ facet.normal @ axes) > self.view.sigmas * error:
+            return None
+        span = np.eye(count, count - len(facet.normal) + len(axes), len(axes) - len(facet.normal))
+        span[: len(facet.normal), : len(axes)] = axes.T
+        return span
 
     def within_chain(self) -> Posterior:
         """The neuron as a function of the last level alone, if its kinks bear that out.
@@ -153,10 +203,8 @@ class Posterior:
         no kink reached. Whichever way a neuron of that level faces, its output is a mixture of
         `relu(z)` and `z`.
         """
-        # With coarse answers, the span of a level cannot be told from its errors.
-        levels = self.base.hinges.levels if self.noise < 1e-7 else []
-        # The level before stands in for neurons of the last one that never switch.
-        for depth in range(1, min(3, len(levels))):
+        levels = self.base.hinges.levels if self.noise < CHAIN_NOISE else []
+        for depth in range(1, min(CHAIN_LEVELS + 1, len(levels))):
             if chain := self._within(slice(levels[-depth].start, levels[-1].stop)):
                 return chain
         return self
@@ -164,15 +212,14 @@ class Posterior:
     def _within(self, read: slice) -> Posterior | None:
         weights, units = self.base.hinges.weights, np.eye(len(self.coefficients))
         rows = np.vstack([units[self.first - 1], units[self.first :][read], weights[read]])
-        conversion = np.array([self._row_of(unit) for unit in units])
+        conversion = self._row_of(units)
         span, strengths, _ = np.linalg.svd(np.linalg.solve(conversion.T, rows.T), False)
-        span = span[:, strengths > 1e3 * self.noise * strengths[0]]
+        span = span[:, strengths > SPAN_MARGIN * self.noise * strengths[0]]
         chain = copy(self)
         chain._solve(self._rows, span)
-        chain.open = self.open & (chain.doubts > 1e4 * self.noise)
-        # The kinks must pin down more than the coefficients can account for.
-        freedom = np.sum(np.linalg.svd(chain.root, compute_uv=False) < 1e4 * self.noise)
-        tested = len(units) - self.open.sum() >= freedom + 5
+        chain.open = self.open & (chain.doubts > FIXED_MARGIN * self.noise)
+        freedom = np.sum(np.linalg.svd(chain.root, compute_uv=False) < FIXED_MARGIN * self.noise)
+        tested = len(units) - self.open.sum() >= freedom + SPARE_EQUATIONS
         return chain if tested and chain.misfit < self.view.sigmas else None
 
     @property
@@ -202,29 +249,27 @@ class Posterior:
         )
 
     def _row_of(self, coefficients: Floats) -> Floats:
-        row, bends = coefficients.copy(), coefficients[self.first :]
-        row[self.first - 1] -= row[: self.first - 1] @ self.evidence.facet.point
+        row, bends = coefficients.copy(), coefficients[..., self.first :]
+        row[..., self.first - 1] -= row[..., : self.first - 1] @ self.evidence.facet.point
         # relu(-z) is relu(z) - z.
         return row - (bends * (self.sides > 0)) @ self.base.hinges.weights
 
 
 def fit_afresh(view: View, base: Base, evidence: Evidence) -> Posterior:
     """Without an earlier fit under this base."""
-    # Bends are mostly below 1. Exact answers can afford to allow for much more.
-    usual, caution = (10.0, 1e4) if view.search.exact else (1.0, 100.0)
-    # An ill-known neuron is a faint one, and it is faint because it bends the others little.
-    prior = np.minimum(usual, caution * max(evidence.blur, view.slack) / (base.errors + 1e-300))
+    faintness = max(evidence.blur, view.slack) / (base.errors + 1e-300)
+    prior = np.minimum(view.choose(USUAL_BEND), view.choose(FAINT_BEND) * faintness)
     fit = Posterior(view, base, evidence, prior)
     if fit.open.all():
         return fit
-    return refit(fit, evidence, np.where(fit.open, prior, 10 * prior))
+    return refit(fit, evidence, np.where(fit.open, prior, CROSSED_BEND * prior))
 
 
 def refit(last: Posterior, evidence: Evidence, prior: Floats) -> Posterior:
     """With the least slack that reconciles the kinks, if the most does."""
     fit = loose = Posterior(last.view, last.base, evidence, prior, last)
-    while loose.misfit > min(10, last.view.sigmas):
-        if (slack := loose.noise * max(loose.misfit / 3, 2)) > last.view.most_slack:
+    while loose.misfit > min(EASY_MISFIT, last.view.sigmas):
+        if (slack := loose.noise * max(loose.misfit / SLACK_AIM, 2)) > last.view.most_slack:
             break
         loose = Posterior(last.view, last.base, replace(evidence, slack=slack), prior, last)
     return fit if loose.contradictory else loose

@@ -1,113 +1,237 @@
-"""From a partial network that nearly matches the answers to a candidate for the final check."""
+"""From traced neurons that nearly match the answers to a candidate for the final check.
+
+Misfits are in tolerances of an answer, of which the final check allows up to ten.
+"""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 from numpy.linalg import norm
 
 from netident.arrays import Floats
 from netident.network import Network
-from netident.network.parameters import flatten, split
 from netident.recovery.candidate import Candidate
 from netident.recovery.deep_relu.answers import Answers
-from netident.recovery.deep_relu.assembly import with_skips
-from netident.recovery.deep_relu.layering import layered
+from netident.recovery.deep_relu.assembly import as_chain, with_skips
+from netident.recovery.deep_relu.layering import Layering, layered
 from netident.recovery.deep_relu.partial_network import PartialNetwork
 from netident.recovery.deep_relu.polishing import SMALL, needs_polish, polished, with_faint_neuron
 from netident.recovery.deep_relu.surface import scatter
 from netident.recovery.deep_relu.view import View, size
 
-# Misfits, in tolerances of an answer. The final check allows up to ten.
 NEAR = 30.0
 """Above this, tracing is cheaper than polishing for as long as it still finds neurons."""
+ROUGHLY_NEAR = 300.0
+"""The same for a small network and coarse answers, where a rare neuron is traced no better."""
 LOST_DIGITS = 100.0
+"""What the errors of successive layers add up to. More is a wrong weight."""
+OPEN_WEIGHT = 1e7
+"""A tenth of the spread in float64. In a small network, polishing can settle a weight that shows
+in the values only."""
+FAINT_NEURONS = 2000.0
+"""2% of the spread in float32, which a few faint neurons may account for."""
 LENIENT = 5.0
 """What is handed on once the search has stalled."""
 MOST_FAINT = 4
-"""Neurons that are fitted, rather than traced, to complete a network."""
+"""Neurons that are fitted, rather than traced, in one attempt."""
+FAINT_GAIN = 0.7
+"""A fitted neuron stays if it brings the misfit down to this share. Noise gives less."""
+REFITS = 8
+"""Of one network to the earlier answers that it misses. Each takes in a region of its own."""
+MOST_MISSED = 100
+"""Earlier answers taken in at a time: enough for the weights of a few neurons."""
+NEARBY = 300
+"""New points around those that a network misses, so that it learns a region and not a point."""
+WORST_POINTS = 10
+"""Around which those go, for a neuron that is to be fitted."""
+BETTER = 0.9
+"""A lenient candidate must stay below this share of the misfit at which the last one failed."""
+KNEE = 1.0
+"""With coarse answers, a greater misfit is likely due to a missing neuron, and counts less."""
+LAYERING_SLACK = 10.0
+"""Loosens the answers for layers without skips, whose errors polishing will remove."""
+PLAIN_REJECTIONS = 2
+"""Times that layers without skips may fail where the traced neurons are right. After that their
+open weights are not worth another check."""
+
+
+class _Form(NamedTuple):
+    """A network as it was built from traced neurons, its error bounds, and the same polished."""
+
+    built: Network
+    error_bounds: list[Floats]
+    network: Network
+
+    @property
+    def candidate(self) -> Candidate:
+        """With bounds that also cover how far polishing turned each neuron. Added ones are open."""
+        widened = []
+        for index, own in enumerate(self.error_bounds):
+            before, after = (_unit_rows(x, index) for x in (self.built, self.network))
+            moved = norm(after[: len(before)] - before, axis=1)
+            widened.append(np.append(own + moved, np.full(len(after) - len(before), np.inf)))
+        return Candidate(self.network, error_bounds=tuple(widened))
+
+
+def _unit_rows(network: Network, index: int) -> Floats:
+    """A layer's biases and its weights on the layer before. Its skips count as a last column."""
+    layer = network.layers[index]
+    skips = sum(np.abs(x).sum(axis=1) for k, x in layer.weights.items() if k != index - 1)
+    rows = np.column_stack([layer.weights[index - 1], layer.bias, skips + 0 * layer.bias])
+    return rows / (norm(rows, axis=1, keepdims=True) + 1e-300)
 
 
 class Finisher:
-    """Makes one attempt.
+    """Keeps the answers that a network has to match, and the best fit to them.
 
     Attributes:
-        answers: Those given, and any that polishing has asked for.
+        layering: The latest one, whose error bounds hold even if the check fails.
+        fitted: With coarse answers, the best network so far. A joint fit is much more precise
+            than tracing, so each attempt goes on from there.
     """
 
-    def __init__(self, view: View, partial: PartialNetwork, answers: Answers, idle: int) -> None:
-        self.view, self.partial, self.answers, self.stalled = view, partial, answers, idle > 1
+    def __init__(self, view: View, answers: Answers) -> None:
+        self.view, self.answers, self.exact = view, answers, view.search.exact
+        self.layering: Layering | None = None
+        self.fitted: _Form | None = None
+        self._layered_keys, self._plain_rejections = set[int](), 0
+        self._ceiling, self._limit = np.inf, 1.0
+        self._missed = answers.points[:0]
 
-    def candidate(self, rough: Network, *, thorough: bool) -> Candidate | None:
-        """The plainest form of the partial network that matches all answers.
+    def ask(self, points: Floats) -> None:
+        self.answers = self.answers.joined(Answers.ask(self.view, points))
+
+    def candidate(
+        self, partial: PartialNetwork, rough: Network, *, stalled: bool, thorough: bool
+    ) -> Candidate | None:
+        """The plainest network that matches all answers.
 
         Args:
-            rough: The partial network with skips everywhere.
+            rough: The traced neurons with skips everywhere.
+            stalled: Whether tracing has stopped finding neurons.
             thorough: Whether to try from as far off as polishing may ever reach.
         """
-        exact = self.view.search.exact
-        if not self.answers.worst(rough) < (self._reach(rough) if thorough else NEAR):
+        limit = self._limit = min(self._ceiling, LENIENT if stalled else 1.0)
+        if self.fitted is not None:
+            self.fitted = self._refined(self.fitted, partial, widen=thorough)
+            if self.answers.worst(self.fitted.network) < limit:
+                return self.fitted.candidate
+            if not thorough and set(partial.keys) <= self._layered_keys:
+                return None
+        near = NEAR if self.exact or rough.n_parameters > SMALL else ROUGHLY_NEAR
+        if not self.answers.worst(rough) < (self._reach(rough) if thorough else near):
             return None
-        for network, doubts in self._forms():
-            if self.answers.worst(network) < (
-                self._reach(network) if self.stalled else LOST_DIGITS
-            ):
-                final = self._polished(network)
-                final = self._with_faint_neurons(final) if thorough and not exact else final
-                if self.answers.worst(final) < (LENIENT if self.stalled else 1):
-                    return Candidate(final, error_bounds=_after_moving(doubts, network, final))
-                if not exact:
+        if self.exact and self._take_missed(rough, max(1.0, 2 * self.answers.worst(rough))):
+            return None
+        for form in self._forms(partial):
+            reach = self._reach(form.network) if stalled or not self.exact else LOST_DIGITS
+            if self.answers.worst(form.network) < reach:
+                final = self._refined(form, partial, widen=thorough and not self.exact)
+                if not self.exact:
+                    rivals = [final, self.fitted or final]
+                    self.fitted = min(rivals, key=lambda x: self.answers.loss(x.network, KNEE))
+                if self.answers.worst(final.network) < limit:
+                    return final.candidate
+                if not self.exact:
                     break  # Skips would make polishing much slower, and no better.
         return None
 
+    def take_rejection(self, failures: Floats, rejected: Network, rough: Network) -> None:
+        """Ask at the points where a candidate failed the check."""
+        there = Answers.ask(self.view, failures)
+        self.answers = self.answers.joined(there)
+        self._plain_rejections += self.exact and there.worst(rough) < 1
+        if not self.exact:
+            self._ceiling = max(1.0, min(self._ceiling, BETTER * there.worst(rejected)))
+            self._missed = failures
+            self._ask_near(failures)
+
+    def _ask_near(self, points: Floats) -> None:
+        self.ask(self.view.confine(scatter(self.view, points, NEARBY)[:NEARBY]))
+
     def _reach(self, network: Network) -> float:
-        if not self.view.search.exact:
-            return 2000.0  # 2% of the spread, which a few faint neurons may account for.
-        # In a small network, polishing can also settle a bend that shows in the values only.
-        return 1e7 if network.n_parameters <= SMALL else LOST_DIGITS
+        if not self.exact:
+            return FAINT_NEURONS
+        return OPEN_WEIGHT if network.n_parameters <= SMALL else LOST_DIGITS
 
-    def _forms(self) -> Iterator[tuple[Network, list[Floats]]]:
-        plain = layered(self.view, self.partial, self.answers.loosened(10))
-        yield plain.network, [plain.doubts[members] for members in plain.members]
-        if self.partial.count:
+    def _forms(self, partial: PartialNetwork) -> Iterator[_Form]:
+        self.layering = plain = layered(self.view, partial, self.answers.loosened(LAYERING_SLACK))
+        self._layered_keys = set(partial.keys)
+        bounds = [plain.doubts[members] for members in plain.members]
+        if self._plain_rejections < PLAIN_REJECTIONS or not partial.count:
+            yield _Form(plain.network, bounds, plain.network)
+        if partial.count:
             activation = plain.network.layers[0].activation
-            network = with_skips(self.partial, self.answers, activation, plain.signs)
-            yield network, [plain.doubts[self.partial.hinges.levels[0]]]
+            network = with_skips(partial, self.answers, activation, plain.signs)
+            yield _Form(network, [plain.doubts[partial.hinges.levels[0]]], network)
 
-    def _polished(self, network: Network) -> Network:
+    def _take_missed(self, network: Network, limit: float) -> bool:
+        """Take in the worst of the answers from tracing that a network misses, if there are any.
+
+        They cost nothing, and reach every corner into which a surface was followed.
+        """
+        earlier = Answers.of(self.view, *self.view.history.rows())
+        misfit = earlier.misfit(network(earlier.points))
+        missed = np.argsort(-misfit)[: min(MOST_MISSED, np.sum(misfit > limit))]
+        self.answers = self.answers.joined(earlier.take(missed))
+        return len(missed) > 0
+
+    def _refined(self, form: _Form, partial: PartialNetwork, *, widen: bool) -> _Form:
+        network = form.network
+        if self.exact:
+            network = self._polished(network, partial)
+            self._take_missed(network, max(1.0, self.answers.worst(network)))
+            return form._replace(network=network)
+        for _ in range(REFITS):
+            network = self._polished(network, partial)
+            network, widen = self._with_faint_neurons(network) if widen else network, False
+            worst = self.answers.worst(network)
+            if worst > LENIENT:
+                break
+            count, limit = len(self.answers.points), max(1.0, 2 * worst)
+            if not self._take_missed(network, limit) and len(self._missed):
+                self._ask_near(self._missed)
+            new = self.answers.take(slice(count, None))
+            missed = new.points[new.misfit(network(new.points)) > limit]
+            self._missed = missed
+            if not len(missed):
+                break
+        else:
+            network = self._polished(network, partial)
+        if not network.is_chain and self.answers.worst(network) < self._limit:
+            network = self._without_skips(network)
+        return form._replace(network=network)
+
+    def _without_skips(self, network: Network) -> Network:
+        """Skips that stood in for the sign of an ill-traced neuron can go once it is fitted."""
+        chain = as_chain(network)
+        if self.answers.worst(chain) < ROUGHLY_NEAR:
+            chain = polished(chain, self.answers, KNEE)
+        return chain if self.answers.worst(chain) < self._limit else network
+
+    def _polished(self, network: Network, partial: PartialNetwork) -> Network:
         if not needs_polish(network, self.answers):
             return network
+        # Three equations for each parameter.
         view, wanted = self.view, 3 * network.n_parameters // network.n_outputs
-        if (wanted := wanted - len(self.answers.points)) > 0 and self.partial.count:
+        if (wanted := wanted - len(self.answers.points)) > 0 and partial.count:
             # The kinks reach every corner in which a weight shows.
-            kinks = np.vstack([neuron.evidence.points for neuron in self.partial.neurons])
-            kinks = view.rng.choice(kinks, wanted)
-            self._ask(kinks + view.spacing * size(kinks)[:, None] * view.directions(wanted))
-        return polished(network, self.answers)
+            kinks = view.rng.choice(np.vstack([x.evidence.points for x in partial.neurons]), wanted)
+            moves = view.spacing * size(kinks)[:, None] * view.directions(wanted)
+            self.ask(view.confine(kinks + moves))
+        return polished(network, self.answers, np.inf if self.exact else KNEE)
 
     def _with_faint_neurons(self, network: Network) -> Network:
         for _ in range(MOST_FAINT if network.hidden and network.n_parameters < SMALL else 0):
             misfit = self.answers.misfit(network(self.answers.points))
-            if misfit.max() < LENIENT:
+            if misfit.max() < self._limit:
                 break
-            self._ask(scatter(self.view, self.answers.points[np.argsort(misfit)[-10:]], 300))
-            wider = polished(with_faint_neuron(network, self.answers, self.view.rng), self.answers)
-            if self.answers.worst(wider) > 0.7 * self.answers.worst(network):
+            self._ask_near(self.answers.points[np.argsort(misfit)[-WORST_POINTS:]])
+            wider = polished(
+                with_faint_neuron(network, self.answers, self.view.rng), self.answers, KNEE
+            )
+            if self.answers.worst(wider) > FAINT_GAIN * self.answers.worst(network):
                 break
             network = wider
         return network
-
-    def _ask(self, points: Floats) -> None:
-        self.answers = self.answers.joined(Answers.ask(self.view, self.view.confine(points)))
-
-
-def _after_moving(doubts: list[Floats], before: Network, after: Network) -> tuple[Floats, ...]:
-    """Doubts that also cover how far polishing has turned each neuron. Added ones are open."""
-    widened = []
-    old_rows, new_rows = (split(network, flatten(network)) for network in (before, after))
-    for own, rows, new in zip(doubts, old_rows, new_rows, strict=False):
-        old, kept = (
-            x / (norm(x, axis=1, keepdims=True) + 1e-300) for x in (rows, new[: len(rows)])
-        )
-        added = np.full(len(new) - len(old), np.inf)
-        widened.append(np.append(own + norm(kept - old, axis=1), added))
-    return tuple(widened)

@@ -20,6 +20,7 @@ from netident.network import INPUT, Layer, Network
 from netident.recovery.deep_relu.answers import Answers, with_ones
 from netident.recovery.deep_relu.partial_network import PartialNetwork
 from netident.recovery.deep_relu.signs import (
+    NEGLIGIBLE,
     Orientation,
     Readers,
     beyond_span,
@@ -30,6 +31,32 @@ from netident.recovery.deep_relu.view import View, size
 
 KINKS_PER_NEURON = 10
 """Of a neuron that is known everywhere. Others bring all that they have."""
+
+OWN_KINKS = 200
+"""The most that they bring, besides two for each dimension: several for each weight."""
+COMMON_ANSWERS, COMMON_PER_NEURON = 200, 4
+"""Points that every neuron is solved on, likewise."""
+TRACING_ERROR = 1e-10
+"""Of a neuron traced from exact answers, when digits are saved on."""
+FAINT = 10.0, 300.0
+"""Times the noise, for exact answers and coarse ones: the error of a neuron that is solved alone,
+since the neurons of a group share their tolerance."""
+TOLERANCE = 100.0, 10.0
+"""Times a neuron's error on its surface: what it may be off away from there."""
+JOIN_TOLERANCE = 30.0
+"""The same on the surface of another part of it."""
+SHORT_SKIPS = 3
+"""The last layers that are tried as sources in turn, before all at once."""
+UNKNOWN = 1e3
+"""Stands for an infinite error bound, which a weight of rounding size must not pass on."""
+CLEARANCE, OVERSHOOT = 0.1, 1.5
+"""Loose weights move further than the points need, for those in between."""
+INFEASIBLE = 1e-9
+"""A residual below this means that no move gives all points their signs."""
+MIXTURES = 4
+"""Of the readers, at random, which say as much about loose weights as all of them."""
+EXPLAINED = 1e-3
+"""Loose weights are taken from the readers if that leaves no more than this share unexplained."""
 
 
 class Layering(NamedTuple):
@@ -77,7 +104,7 @@ class _Layers:
     def __init__(self, view: View, partial: PartialNetwork, answers: Answers) -> None:
         self.view, self.partial, self.answers = view, partial, answers
         self.activation = view.search.activation
-        self.noise = 1e-10 if view.search.exact else view.search.noise
+        self.noise = TRACING_ERROR if view.search.exact else view.search.noise
         # 1 or -1 for each neuron and another whose surface it never crossed, else 0.
         self.near_sides = np.zeros((partial.count, partial.count))
         parts, self.kinks = [answers.points], list[Ints]()
@@ -86,7 +113,7 @@ class _Layers:
             sides = np.sign(partial.values(kinks))
             self.near_sides[index] = sides[0] * (sides == sides[0]).all(axis=0)
             if self.near_sides[index, partial.level_of < max(neuron.level, 1)].any():
-                kinks = view.rng.permutation(kinks)[: 200 + 2 * view.dimension]
+                kinks = view.rng.permutation(kinks)[: OWN_KINKS + 2 * view.dimension]
             else:
                 kinks = kinks[-KINKS_PER_NEURON:]
             self.kinks.append(sum(map(len, parts)) + np.arange(len(kinks)))
@@ -95,7 +122,7 @@ class _Layers:
         self.points = np.vstack(parts)
         # Every neuron is solved on its own points, on some answers and on a few of everyone's.
         self.common = np.arange(len(self.points)) < min(
-            len(answers.points), 4 * partial.count + 200
+            len(answers.points), COMMON_PER_NEURON * partial.count + COMMON_ANSWERS
         )
         for own in self.kinks:
             self.common[own[-KINKS_PER_NEURON:] + len(own)] = True
@@ -157,7 +184,7 @@ class _Layers:
         """Weights on a neuron are no surer than that neuron, in so far as it contributes."""
         inputs = self.sources[len(self.sources) - 2] / self.sizes[:, None]
         shares = np.abs(weights[:, -inputs.shape[1] :]) * norm(inputs, axis=0)
-        return shares @ np.minimum(doubts, 1e3) / (shares.sum(axis=1) + 1e-300)
+        return shares @ np.minimum(doubts, UNKNOWN) / (shares.sum(axis=1) + 1e-300)
 
     def _features(self) -> Floats:
         return np.column_stack([np.ones(len(self.points)), *self.sources.values()])
@@ -176,10 +203,7 @@ class _Layers:
 
     def _groups(self, neurons: Ints) -> Iterator[_Group]:
         near_sides, errors = self.near_sides[neurons] * self.placed, self.partial.errors[neurons]
-        # Neurons of a group share their tolerance, so a faint one goes alone.
-        faint = np.where(
-            errors > 10 * self.noise * (1 if self.view.search.exact else 30), neurons + 1, 0
-        )
+        faint = np.where(errors > self.view.choose(FAINT) * self.noise, neurons + 1, 0)
         keys = np.column_stack([near_sides, faint])
         for key in np.unique(keys, axis=0):
             members = np.flatnonzero((keys == key).all(axis=1))
@@ -190,7 +214,7 @@ class _Layers:
                 wanted[own[0] : own[0] + 2 * len(own)] = True
             rows = np.flatnonzero(wanted & (violations == violations.min()))
             known = self.values[np.ix_(rows, neurons[members])]
-            error = max(self.noise, errors[members].max()) * (100 if self.view.search.exact else 10)
+            error = max(self.noise, errors[members].max()) * self.view.choose(TOLERANCE)
             tolerances = (
                 error * (self.sizes[rows] + np.abs(known).max(axis=1)) * len(members) ** 0.5
             )
@@ -201,7 +225,7 @@ class _Layers:
         solved: dict[int, _Solved] = {}
         widths = np.cumsum([x.shape[1] for x in reversed(self.sources.values())])
         for members, rows, targets in groups:
-            for width in np.unique([*widths[:3], widths[-1]]):
+            for width in np.unique([*widths[:SHORT_SKIPS], widths[-1]]):
                 used = np.r_[0, len(features.T) - width : len(features.T)]
                 local = features[np.ix_(rows, used)]
                 solution, loose, doubt = targets.solve(local)
@@ -210,10 +234,12 @@ class _Layers:
             weights, free = (np.zeros((len(features.T), x.shape[1])) for x in (solution, loose))
             weights[used], free[used] = solution, loose
             for member, column in zip(members, weights.T, strict=True):
-                # Errors of tracing do not average out over the points, but a tolerance is
-                # ten times their size or more.
+                # Errors of tracing do not average out over the points.
                 relative = (
-                    doubt * (len(rows) / len(members)) ** 0.5 / 10 / (norm(column[1:]) + 1e-300)
+                    doubt
+                    * (len(rows) / len(members)) ** 0.5
+                    / min(TOLERANCE)
+                    / (norm(column[1:]) + 1e-300)
                 )
                 relative = relative if width == widths[0] else np.inf
                 solved[member] = _Solved(column, free, relative)
@@ -248,7 +274,7 @@ class _Layers:
         weights, loose, doubt = solved[k]
         rows = self.kinks[other]
         error = max(self.noise, float(self.partial.errors[other])) * max(1.0, float(norm(weights)))
-        tolerance = 30 * error * self.sizes[rows]
+        tolerance = JOIN_TOLERANCE * error * self.sizes[rows]
         targets = Answers(self.points[rows], -features[rows] @ weights[:, None], tolerance)
         shift, still_loose, _ = targets.solve(features[rows] @ loose)
         if targets.misfit(features[rows] @ loose @ shift).max() > 1:
@@ -263,7 +289,7 @@ class _Layers:
         """At each point, the sign of a neuron whose surfaces are those of several traced ones."""
         signs = np.sign(self.values[:, parts]).prod(axis=1)
         beside = self.kinks[parts[0]] + len(self.kinks[parts[0]])
-        clear = np.abs(self.values[:, parts]).min(axis=1) > 1e3 * self.noise * self.sizes
+        clear = np.abs(self.values[:, parts]).min(axis=1) > NEGLIGIBLE * self.noise * self.sizes
         return clear * signs * np.sign(np.sum(signs[beside] * np.sign(heights[beside])))
 
     def _keeping(self, features: Floats, neuron: _Solved, signs: Floats) -> Floats:
@@ -272,18 +298,17 @@ class _Layers:
 
         scaled = features * (signs / self.sizes)[:, None]
         heights, rates = scaled @ neuron.weights, scaled @ neuron.loose
-        movable = norm(rates, axis=1) > 1e3 * self.noise
-        # Half as much again as is needed, for the points in between.
-        rates, needs = rates[movable], -heights[movable] + 0.1 * norm(rates[movable], axis=1)
+        movable = norm(rates, axis=1) > NEGLIGIBLE * self.noise
+        rates, needs = rates[movable], -heights[movable] + CLEARANCE * norm(rates[movable], axis=1)
         if not (needs > 0).any():
             return neuron.weights
         # Lawson and Hanson's least-distance programming.
         system = np.vstack([rates.T, needs]) / norm(rates, axis=1)
         goal = np.eye(len(system))[-1]
         residual = system @ nnls(system, goal, maxiter=50 * len(system))[0] - goal
-        if residual[-1] > -1e-9:
+        if residual[-1] > -INFEASIBLE:
             return neuron.weights
-        return neuron.weights - 1.5 * neuron.loose @ residual[:-1] / residual[-1]
+        return neuron.weights - OVERSHOOT * neuron.loose @ residual[:-1] / residual[-1]
 
     def _readers(self, features: Floats, solved: list[_Solved], group: _Group) -> Readers:
         """Split what some neurons read of a layer into its absolute values and a remainder."""
@@ -309,7 +334,7 @@ class _Layers:
         following = np.flatnonzero(self.partial.level_of == level + 1)
         apart = (self.near_sides[np.ix_(members, following)] != 0).all(axis=1)
         read = np.abs(np.hstack([x.outgoing for x in parts])).max(axis=1)
-        unread: Bools = apart & (read < 1e3 * self.noise)
+        unread: Bools = apart & (read < NEGLIGIBLE * self.noise)
         return unread & (len(following) > 0 and not unread.all())
 
     def _absorb(
@@ -332,7 +357,7 @@ class _Layers:
             outgoing = 2 * part.outgoing / (1 - self.activation.tails[0].slope)
             scale = 1 / self.sizes[rows, None]
             free = with_ones(outputs[np.ix_(rows, ~outgoing.any(axis=1))]) * scale
-            mixtures = np.linalg.qr(self.view.rng.normal(size=(outgoing.shape[1], 4)))[0]
+            mixtures = np.linalg.qr(self.view.rng.normal(size=(outgoing.shape[1], MIXTURES)))[0]
             left = beyond_span(
                 (targets.values - outputs[rows] @ outgoing) * scale, free, self.noise
             )
@@ -341,14 +366,14 @@ class _Layers:
             goals += list((left @ mixtures).T)
         system, goal = np.vstack(matrix), np.concatenate(goals)
         shifts = np.linalg.lstsq(
-            np.vstack([system, 1e3 * self.noise * np.eye(len(owners))]),
+            np.vstack([system, NEGLIGIBLE * self.noise * np.eye(len(owners))]),
             np.pad(goal, (0, len(owners))),
         )[0]
         moved = (
             weights + (loose * shifts @ (np.array(owners)[:, None] == np.arange(len(weights)))).T
         )
         flips = (features @ moved.T * heights < 0) & (
-            np.abs(heights) > 1e3 * self.noise * self.sizes[:, None]
+            np.abs(heights) > NEGLIGIBLE * self.noise * self.sizes[:, None]
         )
-        if norm(system @ shifts - goal) < 1e-3 * norm(goal) and not flips.any():
+        if norm(system @ shifts - goal) < EXPLAINED * norm(goal) and not flips.any():
             weights[:] = moved

@@ -7,12 +7,50 @@ import numpy as np
 from numpy.linalg import norm
 
 from netident.arrays import Bools, Floats, Ints, row_batches
-from netident.recovery.deep_relu.view import FAR, View, size
+from netident.recovery.deep_relu.view import FAR, History, View, size
+from netident.recovery.extremes import dots
 from netident.recovery.lines import find_kinks
 
 MAX_SAMPLES_PER_LINE = 20_000
 """Enough for some 2,000 kinks."""
+SPAN_PAIRS = 3
+"""Of opposite points, which are tested at a time for a gradient outside the span."""
+SPAN_STEP = 1e-3
+"""Over the size of the point: a little less than a Jacobian's, whose errors must not show."""
 NOISE_SITES = 40
+NOISE_STEP = 1e-7, 1e-4
+"""Over the size of the point: far above the rounding, and far below the spacing of kinks."""
+NOISE_QUANTILE = 0.9
+"""The very worst sites have a kink in them."""
+VARIED_OUTPUTS = 0.1
+"""The sine between a kink's jump and the slope beside it, from which on the outputs count as moving
+in several directions."""
+BOUND_SIGMAS = 4.0
+"""A line's bound on the error of a kink is six standard deviations or more. This leaves room."""
+JACOBIAN_STEP = 0.03, 0.3
+"""Of the way to the nearest kink of the line; other kinks are nearer. Coarse answers need long
+steps, at the price of more tries."""
+LONGEST_STEP = 0.1
+"""For a Jacobian, over the size of the point. Next to no linear piece is wider."""
+STEP_TRIES = 12
+"""Each with a third of the step, which is a factor of a million in all."""
+LOOK_AHEAD = 4
+"""Steps that must be straight in one direction, for all directions to be likely so for one."""
+IDLE_GRADIENTS = 6
+"""In a row that add nothing, before the span counts as whole. The final check finds the rest."""
+FAR_STEP = 0.02
+"""The first try for a Jacobian far out, over the size of the point: a usual spacing of kinks."""
+INSIDE = 0.9
+"""A kink must lie within this many steps of the middle, so that two queries are on each side."""
+AS_PREDICTED = 1e-4, 5.0
+"""Steps and standard deviations. Two kinks pass for one this close to the prediction about once in
+ten thousand times."""
+BESIDE = 0.3
+"""The furthest from a kink, in steps, at which it is confirmed."""
+CLEAR_SLOPE = 10.0
+"""Times the least visible change. Beside a smaller one, even a strong kink would not show."""
+SUM_ROUNDINGS = 3.0
+"""The error of a steep function's sums, in roundings of its input."""
 ROUGHEST_NORMAL = 0.03
 """Tracing can sharpen a normal that is this far off."""
 
@@ -22,12 +60,12 @@ class Segment(NamedTuple):
 
     Attributes:
         corners: Its start, its kinks in order, and its end.
-        blurs: (kinks, dimension), how far along it each kink may be off.
+        errors: (kinks, dimension), the standard deviation of each kink along it.
         single: False for kinks that lie too close to tell apart.
     """
 
     corners: Floats
-    blurs: Floats
+    errors: Floats
     single: Bools
 
 
@@ -36,20 +74,17 @@ def scan(view: View, origin: Floats, direction: Floats, low: float, high: float)
     line = view.expand(origin[None]), view.expand(direction[None]), low, high
     (pieces,) = find_kinks(view.search, *line, max_samples=MAX_SAMPLES_PER_LINE)
     corners = origin + np.array([low, *pieces.kinks, high])[:, None] * direction
-    return Segment(corners, pieces.kink_errors[:, None] * direction, pieces.single)
+    return Segment(corners, np.outer(pieces.kink_errors / BOUND_SIGMAS, direction), pieces.single)
 
 
 def loudest_noise(view: View) -> float:
     """Rounding differs from one linear piece to another. This is what the worst few have."""
     offsets = np.array([-1.0, -0.57, -0.23, 0.11, 0.62, 0.97])
     sites = view.confine(view.sample(NOISE_SITES))
-    steps = (
-        (1e-7 if view.search.exact else 1e-4) * size(sites)[:, None] * view.directions(len(sites))
-    )
+    steps = view.choose(NOISE_STEP) * size(sites)[:, None] * view.directions(len(sites))
     values = view(sites + offsets[:, None, None] * steps)
     bends = np.tensordot(np.linalg.svd(np.vander(offsets, 2))[0][:, 2:].T, values - values[0], 1)
-    # The very worst sites have a kink in them.
-    return float(np.quantile(np.sqrt(np.mean(bends**2, axis=(0, 2))) / size(sites), 0.9))
+    return float(np.quantile(np.sqrt(np.mean(bends**2, axis=(0, 2))) / size(sites), NOISE_QUANTILE))
 
 
 def measure_slopes(view: View, points: Floats, steps: Floats) -> tuple[Floats, Floats]:
@@ -61,11 +96,11 @@ def measure_slopes(view: View, points: Floats, steps: Floats) -> tuple[Floats, F
     """
     centres, noises = view.ask(points)
     jacobians = np.zeros((len(points), view.dimension, centres.shape[1]))
-    errors, steps = np.full(len(points), np.inf), np.clip(steps, 1e-15, 0.1 * size(points))
+    errors, steps = np.full(len(points), np.inf), np.clip(steps, 1e-15, LONGEST_STEP * size(points))
 
     def straight(at: Ints) -> Bools:
         """Four queries tell whether `dimension` more are likely to be wasted."""
-        moves = 4 * steps[at, None] * view.directions(len(at))
+        moves = LOOK_AHEAD * steps[at, None] * view.directions(len(at))
         moves = np.stack([view.inward(points[at], x) for x in (moves, -moves)])
         near, far = view(np.stack([points[at] + moves / 2, points[at] + moves]))
         bends = norm(centres[at] - 2 * near + far, axis=2).max(axis=0)
@@ -80,7 +115,7 @@ def measure_slopes(view: View, points: Floats, steps: Floats) -> tuple[Floats, F
         good = norm(gaps, axis=1) < view.sigmas * noises[at]
         jacobians[at[good]], errors[at[good]] = slopes[good], 2 * (noises / steps)[at[good]]
 
-    for _ in range(12):
+    for _ in range(STEP_TRIES):
         if not len(waiting := np.flatnonzero(np.isinf(errors))):
             break
         ready = waiting[straight(waiting)]
@@ -96,21 +131,37 @@ def restrict_to_span(view: View, sites: Floats) -> View:
     A first layer narrower than the input confines every gradient to the span of its rows.
     """
     rows, visited = np.empty((0, view.dimension)), list[tuple[Floats, Floats]]()
-    rank = idle = 0
-    while idle < 6 and rank < view.dimension:
+    rank, idle, axes = 0, 0, rows
+    while idle < IDLE_GRADIENTS and rank < view.dimension:
         # Far out, each first-layer neuron is on at one of two opposite points.
-        points = np.vstack([sites, FAR * np.outer([1, -1], view.rng.normal(size=view.dimension))])
-        jacobians, errors = measure_slopes(view, points, 0.02 * size(points))
+        points = FAR * np.kron(view.rng.normal(size=(SPAN_PAIRS, view.dimension)), [[1], [-1]])
+        if rank and view.search.exact:
+            points = points[_leaves_span(view, axes[:rank], points)]
+        points = np.vstack([sites, points[:2]])
+        if not len(points):
+            idle += 2
+            continue
+        jacobians, errors = measure_slopes(view, points, FAR_STEP * size(points))
         rows, sites = np.vstack([rows, *(jacobians.mT / errors[:, None, None])]), sites[:0]
         visited += [(points[k], jacobians[k]) for k in np.flatnonzero(np.isfinite(errors))]
         _, strengths, axes = np.linalg.svd(rows, full_matrices=False)
         found = int(np.sum(strengths > view.sigmas * np.sqrt(sum(rows.shape))))
-        rank, idle = found, 0 if found > rank else idle + min(view.search.n_outputs, 2)
+        # With several outputs, a Jacobian tests more than a gradient does.
+        rank, idle = found, 0 if found > rank else idle + min(view.search.n_outputs, 3)
     if not 0 < rank < view.dimension:
         return view
-    return replace(
-        view, basis=axes[:rank] if view.search.exact else _sharpened(view, axes[:rank], visited)
+    basis = axes[:rank] if view.search.exact else _sharpened(view, axes[:rank], visited)
+    return replace(view, basis=basis, history=History())
+
+
+def _leaves_span(view: View, basis: Floats, points: Floats) -> Bools:
+    """Whether a step across the span changes the function. Two queries spare a whole Jacobian."""
+    moves = view.directions(len(points))
+    moves -= moves @ basis.T @ basis
+    values, noises = view.ask(
+        np.stack([points, points + SPAN_STEP * size(points)[:, None] * moves])
     )
+    return norm(values[1] - values[0], axis=1) > view.sigmas * noises[0]
 
 
 def _sharpened(view: View, basis: Floats, visited: list[tuple[Floats, Floats]]) -> Floats:
@@ -148,16 +199,13 @@ def measure_facets(view: View, segment: Segment, kinks: Ints) -> list[Facet]:
     starts, ends = segment.corners[pieces], segment.corners[pieces + 1]
     middles = starts + (ends - starts) * (size(starts) / (size(starts) + size(ends)))[:, None]
     reaches = norm([starts, ends] - middles, axis=2).min(axis=0)
-    jacobians, errors = measure_slopes(
-        view, middles, reaches * (0.03 if view.search.exact else 0.3)
-    )
+    jacobians, errors = measure_slopes(view, middles, reaches * view.choose(JACOBIAN_STEP))
     facets = []
     for kink, (before, after) in zip(kinks, places.reshape(2, -1).T, strict=True):
         normals, strengths, mixtures = np.linalg.svd(jacobians[after] - jacobians[before], False)
         error, normal = float(np.hypot(errors[before], errors[after])), normals[:, 0]
         if error < ROUGHEST_NORMAL * strengths[0]:
-            # The blur is a bound of six standard deviations or more.
-            blur = abs(segment.blurs[kink] @ normal) / 4 + 1e-16
+            blur = abs(segment.errors[kink] @ normal) + 1e-16
             point = segment.corners[kink + 1]
             sides = [before, after] if (point - middles[before]) @ normal > 0 else [after, before]
             slopes = jacobians[sides] @ mixtures[0]
@@ -192,23 +240,33 @@ def locate_kinks(view: View, points: Floats, steps: Floats, doubts: Floats) -> L
     left_slope, right_slope = (left - far_left) / 2, (far_right - right) / 2
     # Where the function is steep, the rounding of its inputs and sums counts for more.
     slopes = np.maximum(norm(left_slope, axis=1), norm(right_slope, axis=1)) / norm(steps, axis=1)
-    noise = np.hypot(noise, 3 * view.search.rounding * slopes * size(points))
+    noise = np.hypot(noise, SUM_ROUNDINGS * view.search.rounding * slopes * size(points))
     jump = right_slope - left_slope
     gap = (left + left_slope) - (right - right_slope)
     strength = norm(jump, axis=1)
     bent = strength > view.sigmas * noise
     offsets = np.einsum("np,np->n", gap, jump) / np.where(bent, strength, 1.0) ** 2
     errors = 2 * noise / np.where(bent, strength, 1.0)
-    found = bent & (np.abs(offsets) < 0.9)
+    found = bent & (np.abs(offsets) < INSIDE)
     # Two kinks can pass for one, but hardly for one at just the place that was predicted.
-    if (unsure := found & (np.abs(offsets) > np.minimum(1e-4, 5 * np.hypot(doubts, errors)))).any():
+    near, sigmas = AS_PREDICTED
+    unsure = found & (np.abs(offsets) > np.minimum(near, sigmas * np.hypot(doubts, errors)))
+    if jump.shape[1] > 1:
+        # Nor where outputs move in several directions: the two lines would then fail to meet.
+        units = jump / np.where(bent, strength, 1.0)[:, None]
+        apart, varied = (
+            norm(x - dots(x, units)[:, None] * units, axis=1) for x in (gap, left_slope)
+        )
+        found &= ~unsure | (apart < 2 * view.sigmas * noise)
+        unsure &= found & (varied < VARIED_OUTPUTS * norm(left_slope, axis=1) + view.sigmas * noise)
+    if unsure.any():
         # Just left of a single kink the function is on the left line, and likewise on the right.
-        margins = np.minimum(view.sigmas * errors[unsure], 0.3)
+        margins = np.minimum(view.sigmas * errors[unsure], BESIDE)
         at = (offsets[unsure] + np.outer([-1, 1], margins))[..., None]
         beside = view(points[unsure] + at * steps[unsure])
         beside[0] -= left[unsure] + (at[0] + 1) * left_slope[unsure]
         beside[1] -= right[unsure] + (at[1] - 1) * right_slope[unsure]
         mismatch = norm(beside, axis=2).max(axis=0)
         found[unsure] = mismatch < view.sigmas * noise[unsure]
-    sloping = norm(far_right - far_left, axis=1) > 10 * view.sigmas * noise
+    sloping = norm(far_right - far_left, axis=1) > CLEAR_SLOPE * view.sigmas * noise
     return LocatedKinks(found, ~bent & sloping, offsets, errors)

@@ -6,17 +6,46 @@ be *spurious*: a kink that the function lacks.
 """
 
 import numpy as np
+from numpy.linalg import norm
 
-from netident.arrays import Floats
+from netident.arrays import Floats, Ints
+from netident.network import Network
+from netident.recovery.deep_relu.answers import SHARE_OF_TOLERANCE
+from netident.recovery.deep_relu.brackets import HALF_LENGTH
 from netident.recovery.deep_relu.evidence import Posterior
-from netident.recovery.deep_relu.measuring import locate_kinks
+from netident.recovery.deep_relu.measuring import Segment, locate_kinks
+from netident.recovery.deep_relu.partial_network import PartialNetwork, TracedNeuron
 from netident.recovery.deep_relu.surface import SurfacePoints, project, scatter
 from netident.recovery.deep_relu.view import View, size
-from netident.recovery.hinges import Hinges
 
 ROUNDS = 8
+"""Each may triple a bend."""
 STARTS = 400
+"""For the search for zeros. Rarer ones are left to the final check."""
 TRIES_PER_SIGN = 8
+"""Points that vote, of which some lie beyond other open bends and abstain."""
+SIGNIFICANT = 3.0
+"""Standard deviations of a bend. Bends that pass by chance only cost a second fit."""
+LARGE_BEND = 3.0
+"""Few are larger, so an unknown one is taken not to be."""
+OVERSHOOT, LEAST_PUSH = 1.5, 0.05
+"""A bend is changed by more than the points found need, for those in between."""
+LARGEST_BEND = 100.0
+"""Times the prior. More would cost the neuron's readers their digits."""
+OFF_SURFACE = 1e-9
+"""Over the size of the point: a value that is clearly not zero."""
+ABSENCE_TESTS, ABSENCES = 8, 2
+"""Brackets on a neuron's surface, and the empty ones that refute it. One may be a faint spot."""
+ABSENCE_STEP = 1 / 30
+"""In spacings: long enough for a faint kink, and for errors far from where it was traced."""
+OFF_KINK = 1e-5
+"""Of a linear piece's length, by which its ends are moved off the kinks."""
+CONSTANT = 100.0
+"""Times the noise. A piece that rises by less is constant, and there all kinks are hidden."""
+LOCAL = 1e-3
+"""Of the way to the end of a piece: a step that holds one kink of the model only."""
+MINOR = 1e-3
+"""Of the greatest effect. A wrong readout gives hidden kinks small effects of this kind."""
 
 
 def spurious_zeros(fit: Posterior, bends: Floats, starts: Floats) -> SurfacePoints:
@@ -26,7 +55,7 @@ def spurious_zeros(fit: Posterior, bends: Floats, starts: Floats) -> SurfacePoin
 
 def least_base(fit: Posterior, hints: Floats) -> int:
     """How many neurons of the base are needed: to bend the surface, or against spurious zeros."""
-    bending = np.flatnonzero(~fit.open & (np.abs(fit.bends) > 3 * fit.doubts))
+    bending = np.flatnonzero(~fit.open & (np.abs(fit.bends) > SIGNIFICANT * fit.doubts))
     count = int(bending.max(initial=-1)) + 1
     if fit.open[count:].any() and fit.base.hinges.levels[-1].start >= count:
         starts = np.vstack([hints, scatter(fit.view, fit.evidence.points, STARTS)])
@@ -57,26 +86,68 @@ def without_spurious_zeros(fit: Posterior, hints: Floats) -> Floats:
         # Each point is put right by the neuron that it lies furthest beyond.
         depths *= fit.open
         chosen, deepest = depths.argmax(axis=1), depths.max(axis=1)
-        shortfalls = 1e-9 * size(points) - signs[chosen] * heights
+        shortfalls = OFF_SURFACE * size(points) - signs[chosen] * heights
         wrong = (deepest > 0) & (shortfalls > 0) & (signs[chosen] != 0)
         pushes = np.zeros(hinges.count)
-        np.maximum.at(pushes, chosen[wrong], 1.5 * shortfalls[wrong] / deepest[wrong] + 0.05)
+        np.maximum.at(
+            pushes, chosen[wrong], OVERSHOOT * shortfalls[wrong] / deepest[wrong] + LEAST_PUSH
+        )
         # A point may owe its sign to another bend, which this round puts right too.
         bends += signs * np.minimum(pushes, 1 + 2 * np.abs(bends))
-        bends[fit.open] = np.clip(bends, -100 * fit.prior, 100 * fit.prior)[fit.open]
+        bends[fit.open] = np.clip(bends, -LARGEST_BEND * fit.prior, LARGEST_BEND * fit.prior)[
+            fit.open
+        ]
     return bends
 
 
-def predicts_absent_kinks(view: View, hinges: Hinges, row: Floats, anchors: Floats) -> bool:
-    """Whether much of a neuron's surface is still missing where the function is not constant."""
-    spots, _ = project(view, hinges, row, scatter(view, anchors, STARTS // 10))
-    spots = spots.take(slice(-8, None))
+def predicts_absent_kinks(
+    view: View, partial: PartialNetwork, neuron: TracedNeuron, starts: Floats | None = None
+) -> bool:
+    """Whether part of a neuron's surface is missing where the function is not constant.
+
+    Args:
+        starts: Where to look. By default, all over the surface.
+    """
+    if neuron.evidence.patchy:
+        return False
+    starts = scatter(view, neuron.evidence.points, STARTS // 10) if starts is None else starts
+    spots, _ = project(view, partial.hinges, partial.row(neuron), starts)
+    spots = spots.take(slice(-ABSENCE_TESTS, None))
     directions = view.ease(spots.points) * spots.normals
-    directions /= np.linalg.norm(directions, axis=1, keepdims=True)
+    directions /= norm(directions, axis=1, keepdims=True)
     walls = view.clearance(spots.points, directions)
-    lengths = np.minimum(view.spacing / 30 * size(spots.points), walls / 3.01)
+    lengths = np.minimum(ABSENCE_STEP * view.spacing * size(spots.points), walls / HALF_LENGTH)
     kinks = locate_kinks(view, spots.points, lengths[:, None] * directions, np.ones(len(lengths)))
-    return bool(kinks.absent.sum() >= 2)
+    return bool(kinks.absent.sum() >= ABSENCES)
+
+
+def spurious_crossings(
+    view: View, partial: PartialNetwork, errors: Floats, segment: Segment, rough: Network
+) -> tuple[Ints, Floats]:
+    """Neurons that switch within a linear piece of a segment, where that should show; and where.
+
+    Args:
+        errors: How far each neuron may be off, over the size of the point.
+        rough: The neurons with a readout.
+    """
+    starts, ends = segment.corners[:-1].copy(), segment.corners[1:]
+    margins = OFF_KINK * (ends - starts)
+    # The segment's own start is no kink, and may lie in the thinnest of slivers.
+    starts[1:], ends = (starts + margins)[1:], ends - margins
+    before, after = partial.values(starts), partial.values(ends)
+    leeway = view.sigmas * np.outer(size(starts), errors + view.slack)
+    spurious = (before * after < 0) & (np.minimum(np.abs(before), np.abs(after)) > leeway)
+    if len(at := np.flatnonzero(spurious.any(axis=1))):
+        values, noises = view.ask(np.stack([starts[at], ends[at]]))
+        spurious[at[norm(values[1] - values[0], axis=1) < CONSTANT * noises.max(axis=0)]] = False
+    pieces, neurons = np.nonzero(spurious)
+    shares = (before[spurious] / (before - after)[spurious])[:, None]
+    places = starts[pieces] + shares * (ends - starts)[pieces]
+    steps = LOCAL * (ends - starts)[pieces] * np.minimum(shares, 1 - shares)
+    left, middle, right = (rough(places + x * steps) for x in (-1, 0, 1))
+    effects = norm(left - 2 * middle + right, axis=1) / LOCAL / size(places)
+    least = max(SHARE_OF_TOLERANCE * view.search.tolerance, MINOR * effects.max(initial=0))
+    return neurons[effects > least], places[effects > least]
 
 
 def _add_signs(fit: Posterior, bends: Floats, signs: Floats) -> None:
@@ -91,9 +162,9 @@ def _add_signs(fit: Posterior, bends: Floats, signs: Floats) -> None:
     spots, kept = project(view, hinges, hinges.weights[targets], starts)
     heights = hinges.evaluate(spots.points)[1] @ fit.row(bends)
     depths = fit.depths(spots.values)
-    # Beyond a hinge of known sign the neuron will have that sign. Elsewhere, an unknown bend of
-    # size 3 must not be able to change it.
+    # Beyond a hinge of known sign the neuron will have that sign. Elsewhere, an unknown bend
+    # must not be able to change it.
     inherited = np.sign(depths @ signs)
-    clear = 3 * depths[:, unknown].sum(axis=1) < np.abs(heights)
+    clear = LARGE_BEND * depths[:, unknown].sum(axis=1) < np.abs(heights)
     votes = np.where(inherited != 0, inherited, np.sign(heights) * clear)
     signs += np.sign(np.bincount(targets[kept], votes, hinges.count))

@@ -12,6 +12,10 @@ from netident.arrays import Bools, Floats, Ints
 from netident.recovery.deep_relu.evidence import Base, Evidence
 from netident.recovery.hinges import Hinges
 
+PRECISE_PLANE = 1e-9
+INDEPENDENT = 1e-2
+"""Of rows that are this precise and no closer to dependent, the span is precise too."""
+
 
 class TracedNeuron(NamedTuple):
     """One preactivation, `affine . (x, 1) + weights . relu(z[reads])`, and the evidence for it.
@@ -68,10 +72,39 @@ class PartialNetwork:
     def base(self, level: int | None = None) -> Base:
         """The neurons below a level, or all."""
         hinges = self.hinges if level is None else self.hinges.below(level)
-        return Base(hinges, self.errors[: hinges.count])
+        return Base(hinges, self.errors[: hinges.count], self._axes if hinges.count else None)
+
+    @cached_property
+    def _axes(self) -> Floats | None:
+        """In a box the search cannot keep to the first layer's span, but the weights can."""
+        planes = self.level_of == 0
+        if 2 * planes.sum() > self.dimension or self.errors[planes].max() > PRECISE_PLANE:
+            return None
+        rows = self.hinges.weights[planes, : self.dimension]
+        _, strengths, axes = np.linalg.svd(rows, full_matrices=False)
+        return axes if strengths[-1] > INDEPENDENT * strengths[0] else None
+
+    def extrapolated(self, indices: Ints, points: Floats) -> Bools:
+        """For each point, whether it lies beyond a bend that its neuron left open."""
+        beyond, values = np.zeros(len(points), dtype=bool), self.values(points)
+        for index in np.unique(indices):
+            neuron = self.neurons[index]
+            sides = self.values(neuron.evidence.points[:1]) * np.isin(self.keys, neuron.open)
+            beyond[indices == index] = (values[indices == index] * sides < 0).any(axis=1)
+        return beyond
 
     def adding(self, neuron: TracedNeuron) -> PartialNetwork:
-        return PartialNetwork(self.dimension, [*self.neurons, neuron])
+        wider = PartialNetwork(self.dimension, [*self.neurons, neuron])
+        if wider.neurons[-1] is neuron:
+            weights = np.vstack([np.pad(self.hinges.weights, [(0, 0), (0, 1)]), wider.row(neuron)])
+            wider.hinges = Hinges(self.dimension, weights, wider.level_of)
+        return wider
+
+    def up_to(self, level: int) -> PartialNetwork:
+        """Without the neurons of higher levels."""
+        lower = PartialNetwork(self.dimension, [x for x in self.neurons if x.level <= level])
+        lower.hinges = self.hinges.below(level + 1)
+        return lower
 
     def split(self, index: int) -> tuple[PartialNetwork, list[TracedNeuron]]:
         """Without a neuron and all that depend on it; and those, in order."""

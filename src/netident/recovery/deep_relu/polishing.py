@@ -17,51 +17,85 @@ MAX_PARAMETERS = 4500
 """A step costs their cube: 3e11 multiplications at this size."""
 SMALL = 1500
 """Up to this many parameters, a step takes a fraction of a second."""
-DAMPINGS = 1e-13, 1e-9, 1e-6, 1e-3
+DAMPINGS = 1e-13, 1e-11, 1e-9, 1e-7, 1e-5, 1e-3, 1e-1
 """Tried in turn. Even the least settles each neuron's scale, which the function leaves free."""
-STARTS = 12
+STEPS = 4, 20
+"""At most, for a large network and for a small one."""
+CLEAR_GAIN = 0.9
+"""A step that leaves more than this share of the loss is the last; with reweighting, two."""
+GOAL = 0.5
+"""The worst misfit, in tolerances, at which to stop."""
+ENOUGH = 0.1, 0.003
+"""The worst misfit that needs no polish, for a large network and a small one. It leaves room for
+larger errors at points that were not asked."""
+STARTS, WORST_POINTS = 12, 20
+"""For a faint neuron, each near one of that many points with the greatest misfit."""
+START_DIGITS = -2.0, -0.3
+"""It starts on ten to these powers of the points: from one in a hundred to half."""
+HINGE_STEPS = 15
+"""The set of points on which it is on mostly settles within a few."""
+ILL_DETERMINED = 1e-6
+"""Below this share, a direction of its weights would fit the rounding of float32."""
 
 
 def needs_polish(network: Network, answers: Answers) -> bool:
-    """A hundredth of a tolerance leaves room for larger errors at points that were not asked."""
-    good_enough = 0.003 if network.n_parameters <= SMALL else 0.1
+    good_enough = ENOUGH[network.n_parameters <= SMALL]
     return network.n_parameters <= MAX_PARAMETERS and answers.worst(network) > good_enough
 
 
-def polished(network: Network, answers: Answers) -> Network:
-    """After Gauss-Newton steps, for as long as they are needed and a clear gain."""
-    for _ in range(12 if network.n_parameters <= SMALL else 3):
-        before, network = _loss(network, answers), _step(network, answers)
-        if _loss(network, answers) > 0.8 * before or answers.worst(network) < 0.5:
+def polished(network: Network, answers: Answers, knee: float) -> Network:
+    """After Levenberg-Marquardt steps, for as long as they are needed and a clear gain.
+
+    Args:
+        knee: Greater misfits count less, so that a missing neuron does not distort the others.
+    """
+    damping, slow = 0, 0
+    for _ in range(STEPS[network.n_parameters <= SMALL]):
+        before = answers.loss(network, knee)
+        network, damping = _step(network, answers, knee, max(damping - 1, 0))
+        slow = slow + 1 if answers.loss(network, knee) > CLEAR_GAIN * before else 0
+        if (
+            slow > np.isfinite(knee)
+            or answers.loss(network, knee) == before
+            or answers.worst(network) < GOAL
+        ):
             break
     return network
 
 
-def _loss(network: Network, answers: Answers) -> float:
-    return float(np.sum(answers.misfit(network(answers.points)) ** 2))
-
-
-def _step(network: Network, answers: Answers) -> Network:
+def _step(network: Network, answers: Answers, knee: float, least: int) -> tuple[Network, int]:
+    """The best of the steps with `DAMPINGS[least:]`, and the index of its damping."""
     from scipy.linalg import cho_factor, cho_solve
 
-    count, before = network.n_parameters, _loss(network, answers)
-    residuals = (answers.values - network(answers.points)) / answers.tolerances[:, None]
+    count, before = network.n_parameters, answers.loss(network, knee)
+    predictions = network(answers.points)
+    weights = 1 / (answers.tolerances * np.sqrt(np.maximum(answers.misfit(predictions) / knee, 1)))
+    residuals = (answers.values - predictions) * weights[:, None]
     gram, pull = np.zeros((count, count)), np.zeros(count)
     for batch in row_batches(len(residuals), count * network.n_outputs):
         jacobian = parameter_jacobian(network, answers.points[batch])
-        jacobian = (jacobian / answers.tolerances[batch, None, None]).reshape(-1, count)
+        jacobian *= weights[batch, None, None]
+        jacobian = jacobian.reshape(-1, count)
         gram += jacobian.T @ jacobian
         pull += residuals[batch].ravel() @ jacobian
     scales = gram.diagonal() + np.median(gram.diagonal())
-    for damping in DAMPINGS:
+    best = before, network, least
+    for index in range(least, len(DAMPINGS)):
+        damped = gram.copy()
+        damped.flat[:: count + 1] += DAMPINGS[index] * scales + 1.0
         try:
-            factor = cho_factor(gram + np.diag(damping * scales + 1.0), overwrite_a=True)
+            step = cho_solve(cho_factor(damped.T, overwrite_a=True, check_finite=False), pull)
         except np.linalg.LinAlgError:
             continue
-        stepped = unflatten(network, flatten(network) + cho_solve(factor, pull))
-        if _loss(stepped, answers) < before:
-            return stepped
-    return network
+        stepped = unflatten(network, flatten(network) + step)
+        if (loss := answers.loss(stepped, knee)) < best[0]:
+            best = loss, stepped, index
+        elif best[0] < before:
+            break
+        # The step gained half of what the linearisation promised.
+        if before - loss > step @ pull / 2:
+            break
+    return best[1:]
 
 
 def with_faint_neuron(network: Network, answers: Answers, rng: np.random.Generator) -> Network:
@@ -102,13 +136,18 @@ def _fit_hinge(
     """`sign * relu(read @ row)` for the target, beyond the span of `known`; and its loss."""
     # Start on the points that are like one of the worst.
     units = read / np.linalg.norm(read, axis=1, keepdims=True)
-    centre = rng.choice(np.argsort(np.abs(target))[-20:])
+    centre = rng.choice(np.argsort(np.abs(target))[-WORST_POINTS:])
     likeness = units @ units[centre]
-    active = likeness >= np.quantile(likeness, 1 - 10 ** rng.uniform(-2, -0.3))
+    active = likeness >= np.quantile(likeness, 1 - 10 ** rng.uniform(*START_DIGITS))
     sign, best = float(np.sign(target[centre])), (read[0], 1.0, np.inf)
-    for _ in range(15):
+    for _ in range(HINGE_STEPS):
         columns = read * active[:, None]
-        row = sign * np.linalg.lstsq(columns - known @ (known.T @ columns), target, rcond=1e-6)[0]
+        row = (
+            sign
+            * np.linalg.lstsq(columns - known @ (known.T @ columns), target, rcond=ILL_DETERMINED)[
+                0
+            ]
+        )
         left = target - sign * np.maximum(read @ row, 0)
         loss = float(left @ left - np.sum((known.T @ left) ** 2))
         best = min(best, (row, sign, loss), key=lambda fit: fit[2])

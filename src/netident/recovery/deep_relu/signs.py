@@ -15,6 +15,20 @@ from netident.activations import Activation, get_activation
 from netident.arrays import Bools, Floats
 from netident.numerics.subset_sums import subset_sum
 
+NEGLIGIBLE, MOST_NEGLIGIBLE = 1e3, 1e-3
+"""Times the noise, and at most. Errors in the neurons add up, and there are many of them."""
+TILT_MARGIN, MOST_TILT_ERROR = 100.0, 0.05
+"""Times what is negligible, and at most: how far a tilt may be from its due value. A wrong one is
+off by about one."""
+DETERMINED = 1 - 1e-6
+"""The share of a tilt that must lie in the span of the equations."""
+MOSTLY = 0.7
+"""The share of tilts that must be right. Where many are off, a few are right by chance."""
+SAME_SLOPE = 10.0
+"""Times what is negligible: the difference between tilts of one activation."""
+SLOPE_SPREAD = 3.0
+"""Times the range of those tilts: how far the slope may be rounded."""
+
 
 class Orientation(NamedTuple):
     """Signs for a layer, and which of them the readers leave in no doubt."""
@@ -65,16 +79,18 @@ def orient(groups: Sequence[Readers], activation: Activation | None, noise: floa
     equations = (_equations(group, noise) for group in groups)
     matrix, targets = map(np.concatenate, zip(*equations, strict=True))
     left, strengths, right = np.linalg.svd(matrix, full_matrices=False)
+    # Each equation is one reader's, and so carries less error than their sum.
     firm = strengths > _negligible(noise) / 10
     tilts = right[firm].T @ (targets @ left[:, firm] / strengths[firm])
-    determined = np.sum(right[firm] ** 2, axis=0) > 1 - 1e-6
+    determined = np.sum(right[firm] ** 2, axis=0) > DETERMINED
     activation = activation or _activation(np.abs(tilts[determined]), noise)
     slope = activation.tails[0].slope
     tilt = (1 + slope) / (1 - slope)
     signs = np.where(tilts * tilt < 0, -1.0, 1.0)
-    sure = determined & (np.abs(tilts - signs * tilt) < min(1e2 * _negligible(noise), 0.05))
-    # Where many tilts are off, a few are right by chance.
-    sure &= sure.sum() > 0.7 * determined.sum()
+    sure = determined & (np.abs(tilts - signs * tilt) < _tilt_error(noise))
+    sure &= sure.sum() > MOSTLY * determined.sum()
+    # A reader of one neuron alone may be a second copy of it, which faces either way.
+    sure &= sure.sum() >= min(2, len(sure))
     if not determined.all():
         terms = matrix[:, ~sure] * tilt
         goal = targets - matrix[:, sure] @ (signs[sure] * tilt) + terms.sum(axis=1)
@@ -85,7 +101,7 @@ def orient(groups: Sequence[Readers], activation: Activation | None, noise: floa
             # No neuron, nor pair of them, can be turned around without the readers noticing.
             gram = matrix.T @ matrix * np.outer(signs, signs)
             pairs = np.add.outer(gram.diagonal(), gram.diagonal()) + 2 * gram
-            sure = pairs.min(axis=1) > (100 * tolerance) ** 2
+            sure = pairs.min(axis=1) > (TILT_MARGIN * tolerance) ** 2
     return Orientation(signs, sure, activation)
 
 
@@ -103,17 +119,20 @@ def orient_planes(
     below, above = np.diagonal(shares.reshape(width, width, 2))
     tilts = (above + below) / (above - below + 1e-300)
     missed = norm(rows.T @ shares - gradients, axis=0).reshape(width, 2).max(axis=1)
-    usable = (rank == width) & (missed < 1e2 * _negligible(noise) * np.abs(above - below))
+    usable = (rank == width) & (missed < TILT_MARGIN * _negligible(noise) * np.abs(above - below))
     activation = activation or _activation(np.abs(tilts[usable]), noise)
     slope = activation.tails[0].slope
     tilts *= (1 - slope) / (1 + slope)
-    sure = usable & (np.abs(np.abs(tilts) - 1) < min(1e2 * _negligible(noise), 0.05))
-    return Orientation(np.where(tilts < 0, -1.0, 1.0), sure & (sure.mean() > 0.7), activation)
+    sure = usable & (np.abs(np.abs(tilts) - 1) < _tilt_error(noise))
+    return Orientation(np.where(tilts < 0, -1.0, 1.0), sure & (sure.mean() > MOSTLY), activation)
 
 
 def _negligible(noise: float) -> float:
-    """Errors in the neurons add up to some multiple of the noise, and there are many of them."""
-    return min(1e3 * noise, 1e-3)
+    return min(NEGLIGIBLE * noise, MOST_NEGLIGIBLE)
+
+
+def _tilt_error(noise: float) -> float:
+    return min(TILT_MARGIN * _negligible(noise), MOST_TILT_ERROR)
 
 
 def _activation(tilts: Floats, noise: float) -> Activation:
@@ -121,10 +140,10 @@ def _activation(tilts: Floats, noise: float) -> Activation:
     if not len(tilts):
         return get_activation("relu")
     tilt = np.median(tilts)
-    agreeing = tilts[np.abs(tilts - tilt) < 10 * _negligible(noise)]
+    agreeing = tilts[np.abs(tilts - tilt) < SAME_SLOPE * _negligible(noise)]
     if tilt < _negligible(noise) or len(agreeing) <= max(1, len(tilts) / 2):
         return get_activation("relu")
     slope = float((tilt - 1) / (tilt + 1))
-    doubt = 1e-12 + 3 * np.ptp(agreeing)
+    doubt = 1e-12 + SLOPE_SPREAD * np.ptp(agreeing)
     plain = next(x for digits in range(14) if abs((x := round(slope, digits)) - slope) <= doubt)
     return get_activation(f"leaky_relu({plain!r})" if plain else "relu")

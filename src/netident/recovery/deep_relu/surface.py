@@ -10,8 +10,23 @@ from netident.recovery.extremes import dots
 from netident.recovery.hinges import Hinges
 
 NEWTON_STEPS = 8
+"""One is enough within the right linear piece. Points that need more mostly cycle."""
 HORIZON = 1e7
 """Near-parallel surfaces meet far out. Beyond this, they are too close for that to matter."""
+
+ARRIVED = 1e-11
+"""Over the size of the point. A step within the right piece leaves only rounding errors."""
+FLAT = 1e-16
+"""A squared gradient that is rounding only."""
+LONGEST_STEP = 3, 30
+"""Over the size of the point, since a nearly flat piece would throw it far past the zero. Two
+surfaces meet further out than one is found."""
+SCATTER_DIGITS = -2.5, 0.3
+"""Starts move by ten to these powers of their size: from within a piece to across all."""
+IN_BOX = 3
+"""Shortens the moves, most of which would otherwise end on a wall."""
+RESCALED = 0.4
+"""The share of starts that move along their ray. Far out a surface is nearly a cone."""
 
 
 class SurfacePoints(NamedTuple):
@@ -54,13 +69,12 @@ def project(
             along = ease * (across - normals * (dots(across, ease * normals) / steepness)[:, None])
             step -= along * ((excess + dots(across, step)) / (dots(across, along) + 1e-30))[:, None]
             misfit += np.abs(excess)
-        done = (misfit < 1e-11 * sizes) & (steepness > 1e-16)
+        done = (misfit < ARRIVED * sizes) & (steepness > FLAT)
         arrivals.append(SurfacePoints(points[done], values[done], normals[done]))
         indices.append(moving[done])
-        # A nearly flat piece would throw the point far past the piece that has the zero.
-        step /= np.maximum(size(step) / ((3 if crossings is None else 30) * sizes), 1.0)[:, None]
+        step /= np.maximum(size(step) / (LONGEST_STEP[crossings is not None] * sizes), 1.0)[:, None]
         points = view.confine(points + step)
-        going = ~done & (steepness > 1e-16) & (size(points) < limits[moving])
+        going = ~done & (steepness > FLAT) & (size(points) < limits[moving])
         points, moving = points[going], moving[going]
         if not len(moving):
             break
@@ -74,11 +88,11 @@ def scatter(view: View, anchors: Floats, count: int) -> Floats:
     """Starting points at all distances from the anchors, and then a third as many from anywhere."""
     rng = view.rng
     near = anchors[rng.integers(len(anchors), size=count)]
-    distances = 10 ** rng.uniform(-2.5, 0.3, count) * size(near)
-    near = near + distances[:, None] * rng.normal(size=near.shape) / (3 if view.bounded else 1)
+    distances = 10 ** rng.uniform(*SCATTER_DIGITS, count) * size(near)
+    near = near + distances[:, None] * rng.normal(size=near.shape) / (IN_BOX if view.bounded else 1)
     if not view.bounded:
-        # Far out a surface is nearly a cone, so rescaling stays close to it.
-        rescaled = rng.random(count) < 0.4
+        rescaled = rng.random(count) < RESCALED
+        # Most go near the origin, and a few to where near-parallel surfaces meet.
         sizes = FAR ** (2 * rng.random(count) ** 4) / size(near)
         near *= np.where(rescaled, sizes, 1.0)[:, None]
     return np.vstack([near, view.sample(count // 3)])

@@ -23,22 +23,59 @@ from netident.recovery.deep_relu.brackets import (
     widest_step,
 )
 from netident.recovery.deep_relu.evidence import Base, Evidence, Posterior, fit_afresh, refit
+from netident.recovery.deep_relu.partial_network import PartialNetwork
 from netident.recovery.deep_relu.surface import SurfacePoints, project, scatter
 from netident.recovery.deep_relu.view import View, size
 from netident.recovery.extremes import dots
 
 SPOT_CHECKS = 3
+"""In each round, and twice as many in the last ones. Most wrong surfaces fail the first few."""
 ENOUGH_HITS = 12
 """Of predictions that could have failed. Coarse answers, which may miss some, need twice this."""
 MAX_ROUNDS = 100
+"""Several times what a surface across 250 neurons takes."""
 PATIENCE = 2
 """Rounds without a crossing, after which the open bends count as out of the surface's reach."""
 LEVERAGE = 4.0
 """A surface is measured until no prediction is less sure than this many single kinks."""
+ROUGH_GOAL = 3e-9
+"""The doubt that is enough when digits are saved on: a third of an answer's tolerance."""
 LEAST_CAUTION = 0.003
 """A crossing is given up once its brackets have been shortened this much, without a hit."""
 MISS_SHARE = 0.12
 """With coarse answers a kink is often too faint to see, so this share of tests may fail."""
+
+HITS_PER_OUTLIER = 30
+"""Beyond the first two, one kink in this many may have been another neuron's."""
+UNSURE_SHARE = 0.25
+"""Of the coefficients, or of the surface. With more of it ill known, it is far from finished."""
+VAGUE = 30.0
+"""Times the goal for a prediction's doubt. More than this counts as ill known."""
+MEDIAN_TO_SIGMA = 1.5
+"""For the absolute value of a normal error."""
+STUCK_SHARE = 0.8
+"""With coarse answers, crossings can fail, and the surface then seems to go on straight. That is
+assumed when this share of the bends is open, and most of the surface lies beyond them."""
+IMPRECISE = 20.0
+"""Times the error of a kink. With coarse answers, an unknown faint neuron shows only in this."""
+POOL = 60
+"""Starts in a round, besides two for each coefficient that needs a kink."""
+TWIN_PRECISION = 1e-4
+"""Vaguer surfaces meet others by chance at some of those points."""
+TWIN_MARGINS = 10.0, 100.0
+"""Times the goal for a doubt, where a surface is compared; and times that, for equal normals."""
+FAR_ENOUGH = 1e-4
+"""Of the widest step: the doubt that lets a surface be followed to the next neurons."""
+TESTED = 3
+"""Kinks beyond a neuron. A bend that rests on fewer has not been tested."""
+SHARP_BEND = 100.0, 30.0
+"""Times the noise, for exact answers and coarse ones: a bend's doubt after a deep crossing."""
+WIDENING, WIDEST_PRIOR = 4.0, 1e3
+"""For a bend whose kink was not in its bracket. More would leave no depth to cross at."""
+SHORTENING = 5.0, 2.0
+"""Of the brackets beyond a neuron, after each failure. Coarse answers have less room."""
+REAL_GAIN = 3.0
+"""Times the goal for a doubt. A kink that was less sure than this has taught something."""
 
 
 class Deviation(NamedTuple):
@@ -62,15 +99,18 @@ class TraceResult(NamedTuple):
     twin: int | None = None
 
 
-def trace(view: View, base: Base, known: Base, evidence: Evidence, hints: Floats) -> TraceResult:
+def trace(
+    view: View, known: PartialNetwork, level: int, evidence: Evidence, hints: Floats | None = None
+) -> TraceResult:
     """Follow a surface as far as it goes.
 
     Args:
-        base: The neurons at which it may bend.
         known: All other neurons, whose kinks must be kept out of the brackets.
+        level: It may bend at the neurons below this.
         hints: Points near which to look besides.
     """
-    return _Tracer(fit_afresh(view, base, evidence), known, hints).run()
+    hints = evidence.points[:0] if hints is None else hints
+    return _Tracer(fit_afresh(view, known.base(level), evidence), known.base(), hints).run()
 
 
 class _Tracer:
@@ -108,10 +148,12 @@ class _Tracer:
                 self.evidence = self.fit.evidence
             anchors = pool.points[inside.origins]
             crossed = self._cross(
-                anchors, unseen, finishing=finishing and sharpened < len(fit.root) / 4
+                anchors,
+                unseen,
+                finishing=finishing and sharpened < UNSURE_SHARE * fit.root.shape[1],
             )
             self.fit = refit(self.fit, self.evidence, self.prior)
-            if self.fit.contradictory and outliers < 2 + self.hits // 30:
+            if self.fit.contradictory and outliers < 2 + self.hits // HITS_PER_OUTLIER:
                 # Another neuron's kink may have been taken for one of its own.
                 outliers += 1
                 self.fit = refit(fit, self.evidence.without(self.fit.outlier()), self.prior)
@@ -127,22 +169,21 @@ class _Tracer:
         """How far the surface is off, if enough of it has been tested to call it whole."""
         fit, blur = self.fit, self.evidence.blur
         doubts = norm(fit.design(pool.points, pool.values) @ fit.root, axis=1) / size(pool.points)
-        vague = np.sum(doubts > 30 * LEVERAGE * fit.noise) > len(doubts) / 4
+        vague = np.sum(doubts > VAGUE * LEVERAGE * fit.noise) > UNSURE_SHARE * len(doubts)
         if vague or self.hits < SPOT_CHECKS or fit.contradictory:
             return None
         recent = np.abs(self.surprises[-2 * SPOT_CHECKS :])
-        error = max(blur, fit.slack / 3, 1.5 * float(np.median(recent)))
+        error = max(blur, fit.slack / 3, MEDIAN_TO_SIGMA * float(np.median(recent)))
         if self.view.search.exact:
             return error
-        # With coarse answers, crossings can fail, and the surface then seems to go on straight.
-        # And a faint neuron that is still unknown shows only as imprecision.
-        stuck = fit.open.sum() > 0.8 * len(fit.open) and unseen > len(doubts)
-        return None if stuck or error > 20 * max(blur, self.view.slack) else error
+        stuck = fit.open.sum() > STUCK_SHARE * len(fit.open) and unseen > len(doubts)
+        return None if stuck or error > IMPRECISE * max(blur, self.view.slack) else error
 
     def _pool(self) -> tuple[SurfacePoints, Floats]:
         """Points of the predicted surface, and those that lie beyond an open bend."""
         fit = self.fit
-        count = 60 + 2 * (len(fit.root) - int(fit.open.sum()))
+        count = POOL + 2 * (fit.root.shape[1] - int(fit.open.sum()))
+        # A failed crossing may mean that the surface had deviated before it.
         around = np.repeat(self.suspects[:2], 3, axis=0)
         around += widest_step(self.view) * size(around)[:, None] * self.view.directions(len(around))
         starts = np.vstack([scatter(self.view, self.evidence.points, count), self.hints, around])
@@ -153,8 +194,8 @@ class _Tracer:
 
     def _twin(self, pool: SurfacePoints) -> int | None:
         """A known neuron that is zero, with the same normal, on part of this surface."""
-        hinges, errors = self.known
-        pool = pool.take(slice(-60, None))
+        hinges, errors, _ = self.known
+        pool = pool.take(slice(-POOL, None))
         spreads = self.fit.design(pool.points, pool.values) @ self.fit.root
         doubts = np.hypot(norm(spreads, axis=1) / size(pool.points), self.fit.noise)
         values = hinges.evaluate(pool.points)[0]
@@ -162,7 +203,11 @@ class _Tracer:
             np.abs(values)
             < self.view.sigmas * np.hypot.outer(doubts, errors) * size(pool.points)[:, None]
         )
-        near &= (doubts < min(10 * LEVERAGE * self.fit.noise, 1e-4))[:, None] & (errors < 1e-4)
+        on_place, on_normal = TWIN_MARGINS
+        sure = doubts < min(on_place * LEVERAGE * self.fit.noise, TWIN_PRECISION)
+        near &= sure[:, None] & (errors < TWIN_PRECISION)
+        # A later neuron may have been pieced together from this surface and one that reads it.
+        near &= hinges.level_of <= self.fit.base.hinges.level_of.max(initial=-1) + 1
         for index in np.flatnonzero(near.sum(axis=0) >= 2):
             at = near[:, index]
             theirs, ours = (
@@ -170,7 +215,12 @@ class _Tracer:
                 pool.normals[at],
             )
             cosines = dots(theirs, ours) / (norm(theirs, axis=1) * norm(ours, axis=1) + 1e-300)
-            if np.sum(1 - np.abs(cosines) < 1e-14 + (100 * (doubts[at] + errors[index])) ** 2) >= 2:
+            if (
+                np.sum(
+                    1 - np.abs(cosines) < 1e-14 + (on_normal * (doubts[at] + errors[index])) ** 2
+                )
+                >= 2
+            ):
                 return int(index)
         return None
 
@@ -182,16 +232,14 @@ class _Tracer:
 
     def _sharpen(self, inside: Brackets, *, finishing: bool) -> int:
         """Locate the surface where the fit is least sure; return how many brackets that took."""
-        # Most surfaces that fail do so at once, so a few spot checks go first. The last points
-        # started furthest from the known kinks.
+        # The last points started furthest from the known kinks.
         count = SPOT_CHECKS * (2 if finishing else 1)
         checks = np.flatnonzero(inside.decisive)[-count:]
         self._test(inside.take(checks), spot_check=True)
         if self.refuted:
             return 0
         rest = inside.take(np.setdiff1d(np.arange(len(inside.points)), checks))
-        # While there are neurons to cross, it is enough to see as far as the next ones.
-        rough = 0.0 if finishing else 1e-4 * widest_step(self.view)
+        rough = 0.0 if finishing else FAR_ENOUGH * widest_step(self.view)
         return len(self._test(self._least_sure(rest, rough)).hit)
 
     def _least_sure(self, brackets: Brackets, rough: float = 0.0) -> Brackets:
@@ -199,6 +247,8 @@ class _Tracer:
         from scipy.linalg import qr
 
         sizes = size(brackets.points)
+        if self.view.rough:
+            rough = max(rough, ROUGH_GOAL)
         noises = np.maximum(
             np.hypot(self.evidence.blur * sizes, brackets.floors), rough * sizes / LEVERAGE
         )
@@ -227,10 +277,9 @@ class _Tracer:
             Whether another round is likely to get further.
         """
         view, fit = self.view, self.fit
-        # A bend that rests on one or two kinks has not been tested.
-        untested: Bools = (fit.reached > 0).sum(axis=0) < 3
+        untested: Bools = (fit.reached > 0).sum(axis=0) < TESTED
         rough = fit.doubts > (
-            (100 if view.search.exact else 30) * fit.noise if finishing else widest_step(view)
+            view.choose(SHARP_BEND) * fit.noise if finishing else widest_step(view)
         )
         targets = np.flatnonzero(
             (fit.open | rough | (untested & finishing)) & (self.caution > LEAST_CAUTION)
@@ -245,14 +294,14 @@ class _Tracer:
         # surface has deviated before it got there, which the next spot checks will show.
         lost = readings.absent | readings.missed
         self.prior = self.prior.copy()
-        self.prior[neurons[lost]] = np.minimum(4 * self.prior[neurons[lost]], 1e3)
+        self.prior[neurons[lost]] = np.minimum(WIDENING * self.prior[neurons[lost]], WIDEST_PRIOR)
         self.suspects = brackets.points[lost]
         if len(wrong := neurons[readings.missed & untested[neurons]]):
             doubtful = np.flatnonzero(fit.reached[:, wrong].sum(axis=1))
             self.evidence = self.evidence.without(doubtful)
-        self.caution[neurons[~readings.hit]] /= 5 if view.search.exact else 2
+        self.caution[neurons[~readings.hit]] /= view.choose(SHORTENING)
         gains = norm(brackets.spreads, axis=1) / (fit.noise * size(brackets.points))
         return bool(
-            (readings.hit & (gains > 3 * LEVERAGE)).any()
+            (readings.hit & (gains > REAL_GAIN * LEVERAGE)).any()
             or (fit.open[neurons] | lost)[~readings.hit].any()
         )

@@ -1,19 +1,55 @@
 """The function in the coordinates that the search works in."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
-from netident.arrays import Floats
+from netident.arrays import BATCH_ELEMENTS, Floats
 from netident.recovery.search import Search, radii
 
 FAR = 300.0
 """The size of the largest points in routine use, where biases hardly matter."""
+SLACK = 1e-13, 1e-10
+"""At least, with all digits and without: a thousand roundings, and a hundredth of the tolerance."""
+SLACK_OVER_NOISE = 10.0
+"""The noise is measured at the outputs, and a kink of the usual strength magnifies it this much."""
+MOST_SLACK = 1e-9
+MOST_SLACK_FACTOR = 20.0
+"""Faint neurons need up to this much more. A missing neuron moves a surface further still."""
+SIGMAS = 30.0, 4.0
+"""For exact answers, whose rounding is far from normal and leaves room, and for coarse ones."""
+WALL_MARGIN = 1e-4
+"""Room for a bracket between a point and the wall of the cube."""
+MOST_REMEMBERED = 30_000
+"""Answers. A network of a few hundred neurons is tested on these in a tenth of a second."""
 
 
 def size(points: Floats) -> Floats:
     """About how large a preactivation with a unit gradient is at each point. At least one."""
     return np.hypot(1.0, radii(points))
+
+
+class History:
+    """An even sample of the answers so far, on which a network can be tested for free."""
+
+    def __init__(self) -> None:
+        self._batches: list[tuple[Floats, Floats, Floats]] = []
+        self._seen, self._kept, self._stride = 0, 0, 1
+
+    def add(self, points: Floats, values: Floats, noise: Floats) -> None:
+        chosen = slice(-self._seen % self._stride, None, self._stride)
+        self._batches.append((points[chosen].copy(), values[chosen].copy(), noise[chosen].copy()))
+        self._seen, self._kept = self._seen + len(points), self._kept + len(noise[chosen])
+        if self._kept > min(MOST_REMEMBERED, BATCH_ELEMENTS // (points.shape[1] + values.shape[1])):
+            points, values, noise = (x[::2].copy() for x in self.rows())
+            self._batches, self._kept = [(points, values, noise)], len(noise)
+            self._stride *= 2
+
+    def rows(self) -> tuple[Floats, Floats, Floats]:
+        """Points, values and noise."""
+        points, values, noise = map(np.concatenate, zip(*self._batches, strict=True))
+        self._batches = [(points, values, noise)]
+        return points, values, noise
 
 
 @dataclass(frozen=True)
@@ -30,17 +66,18 @@ class View:
     basis: Floats | None = None
     spacing: float = 0.02
     rough: bool = False
+    history: History = field(default_factory=History)
 
     @property
     def slack(self) -> float:
         """How far a surface may be from its model, over the size of the point, for reasons other
         than noise: errors that the estimates miss, and neurons too faint to matter."""
-        return max(1e-10 if self.rough else 1e-13, 10 * self.search.noise)
+        return max(SLACK[self.rough], SLACK_OVER_NOISE * self.search.noise)
 
     @property
     def most_slack(self) -> float:
         """A surface that needs more than this is taken to be wrong."""
-        return max(1e-9, 20 * self.slack)
+        return max(MOST_SLACK, MOST_SLACK_FACTOR * self.slack)
 
     @property
     def dimension(self) -> int:
@@ -52,13 +89,16 @@ class View:
 
     @property
     def sigmas(self) -> float:
-        """A difference of this many standard deviations is not noise. Coarse answers leave less
-        room for caution."""
-        return 30.0 if self.search.exact else 4.0
+        """A difference of this many standard deviations is not noise."""
+        return self.choose(SIGMAS)
 
     @property
     def rng(self) -> np.random.Generator:
         return self.search.rng
+
+    def choose(self, pair: tuple[float, float]) -> float:
+        """Of a threshold for exact answers and one for coarse ones."""
+        return pair[not self.search.exact]
 
     def expand(self, vectors: Floats) -> Floats:
         """From these coordinates to the search's."""
@@ -73,6 +113,7 @@ class View:
         values = self.search(self.expand(rows))
         noise = self.search.noise_at(rows, values) * np.sqrt(values.shape[1])
         noise = np.hypot(noise, 2 * self.search.rounding * np.linalg.norm(values, axis=1))
+        self.history.add(rows, values, noise)
         return values.reshape(*shape, values.shape[1]), noise.reshape(shape)
 
     def __call__(self, points: Floats) -> Floats:
@@ -100,7 +141,7 @@ class View:
         """The same, for the nearer of the walls ahead and behind."""
         return np.minimum(self.reach(points, directions), self.reach(points, -directions))
 
-    def confine(self, points: Floats, margin: float = 1e-4) -> Floats:
+    def confine(self, points: Floats, margin: float = WALL_MARGIN) -> Floats:
         return np.clip(points, margin - 1, 1 - margin) if self.bounded else points
 
     def sample(self, count: int) -> Floats:
@@ -109,7 +150,7 @@ class View:
         if self.bounded:
             uniform = self.rng.uniform(-1, 1, (count, self.dimension))
             return self.confine(np.sign(uniform) * np.abs(uniform) ** (1 - stretch))
-        stretch[1::8] *= -0.5
+        stretch[1::8] *= -0.5  # A few near the origin, where the biases decide.
         return self.rng.normal(size=(count, self.dimension)) * FAR**stretch
 
     def directions(self, count: int) -> Floats:

@@ -1,0 +1,132 @@
+"""From a traced surface to a neuron, and what becomes of later neurons when it changes."""
+
+import numpy as np
+
+from netident.arrays import Bools, Floats
+from netident.recovery.deep_relu.evidence import Evidence, fit_afresh
+from netident.recovery.deep_relu.open_bends import least_base, without_spurious_zeros
+from netident.recovery.deep_relu.partial_network import PartialNetwork, TracedNeuron
+from netident.recovery.deep_relu.surface import project, scatter
+from netident.recovery.deep_relu.tracing import TraceResult, trace
+from netident.recovery.deep_relu.view import View, size
+
+ERROR_SPREAD = 3.0
+"""A neuron's `error` is a median over its surface. Parts of that are off by this many times it."""
+SAME_SURFACE = 1e-9
+"""Closer than this, over the size of the point, no answer could tell two surfaces apart."""
+LOWER_MISFIT = 2.0
+"""A fit without the last levels is as good if its misfit is at most this many times as large."""
+CLEARLY_BEYOND = 1e-4
+"""A kink this far beyond a neuron, over its size, has measured the bend there."""
+CROSSING_STARTS = 10, 30
+"""From which the meeting of two surfaces is sought: kinks of the one, and points near the other."""
+
+
+def on_surfaces(view: View, partial: PartialNetwork, points: Floats, errors: Floats) -> Bools:
+    """For each kink and each neuron, whether the kink lies on its surface."""
+    leeway = np.outer(size(points), np.hypot(ERROR_SPREAD * partial.errors, SAME_SURFACE))
+    return np.abs(partial.values(points)) < view.sigmas * np.hypot(leeway, errors[:, None])
+
+
+def is_copy(view: View, partial: PartialNetwork, neuron: TracedNeuron) -> bool:
+    """Whether other neurons account for the facet and for most kinks of this one."""
+    points, errors, others = (
+        neuron.evidence.points,
+        neuron.evidence.errors,
+        partial.keys != neuron.key,
+    )
+    if not on_surfaces(view, partial, points[:1], errors[:1])[:, others].any():
+        return False
+    return bool(on_surfaces(view, partial, points, errors)[:, others].any(axis=1).mean() > 1 / 2)
+
+
+def settled(
+    partial: PartialNetwork,
+    result: TraceResult,
+    key: int,
+    hints: Floats | None = None,
+    *,
+    as_chain: bool = True,
+) -> TracedNeuron:
+    """The neuron, without insignificant bends, and at the lowest level that the rest allow.
+
+    Args:
+        hints: Points near which it has been seen to switch wrongly.
+        as_chain: Whether open bends may be filled in as if it read the last level alone.
+    """
+    assert result.error is not None
+    fit, view = result.fit, result.fit.view
+    hints = fit.evidence.points[:0] if hints is None else hints
+    lowest = int(partial.level_of[: least_base(fit, hints)].max(initial=-1)) + 1
+    # With coarse answers, one of many bends seems significant by chance.
+    lowest = lowest if view.search.exact or fit.open.any() else 0
+    # A bend that was barely crossed is too ill known to tell from zero, so try it.
+    for level in range(lowest, partial.depth + 1):
+        if (base := partial.base(level)).hinges.count >= fit.base.hinges.count:
+            break
+        lower = fit_afresh(view, base, fit.evidence)
+        if lower.misfit < max(view.sigmas / ERROR_SPREAD, LOWER_MISFIT * fit.misfit):
+            fit = lower
+            break
+    fit = fit.within_chain() if as_chain else fit
+    row, keys = fit.row(without_spurious_zeros(fit, hints)), partial.keys[: fit.base.hinges.count]
+    level = int(partial.level_of[: len(keys)].max(initial=-1)) + 1
+    affine, weights = row[: fit.first], row[fit.first :]
+    reads = keys[weights != 0], weights[weights != 0]
+    return TracedNeuron(key, fit.evidence, affine, *reads, keys[fit.open], level, result.error)
+
+
+def with_readers(
+    view: View, partial: PartialNetwork, readers: list[TracedNeuron], new: TracedNeuron | None
+) -> tuple[PartialNetwork, list[Evidence]]:
+    """Put neurons back after a change below them. Also returns the kinks of those that fit no more.
+
+    Args:
+        new: A neuron that their surfaces have still to be followed across.
+    """
+    displaced = []
+    for neuron in readers:
+        if is_copy(view, partial, neuron):
+            continue
+        if refitted := _refitted(view, partial, neuron):
+            partial = partial.adding(_across(view, partial, refitted, new) if new else refitted)
+        else:
+            displaced.append(neuron.evidence)
+    return partial, displaced
+
+
+def _refitted(view: View, partial: PartialNetwork, neuron: TracedNeuron) -> TracedNeuron | None:
+    evidence = neuron.evidence
+    # With coarse answers, kinks that still fit are no sign that nothing has changed.
+    intact = np.isin(neuron.reads, partial.keys[partial.level_of < neuron.level]).all()
+    if intact and view.search.exact:
+        heights = partial.hinges.evaluate(evidence.points)[1] @ partial.row(neuron)
+        leeway = np.hypot(neuron.error, max(evidence.slack, view.slack)) * size(evidence.points)
+        if (np.abs(heights) < view.sigmas * np.hypot(leeway, evidence.errors)).all():
+            return neuron
+    for level in range(min(neuron.level, partial.depth), partial.depth + 1):
+        fit = fit_afresh(view, partial.base(level), evidence)
+        if fit.misfit < view.sigmas or not (view.search.exact or fit.contradictory):
+            return settled(partial, TraceResult(fit, 0, neuron.error), neuron.key)
+    return None
+
+
+def _across(
+    view: View, partial: PartialNetwork, neuron: TracedNeuron, new: TracedNeuron
+) -> TracedNeuron:
+    """The neuron traced further, if its surface leads beyond the new one."""
+    hinges, points, index = partial.hinges, neuron.evidence.points, partial.index(new.key)
+    heights = partial.values(points)[:, index] / size(points)
+    heights *= np.sign(heights[0])
+    if neuron.level <= new.level or (heights < -CLEARLY_BEYOND).any():
+        return neuron
+    own, other = CROSSING_STARTS
+    starts = np.vstack(
+        [points[np.argsort(heights)[:own]], scatter(view, new.evidence.points, other)]
+    )
+    crossings = np.tile(hinges.weights[index], (len(starts), 1))
+    hints = project(view, hinges, partial.row(neuron), starts, crossings)[0].points
+    if not len(hints):
+        return neuron
+    result = trace(view, partial, neuron.level, neuron.evidence, hints)
+    return neuron if result.error is None else settled(partial, result, neuron.key, hints)

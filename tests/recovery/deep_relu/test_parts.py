@@ -1,0 +1,64 @@
+import numpy as np
+import pytest
+
+from netident.network import INPUT, Layer, Network
+from netident.network.outcome import Status
+from netident.recovery import recover
+from netident.recovery.deep_relu.assembly import as_chain
+from netident.recovery.deep_relu.view import MOST_REMEMBERED, History
+from tests.support.deep import mixed_scales, wrongly_identified
+from tests.support.networks import random_network
+
+
+@pytest.mark.parametrize("activation", ["relu", "leaky_relu(0.2)"])
+@pytest.mark.parametrize("seed", range(3))
+def test_skips_that_stand_for_turned_neurons_are_removed(activation, seed):
+    truth = random_network((5, 4, 3, 2), activation, rng=seed)
+    first, second, output = truth.layers
+    rng, gain = np.random.default_rng(seed), 1 + first.activation.tails[0].slope
+    # Turn some neurons of both layers around by hand, using g(z) = g(-z) + gain * z.
+    one, two = (rng.random(width) < 0.6 for width in truth.widths)
+    W0, W1, W2 = first.weights[INPUT], second.weights[0], output.weights[1]
+    skip, bias = gain * (W1 * one) @ W0, second.bias + gain * (W1 * one) @ first.bias
+    s0, s1, through = 1 - 2.0 * one, 1 - 2.0 * two, gain * W2 * two
+    layers = (
+        Layer("a", {INPUT: s0[:, None] * W0}, s0 * first.bias, first.activation),
+        Layer("b", {INPUT: s1[:, None] * skip, 0: s1[:, None] * W1}, s1 * bias, first.activation),
+        Layer("c", {INPUT: through @ skip, 0: through @ W1, 1: W2}, output.bias + through @ bias),
+    )
+    turned, inputs = Network(5, layers), rng.normal(size=(200, 5))
+    assert turned(inputs) == pytest.approx(truth(inputs))
+
+    chain = as_chain(turned)
+    assert chain.is_chain
+    assert chain(inputs) == pytest.approx(truth(inputs))
+
+
+def test_the_history_keeps_a_bounded_even_sample():
+    history, total = History(), 5 * MOST_REMEMBERED
+    for batch in np.array_split(np.arange(float(total)), 997):
+        history.add(batch[:, None], 2 * batch[:, None], 3 * batch)
+    points, values, noise = history.rows()
+    assert MOST_REMEMBERED / 3 < len(points) <= MOST_REMEMBERED
+    assert (values == 2 * points).all()
+    assert (noise == 3 * points[:, 0]).all()
+    assert np.histogram(points, 10, (0, total))[0] == pytest.approx(len(points) / 10, rel=0.01)
+
+
+def test_a_budget_that_ends_in_the_final_check_leaves_the_layers():
+    truth = random_network((10, 10, 10, 1), rng=4)
+    whole = recover(truth, 10)
+    result = recover(truth, 10, max_queries=whole.queries - 20)
+    assert result.status is Status.BUDGET_SPENT
+    assert result.identified[0].tolist() == [True] * 10
+    assert not wrongly_identified(result, truth)
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_a_box_with_many_more_inputs_than_neurons(seed):
+    truth = random_network((40, 6, 5, 2), rng=seed)
+    result = recover(truth, 40, box=(-1, 1), depth=2)
+    inputs = mixed_scales(20_000, 40, np.random.default_rng(0), (-1, 1))
+    assert result.success
+    assert result.network(inputs) == pytest.approx(truth(inputs), abs=1e-7)
+    assert not wrongly_identified(result, truth, (-1, 1))
