@@ -6,9 +6,10 @@ from netident.activations.continuation import Rectangle as Rectangle
 from netident.activations.identifiable.exact_numbers import Unit as Unit
 from netident.activations.identifiable.series import Series as Series
 from netident.activations.identifiable.target import Target as Target
-from netident.comparison.checker.boxes import Round as Round
+from netident.comparison.checker.box.branching import BoxBound as BoxBound
 from netident.comparison.checker.steps import CloneStep as CloneStep
 from netident.comparison.checker.steps import LinearStep as LinearStep
+from netident.comparison.classes import ClassRule as ClassRule
 from netident.comparison.mapping.partial import Orphan as Orphan
 from netident.comparison.weights.changes import Change as Change
 from netident.comparison.whole.domain import InputValues as InputValues
@@ -25,7 +26,6 @@ from netident.network.storage import Port as Port
 from netident.network.storage import Precision as Precision
 from netident.network.storage import Signature as Signature
 from netident.probing.designs.design import Design as Design
-from netident.probing.designs.design import LazyRows as LazyRows
 from netident.probing.designs.design import Lines as Lines
 from netident.probing.designs.frames import Frame as Frame
 from netident.probing.reference import Reference as Reference
