@@ -69,6 +69,11 @@ def held_out(kind):
     )
 
 
+def close_neurons(result, truth):
+    everything = replace(result, identified=(np.ones(result.network.widths[0], dtype=bool),))
+    return result.network.widths[0] - misidentified(everything, truth)
+
+
 def docking(_):
     network = ni.load(shared("models/docking_tanh.onnx"))
 
@@ -76,6 +81,7 @@ def docking(_):
         result = ni.recover(network, network.n_inputs)
         return {
             "queries": result.queries,
+            "not within 1e-3": network.widths[0] - close_neurons(result, network),
             "not identified": network.widths[0] - result.identified[0].sum(),
             "wrongly identified": misidentified(result, network),
         }

@@ -72,17 +72,26 @@ def wide_first_layer(gain, later_bias):
     return ni.Network.from_layers(weights, biases, "tanh")
 
 
-@pytest.mark.parametrize(("gain", "later_bias", "least"), [(1, 0.02, 12), (0.05, 1, 0), (1, 1, 0)])
-def test_a_first_layer_too_wide_to_fit_behind_is_measured_alone(
-    monkeypatch, gain, later_bias, least
-):
+@pytest.mark.parametrize(("gain", "later_bias"), [(1, 0.02), (0.05, 1), (1, 1)])
+def test_a_first_layer_too_wide_to_fit_behind_is_measured_alone(monkeypatch, gain, later_bias):
     monkeypatch.setattr("netident.recovery.deep_smooth.candidates._WIDEST_FITTED", 16)
     truth = wide_first_layer(gain, later_bias)
     result = ni.recover(black_box(truth), 4)
     assert not result.success
     assert result.network.widths == (24,)
-    assert result.identified[0].sum() >= least
-    assert not misidentified(result, truth)
+    assert not result.identified[0].any()
     found, true = (x.layers[0].weights[-1] for x in (result.network, truth))
     gaps = np.linalg.norm(found[:, None] - np.r_[true, -true], axis=2).min(axis=1)
     assert np.median(gaps) < 1e-8
+
+
+def test_a_bias_that_the_next_layer_disguises_is_not_identified(monkeypatch):
+    """`tanh(t / 20 + 0.1)` of each neuron's value looks like a bias that is larger by 0.005."""
+    monkeypatch.setattr("netident.recovery.deep_smooth.candidates._WIDEST_FITTED", 16)
+    rng = np.random.default_rng(0)
+    first, third, last = rng.normal(size=(48, 4)), 3 * rng.normal(size=(48, 48)), np.ones((1, 48))
+    biases = [rng.normal(size=48) / 20, np.full(48, 0.1), -np.tanh(0.1) * third.sum(axis=1), None]
+    truth = ni.Network.from_layers([first / 2, np.eye(48) / 20, third, last], biases, "tanh")
+    result = ni.recover(black_box(truth), 4)
+    assert result.network.widths == (48,)
+    assert not misidentified(result, truth)

@@ -46,8 +46,9 @@ def deep_smooth_candidates(search: Search) -> Iterator[Candidate]:
             measure_lone_layer(search, first)
             search.reason = (
                 f"Its first layer has over {_WIDEST_FITTED} neurons, so only that layer was "
-                "measured, with biases that are statistical estimates. The outputs are left at "
-                "zero. Give the depth to try fitting the later layers, if those are narrow."
+                "measured, and the outputs are left at zero. Its biases are estimates that the "
+                "later layers can distort, so no neuron counts as identified. Give the depth to "
+                "try fitting the later layers, if those are narrow."
             )
             return
         for network in peeled_candidates(search, rough, base_of(first)):

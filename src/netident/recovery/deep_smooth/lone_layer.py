@@ -4,7 +4,9 @@ Across one far edge the outputs are an unknown analytic function of `t = tanh(ra
 Any other rate makes them singular at `t = ±1`, so the rate is measured exactly. Any other bias
 does not: it only mixes the function's even and odd parts. Where the later layers meet the neuron
 in all sorts of states, those parts are unrelated, and the bias is the one that leaves them so.
-That is an estimate. Its bound comes from how far the Chebyshev orders disagree about it.
+That is only an estimate, and no bound on it follows from these answers: a later layer that
+applies `tanh(a * t + c)` with a small `a` imitates a change of bias by `a * tanh(c)` in every
+order. So no neuron counts as identified.
 """
 
 from typing import NamedTuple
@@ -16,30 +18,29 @@ from netident.activations import Activation, get_activation
 from netident.arrays import Floats
 from netident.fitting.chain import Chain
 from netident.network import Network
-from netident.network.outcome import IDENTIFIED_TO
 from netident.recovery.candidate import Candidate
 from netident.recovery.deep_smooth.hyperplanes import exact_normals
 from netident.recovery.search import Search, radii
 
 _PILOT_PAIRS, _PILOT_NODES, _PILOT_STEPS = 8, 32, 5
-_PAIRS, _NODES = (64, 1024), 16
-"""Of opposite sites for each neuron. The second round is asked only if the first shows promise."""
-_SAFETY = 4.0
-"""Over random networks with small biases, errors reached three times the disagreement."""
+"""Sites, Chebyshev nodes and Newton steps that give a rate ten digits."""
+_PAIRS, _NODES = 512, 16
+"""Of opposite sites for each bias. Behind a trained layer of 256, these give about 2e-4."""
 _LEAST_ORDERS = 5
+"""Above the noise. Fewer do not tell even from odd parts."""
 _SATURATED = 19.0
-_MOST_ASYMMETRY, _USUAL_ASYMMETRY = 0.7, 0.35
-"""For one neuron, and for the layer's median. From 0.5 up, random layers had errors in common."""
+"""tanh is 1 in float64 from here on."""
+_LONGEST_STEP = 0.3
+"""In the bias, or as a share of the rate: Newton's method is trusted that far."""
 _SMOOTH = 1e-8
 """Of the step's height: the most that the last orders may hold, if the edge is that of tanh."""
 
 
 class _Edge(NamedTuple):
-    """`tanh(rate * normal @ x + bias)`, and the disagreement about its bias."""
+    """`tanh(rate * normal @ x + bias)`."""
 
     rate: float
     bias: float
-    spread: float = np.inf
 
 
 def measure_lone_layer(search: Search, g: Activation) -> None:
@@ -48,22 +49,18 @@ def measure_lone_layer(search: Search, g: Activation) -> None:
     normals = exact_normals(search)
     if normals is None or len(normals) < 2:
         return
-    reader = _Reader(search, normals)
+    reader = _EdgeReader(search, normals)
     search.progress(f"Measuring the scales of {len(normals)} neurons")
     for k in range(len(normals)):
         reader.settle(k)
-    for pairs in _PAIRS:
-        for k in range(len(normals)):
-            if not k % 16:
-                search.progress(f"Estimating bias {k + 1} of {len(normals)} from {pairs} pairs")
-                search.verified = reader.candidate(g)
-            reader.estimate_bias(k, pairs)
+    for k in range(len(normals)):
         search.verified = reader.candidate(g)
-        if np.median(search.verified.error_bounds[0]) > 4 * IDENTIFIED_TO:
-            return
+        search.progress(f"Estimating bias {k + 1} of {len(normals)}")
+        reader.estimate_bias(k)
+    search.verified = reader.candidate(g)
 
 
-class _Reader:
+class _EdgeReader:
     def __init__(self, search: Search, normals: Floats) -> None:
         self.search, self.normals = search, normals
         # In these coordinates the normals are evenly spread, and so random sites differ most.
@@ -71,20 +68,12 @@ class _Reader:
         self.whitening = (axes / strengths[:, None])[strengths > 1e-6 * strengths[0]]
         self.edges = [self._rough(k) for k in range(len(normals))]
         self.smooth = np.zeros(len(normals), dtype=bool)
-        self.asymmetry = np.full(len(normals), np.inf)
 
     def candidate(self, g: Activation) -> Candidate:
-        rates, biases, spreads = np.transpose(self.edges)
-        # One neuron's orders can agree by chance, but not those of most of the layer.
-        known = spreads[np.isfinite(spreads)]
-        spreads = np.maximum(spreads, np.median(known) if len(known) >= len(rates) / 2 else np.inf)
-        spreads[self.asymmetry > _MOST_ASYMMETRY] = np.inf
-        if np.median(self.asymmetry) > _USUAL_ASYMMETRY:
-            spreads[:] = np.inf
+        rates, biases = np.transpose(self.edges)
         matrices = [rates[:, None] * self.normals, np.zeros((self.search.n_outputs, len(rates)))]
         network = Network.from_layers(matrices, [biases, None], get_activation("tanh"))
-        bounds = _SAFETY * spreads / np.hypot(rates, biases)
-        return Candidate(Chain.of(network).rewritten([g]).network, error_bounds=(bounds,))
+        return Candidate(Chain.of(network).rewritten([g]).network)
 
     def _sites(self, k: int, count: int, reaches: Floats) -> Floats:
         """Points on hyperplane k, just far enough to be beyond `reaches` from all the others."""
@@ -118,14 +107,14 @@ class _Reader:
 
     def _profiles(self, k: int, sites: Floats, nodes: Floats) -> Floats:
         """Chebyshev coefficients in t, (2, sites, outputs, orders): at the sites and opposite."""
-        rate, bias, _ = self.edges[k]
+        rate, bias = self.edges[k]
         moves = np.outer((np.arctanh(nodes) - bias) / rate, self.normals[k])
         points = np.array([sites, -sites])[:, :, None] + moves
         values = self.search(points.reshape(-1, len(moves[0]))).reshape(*points.shape[:3], -1)
         return values.swapaxes(2, 3) @ np.linalg.inv(chebyshev.chebvander(nodes, len(nodes) - 1)).T
 
     def _reaches(self, k: int) -> Floats:
-        rates, biases, _ = np.transpose(self.edges)
+        rates, biases = np.transpose(self.edges)
         return (_SATURATED + np.abs(biases)) / rates + (4 + abs(biases[k])) / rates[k]
 
     def settle(self, k: int) -> None:
@@ -138,22 +127,26 @@ class _Reader:
             slopes = _by_bias(profiles, nodes)
             by_rate = ((slopes * np.arctanh(nodes)) @ to_orders)[..., last]
             stretch = -np.vdot(by_rate, profiles[..., last]) / (np.vdot(by_rate, by_rate) + 1e-300)
-            stretch, height = np.clip(stretch, -0.3, 0.3), np.abs(profiles[..., 1]).max()
+            stretch, height = (
+                np.clip(stretch, -_LONGEST_STEP, _LONGEST_STEP),
+                np.abs(profiles[..., 1]).max(),
+            )
             self.smooth[k] = np.abs(profiles[..., last]).max() < _SMOOTH * height
             # Only the first orders, since the others are still swamped by the rate's error.
-            shift = _shifts(profiles[..., 1:4], (slopes @ to_orders)[..., 1:4])[0]
-            rate, bias, _ = self.edges[k]
+            shift = _shift(profiles[..., 1:4], (slopes @ to_orders)[..., 1:4])
+            rate, bias = self.edges[k]
             self.edges[k] = _Edge(
-                rate / (1 + stretch), (bias - np.clip(shift, -0.3, 0.3)) / (1 + stretch)
+                rate / (1 + stretch),
+                (bias - np.clip(shift, -_LONGEST_STEP, _LONGEST_STEP)) / (1 + stretch),
             )
 
-    def estimate_bias(self, k: int, pairs: int) -> None:
+    def estimate_bias(self, k: int) -> None:
         if not self.smooth[k]:
             return
         nodes = chebyshev.chebpts1(_NODES)
-        sites = self._sites(k, pairs, self._reaches(k))
+        sites = self._sites(k, _PAIRS, self._reaches(k))
         # With two inputs, or few neurons, all sites show the later layers in the same few states.
-        if len(np.unique(sites @ np.delete(self.normals, k, axis=0).T > 0, axis=0)) < pairs / 2:
+        if len(np.unique(sites @ np.delete(self.normals, k, axis=0).T > 0, axis=0)) < _PAIRS / 2:
             return
         profiles = self._profiles(k, sites, nodes)
         sizes = radii(profiles.reshape(-1, _NODES).T)
@@ -162,17 +155,7 @@ class _Reader:
             return
         to_orders = np.linalg.inv(chebyshev.chebvander(nodes, _NODES - 1)).T
         pair = profiles[..., orders], (_by_bias(profiles, nodes) @ to_orders)[..., orders]
-        shift, spread = _shifts(*pair)
-        # Opposite sites put odd later layers in opposite states, and their errors then cancel.
-        # Where they do not, all orders can share one error, which no disagreement would show.
-        ahead, behind = (pair[0] + shift * pair[1])[..., 1::2]
-        unlike = radii((ahead + behind).T.reshape(ahead.shape[-1], -1))
-        alike = radii((ahead - behind).T.reshape(ahead.shape[-1], -1))
-        self.asymmetry[k] = np.max(unlike / (alike + 1e-300))
-        first, second = (_shifts(*(x[:, half::2] for x in pair))[0] for half in (0, 1))
-        # The step is linear, and leaves an error of the second order in it.
-        spread = float(np.linalg.norm([spread, (first - second) / 2, 10 * shift**2]))
-        self.edges[k] = self.edges[k]._replace(bias=self.edges[k].bias - shift, spread=spread)
+        self.edges[k] = self.edges[k]._replace(bias=self.edges[k].bias - _shift(*pair))
 
 
 def _by_bias(profiles: Floats, nodes: Floats) -> Floats:
@@ -181,11 +164,10 @@ def _by_bias(profiles: Floats, nodes: Floats) -> Floats:
     return slopes @ chebyshev.chebvander(nodes, slopes.shape[-1] - 1).T * (1 - nodes**2)
 
 
-def _shifts(profiles: Floats, slopes: Floats) -> tuple[float, float]:
-    """The shift that leaves the even and the odd orders least, and its spread between orders.
+def _shift(profiles: Floats, slopes: Floats) -> float:
+    """The shift that leaves the even and the odd orders least.
 
-    It minimises the determinants of their two covariances. Each order gives its own estimate,
-    from what the lower orders of its parity do not predict.
+    It minimises the determinants of their two covariances.
     """
     profiles, slopes = (x.reshape(-1, x.shape[-1]) for x in (profiles, slopes))
     # A site where one later neuron bends sharply must not outvote all the others.
@@ -197,6 +179,4 @@ def _shifts(profiles: Floats, slopes: Floats) -> tuple[float, float]:
             slopes[:, parity] * weights @ np.linalg.inv(triangle + 1e-150 * np.eye(len(triangle)))
         )
         pulls[parity], stiffness[parity] = np.sum(basis * moves, axis=0), np.sum(moves**2, axis=0)
-    stiffness += 1e-300
-    shift = pulls.sum() / stiffness.sum()
-    return -shift, float(np.sqrt(np.average((pulls / stiffness - shift) ** 2, weights=stiffness)))
+    return float(-pulls.sum() / (stiffness.sum() + 1e-300))
