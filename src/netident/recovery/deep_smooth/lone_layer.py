@@ -24,8 +24,8 @@ from netident.recovery.search import Search, radii
 
 _PILOT_PAIRS, _PILOT_NODES, _PILOT_STEPS = 8, 32, 5
 """Sites, Chebyshev nodes and Newton steps that give a rate ten digits."""
-_PAIRS, _NODES = 512, 16
-"""Of opposite sites for each bias. Behind a trained layer of 256, these give about 2e-4."""
+_PAIRS, _NODES = (64, 512), 16
+"""Of opposite sites for each bias. A step is linear, so a rough one comes first."""
 _LEAST_ORDERS = 5
 """Above the noise. Fewer do not tell even from odd parts."""
 _SATURATED = 19.0
@@ -56,7 +56,8 @@ def measure_lone_layer(search: Search, g: Activation) -> None:
     for k in range(len(normals)):
         search.verified = reader.candidate(g)
         search.progress(f"Estimating bias {k + 1} of {len(normals)}")
-        reader.estimate_bias(k)
+        for pairs in _PAIRS:
+            reader.estimate_bias(k, pairs)
     search.verified = reader.candidate(g)
 
 
@@ -140,13 +141,13 @@ class _EdgeReader:
                 (bias - np.clip(shift, -_LONGEST_STEP, _LONGEST_STEP)) / (1 + stretch),
             )
 
-    def estimate_bias(self, k: int) -> None:
+    def estimate_bias(self, k: int, pairs: int) -> None:
         if not self.smooth[k]:
             return
         nodes = chebyshev.chebpts1(_NODES)
-        sites = self._sites(k, _PAIRS, self._reaches(k))
+        sites = self._sites(k, pairs, self._reaches(k))
         # With two inputs, or few neurons, all sites show the later layers in the same few states.
-        if len(np.unique(sites @ np.delete(self.normals, k, axis=0).T > 0, axis=0)) < _PAIRS / 2:
+        if len(np.unique(sites @ np.delete(self.normals, k, axis=0).T > 0, axis=0)) < pairs / 2:
             return
         profiles = self._profiles(k, sites, nodes)
         sizes = radii(profiles.reshape(-1, _NODES).T)

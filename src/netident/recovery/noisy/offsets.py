@@ -8,7 +8,10 @@ from netident.arrays import Floats
 from netident.recovery.search import Search, radii
 from netident.recovery.shallow.neurons import Neurons
 
-_STEPS = 10
+_STEPS, _LEAST_GAIN = 10, 1.3
+"""Gauss-Newton is quadratic here, so a step that gains less has reached the other errors."""
+_SLACK = 30.0
+"""An offset's prior, over its normal's error: it was extrapolated from steps that much shorter."""
 
 
 def settle_offsets(
@@ -23,7 +26,7 @@ def settle_offsets(
     noise = float(np.median(search.noise_at(points, values)))
     values -= points @ rest[:, :-1].T
     heights, outgoing = points @ neurons.normals.T, neurons.outgoing
-    priors, overlaps = 10 * reach * neurons.relative_errors + 1e-15, outgoing @ outgoing.T
+    priors, overlaps = _SLACK * reach * neurons.relative_errors + 1e-15, outgoing @ outgoing.T
 
     def left_by(offsets: Floats) -> tuple[Floats, Floats]:
         left = values - np.maximum(heights + offsets, 0) @ outgoing
@@ -39,6 +42,6 @@ def settle_offsets(
         after = left_by(trial)
         if (gain := misfit / max(float(radii(after[0].ravel())), 1e-300)) > 1:
             offsets, (left, constant) = trial, after
-        if gain < 1.3:
+        if gain < _LEAST_GAIN:
             break
     return replace(neurons, offsets=offsets), np.c_[rest[:, :-1], constant]

@@ -34,6 +34,8 @@ _FAR_OFF = 100.0
 """A misfit of this many times the noise comes from a neuron that a plain line can show."""
 _REPAIRS = 2
 """Of wedges, between two fits. The first may resolve only two neurons of three."""
+_MOST_CULPRITS = 32
+"""Gaps on more hyperplanes than this come from a poor fit, and not from wedges."""
 _SEEN_ALONE = 0.1
 """A neuron with a smaller bound on its relative error is certainly there."""
 _MANY_OUTPUTS = 64
@@ -202,6 +204,8 @@ class _Layer:
             self.failures = search.failures if search.failures is not None else self.failures
 
     def _repair(self, culprits: Ints) -> bool:
+        if len(culprits) > _MOST_CULPRITS:
+            return False
         self.search.progress("Measuring nearly parallel neurons apart")
         resolved = resolve_wedges(self.search, self.neurons, self.rest, culprits)
         if resolved is not None:

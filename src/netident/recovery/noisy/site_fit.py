@@ -15,11 +15,13 @@ import numpy as np
 from netident.arrays import Bools, Floats
 from netident.recovery.noisy.pursuit import pursue
 from netident.recovery.noisy.sites import Sites, measure_sites, straddling, wide_cells
+from netident.recovery.noisy.spares import TELLING_OUTPUTS, with_planes, without_spares
 from netident.recovery.search import Search, radii
 from netident.recovery.shallow.isolation import safe_steps
 from netident.recovery.shallow.neurons import Neurons
 
 _SWEEPS, _BLIND_SWEEPS, _PURSUITS = 20, 2, 3
+"""Limits on the work in one fit. What is left waits for the next, which has fresh sites."""
 AT_NOISE = 2.0
 """A misfit up to this many standard deviations needs no further neuron."""
 _OVER_RELAXATION = 1.25
@@ -34,7 +36,18 @@ _ROUGH = 0.03
 """With a greater relative error, a hyperplane may pass through a cell that seems wide."""
 _CHEAP = 3e8
 """Multiplications in a sweep: some hundredths of a second."""
-_MANY_OUTPUTS = 32
+_LEAST_GAINS = 1.3, 1.02
+"""Off the misfit, for another sweep to follow. Where sweeps are cheap, even slow gains pay."""
+_NEGLIGIBLE = 1 / 300
+"""Of the tolerance: dozens of such neurons together would not show in the check."""
+_ENTRIES_PER_STATE = 20
+"""With this many independent entries in a Jacobian, each neuron's state stands out by 4 sigmas."""
+_LOOSE, _STEERABLE = 8.0, 0.15
+"""A neuron with this many times the median error gets sites of its own, if its relative error is
+below the second number. Sites for a rougher one would not be where they were meant to be."""
+_MISREAD, _FALSE = 0.2, 0.3
+"""A neuron whose size is off by more than the first was two kinks read as one. One that is left
+with less than the second share was none."""
 
 
 def independent_outputs(neurons: Neurons) -> float:
@@ -140,12 +153,16 @@ class SiteFit:
         gone = radii(np.diff(left, 2, axis=0)[0] + own.outgoing) < own.sizes / 2
         # The other neurons' errors can hide a faint one, but not along its own outgoing weights.
         along = np.mean(np.diff(left, 2, axis=0)[0] * own.outgoing, axis=1) / own.sizes**2
-        gone |= (search.n_outputs >= _MANY_OUTPUTS) & (np.abs(along + 1) < 0.4)
+        gone |= (search.n_outputs >= TELLING_OUTPUTS) & (np.abs(along + 1) < 0.4)
         return neurons[~np.isin(np.arange(len(neurons)), rare[gone])]
 
     def _shows_states(self, neurons: Neurons) -> bool:
         """Whether one Jacobian has so many entries that it tells by itself which neurons are on."""
-        return 0 < 20 * len(neurons) < independent_outputs(neurons) * self.search.n_inputs
+        return (
+            0
+            < _ENTRIES_PER_STATE * len(neurons)
+            < independent_outputs(neurons) * self.search.n_inputs
+        )
 
     def _sample_blindly(self, neurons: Neurons) -> None:
         """Rough hyperplanes cannot be steered around, so take steps too short to cross many."""
@@ -169,14 +186,13 @@ class SiteFit:
         # Distant neurons, and those nearly parallel to another, switch at few sites on their own.
         equations = Equations(neurons.heights(self.sites.points) > 0, self.sites.errors)
         errors = standard_errors(equations.factor(neurons.outgoing, 0.0)) * neurons.sizes
-        loose = errors > max(8 * np.median([*errors, 0]), search.tolerance / 30)
+        loose = errors > max(_LOOSE * np.median([*errors, 0]), search.tolerance / 30)
         if search.n_outputs > 1 and len(neurons) > 1:
             # Two that switch alike can also trade outgoing for incoming weights.
             spreads = np.sqrt(equations.gram.diagonal()) + 1e-150
             likeness = np.abs(equations.gram / spreads / spreads[:, None])
             loose |= np.sum(likeness > _ALIKE, axis=1) > 1
-        # Sites for a neuron that is still rough would not be where they were meant to be.
-        loose &= neurons.relative_errors < 0.15
+        loose &= neurons.relative_errors < _STEERABLE
         loose |= _seldom_switch(equations.active)
         if loose.any():
             self._measure(neurons, straddling(search, neurons, np.flatnonzero(loose), self.reach))
@@ -248,18 +264,17 @@ class SiteFit:
         gram[np.diag_indices_from(gram)] += 1e-9 * gram.diagonal() + 1.0
         scales = 1 + cho_solve((np.linalg.cholesky(gram), True), pulls, check_finite=False)
         errors = np.maximum(
-            neurons.errors, np.where(np.abs(scales - 1) > 0.2, neurons.sizes / 8, 0)
+            neurons.errors, np.where(np.abs(scales - 1) > _MISREAD, neurons.sizes / 8, 0)
         )
-        outgoing = neurons.outgoing * np.where(np.abs(scales - 1) > 0.2, scales, 1)[:, None]
-        return replace(neurons, outgoing=outgoing, errors=errors)[np.abs(scales) > 0.3]
+        outgoing = neurons.outgoing * np.where(np.abs(scales - 1) > _MISREAD, scales, 1)[:, None]
+        return replace(neurons, outgoing=outgoing, errors=errors)[np.abs(scales) > _FALSE]
 
     def _alternate(self, neurons: Neurons, sweeps: int) -> tuple[Neurons, Floats, Floats]:
         """Solve for incoming and outgoing weights in turn, for as long as that gains much."""
         pace = _OVER_RELAXATION if self.search.n_outputs > 1 else 1.0
         equations, residuals, rest = self._residuals(neurons)
-        # Where sweeps cost next to nothing, even slow gains are worth having.
         cheap = residuals.size * len(neurons) < _CHEAP
-        sweeps, least_gain, enough = (5 * sweeps, 1.02, 0.0) if cheap else (sweeps, 1.3, 1.2)
+        sweeps, least_gain = 5 * sweeps if cheap else sweeps, _LEAST_GAINS[cheap]
         for _ in range(sweeps if len(neurons) else 0):
             self.search.oracle.check_time()
             before = self.misfit
@@ -269,7 +284,7 @@ class SiteFit:
             errors = _errors_after(neurons, factor, prior)
             planes = np.c_[neurons.normals, neurons.offsets]
             planes += pace * equations.solve(factor, neurons.outgoing, residuals)
-            neurons = _with_planes(neurons, planes, errors)
+            neurons = with_planes(neurons, planes, errors)
             if self.search.n_outputs > 1:
                 equations, residuals, _ = self._residuals(neurons)
                 factor = equations.factor(neurons.normals, prior**-2.0 / self.search.n_inputs)
@@ -277,12 +292,14 @@ class SiteFit:
                     factor, neurons.normals, residuals[..., :-1].swapaxes(1, 2)
                 )
                 neurons = replace(neurons, outgoing=neurons.outgoing + pace * change)
-            neurons = self._without_phantoms(_without_spares(neurons, self.search.tolerance / 300))
+            neurons = self._without_phantoms(
+                without_spares(neurons, _NEGLIGIBLE * self.search.tolerance)
+            )
             equations, residuals, rest = self._residuals(neurons)
             self.search.progress(
                 f"Fitted {len(neurons)} neurons to {self.misfit:.1f} times the noise"
             )
-            if not len(neurons) or self.misfit > before / least_gain or self.misfit < enough:
+            if not len(neurons) or self.misfit > before / least_gain:
                 break
         prior = np.maximum(_SLACK * neurons.errors, 1e-100)
         factor = equations.factor(neurons.outgoing, (neurons.sizes / prior) ** 2)
@@ -302,37 +319,3 @@ def _errors_after(neurons: Neurons, factor: Floats, prior: Floats) -> Floats:
     """The better of the old errors and the sites' own. The two must not count twice in a sweep."""
     combined = np.maximum(standard_errors(factor) * neurons.sizes, 1e-100)
     return np.maximum(combined**-2.0 - prior**-2.0, neurons.errors**-2.0) ** -0.5
-
-
-def _without_spares(neurons: Neurons, faintest: float) -> Neurons:
-    """Drop what has shrunk to its own error, and add up the parts of a neuron that has split."""
-    neurons = neurons[neurons.sizes > np.maximum(2 * neurons.errors, faintest)]
-    if len(neurons) < 2:
-        return neurons
-    (twins, distances), sizes = neurons.nearest(), neurons.sizes
-    shares = np.mean(neurons.outgoing * neurons.outgoing[twins], axis=1) / sizes[twins] ** 2
-    # Among many outputs, parallel outgoing weights are no coincidence.
-    alike = np.abs(shares) * sizes[twins] > 0.9 * sizes
-    sigmas = np.where(alike & (neurons.outgoing.shape[1] >= _MANY_OUTPUTS), 30, 2)
-    same = distances < np.minimum(
-        sigmas * (neurons.relative_errors + neurons.relative_errors[twins]), 0.3 + sigmas / 100
-    )
-    same &= sizes < sizes[twins]
-    same &= ~same[twins]
-    parts, wholes = np.flatnonzero(same), twins[same]
-    planes, errors = np.c_[neurons.normals, neurons.offsets], neurons.errors.copy()
-    signs = np.sign(np.sum(planes[parts] * planes[wholes], axis=1))
-    outgoing = neurons.outgoing.copy()
-    np.add.at(outgoing, wholes, outgoing[parts])
-    # The sum of two nearly equal terms of rank one, to first order in their difference.
-    pulls = np.sum(neurons.outgoing[parts] * outgoing[wholes], axis=1)
-    pulls = np.clip(pulls / (np.sum(outgoing[wholes] ** 2, axis=1) + 1e-300), -1, 1)
-    np.add.at(planes, wholes, pulls[:, None] * (signs[:, None] * planes[parts] - planes[wholes]))
-    np.maximum.at(errors, wholes, (distances * sizes)[parts] / 2)
-    return _with_planes(replace(neurons, outgoing=outgoing), planes, errors)[~same]
-
-
-def _with_planes(neurons: Neurons, planes: Floats, errors: Floats) -> Neurons:
-    lengths = np.maximum(np.linalg.norm(planes[:, :-1], axis=1, keepdims=True), 1e-300)
-    planes, outgoing = planes / lengths, neurons.outgoing * lengths
-    return Neurons(planes[:, :-1], planes[:, -1], outgoing, errors, neurons.measured_alone)

@@ -17,7 +17,7 @@ from netident.recovery.shallow.audit import CLOSE, points_on
 from netident.recovery.shallow.neurons import Neurons
 
 _MOST_BUNDLES = 8
-"""In one go. More failures than this come from a poor fit, and not from wedges."""
+"""In one go, worst first. The gaps on other hyperplanes may only be side effects."""
 _TRIALS = 60
 """Points tried on and beside a hyperplane. The widest wedge is then two standard deviations."""
 _HALF_LENGTH = 0.1

@@ -29,6 +29,8 @@ A wedge that passes the tolerance at 1 site in 1,000 gets through a stage at mos
 _MARGINAL, _MARGINAL_SITES, _MARGIN = 0.3, 700, 0.9
 """With a gap of about a third of the tolerance among a few points, the worst of thousands could
 pass it. So that many are asked, and must leave a margin for the next thousand."""
+_PILOT_SITES = 32
+"""These turn away a wide layer that is off everywhere, before each hyperplane is paid for."""
 _BEYOND = 1.2
 """Of that share, at the points either side: room for the noise."""
 _NOISE_SIGMAS = 5.0
@@ -45,7 +47,7 @@ class Audit(NamedTuple):
     Attributes:
         bounds: On the relative error of each neuron.
         failures: For each hyperplane where the gap is too large, its worst point. Worst first.
-        culprits: The neuron behind each of those.
+        culprits: The neurons on whose hyperplanes they lie; all, if it is off everywhere.
     """
 
     bounds: Floats
@@ -62,9 +64,16 @@ def audit(search: Search, neurons: Neurons, network: Network) -> Audit:
     # A stage whose level is lost in the noise could not clear any hyperplane.
     stages = [x for x in _STAGES[:-1] if x[1] * search.tolerance > 2 * search.noise]
     pending, largest = np.arange(len(planes)), 0.0
+
+    def straddle(on: Ints, level: float) -> _Straddled:
+        return _straddle(view, planes[on], neurons.outgoing[owners[on]], tolerances, level)
+
+    if len(planes) > 4 * _PILOT_SITES:
+        on = search.rng.choice(len(planes), _PILOT_SITES, replace=False)
+        if np.median((seen := straddle(on, 1.0)).excess) > 1:
+            return Audit(bounds, seen.points[np.argsort(-seen.excess)], owners)
     for stage, (count, level) in enumerate([*stages, _STAGES[-1]]):
-        on = pending.repeat(count)
-        seen = _straddle(view, planes[on], neurons.outgoing[owners[on]], tolerances, level)
+        seen = straddle(on := pending.repeat(count), level)
         if not stage:
             np.maximum.at(bounds, owners[on], _WEDGE * seen.displacements)
         failed, largest = seen.wedged | (seen.excess > 1), max(largest, seen.excess.max())
@@ -72,8 +81,7 @@ def audit(search: Search, neurons: Neurons, network: Network) -> Audit:
         if not len(pending) or largest > 1:
             break
     if not len(pending) and largest > _MARGINAL:
-        on = search.rng.integers(len(planes), size=_MARGINAL_SITES)
-        seen = _straddle(view, planes[on], neurons.outgoing[owners[on]], tolerances, 1.0)
+        seen = straddle(on := search.rng.integers(len(planes), size=_MARGINAL_SITES), 1.0)
         failed = seen.excess > _MARGIN
     worst = np.flatnonzero(failed)[np.argsort(-seen.excess[failed])]
     worst = worst[np.sort(np.unique(on[worst], return_index=True)[1])]
