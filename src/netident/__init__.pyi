@@ -9,7 +9,6 @@ from .comparison import Alignment as Alignment
 from .comparison import Comparison as Comparison
 from .comparison import Proof as Proof
 from .comparison import Verdict as Verdict
-from .comparison import align as align
 from .comparison.data import DataComparison as DataComparison
 from .comparison.data import LayerError as LayerError
 from .comparison.data import RowGap as RowGap
@@ -52,6 +51,11 @@ from .probing import twin as twin
 from .probing import twin_pair as twin_pair
 from .probing import verify as verify
 from .recovery import recover as recover
+from .rewriting.aligning import AlignedGroup as AlignedGroup
+from .rewriting.aligning import DenseAlignment as DenseAlignment
+from .rewriting.aligning import ModelAlignment as ModelAlignment
+from .rewriting.aligning import WholeAlignment as WholeAlignment
+from .rewriting.aligning import align as align
 from .routing import compare as compare
 from .routing import group_files as group_files
 from .routing.grouping import Grouping as Grouping

@@ -1,8 +1,7 @@
 import numpy as np
 import pytest
 
-from netident.comparison import align
-from netident.errors import InputError
+from netident import align
 from netident.network import Network
 from tests.support.disguises import flip, rescale, shuffle
 from tests.support.networks import random_graph, random_network
@@ -86,6 +85,7 @@ def test_unrelated_relu_networks_gain_no_skips():
     assert align(a, b).network.is_chain
 
 
-def test_different_depths_are_refused():
-    with pytest.raises(InputError, match="same depth"):
-        align(random_network((2, 3, 1)), random_network((2, 3, 3, 1)))
+def test_different_depths_cannot_be_rearranged():
+    found = align(random_network((2, 3, 1)), random_network((2, 3, 3, 1)))
+    assert found.model is None
+    assert "same depth" in found.obstacle

@@ -3,7 +3,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from netident.comparison import Proof, align, compare
+from netident import align
+from netident.comparison import Proof, compare
 from netident.formats import load, save
 from netident.network import Layer, Network
 from netident.plots import as_svg

@@ -1,5 +1,6 @@
 """Searching for the order, signs and scales that bring one arrangement closest to another."""
 
+import time
 from dataclasses import dataclass
 from functools import partial
 
@@ -104,7 +105,7 @@ def _scores(a: Arrangement, b: Arrangement, layer: int) -> Floats:
     return scores
 
 
-def _move_to_best(b: Arrangement, layer: int, scores: Floats, moves: Moves) -> bool:
+def move_to_best(b: Arrangement, layer: int, scores: Floats, moves: Moves) -> bool:
     """Reorder and flip one layer to its best scores, and say whether that gained anything."""
     gains = np.abs(scores) if moves.flips(b, layer) else scores
     order = assign(gains)
@@ -116,30 +117,36 @@ def _move_to_best(b: Arrangement, layer: int, scores: Floats, moves: Moves) -> b
     return True
 
 
-def search(a: Arrangement, near: Arrangement, fresh: Arrangement, moves: Moves) -> Arrangement:
+def search(
+    a: Arrangement, near: Arrangement, fresh: Arrangement, moves: Moves, deadline: float
+) -> Arrangement:
     """The closest arrangement that descent reaches from several starts.
 
     Args:
         near, fresh: One network, in the best arrangement so far and as it came.
     """
     rng, starts = np.random.default_rng(0), [near, fresh]
-    if len(a.origins) > 1:
+    if len(a.origins) > 1 and time.time() < deadline:
         # Annealing beats a plain descent all but surely when there are many neurons. With few, it
         # takes restarts to be sure, and they cost little.
         pairs = sum(len(origins) ** 2 for origins in a.origins)
         restarts = min(_RESTARTS, _RESTART_PAIRS // (pairs + 1))
         starts = [near, _anneal(a, fresh, moves), *[fresh] * restarts]
         starts = starts if restarts else [min(starts, key=partial(squared_distance, a))]
-    found = (_descend(a, start, moves, rng) for start in starts)
+    found = (_descend(a, start, moves, rng, deadline) for start in starts)
     return min(found, key=partial(squared_distance, a))
 
 
-def _descend(a: Arrangement, b: Arrangement, moves: Moves, rng: np.random.Generator) -> Arrangement:
+def _descend(
+    a: Arrangement, b: Arrangement, moves: Moves, rng: np.random.Generator, deadline: float
+) -> Arrangement:
     """Reassign one layer at a time, as weight matching does, until none can improve."""
     b, stale = b.copy(), set(range(len(b.origins)))
     for _ in range(_MAX_SWEEPS):
         for layer in rng.permutation(len(b.origins)).tolist():
-            if layer in stale and _move_to_best(b, layer, _scores(a, b, layer), moves):
+            if time.time() > deadline:
+                return b
+            if layer in stale and move_to_best(b, layer, _scores(a, b, layer), moves):
                 stale.update(b.tensors[layer], b.readers(layer))
             stale.discard(layer)
         if stale.isdisjoint(range(len(b.origins))):
@@ -151,7 +158,7 @@ def _anneal(a: Arrangement, b: Arrangement, moves: Moves) -> Arrangement:
     """A start for descent that no layer's early guess has fixed."""
     scores, b = soft_scores(a, b, partial(moves.flips, b)), b.copy()
     for layer, own in scores.items():
-        _move_to_best(b, layer, own, moves)
+        move_to_best(b, layer, own, moves)
     return b
 
 

@@ -1,6 +1,8 @@
 """`align`: rearrange one network to sit closest to another, with its function unchanged."""
 
-from dataclasses import dataclass
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 
 import numpy as np
@@ -16,15 +18,16 @@ from netident.alignment.assignment import (
     balance,
     fit_scales,
     match_forward,
+    move_to_best,
     search,
 )
+from netident.alignment.correlation import Correlations
 from netident.arrays import Floats, Ints
-from netident.display import Drawable
+from netident.display import Drawable, one_line
 from netident.errors import InputError, MismatchError
 from netident.network import Network
 from netident.network.conditioning import Conditioning
 from netident.network.moves import PADDING
-from netident.scope import merged, qualified
 
 MAX_WIDTH = 16_384
 """Assignment weighs every pair of neurons in a layer: 2 GB of scores at this width."""
@@ -52,6 +55,7 @@ class Alignment(Drawable):
         partners: Per hidden layer and neuron of A, its partner's index in B, or -1.
         scales: Likewise, the factor on the partner's preactivation; negative for a flip.
         differences: Likewise, the largest difference in incoming weights and bias; NaN if alone.
+        orders: `partners`, followed by the neurons of B that have none.
     """
 
     picture = "alignment"
@@ -64,13 +68,14 @@ class Alignment(Drawable):
     partners: tuple[Ints, ...]
     scales: tuple[Floats, ...]
     differences: tuple[Floats, ...]
+    orders: tuple[Ints, ...] = field(repr=False)
 
     @property
     def matched(self) -> int:
         """How many hidden neurons of A have a partner."""
         return sum(int((partners != PADDING).sum()) for partners in self.partners)
 
-    def __str__(self) -> str:
+    def lines(self) -> list[str]:
         lines = [
             f"Paired {self.matched} of A's {sum(self.reference.widths)} hidden neurons.",
             f"distance                   {self.distance:.3g} (0 for a copy, near 1 if unrelated)",
@@ -82,10 +87,11 @@ class Alignment(Drawable):
             paired = partners != PADDING
             moved = paired & (partners != np.arange(len(partners)))
             lines.append(
-                f"{layer.name}: {paired.sum()} paired, {moved.sum()} moved, {(scales < 0).sum()} "
-                f"flipped, {(np.abs(np.abs(scales) - 1) > _COPY).sum()} rescaled"
+                f"{one_line(layer.name)}: {paired.sum()} paired, {moved.sum()} moved, "
+                f"{(scales < 0).sum()} flipped, "
+                f"{(np.abs(np.abs(scales) - 1) > _COPY).sum()} rescaled"
             )
-        return qualified("\n".join(lines), merged(self.reference.scope, self.original.scope))
+        return lines
 
 
 def check_interfaces(a: Network, b: Network) -> None:
@@ -107,7 +113,7 @@ def _check_layouts(a: Network, b: Network) -> None:
     if len(a.layers) != len(b.layers):
         raise InputError(
             f"A is {a.layout} and B is {b.layout}. Aligning pairs layer with layer, so both need "
-            "the same depth. Use compare to see whether they are the same function."
+            "the same depth."
         )
     if max(a.widths + b.widths, default=0) > MAX_WIDTH:
         raise InputError(f"Layers of over {MAX_WIDTH:,} neurons cannot be aligned. Use compare.")
@@ -120,34 +126,69 @@ def _arrays(network: Network) -> list[Floats]:
 
 
 def align(
-    a: Network, b: Network, *, flip: bool = True, rescale: bool = True, pad: bool = False
+    a: Network,
+    b: Network,
+    *,
+    flip: bool = True,
+    rescale: bool = True,
+    pad: bool = False,
+    correlations: Sequence[Floats] | None = None,
+    deadline: float = math.inf,
 ) -> Alignment:
     """Reorder, flip and rescale the hidden neurons of `b` to sit closest to those of `a`.
 
     The networks need the same depth, but may differ in width and be merely similar. Neurons of
-    `b` without a partner come last in their layer.
+    `b` without a partner come last in their layer. A ReLU-like neuron is flipped only onto a near
+    copy, because its linear remainder needs a skip connection.
 
     Args:
-        flip: Use the activations' reflections. A ReLU-like neuron is flipped only onto a near
-            copy, because its linear remainder needs a skip connection.
-        rescale: Use the positive scalings of homogeneous activations.
-        pad: Where `b` is narrower, add zero neurons, so that partners share their positions.
+        correlations: For each hidden layer, of A's neurons with B's. They then decide the order.
     """
+    check_alignable(a, b)
+    moves = Moves(flip, rescale)
+    ours, theirs = _drafts(a, b, moves)
+    if correlations is not None:
+        best, distance = _by_scores(ours, theirs, correlations, moves)
+    else:
+        best = match_forward(ours, theirs, moves)
+        if (distance := relative_distance(ours, best)) > _COPY:
+            best, distance = _search(ours, theirs, best, moves, deadline)
+    alignment = conclude(a, b, best.origins, best.scales, distance, pad=pad)
+    if _may_round_worse(alignment) and not Conditioning(b).accepts(alignment.network):
+        # Reordering alone always works, and flips are the likelier cause.
+        again = partial(align, a, b, pad=pad, correlations=correlations, deadline=deadline)
+        return again(flip=False, rescale=rescale and flip)
+    return alignment
+
+
+def check_alignable(a: Network, b: Network) -> None:
     check_interfaces(a, b)
     for network in (a, b):
         network.require_unquantised("align")
     _check_layouts(a, b)
-    moves = Moves(flip, rescale)
-    ours, theirs = _drafts(a, b, moves)
-    best = match_forward(ours, theirs, moves)
-    distance = relative_distance(ours, best)
-    if distance > _COPY:
-        best, distance = _search(ours, theirs, best, moves)
-    alignment = _conclude(a, b, best, distance, pad=pad)
-    if _may_round_worse(alignment) and not Conditioning(b).accepts(alignment.network):
-        # Reordering alone always works, and flips are the likelier cause.
-        return align(a, b, flip=False, rescale=rescale and flip, pad=pad)
-    return alignment
+
+
+def correlate_neurons(a: Network, b: Network, batches: Iterable[Floats]) -> list[Floats]:
+    """For each hidden layer, A's neurons against B's on these rows."""
+    sums = [Correlations() for _ in a.hidden]
+    for rows in batches:
+        ours, theirs = (network.trace(rows)[1] for network in (a, b))
+        for layer, own in enumerate(sums):
+            own.add(ours[layer].T, theirs[layer].T)
+    return [own.matrix for own in sums]
+
+
+def _by_scores(
+    ours: Arrangement, theirs: Arrangement, scores: Sequence[Floats], moves: Moves
+) -> tuple[Arrangement, float]:
+    level, best = balance(ours, moves), balance(theirs, moves).copy()
+    for layer, own in enumerate(scores):
+        padding = [(0, len(best.origins[layer]) - n) for n in own.shape]
+        move_to_best(best, layer, np.pad(own, padding), moves)
+    distance = relative_distance(level, best)
+    if moves.rescale:
+        best = fit_scales(ours, _rescaled(best, [1 / x for x in level.scales]), moves)
+    return best, distance
 
 
 def _may_round_worse(alignment: Alignment) -> bool:
@@ -176,7 +217,7 @@ def align_quickly(a: Network, b: Network) -> Alignment | None:
     ours, theirs = _drafts(a, b, moves)
     with np.errstate(all="ignore"):
         best = match_forward(ours, theirs, moves)
-        return _conclude(a, b, best, relative_distance(ours, best), pad=False)
+        return conclude(a, b, best.origins, best.scales, relative_distance(ours, best), pad=False)
 
 
 def _drafts(a: Network, b: Network, moves: Moves) -> tuple[Arrangement, Arrangement]:
@@ -188,18 +229,18 @@ def _drafts(a: Network, b: Network, moves: Moves) -> tuple[Arrangement, Arrangem
 
 
 def _search(
-    ours: Arrangement, theirs: Arrangement, forward: Arrangement, moves: Moves
+    ours: Arrangement, theirs: Arrangement, forward: Arrangement, moves: Moves, deadline: float
 ) -> tuple[Arrangement, float]:
     """The closest arrangement found, and its distance once A's own scales are taken out."""
     level = balance(ours, moves)
-    best = search(level, balance(forward, moves), balance(theirs, moves), moves)
+    best = search(level, balance(forward, moves), balance(theirs, moves), moves, deadline)
     distance = relative_distance(level, best)
     if any((scales != 1).any() for scales in level.scales):
         # Balancing is too coarse to measure a near copy.
         if (near := relative_distance(level, _rescaled(forward, level.scales))) < _NEAR_COPY:
             distance = min(distance, near)
         best = _rescaled(best, [1 / scales for scales in level.scales])
-        best = fit_scales(ours, search(ours, best, theirs, moves), moves)
+        best = fit_scales(ours, search(ours, best, theirs, moves, deadline), moves)
     return min(best, forward, key=partial(squared_distance, ours)), distance
 
 
@@ -211,22 +252,28 @@ def _rescaled(arrangement: Arrangement, scales: list[Floats]) -> Arrangement:
     return arrangement
 
 
-def _conclude(
-    a: Network, b: Network, found: Arrangement, distance: float, *, pad: bool
+def conclude(
+    a: Network,
+    b: Network,
+    orders: Sequence[Ints],
+    factors: Sequence[Floats],
+    distance: float,
+    *,
+    pad: bool,
 ) -> Alignment:
     """Apply the moves once to B's own weights, so that no rounding piles up."""
     moved = Arrangement(b, b.widths)
-    for layer, (origins, scales) in enumerate(zip(found.origins, found.scales, strict=True)):
+    for layer, (origins, scales) in enumerate(zip(orders, factors, strict=True)):
         moved.reorder(layer, origins)
         moved.flip(layer, (scales < 0) & (origins != PADDING))
         if (np.abs(scales) != 1).any():
             moved.rescale(layer, np.where(origins != PADDING, np.abs(scales), 1.0))
-    gaps = _paired_differences(Arrangement(a, list(map(len, found.origins))), moved)
+    gaps = _paired_differences(Arrangement(a, list(map(len, orders))), moved)
 
     def of_a(arrays: list[np.ndarray]) -> tuple[np.ndarray, ...]:
         return tuple(array[:width] for array, width in zip(arrays, a.widths, strict=False))
 
-    partners, factors = of_a(moved.origins), of_a(moved.scales)
+    partners, applied = of_a(moved.origins), of_a(moved.scales)
     for layer in range(len(a.hidden)):
         if not pad and not (present := moved.present(layer)).all():
             moved.reorder(layer, np.flatnonzero(present))
@@ -237,7 +284,8 @@ def _conclude(
         distance=distance,
         largest_difference=float(np.nanmax(np.concatenate([[0.0], *gaps]))),
         partners=partners,
-        scales=factors,
+        scales=applied,
+        orders=tuple(orders),
         differences=of_a(gaps),
     )
 

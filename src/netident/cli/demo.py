@@ -2,11 +2,11 @@
 
 from importlib.resources import as_file, files
 
+from netident.alignment.dense import align
 from netident.cli.options import OtherOutput, Output
 from netident.cli.recover import describe
 from netident.cli.report import Exit, Report
 from netident.cli.writing import Writer
-from netident.comparison import align
 from netident.formats import load
 from netident.network import Network
 from netident.recovery import recover

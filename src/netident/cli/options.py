@@ -70,19 +70,14 @@ class ReadOptions:
 
 @Parameter(name="*", group="Reading --data")
 @dataclass(frozen=True, kw_only=True)
-class DataOptions:
+class TableOptions:
     """
     Attributes:
-        batch: The rows of each call. By default one where it changes the results, as it does
-            with dynamic quantisation.
-        skip_padding: Leave out the positions at which attention_mask is zero.
         ignore: A column or an array that is no input, such as the labels. It can be repeated.
         decimal: The decimal mark of a text file, where its numbers leave that open.
         header: Whether a text file has column names, where those look like numbers.
     """
 
-    batch: int | None = None
-    skip_padding: Annotated[bool, Parameter(negative="")] = False
     ignore: Annotated[list[str] | None, Parameter(negative="", allow_leading_hyphen=True)] = None
     decimal: Literal[".", ","] | None = None
     header: bool | None = None
@@ -91,6 +86,20 @@ class DataOptions:
         from netident.formats.data import DataFile
 
         return DataFile(path, self.ignore or (), self.decimal, self.header)
+
+
+@Parameter(name="*", group="Reading --data")
+@dataclass(frozen=True, kw_only=True)
+class DataOptions(TableOptions):
+    """
+    Attributes:
+        batch: The rows of each call. By default one where it changes the results, as it does
+            with dynamic quantisation.
+        skip_padding: Leave out the positions at which attention_mask is zero.
+    """
+
+    batch: int | None = None
+    skip_padding: Annotated[bool, Parameter(negative="")] = False
 
 
 def check_casts(network: Network) -> None:

@@ -16,8 +16,8 @@ from netident.network import Network
 from netident.network.gated import GatedBlock
 from netident.parallel import Progress, silent
 
-_KERAS_SUFFIXES = (".h5", ".hdf5", ".keras")
-READABLE = (".onnx", *_KERAS_SUFFIXES, ".nnet", *tensors.SUFFIXES)
+KERAS_SUFFIXES = (".h5", ".hdf5", ".keras")
+READABLE = (".onnx", *KERAS_SUFFIXES, ".nnet", *tensors.SUFFIXES)
 
 
 def load(
@@ -56,7 +56,7 @@ def load(
             from netident.formats.onnx.reader import read_onnx
 
             return read_onnx(path, until)
-        if suffix in _KERAS_SUFFIXES:
+        if suffix in KERAS_SUFFIXES:
             from netident.formats.keras.reader import read_keras
 
             return read_keras(path, activation, layers, until, progress)
@@ -82,6 +82,7 @@ _WRITERS: dict[str, Callable[[Network, Path, str | None], None]] = {
     ".npz": native.write_npz,
     ".nnet": nnet.write_nnet,
 }
+WRITABLE = tuple(_WRITERS)
 
 
 def check_model_path(path: PathLike | None) -> None:

@@ -137,6 +137,11 @@ class Editable(ABC):
         if self.side.path is not None:
             check_not_part_of(path, self.side.path)
 
+    def is_own_kind(self, path: Path) -> bool:
+        """Whether the name asks for this format, and not for one that a `Network` is written in."""
+        own = "" if self.side.path is None else self.side.path.suffix.lower()
+        return path.suffix.lower() == own or path.suffix.lower() not in formats.dispatch.WRITABLE
+
     @property
     @abstractmethod
     def saved(self) -> Collection[Weight]:
@@ -173,6 +178,9 @@ class _Module(Editable):
         return Rewritten(
             self, lambda: module, lambda: nullcontext(model), partial(self._write, module)
         )
+
+    def is_own_kind(self, path: Path) -> bool:
+        return not self._is_for_a_folder(path) or super().is_own_kind(path)
 
     def _is_for_a_folder(self, path: Path) -> bool:
         from netident.formats.aten.editing import SUFFIXES

@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import permutations
+from typing import NamedTuple
 
 import numpy as np
 
@@ -23,8 +24,8 @@ from netident.parallel import Progress
 from netident.scope import Scope
 
 _MAX_REORDERED = 6
-_BATCH_NORM_EPSILON = 1e-5
-_QUICK_GELU_GAIN = 1.702
+BATCH_NORM_EPSILON = 1e-5
+QUICK_GELU_GAIN = 1.702
 """CLIP's `x * sigmoid(1.702 * x)` is a stretched SiLU."""
 _BATCH_NORM_KEYS = ("running_mean", "running_var", "weight", "bias", "num_batches_tracked")
 _HEADS = ("softmax", "log_softmax")
@@ -35,14 +36,26 @@ class NotAChainError(InputError):
     """The file holds more than dense layers that follow one another."""
 
 
-def read_chain(
+class Chain(NamedTuple):
+    """
+    Attributes:
+        stages: Each lists the steps that follow one another with no activation between them.
+        dense: The steps that are dense layers. The others are BatchNorms.
+        used: The names of their tensors.
+    """
+
+    stages: list[list[str]]
+    dense: dict[str, DenseTensors]
+    activations: list[Activation | str]
+    head: str | None
+    used: set[str]
+
+
+def find_chain(
     tensors: Tensors,
     activation: ActivationLike | Sequence[ActivationLike] | None,
     layers: str | Sequence[str] | None,
-    progress: Progress,
-) -> Network:
-    """Each stage is a list of steps that follow one another with no activation between them."""
-    tensors = with_masks_applied(tensors)
+) -> Chain:
     found, blocks = find_layers(tensors.shapes), find_blocks(tensors)
     if layers is None:
         stages = _whole_file(tensors, found, blocks)
@@ -66,8 +79,18 @@ def read_chain(
     check_size([sum(a * b for a, b in sizes)], MAX_WEIGHTS, "the network's weights")
     configured = (x.activation for x in blocks if [[y.name] for y in x.layers] == stages)
     activations, head = _activations(activation or next(configured, None), len(stages))
+    return Chain(stages, dense, activations, head, used)
 
-    tracer = Tracer([[sizes[0][0]]])
+
+def read_chain(
+    tensors: Tensors,
+    activation: ActivationLike | Sequence[ActivationLike] | None,
+    layers: str | Sequence[str] | None,
+    progress: Progress,
+) -> Network:
+    tensors = with_masks_applied(tensors)
+    stages, dense, activations, head, used = find_chain(tensors, activation, layers)
+    tracer = Tracer([[next(iter(dense.values())).sizes(tensors.shapes)[0]]])
     x = tracer.inputs[0]
     for stage, function in zip(stages, activations, strict=True):
         for step in stage:
@@ -78,7 +101,7 @@ def read_chain(
         if isinstance(function, Activation):
             x = tracer.activate(x, function, stage[0])
         else:
-            x = Signal.of(operations.stretched(tracer, x, "silu", _QUICK_GELU_GAIN, stage[0]))
+            x = Signal.of(operations.stretched(tracer, x, "silu", QUICK_GELU_GAIN, stage[0]))
     if head is not None:
         x = tracer.softmax(x, [0], "softmax" if head == "softmax" else "log_softmax", head)
     network = tracer.finish([x])
@@ -86,10 +109,10 @@ def read_chain(
     assumed = f"the chain {order}, {network}"
     if QUICK_GELU in activations:
         assumed += ", with quick GELU as a stretched SiLU"
-    if any(layer.transposed for layer in chain):
+    if any(layer.transposed for layer in dense.values()):
         assumed += ", stored as (inputs, outputs)"
-    if norms:
-        assumed += f", with an epsilon of {_BATCH_NORM_EPSILON:g} in BatchNorm"
+    if any(step not in dense for stage in stages for step in stage):
+        assumed += f", with an epsilon of {BATCH_NORM_EPSILON:g} in BatchNorm"
     left_out = tuple(name for name in tensors if name not in used)
     scope = Scope(str(tensors.path), order if left_out else None, left_out, assumed)
     network = replace(network, scope=(scope,))
@@ -139,7 +162,7 @@ def _apply_batch_norm(x: Signal, name: str, tensors: Tensors) -> Signal:
     )
     if np.shape(variance) != x.shape:
         raise InputError(f'"{name}" does not normalise the {x.size} values that reach it.')
-    return operations.normalise(x, mean, variance, _BATCH_NORM_EPSILON, gain, bias)
+    return operations.normalise(x, mean, variance, BATCH_NORM_EPSILON, gain, bias)
 
 
 def split_activations(

@@ -21,7 +21,7 @@ IDLE_AT_INFERENCE = (
     *("Identity", "Dropout", "AlphaDropout", "GaussianDropout", "GaussianNoise"),
     *("SpatialDropout1D", "SpatialDropout2D", "SpatialDropout3D", "ActivityRegularization"),
 )
-_SMALLEST_DEVIATION = 1e-7
+SMALLEST_DEVIATION = 1e-7
 
 
 @dataclass(frozen=True)
@@ -188,7 +188,7 @@ def _normalization(use: Use) -> Value:
         use.take(None, None, None)[:2] if adapted else (use.config["mean"], use.config["variance"])
     )
     mean, variance = map(use.along, statistics)
-    deviation = np.maximum(np.sqrt(variance), _SMALLEST_DEVIATION)
+    deviation = np.maximum(np.sqrt(variance), SMALLEST_DEVIATION)
     return use.x * deviation + mean if use.config.get("invert") else (use.x - mean) / deviation
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from graphlib import TopologicalSorter
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -55,6 +55,8 @@ from netident.network import Network
 from netident.parallel import Progress
 from netident.scope import Scope
 
+WEIGHTS_MEMBER = "model.weights.h5"
+
 
 def read_keras(
     path: Path,
@@ -63,19 +65,33 @@ def read_keras(
     until: str | None,
     progress: Progress,
 ) -> Network:
-    zipped = first_bytes(path).startswith(b"PK")
     with in_proportion_to(path.stat().st_size):
-        if zipped:
-            with zipfile.ZipFile(path) as archive:
-                model = parse(read_member(archive, "config.json", MAX_DESCRIPTION_BYTES))
-                contents = Contents(read_member(archive, "model.weights.h5", MAX_FILE_BYTES))
-            return _trace(path, model, NumberedWeights(contents), until)
-        check_size([path.stat().st_size], MAX_FILE_BYTES, "in bytes, the file")
-        contents = Contents(path.read_bytes())
-        if description := contents.attributes[""].get("model_config"):
-            return _trace(path, parse(description), NamedWeights(contents), until)
+        model, weights, contents = open_keras(path)
+        if model is not None and weights is not None:
+            return _trace(path, model, weights, until)
     tensors = loose_tensors(path, contents, whole=layers is None)
     return read_chain(tensors, activation, layers, progress)
+
+
+class KerasFile(NamedTuple):
+    """A file of weights only has neither a model, nor a way to find a layer's weights."""
+
+    model: Config | None
+    weights: Weights | None
+    contents: Contents
+
+
+def open_keras(path: Path) -> KerasFile:
+    if first_bytes(path).startswith(b"PK"):
+        with zipfile.ZipFile(path) as archive:
+            model = parse(read_member(archive, "config.json", MAX_DESCRIPTION_BYTES))
+            contents = Contents(read_member(archive, WEIGHTS_MEMBER, MAX_FILE_BYTES))
+        return KerasFile(model, NumberedWeights(contents), contents)
+    check_size([path.stat().st_size], MAX_FILE_BYTES, "in bytes, the file")
+    contents = Contents(path.read_bytes())
+    if description := contents.attributes[""].get("model_config"):
+        return KerasFile(parse(description), NamedWeights(contents), contents)
+    return KerasFile(None, None, contents)
 
 
 def _trace(path: Path, model: Config, weights: Weights, until: str | None) -> Network:
@@ -95,14 +111,14 @@ def _trace(path: Path, model: Config, weights: Weights, until: str | None) -> Ne
     tracer = Tracer(
         [[2, *filter(None, shape[1:])] for shape in shapes], [[0]] * len(shapes), dtypes
     )
-    run = _ModelWalk(tracer)
+    run = ModelWalk(tracer)
     network = tracer.finish(list(leaves(run.model(model, weights, tracer.inputs, 0, until))))
     if not run.left_out:
         return network
     return replace(network, scope=(Scope(str(path), f"as far as {until}", run.left_out),))
 
 
-class _ModelWalk:
+class ModelWalk:
     def __init__(self, tracer: Tracer) -> None:
         self._tracer, self._steps = tracer, 0
         self.left_out: tuple[str, ...] = ()

@@ -94,7 +94,8 @@ class Flow(Unifier):
             elif index in self._weighted:
                 self.stored[node.detail] = index
                 self.axes[index] = [new_axis(n) for n in node.shape]
-                if node.kind != "float":
+                # Training goes on multiplying by a pruning mask, which must stay zeros and ones.
+                if node.kind != "float" or node.detail.name.endswith("_mask"):
                     self._unscaled(self.axes[index])
             else:
                 self.axes[index] = self._fixed_numbers(index, node)

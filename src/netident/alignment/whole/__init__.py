@@ -1,0 +1,1 @@
+"""Finding the order, signs and scales that bring one whole model's tensors closest to another's."""

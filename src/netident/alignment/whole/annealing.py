@@ -1,0 +1,87 @@
+"""A start for descent, from soft assignments of all groups at once that slowly harden.
+
+This is `alignment.annealing` on coupled axes: evidence from the inputs and from the outputs meets
+in the middle, before any group's early guess has fixed its neighbours.
+"""
+
+import time
+
+import numpy as np
+
+from netident.alignment.annealing import soft_assignment
+from netident.alignment.whole.assigning import PairScores, arrange_by, pooled
+from netident.alignment.whole.descent import flipped_axes
+from netident.alignment.whole.matching import Matching
+from netident.arrays import Floats
+from netident.model.coupling import Block, Group
+from netident.model.coupling.blocks import as_rows
+
+_SWEEPS = 8
+_SHARPNESS = 1.5, 8.0
+"""In units of the scores' own spread, at the first sweep and at the last."""
+
+
+def anneal(matching: Matching, deadline: float) -> None:
+    groups = [
+        group
+        for group in matching.groups
+        if group.pinned is None and all(x.pinned for x in matching.children[group])
+    ]
+    state = _SoftMatching(matching, groups)
+    for sweep, sharpness in enumerate(np.geomspace(*_SHARPNESS, _SWEEPS).tolist()):
+        for group in groups[:: -1 if sweep % 2 else 1]:
+            if time.time() < deadline:
+                state.update(group, sharpness)
+    arrange_by(matching, state.scores)
+
+
+class _SoftMatching:
+    def __init__(self, matching: Matching, groups: list[Group]) -> None:
+        self._matching, self._groups = matching, set(groups)
+        self._flipped = {group: flipped_axes(matching, group) for group in groups}
+        self._shares: dict[Group, tuple[Floats, Floats]] = {}
+        self.scores: dict[Group, PairScores] = {}
+
+    def _places(self, block: Block) -> dict[Group, list[int]]:
+        """Empty if two groups share an axis, so that they cannot be mixed one after the other."""
+        own = [x for x in block.groups if x and x in self._groups]
+        places = {group: block.places(group)[0] for group in own}
+        axes = [k for group in own for k in places[group]]
+        return places if len(set(axes)) == len(axes) else {}
+
+    def _mixed(self, values: Floats, block: Block, group: Group, axes: list[int]) -> Floats:
+        """With each channel of B replaced by the mean of those that may take its place."""
+        is_signed = (block, axes[-1]) in self._flipped[group]
+        if group not in self._shares:
+            mean = values.mean(tuple(axes), keepdims=True)
+            return np.broadcast_to(mean * (not is_signed), values.shape)
+        front = np.moveaxis(values, axes, range(len(axes)))
+        mixed = self._shares[group][is_signed] @ front.reshape(group.count, -1)
+        return np.moveaxis(mixed.reshape(front.shape), range(len(axes)), axes)
+
+    def update(self, group: Group, sharpness: float) -> None:
+        sums = np.zeros((2, group.count, group.count), dtype=np.float32)
+        for block in self._matching.paired(group):
+            if not (places := self._places(block)):
+                continue
+            (ours, theirs), own = self._matching.values(block), places.pop(group)
+            for other, axes in places.items():
+                theirs = self._mixed(theirs, block, other, axes)
+            is_signed = (block, own[-1]) in self._flipped[group]
+            sums[int(is_signed)] += as_rows(ours, own) @ as_rows(theirs, own).T
+        fixed, signed = np.nan_to_num(sums, copy=False)
+        self.scores[group] = scores = PairScores(fixed, signed if self._flipped[group] else None)
+        best = _centred(scores.best)
+        shares = soft_assignment(best, sharpness, flips=False)
+        if group.parents:  # A head moves as a whole.
+            heads = _centred(pooled(best, group, exactly=False)[0])
+            prior = soft_assignment(heads, sharpness, flips=False)
+            shares *= prior.repeat(group.size, 0).repeat(group.size, 1)
+            shares /= np.maximum(shares.sum(1, keepdims=True), np.finfo(np.float32).tiny)
+        spread = float(signed.std()) or 1.0
+        self._shares[group] = shares, shares * np.tanh(signed * (sharpness / spread))
+
+
+def _centred(scores: Floats) -> Floats:
+    """A constant in a row or a column changes no assignment, but would pass for spread."""
+    return scores - scores.mean(0) - scores.mean(1, keepdims=True) + scores.mean()

@@ -1,0 +1,69 @@
+"""Matching by weights: the quick pass for a copy, and failing that the long search."""
+
+import math
+from collections.abc import Iterable
+
+import numpy as np
+
+from netident.alignment.whole import scales
+from netident.alignment.whole.annealing import anneal
+from netident.alignment.whole.descent import descend
+from netident.alignment.whole.forward import match_forward
+from netident.alignment.whole.matching import Matching
+from netident.model.coupling import Block
+from netident.parallel import Progress
+
+_NEAR = 0.8
+"""The mean cosine of a copy's matrices with the original's, however far it was fine-tuned.
+Independent runs stay well under it unless their layers have only a few channels."""
+_POLISHING_SWEEPS = 3
+
+
+def match_weights(fresh: Matching, deadline: float, progress: Progress) -> Matching:
+    progress("Matching channels from the inputs on")
+    matching = fresh.copy()
+    match_forward(matching)
+    inexact = [x for x in matching.ours if any(x.groups) and not matching.is_exact(x)]
+    if not inexact:
+        return matching
+    if _mean_cosine(matching, inexact) >= _NEAR:
+        progress("Settling the channels that look alike")
+        return _refined(matching, deadline, inexact)
+    progress("Searching for the closest order")
+    matching = fresh.copy()
+    anneal(matching, deadline)
+    return descend(matching, deadline, matching.ours)
+
+
+def finished_as_a_copy(ordered: Matching, deadline: float) -> Matching:
+    """After matching on data: if B proves to be a copy, undo its rescaling too, and place the
+    channels that the data never moved.
+    """
+    matching = ordered.copy()
+    match_forward(matching, reorder=False)
+    if _mean_cosine(matching, [x for x in matching.ours if any(x.groups)]) < _NEAR:
+        return ordered
+    return _refined(matching, deadline, matching.ours)
+
+
+def _mean_cosine(matching: Matching, inexact: list[Block]) -> float:
+    """Weighted by size. Vectors count for little, and gains agree in any order."""
+    total = sum(math.prod(x.shape) for x in matching.ours if any(x.groups))
+    lost = 0.0
+    for block in inexact:
+        ours, theirs, gap = matching.squares(block)
+        lost += math.prod(block.shape) * (gap / (ours + theirs) if gap > 0 else 0.0)
+    return 1 - float(np.nan_to_num(lost, nan=total)) / max(1, total)
+
+
+def _refined(matching: Matching, deadline: float, blocks: Iterable[Block]) -> Matching:
+    """Each choice was made by the first tensor that showed it. Now all have a say."""
+    matching = descend(matching, deadline, blocks, is_near=True)
+    for scaling in [x for x in matching.factors if x.is_sign]:
+        scales.fit(matching, scaling)
+    for _ in range(_POLISHING_SWEEPS):
+        used = [x for x in matching.factors if not x.is_sign]
+        if not sum(scales.fit(matching, scaling) for scaling in used):
+            break
+    scales.drop_needless_scales(matching)
+    return matching

@@ -1,0 +1,148 @@
+"""Aligning two whole models on B's coupled axes."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import chain
+
+import numpy as np
+
+from netident.alignment.whole.activations import match_activations
+from netident.alignment.whole.matching import Matching
+from netident.alignment.whole.pairing import pair_weights
+from netident.alignment.whole.search import finished_as_a_copy, match_weights
+from netident.arrays import Floats
+from netident.comparison import Verdict
+from netident.comparison.data.running import Runner
+from netident.comparison.whole import WholeComparison
+from netident.display import listed
+from netident.formats.data import count_rows, take_rows
+from netident.lineage import Lineage
+from netident.model import Program, Tensors, Weight
+from netident.model.coupling import Block, Group
+from netident.rewriting.aligning.options import AlignOptions
+from netident.rewriting.aligning.result import (
+    AlignedGroup,
+    ModelAlignment,
+    WholeAlignment,
+    unproved,
+)
+from netident.rewriting.editable import Editable, Rewritten
+
+_COMPUTED_AT_ONCE = 1 << 26
+"""Entries of all the tensors of a pass over data. About a tenth of them is held, in float64."""
+_MOST_ROWS = 256
+_MOST_CHANNELS = 1 << 15
+"""Every pair of them is scored, which takes 4 GB in float32."""
+_LISTED_NOTES = 4
+
+
+def align_whole(
+    a: Editable, b: Editable, trace: Callable[[], Lineage], options: AlignOptions
+) -> ModelAlignment:
+    options.progress("Finding the axes that move together")
+    partners = pair_weights(*([x for x in y.program.weights if x in y.saved] for y in (a, b)))
+    if not partners:
+        return ModelAlignment(
+            trace=trace,
+            obstacle="Too few of its tensors have one of the same shape in A, by name or in order. "
+            "Both need the same architecture and the same format.",
+        )
+    program, batches = (b.program, None) if options.data is None else _on_data(b, options)
+    coupling = b.coupling if batches is None else b.coupling_of(program)
+    if wide := [x.name for x in coupling.groups if x.count > _MOST_CHANNELS]:
+        obstacle = f"Over {_MOST_CHANNELS:,} channels move together in {listed(wide, 3)}."
+        return ModelAlignment(trace=trace, obstacle=obstacle)
+    matching = Matching(coupling, partners, options.moves)
+    with np.errstate(all="ignore"):
+        if batches is None:
+            matching = match_weights(matching, options.deadline, options.progress)
+        else:
+            match_activations(matching, program, partners, batches)
+            matching = finished_as_a_copy(matching, options.deadline)
+    notes = *options.notes_on_time(), *_notes(coupling.left_alone, matching, partners)
+
+    rewritten, check = _checked(b, matching, options)
+    if not _has_passed(check) and matching.factors:
+        # A scale can overflow a narrow type, or hide from the test. An order changes no number.
+        for scaling in list(matching.factors):
+            matching.set_factors(scaling, None)
+        notes = *notes, "Signs and scales were left alone, since moving them failed the check."
+        rewritten, check = _checked(b, matching, options)
+    if check is not None and not _has_passed(check):
+        return ModelAlignment(trace=trace, check=check, obstacle=unproved(check), notes=notes)
+    squares, largest = _gaps(matching)
+    return WholeAlignment(
+        trace=trace,
+        rewritten=rewritten,
+        check=check,
+        notes=notes,
+        distance=_distance(squares.values()),
+        largest_difference=largest,
+        groups=tuple(
+            _described(matching, group, squares)
+            for group in coupling.groups
+            if group.pinned is None or matching.scalings[group]
+        ),
+    )
+
+
+def _checked(
+    b: Editable, matching: Matching, options: AlignOptions
+) -> tuple[Rewritten, WholeComparison | None]:
+    rewritten = b.rewritten(edits := matching.edits())
+    if not edits:
+        return rewritten, None
+    options.progress("Checking the result against B")
+    return rewritten, rewritten.check(progress=options.progress)
+
+
+def _has_passed(check: WholeComparison | None) -> bool:
+    return check is None or check.verdict is Verdict.EQUIVALENT
+
+
+@np.errstate(all="ignore")
+def _gaps(matching: Matching) -> tuple[dict[Block, Floats], float]:
+    """`Matching.squares` of each block, and the largest difference. An exact copy needs neither."""
+    if all(map(matching.is_exact, matching.ours)):
+        return {}, 0.0
+    largest = max(np.abs(np.subtract(*matching.values(x))).max() for x in matching.ours)
+    return {x: matching.squares(x) for x in matching.ours}, float(largest)
+
+
+def _distance(squares: Iterable[Floats]) -> float:
+    ours, theirs, gap = sum(squares, np.zeros(3))
+    return math.sqrt(gap / (ours + theirs)) if gap else 0.0
+
+
+def _described(matching: Matching, group: Group, squares: Mapping[Block, Floats]) -> AlignedGroup:
+    def changed(is_sign: bool) -> int:
+        used = (x for x in group.scalings if x.is_sign == is_sign and x in matching.factors)
+        return int(np.any([matching.factors[x] != 1 for x in used], axis=0).sum())
+
+    distance = _distance(squares[x] for x in group.blocks if x in squares)
+    partners = matching.origins[group].ravel()
+    return AlignedGroup(group.name, partners, changed(True), changed(False), distance)
+
+
+def _notes(
+    left_alone: Sequence[str], matching: Matching, partners: Mapping[Weight, Weight]
+) -> list[str]:
+    notes = list(left_alone[:_LISTED_NOTES])
+    if (more := len(left_alone) - _LISTED_NOTES) > 0:
+        notes.append(f"Channels keep their order at {more:,} more such places.")
+    if alone := [x.name for x in matching.coupling.blocks if x not in partners]:
+        notes.append(f"A has no tensor of the same name and shape for {listed(alone, 3)}.")
+    return notes
+
+
+def _on_data(b: Editable, options: AlignOptions) -> tuple[Program, Iterator[Tensors]]:
+    """A program for one batch, and batches that are all of its shape."""
+    assert options.data is not None
+    runner = Runner(b.model, options.data)
+    one = b.model.lower(runner.inputs(options.data.first))
+    computed = sum(math.prod(x.shape) for x in one.nodes if x.varies)
+    size = runner.fixed_rows or min(_MOST_ROWS, max(1, _COMPUTED_AT_ONCE // computed))
+    batches = options.batches(size)
+    first = next(batches)
+    filled = (take_rows(x, np.arange(count_rows(first)) % count_rows(x)) for x in batches)
+    return b.model.lower(runner.inputs(first)), map(runner.inputs, chain([first], filled))

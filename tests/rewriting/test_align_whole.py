@@ -1,0 +1,178 @@
+"""`align` on modules, folders and ONNX graphs."""
+
+import copy
+
+import numpy as np
+import onnx
+import pytest
+
+import netident as ni
+from netident.alignment.whole.matching import Matching
+from netident.formats import open_tensors
+from netident.rewriting.editable import open_editable
+
+pytest.importorskip("torch")
+pytest.importorskip("transformers")
+
+import torch
+
+from tests.support.whole.disguises import exported, rearranged
+from tests.support.whole.symmetries import random_edits
+from tests.support.whole.zoo import ZOO
+
+
+def disguised(name, seed=0, **options):
+    """By every symmetry that was found, the residual stream's too."""
+    editable = open_editable(ZOO[name].build(), ZOO[name].example())
+    return editable.rewritten(random_edits(editable.coupling, seed, **options)).model
+
+
+def largest_gap(a, b):
+    pairs = zip(a.state_dict().values(), b.state_dict().values(), strict=True)
+    return max((x.double() - y.double()).abs().max().item() for x, y in pairs)
+
+
+def jittered(module, size, seed=0):
+    module, rng = copy.deepcopy(module), torch.Generator().manual_seed(seed)
+    for tensor in module.parameters():
+        tensor *= 1 + size * torch.randn(tensor.shape, generator=rng)
+    return module
+
+
+@pytest.mark.parametrize("name", ["lenet", "temporal", "resnet", "vit", "gpt2", "llama", "t5"])
+def test_a_copy_rearranged_by_hand_aligns_back(name):
+    a = ZOO[name].build()
+    b = rearranged(a, ZOO[name])
+    before = copy.deepcopy(b)
+    found = ni.align(a, b, example=ZOO[name].example())
+    assert largest_gap(a, found.model) < 1e-5 < largest_gap(a, b)
+    assert found.distance < 1e-6
+    assert found.check.verdict is ni.Verdict.EQUIVALENT
+    assert largest_gap(b, before) == 0
+
+
+@pytest.mark.parametrize("name", ["unet", "torch encoder", "convnext", "gpt-neox", "qwen2"])
+def test_a_shuffled_copy_comes_back_bit_for_bit_and_a_rescaled_one_to_rounding(name):
+    a, example = ZOO[name].build(), ZOO[name].example()
+    found = ni.align(a, disguised(name, rescale=False), example=example)
+    assert largest_gap(a, found.model) == found.distance == 0
+    assert largest_gap(a, ni.align(a, disguised(name), example=example).model) < 1e-5
+
+
+@pytest.mark.parametrize("name", ["resnet", "llama"])
+def test_a_fine_tuned_copy_is_left_as_it_is_and_found_again_in_disguise(name):
+    tuned, example = ZOO[name].build(), ZOO[name].example()
+    a = jittered(tuned, 0.1)
+    found = ni.align(a, tuned, example=example)
+    assert largest_gap(tuned, found.model) == 0
+    assert (
+        largest_gap(tuned, ni.align(a, disguised(name, rescale=False), example=example).model) == 0
+    )
+    assert ni.align(a, disguised(name), example=example).distance <= 1.05 * found.distance
+
+
+def test_dead_channels_are_told_apart_by_what_reads_them():
+    architecture = ZOO["lenet"]
+    a = architecture.build()
+    a.fc1.weight[:6], a.fc1.bias[:6] = 0, 0
+    found = ni.align(a, rearranged(a, architecture), example=architecture.example())
+    assert largest_gap(a, found.model) < 1e-5
+
+
+def test_16_bit_weights_are_rescaled_by_powers_of_two_only():
+    architecture = ZOO["lenet"]
+    a = architecture.build().bfloat16()
+    b = rearranged(architecture.build(), architecture).bfloat16()
+    found = ni.align(a, b, example=architecture.example())
+    assert any(group.rescaled for group in found.groups)
+    for old, new in zip(b.parameters(), found.model.parameters(), strict=True):
+        assert new.dtype == torch.bfloat16
+        assert torch.equal(*(x.float().frexp()[0].ravel().sort()[0] for x in (old, new)))
+
+
+@pytest.mark.parametrize("name", ["resnet", "bert"])
+def test_independent_models_come_closer_and_keep_their_gains_positive(name):
+    a, b, example = ZOO[name].build(0), ZOO[name].build(1), ZOO[name].example()
+    found = ni.align(a, b, example=example)
+
+    def squared_distance(x):
+        return sum(
+            ((p - q) ** 2).sum() for p, q in zip(a.parameters(), x.parameters(), strict=True)
+        )
+
+    assert squared_distance(found.model) < 0.95 * squared_distance(b)
+    assert found.relation == "no evidence"
+    gains = (x for key, x in found.model.named_parameters() if x.ndim == 1 and "weight" in key)
+    assert all((x > 0).all() for x in gains)
+
+
+@pytest.mark.parametrize("name", ["resnet", "llama"])
+def test_data_matches_channels_by_their_values(name):
+    rng, a = np.random.default_rng(0), ZOO[name].build()
+    data = {"input_ids": rng.integers(0, 40, (21, 7))}
+    if name == "resnet":
+        data = {"pixel_values": rng.normal(size=(21, 3, 16, 16)).astype(np.float32)}
+    for b in (disguised(name, rescale=False), rearranged(a, ZOO[name])):
+        assert largest_gap(a, ni.align(a, b, data=data).model) < 1e-5 < largest_gap(a, b)
+
+
+def test_another_depth_gives_the_relation_and_no_model(tmp_path, cli):
+    a = ZOO["bert"].build(num_hidden_layers=4)
+    b = ZOO["bert"].build(num_hidden_layers=2)
+    b.load_state_dict(a.state_dict(), strict=False)
+    found = ni.align(a, b)
+    assert (found.relation, found.model) == ("related", None)
+    a.save_pretrained(tmp_path / "a")
+    b.save_pretrained(tmp_path / "b")
+    assert cli("align", tmp_path / "a", tmp_path / "b").code == 0
+    result = cli("align", tmp_path / "a", tmp_path / "b", "-o", tmp_path / "c", "--json")
+    assert (result.code, result.json["relation"]) == (2, "related")
+    assert not (tmp_path / "c").exists()
+
+
+def test_a_result_that_fails_its_check_is_never_given_out(monkeypatch, tmp_path):
+    edits = Matching.edits
+    monkeypatch.setattr(Matching, "edits", lambda self: dict(list(edits(self).items())[1:]))
+    a = ZOO["lenet"].build()
+    found = ni.align(a, rearranged(a, ZOO["lenet"]), example=ZOO["lenet"].example())
+    assert found.check.verdict is ni.Verdict.DIFFERENT
+    assert found.model is None
+    with pytest.raises(ni.InputError, match="not rearranged"):
+        found.save(tmp_path / "b.pt")
+
+
+def test_the_command_writes_a_folder_that_transformers_loads(tmp_path, cli):
+    a = ZOO["llama"].build()
+    a.save_pretrained(tmp_path / "a")
+    disguised("llama", rescale=False).save_pretrained(tmp_path / "b", max_shard_size="30KB")
+    result = cli("align", tmp_path / "a", tmp_path / "b", "-o", tmp_path / "c", "--json")
+    assert (result.code, result.json["distance"], result.json["check"]) == (0, 0, "equivalent")
+    assert largest_gap(a, type(a).from_pretrained(tmp_path / "c")) == 0
+    with open_tensors(tmp_path / "b") as old, open_tensors(tmp_path / "c") as new:
+        assert old.shapes == new.shapes
+    for taken in "abc":
+        result = cli("align", tmp_path / "a", tmp_path / "b", "-o", tmp_path / taken)
+        assert result.code == 2
+        assert "exists already" in result.err
+
+
+@pytest.mark.parametrize("name", ["lenet", "squeeze-excite", "bert"])
+def test_the_command_keeps_an_onnx_graph(name, tmp_path, cli):
+    a, b, c = (tmp_path / f"{x}.onnx" for x in "abc")
+    module, example = ZOO[name].build(), ZOO[name].example()
+    exported(module, example, a)
+    exported(rearranged(module, ZOO[name]), example, b)
+    assert cli("align", a, b, "-o", c).code == 0
+    ours, found = onnx.load(a).graph, onnx.load(c).graph
+    assert found.node == onnx.load(b).graph.node
+    for pair in zip(ours.initializer, found.initializer, strict=True):
+        assert np.allclose(*map(onnx.numpy_helper.to_array, pair), atol=1e-5)
+
+
+def test_a_time_limit_gives_a_checked_result_and_says_so():
+    lines = []
+    a, b = ZOO["lenet"].build(0), ZOO["lenet"].build(1)
+    found = ni.align(a, b, example=ZOO["lenet"].example(), timeout=1e-9, progress=lines.append)
+    assert "time limit" in str(found)
+    assert ni.compare(b, found.model, example=ZOO["lenet"].example()).proof
+    assert lines
