@@ -37,6 +37,8 @@ FEW = 8
 MOST_POINTS = 2500, 700
 """So is one that passes this many in all. In the second case, of many inputs, each rival needs
 a point of its own, so more rounds would never end."""
+MOST_ROUNDS = 24
+"""For a layer. In trials with planted slivers, nine in ten showed within three rounds."""
 PATIENCE = 4
 """Rounds that reach no new pair of states. The thinnest wedges turn up in one round of two."""
 MOST_EVOLVED = 64
@@ -155,10 +157,12 @@ class Rivals:
 
     def _rounds_of_neurons(self, level: int) -> Iterator[Floats]:
         spent = 0
-        while spent < MOST_POINTS[self.hinges.dimension > MOST_FOR_VERTICES]:
+        for _ in range(MOST_ROUNDS):
             yield (points := self._expose(self._extra_neurons(level), level))
             spent += len(points)
             if len(points) < (FEW if self.chain else FEW / 2):
+                return
+            if spent >= MOST_POINTS[self.hinges.dimension > MOST_FOR_VERTICES]:
                 return
 
     def _rounds_of_weights(self, level: int) -> Iterator[Floats]:
