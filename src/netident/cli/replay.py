@@ -12,6 +12,7 @@ import numpy as np
 from netident.cli.options import parse_box
 from netident.cli.report import Exit, Report, show_progress
 from netident.comparison import Proof, Verdict
+from netident.comparison.checker.tolerance import Tolerance
 from netident.comparison.classes import ClassRule
 from netident.comparison.dense.deciding import over_box, sharpened
 from netident.comparison.dense.same_class import describe_agreement, least_lead
@@ -102,7 +103,7 @@ def _replay_dense(
         if bound is None or (asked.exact and bound > 0) or (atol is not None and bound > atol):
             claim = f"{'exactly ' * asked.exact}equivalent" if atol is None else f"within {atol:g}"
             return _undecided(claim, is_late)
-        message = describe_proof(a, b, bound, atol, region is not None)
+        message = describe_proof(a, b, bound, atol, region is not None, Tolerance.between(a, b))
         data |= {"exact": bound == 0, "bound": bound}
     scope = merged(a.scope, b.scope)
     message = qualified(message, scope)

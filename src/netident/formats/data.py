@@ -52,6 +52,7 @@ class Data:
         first: The first row.
         pieces: Reads all rows in order, in parts of any bounded size.
         columns: For a table, which is one array, their names.
+        text_columns: Those that were left out because they hold no numbers.
     """
 
     name: str
@@ -59,6 +60,7 @@ class Data:
     first: Rows
     pieces: Callable[[], Iterable[Rows]]
     columns: tuple[str, ...] = ()
+    text_columns: tuple[str, ...] = ()
 
     def batches(self, size: int) -> Iterator[Rows]:
         """Of exactly this many rows, but for the last."""
@@ -175,21 +177,17 @@ def _of_table(file: DataFile, ignore: Sequence[str]) -> Data:
     tables = partial(read_batches, file.path, decimal=file.decimal, header=file.header)
     start = next(iter(tables()))
     unwanted = set(chain.from_iterable(map(start.find, ignore)))
-    kept = [k for k in range(len(start.names)) if k not in unwanted]
+    wanted = [k for k in range(len(start.names)) if k not in unwanted]
+    kept = [k for k in wanted if np.isfinite(start.cells[:, k]).any()]
     if not kept:
-        raise InputError(f"All columns of {file.path} are ignored.")
-    for k in kept:
-        if not np.isfinite(start.cells[:, k]).any():
-            name = start.names[k] or str(k + 1)
-            raise InputError(
-                f"{file.path}: the column {name!r} holds no numbers. Leave it out with --ignore."
-            )
+        raise InputError(f"{file.path} has no column of numbers that is not ignored.")
+    texts = tuple(start.names[k] for k in sorted({*wanted} - {*kept}))
 
     def pieces() -> Iterator[Rows]:
         return ({"": table.numbers(kept)} for table in tables())
 
     names = tuple(start.names[k] for k in kept)
-    return Data(str(file.path), "array", {"": start.numbers(kept)[:1]}, pieces, names)
+    return Data(str(file.path), "array", {"": start.numbers(kept)[:1]}, pieces, names, texts)
 
 
 def _header(member: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:

@@ -18,10 +18,12 @@ _LABEL_LENGTH = 44
 
 def draw(result: DataComparison, figure: Figure) -> None:
     title = result.message.partition("\n")[0]
-    figure.suptitle(textwrap.fill(title, 100, max_lines=2), fontsize=10)
+    figure.suptitle(textwrap.fill(title, 110, max_lines=2), fontsize=10)
     rows, layers = figure.subplots(1, 2)
-    rows.hist(result.gaps[np.isfinite(result.gaps)], bins=30, color="tab:blue")
+    rows.hist(result.gaps[np.isfinite(result.gaps)], bins=30, log=True, color="tab:blue")
     rows.set(xlabel="largest gap of a row", ylabel="rows")
+    rows.yaxis.set_major_formatter("{x:g}")  # The default needs the math text that is off.
+    rows.tick_params(axis="y", which="minor", left=False, labelleft=False)
     rows.locator_params(axis="x", nbins=4)
     shown = result.layers[:_LAYERS][::-1]
     if not shown:

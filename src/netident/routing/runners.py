@@ -1,6 +1,6 @@
 """Opening two sides so that each runs on the user's rows as it would be deployed."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -56,17 +56,32 @@ def _from_rows(side: Side, data: Data, other: Runner | None) -> Model:
             else x.of(rows)
             for x in other.feeds
         }
-    in_order = tuple(rows.values()) if len(rows) > 1 else next(iter(rows.values()))
-    is_named = data.form == "dictionary" if other is None else len(rows) > 1
-    try:
-        return side.model(rows if is_named else in_order, (), deployed=True)
-    except InputError as error:
-        if is_named and other is not None:  # The module has other names for the same inputs.
-            return side.model(in_order, (), deployed=True)
-        raise InputError(
-            f"{error} Its example was the first row of {data.name}. Give --example for another "
-            "shape or type, or --ignore what is no input."
-        ) from error
+    errors = []
+    for example in _examples(rows, data.form == "dictionary" if other is None else len(rows) > 1):
+        try:
+            return side.model(example, (), deployed=True)
+        except InputError as error:
+            errors.append(error)
+            if side.kind != "module" and other is None:  # A folder knows its inputs by name.
+                break
+    raise InputError(
+        f"{errors[0]} Its example was the first row of {data.name}. Give --example for another "
+        "shape or type, or leave out what is no input; for a file, with --ignore."
+    ) from errors[0]
+
+
+def _examples(rows: Rows, is_named: bool) -> Iterator[Any]:
+    """The ways in which a module may take a row, the most literal first."""
+    if is_named:
+        yield rows
+    wide = [x for x in rows.values() if x.ndim > 1]
+    if len(rows) > 1:
+        yield tuple(rows.values())
+    if len(rows) == 1 or len(wide) == 1:  # Beside one array of inputs, single numbers are labels.
+        only = (wide or [*rows.values()])[0]
+        yield only
+        if kind_of(only.dtype) != "float":
+            yield only.astype(np.float32)
 
 
 def _as_given(x: np.ndarray, dtype: str) -> np.ndarray:

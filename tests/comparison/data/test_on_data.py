@@ -2,6 +2,7 @@
 
 import json
 import tracemalloc
+from copy import deepcopy
 from itertools import pairwise
 
 import numpy as np
@@ -249,6 +250,25 @@ def test_a_module_runs_in_its_own_types(tmp_path):
         assert "A computes in bfloat16" in str(result)
 
 
+def test_modules_take_pixels_beside_labels_and_a_norm_answers_for_itself():
+    torch = pytest.importorskip("torch")
+    nn, rng = torch.nn, np.random.default_rng(0)
+    a = nn.Sequential(nn.Conv2d(1, 4, 3), nn.BatchNorm2d(4), nn.ReLU(), nn.Conv2d(4, 2, 3)).eval()
+    b = deepcopy(a)
+    b[1].eps = 0.1
+    data = {"images": rng.integers(256, size=(9, 1, 8, 8), dtype="u1"), "labels": np.arange(9)}
+    result = ni.compare(a, b, data=data)
+    assert [layer.a for layer in result.layers] == ["1"]
+    assert "neither model takes labels" in result.message
+
+
+def test_a_layer_answers_for_its_rounding_also_where_that_replaces_a_relu(tmp_path):
+    original = float_model(tmp_path / "model.onnx")
+    result = ni.compare(original, quantise(original, "qdq"), data=inputs_for(original, 64))
+    assert {layer.a for layer in result.layers} == {"x", "h", "y"}
+    assert max(layer.error for layer in result.layers) < 0.05
+
+
 def test_the_command_says_what_it_covers_and_its_advice_works(tmp_path, capsys):
     original = float_model(tmp_path / "model.onnx")
     copy, x, table = quantise(original, "qdq"), inputs_for(original, 40), tmp_path / "rows.csv"
@@ -266,6 +286,16 @@ def test_the_command_says_what_it_covers_and_its_advice_works(tmp_path, capsys):
     assert main([*command, "--atol", "1e-6", *files]) == 1
     assert np.allclose(np.load(tmp_path / "w.npy"), x[report["worst_rows"][0]["row"]])
     assert (tmp_path / "gaps.png").exists()
+
+
+def test_a_column_of_text_is_left_out_and_named(tmp_path):
+    a, b = chain(widths=(2, 3, 2)), chain(1, (2, 3, 2))
+    (table := tmp_path / "t.csv").write_text("u;remark;v\n0,5;fine;1,25\n-2;odd;3\n")
+    result, x = ni.compare(a, b, data=table), [[0.5, 1.25], [-2, 3]]
+    np.testing.assert_allclose(result.gaps, np.abs(a(x) - b(x)).max(axis=1))
+    assert "no numbers in remark" in result.message
+    with pytest.raises(ni.InputError, match="no numbers in remark"):
+        ni.compare(chain(widths=(3, 2)), chain(widths=(3, 2)), data=table)
 
 
 def test_quantised_files_are_grouped_as_whole_models(tmp_path):

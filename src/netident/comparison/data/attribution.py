@@ -8,7 +8,7 @@ to the output. To first order, these effects add up to the gap.
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import numpy as np
 
@@ -23,11 +23,17 @@ _SAMPLED = 2048
 _FARTHEST = 0.5
 """From its partner, as a share of a tensor's spread. Unrelated tensors are at about 1.4."""
 _MASKED = 1e4
-"""Attention masks add at least this much, and would make all scores look alike."""
+"""Attention masks add at least this much to far smaller scores, and make them all look alike."""
 _NOISE = 1e-12
 """A relative error below this is our own float64 arithmetic."""
 _FIRST_ORDER = (0.5, 2.0)
 """What the effects must add up to, as a share of the gap, for the gradient to be believed."""
+
+
+def _is_unmasked(values: Floats) -> Bools:
+    """Raw measurements can be as large as a mask, but then all of them are."""
+    sizes = np.abs(values)
+    return sizes < _MASKED * max(0.5, sizes.min(initial=np.inf, where=sizes > 0))
 
 
 class _Sampling(Interpreter):
@@ -45,13 +51,8 @@ class _Sampling(Interpreter):
         if index in self._wanted:
             random = np.random.default_rng(0).integers(value.size, size=_SAMPLED)
             some = value.flat[random if value.size > _SAMPLED else slice(None)].astype(np.float64)
-            self.samples[index] = np.where(np.abs(some) < _MASKED * self._unit(some), some, 0.0)
+            self.samples[index] = np.where(_is_unmasked(some), some, 0.0)
         return value
-
-    @staticmethod
-    def _unit(some: Floats) -> float:
-        """Raw measurements can be as large as a mask, but then all of them are."""
-        return max(0.5, float(np.abs(some).min(initial=np.inf, where=np.abs(some) > 0)))
 
     def sample(self, inputs: Tensors, end: int) -> dict[int, Floats]:
         for name, index in self.program.inputs.items():
@@ -101,8 +102,9 @@ def attribute(
     """
     (a, b), (end, other_end) = programs, ends
     ours = _Sampling(a, [*_layer_outputs(a, end), end]).sample(inputs[0], end)
-    theirs = _Sampling(b, [*_settled_values(b, other_end), other_end]).sample(inputs[1], other_end)
-    pairs = {k: x for k, x in _partners(programs, ours, theirs).items() if x != other_end}
+    theirs = _Sampling(b, [*_real_values(b, other_end), other_end]).sample(inputs[1], other_end)
+    pairs = _partners(programs, ours, theirs, set(_layer_outputs(b, other_end)))
+    pairs = {k: x for k, x in _after_rounding(b, pairs, ours, theirs).items() if x != other_end}
     pairs[end] = other_end
     found = Interpreter(b).run(inputs[1], pairs.values())
     gap = found[other_end].ravel() - Interpreter(a).run(inputs[0], [end])[end].ravel()
@@ -125,7 +127,7 @@ def attribute(
     shares: dict[tuple[str, str], float] = defaultdict(float)
     for index, errors in run.errors.items():
         value = run.values[index]
-        is_plain = np.abs(value) < _MASKED * _Sampling._unit(value)
+        is_plain = _is_unmasked(value)
         sizes = (np.linalg.norm(x[is_plain]) for x in (value, value - errors))
         if (error := float(np.linalg.norm(errors[is_plain]) / max(sizes))) > _NOISE:
             names = _layer_name(a, index, pairs), _layer_name(b, pairs[index], set(pairs.values()))
@@ -161,37 +163,76 @@ def _layer_outputs(program: Program, end: int) -> list[int]:
     ]
 
 
-def _settled_values(program: Program, end: int) -> list[int]:
-    """All but those that are only quantised next, so that a layer answers for its own rounding."""
-    nodes, values = program.nodes, _real_values(program, end)
-
-    def only_quantised(index: int) -> bool:
-        scaled = [k for k in values[index] if nodes[k].op is Op.MUL and k in values]
-        rounded = [is_quantiser(nodes[x]) for k in scaled for x in values[k]]
-        return len(scaled) == len(values[index]) and bool(rounded) and all(rounded)
-
-    return [index for index in values if not only_quantised(index)]
+def _is_near(ours: Floats, theirs: Floats) -> bool:
+    return bool(np.linalg.norm(ours - theirs) < _FARTHEST * np.linalg.norm(ours - ours.mean()))
 
 
 def _partners(
-    programs: Sequence[Program], ours: Mapping[int, Floats], theirs: Mapping[int, Floats]
+    programs: Sequence[Program],
+    ours: Mapping[int, Floats],
+    theirs: Mapping[int, Floats],
+    their_outputs: Collection[int],
 ) -> dict[int, int]:
-    """Tensors of one size that are each other's nearest. Of equal ones, the first."""
+    """Tensors of one size that are each other's nearest. Of equal ones, the first.
+
+    The outputs of two layers of one name and kind come before all others, since a layer that does
+    little, such as a norm, may be nearer to its own input than to its partner.
+    """
     from scipy.spatial.distance import cdist
 
     groups: dict[int, tuple[list[int], list[int]]] = defaultdict(lambda: ([], []))
     for side, samples in enumerate((ours, theirs)):
         for index in sorted(samples):
             groups[math.prod(programs[side].nodes[index].shape)][side].append(index)
-    pairs = {}
+    pairs: dict[int, int] = {}
     for mine, yours in (group for group in groups.values() if all(group)):
-        x, y = np.array([ours[k] for k in mine]), np.array([theirs[k] for k in yours])
-        distances, spreads = cdist(x, y), x.std(axis=1) * math.sqrt(x.shape[1])
-        for row, column in enumerate(distances.argmin(axis=1)):
-            is_mutual = distances[:, column].argmin() == row
-            if is_mutual and distances[row, column] < _FARTHEST * spreads[row]:
-                pairs[mine[row]] = yours[column]
+        distances = cdist([ours[k] for k in mine], [theirs[k] for k in yours])
+        labels = (
+            np.array([f"{x.nodes[k].op} {x.nodes[k].name}" for k in own])
+            for x, own in zip(programs, (mine, yours), strict=True)
+        )
+        namesakes = np.equal.outer(*labels) & [k in their_outputs for k in yours]
+        for candidates in (np.where(namesakes, distances, np.inf), distances):
+            taken = set(pairs.values())
+            for row, column in enumerate(candidates.argmin(axis=1)):
+                x, y, rivals = mine[row], yours[column], candidates[:, column]
+                is_mutual = rivals.argmin() == row and rivals[row] < np.inf
+                if is_mutual and y not in taken and _is_near(ours[x], theirs[y]):
+                    pairs.setdefault(x, y)
     return pairs
+
+
+def _after_rounding(
+    program: Program,
+    pairs: Mapping[int, int],
+    ours: Mapping[int, Floats],
+    theirs: Mapping[int, Floats],
+) -> dict[int, int]:
+    """A tensor that is only quantised next stands for its rounded self, so that a layer answers
+    for its own rounding. Where saturation replaces a ReLU, the ReLU has that partner already.
+    """
+    nodes, readers = program.nodes, defaultdict(list)
+    for index, node in enumerate(nodes):
+        for operand in node.operands:
+            readers[operand].append(index)
+
+    def rounded(index: int) -> int | None:
+        path = [index]
+        while len(readers[path[-1]]) == 1 and (len(path) < 4 or nodes[path[-1]].op is not Op.MUL):
+            path.append(readers[path[-1]][0])
+            if len(path) == 3 and not is_quantiser(nodes[path[-1]]):
+                return None
+        # Scale, round, move to the zero point and back, and scale again.
+        is_chain = len(path) > 3 and all(nodes[k].op in (Op.ADD, Op.RESHAPE) for k in path[3:-1])
+        return path[-1] if is_chain and nodes[path[-1]].op is Op.MUL else None
+
+    found, taken = {}, set(pairs.values())
+    for mine, yours in pairs.items():
+        if (later := rounded(yours)) is None or later not in theirs:
+            found[mine] = yours
+        elif later not in taken and _is_near(ours[mine], theirs[later]):
+            found[mine] = later
+    return found
 
 
 def _layer_name(program: Program, index: int, paired: Iterable[int]) -> str:

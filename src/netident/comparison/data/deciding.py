@@ -88,7 +88,7 @@ def compare_on_data(
     result = DataComparison(
         verdict=verdict,
         message=wording.with_remarks(message, remarks),
-        notes=(*wording.figures(tally), *wording.on_running(runners)),
+        notes=(*wording.figures(tally), *wording.on_running(runners, data)),
         exact=is_complete and not gaps.any() and not tally.unknown,
         rows=tally.rows,
         gap=float(gaps.max()),

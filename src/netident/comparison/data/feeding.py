@@ -164,10 +164,11 @@ def _misfit(name: str, port: InputPort, source: Source, data: Data) -> str:
     wanted = ", ".join(n.name if isinstance(n, FreeAxis) else str(n) for n in port.shape)
     text = f"The input {port.name} of {name} has the shape [{wanted}], but "
     if data.columns and source.columns is None:
-        return (
-            f"{text}{data.name} has {count(len(data.columns), 'column')}: {listed(data.columns)}. "
-            "Leave out any that are no input with --ignore."
-        )
+        text += f"{data.name} has {count(len(data.columns), 'column')}: {listed(data.columns)}."
+        if data.text_columns:
+            text += f" There are no numbers in {listed(data.text_columns)}."
+        is_wider = len(data.columns) > math.prod(n for n in port.shape[1:] if isinstance(n, int))
+        return text + " Leave out those that are no input with --ignore." * is_wider
     return (
         f"{text}each row of {data.name} has the shape {list(source.shape)}. "
         "The first axis of the data runs over rows."

@@ -64,6 +64,8 @@ def on_feeding(runners: Sequence[Runner], data: Data) -> Iterator[str]:
         unused = [name for k, name in enumerate(data.columns) if k not in taken]
     if unused:
         yield f"neither model takes {listed(unused)} from the data"
+    if data.text_columns:
+        yield f"there are no numbers in {listed(data.text_columns)}, which was left out"
     for label, runner in zip("AB", runners, strict=True):
         for feed in (x for x in runner.feeds if x.moved):
             yield f"the channels of {feed.port.name} were moved to where {label} takes them"
@@ -107,17 +109,20 @@ def _agreement(tally: Tally) -> str:
         f"The {'lowest' if rule and rule.lowest else 'top'} class of {one_line(tally.classes.name)}"
         f" agrees on {tally.agreeing:,} of {count(total, unit)} ({share:g}%)."
     )
-    if rule is not None and str(rule):
-        text += f" {tally.asked:,} are {rule}."
     if tally.largest_lead > 0 and not (rule and rule.confidence):
         text += f" Where it does not, A's leads by at most {tally.largest_lead:.3g}."
     elif tally.largest_lead > 0:
         chance = 1 / (1 + math.exp(-tally.largest_lead))
         text += f" Where it does not, A's has a probability of at most {chance:.3g}."
+    if rule is not None and str(rule):
+        text += f" A is as sure as was asked on {count(tally.asked, unit)}."
     return text
 
 
-def on_running(runners: Sequence[Runner]) -> Iterator[str]:
+def on_running(runners: Sequence[Runner], data: Data) -> Iterator[str]:
+    is_in_order = any(feed.source.columns is None for feed in runners[0].feeds)
+    if is_in_order and not all(name.isdecimal() for name in data.columns):
+        yield f"The columns were taken in the file's order: {listed(data.columns)}."
     for label, runner in zip("AB", runners, strict=True):
         for remark in getattr(runner.model, "remarks_on_running", ()):
             yield f"{label} {remark}."

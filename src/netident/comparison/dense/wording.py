@@ -31,10 +31,12 @@ def rounded_up(bound: float) -> str:
     return f"{float(Context(2, ROUND_CEILING).create_decimal(repr(float(bound)))):.2g}"
 
 
-def describe_proof(a: Network, b: Network, bound: float, atol: float | None, on_box: bool) -> str:
+def describe_proof(
+    a: Network, b: Network, bound: float, atol: float | None, on_box: bool, tolerance: Tolerance
+) -> str:
     """The sentences for an EQUIVALENT verdict."""
     caveats = on_arithmetic(a, b, is_sharp=atol is not None, on_box=on_box)
-    return "\n".join([_claim(a, b, bound, atol, on_box), *caveats])
+    return "\n".join([_claim(a, b, bound, atol, on_box, tolerance.name), *caveats])
 
 
 def on_overflow(overflows: Sequence[Precision | None], box: Box | None) -> list[str]:
@@ -77,8 +79,9 @@ def _may_differ_in_constants(a: Network, b: Network) -> bool:
     )
 
 
-def _claim(a: Network, b: Network, bound: float, atol: float | None, on_box: bool) -> str:
-    precision = Tolerance.between(a, b).name
+def _claim(
+    a: Network, b: Network, bound: float, atol: float | None, on_box: bool, precision: str
+) -> str:
     if bound == 0:
         folded = any("folded" in network.precision.name for network in (a, b))
         readings = ["affine steps folded in float64"] * folded
@@ -107,7 +110,9 @@ class Wording:
         atol = self.atol if proof.box is None else proof.atol
         return Comparison(
             verdict=Verdict.EQUIVALENT,
-            message=describe_proof(self.a, self.b, bound, atol, self.box is not None),
+            message=describe_proof(
+                self.a, self.b, bound, atol, self.box is not None, self.tolerance
+            ),
             notes=(f"Proof: {proof}.",),
             exact=bound == 0,
             bound=bound,
