@@ -27,7 +27,9 @@ from netident.network.storage import Precision as Precision
 from netident.network.storage import Signature as Signature
 from netident.probing.designs.design import Design as Design
 from netident.probing.designs.design import Lines as Lines
+from netident.probing.designs.design import Part as Part
 from netident.probing.designs.frames import Frame as Frame
+from netident.probing.designs.shifted import ShiftedRows as ShiftedRows
 from netident.probing.reference import Reference as Reference
 from netident.scope import Scope as Scope
 from netident.structure.inspecting.findings import NearClones as NearClones

@@ -36,7 +36,7 @@ def test_probes_then_verify(cli, tmp_path, monkeypatch):
         run = cli("verify", "m.probes", source)
         assert run.code == code
         assert "Worst: probe" in run.out
-        assert "more neurons can pass any finite set" in run.out
+        assert ("What a match shows" in run.out) == (code == 0)
     failed = cli("verify", "m.probes", "changed.onnx", "--json").json
     assert (failed["outcome"], len(failed["worst"]["point"])) == ("failed", 3)
     assert cli("verify", "model.onnx", "m.probes").code == 2

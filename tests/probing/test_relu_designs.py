@@ -97,9 +97,11 @@ def test_the_compact_design_meets_its_hypotheses_exactly(d, m, seed, whole):
         weights = [np.round(64 * x.weights[i - 1]) + 0.5 for i, x in enumerate(network.layers)]
         network = Network.from_layers(weights, [np.arange(m), None], "relu")
     base, around = probes(network, design="compact", rng=seed).geometry.parts
-    assert (as_fractions(around.origins).sum(axis=0) == d * as_fractions(base.origins[0])).all()
+    assert (
+        as_fractions(np.asarray(around.origins)).sum(axis=0) == d * as_fractions(base.origins.base)
+    ).all()
     speeds = as_fractions(network.layers[0].weights[INPUT]) @ as_fractions(base.directions[0])
-    crossings = np.sort(-exact_heights(network, around.origins) / speeds, axis=1)
+    crossings = np.sort(-exact_heights(network, np.asarray(around.origins)) / speeds, axis=1)
     offsets = as_fractions(around.offsets)
     leads = crossings - offsets[:, :-1]
     assert leads.min() > 0

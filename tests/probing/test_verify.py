@@ -244,8 +244,8 @@ def test_damaged_and_newer_files_are_refused(tmp_path):
                 archive.writestr(name, changes.get(name.partition(".")[0], data))
         return path
 
-    with pytest.raises(InputError, match="version 2"):
-        load_probes(rewritten(header=json.dumps(header | {"version": 2})))
+    with pytest.raises(InputError, match="version 3"):
+        load_probes(rewritten(header=json.dumps(header | {"version": 3})))
     for changes in [
         {"header": "[]"},
         {"header": json.dumps(header | {"parts": []})},
@@ -306,7 +306,7 @@ def test_outputs_that_are_zero_or_tiny_pass_when_they_match():
     weights, biases = [hidden.weights[INPUT], output.weights[0] / 10], [hidden.bias, [0, -40]]
     built = probes(Network.from_layers(weights, biases, "relu", head="softmax"), box=(-3, 3))
     assert verify(built, built.outputs.astype(np.float32))
-    assert not verify(built, (built.outputs * [1, 0]).astype(np.float32))
+    assert not verify(built, (built.outputs * [1, 0]).astype(np.float32)).passed
 
 
 def test_outputs_in_different_formats_do_not_fail():

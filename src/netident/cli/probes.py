@@ -15,6 +15,7 @@ from netident.cli.protection import Writes
 from netident.cli.report import Exit, Report, show_progress
 from netident.cli.writing import Writer
 from netident.errors import InputError
+from netident.parallel import deadline_after, time_left
 from netident.probing.building import DesignName
 
 
@@ -28,6 +29,7 @@ def run(
     points: Annotated[Path | None, Writes.TABLE] = None,
     expected: Annotated[Path | None, Writes.TABLE] = None,
     within: float = 1e-6,
+    timeout: float | None = None,
     plot: Plot = None,
     seed: int = DEFAULT_SEED,
     scheduler: Scheduler = None,
@@ -45,21 +47,32 @@ def run(
         points: Export the inputs to this .npy or .csv file.
         expected: Export the expected outputs to this .npy or .csv file.
         within: Report how far weights could move while outputs stay within this.
+        timeout: Seconds. The design boundaries then has fewer points. The others are left
+            unwritten, with exit code 3.
         seed: For the random choices.
     """
     if not 0 < within < math.inf:
         raise InputError(f"--within is a positive number, not {within}.")
+    deadline = deadline_after(timeout)
     network = read.load(model)
     with show_progress() as progress, connect(scheduler) as executor:
         result = probing.probes(
             network,
             design=design,
             box=parse_box(box, network.n_inputs),
+            timeout=timeout,
             rng=seed,
             executor=executor,
             progress=progress,
         )
-        sensitivity = result.sensitivity(within)
+        if result.timed_out and result.stored is None:
+            message = (
+                f"Ran out of time while computing the outputs of {result.size:,} probes, so "
+                "nothing was written. Raise --timeout, or take fewer with --design boundaries."
+            )
+            return Report(message, {"message": message, "timed_out": True}, Exit.UNDECIDED)
+        progress("bounding the sensitivity")
+        sensitivity = result.sensitivity(within, timeout=time_left(deadline))
         files = Writer()
         writers = {
             output: result.save,
@@ -81,6 +94,7 @@ def run(
         "dtype": result.dtype,
         "unreached": [neuron._asdict() for neuron in result.unreached],
         "sensitivity": asdict(sensitivity),
+        "timed_out": result.timed_out,
         "files": files.written,
     }
     code = Exit.UNDECIDED if result.strength is probing.Strength.NONE else Exit.SUCCESS

@@ -27,6 +27,7 @@ def run(
     columns: str | None = None,
     decimal: DecimalMark | None = None,
     header: bool | None = None,
+    timeout: float | None = None,
     seed: int = DEFAULT_SEED,
     read: ReadOptions = ReadOptions(),
 ) -> Report:
@@ -45,6 +46,7 @@ def run(
         columns: The table's input columns, as names, positions or FIRST:LAST, with commas between.
         decimal: The table's decimal mark, if its numbers leave that open.
         header: Whether the table has column names, if those look like numbers.
+        timeout: Stop after this many seconds, with the best twin so far.
         seed: For the random choices.
     """
     if (points is None) == (width is None) or (second if width is None else wider or box):
@@ -68,18 +70,27 @@ def run(
     )
     with show_progress() as progress:
         result = probing.twin(
-            network, rows, box=parse_box(box, network.n_inputs), rng=seed, progress=progress
+            network,
+            rows,
+            box=parse_box(box, network.n_inputs),
+            timeout=timeout,
+            rng=seed,
+            progress=progress,
         )
     data = {
         **_describe(result),
         "loose": result.loose,
         "locally_unique": result.locally_unique,
-        "wider": result.wider and _describe(result.wider),
+        "wider": None if result.wider is None else _describe(result.wider),
+        "timed_out": result.timed_out,
     }
     text = str(result)
-    if result.wider and wider is None:
+    if result.wider is not None and wider is None:
         text += "\nAdd --wider FILE to save that one."
-    files = [(output, result.network), (wider, result.wider.network if result.wider else None)]
+    files = [
+        (output, result.network),
+        (wider, result.wider.network if result.wider is not None else None),
+    ]
     return _report(text, data, files, Exit.SUCCESS if result.network else Exit.UNDECIDED)
 
 

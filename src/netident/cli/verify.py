@@ -29,6 +29,7 @@ def run(
     *,
     precision: Literal["float64", "float32", "float16", "bfloat16"] | None = None,
     atol: float | None = None,
+    timeout: float | None = None,
     table: Annotated[bool, Parameter(negative="")] = False,
     columns: str | None = None,
     decimal: DecimalMark | None = None,
@@ -46,6 +47,7 @@ def run(
         source: A model file, module:function, or a table with one row of outputs a probe.
         precision: The arithmetic of the copy. By default it is read off the outputs.
         atol: A fixed tolerance, in place of the one that follows from the precision.
+        timeout: Stop after this many seconds. The answers so far can fail, but not pass.
         table: Read SOURCE as a table, whatever its name ends in.
         columns: The table's output columns, as names, positions or FIRST:LAST, with commas between.
         decimal: The table's decimal mark, if its numbers leave that open.
@@ -59,7 +61,7 @@ def run(
         outputs = probing.read_outputs(
             source, probe_set, columns=names, decimal=decimal, header=header
         )
-        result = probing.verify(probe_set, outputs, precision=precision, atol=atol)
+        result = probing.verify(probe_set, outputs, precision=precision, atol=atol, timeout=timeout)
     else:
         with (
             show_progress() as progress,
@@ -76,6 +78,7 @@ def run(
                 opened.function,
                 precision=precision,
                 atol=atol,
+                timeout=timeout,
                 executor=executor,
                 progress=progress,
             )

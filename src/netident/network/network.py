@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from types import MappingProxyType
@@ -267,6 +268,25 @@ class Network(Drawable):
             values[index] = layer.activation.value(preactivations[-1])
         return preactivations, values
 
+    @cached_property
+    def last_reads(self) -> tuple[tuple[int, ...], ...]:
+        """For each layer, the hidden layers whose values nothing needs after it."""
+        last = {source: index for index, x in enumerate(self.layers) for source in x.weights}
+        return tuple(
+            tuple(source for source in x.weights if source != INPUT and last[source] == index)
+            for index, x in enumerate(self.layers)
+        )
+
+    def sweep(self, inputs: ArrayLike) -> Iterator[tuple[Floats, Floats]]:
+        """Each layer's preactivations and values in turn. Unlike `trace`, it keeps few at once."""
+        values = {INPUT: self.check_rows(inputs)}
+        for index, layer in enumerate(self.layers):
+            total = layer.preactivation(values)
+            values[index] = layer.activation.value(total)
+            yield total, values[index]
+            for source in self.last_reads[index]:
+                del values[source]
+
     def __call__(self, inputs: ArrayLike) -> Floats:
         """Map (n, n_inputs) to (n, n_outputs), or one input vector to one output vector."""
         if np.shape(inputs) == (self.n_inputs,):
@@ -275,7 +295,7 @@ class Network(Drawable):
         outputs = np.empty((len(rows), self.n_outputs))
         widest = max(layer.width for layer in self.layers)
         for batch in row_batches(len(rows), widest, max(BLOCK_ELEMENTS, 256 * widest)):
-            outputs[batch] = self.trace(rows[batch])[1][len(self.layers) - 1]
+            outputs[batch] = deque(self.sweep(rows[batch]), maxlen=1)[0][1]
         outputs = apply_head(outputs, self.head)
         return outputs if self.head_grid is None else self.head_grid.rounded(outputs)
 

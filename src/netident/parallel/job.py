@@ -25,7 +25,7 @@ _HEALTH_CHECK_SECONDS = 1.0
 
 def spread(
     function: Callable[[Item], Result], items: Iterable[Item], executor: Executor | None
-) -> Iterator[Result]:
+) -> Generator[Result, None, None]:
     """Map `function` over `items` in order, in process when there is no executor.
 
     Unlike `Executor.map`, this draws `items` lazily, so that their memory stays bounded.

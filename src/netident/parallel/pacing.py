@@ -23,6 +23,11 @@ def deadline_after(timeout: float | None) -> float:
     return time.time() + float(timeout)
 
 
+def time_left(deadline: float) -> float | None:
+    """The `timeout` that hands a deadline on to another verb."""
+    return None if deadline == math.inf else max(deadline - time.time(), math.ulp(0))
+
+
 class Heartbeat:
     """Passes lines on to `progress`, and repeats the last with the time so far while none come.
 

@@ -1,5 +1,6 @@
 """`probes`: choosing a design that suits a network, and building it."""
 
+import time
 from concurrent.futures import Executor
 from dataclasses import replace
 from functools import partial
@@ -11,7 +12,7 @@ from numpy.typing import ArrayLike
 from netident.arrays import DEFAULT_SEED, Seed, generator
 from netident.errors import InputError
 from netident.network import Box, BoxLike, Network, as_box
-from netident.parallel import Progress, silent
+from netident.parallel import Heartbeat, Progress, deadline_after, silent
 from netident.probing import guarantees
 from netident.probing.designs.clouds import place_clouds
 from netident.probing.designs.crossings import FLOAT32_BITS, FLOAT64_BITS
@@ -22,7 +23,7 @@ from netident.probing.designs.kinks import Kinks, find_kinks
 from netident.probing.designs.parallel_lines import parallel_lines
 from netident.probing.designs.region import active_region, input_layer, power_of_two
 from netident.probing.probe_set import MAX_OUTPUTS, Probes, Strength
-from netident.probing.reference import make_reference
+from netident.probing.reference import Schedule, make_reference
 from netident.structure.theory.theorems import is_tanh_like
 
 DesignName: TypeAlias = Literal[
@@ -31,6 +32,9 @@ DesignName: TypeAlias = Literal[
 
 _EAGER_OUTPUTS = 1 << 23
 """Beyond this many, expected outputs wait until they are asked for."""
+_SEARCH_SHARE, _EVALUATION_SHARE = 0.4, 0.35
+"""Of a timeout. The rest is for the steps that cannot be cut short."""
+_FEWEST_POINTS = 512
 _CROWDED = (
     "no line was found on which float64 points can separate all the hyperplanes; some nearly "
     "coincide (reduce can merge such neurons) or lie very far out"
@@ -47,6 +51,7 @@ def probes(
     design: DesignName | None = None,
     box: BoxLike | None = None,
     lines: tuple[ArrayLike, ArrayLike] | None = None,
+    timeout: float | None = None,
     rng: Seed = DEFAULT_SEED,
     executor: Executor | None = None,
     progress: Progress = silent,
@@ -60,6 +65,8 @@ def probes(
             network: `"boundaries"`. The default is the first of these that applies.
         box: Keep the points inside `(low, high)`. The paper's and the universal design cannot.
         lines: `(origins, directions)` for the paper's design, in place of those it would choose.
+        timeout: Seconds. `"boundaries"` then has fewer points, and may leave more neurons
+            unreached. Other designs keep their points, and compute their outputs on first use.
     """
     if not isinstance(network, Network):
         raise InputError(f"probes takes a Network, not a {type(network).__name__}. Use load.")
@@ -73,17 +80,23 @@ def probes(
             f"The proof of the design {design!r} dictates where its points lie, so it takes no box."
         )
     limits = None if box is None else as_box(box, network.n_inputs).check_searchable()
-    progress("placing the points")
-    with np.errstate(all="ignore"):
-        rng = generator(rng)
-        result = _place(network, design, limits, lines, rng)
+    deadline, rng = deadline_after(timeout), generator(rng)
+    with np.errstate(all="ignore"), Heartbeat(progress) as report:
+        report("placing the points")
+        schedule = Schedule(executor, deadline, report)
+        result = _place(network, design, limits, lines, rng, schedule)
         if design is None and result.design != "boundaries" and not _can_hold(network, result.size):
-            result = _boundaries(network, _TOO_LARGE, limits, rng)
+            result = _boundaries(network, _TOO_LARGE, limits, rng, schedule)
         result = replace(result, scope=network.scope)
-        if result.size * network.n_outputs > _EAGER_OUTPUTS or result.design == "universal":
+        if result.size * network.n_outputs > MAX_OUTPUTS or result.design == "universal":
             return result
-        progress(f"evaluating {result.size:,} points")
-        return replace(result, stored=make_reference(network, result.geometry, executor))
+        if result.size * network.n_outputs > _EAGER_OUTPUTS and timeout is None:
+            return result
+        report(f"evaluating {result.size:,} points")
+        if result.design == "boundaries":  # Its size was chosen to fit.
+            schedule = schedule._replace(deadline=np.inf)
+        stored = make_reference(network, result.geometry, schedule)
+        return replace(result, stored=stored, timed_out=result.timed_out or stored is None)
 
 
 def _can_hold(network: Network, size: int) -> bool:
@@ -96,6 +109,7 @@ def _place(
     box: Box | None,
     lines: tuple[ArrayLike, ArrayLike] | None,
     rng: np.random.Generator,
+    schedule: Schedule,
 ) -> Probes:
     analytic = all(layer.activation.analytic for layer in network.layers)
     if design == "universal":
@@ -103,9 +117,9 @@ def _place(
     if design in ("random", "random-fixed") or (design is None and analytic):
         if not analytic:
             raise InputError(f"Random points need analytic activations, and this is {network}.")
-        return _random(network, design or "random", box, rng)
+        return _random(network, design or "random", box, rng, schedule)
     if design == "boundaries":
-        return _boundaries(network, "this design was asked for", box, rng)
+        return _boundaries(network, "this design was asked for", box, rng, schedule)
 
     kinks = find_kinks(network)
     if kinks is None:
@@ -115,7 +129,7 @@ def _place(
     else:
         reason = _CROWDED if box is None else _OUT_OF_BOX
     if design is None:
-        return _boundaries(network, reason, box, rng)
+        return _boundaries(network, reason, box, rng, schedule)
     if kinks is None:
         reason = f"it is for one hidden layer of ReLU-like neurons, and this is {network}"
     raise InputError(f"The design {design!r} cannot be built: {reason}. Leave the design out.")
@@ -151,10 +165,12 @@ def _on_lines(
     )
 
 
-def _random(network: Network, design: str, box: Box | None, rng: np.random.Generator) -> Probes:
+def _random(
+    network: Network, design: str, box: Box | None, rng: np.random.Generator, schedule: Schedule
+) -> Probes:
     all_pairs = design == "random"
     size = (1 + all_pairs) * network.n_parameters + 1
-    geometry = place_clouds(network, size, box, rng).geometry
+    geometry = place_clouds(network, size, box, rng, _for_search(schedule)).geometry
     if any(isinstance(x, Clouds) and (x.lows == x.highs).any() for x in geometry.parts):
         raise InputError(
             "Random points must vary in every input. Widen the box, or use the design 'boundaries'."
@@ -203,12 +219,36 @@ def _cloud_size(network: Network) -> int:
     return min(int(2 * (sizes / passed).sum()) + 1, MAX_OUTPUTS // (2 * network.n_outputs))
 
 
-def _boundaries(network: Network, reason: str, box: Box | None, rng: np.random.Generator) -> Probes:
-    geometry, unreached, unused = place_clouds(network, _cloud_size(network), box, rng)
+def _for_search(schedule: Schedule) -> Schedule:
+    now = time.time()
+    return schedule._replace(deadline=now + _SEARCH_SHARE * (schedule.deadline - now))
+
+
+def _affordable(network: Network, size: int, deadline: float) -> int:
+    """How many of `size` points can be evaluated in the time that the search leaves."""
+    if deadline == np.inf or size <= _FEWEST_POINTS:
+        return size
+    region = active_region(*input_layer(network))
+    trial, start = Clouds(region.low[None], region.high[None], _FEWEST_POINTS, 0), time.time()
+    make_reference(network, Design(trial))
+    seconds_per_point = max(time.time() - start, 1e-9) / _FEWEST_POINTS
+    fitting = _EVALUATION_SHARE * (deadline - time.time()) / seconds_per_point
+    return int(np.clip(fitting, _FEWEST_POINTS, size))
+
+
+def _boundaries(
+    network: Network, reason: str, box: Box | None, rng: np.random.Generator, schedule: Schedule
+) -> Probes:
+    wanted = _cloud_size(network)
+    size, search = _affordable(network, wanted, schedule.deadline), _for_search(schedule)
+    geometry, unreached, unused = place_clouds(network, size, box, rng, search)
+    timed_out = size < wanted or time.time() > search.deadline
+    guarantee = guarantees.boundaries(reason, unreached, unused, in_box=box is not None)
     return _record(network)(
         design="boundaries",
         geometry=geometry,
-        guarantee=guarantees.boundaries(reason, unreached, unused, in_box=box is not None),
+        guarantee=f"{guarantees.cut_short(size, wanted)} {guarantee}" if timed_out else guarantee,
         strength=Strength.LOCAL,
         unreached=unreached,
+        timed_out=timed_out,
     )

@@ -96,3 +96,12 @@ def boundaries(
             f"pass unseen: {listed(unused)}."
         )
     return " ".join(sentences)
+
+
+def cut_short(size: int, wanted: int) -> str:
+    if size == wanted:
+        return "The timeout cut short the search for the neurons' boundaries."
+    return (
+        f"The timeout allowed {size:,} random points in place of {wanted:,}, which may be too few "
+        "even for local uniqueness."
+    )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from enum import StrEnum
 from functools import cached_property
 from typing import Any
@@ -13,6 +13,7 @@ from netident.display import Drawable, one_line
 from netident.errors import InputError
 from netident.files import PathLike
 from netident.network import Network
+from netident.parallel import deadline_after
 from netident.probing.designs.clouds import Unreached
 from netident.probing.designs.design import Design
 from netident.probing.reference import Reference, make_reference
@@ -52,6 +53,7 @@ class Probes(Drawable):
         unreached: The neurons with a boundary that no two probes lie across.
         scope: What reading the model left out or assumed.
         network: None for probes read from a file.
+        timed_out: Whether time ran out, which left fewer points or the expected values to come.
         stored: The expected values, unless they are left to be computed on first use.
     """
 
@@ -68,6 +70,7 @@ class Probes(Drawable):
     unreached: tuple[Unreached, ...] = ()
     scope: tuple[Scope, ...] = ()
     network: Network | None = None
+    timed_out: bool = False
     stored: Reference | None = None
 
     @property
@@ -98,25 +101,44 @@ class Probes(Drawable):
         points.flags.writeable = False
         return points
 
-    @cached_property
-    def reference(self) -> Reference:
-        if self.stored is not None:
-            return self.stored
+    def check_size(self) -> None:
         if self.size * self.n_outputs > MAX_OUTPUTS:
             raise InputError(
                 f"{self.size:,} probes have more than the {MAX_OUTPUTS:,} outputs that can be "
                 "held. Use the default design, or evaluate batches() yourself."
             )
-        return make_reference(self._original(), self.geometry)
+
+    @cached_property
+    def reference(self) -> Reference:
+        if self.stored is not None:
+            return self.stored
+        self.check_size()
+        reference = make_reference(self._original(), self.geometry)
+        assert reference is not None  # There was no deadline.
+        return reference
 
     @property
     def outputs(self) -> Floats:
         """The expected outputs, of shape (size, n_outputs)."""
         return self.reference.outputs
 
-    def sensitivity(self, precision: float = 1e-6) -> Sensitivity:
+    def first(self, count: int) -> Probes:
+        """The first probes alone, which guarantee nothing."""
+        # Expected values that are still to come are then computed for these points only.
+        known, stored = self.stored or vars(self).get("reference"), None
+        if known is not None:
+            outputs, noise, rounded = (rows[:count] for rows in known)
+            stored = Reference(
+                outputs, noise, outputs if known.rounded is known.outputs else rounded
+            )
+        geometry = self.geometry.first(count)
+        return replace(self, geometry=geometry, stored=stored, strength=Strength.NONE)
+
+    def sensitivity(self, precision: float = 1e-6, *, timeout: float | None = None) -> Sensitivity:
         """How far a weight could move, to first order, while outputs stay within `precision`."""
-        return sensitivity(self._original(), self.geometry, float(precision))
+        return sensitivity(
+            self._original(), self.geometry, float(precision), deadline_after(timeout)
+        )
 
     def save(self, path: PathLike) -> None:
         """Write a probe file, which `load_probes` and `verify` read."""

@@ -4,20 +4,26 @@ The worst-case bound of `network.intervals` is thousands of times what any runti
 layer, and would hide real changes. So `noise` treats rounding errors as independent instead.
 """
 
-from collections.abc import Iterator
+import math
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
 from concurrent.futures import Executor
+from contextlib import closing
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from netident.arrays import CACHE_ELEMENTS, Floats
+from netident.arrays import BATCH_ELEMENTS, CACHE_ELEMENTS, Floats
 from netident.errors import InputError
 from netident.network import BIAS, INPUT, Layer, Network
 from netident.network.network import apply_head
 from netident.network.parameters import flatten, unflatten
-from netident.parallel import spread
+from netident.parallel import Progress, silent, spread
 from netident.probing.designs.design import Design, Lines
+
+Result = TypeVar("Result")
 
 # Variances in squared units of roundoff. One rounding has about 0.18 times the squared value, and
 # the squares of a running sum average a third of the last. Storing a weight and an input and
@@ -30,6 +36,7 @@ _STORAGE_WINDOW = 4.0
 """Likewise for stored weights, in standard deviations, which their errors hardly ever pass."""
 _SMALLEST = 1e-120
 """Below this, squares of rounding errors underflow."""
+_REPORT_SECONDS = 0.5
 
 
 class Reference(NamedTuple):
@@ -45,25 +52,40 @@ class Reference(NamedTuple):
     rounded: Floats
 
 
-def evaluate(network: Network, design: Design, executor: Executor | None = None) -> Floats:
-    """`network(points)`, without building the points."""
-    blocks = _blocks(network, design)
-    return np.vstack(list(spread(partial(_outputs, network), blocks, executor)))
+class Schedule(NamedTuple):
+    """Where points are evaluated, until when, and who hears of it."""
+
+    executor: Executor | None = None
+    deadline: float = math.inf
+    progress: Progress = silent
+
+
+IN_PROCESS = Schedule()
+
+
+def evaluate(network: Network, design: Design, schedule: Schedule = IN_PROCESS) -> Floats:
+    """`network(points)`, without building the points. After the deadline, only the first rows."""
+    return np.vstack(_over_blocks(partial(_outputs, network), network, design, schedule))
 
 
 def evaluate_noisily(
-    network: Network, design: Design, executor: Executor | None = None
+    network: Network, design: Design, schedule: Schedule = IN_PROCESS
 ) -> tuple[Floats, Floats]:
-    """`Reference.outputs` and `Reference.noise`."""
+    """`Reference.outputs` and `Reference.noise`. After the deadline, only their first rows."""
     with np.errstate(all="ignore"):
         outputs, noise = zip(
-            *spread(_NoisyPass(network), _blocks(network, design), executor), strict=True
+            *_over_blocks(_NoisyPass(network), network, design, schedule), strict=True
         )
     return np.vstack(outputs), np.vstack(noise)
 
 
-def make_reference(network: Network, design: Design, executor: Executor | None = None) -> Reference:
-    outputs, noise = evaluate_noisily(network, design, executor)
+def make_reference(
+    network: Network, design: Design, schedule: Schedule = IN_PROCESS
+) -> Reference | None:
+    """None if the deadline comes first."""
+    outputs, noise = evaluate_noisily(network, design, schedule)
+    if len(outputs) < design.size:
+        return None
     largest = np.abs(outputs).max()
     if not np.isfinite(noise + outputs).all() or 0 < largest < _SMALLEST:
         raise InputError("The network's values are too large or too small to test. Rescale it.")
@@ -72,7 +94,31 @@ def make_reference(network: Network, design: Design, executor: Executor | None =
         single = weights.astype(np.float32)
     if (single == weights).all() or not np.isfinite(single).all():
         return Reference(outputs, noise, outputs)
-    return Reference(outputs, noise, evaluate(unflatten(network, single), design, executor))
+    rounded = evaluate(unflatten(network, single), design, schedule)
+    return Reference(outputs, noise, rounded) if len(rounded) == design.size else None
+
+
+def _over_blocks(
+    function: Callable[[Lines], Result], network: Network, design: Design, schedule: Schedule
+) -> list[Result]:
+    results, sizes, done = [], deque[int](), 0
+    spoke = time.time()
+
+    def blocks() -> Iterator[Lines]:
+        for block in _blocks(network, design):
+            sizes.append(block.size)
+            yield block
+
+    with closing(spread(function, blocks(), schedule.executor)) as arriving:
+        for result in arriving:
+            results.append(result)
+            done, now = done + sizes.popleft(), time.time()
+            if now > schedule.deadline:
+                break
+            if now > spoke + _REPORT_SECONDS:
+                schedule.progress(f"evaluated {done:,} of {design.size:,} points")
+                spoke = now
+    return results
 
 
 def storage_noise(network: Network, design: Design) -> Floats:
@@ -117,7 +163,11 @@ def _blocks(network: Network, design: Design) -> Iterator[Lines]:
     widest = max(layer.width for layer in network.layers)
     for part in design.parts:
         row_size = max(widest, part.n_inputs // part.shape[1])
-        yield from part.blocks(widest, max(CACHE_ELEMENTS, 512 * row_size))
+        elements = max(CACHE_ELEMENTS, 512 * row_size)
+        if part.shape[1] > 1:
+            # Each block passes over the first weights, which should not cost more than its points.
+            elements = max(elements, min(part.n_inputs * widest, BATCH_ELEMENTS))
+        yield from part.blocks(widest, elements)
 
 
 def _preactivation(layer: Layer, block: Lines, values: dict[int, Floats]) -> Floats:
@@ -135,6 +185,8 @@ def _outputs(network: Network, block: Lines) -> Floats:
     values: dict[int, Floats] = {}
     for index, layer in enumerate(network.layers):
         values[index] = layer.activation.value(_preactivation(layer, block, values))
+        for source in network.last_reads[index]:
+            del values[source]
     return apply_head(values[len(network.hidden)], network.head)
 
 
@@ -154,6 +206,8 @@ class _NoisyPass:
             variance = self._of_sum(index, block, total, values, variances)
             values[index] = layer.activation.value(total)
             variances[index] = self._of_activation(layer, total, values[index], variance)
+            for source in self.network.last_reads[index]:
+                del values[source], variances[source]
         last = len(self.network.hidden)
         outputs = apply_head(values[last], self.network.head)
         return outputs, np.sqrt(self._of_head(values[last], variances[last]))
@@ -173,14 +227,22 @@ class _NoisyPass:
             variance += block.squared().project(self.squares[index][INPUT], layer.bias**2)
             # Terms of one sign may come first and pile up. Lines have entries of random signs.
             if not block.directions[:].any():
-                variance += np.square(np.abs(block.origins) @ self.sizes[index][INPUT].T / 2)
+                variance += np.square(
+                    np.abs(np.asarray(block.origins)) @ self.sizes[index][INPUT].T / 2
+                )
         else:
             variance += layer.bias**2
         variance *= rate
         for source in layer.weights.keys() - {INPUT}:
             squares, sizes = self.squares[index][source].T, self.sizes[index][source].T
-            variance += variances[source] @ squares + rate * (np.square(values[source]) @ squares)
-            variance += rate * np.square(np.abs(values[source]) @ sizes / 2)
+            passed = np.square(values[source])
+            passed *= rate
+            passed += variances[source]
+            variance += passed @ squares
+            piled = np.abs(values[source]) @ sizes
+            piled *= piled
+            piled *= rate / 4
+            variance += piled
         return variance
 
     def _of_activation(
@@ -191,6 +253,8 @@ class _NoisyPass:
         if activation.is_identity or (activation.homogeneous and len(self.network.hidden) == 1):
             return variance if activation.lipschitz == 1 else variance * activation.lipschitz**2
         window = _SLOPE_WINDOW * np.sqrt(variance)
+        if activation.homogeneous and activation.slopes == (0.0, 1.0):
+            return variance * (total + window > 0)
         slopes = (np.square(activation.derivative(total + x)) for x in (window, -window))
         variance = variance * np.maximum(*slopes)
         if not activation.piecewise_linear:

@@ -1,6 +1,7 @@
 """How far weights could move, to first order, while the outputs on a design barely do."""
 
 import math
+import time
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,12 +12,14 @@ from netident.network import INPUT, Network
 from netident.network.derivatives import pull_back
 from netident.network.parameters import parameter_jacobian
 from netident.probing.designs.design import Design, Lines
+from netident.probing.designs.shifted import ShiftedRows
 from netident.probing.gauge import movable_parameters, parameter_name
 
 _MAX_DENSE_WORK = 1.5e10
 _MAX_DENSE_ENTRIES = 1 << 24
 _MAX_PASS_WORK, _MAX_PASS_ROWS = 1e11, 1 << 23
 _SINGULAR = 1e-14
+"""A pivot this small, among columns of length one, is the rounding of a zero."""
 
 
 @dataclass(frozen=True)
@@ -45,7 +48,7 @@ class Sensitivity:
         if math.isinf(self.at_least):
             return f"{opening} {self.parameter} can move freely: the probes do not determine it."
         if math.isinf(self.at_most) and not self.at_least:
-            return "The design is too large for its sensitivity to be computed."
+            return "The sensitivity was not computed: the design is too large, or time ran out."
         if math.isinf(self.at_most):
             return (
                 f"{opening} {self.parameter} alone can move by {self.at_least:.1e}. Weights may "
@@ -57,7 +60,7 @@ class Sensitivity:
         )
 
 
-def sensitivity(network: Network, design: Design, precision: float) -> Sensitivity:
+def sensitivity(network: Network, design: Design, precision: float, deadline: float) -> Sensitivity:
     if not 0 < precision < math.inf:
         raise InputError(f"The precision must be positive and finite, not {precision}.")
     equations, unknowns = design.size * network.n_outputs, network.n_parameters
@@ -67,7 +70,7 @@ def sensitivity(network: Network, design: Design, precision: float) -> Sensitivi
     else:
         upper = _from_parallel_lines(network, design)
     if upper is None and equations * unknowns <= _MAX_PASS_WORK and equations <= _MAX_PASS_ROWS:
-        lower = _one_at_a_time(network, design)
+        lower = _one_at_a_time(network, design, deadline)
     loosest = int(np.argmax(lower if upper is None else upper))
     return Sensitivity(
         precision,
@@ -111,6 +114,7 @@ def _from_parallel_lines(network: Network, design: Design) -> Floats | None:
     hidden, base = network.layers[0], design.parts[0]
     if not (
         isinstance(base, Lines)
+        and isinstance(base.origins, ShiftedRows)
         and base.shape[:2] == (1, 2 * hidden.width + 2)
         and network.is_chain
         and network.widths == (hidden.width,)
@@ -121,7 +125,7 @@ def _from_parallel_lines(network: Network, design: Design) -> Floats | None:
     ):
         return None
     parts = [part.whole() for part in design.parts[:2]]
-    origins, direction = np.vstack([x.origins for x in parts]), base.directions[:][0]
+    origin, direction = np.asarray(base.origins)[0], base.directions[:][0]
     samples = base.offsets[0]
     before, after = samples[None, 1:-1:2], samples[None, 2::2]
     for around in parts[1:]:
@@ -131,7 +135,7 @@ def _from_parallel_lines(network: Network, design: Design) -> Floats | None:
 
     weights, outgoing = hidden.weights[INPUT], np.abs(network.output.weights[0])
     speeds = weights @ direction
-    crossings = -(origins @ weights.T + hidden.bias) / speeds
+    crossings = -(np.vstack([x.origins @ weights.T for x in parts]) + hidden.bias) / speeds
     order = np.argsort(crossings[0])
     crossings, speeds, outgoing = crossings[:, order], np.abs(speeds[order]), outgoing[:, order]
     slopes = 2 / (samples[1::2] - samples[::2])
@@ -143,12 +147,14 @@ def _from_parallel_lines(network: Network, design: Design) -> Floats | None:
     gains = kink * outgoing.max(axis=0)
     moves = np.zeros((network.n_inputs, hidden.width))
     drifted = jumps[0] + jumps + bends * np.abs(crossings - crossings[0])
-    shifts = (origins - origins[0])[1:-1]
-    axes = np.abs(shifts).argmax(axis=1)
-    moves[axes] = drifted[1:-1] / np.abs(shifts).max(axis=1)[:, None]
+    # All lines around the base line but the last are shifted along one axis.
+    shifted = base.origins if len(parts) == 1 else parts[1].origins[:-1]
+    assert isinstance(shifted, ShiftedRows)
+    axes = shifted.axes
+    moves[axes] = drifted[1:-1] / np.abs(shifted.shifts)[:, None]
     pivot = np.setdiff1d(np.arange(network.n_inputs), axes)
     moves[pivot] = (bends + np.abs(direction) @ moves) / np.abs(direction[pivot])
-    places = np.abs(origins[0, :, None] + direction[:, None] * crossings[0])
+    places = np.abs(origin[:, None] + direction[:, None] * crossings[0])
     incoming = np.vstack([moves, jumps[0] + (places * moves).sum(axis=0)]) / gains
 
     others = bends * (1 + outgoing * kink / gains) / (kink * speeds)
@@ -160,13 +166,15 @@ def _from_parallel_lines(network: Network, design: Design) -> Floats | None:
     return np.concatenate([incoming.T[unsorted].ravel(), readout.ravel()])
 
 
-def _one_at_a_time(network: Network, design: Design) -> Floats:
-    """Per parameter, a move of it alone that keeps outputs within 1."""
+def _one_at_a_time(network: Network, design: Design, deadline: float) -> Floats:
+    """Per parameter, a move of it alone that keeps outputs within 1. Zeros, if time runs out."""
     seeds = np.eye(network.n_outputs)[:, None, :]
     gains = [np.zeros(layer.width) for layer in network.layers]
     sizes = {source: np.zeros(network.size_of(source)) for source in range(INPUT, len(gains))}
-    row_size = network.n_outputs * max(network.n_inputs, *map(len, gains))
+    row_size = network.n_outputs * max(network.n_inputs, sum(map(len, gains)))
     for block in design.blocks(row_size):
+        if time.time() > deadline:
+            return np.zeros(network.n_parameters)
         gradients, values = pull_back(network, block.points(), seeds)
         for index in gradients.keys() - {INPUT}:
             gains[index] = np.maximum(gains[index], np.abs(gradients[index]).max(axis=(0, 1)))

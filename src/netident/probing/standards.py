@@ -11,8 +11,8 @@ from netident.network import FLOAT32, FLOAT64, Network, Precision
 from netident.probing.designs.design import Design
 from netident.probing.probe_set import Probes
 from netident.probing.reference import evaluate_noisily, storage_noise
+from netident.probing.thresholds import CANCELLING, DEVIATIONS, NOISIER
 from netident.probing.tolerance import (
-    DEVIATIONS,
     Format,
     Text,
     format_of_network,
@@ -21,9 +21,6 @@ from netident.probing.tolerance import (
     sample,
     unresolved_outputs,
 )
-
-_CANCELLING = 8.0
-"""A copy that cancels large terms passes while it rounds at most this much worse, in float32."""
 
 
 class Standard(NamedTuple):
@@ -96,12 +93,12 @@ def list_standards(
     # must not buy itself any tolerance it likes that way.
     worst = int(strict[0].ratios(observed).max(axis=1).argmax())
     _, own = evaluate_noisily(source, Design(probes.geometry.single(worst)))
-    if (own > 1.5 * noise[worst]).any():
+    if (own > NOISIER * noise[worst]).any():
         usual = Format(Precision.coarsest(form.arithmetic, FLOAT32)).tolerance(noise, outputs)
         noise = np.fmax(noise, evaluate_noisily(source, probes.geometry)[1])
         for standard in standards_for(form, noise, inferred=precision is None):
             name = f"{standard.name}, widened for the copy's own rounding"
-            yield standard._replace(name=name, ceiling=_CANCELLING * usual)
+            yield standard._replace(name=name, ceiling=CANCELLING * usual)
 
 
 def _is_plain(network: Network) -> bool:
@@ -120,7 +117,7 @@ def _by_tensor(probes: Probes, source: Network) -> Standard:
     tolerance = usual + DEVIATIONS * storage_noise(source, probes.geometry)
     # A copy must not buy itself any tolerance it likes with large terms that cancel.
     unit = coarsest.relative + coarsest.absolute
-    ceiling = _CANCELLING * (usual + DEVIATIONS * unit * noise)
+    ceiling = CANCELLING * (usual + DEVIATIONS * unit * noise)
     return Standard(coarsest.name, outputs, tolerance, inferred=True, ceiling=ceiling)
 
 

@@ -13,17 +13,24 @@ from netident.arrays import Floats, row_batches
 from netident.errors import InputError
 from netident.files import PathLike, atomic_path, check_destination
 from netident.probing.designs.design import Clouds, Design, LazyRows, Lines, Part
+from netident.probing.designs.shifted import ShiftedRows
 from netident.probing.reference import Reference
 
 Loaded = TypeVar("Loaded")
 
-FORMAT, VERSION = "netident-probes", 1
+FORMAT, VERSIONS = "netident-probes", (1, 2)
+_MAX_DENSE_ORIGINS = 1 << 20
+"""Numbers. Up to here origins are written out in full, which version 1 can hold."""
 MAX_FILE_BYTES = 1 << 31
 """The most that the arrays of a probe file may take once unpacked."""
 _MAX_HEADER_BYTES = 1 << 26
 MAX_EXPORTED = 1 << 32
 EXPORT_SUFFIXES = (".npy", ".csv")
-_ARRAYS = {"lines": ("origins", "directions", "offsets"), "clouds": ("lows", "highs")}
+_ARRAYS = {
+    "lines": ("origins", "directions", "offsets"),
+    "shifted lines": ("origins", "directions", "offsets", "shifts"),
+    "clouds": ("lows", "highs"),
+}
 
 
 def check_probe_path(path: PathLike) -> None:
@@ -43,19 +50,18 @@ def write_probe_file(
     path: PathLike, description: Mapping[str, Any], geometry: Design, reference: Reference
 ) -> None:
     check_probe_path(path)
-    header: dict[str, Any] = {"format": FORMAT, "version": VERSION, **description}
+    header: dict[str, Any] = {"format": FORMAT, "version": 1, **description}
     outputs, noise, rounded = reference
     arrays: dict[str, LazyRows] = {"outputs": outputs, "noise": noise}
     if rounded is not outputs:
         arrays["rounded"] = rounded
     header["parts"] = []
     for index, part in enumerate(geometry.parts):
-        if isinstance(part, Clouds):
-            kind, entry = "clouds", {"count": part.count, "seed": str(part.seed)}
-        else:
-            kind, entry, part = "lines", {}, part if isinstance(part, Lines) else part.whole()
-        header["parts"].append({"kind": kind, **entry})
-        arrays |= {f"{name}_{index}": getattr(part, name) for name in _ARRAYS[kind]}
+        entry, matrices = _describe_part(part)
+        header["parts"].append(entry)
+        header["version"] = max(header["version"], 2 if entry["kind"] == "shifted lines" else 1)
+        names = (f"{name}_{index}" for name in _ARRAYS[entry["kind"]])
+        arrays |= dict(zip(names, matrices, strict=True))
     shapes = {name: (len(rows), rows[:1].shape[1]) for name, rows in arrays.items()}
     _check_bytes(path, 8 * sum(map(math.prod, shapes.values())))
 
@@ -68,6 +74,19 @@ def write_probe_file(
             with archive.open(f"{name}.npy", "w", force_zip64=True) as file:
                 batches = (rows[batch] for batch in row_batches(*shapes[name]))
                 _write_npy(file, batches, shapes[name], "float64")
+
+
+def _describe_part(part: Part) -> tuple[dict[str, Any], tuple[LazyRows, ...]]:
+    """Its entry in the header, and its matrices in the order of `_ARRAYS`."""
+    if isinstance(part, Clouds):
+        entry = {"kind": "clouds", "count": part.count, "seed": str(part.seed)}
+        return entry, (part.lows, part.highs)
+    lines = part if isinstance(part, Lines) else part.whole()
+    origins, rest = lines.origins, (lines.directions, lines.offsets)
+    if isinstance(origins, ShiftedRows) and math.prod(origins.shape) > _MAX_DENSE_ORIGINS:
+        shifts = np.column_stack([origins.rows, origins.axes, origins.shifts])
+        return {"kind": "shifted lines", "count": len(origins)}, (origins.base[None], *rest, shifts)
+    return {"kind": "lines"}, (np.asarray(origins), *rest)
 
 
 def read_probe_file(
@@ -83,10 +102,10 @@ def read_probe_file(
                 header = json.loads(file.read(_MAX_HEADER_BYTES))
             if header["format"] != FORMAT:
                 raise ValueError("it has another format")
-            if header["version"] != VERSION:
+            if header["version"] not in VERSIONS:
                 raise InputError(
                     f"{path} has version {header['version']!r} of the probe format, and this "
-                    f"netident reads version {VERSION}. Upgrade it, or build the probes again."
+                    f"netident reads 1 and 2. Upgrade it, or build the probes again."
                 )
             names = [name for name in archive.namelist() if name.endswith(".npy")]
             arrays = {name.removesuffix(".npy"): _read_npy(archive, name) for name in names}
@@ -141,11 +160,21 @@ def _part(entry: Mapping[str, Any], index: int, arrays: Mapping[str, Floats]) ->
         part = Clouds(first, second, int(entry["count"]), int(entry["seed"]))
         fits = len(first) == len(second) and min(part.count, part.seed + 1) > 0
     else:
-        part = Lines(first, second, *rest)
-        fits = set(map(len, matrices)) <= {1, part.shape[0]}
+        shifted = entry["kind"] == "shifted lines"
+        origins = _shifted(first, int(entry["count"]), rest[1]) if shifted else first
+        part = Lines(origins, second, rest[0])
+        fits = {len(origins), len(second), len(rest[0])} <= {1, part.shape[0]}
     if not (fits and all(x.size for x in matrices) and first.shape[1] == second.shape[1]):
         raise ValueError("the shapes of its arrays do not match")
     return part
+
+
+def _shifted(base: Floats, count: int, entries: Floats) -> ShiftedRows:
+    rows, axes = entries[:, :2].clip(-1, MAX_FILE_BYTES).astype(np.intp).T
+    places = np.ravel_multi_index((rows, axes), (count, base.shape[1]))
+    if len(base) != 1 or entries.shape[1] != 3 or (np.diff(places) <= 0).any():
+        raise ValueError("its shifts are out of order")
+    return ShiftedRows(base[0], count, rows, axes, entries[:, 2])
 
 
 def export_rows(

@@ -10,15 +10,17 @@ from netident.errors import InputError
 from netident.network import FLOAT32, FLOAT64, Network, Precision
 from netident.network.parameters import flatten
 from netident.network.storage import BFLOAT16, FLOAT16, PRECISIONS
+from netident.probing.thresholds import (
+    COARSE_SHARE,
+    CONSTANT_SHARE,
+    DEVIATIONS,
+    FEWEST_DECIMALS,
+    FEWEST_PRINTED,
+    FINE_SHARE,
+)
 
-DEVIATIONS = 8.0
-"""The tolerance, in standard deviations of rounding noise."""
 _SAMPLE = 2000
-_FULL_DIGITS, _FEWEST_PRINTED = 17, 5
-_COARSE_SHARE, _FINE_SHARE = 0.05, 1e-3
-"""Of the interquartile range and of the whole range: a match within these shows the output."""
-_CONSTANT_SHARE = 1e-12
-"""An output that varies by less than this share of its size varies by float64 rounding."""
+_FULL_DIGITS = 17
 
 
 class Text(NamedTuple):
@@ -65,8 +67,8 @@ def unresolved_outputs(expected: Floats, tolerance: Floats, deviation: Floats) -
     spread = np.ptp(np.quantile(expected, [0.25, 0.75], axis=0), axis=0)
     # Saturated outputs barely vary on most probes, and constant ones never do.
     swing, size = np.ptp(expected, axis=0), np.abs(expected).max(axis=0)
-    swing = np.where(swing > _CONSTANT_SHARE * size, swing, size)
-    limits = np.maximum(_COARSE_SHARE * spread, _FINE_SHARE * swing)
+    swing = np.where(swing > CONSTANT_SHARE * size, swing, size)
+    limits = np.maximum(COARSE_SHARE * spread, FINE_SHARE * swing)
     # An output that is always zero has no scale of its own.
     limits[size == 0] = limits.min(where=size > 0, initial=np.inf)
     return (np.median(tolerance, axis=0) > limits) & (deviation.max(axis=0) > limits)
@@ -75,7 +77,7 @@ def unresolved_outputs(expected: Floats, tolerance: Floats, deviation: Floats) -
 def last_digit_rounding(value: float) -> float:
     """Half a unit of the last digit; a number of few digits is taken to have dropped zeros."""
     text = _text(np.array([value]))
-    return float(Text(max(text.digits, _FEWEST_PRINTED)).rounding(np.array(value)))
+    return float(Text(max(text.digits, FEWEST_PRINTED)).rounding(np.array(value)))
 
 
 def named_precision(name: str) -> Precision:
@@ -97,6 +99,8 @@ def format_of_network(network: Network) -> Format:
 
 def format_of_values(values: Floats) -> Format:
     """The coarsest format that could have written all of these finite values."""
+    if len(values) > 1 and not values.any():
+        return Format(FLOAT32, Text(FEWEST_PRINTED, FEWEST_DECIMALS))
     for precision in (BFLOAT16, FLOAT16, FLOAT32):
         if (_rounded(values, precision) == values).all():
             return Format(

@@ -2,6 +2,8 @@
 
 import math
 import os
+import time
+from collections.abc import Iterator
 from concurrent.futures import Executor
 from dataclasses import dataclass, replace
 from enum import StrEnum
@@ -10,6 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from netident.answers import truth
 from netident.arrays import Floats, real_array
 from netident.display import listed
 from netident.errors import InputError
@@ -17,10 +20,11 @@ from netident.files import PathLike
 from netident.network import FLOAT32, Network
 from netident.network.storage import FLOAT16
 from netident.oracle import Function, Oracle
-from netident.parallel import Progress, silent
+from netident.parallel import Heartbeat, Progress, deadline_after, silent
 from netident.probing.probe_set import Probes, load_probes
-from netident.probing.reference import evaluate
+from netident.probing.reference import Schedule, evaluate
 from netident.probing.standards import Standard, closest, list_standards
+from netident.probing.thresholds import CLEAR_MISS, DROWNED
 from netident.probing.tolerance import (
     Format,
     format_of_values,
@@ -30,11 +34,10 @@ from netident.probing.tolerance import (
 )
 from netident.scope import Scope, merged, qualified
 
-_CLEAR = 4.0
-"""A probe fails when it is off by this many tolerances. Less may be an unusual runtime."""
-_DROWNED = 0.25
-"""Of an output's size. The worst case of an ordinary cast to bfloat16 stays below this."""
 _REPORTS = 10
+_BATCH_SECONDS = 0.2
+_SHUFFLED = 1e3
+"""Tolerances. Sorted outputs are close anyway, so only a miss this large suggests their order."""
 _NOT_EXACT = (
     "The match is not exact: the copy's weights were rounded or rearranged, or changed by about as "
     "little."
@@ -72,13 +75,14 @@ class WorstProbe:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Verification:
-    """The result of `verify`. It is true only when the outcome is `PASSED`.
+    """The result of `verify`. As a `bool`, an undecided one raises `TypeError`.
 
     Attributes:
         precision: What the tolerance allows for, such as `float32`.
         checked: Probes that had all their outputs.
         outside: Probes that are off by more than their tolerance.
         scope: What was left out of, or assumed about, the probed model and the source.
+        timed_out: Whether time ran out, so that only the first `checked` probes were run.
     """
 
     outcome: Outcome
@@ -89,16 +93,19 @@ class Verification:
     checked: int
     outside: int
     scope: tuple[Scope, ...] = ()
+    timed_out: bool = False
 
     @property
     def passed(self) -> bool:
         return self.outcome is Outcome.PASSED
 
     def __bool__(self) -> bool:
-        return self.passed
+        undecided = self.outcome is Outcome.UNDECIDED
+        return truth(None if undecided else self.passed, "Test `result.passed`.")
 
     def __str__(self) -> str:
-        return f"{self.message}\n{self.worst}\nWhat a match shows: {self.guarantee}"
+        shown = f"\nWhat a match shows: {self.guarantee}" if self.passed else ""
+        return f"{self.message}\n{self.worst}{shown}"
 
 
 def verify(
@@ -107,6 +114,7 @@ def verify(
     *,
     precision: str | None = None,
     atol: float | None = None,
+    timeout: float | None = None,
     executor: Executor | None = None,
     progress: Progress = silent,
 ) -> Verification:
@@ -117,16 +125,45 @@ def verify(
         precision: The arithmetic of the copy: float64, float32, float16 or bfloat16. By default
             it is read off the outputs, or off a network's weights.
         atol: A fixed tolerance, in place of the one that follows from the precision.
+        timeout: Seconds, after which the answers so far are judged. They can fail, but not pass.
     """
     if atol is not None and (precision is not None or not 0 <= atol < math.inf):
         raise InputError("Give either a precision or a finite atol of at least 0.")
     atol = atol and float(atol)
     if precision is not None:
         named_precision(precision)
-    if isinstance(probes, str | os.PathLike):
-        probes = load_probes(probes)
+    deadline = deadline_after(timeout)
+    with Heartbeat(progress) as report:
+        if isinstance(probes, str | os.PathLike):
+            probes = load_probes(probes)
+        result = _verify(probes, source, precision, atol, Schedule(executor, deadline, report))
+    scope = merged(probes.scope, source.scope if isinstance(source, Network) else ())
+    return replace(result, message=qualified(result.message, scope), scope=scope)
+
+
+def _verify(
+    probes: Probes, source: Any, precision: str | None, atol: float | None, schedule: Schedule
+) -> Verification:
+    probes.check_size()
+    observed = _observe(probes, source, schedule)
+    if _is_recorded(source) or len(observed) == probes.size:
+        return _assess(probes, source, observed, precision, atol)
+    first = probes.first(len(observed))
+    result = _assess(first, source, observed, precision, atol)
+    ran = f"Time ran out after {len(observed):,} of {probes.size:,} probes."
+    # A few answers may not show how coarsely the copy prints, which all of them would.
+    coarse = atol is None and not isinstance(source, Network) and _may_be_coarse(first, observed)
+    if result.outcome is Outcome.FAILED and not coarse:
+        return replace(result, message=f"{result.message} {ran}", timed_out=True)
+    so_far = "Some are outside their tolerance" if result.outside else "None has failed"
+    message = f"Undecided. {ran} {so_far}. Raise the timeout."
+    return replace(result, outcome=Outcome.UNDECIDED, message=message, timed_out=True)
+
+
+def _assess(
+    probes: Probes, source: Any, observed: Floats, precision: str | None, atol: float | None
+) -> Verification:
     reference = probes.reference
-    observed = _observe(probes, source, executor, progress)
     recorded = len(observed)
     missing = np.full((probes.size - recorded, probes.n_outputs), np.nan)
     observed = np.vstack([observed, missing])
@@ -138,7 +175,7 @@ def verify(
     else:
         fixed = np.full_like(observed, atol)
         standards = iter([Standard("given", reference.outputs, fixed, given=True)])
-    clear = _CLEAR if atol is None else 1.0
+    clear = CLEAR_MISS if atol is None else 1.0
     with np.errstate(all="ignore"):
         standard = closest(standards, observed, clear)
     if recorded < probes.size and standard.ratios(observed).max() > 1:
@@ -149,8 +186,7 @@ def verify(
     result = _judge(probes, observed, standard, clear)
     if result.passed and isinstance(source, Network):
         result = _qualify(result, probes, source, atol, exact=not standard.inferred)
-    scope = merged(probes.scope, source.scope if isinstance(source, Network) else ())
-    return replace(result, message=qualified(result.message, scope), scope=scope)
+    return result
 
 
 def _qualify(
@@ -195,13 +231,17 @@ def _casts_matter(probes: Probes, source: Network, atol: float | None) -> bool:
         rows, outputs = turns % len(batch), turns % probes.n_outputs
         with np.errstate(all="ignore"):
             moves = sensitivity.at(batch[rows], outputs)
-        limits = _DROWNED * sizes[outputs] if atol is None else atol - gaps[rows, outputs]
+        limits = DROWNED * sizes[outputs] if atol is None else atol - gaps[rows, outputs]
         if not (moves <= limits).all():
             return True
     return False
 
 
-def _observe(probes: Probes, source: Any, executor: Executor | None, progress: Progress) -> Floats:
+def _is_recorded(source: Any) -> bool:
+    return isinstance(source, list | tuple) or hasattr(source, "__array__")
+
+
+def _observe(probes: Probes, source: Any, schedule: Schedule) -> Floats:
     if isinstance(source, Network):
         source.require_unquantised("verify")
         if source.n_inputs != probes.n_inputs:
@@ -209,16 +249,16 @@ def _observe(probes: Probes, source: Any, executor: Executor | None, progress: P
                 f"The probes are for {probes.subject}, but the source is {source}: their inputs "
                 "differ."
             )
-        progress(f"running {probes.size:,} probes")
+        schedule.progress(f"running {probes.size:,} probes")
         with np.errstate(all="ignore"):
-            observed = evaluate(source, probes.geometry, executor)
+            observed = evaluate(source, probes.geometry, schedule)
     elif isinstance(source, str | os.PathLike):
         raise InputError(f"Read {source} first: a model with load, a table with read_outputs.")
-    elif isinstance(source, list | tuple) or hasattr(source, "__array__"):
+    elif _is_recorded(source):
         observed = _as_rows(source, probes.size)
     else:
-        with Oracle(source, probes.n_inputs, executor=executor) as oracle:
-            observed = _ask(oracle, probes, progress)
+        with Oracle(source, probes.n_inputs, executor=schedule.executor) as oracle:
+            observed = _ask(oracle, probes, schedule)
     if observed.shape[1] != probes.n_outputs:
         raise InputError(
             f"The probes are for {probes.subject}, but the source gives {observed.shape[1]} "
@@ -227,13 +267,21 @@ def _observe(probes: Probes, source: Any, executor: Executor | None, progress: P
     return observed
 
 
-def _ask(oracle: Oracle, probes: Probes, progress: Progress) -> Floats:
-    parts = []
+def _ask(oracle: Oracle, probes: Probes, schedule: Schedule) -> Floats:
+    """The answers, up to the deadline. Before one, batches grow only while they return quickly."""
+    parts, most = [], probes.size if schedule.deadline == math.inf else 1
     for batch in probes.batches():
-        done = oracle.queries
-        parts.append(oracle.ask(len(batch), batch.__getitem__))
-        if oracle.queries * _REPORTS // probes.size > done * _REPORTS // probes.size:
-            progress(f"ran {oracle.queries:,} of {probes.size:,} probes")
+        while len(batch):
+            rows, batch, done, start = batch[:most], batch[most:], oracle.queries, time.time()
+            parts.append(oracle.ask(len(rows), rows.__getitem__))
+            if oracle.queries * _REPORTS // probes.size > done * _REPORTS // probes.size:
+                schedule.progress(f"ran {oracle.queries:,} of {probes.size:,} probes")
+            if (now := time.time()) > schedule.deadline:
+                return np.vstack(parts)
+            if len(rows) == most and now - start < max(
+                _BATCH_SECONDS, (schedule.deadline - now) / 20
+            ):
+                most *= 2
     return np.vstack(parts)
 
 
@@ -313,17 +361,30 @@ def _lost_in_print(observed: Floats, standard: Standard, ratios: Floats) -> bool
     )
 
 
+def _own_standards(probes: Probes, observed: Floats) -> Iterator[tuple[Standard, Floats]]:
+    """Each output's values, and the standard for the format that they alone show."""
+    for output in range(probes.n_outputs):
+        expected, noise, values = (x[:, [output]] for x in (*probes.reference[:2], observed))
+        form = format_of_values(sample(values))
+        yield Standard("", expected, form.tolerance(noise, expected), True, form.text), values
+
+
 def _formats_differ(probes: Probes, observed: Floats) -> bool:
     """Whether each output matches, on its own scale, in the format that it alone shows."""
     if probes.n_outputs == 1 or not np.isfinite(observed).all():
         return False
-    for output in range(probes.n_outputs):
-        expected, noise, values = (x[:, [output]] for x in (*probes.reference[:2], observed))
-        form = format_of_values(sample(values))
-        own = Standard("", expected, form.tolerance(noise, expected), True, form.text)
-        if own.ratios(values).max() > 1 or len(own.unresolved(values)):
-            return False
-    return True
+    return all(
+        own.ratios(values).max() <= 1 and not len(own.unresolved(values))
+        for own, values in _own_standards(probes, observed)
+    )
+
+
+def _may_be_coarse(probes: Probes, observed: Floats) -> bool:
+    """Whether printing could explain these few answers, if each output has its own format."""
+    whole = (observed == np.round(observed)).all()
+    if whole and (np.abs(observed - probes.outputs) <= 0.5).all():
+        return True
+    return all(own.ratios(values).max() <= 1 for own, values in _own_standards(probes, observed))
 
 
 def _hint(probes: Probes, observed: Floats, standard: Standard) -> str:
@@ -332,7 +393,7 @@ def _hint(probes: Probes, observed: Floats, standard: Standard) -> str:
     if standard._replace(tolerance=single).ratios(observed).max() <= 1:
         return " float32 arithmetic could explain that; if the copy uses it, set precision."
     mine, theirs = (np.sort(values, axis=None) for values in (standard.expected, observed))
-    shuffled = np.abs(observed - standard.expected).max() > 1e3 * standard.tolerance.max()
+    shuffled = np.abs(observed - standard.expected).max() > _SHUFFLED * standard.tolerance.max()
     if shuffled and (np.abs(mine - theirs) <= standard.tolerance.max()).all():
         return " The values look right but for their order, so check that of rows and columns."
     return ""

@@ -1,17 +1,24 @@
 """The levels at which neurons bend, and the search for inputs on either side of them."""
 
+import time
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import islice
 
 import numpy as np
 
-from netident.arrays import Bools, Floats, Ints, row_batches
+from netident.arrays import BATCH_ELEMENTS, CACHE_ELEMENTS, Bools, Floats, Ints, row_batches
 from netident.network import INPUT, Box, Network
-from netident.network.derivatives import backpropagate
 from netident.network.intervals import linear_bounds
 
 FAR = 2.0**12
 """Without a box, the search stays within this many times the network's active region."""
 _NEWTON_STEPS = 24
+_OVERSHOOT = 1.5
+"""Of a Newton step, so that it ends across the level and not on it."""
+_NEAREST_STARTS = 2
+STEP_WORK = 1 << 29
+"""Points times parameters in one step of a search. Past that, each bend gets fewer points."""
 _SOLVER_NODES, _SOLVER_SECONDS, _SOLVER_CALLS, _SOLVER_NEURONS = 200, 1.0, 12, 400
 
 
@@ -25,30 +32,72 @@ class Breakpoints:
     levels: Floats
     sharp: Bools
 
-    def heights(self, points: Floats) -> Floats:
-        """The (points, bends) amounts by which each preactivation is above its level."""
-        starts = np.cumsum([0, *(layer.width for layer in self.network.layers)])
-        preactivations = np.hstack(self.network.trace(points)[0])
-        return preactivations[:, starts[self.layers] + self.neurons] - self.levels
+    def heights(self, points: Floats) -> Iterator[tuple[Ints, Floats]]:
+        """Layer by layer: its bends, and how far above each the points are, as (points, bends)."""
+        for index, (total, _) in enumerate(self.network.sweep(points)):
+            mine = np.arange(*np.searchsorted(self.layers, [index, index + 1]))
+            if len(mine):
+                plain = np.array_equal(self.neurons[mine], np.arange(total.shape[1]))
+                yield mine, (total if plain else total[:, self.neurons[mine]]) - self.levels[mine]
+
+    def extremes(self, points: Floats) -> tuple[Floats, Floats]:
+        """The least and the greatest height of each bend."""
+        lowest, highest = np.full((2, len(self.levels)), [[np.inf], [-np.inf]])
+        widest = max(layer.width for layer in self.network.layers)
+        for batch in row_batches(len(points), widest, max(CACHE_ELEMENTS, 256 * widest)):
+            for mine, heights in self.heights(points[batch]):
+                lowest[mine] = np.minimum(lowest[mine], heights.min(axis=0))
+                highest[mine] = np.maximum(highest[mine], heights.max(axis=0))
+        return lowest, highest
 
     def own_heights(self, points: Floats, bends: Ints) -> Floats:
         """The height of bend `bends[i]` at `points[i]`."""
-        batches = row_batches(len(points), len(self.levels))
-        parts = [np.take_along_axis(self.heights(points[x]), bends[x, None], 1) for x in batches]
-        return np.concatenate([np.zeros(0), *(part[:, 0] for part in parts)])
+        heights = np.empty(len(points))
+        for rows, totals in self._own_passes(points, bends):
+            heights[rows] = self._read(totals, bends[rows])
+        return heights
 
-    def gradients(self, points: Floats, bends: Ints) -> Floats:
-        """The gradient of the height of bend `bends[i]` at `points[i]`."""
-        gradients = np.empty_like(points)
-        for layer in np.unique(self.layers[bends]).tolist():
-            mine = np.flatnonzero(self.layers[bends] == layer)
-            for batch in row_batches(len(mine), len(self.levels)):
-                rows = mine[batch]
-                seed = np.zeros((len(rows), self.network.layers[layer].width))
-                seed[np.arange(len(rows)), self.neurons[bends[rows]]] = 1
-                preactivations, _ = self.network.trace(points[rows])
-                gradients[rows] = backpropagate(self.network, preactivations, layer, seed)[INPUT]
-        return gradients
+    def own_slopes(self, points: Floats, bends: Ints) -> tuple[Floats, Floats]:
+        """`own_heights`, and their gradients."""
+        heights, gradients = np.empty(len(points)), np.empty_like(points)
+        for rows, totals in self._own_passes(points, bends):
+            heights[rows] = self._read(totals, bends[rows])
+            gradients[rows] = self._pull_back(totals, bends[rows])
+        return heights, gradients
+
+    def _own_passes(self, points: Floats, bends: Ints) -> Iterator[tuple[Ints, list[Floats]]]:
+        """Batches of rows in order of their layers, and the preactivations as far as they need."""
+        order = np.argsort(self.layers[bends], kind="stable")
+        row_size = sum(layer.width for layer in self.network.layers)
+        for batch in row_batches(len(order), row_size, BATCH_ELEMENTS // 2):
+            rows = order[batch]
+            layers = islice(self.network.sweep(points[rows]), self.layers[bends[rows[-1]]] + 1)
+            yield rows, [total for total, _ in layers]
+
+    def _by_layer(self, bends: Ints) -> Iterator[tuple[int, Ints, Ints]]:
+        """For bends in order of their layers: each layer, its rows, and their neurons."""
+        layers, starts = np.unique(self.layers[bends], return_index=True)
+        for layer, rows in zip(layers, np.split(np.arange(len(bends)), starts[1:]), strict=True):
+            yield int(layer), rows, self.neurons[bends[rows]]
+
+    def _read(self, totals: list[Floats], bends: Ints) -> Floats:
+        found = [totals[layer][rows, neurons] for layer, rows, neurons in self._by_layer(bends)]
+        return np.concatenate(found) - self.levels[bends]
+
+    def _pull_back(self, totals: list[Floats], bends: Ints) -> Floats:
+        """One reverse pass, which each row joins at the layer of its own bend."""
+        joining = {layer: (rows, neurons) for layer, rows, neurons in self._by_layer(bends)}
+        pulled = {INPUT: np.zeros((len(bends), self.network.n_inputs))}
+        for index, total in reversed(list(enumerate(totals))):
+            layer = self.network.layers[index]
+            gradient = pulled.pop(index) if index in pulled else np.zeros_like(total)
+            gradient *= layer.activation.derivative(total)
+            if index in joining:
+                gradient[joining[index]] = 1
+            for source, block in layer.weights.items():
+                product = gradient @ block
+                pulled[source] = pulled[source] + product if source in pulled else product
+        return pulled[INPUT]
 
 
 def list_bends(network: Network) -> Breakpoints:
@@ -63,21 +112,29 @@ def list_bends(network: Network) -> Breakpoints:
     return Breakpoints(network, layers.astype(np.intp), neurons.astype(np.intp), levels, sharp > 0)
 
 
-def chase(
-    bends: Breakpoints, pool: Floats, count: int, region: Box, limits: Box, rng: np.random.Generator
+def cross_by_newton(
+    bends: Breakpoints,
+    pool: Floats,
+    count: int,
+    region: Box,
+    limits: Box,
+    rng: np.random.Generator,
+    deadline: float,
 ) -> Floats:
     """Up to `count` points on each side that the pool has few of, by overshooting Newton steps."""
-    heights = bends.heights(pool)
-    sides = np.concatenate([heights, -heights], axis=1)
-    missing = np.flatnonzero((sides > 0).sum(axis=0) < count)
-    nearest = np.argsort(-sides[:, missing], axis=0)[:2]
-    points = pool[np.vstack([nearest, rng.integers(len(pool), size=(count, len(missing)))]).ravel()]
-    goals, found = np.tile(missing, count + 2), [pool[:0]]
-    for _ in range(_NEWTON_STEPS):
-        if not len(goals):
+    goals, nearest = _sides_lacking(bends, pool, count)
+    affordable = STEP_WORK // max(1, len(goals) * bends.network.n_parameters)
+    others = rng.integers(len(pool), size=(count, len(goals)))
+    starts = np.vstack([nearest, others])[: max(_NEAREST_STARTS, affordable)]
+    points, goals, found = pool[starts.ravel()], np.tile(goals, len(starts)), [pool[:0]]
+    for step in range(_NEWTON_STEPS + 1):
+        if not len(goals) or time.time() > deadline:
             break
         owners, signs = goals % len(bends.levels), np.where(goals < len(bends.levels), 1.0, -1.0)
-        ascent = signs[:, None] * bends.gradients(points, owners)
+        heights, ascent = bends.own_slopes(points, owners)
+        arrived = (signs * heights > 0) & (step > 0)
+        found.append(points[arrived])
+        ascent *= signs[:, None]
         ascent[
             ((points >= limits.high) & (ascent > 0)) | ((points <= limits.low) & (ascent < 0))
         ] = 0
@@ -85,23 +142,34 @@ def chase(
         steepness = np.linalg.norm(ascent, axis=1)
         flat = steepness < 1e-100
         steepness[flat] = 1
-        lengths = 1.5 * np.abs(bends.own_heights(points, owners)) / steepness + 0.01
+        lengths = _OVERSHOOT * np.abs(heights) / steepness + 0.01
         steps = (np.minimum(lengths, FAR) / steepness)[:, None] * ascent * region.radius
         points = limits.clip(points + steps)
         points[flat] = pool[rng.integers(len(pool), size=flat.sum())]
-        arrived = signs * bends.own_heights(points, owners) > 0
-        found.append(points[arrived])
         points, goals = points[~arrived], goals[~arrived]
     return np.vstack(found)
 
 
-def solve(bends: Breakpoints, pool: Floats, limits: Box) -> tuple[Floats, Bools]:
+def _sides_lacking(bends: Breakpoints, pool: Floats, count: int) -> tuple[Ints, Ints]:
+    """The sides with fewer than `count` points, those below after those above; the nearest rows."""
+    goals, nearest = [], []
+    for mine, heights in bends.heights(pool):
+        for offset, sides in ((0, heights), (len(bends.levels), -heights)):
+            lacking = (sides > 0).sum(axis=0) < count
+            goals.append(offset + mine[lacking])
+            nearest.append(np.argsort(-sides[:, lacking], axis=0)[:_NEAREST_STARTS])
+    return np.concatenate(goals), np.hstack(nearest)
+
+
+def cross_by_solver(
+    bends: Breakpoints, pool: Floats, limits: Box, deadline: float
+) -> tuple[Floats, Bools]:
     """For the sides still missing: points from an integer program, or proof that there are none."""
-    network, heights = bends.network, bends.heights(pool)
-    missing = [(b, s) for s in (1, -1) for b in np.flatnonzero((s * heights).max(axis=0) <= 0)]
+    network, (lowest, highest) = bends.network, bends.extremes(pool)
+    missing = [(b, s) for s, x in ((1, highest), (-1, -lowest)) for b in np.flatnonzero(x <= 0)]
     missing = [(bend, sign) for bend, sign in missing if bends.sharp[bend]]
     found, proved = [pool[:0]], np.zeros(len(bends.levels), dtype=bool)
-    if not missing:
+    if not missing or time.time() > deadline:
         return found[0], proved
     bounds = linear_bounds(network, limits)
     for bend, sign in missing:
@@ -114,10 +182,12 @@ def solve(bends: Breakpoints, pool: Floats, limits: Box) -> tuple[Floats, Bools]
 
         program = IntegerProgram(network, limits, bounds)
         for bend, sign in open_sides:
+            if (seconds := min(_SOLVER_SECONDS, deadline - time.time())) <= 0:
+                break
             layer, level = int(bends.layers[bend]), sign * bends.levels[bend]
             objective = sign * (np.arange(network.layers[layer].width) == bends.neurons[bend])
             best = program.maximise(
-                layer, objective * 1.0, level=level, nodes=_SOLVER_NODES, seconds=_SOLVER_SECONDS
+                layer, objective * 1.0, level=level, nodes=_SOLVER_NODES, seconds=seconds
             )
             if best.point is not None and best.value > level:
                 found.append(limits.clip(best.point[None]))

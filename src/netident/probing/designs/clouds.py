@@ -4,13 +4,21 @@ from typing import NamedTuple
 
 import numpy as np
 
-from netident.arrays import Bools, Floats, Ints
+from netident.arrays import BLOCK_ELEMENTS, Bools, Floats, Ints, row_batches
 from netident.errors import InputError
 from netident.network import Box, Network
-from netident.probing.designs.bends import FAR, Breakpoints, chase, list_bends, solve
+from netident.probing.designs.bends import (
+    FAR,
+    STEP_WORK,
+    Breakpoints,
+    cross_by_newton,
+    cross_by_solver,
+    list_bends,
+)
 from netident.probing.designs.design import Clouds, Design, Lines
 from netident.probing.designs.region import active_region, input_layer
 from netident.probing.designs.usage import for_unused_weights
+from netident.probing.reference import Schedule
 
 MAX_PARAMETERS = 2_000_000
 _POOL = 512
@@ -42,9 +50,9 @@ class Placement(NamedTuple):
 
 
 def place_clouds(
-    network: Network, count: int, box: Box | None, rng: np.random.Generator
+    network: Network, count: int, box: Box | None, rng: np.random.Generator, schedule: Schedule
 ) -> Placement:
-    """`count` random points, and a pair across each breakpoint that was reached."""
+    """`count` random points, and a pair across each breakpoint that was reached by the deadline."""
     if network.n_parameters > MAX_PARAMETERS:
         raise InputError(
             f"Random probes take time in the square of the parameters, and {network} has "
@@ -59,10 +67,13 @@ def place_clouds(
     scales = np.repeat(_POOL_SCALES, _POOL)[:, None]
     pool = region.sample(len(scales), rng) - region.centre
     pool = limits.clip(region.centre + scales * pool)
-    affordable = _CLOUD_NUMBERS // (len(bends.levels) * network.n_inputs)
+    most = min(_CLOUD_NUMBERS // network.n_inputs, STEP_WORK // network.n_parameters)
+    affordable = most // len(bends.levels)
     per_bend = int(np.clip(affordable, len(_KINK_RADII), _MOST_CLOUDS))
-    pool = np.vstack([pool, chase(bends, pool, per_bend, region, limits, rng)])
-    solved, proved = solve(bends, pool, limits)
+    _, deadline, progress = schedule
+    progress("seeking both sides of every neuron")
+    pool = np.vstack([pool, cross_by_newton(bends, pool, per_bend, region, limits, rng, deadline)])
+    solved, proved = cross_by_solver(bends, pool, limits, deadline)
     pool = np.vstack([pool, solved])
 
     below, above, crossed = _brackets(bends, pool, per_bend, rng)
@@ -77,7 +88,8 @@ def place_clouds(
 
     paired = crossed & bends.sharp
     across = pool[np.union1d(below[0, paired], above[0, paired])]
-    picked, unused = for_unused_weights(network, clouds, limits, rng)
+    progress("seeking points that use every weight")
+    picked, unused = for_unused_weights(network, clouds, limits, rng, deadline)
     chosen = np.vstack([across, picked])
     design = Design(Lines.of_points(chosen), clouds) if len(chosen) else Design(clouds)
     return Placement(design, _unreached(bends, design, proved), unused)
@@ -91,28 +103,41 @@ def _brackets(
     Early rows, which are of the region's own size, are the likeliest. A bend that is never
     crossed gets its nearest row on both sides.
     """
-    heights = bends.heights(pool)
-    crossed = (heights.min(axis=0) < 0) & (heights.max(axis=0) > 0)
-    sides = []
-    for inside in (heights < 0, heights > 0):
-        lots = rng.random(heights.shape) * (1 + np.arange(len(pool))[:, None] // _POOL)
-        ranked = np.argsort(np.where(inside, lots, np.inf), axis=0)[:count]
-        ranked = np.where(np.take_along_axis(inside, ranked, 0), ranked, ranked[0])
-        sides.append(np.where(crossed, ranked, np.abs(heights).argmin(axis=0)))
+    sides = np.empty((2, count, len(bends.levels)), np.intp)
+    crossed = np.empty(len(bends.levels), bool)
+    lateness = 1 + np.arange(len(pool)) // _POOL
+    for mine, by_point in bends.heights(pool):
+        for batch in row_batches(len(mine), len(pool), BLOCK_ELEMENTS):
+            some, heights = mine[batch], np.ascontiguousarray(by_point[:, batch].T)
+            crossed[some] = (heights.min(axis=1) < 0) & (heights.max(axis=1) > 0)
+            lots, nearest = rng.random(heights.shape) * lateness, np.abs(heights).argmin(axis=1)
+            for side, inside in zip(sides, (heights < 0, heights > 0), strict=True):
+                ranked = _smallest(np.where(inside, lots, np.inf), count)
+                ranked = np.where(np.take_along_axis(inside, ranked, 1), ranked, ranked[:, :1])
+                side[:, some] = np.where(crossed[some], ranked.T, nearest)
     return sides[0], sides[1], crossed
 
 
+def _smallest(rows: Floats, count: int) -> Ints:
+    """The places of each row's `count` smallest entries, in order."""
+    places = np.argpartition(rows, count, axis=1)[:, :count]
+    return np.take_along_axis(places, np.take_along_axis(rows, places, 1).argsort(axis=1), 1)
+
+
 def _bisect(bends: Breakpoints, owners: Ints, below: Floats, above: Floats) -> Floats:
+    apart = np.flatnonzero((below != above).any(axis=1))
     for _ in range(_BISECTIONS):
-        middle = (below + above) / 2
-        high = bends.own_heights(middle, owners)[:, None] > 0
-        below, above = np.where(high, below, middle), np.where(high, middle, above)
+        middle = (below[apart] + above[apart]) / 2
+        high = bends.own_heights(middle, owners[apart]) > 0
+        above[apart[high]], below[apart[~high]] = middle[high], middle[~high]
     return (below + above) / 2
 
 
 def _radii(bends: Breakpoints, owners: Ints, centres: Floats, region: Box) -> Floats:
     """Shares of the region around a kink; around a smooth bend, what moves it by about one."""
-    spread = np.linalg.norm(bends.gradients(centres, owners) * region.radius, axis=1) / np.sqrt(3)
+    spread, soft = np.zeros(len(owners)), ~bends.sharp[owners]
+    _, gradients = bends.own_slopes(centres[soft], owners[soft])
+    spread[soft] = np.linalg.norm(gradients * region.radius, axis=1) / np.sqrt(3)
     turns = np.arange(len(owners)) // len(bends.levels)
     smooth = np.take(_SMOOTH_RADII, turns, mode="wrap") / np.maximum(spread, 1 / _MAX_WIDENING)
     shares = np.where(bends.sharp[owners], np.take(_KINK_RADII, turns, mode="wrap"), smooth)
@@ -121,15 +146,15 @@ def _radii(bends: Breakpoints, owners: Ints, centres: Floats, region: Box) -> Fl
 
 def _unreached(bends: Breakpoints, design: Design, proved: Bools) -> tuple[Unreached, ...]:
     """The neurons with a breakpoint that the emitted points do not cross."""
-    lacks_below, lacks_above = bends.sharp.copy(), bends.sharp.copy()
-    for block in design.blocks(len(bends.levels)):
+    lacks_below, lacks_above = bends.sharp & ~proved, bends.sharp & ~proved
+    for points in design.batches():
         if not (lacks_below | lacks_above).any():
             break
-        heights = bends.heights(block.points())
-        lacks_below &= (heights >= 0).all(axis=0)
-        lacks_above &= (heights <= 0).all(axis=0)
+        lowest, highest = bends.extremes(points)
+        lacks_below &= lowest >= 0
+        lacks_above &= highest <= 0
     neurons: dict[str, bool] = {}
-    for bend in np.flatnonzero(lacks_below | lacks_above):
+    for bend in np.flatnonzero(lacks_below | lacks_above | proved):
         name = f"{bends.network.layers[bends.layers[bend]].name}[{bends.neurons[bend]}]"
         neurons[name] = neurons.get(name, True) and bool(proved[bend])
     return tuple(Unreached(*item) for item in neurons.items())

@@ -8,10 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from netident.arrays import Bools, Floats, Ints
+from netident.arrays import CACHE_ELEMENTS, Bools, Floats, Ints, row_batches
 from netident.network import Box
 from netident.probing.designs.kinks import Kinks
 from netident.probing.designs.region import power_of_two
+from netident.probing.designs.shifted import ShiftedRows
 
 FLOAT32_BITS, FLOAT64_BITS = 24, 53
 
@@ -30,12 +31,15 @@ class LineCrossings(NamedTuple):
     order: Ints
 
 
-def find_crossings(kinks: Kinks, origins: Floats, directions: Floats) -> LineCrossings:
+def find_crossings(
+    kinks: Kinks, origins: Floats | ShiftedRows, directions: Floats
+) -> LineCrossings:
     # Twice the textbook bound on a dot product's error, which also covers this function's own.
     rounding, underflow = (origins.shape[1] + 4) * 2.0**-52, 2.0**-1000
     sizes = np.abs(kinks.normals).T
     heights = origins @ kinks.normals.T + kinks.biases - kinks.levels
-    height_errors = np.abs(origins) @ sizes + np.abs(kinks.biases) + np.abs(kinks.levels)
+    terms = origins.term_sizes() if isinstance(origins, ShiftedRows) else np.abs(origins)
+    height_errors = terms @ sizes + np.abs(kinks.biases) + np.abs(kinks.levels)
     speeds = directions @ kinks.normals.T
     speed_errors = rounding * (np.abs(directions) @ sizes) + underflow
     crosses = np.abs(speeds) > 4 * speed_errors
@@ -48,12 +52,14 @@ def find_crossings(kinks: Kinks, origins: Floats, directions: Floats) -> LineCro
     return LineCrossings(offsets, errors, order)
 
 
-def find_chords(box: Box | None, origins: Floats, directions: Floats) -> Floats:
+def find_chords(box: Box | None, origins: Floats | ShiftedRows, directions: Floats) -> Floats:
     """For each line, the offsets at which it enters and leaves the box; shape (lines, 2)."""
-    if box is None:
-        return np.tile([-np.inf, np.inf], (len(origins), 1))
-    faces = [(side - origins) / directions for side in box]
-    return np.column_stack([np.fmin(*faces).max(axis=1), np.fmax(*faces).min(axis=1)])
+    chords = np.tile([-np.inf, np.inf], (len(origins), 1))
+    for rows in row_batches(len(origins), origins.shape[1], CACHE_ELEMENTS) if box else ():
+        starts, steps = np.asarray(origins[rows]), np.broadcast_to(directions, origins.shape)[rows]
+        faces = [(side - starts) / steps for side in box or ()]
+        chords[rows, 0], chords[rows, 1] = np.fmin(*faces).max(axis=1), np.fmax(*faces).min(axis=1)
+    return chords
 
 
 def sample_pieces(

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import numpy as np
 
 from netident.arrays import BATCH_ELEMENTS, Floats
+from netident.probing.designs.shifted import ShiftedRows
 
 
 class LazyRows(Protocol):
@@ -52,6 +53,9 @@ class Part(ABC):
                     slice(start, min(start + along, per_line)),
                 )
 
+    def first_lines(self, count: int) -> Part:
+        return self.block(slice(0, count), slice(0, self.shape[1]))
+
     def whole(self) -> Lines:
         return self.block(slice(0, self.shape[0]), slice(0, self.shape[1]))
 
@@ -63,7 +67,7 @@ class Lines(Part):
     A matrix with a single row serves every line.
     """
 
-    origins: Floats
+    origins: Floats | ShiftedRows
     directions: LazyRows
     offsets: Floats
 
@@ -77,14 +81,13 @@ class Lines(Part):
         return n_lines, self.offsets.shape[1], self.origins.shape[1]
 
     def block(self, lines: slice, along: slice) -> Lines:
-        origins, directions, offsets = (
-            rows[lines if len(rows) > 1 else slice(1)]
-            for rows in (self.origins, self.directions, self.offsets)
-        )
-        return Lines(origins, directions, offsets[:, along])
+        def some(rows: LazyRows) -> Any:
+            return rows[lines if len(rows) > 1 else slice(1)]
+
+        return Lines(some(self.origins), some(self.directions), some(self.offsets)[:, along])
 
     def points(self) -> Floats:
-        return self._spread(self.origins, self.directions[:])
+        return self._spread(np.asarray(self.origins), self.directions[:])
 
     def project(self, matrix: Floats, shift: Floats) -> Floats:
         """`points() @ matrix.T + shift`, at the cost of two products a line."""
@@ -92,7 +95,9 @@ class Lines(Part):
 
     def squared(self) -> Lines:
         """Points whose coordinates are at least half the squares of these."""
-        return Lines(self.origins**2, self.directions[:] ** 2, self.offsets**2)
+        origins = self.origins
+        squares = origins.squares() if isinstance(origins, ShiftedRows) else origins**2
+        return Lines(squares, self.directions[:] ** 2, self.offsets**2)
 
     def _spread(self, starts: Floats, steps: Floats) -> Floats:
         rows = np.empty((*self.shape[:2], starts.shape[1]))
@@ -116,6 +121,9 @@ class Clouds(Part):
     @property
     def shape(self) -> tuple[int, int, int]:
         return self.count, 1, self.lows.shape[1]
+
+    def first_lines(self, count: int) -> Clouds:
+        return replace(self, count=count)
 
     def block(self, lines: slice, along: slice) -> Lines:
         start, stop = lines.start, lines.stop
@@ -147,6 +155,18 @@ class Design:
             points[start : start + len(batch)] = batch
             start += len(batch)
         return points
+
+    def first(self, count: int) -> Design:
+        """The first `count` points."""
+        parts: list[Part] = []
+        for part in self.parts:
+            lines, along = divmod(min(count, part.size), part.shape[1])
+            if lines:
+                parts.append(part.first_lines(lines))
+            if along:
+                parts.append(part.block(slice(lines, lines + 1), slice(0, along)))
+            count -= min(count, part.size)
+        return Design(*parts)
 
     def single(self, index: int) -> Lines:
         """The block that holds just one point."""

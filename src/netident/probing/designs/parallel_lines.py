@@ -5,11 +5,12 @@ cross them in the same order. `docs/probes.md` has the proofs.
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
-from netident.arrays import Bools, Floats
+from netident.arrays import CACHE_ELEMENTS, Bools, Floats
 from netident.errors import InputError
 from netident.network import Box
 from netident.numerics.exact import as_integers
@@ -28,6 +29,7 @@ from netident.probing.designs.crossings import (
 from netident.probing.designs.design import Design, Lines
 from netident.probing.designs.kinks import Kinks
 from netident.probing.designs.region import power_of_two
+from netident.probing.designs.shifted import ShiftedRows
 
 MAX_INPUTS = 8192
 _CANDIDATES, _TRIED = 192, 4
@@ -37,6 +39,26 @@ _MAX_NUDGES = 40
 _PROJECTIONS = 12
 _BOX_SPREADS = (1.0, 1 / 4, 1 / 32)
 """Shares of the usual shifts, tried in turn until the surrounding lines fit in a box too."""
+
+
+class ParallelLines(NamedTuple):
+    """Lines that share their direction, which has shape (1, inputs)."""
+
+    origins: ShiftedRows
+    direction: Floats
+    offsets: Floats
+
+    def in_units(self, units: Floats) -> Lines:
+        return Lines(self.origins.scaled(units), self.direction * units, self.offsets)
+
+    @property
+    def ends(self) -> Lines:
+        """The first and the last point of each line."""
+        return Lines(self.origins, self.direction, self.offsets[:, [0, -1]])
+
+    def as_one_line(self) -> tuple[Floats, Floats, Floats]:
+        """All entries in single rows, so that a grid that suits them suits each line."""
+        return self.origins.entries()[None], self.direction, self.offsets.reshape(1, -1)
 
 
 class BaseLine(NamedTuple):
@@ -62,10 +84,7 @@ def parallel_lines(
     for bits in (FLOAT32_BITS, FLOAT64_BITS):
         for base in bases:
             if parts := _build(scaled, base, box, bits, rng, compact=compact or not len(kinks)):
-                rescaled = (
-                    Lines(x.origins * units, x.directions[:] * units, x.offsets) for x in parts
-                )
-                return Design(*rescaled), bits
+                return Design(*(part.in_units(units) for part in parts)), bits
     return None
 
 
@@ -115,15 +134,14 @@ def _base_lines(
                 yield BaseLine(origins[best], directions[best], spread)
 
 
-def _shifts(kinks: Kinks, base: BaseLine, *, compact: bool) -> Floats:
-    """The shifts from the base line to the d lines around it; none if d is 1.
+def _surround(kinks: Kinks, base: BaseLine, *, compact: bool) -> ShiftedRows:
+    """The origins of the base line and of the d lines around it; of none around it if d is 1.
 
-    All but the last follow one axis each, and the last goes back along all those axes, so the base
-    line is a weighted mean of the others. In the compact design the weights are equal.
+    All but the last shift along one axis each, and the last goes back along all those axes, so the
+    base line is a weighted mean of the others. In the compact design the weights are equal.
     """
     n_inputs = len(base.origin)
-    if n_inputs == 1:
-        return np.zeros((0, 1))
+    axes = np.delete(np.arange(n_inputs), np.abs(base.direction).argmax())
     offsets, _, order = (
         x[0] for x in find_crossings(kinks, base.origin[None], base.direction[None])
     )
@@ -135,10 +153,11 @@ def _shifts(kinks: Kinks, base: BaseLine, *, compact: bool) -> Floats:
         running = np.abs(drift) / (np.abs(offsets)[:, None] + 1 / _SPEED)
         return 0.5 / np.vstack([closing, running]).max(axis=0, initial=0.5)
 
-    axes = np.delete(np.diag(longest(drifts)), np.abs(base.direction).argmax(), axis=0)
-    back = -axes.sum(axis=0)
-    share = longest(drifts @ back[:, None])
-    return base.spread * np.vstack([axes * share if compact else axes, back * share])
+    out = longest(drifts)[axes]
+    share = longest(drifts[:, axes] @ out[:, None])
+    rows = np.append(np.arange(1, n_inputs), np.full(len(axes), n_inputs))
+    shifts = base.spread * np.append(out * share if compact else out, -out * share)
+    return ShiftedRows(base.origin, n_inputs + (n_inputs > 1), rows, np.tile(axes, 2), shifts)
 
 
 def _build(
@@ -149,19 +168,18 @@ def _build(
     rng: np.random.Generator,
     *,
     compact: bool,
-) -> list[Lines] | None:
+) -> list[ParallelLines] | None:
     """The base line, the lines around it, and for the default design the lines far out."""
     direction = base.direction[None]
-    shifts = np.vstack([np.zeros_like(direction), _shifts(kinks, base, compact=compact)])
-    rough = sample_pieces(find_crossings(kinks, base.origin + shifts, direction), direction)
-    grid = 2 * grid_of(base.origin + shifts, direction, rough, bits).max()
+    origins = _surround(kinks, base, compact=compact)
+    rough = sample_pieces(find_crossings(kinks, origins, direction), direction)
+    grid = 2 * grid_of(*ParallelLines(origins, direction, rough).as_one_line(), bits).item()
     if not grid <= 1:
         # Counted in grid steps, larger points could overflow float32 or int64.
         return None
-    shifts = np.sign(shifts) * np.maximum(np.abs(snap(shifts, grid)), grid)
-    if compact:
-        shifts[-1] = -shifts[:-1].sum(axis=0)
-    origins = snap(base.origin, grid) + shifts
+    # In the compact design, the shifts back are those out, and so they stay.
+    shifts = np.sign(origins.shifts) * np.maximum(np.abs(snap(origins.shifts, grid)), grid)
+    origins = replace(origins, base=snap(base.origin, grid), shifts=shifts)
 
     crossings = find_crossings(kinks, origins, direction)
     offsets = snap(sample_pieces(crossings, direction, find_chords(box, origins, direction)), grid)
@@ -170,49 +188,55 @@ def _build(
         and pieces_are_sampled(crossings, offsets).all()
     ):
         return None
-    parts = [Lines(origins[:1], direction, offsets[:1])]
+    parts = [ParallelLines(origins[:1], direction, offsets[:1])]
+    around = ParallelLines(origins[1:], direction, offsets[1:])
     if len(origins) > 1 and compact:
-        around = LineCrossings._make(x[1:] for x in crossings)
-        thinned = _thin(kinks, Lines(origins[1:], direction, offsets[1:]), around, grid, rng)
+        thinned = _thin(kinks, around, LineCrossings._make(x[1:] for x in crossings), grid, rng)
         if thinned is None:
             return None
-        parts.append(Lines(origins[1:], direction, thinned))
+        parts.append(around._replace(offsets=thinned))
     elif len(origins) > 1:
         # The base line gives the slopes of the outer pieces, so one sample on each will do.
-        parts += [Lines(origins[1:], direction, offsets[1:, 1:-1]), _far_out(parts[0], box)]
-    exact = (points_are_exact(x.origins, direction, x.offsets, bits).all() for x in parts)
-    inside = box is None or all((box.clip(ends) == ends).all() for ends in map(_ends, parts))
-    return parts if inside and all(exact) else None
+        parts += [around._replace(offsets=offsets[1:, 1:-1]), _far_out(parts[0], box)]
+    exact = all(points_are_exact(*part.as_one_line(), bits).all() for part in parts)
+    return parts if exact and (box is None or all(_inside(part, box) for part in parts)) else None
 
 
-def _ends(lines: Lines) -> Floats:
-    """The first and the last point of each line."""
-    return Lines(lines.origins, lines.directions, lines.offsets[:, [0, -1]]).points()
+def _inside(lines: ParallelLines, box: Box) -> bool:
+    ends = (block.points() for block in lines.ends.blocks(len(box.low), CACHE_ELEMENTS))
+    return all(((box.low <= points) & (points <= box.high)).all() for points in ends)
 
 
-def _far_out(base: Lines, box: Box | None) -> Lines:
+def _far_out(base: ParallelLines, box: Box | None) -> ParallelLines:
     """The two ends of the base line, moved far along each axis. The proof needs none of these.
 
     One input then outweighs all others in the sums, so that a tiny change of one of its weights
     stands out from their rounding. Every neuron is active at one of the ends.
     """
-    ends, offsets = _ends(base), base.offsets[:, [0, -1]]
+    ends, offsets, origin = base.ends.points(), base.ends.offsets, base.origins.base
     if box is None:
-        distances = power_of_two(np.abs(ends).max() * np.sqrt(base.n_inputs))
+        distances = power_of_two(np.abs(ends).max() * np.sqrt(len(origin)))
     else:
         down, up = box.low - ends.min(axis=0), box.high - ends.max(axis=0)
         distances = 0.9 * np.where(up > -down, up, down)
-    origins = base.origins + distances * np.eye(base.n_inputs)
-    grid = 2 * grid_of(origins, base.directions[:], offsets, FLOAT32_BITS).max()
-    return Lines(snap(origins, grid), base.directions, snap(offsets, grid))
+    axes = np.arange(len(origin))
+    origins = ShiftedRows(origin, len(axes), axes, axes, distances * np.ones(len(axes)))
+    rough = ParallelLines(origins, base.direction, offsets)
+    grid = 2 * grid_of(*rough.as_one_line(), FLOAT32_BITS).item()
+    origins = replace(origins, base=snap(origin, grid), shifts=snap(origins.shifts, grid))
+    return ParallelLines(origins, base.direction, snap(offsets, grid))
 
 
 def _thin(
-    kinks: Kinks, lines: Lines, crossings: LineCrossings, grid: float, rng: np.random.Generator
+    kinks: Kinks,
+    lines: ParallelLines,
+    crossings: LineCrossings,
+    grid: float,
+    rng: np.random.Generator,
 ) -> Floats | None:
     """One offset just before each crossing and one after the last, with no chord that could lie."""
     low, high = crossings.offsets - crossings.errors, crossings.offsets + crossings.errors
-    lead = (low[:, 1:] - high[:, :-1]).min(initial=1 / _SPEED) / lines.n_inputs
+    lead = (low[:, 1:] - high[:, :-1]).min(initial=1 / _SPEED) / lines.origins.shape[1]
     before = snap(crossings.offsets - lead * rng.uniform(0.5, 0.7, low.shape), grid)
     offsets = np.hstack([before, lines.offsets[:, -1:]])
     for _ in range(_MAX_NUDGES):
@@ -227,7 +251,7 @@ def _thin(
 
 
 def _chords_are_dyadic(
-    kinks: Kinks, lines: Lines, crossings: LineCrossings, offsets: Floats, grid: float
+    kinks: Kinks, lines: ParallelLines, crossings: LineCrossings, offsets: Floats, grid: float
 ) -> Bools:
     """Whether the chord over each crossing may have a power of two as its slope's denominator.
 
@@ -237,15 +261,15 @@ def _chords_are_dyadic(
     order = crossings.order[0]
     planes = as_integers(np.column_stack([kinks.normals, kinks.biases, kinks.levels])[order])
     normals, per_unit = planes[:, :-2], max(1, round(1 / grid))
-    origins, steps, direction = (
-        np.round(x).astype(np.int64)
-        for x in (lines.origins * per_unit, offsets * per_unit, lines.directions[:][0])
+    origins = lines.origins
+    base, shifts, steps = (
+        np.round(x * per_unit).astype(np.int64) for x in (origins.base, origins.shifts, offsets)
     )
-    # The origins differ from the first in few entries, which spares a product of big integers.
-    first = normals @ origins[0].astype(object) + (planes[:, -2] - planes[:, -1]) * per_unit
+    direction = np.round(lines.direction[0]).astype(np.int64)
+    first = normals @ base.astype(object) + (planes[:, -2] - planes[:, -1]) * per_unit
     heights = np.tile(first, (len(origins), 1))
-    for line, axis in zip(*np.nonzero(origins - origins[0]), strict=True):
-        heights[line] += normals[:, axis] * int(origins[line, axis] - origins[0, axis])
+    for line, axis, shift in zip(origins.rows, origins.axes, shifts.tolist(), strict=True):
+        heights[line] += normals[:, axis] * shift
     heights += steps[:, :-1].astype(object) * (normals @ direction.astype(object))
     runs = np.maximum(np.diff(steps, axis=1), 1)
     odd_parts = (runs // (runs & -runs)).astype(object)

@@ -1,5 +1,7 @@
 """Points that use the weights which others miss, as between two rarely active neurons."""
 
+import time
+
 import numpy as np
 
 from netident.arrays import Floats
@@ -13,14 +15,14 @@ _DOUBLINGS = 9
 
 
 def for_unused_weights(
-    network: Network, clouds: Clouds, limits: Box, rng: np.random.Generator
+    network: Network, clouds: Clouds, limits: Box, rng: np.random.Generator, deadline: float
 ) -> tuple[Floats, tuple[str, ...]]:
     """Points that use weights which the clouds do not, and the names of the weights still left."""
     emitted = clouds.block(slice(0, min(clouds.size, _SURVEYED)), slice(1)).points()
     unused = [rows.T @ columns == 0 for rows, columns in _usage(network, emitted, rng)]
     picked = [emitted[:0]]
     for _ in range(np.clip(_ROUND_WEIGHTS // network.n_parameters, _FEWEST_ROUNDS, _MOST_ROUNDS)):
-        if not any(map(np.any, unused)):
+        if not any(map(np.any, unused)) or time.time() > deadline:
             break
         boxes = rng.integers(len(clouds.lows), size=_SURVEYED)
         nearby = Box(clouds.lows[boxes], clouds.highs[boxes])

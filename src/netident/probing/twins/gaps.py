@@ -1,5 +1,7 @@
 """Judging a would-be twin: does it agree on the points, and where does it differ most?"""
 
+import math
+import time
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -14,12 +16,10 @@ from netident.numerics.float64 import UNIT
 from netident.probing.designs.design import Design, Lines
 from netident.probing.designs.region import input_layer
 from netident.probing.reference import evaluate_noisily
-from netident.probing.tolerance import DEVIATIONS
+from netident.probing.thresholds import CONTRAST, DEVIATIONS, OVER_ROUNDING
 
 _SAMPLES, _AIMED, _CLIMBERS = 256, 128, 16
 _CLIMB_STEPS = (2.0, 2.0, *(0.5**k for k in range(10)))
-_CONTRAST = 1e4
-"""A twin differs at its witness by this many times what it may differ on the points."""
 
 
 class TwinCandidate(NamedTuple):
@@ -38,6 +38,11 @@ class Task:
     points: Floats
     box: Box
     rng: np.random.Generator
+    deadline: float = math.inf
+
+    @property
+    def out_of_time(self) -> bool:
+        return time.time() > self.deadline
 
     @cached_property
     def outputs(self) -> Floats:
@@ -56,10 +61,22 @@ class Task:
 
     def is_twin(self, candidate: TwinCandidate) -> bool:
         witness = candidate.witness[None]
-        rounding = forward_error(self.network, witness) + forward_error(candidate.network, witness)
         gaps = np.abs(candidate.network(witness) - self.network(witness))
-        clear = gaps > np.maximum(_CONTRAST * self.tolerance, 100 * rounding)
-        return bool(clear.any()) and self.misfit(candidate.network) <= 1
+        clear = gaps > CONTRAST * self.tolerance
+        if not clear.any() or self.misfit(candidate.network) > 1:
+            return False
+        pair = self.network, candidate.network
+        rounding = sum(forward_error(network, witness) for network in pair)
+        if (clear & (gaps > OVER_ROUNDING * rounding)).any():
+            return True
+        # That bound multiplies up over the layers of a deep network. These let errors cancel.
+        from netident.network.relaxation.points import enclosures
+
+        for a, b in zip(*(enclosures(network, witness) for network in pair), strict=False):
+            proved = np.maximum(a.low - b.high, b.low - a.high)
+            if (clear & (proved > gaps * (1 - 1 / OVER_ROUNDING))).any():
+                return True
+        return False
 
     def lookouts(self, network: Network) -> Floats:
         """Places where gaps tend to peak: corners of the box, and the first layer's kinks."""

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import time
 from collections.abc import Iterator, Mapping
 from copy import copy
 from functools import cached_property
@@ -12,16 +14,21 @@ from netident.arrays import DEFAULT_SEED, Bools, Floats, Ints, row_batches
 from netident.network import Network
 from netident.network.derivatives import pull_back
 from netident.network.parameters import split
+from netident.oracle.counting import OutOfTime
 from netident.probing.gauge import movable_parameters
+from netident.probing.thresholds import RANK_CUTOFF
 
 MAX_UNKNOWNS = 3200
 _MIN_UNKNOWNS = 800
 _MAX_WORK = 2e11
 _KEPT = 1 << 23
 """The most entries of the Jacobian that are held at once."""
+_SMALL_BASIS = 500
 _QR_WORK = 5e8
 """Systems this small are factored directly. Larger ones go through their faster Gram matrix."""
-_QR_CUTOFF, _GRAM_CUTOFF = 1e-11, 1e-11
+_FEWEST_MIXTURES, _EQUATIONS_PER_UNKNOWN = 16, 16
+"""Past both, a point's outputs enter the Jacobian as fewer random mixtures. That can only lower
+its rank, so it never makes weights look determined."""
 
 
 class Unknowns:
@@ -91,46 +98,80 @@ class Slack:
     Attributes:
         rank: Its numerical rank, with all columns scaled to one length.
         work: About how many operations the factoring and `basis` take.
+
+    Raises:
+        OutOfTime: If the deadline passes while the Jacobian is computed.
     """
 
-    def __init__(self, network: Network, points: Floats, unknowns: Unknowns) -> None:
+    def __init__(
+        self, network: Network, points: Floats, unknowns: Unknowns, deadline: float = math.inf
+    ) -> None:
         from scipy.linalg import lapack, qr
 
         self.network, self.points, self.unknowns = network, points, unknowns
-        self.equations = len(points) * network.n_outputs
+        enough = max(_FEWEST_MIXTURES, -(-_EQUATIONS_PER_UNKNOWN * len(unknowns) // len(points)))
+        self._per_point, self._deadline = min(network.n_outputs, enough), deadline
+        self.equations = len(points) * self._per_point
         self.work = max(self.equations, len(unknowns)) * len(unknowns) ** 2
         self._jacobian = None
-        self._kept = list(self._compute()) if self.equations * len(unknowns) <= _KEPT else None
+        held = self.equations * (len(unknowns) + network.n_outputs)
+        self._kept = list(self._compute()) if held <= _KEPT else None
         if self.work <= _QR_WORK:
-            jacobian = np.vstack([rows for _, rows in self._kept or self._compute()])
+            jacobian = np.vstack([rows for *_, rows in self._kept or self._compute()])
             self._lengths = _positive(np.linalg.norm(jacobian, axis=0))
             self._jacobian = jacobian / self._lengths
             self._triangle, self._order = qr(self._jacobian, mode="raw", pivoting=True)[1:]
-            self.rank = int((np.abs(np.diag(self._triangle)) > _QR_CUTOFF).sum())
+            self.rank = int((np.abs(np.diag(self._triangle)) > RANK_CUTOFF).sum())
         else:
             gram = np.zeros((len(unknowns), len(unknowns)))
-            for _, rows in self._kept or self._compute():
+            for *_, rows in self._kept or self._compute():
                 gram += rows.T @ rows
             self._lengths = _positive(np.sqrt(np.diag(gram)))
             gram /= self._lengths
             gram /= self._lengths[:, None]
-            self._triangle, order, rank, _ = lapack.dpstrf(gram.T, _GRAM_CUTOFF, overwrite_a=True)
+            self._triangle, order, rank, _ = lapack.dpstrf(gram.T, RANK_CUTOFF, overwrite_a=True)
             self._order, self.rank = order - 1, min(rank, self.equations)
-        self.work += 4 * len(unknowns) * self.freedom**2
+        self.work += 4 * len(unknowns) * min(self.rank, self.freedom) ** 2
 
-    def _compute(self) -> Iterator[tuple[slice, Floats]]:
-        size, seeds = len(self.unknowns), np.eye(self.network.n_outputs)[:, None, :]
-        for batch in row_batches(len(self.points), len(seeds) * size, _KEPT):
-            rows = self.unknowns.gradients(self.network, self.points[batch], seeds)
-            yield batch, rows.swapaxes(0, 1).reshape(-1, size)
+    def _compute(self) -> Iterator[tuple[slice, Floats, Floats]]:
+        """For each batch of points: the mixtures of their outputs, and the Jacobian's rows."""
+        size, n_outputs = len(self.unknowns), self.network.n_outputs
+        row_size = self._per_point * (size + n_outputs + sum(self.network.widths))
+        rng = np.random.default_rng(DEFAULT_SEED)
+        for batch in row_batches(len(self.points), row_size, _KEPT):
+            if time.time() > self._deadline:
+                raise OutOfTime
+            points = self.points[batch]
+            if self.is_complete:
+                seeds = np.eye(n_outputs)[:, None, :]
+            else:
+                seeds = rng.uniform(-1, 1, (self._per_point, len(points), n_outputs))
+            rows = self.unknowns.gradients(self.network, points, seeds)
+            yield batch, seeds, rows.swapaxes(0, 1).reshape(-1, size)
+
+    def _mixed(self, changes: Floats, seeds: Floats) -> Floats:
+        """Changes of some points' outputs, in the order of the Jacobian's rows."""
+        if self.is_complete:
+            return changes.ravel()
+        return np.einsum("knp,np->nk", seeds, changes).ravel()
 
     def reused_for(self, network: Network) -> Slack | None:
         """This factoring, if `network` has the very same Jacobian, as within one ReLU pattern."""
         reused = copy(self)
         reused.network = network
         pairs = zip(self._kept or [], reused._compute(), strict=False)
-        same = self._kept and all(np.array_equal(old[1], new[1]) for old, new in pairs)
+        same = self._kept and all(np.array_equal(old[2], new[2]) for old, new in pairs)
         return reused if same else None
+
+    @property
+    def absorbs_any_change(self) -> bool:
+        """Whether the unknowns can move every output on every point as they like."""
+        return self.rank == len(self.points) * self.network.n_outputs
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether every output counted, so that what moves freely here does so in fact."""
+        return self._per_point == self.network.n_outputs
 
     @property
     def freedom(self) -> int:
@@ -144,7 +185,7 @@ class Slack:
         vector = np.random.default_rng(DEFAULT_SEED).normal(size=self.rank)
         for _ in range(8):
             vector = self._solve(self._solve(vector / np.linalg.norm(vector), transposed=True))
-        cutoff = _GRAM_CUTOFF if self._jacobian is None else _QR_CUTOFF**2
+        cutoff = RANK_CUTOFF if self._jacobian is None else RANK_CUTOFF**2
         return bool(np.linalg.norm(vector) * cutoff < 1)
 
     def _solve(self, right: Floats, *, transposed: bool = False) -> Floats:
@@ -165,6 +206,22 @@ class Slack:
         """Orthonormal columns that span the moves which change no output."""
         return np.linalg.qr(self._scaled_moves / self._lengths[:, None])[0]
 
+    @cached_property
+    def _constraints(self) -> Floats:
+        """Orthonormal columns that span the moves at right angles to those."""
+        rows = np.empty((self.rank, len(self.unknowns)))
+        rows[:, self._order] = np.triu(self._triangle[: self.rank])
+        return np.linalg.qr((rows * self._lengths).T)[0]
+
+    def free_part(self, moves: Floats) -> Floats:
+        """Of each row, the part that changes no output, by the smaller of the two bases."""
+        if self.freedom <= max(self.rank, _SMALL_BASIS):
+            return moves @ self.basis @ self.basis.T
+        # The second pass removes what rounding left of the first.
+        for _ in range(2):
+            moves = moves - moves @ self._constraints @ self._constraints.T
+        return moves
+
     @property
     def moving(self) -> Bools:
         """The unknowns that take part in such a move."""
@@ -172,13 +229,15 @@ class Slack:
 
     def move_for(self, changes: Floats) -> Floats:
         """A short move of the unknowns that changes the (points, outputs) values by `changes`."""
+        batches = self._kept or self._compute()
         if self._jacobian is not None:
-            return np.linalg.lstsq(self._jacobian, changes.ravel(), rcond=1e-14)[0] / self._lengths
-        pulled = sum(changes[batch].ravel() @ rows for batch, rows in self._kept or self._compute())
+            wanted = np.concatenate([self._mixed(changes[x], seeds) for x, seeds, _ in batches])
+            return np.linalg.lstsq(self._jacobian, wanted, rcond=1e-14)[0] / self._lengths
+        pulled = sum(self._mixed(changes[x], seeds) @ rows for x, seeds, rows in batches)
         basic, move = self._order[: self.rank], np.zeros(len(self.unknowns))
         move[basic] = self._solve(self._solve((pulled / self._lengths)[basic], transposed=True))
         move /= self._lengths
-        return move - self.basis @ (move @ self.basis)
+        return move - self.free_part(move)
 
 
 def _positive(lengths: Floats) -> Floats:

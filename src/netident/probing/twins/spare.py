@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import islice
 
 import numpy as np
 
@@ -13,13 +14,17 @@ from netident.probing.twins.gaps import Task, TwinCandidate
 from netident.structure.clones import Symmetry, find_clones
 
 _TRIED_LOOKOUTS, _TRIED_NEURONS = 48, 4
+_MOST_TRIED = 16
+"""Neurons in all layers together, since each try costs passes through the whole network."""
 _CLEARANCE = 0.05
 """The share of the way from the last point to the witness at which the kink is put."""
 
 
 def with_idle_neuron(task: Task) -> TwinCandidate | None:
     """Reuse a neuron that nothing reads, that is constant on the points, or that has a clone."""
-    for network, layer, neuron in _idle_neurons(task):
+    for network, layer, neuron in islice(_idle_neurons(task), _MOST_TRIED):
+        if task.out_of_time:
+            break
         if found := _plant(task, network, layer, neuron):
             return found
     return None
@@ -31,23 +36,31 @@ def with_moved_kink(task: Task) -> Iterator[TwinCandidate]:
     Of two opposite neurons on one hyperplane, one only supplies a linear term, so it is such a
     neuron, with its kink infinitely far away.
     """
+    for moved in islice(_moved_kinks(task), _MOST_TRIED):
+        if task.out_of_time:
+            break
+        if task.is_twin(found := task.widest_gap(moved)):
+            yield found
+
+
+def _moved_kinks(task: Task) -> Iterator[Network]:
     network = task.network
     preactivations, _ = network.trace(task.points)
-    for index, layer in enumerate(network.hidden):
+    for index, layer in reversed(list(enumerate(network.hidden))):
         activation = layer.activation
         if not (activation.homogeneous and activation.is_kink):
             continue
         heights = preactivations[index]
         for neuron in np.flatnonzero(heights.min(axis=0) > 0)[:_TRIED_NEURONS]:
             row, outgoing = _row(layer, neuron), _outgoing(network, index, neuron)
-            yield from _as_linear(task, network, index, neuron, row, heights[:, neuron], outgoing)
+            yield _as_linear(network, index, neuron, row, heights[:, neuron], outgoing)
         for copy, keeper, scale in _clones(layer):
             if scale < 0:
                 merged = _merge(network, index, copy, keeper, -scale)
                 factor = scale * (1 + activation.tails[0].slope)
                 outgoing = {k: factor * x for k, x in _outgoing(network, index, copy).items()}
                 row = _row(layer, keeper)
-                yield from _as_linear(task, merged, index, copy, row, heights[:, keeper], outgoing)
+                yield _as_linear(merged, index, copy, row, heights[:, keeper], outgoing)
 
 
 def with_extra_neuron(task: Task) -> TwinCandidate | None:
@@ -77,7 +90,8 @@ def _idle_neurons(task: Task) -> Iterator[tuple[Network, int, int]]:
     """Networks that agree on the points and do not read the given neuron."""
     network = task.network
     _, values = network.trace(task.points)
-    for index, layer in enumerate(network.hidden):
+    # A late neuron has the shortest way to the outputs.
+    for index, layer in reversed(list(enumerate(network.hidden))):
         if _resting_level(layer.activation) is None:
             continue
         idle = np.ptp(values[index], axis=0) == 0
@@ -134,22 +148,19 @@ def _plant(task: Task, network: Network, index: int, neuron: int) -> TwinCandida
 
 
 def _as_linear(
-    task: Task,
     network: Network,
     index: int,
     neuron: int,
     row: Floats,
     heights: Floats,
     outgoing: dict[int, Floats],
-) -> Iterator[TwinCandidate]:
+) -> Network:
     """Have a neuron supply `outgoing * heights` on the points, and bend just beyond them."""
     clearance = _CLEARANCE * (np.ptp(heights) or np.abs(heights).max() or 1.0)
     lift = clearance - heights.min()
     shifts = {reader: -lift * column for reader, column in outgoing.items()}
     lifted = np.append(row[:-1], row[-1] + lift)
-    found = task.widest_gap(_rewire(network, index, neuron, lifted, outgoing, shifts))
-    if task.is_twin(found):
-        yield found
+    return _rewire(network, index, neuron, lifted, outgoing, shifts)
 
 
 def _clones(layer: Layer) -> list[tuple[int, int, float]]:

@@ -5,11 +5,14 @@ crosses a kink. For one ReLU layer with one output that problem is exact. Otherw
 leads back to the outputs. It also lets later steps carry points across kinks.
 """
 
+from contextlib import suppress
+
 import numpy as np
 
 from netident.arrays import Floats
 from netident.network import Network
 from netident.network.parameters import flatten, unflatten
+from netident.oracle.counting import OutOfTime
 from netident.parallel import Progress
 from netident.probing.twins.gaps import Task, TwinCandidate
 from netident.probing.twins.slack import Slack
@@ -39,12 +42,14 @@ class Stretcher:
         self.factorings_left = np.clip(affordable, _FEWEST_FACTORINGS, _MOST_FACTORINGS)
         self.origin = flatten(task.network)
         self.size = float(np.linalg.norm(self.origin)) or 1.0
+        self._best: TwinCandidate | None = None
 
     def run(self) -> TwinCandidate | None:
-        best, slack = self._climb(None, self.slack, walled=True)
-        if self.has_kinks:
-            best, _ = self._climb(best, slack, walled=False)
-        return best
+        with suppress(OutOfTime):
+            best, slack = self._climb(None, self.slack, walled=True)
+            if self.has_kinks:
+                self._climb(best, slack, walled=False)
+        return self._best
 
     def _climb(
         self, best: TwinCandidate | None, slack: Slack, *, walled: bool
@@ -66,7 +71,7 @@ class Stretcher:
             found, shares = self._advance(slack, move, best, shares)
             if found is None:
                 break
-            previous, best = best, found
+            previous, best, self._best = best, found, found
             if previous and best.gap < _LEAST_GAIN * previous.gap:
                 break
         if best:
@@ -77,9 +82,11 @@ class Stretcher:
         if self.factorings_left <= 0:
             return None
         self.factorings_left -= 1
-        return Slack(network, self.task.points, self.unknowns)
+        return Slack(network, self.task.points, self.unknowns, self.task.deadline)
 
     def _moved(self, network: Network, move: Floats) -> Network:
+        if self.task.out_of_time:
+            raise OutOfTime
         return unflatten(network, flatten(network) + self.unknowns.embed(move))
 
     def _best_move(
@@ -97,14 +104,14 @@ class Stretcher:
             differences = network(places) - task.network(places)
             differences[np.abs(differences) < np.abs(differences).max()] = 0
         gradients = self.unknowns.gradients(network, places, differences)
-        aims = gradients @ slack.basis
+        aims = slack.free_part(gradients)
         gains = np.linalg.norm(aims, axis=1)
         gains[gains < 1e-9 * np.linalg.norm(gradients, axis=1)] = 0
         chosen = [row for row in np.argsort(-gains)[:_FIRST_AIMS] if gains[row] > 0]
         signs = (1, -1) if best is None else (1,)
         wishes = [sign * room * aims[row] / gains[row] for row in chosen for sign in signs]
-        walls = Walls(slack, task.rng, aims[chosen])
-        moves = [walls.nearest(wish) if walled else slack.basis @ wish for wish in wishes]
+        walls = Walls(slack, task.rng, aims[chosen], task.deadline)
+        moves = [walls.nearest(wish) if walled else wish for wish in wishes]
         if len(moves) <= 1:
             return next(iter(moves), None)
         return max(moves, key=lambda move: task.widest_gap(self._moved(network, move), places).gap)

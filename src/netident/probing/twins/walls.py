@@ -1,15 +1,19 @@
 """How far weights can move before a point crosses a kink."""
 
+import time
+
 import numpy as np
 
 from netident.arrays import Floats
 from netident.network import INPUT
 from netident.network.derivatives import backpropagate
 from netident.network.parameters import unflatten
+from netident.oracle.counting import OutOfTime
 from netident.probing.twins.slack import Slack
 
 _MAX_DIRECTIONS = 200
 _MAX_CUT_ROUNDS = 40
+_FULL_LAYERS = 4
 _KEPT_DISTANCE = 1e-3
 """The share of its distance from a kink that a point keeps."""
 
@@ -20,7 +24,10 @@ class Walls:
     Of the many walls, only those that some answer has run into are ever built.
     """
 
-    def __init__(self, slack: Slack, rng: np.random.Generator, aims: Floats) -> None:
+    def __init__(
+        self, slack: Slack, rng: np.random.Generator, aims: Floats, deadline: float
+    ) -> None:
+        self.deadline = deadline
         self.network, self.points, self.unknowns = slack.network, slack.points, slack.unknowns
         self.preactivations, self.values = self.network.trace(self.points)
         self.kinks = [
@@ -29,15 +36,17 @@ class Walls:
             if self.network.layers[index].activation.piecewise_linear
             for level in self.network.layers[index].activation.breakpoints
         ]
-        self.span = np.eye(slack.freedom)
-        if slack.freedom > _MAX_DIRECTIONS:
-            others = rng.normal(size=(slack.freedom, _MAX_DIRECTIONS))
-            self.span = np.linalg.qr(np.hstack([aims.T, others]))[0]
-        self.basis = slack.basis @ self.span
+        if slack.freedom <= _MAX_DIRECTIONS:
+            self.basis = slack.basis
+        else:
+            others = slack.free_part(
+                rng.normal(size=(_MAX_DIRECTIONS - len(aims), len(self.unknowns)))
+            )
+            self.basis = np.linalg.qr(np.vstack([aims, others]).T)[0]
 
     def nearest(self, wish: Floats) -> Floats:
         """The allowed move nearest to a far `wish`, so about the furthest in its direction."""
-        wish = wish @ self.span
+        wish = wish @ self.basis
         normals, distances, answer = np.zeros((0, len(wish))), np.zeros(0), wish
         for _ in range(_MAX_CUT_ROUNDS):
             new_normals, new_distances, _ = self._hit(self.basis @ answer)
@@ -54,14 +63,20 @@ class Walls:
     def _hit(self, move: Floats) -> tuple[Floats, Floats, float]:
         """The first walls that `move` passes, as normals and distances; the share that fits."""
         changes = self._changes(move)
+        # Of each layer's walls, enough to hem in every direction, or its share in a deep network.
+        most = 2 * self.basis.shape[1] * _FULL_LAYERS // max(_FULL_LAYERS, len(self.kinks)) + 8
         normals, distances, fitting = [np.zeros((0, self.basis.shape[1]))], [np.zeros(0)], 1.0
         for layer, sides, room in self.kinks:
+            if time.time() > self.deadline:
+                raise OutOfTime
             approach = -sides * changes[layer]
             slop = 1e-11 * np.abs(approach).max()
             rows, neurons = np.nonzero(approach > (1 - _KEPT_DISTANCE / 2) * room + slop)
             shares = (1 - _KEPT_DISTANCE) * room[rows, neurons] / approach[rows, neurons]
-            first = np.argsort(shares)[: 2 * self.basis.shape[1] + 8]
+            first = np.argsort(shares)[:most]
             rows, neurons, fitting = rows[first], neurons[first], shares.min(initial=fitting)
+            if not len(rows):
+                continue
             seed = np.zeros((len(rows), room.shape[1]))
             seed[np.arange(len(rows)), neurons] = -sides[rows, neurons]
             gradients = backpropagate(
