@@ -90,8 +90,29 @@ def test_refusals_change_no_file(cli, command, message):
 
 
 @pytest.mark.parametrize(
+    ("command", "name", "content"),
+    [
+        ("compare a.onnx b.onnx --proof", "notes.txt", "Ring the supplier.\n"),
+        ("compare a.onnx b.onnx --proof", "settings.json", '{"format": "other"}'),
+        ("probes a.onnx -o", "notes.txt", "Ring the supplier.\n"),
+        ("probes a.onnx --points", "measured.csv", "x0,x1,y0\n1,2,3\n"),
+        ("probes a.onnx --expected", "measured.csv", "force\n1\n"),
+        ("inspect a.onnx --plot", "paper.pdf", "%PDF-1.5\n"),
+    ],
+)
+def test_a_file_of_another_kind_is_left_alone(cli, command, name, content):
+    Path(name).write_text(content)
+    run = cli(*command.split(), name)
+    assert (run.code, Path(name).read_text()) == (2, content)
+    assert "delete it first" in run.err
+    Path(name).write_text("")
+    assert cli(*command.split(), name).code != 2
+
+
+@pytest.mark.parametrize(
     "command",
     [
+        *(f"inspect a.onnx --plot picture.{suffix}" for suffix in ("png", "svg", "pdf")),
         "convert a.onnx -o b.onnx",
         "compare a.onnx b.onnx --proof proof.json",
         "probes m --activation relu -o m/m.probes --points m/x.csv --expected m/y.npy",

@@ -18,6 +18,7 @@ from netident.errors import InputError
 from netident.files import check_destination, check_new_folder, is_same_file
 from netident.formats.examples import check_example_path
 from netident.formats.footprint import check_not_part_of, holds_a_model
+from netident.formats.results import holds
 from netident.plots import check_plot_path
 
 
@@ -63,6 +64,21 @@ def check_files(command: Callable[..., object], arguments: Mapping[str, object])
                 "Use another name."
             )
         _check_name(path, kind)
+        if kind not in (Writes.MODEL, Writes.REWRITTEN) and not _may_replace(path, kind):
+            raise InputError(
+                f"{path} exists and is no {kind.value} of netident's, so it is left alone. "
+                "Use another name, or delete it first."
+            )
+
+
+def _may_replace(path: Path, kind: Writes) -> bool:
+    """A command can be repeated, but a slip in a file's name must cost no other work."""
+    if not path.is_file() or not path.stat().st_size:
+        return True
+    if not holds(path, kind.value):
+        return False
+    # Matplotlib signs all three formats, which tells a plot from a paper or a photograph.
+    return kind is not Writes.PLOT or b"atplotlib" in path.read_bytes()
 
 
 def _named_paths(arguments: Mapping[str, object]) -> Iterator[Path]:

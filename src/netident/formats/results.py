@@ -7,12 +7,15 @@ from pathlib import Path
 
 from netident.formats.examples import EXAMPLE_MARK
 
-_RESULT_STARTS = re.compile(
-    rb'\{"format": "netident proof"|PK.{28}header\.json|SQLite format 3|\x89PNG|%PDF|<\?xml'
-    rb"|\x93NUMPY|[xy]0[,\n]",
-    re.DOTALL,
-)
-"""How a proof, a probe file, a query log, a picture and an exported table begin."""
+_STARTS = {
+    "proof": rb'\{\s*"format": "netident [a-z -]*proof"',
+    "probe file": rb"PK.{28}header\.json",
+    "query log": rb"SQLite format 3",
+    "plot": rb"\x89PNG|%PDF|<\?xml",
+    "table": rb"\x93NUMPY|x0(,x\d+)*(\r?\n|,?x?$)|y0(,y\d+)*(\r?\n|,?y?$)",
+    "witness": rb"\x93NUMPY",
+}
+"""How each kind of file begins. A long header of a table is cut off."""
 
 
 def start_of(path: Path) -> bytes:
@@ -22,11 +25,14 @@ def start_of(path: Path) -> bytes:
         return file.read(4096)
 
 
-def holds_a_result(path: Path) -> bool:
-    """Whether a file is of a kind that commands write beside their models."""
+def holds(path: Path, kind: str) -> bool:
+    """Whether a file begins as those of this kind do, such as "proof"."""
     start = start_of(path)
-    if start.startswith(b"PK"):
+    if kind == "witness" and start.startswith(b"PK"):
         with suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
-            if archive.comment == EXAMPLE_MARK:
-                return True
-    return _RESULT_STARTS.match(start) is not None
+            return archive.comment == EXAMPLE_MARK
+    return re.match(_STARTS[kind], start, re.DOTALL) is not None
+
+
+def holds_a_result(path: Path) -> bool:
+    return any(holds(path, kind) for kind in _STARTS)
