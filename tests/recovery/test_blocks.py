@@ -27,10 +27,11 @@ def test_a_residual_block_comes_back_as_its_neurons_and_a_skip(activation):
     assert not misidentified(result, branch)
 
 
-def test_a_residual_block_in_float32():
-    branch = black_box(random_network((8, 12, 8)), np.float32)
+@pytest.mark.parametrize("activation", ["relu", "tanh"])
+def test_a_residual_block_in_float32(activation):
+    branch = black_box(random_network((8, 12, 8), activation), np.float32)
     result = ni.recover(lambda x: x.astype(np.float32) + branch(x).astype(np.float32), 8)
-    assert repr(result.network) == "8-12-8 (relu, with skips)"
+    assert repr(result.network) == f"8-12-8 ({activation}, with skips)"
 
 
 @pytest.mark.parametrize("activation", ["silu", "gelu", "gelu_tanh", "relu"])
@@ -106,6 +107,16 @@ def test_compare_takes_a_block_and_its_file(tmp_path):
     ni.save(found, tmp_path / "found.onnx")
     assert ni.compare(found, tmp_path / "found.onnx").verdict is ni.Verdict.EQUIVALENT
     assert ni.compare(found, random_block((8, 12, 8), rng=1)).verdict is ni.Verdict.DIFFERENT
+
+
+@pytest.mark.parametrize("activation", ["silu", "gelu"])
+def test_a_recovered_block_saved_in_float32_is_equivalent_to_its_original(tmp_path, activation):
+    block, path = random_block((8, 12, 8), activation, residual=True), tmp_path / "found.onnx"
+    ni.save(ni.recover(block, 8).network, path, dtype="float32")
+    assert ni.compare(block, path).verdict is ni.Verdict.EQUIVALENT
+    bias = block.up.bias + 1e-4 * np.eye(12)[3]
+    changed = ni.GatedBlock(block.gate, ni.Layer("up", block.up.weights, bias), block.down)
+    assert ni.compare(changed, path).verdict is ni.Verdict.DIFFERENT
 
 
 def test_mismatched_layers_are_refused():

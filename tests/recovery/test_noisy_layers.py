@@ -59,6 +59,14 @@ def test_through_a_float32_softmax():
     assert result.network.widths == (30,)
 
 
+def test_a_small_layer_is_read_from_one_line():
+    networks = [random_network((10, 12, 1), rng=seed) for seed in range(5)]
+    results = [ni.recover(black_box(network, np.float32), 10) for network in networks]
+    for result, network in zip(results, networks, strict=True):
+        check(result, network)
+    assert np.median([result.queries for result in results]) < 1300
+
+
 def test_few_neurons_on_many_inputs_cost_about_twice_the_floor():
     network = random_network((500, 16, 1))
     result = ni.recover(black_box(network, np.float32), 500)

@@ -11,7 +11,7 @@ from netident.network.gated import GatedBlock
 from netident.recovery.candidate import Candidate
 from netident.recovery.search import Search
 from netident.recovery.shallow.bends import bend_candidates
-from netident.recovery.shallow.kinks import kink_candidates
+from netident.recovery.shallow.kinks import kink_candidates, one_line_candidate
 from netident.recovery.shallow.steps import residual_step_candidates, step_candidates
 from netident.recovery.survey import MAX_NOISE, Far, Survey, keeps_bending
 
@@ -23,6 +23,8 @@ LABELS = (
 )
 _COARSE = 1e-6
 """Noise beyond that of float32."""
+_FEW_INPUTS = 64
+"""With more, a fit within a subspace is as cheap as reading each neuron from one line."""
 _PERIODIC = "It keeps bending far away, where networks settle: is it periodic?"
 
 
@@ -39,6 +41,9 @@ def direct_methods(findings: Survey) -> list[Method]:
     # Coarse answers need long stretches to show a curve, and on those many kinks look like one.
     ambiguous = search.noise > _COARSE and far is Far.KINKS
     if (not findings.curved or ambiguous) and (g is None or g.homogeneous):
+        small = search.n_inputs <= _FEW_INPUTS and search.noise <= _COARSE and search.box is None
+        if small and not search.exact:
+            methods.append(one_line_candidate)
         methods.append(kink_candidates if search.exact else _noisy)
     # Distant smooth neurons leave a function straight near the origin. Under noise, though, a
     # sharp enough bend would pass for a kink.
@@ -68,7 +73,7 @@ def costly_methods(findings: Survey) -> list[Method]:
     if findings.far is Far.QUADRATIC:
         return []
     methods: list[Method] = []
-    if search.best is not None and not straight:
+    if search.best is not None and sum(search.best.widths) and not straight:
         methods.append(_refit)
     # Tracing a deep network from noisy answers takes minutes, so heed the far view.
     unlikely = findings.one_layer and not search.exact and search.depth is None

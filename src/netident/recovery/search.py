@@ -207,6 +207,13 @@ class Search:
             return None
         return np.diag(self.input_scale / self.output_scale)
 
+    def adds_input(self) -> bool:
+        """Whether this is a residual block around something bounded, which distance hides."""
+        if (skip := self.identity) is None or self.box is not None:
+            return False
+        points = self.sample(2)
+        return np.allclose(self(self.horizon * points) / self.horizon, points @ skip.T, atol=1e-6)
+
     def restore(self, network: Found) -> Found:
         """Turn a candidate into a network of the caller's own inputs and outputs."""
         inverse = 1 / np.where(self.input_scale > 0, self.input_scale, np.inf)

@@ -1,6 +1,7 @@
 """Choosing between peeling, which needs exact answers from far away, and fitting near by."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
@@ -9,7 +10,7 @@ from netident.arrays import Floats
 from netident.fitting import grow_fit_prune
 from netident.fitting.chain import Chain, base_of
 from netident.fitting.restarts import COMMON_ACTIVATIONS
-from netident.network import Network
+from netident.network import INPUT, Layer, Network
 from netident.recovery.candidate import Candidate
 from netident.recovery.deep_smooth.lone_layer import measure_lone_layer
 from netident.recovery.deep_smooth.normals import find_normals
@@ -31,6 +32,9 @@ _SHARP, _NEAR = 1e-10, 1e-3
 
 def deep_smooth_candidates(search: Search) -> Iterator[Candidate]:
     """Networks that match the rows they were tried on. The work is bounded."""
+    if (skip := search.identity) is not None and search.adds_input():
+        yield from map(Candidate, _residual_candidates(search, skip))
+        return
     activations = _possible_activations(search)
     first = activations[0]
     exact_and_free = search.box is None and search.exact
@@ -56,6 +60,22 @@ def deep_smooth_candidates(search: Search) -> Iterator[Candidate]:
             search.best = _settled(search, network)
             yield Candidate(search.best, separate=search.best is network)
     yield from map(Candidate, _fitted_candidates(search, activations))
+
+
+def _residual_candidates(search: Search, skip: Floats) -> Iterator[Network]:
+    """Far away the input drowns the branch beside it, so that is fitted near the origin."""
+
+    def with_skip(network: Network) -> Network:
+        output = network.output
+        joined = Layer(output.name, {**output.weights, INPUT: skip}, output.bias)
+        return replace(network, layers=(*network.hidden, joined))
+
+    branch = replace(search, minus=Network.from_layers([skip], None, []), best=None)
+    try:
+        yield from map(with_skip, _fitted_candidates(branch, _possible_activations(branch)))
+    finally:
+        search.best = with_skip(branch.best) if branch.best and branch.best.hidden else search.best
+        search.reason = branch.reason
 
 
 def _possible_activations(search: Search) -> list[Activation]:

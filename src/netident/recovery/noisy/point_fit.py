@@ -234,6 +234,7 @@ class PointFit:
 
         count = len(state.planes)
         for _ in range(_STEPS):
+            self.search.oracle.check_time()
             pulls = (state.readout[:count] @ state.residuals.T) * (state.features[:count] > 0)
             step = cho_solve((factor, True), (pulls @ self.inputs).ravel(), check_finite=False)
             for share in (1.0, 0.3):

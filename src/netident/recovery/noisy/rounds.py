@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from netident.arrays import Floats, Ints
+from netident.arrays import Floats
 from netident.recovery.candidate import Candidate
 from netident.recovery.lines import CurvedError, Pieces
 from netident.recovery.noisy.offsets import settle_offsets
@@ -16,7 +16,7 @@ from netident.recovery.noisy.site_fit import AT_NOISE, SiteFit
 from netident.recovery.noisy.subspace import Subspace
 from netident.recovery.noisy.wedges import resolve_wedges
 from netident.recovery.search import Search
-from netident.recovery.shallow.audit import audit
+from netident.recovery.shallow.audit import Audit, audit
 from netident.recovery.shallow.kinks import DEEPER, NOT_STRAIGHT, choose_line, record_line
 from netident.recovery.shallow.neurons import Neurons
 
@@ -36,6 +36,8 @@ _REPAIRS = 2
 """Of wedges, between two fits. The first may resolve only two neurons of three."""
 _MOST_CULPRITS = 32
 """Gaps on more hyperplanes than this come from a poor fit, and not from wedges."""
+_SETBACK = 10.0
+"""A mended layer has not been fitted yet, so its gaps may be this much larger than before."""
 _SEEN_ALONE = 0.1
 """A neuron with a smaller bound on its relative error is certainly there."""
 _MANY_OUTPUTS = 64
@@ -193,23 +195,28 @@ class _Layer:
         search = self.search
         if isinstance(self.fit, SiteFit):
             self.neurons, self.rest = settle_offsets(search, self.neurons, self.rest, self.reach)
-        for repairs_left in reversed(range(_REPAIRS + 1)):
-            search.best = network = self.neurons.with_rest(self.rest)
-            bounds, self.failures, culprits = audit(search, self.neurons, network)
-            if not (len(culprits) and repairs_left and self._repair(culprits)):
+        found = audit(search, self.neurons, self.neurons.with_rest(self.rest))
+        for _ in range(_REPAIRS):
+            if not 0 < len(found.culprits) <= _MOST_CULPRITS or not (mended := self._mend(found)):
                 break
+            found = mended
+        search.best, self.failures = self.neurons.with_rest(self.rest), found.failures
         if not len(self.failures):
-            separate = self.neurons.are_distinct() and bool((bounds < _SEEN_ALONE).all())
-            yield Candidate(network, separate, (bounds,), audited=True)
+            separate = self.neurons.are_distinct() and bool((found.bounds < _SEEN_ALONE).all())
+            yield Candidate(search.best, separate, (found.bounds,), audited=True)
             self.failures = search.failures if search.failures is not None else self.failures
 
-    def _repair(self, culprits: Ints) -> bool:
-        if len(culprits) > _MOST_CULPRITS:
-            return False
-        self.search.progress("Measuring nearly parallel neurons apart")
-        resolved = resolve_wedges(self.search, self.neurons, self.rest, culprits)
-        if resolved is not None:
-            self.neurons, self.rest, inside = resolved
-            if isinstance(self.fit, PointFit):
-                self.fit.add(inside)
-        return resolved is not None
+    def _mend(self, before: Audit) -> Audit | None:
+        """Resolve the wedges that an audit points to, and keep the result unless it is worse."""
+        search = self.search
+        search.progress("Measuring nearly parallel neurons apart")
+        if not (resolved := resolve_wedges(search, self.neurons, self.rest, before.culprits)):
+            return None
+        neurons, rest, inside = resolved
+        after = audit(search, neurons, neurons.with_rest(rest))
+        if after.excess > _SETBACK * max(before.excess, 1.0):
+            return None
+        self.neurons, self.rest = neurons, rest
+        if isinstance(self.fit, PointFit):
+            self.fit.add(inside)
+        return after

@@ -31,6 +31,8 @@ _MARGINAL, _MARGINAL_SITES, _MARGIN = 0.3, 700, 0.9
 pass it. So that many are asked, and must leave a margin for the next thousand."""
 _PILOT_SITES = 32
 """These turn away a wide layer that is off everywhere, before each hyperplane is paid for."""
+_LAST_BEND = 1.4
+"""The bend across a wedge is one to two times its gap. A failure must also rest on the gap."""
 _BEYOND = 1.2
 """Of that share, at the points either side: room for the noise."""
 _NOISE_SIGMAS = 5.0
@@ -48,16 +50,18 @@ class Audit(NamedTuple):
         bounds: On the relative error of each neuron.
         failures: For each hyperplane where the gap is too large, its worst point. Worst first.
         culprits: The neurons on whose hyperplanes they lie; all, if it is off everywhere.
+        excess: The largest gap seen, over the tolerance.
     """
 
     bounds: Floats
     failures: Floats
     culprits: Ints
+    excess: float
 
 
 def audit(search: Search, neurons: Neurons, network: Network) -> Audit:
     if not len(neurons):
-        return Audit(np.zeros(0), neurons.normals, np.zeros(0, dtype=np.intp))
+        return Audit(np.zeros(0), neurons.normals, np.zeros(0, dtype=np.intp), 0.0)
     planes, owners = _planes_and_bisectors(search, neurons)
     tolerances, view = _tolerances(search, network), search.residual(network, 0.0)
     bounds = SIGMAS * neurons.relative_errors
@@ -71,7 +75,7 @@ def audit(search: Search, neurons: Neurons, network: Network) -> Audit:
     if len(planes) > 4 * _PILOT_SITES:
         on = search.rng.choice(len(planes), _PILOT_SITES, replace=False)
         if np.median((seen := straddle(on, 1.0)).excess) > 1:
-            return Audit(bounds, seen.points[np.argsort(-seen.excess)], owners)
+            return Audit(bounds, seen.points[np.argsort(-seen.excess)], owners, seen.excess.max())
     for stage, (count, level) in enumerate([*stages, _STAGES[-1]]):
         seen = straddle(on := pending.repeat(count), level)
         if not stage:
@@ -85,7 +89,7 @@ def audit(search: Search, neurons: Neurons, network: Network) -> Audit:
         failed = seen.excess > _MARGIN
     worst = np.flatnonzero(failed)[np.argsort(-seen.excess[failed])]
     worst = worst[np.sort(np.unique(on[worst], return_index=True)[1])]
-    return Audit(bounds, seen.points[worst], owners[on[worst]])
+    return Audit(bounds, seen.points[worst], owners[on[worst]], largest)
 
 
 class _Straddled(NamedTuple):
@@ -118,7 +122,9 @@ def _straddle(
     gaps = np.array([view(points[0]), middle, view(points[2])])
     # A wedge's gap is a multiple of the outgoing weights and bends, unlike other neurons' errors.
     along = np.sum(gaps * outgoing, axis=2) / np.sum(weights**2, axis=1)
-    depths = np.minimum(np.abs(along).max(axis=0), np.abs(np.diff(along, 2, axis=0)[0]))
+    depths = np.abs(np.diff(along, 2, axis=0)[0])
+    if level == _STAGES[-1][1]:
+        depths = np.minimum(depths, _LAST_BEND * np.abs(along).max(axis=0))
     ratios = (np.abs(gaps) / (spans * tolerances + noise)).max(axis=2)
     return _Straddled(
         points[ratios.argmax(axis=0), np.arange(len(feet))],

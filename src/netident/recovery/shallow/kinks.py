@@ -1,6 +1,7 @@
 """One piecewise-linear layer: read a line, then repair from what is left unexplained."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -30,6 +31,10 @@ _MOST_PER_KINK = 6
 _MAX_CLEAR_LINES = 8
 _MOST_CONTRADICTED = 0.6
 """A line that contradicts more of the known neurons than this points to a deeper network."""
+_FEW_KINKS, _SAMPLES_PER_KINK = 40, 15
+"""With more kinks, float32 leaves some piece too narrow to read. A clean kink takes 7 samples."""
+_MOST_GRID = 4096
+"""A given width saves rounds of halving, and a wrong one must not cost more than this."""
 _ROUGH = 0.1
 """A neuron whose error is this share of its size cannot be steered around."""
 
@@ -37,23 +42,31 @@ _ROUGH = 0.1
 def kink_candidates(search: Search) -> Iterator[Candidate]:
     """Ever better ReLU networks with a linear skip, until a few rounds change nothing."""
     try:
-        yield from _Rounds(search)
+        grid = max(9, min(search.width or 0, _MOST_GRID))
+        yield from _Rounds(search, *find_kinks(search, *choose_line(search, None), grid=grid))
     except CurvedError:
         search.reason = NOT_STRAIGHT
+
+
+def one_line_candidate(search: Search) -> Iterator[Candidate]:
+    """In float32, a line with few kinks is often enough, at half the queries of a fit."""
+    with suppress(CurvedError):
+        line = choose_line(search, None)
+        (pieces,) = find_kinks(search, *line, max_samples=_SAMPLES_PER_KINK * _FEW_KINKS)
+        if len(pieces.kinks) <= _FEW_KINKS and pieces.single.all():
+            rounds = _Rounds(search, pieces)
+            rounds.read_clear_lines()
+            yield from rounds.candidate(first=True, strict=False)
 
 
 class _Rounds:
     anchor: Jacobians
     """The Jacobian that tells the most about the affine part near the origin."""
 
-    def __init__(self, search: Search) -> None:
+    def __init__(self, search: Search, pieces: Pieces) -> None:
         self.search = search
         (self.at_origin,) = search(np.zeros((1, search.n_inputs)))
-        (pieces,) = find_kinks(
-            search, *choose_line(search, None), grid=max(9, min(search.width or 0, 4096))
-        )
         record_line(search, pieces)
-        # A line crosses about half of one layer, but each new piece of a deeper surface looks new.
         self.most = _MOST_PER_KINK * (len(pieces.kinks) + 10)
         search.progress(f"Measuring the {len(pieces.kinks)} kinks of a line")
         self._keep(*read_line(search, pieces, pieces.single, self._keep))
@@ -69,22 +82,7 @@ class _Rounds:
         for _ in range(_MAX_ROUNDS if search.box is None else _MAX_ROUNDS_IN_BOX):
             if suspects.any():
                 self._measure_alone(suspects, suspected=True)
-            if not search.exact and search.box is None:
-                self._read_clear_lines()
-            self._sharpen(strict=len(self.neurons) == known)
-            search.best = self._network()
-            # The kinks of one line were seen apart. Those of several lines may coincide.
-            distinct = (known < 0 and search.exact) or self.neurons.are_distinct()
-            separate = distinct and bool((self.neurons.relative_errors < _ROUGH).all())
-            bounds, failures = SIGMAS * self.neurons.relative_errors, np.zeros(0)
-            # Only a whole line shows every neuron, so later readings may have taken two for one.
-            if known >= 0 or search.box is not None or not search.exact:
-                bounds, failures, _ = audit(search, self.neurons, search.best)
-            if len(failures):
-                search.failure = failures[0]
-            else:
-                yield Candidate(search.best, separate, (bounds,) * distinct, audited=True)
-
+            yield from self.candidate(first=known < 0, strict=len(self.neurons) == known)
             idle = idle + 1 if len(self.neurons) <= known else 0
             known = len(self.neurons)
             # In a deeper network neurons come and go, without ever adding up to more.
@@ -102,6 +100,23 @@ class _Rounds:
                 return
         search.reason = _UNSETTLED
 
+    def candidate(self, *, first: bool, strict: bool) -> Iterator[Candidate]:
+        """The neurons so far, with the worst measured again, unless they fail the audit."""
+        search = self.search
+        self._sharpen(strict=strict)
+        search.best = self._network()
+        # One whole line in float64 shows every neuron apart. Other readings may take two for one.
+        whole_line = first and search.exact
+        distinct = whole_line or self.neurons.are_distinct()
+        separate = distinct and bool((self.neurons.relative_errors < _ROUGH).all())
+        bounds, failures = SIGMAS * self.neurons.relative_errors, np.zeros(0)
+        if not whole_line or search.box is not None:
+            bounds, failures, *_ = audit(search, self.neurons, search.best)
+        if len(failures):
+            search.failure = failures[0]
+        else:
+            yield Candidate(search.best, separate, (bounds,) * distinct, audited=True)
+
     def _network(self) -> Network:
         return self.neurons.network(self.anchor, self.at_origin)
 
@@ -118,7 +133,7 @@ class _Rounds:
             self.search.progress(f"Found {len(self.neurons)} neurons")
         return np.append(suspects, np.zeros(len(self.neurons) - len(suspects), dtype=bool))
 
-    def _read_clear_lines(self) -> None:
+    def read_clear_lines(self) -> None:
         """Read lines that run parallel to every well-known hyperplane.
 
         Only the faint, rough and missing neurons switch there, so their pieces are wide, and the

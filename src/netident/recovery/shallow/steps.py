@@ -52,10 +52,7 @@ def step_candidates(search: Search, g: Activation) -> Iterator[Candidate]:
 
 def residual_step_candidates(search: Search, g: Activation) -> Iterator[Candidate]:
     """The input plus a layer of steps."""
-    if (skip := search.identity) is None:
-        return
-    points = search.sample(2)
-    if not np.allclose(search(search.horizon * points) / search.horizon, points @ skip.T):
+    if (skip := search.identity) is None or not search.adds_input():
         return
     # Far out the input drowns the steps. At the horizon of float32 it leaves them float32's digits.
     rounding = FLOAT32.relative
