@@ -109,7 +109,7 @@ def test_compare_takes_a_block_and_its_file(tmp_path):
     assert ni.compare(found, random_block((8, 12, 8), rng=1)).verdict is ni.Verdict.DIFFERENT
 
 
-@pytest.mark.parametrize("activation", ["silu", "gelu"])
+@pytest.mark.parametrize("activation", ["silu", "gelu", "gelu_tanh", "relu"])
 def test_a_recovered_block_saved_in_float32_is_equivalent_to_its_original(tmp_path, activation):
     block, path = random_block((8, 12, 8), activation, residual=True), tmp_path / "found.onnx"
     ni.save(ni.recover(block, 8).network, path, dtype="float32")

@@ -6,8 +6,9 @@ from typing import Any
 
 import onnx
 
+from netident.activations import Activation
 from netident.errors import InputError
-from netident.formats.onnx.flattening import called_by, flattened
+from netident.formats.onnx.flattening import FlatGraph, FunctionKey, called_by, flattened
 from netident.formats.onnx.opsets import opsets_of
 from netident.formats.onnx.spelling import DOMAIN, spelled_activation
 
@@ -39,10 +40,28 @@ def value_of(attribute: onnx.AttributeProto) -> Any:
     return value.decode(errors="replace") if isinstance(value, bytes) else value
 
 
+def _spelled(model: onnx.ModelProto) -> dict[FunctionKey, Activation]:
+    own = (x for x in model.functions if x.domain == DOMAIN)
+    return {(x.domain, x.name, x.overload): name for x in own if (name := spelled_activation(x))}
+
+
+def flattened_with_gelu(model: onnx.ModelProto) -> FlatGraph:
+    """With our float64 spelling of GELU as the operator, so that it matches other models' units."""
+    forms = {"gelu": "none", "gelu_tanh": "tanh"}
+    gelus = {key: forms[g.name] for key, g in _spelled(model).items() if g.name in forms}
+    flat = flattened(model, keep=gelus)
+    nodes = [
+        onnx.helper.make_node("Gelu", x.input, x.output, x.name, approximate=form)
+        if (form := gelus.get(called_by(x)))
+        else x
+        for x in flat.nodes
+    ]
+    return flat._replace(nodes=nodes)
+
+
 def all_nodes(model: onnx.ModelProto) -> tuple[list[OnnxNode], dict[str, int]]:
     """In running order, with each of our own spellings as one node; and their opsets."""
-    own = (x for x in model.functions if x.domain == DOMAIN)
-    spelled = {(x.domain, x.name, x.overload): name for x in own if (name := spelled_activation(x))}
+    spelled = _spelled(model)
     flat, nodes = flattened(model, keep=spelled), []
     for proto in flat.nodes:
         operator, attributes = operator_of(proto), {x.name: value_of(x) for x in proto.attribute}

@@ -15,8 +15,8 @@ from netident.errors import InputError
 from netident.files import PathLike
 from netident.formats.failures import first_bytes, reading
 from netident.formats.limits import MAX_FILE_BYTES, check_size
-from netident.formats.onnx.flattening import flattened
 from netident.formats.onnx.levels import is_quantised_operator, may_saturate, rounds_values
+from netident.formats.onnx.nodes import flattened_with_gelu
 from netident.formats.onnx.opsets import opsets_of
 from netident.formats.onnx.whole.call import Typed
 from netident.formats.onnx.whole.fused import right_padded
@@ -55,7 +55,7 @@ class OnnxModel:
             proto = (
                 self._source if isinstance(self._source, onnx.ModelProto) else _load(self._source)
             )
-            flat = flattened(proto)
+            flat = flattened_with_gelu(proto)
             self._opsets, store = opsets_of(flat.opsets), Store(path)
             self._graph = graph = SortedGraph(proto.graph, flat.nodes, store)
             if graph.captured:
