@@ -41,7 +41,7 @@ Exit codes: 0 success or equivalent, 1 different, 2 bad input, 3 undecided.
 
 
 def _build_app(called: Sequence[str]) -> App:
-    app = App(name="netident", help=_HELP, help_format="plaintext")
+    app = App(name="netident", help=_HELP, help_format="markdown")
     for position, (name, summary) in enumerate(COMMANDS.items()):
         # The summary spares the overview an import; the called command has its docstring.
         text = None if name in called else summary

@@ -44,7 +44,10 @@ def analytic_graph(network: Network) -> Graph:
     """The nodes that the outputs depend on, all with meromorphic activations."""
     graph = Graph.of(network)
     if graph.head:
-        raise InputError("Complex evaluation concerns the logits. Drop the network's softmax.")
+        raise InputError(
+            "Complex evaluation concerns the logits. Drop the softmax first, with "
+            "dataclasses.replace(network, head=None)."
+        )
     graph = graph.keep(graph.ancestors(graph.outputs) | graph.mask(slice(graph.n_inputs)))
     for layer in graph.layers:
         layer.activation.require_continuation()

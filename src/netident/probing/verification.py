@@ -211,7 +211,7 @@ def _qualify(
         if _casts_matter(probes, source, atol):
             message = (
                 f"Undecided. The weights match, but {casts} may move the outputs too far. "
-                "Run the file itself, with --runtime onnxruntime."
+                "Run the file itself: with --runtime onnxruntime if it is ONNX, or as a function."
             )
             return replace(result, outcome=Outcome.UNDECIDED, message=message)
         notes.append(f"That takes {casts} as rounding.")

@@ -322,7 +322,7 @@ def _input_port(info: onnx.ValueInfoProto) -> Port:
     if port.dtype not in PRECISIONS:
         raise InputError(
             f'the input "{port.name}" holds {port.dtype or "no tensor"}, not real numbers. '
-            "Cut the part after it out with onnx.utils.extract_model."
+            f"Cut the part after it out with onnx.utils.extract_model. {WHOLE_MODEL_ADVICE}"
         )
     if not info.type.tensor_type.HasField("shape"):
         raise InputError(f'the input "{port.name}" has no shape. Export the model with one.')
