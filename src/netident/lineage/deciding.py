@@ -102,17 +102,19 @@ def _verdict(pairs: Sequence[LayerPair], hidden: int, is_autoencoder: bool) -> t
         for pair in sorted(pairs, key=lambda pair: -pair.match.distance)
         if not pair.of_a.site.is_output and not pair.of_b.site.is_output
     }.values()
-    matches = [pair.match for pair in by_source]
-    if not matches:
+    matches = [pair.match for pair in by_source if not pair.of_b.site.may_be_fixed]
+    filters = [pair.match for pair in by_source if pair.of_b.site.may_be_fixed]
+    if not by_source:
         return 0.0, "no hidden layer of B has the same positions as one of A"
-    found = evidence.weigh(matches)
+    if not matches:  # There is no later layer to judge by.
+        matches, filters = filters, []
+    found = evidence.weigh(matches, filters)
+    if found.strength < 1 <= evidence.weigh(filters, []).strength:
+        return found.strength, "they share only first filters, which may be standard ones"
     if found.strength < 1:
         return found.strength, "they share no more hidden units than independent runs may"
-    if is_autoencoder and (found := evidence.weigh(matches, evidence.NEAR_COPIES)).strength < 1:
+    if is_autoencoder and (found := evidence.weigh(matches, [], evidence.NEAR_COPIES)).strength < 1:
         return found.strength, "they share units, but so do independent autoencoders of one layer"
-    later = [pair.match for pair in by_source if not pair.of_b.site.may_be_fixed]
-    if later and not any(map(evidence.is_traced, later)):
-        return 0.0, "they share only their first filters, which may be standard or set by the data"
     return found.strength, (
         f"{found.shared:,} of {found.examined:,} units examined in {count(found.layers, 'layer')} "
         f"of B have a clear counterpart in A, {found.strength:.1f} times the evidence needed"

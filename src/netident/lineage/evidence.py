@@ -67,7 +67,7 @@ class Evidence(NamedTuple):
     """
     Attributes:
         strength: The surplus of shared units over the one that is needed, at the best grade.
-        shared, examined: Units at that grade, in the layers that contribute or else in all.
+        shared, examined: Units at that grade, in the layers that contribute.
     """
 
     strength: float
@@ -76,15 +76,19 @@ class Evidence(NamedTuple):
     layers: int
 
 
-def weigh(matches: Sequence[LayerMatch], grades: Sequence[Grade] = GRADES) -> Evidence:
+def weigh(
+    matches: Sequence[LayerMatch], filters: Sequence[LayerMatch], grades: Sequence[Grade] = GRADES
+) -> Evidence:
+    """`filters` are first layers that any run may share. They only add to close evidence."""
     found = []
     for grade in grades:
         telling = [match for match in matches if grade.beyond(match)]
         telling = telling if len(telling) >= grade.layers else []
-        shown = telling or matches
+        if telling and grade.layers == 1:
+            telling += [match for match in filters if grade.beyond(match)]
         strength = sum(map(grade.beyond, telling)) / grade.surplus
-        examined = sum(len(match.ratios) for match in shown)
-        found.append(Evidence(strength, sum(map(grade.shared, shown)), examined, len(telling)))
+        examined = sum(len(match.ratios) for match in telling)
+        found.append(Evidence(strength, sum(map(grade.shared, telling)), examined, len(telling)))
     return max(found, key=lambda evidence: evidence.strength)
 
 
