@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 from itertools import combinations
 
+import netident as ni
 from benchmarks.harness import Case, require
 from benchmarks.whole_models import folder_of, pretrained, support
 
@@ -43,13 +44,16 @@ def published(a, b, blocks, disguise, folder):
     a, b = folder_of(a), disguised(b, folder) if disguise else folder_of(b)
 
     def job():
-        lineage = require("tests.support.runs").lineage_of(a, b)
+        lineage = ni.align(a, b).lineage
         if (lineage.relation == "related") != (blocks is not None):
             raise RuntimeError(str(lineage))
         found = [(x.source, lineage.layers_of_a[k]) for x, k in zip(lineage.layers, blocks or ())]  # noqa: B905 (heads follow the blocks)
         return {
             "evidence": lineage.evidence,
             "layers traced": sum(source == truth for source, truth in found),
+            "closest right": sum(
+                x.closest == truth for x, (_, truth) in zip(lineage.layers, found, strict=False)
+            ),
             "wrong sources": sum(source not in (truth, None) for source, truth in found),
         }
 

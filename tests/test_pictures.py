@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 
 import netident as ni
-from netident.lineage import trace_lineage
 from netident.plots.layers import short_names
 from tests.support.disguises import plant_removable, shuffle
 from tests.support.networks import random_network
@@ -29,7 +28,9 @@ RESULTS = {
     "wide network": lambda: WIDE,
     "wide inspection": lambda: ni.inspect(plant_removable(WIDE)),
     "wide comparison": lambda: ni.compare(WIDE, shuffle(WIDE)),
-    "lineage": lambda: trace_lineage(WIDE, WIDE),
+    "lineage": lambda: ni.align(WIDE, WIDE).lineage,
+    "wide alignment": lambda: ni.align(WIDE, shuffle(WIDE)),
+    "lineage alone": lambda: ni.align(WIDE, named(random_network((8, 30, 1)))),
     "probes": lambda: ni.probes(A),
     "recovery": lambda: ni.recover(A, 2),
     "failed recovery": lambda: ni.recover(A, 2, max_queries=0),

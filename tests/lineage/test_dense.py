@@ -169,3 +169,17 @@ def test_a_tiny_network_is_no_evidence_even_of_itself(layout):
 def test_other_inputs_are_refused():
     with pytest.raises(ni.InputError, match="inputs do not fit"):
         trace_lineage(random_network((5, 20, 2)), random_network((6, 20, 2)))
+
+
+def test_the_command_reports_and_draws_the_lineage_of_another_depth(cli, tmp_path):
+    weights, biases = parts(trained())
+    cut = ni.Network.from_layers([weights[0], np.ones((3, 64))], [biases[0], None], "relu")
+    ni.save(trained(), a := tmp_path / "a.onnx")
+    ni.save(rescale(shuffle(cut)), b := tmp_path / "b.npz")
+    run = cli("align", a, b, "--plot", tmp_path / "lineage.png")
+    assert run.code == 0
+    assert run.out.startswith("RELATED: 64 of 64 units")
+    assert (tmp_path / "lineage.png").stat().st_size
+    report = cli("align", a, b, "--json").json
+    assert (report["relation"], report["most_changed"]) == ("related", ["fc2"])
+    assert [layer["source"] for layer in report["layers"]] == ["fc1", None]

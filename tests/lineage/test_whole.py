@@ -2,6 +2,8 @@ import copy
 
 import pytest
 
+import netident as ni
+
 torch = pytest.importorskip("torch")
 pytest.importorskip("transformers")
 
@@ -96,3 +98,11 @@ def test_a_published_model_is_traced_to_the_one_that_it_was_cut_from():
         pytest.skip(f"cannot download the models: {error}")
     sources = [layer.source for layer in lineage_of(*folders).layers[:6]]
     assert sources == [f"encoder.layer.{k}.intermediate.dense" for k in range(0, 12, 2)]
+
+
+def test_the_picture_of_two_modules_has_their_lineage_and_their_groups():
+    a = ZOO["bert"].build()
+    figure = ni.plot(ni.align(a, rearranged(a, ZOO["bert"])))
+    titles = [part.get_suptitle() for part in figure.subfigs]
+    assert titles[0].startswith("RELATED")
+    assert titles[1].startswith("B rearranged")

@@ -11,7 +11,6 @@ from netident.cli.report import Exit, Report, show_progress
 from netident.cli.sources import open_models
 from netident.cli.writing import Writer, check_format_like
 from netident.comparison import Verdict
-from netident.display import Drawable
 from netident.formats.data import open_data
 from netident.formats.examples import read_example
 from netident.parallel import deadline_after
@@ -75,7 +74,7 @@ def run(
         output = files.network(output, result.network, dtype)
     elif not files.file(output, result.save):
         output = None
-    files.plot(plot, result if isinstance(result, Drawable) else result.lineage)
+    files.plot(plot, result)
     is_unproved = result.check is not None and result.check.verdict is not Verdict.EQUIVALENT
     exit = Exit.UNDECIDED if is_unproved else Exit.SUCCESS
     return files.report(text, result.as_dict() | {"output": output}, exit)

@@ -53,17 +53,17 @@ def trace_lineage(
     )
     of_a, of_b, is_autoencoder = record_both((first, second), example, random, progress)
 
-    def pair_up(layer: Recording, tries: int) -> LayerPair | None:
+    def pair_up(layer: Recording, tries: int, before: LayerPair | None = None) -> LayerPair | None:
         progress(f"Looking for the source of {layer.site.name}")
-        return _closest(layer, of_a, tries, random)
+        return _closest(layer, of_a, tries, before, random)
 
     pairs = [pair_up(x, _CANDIDATES if len(x.units) <= _NARROW else 1) for x in of_b]
     hidden = min(sum(len(x.units) for x in own if not x.site.is_output) for own in (of_a, of_b))
     strength, reason = _verdict([*filter(None, pairs)], hidden, is_autoencoder)
     if is_related := strength >= 1:
         for index, pair in enumerate(pairs):
-            if pair and len(pair.of_b.units) > _NARROW and not evidence.is_traced(pair.match):
-                pairs[index] = pair_up(pair.of_b, _CANDIDATES)
+            if pair and not evidence.is_traced(pair.match):
+                pairs[index] = pair_up(pair.of_b, _CANDIDATES, pairs[index - 1] if index else None)
     return Lineage(
         relation=Relation.RELATED if is_related else Relation.NO_EVIDENCE,
         evidence=strength,
@@ -74,14 +74,20 @@ def trace_lineage(
 
 
 def _closest(
-    layer: Recording, others: Sequence[Recording], tries: int, rng: np.random.Generator
+    layer: Recording,
+    others: Sequence[Recording],
+    tries: int,
+    before: LayerPair | None,
+    rng: np.random.Generator,
 ) -> LayerPair | None:
+    """`before` is the previous layer of B with its own closest, whose successor is tried too."""
     fitting = [x for x in others if x.site.positions == layer.site.positions and len(x.units)]
     if not fitting or not len(layer.units):
         return None
     scores = resemblance(layer.units, [x.units for x in fitting], rng)
+    later = [k for k, x in enumerate(fitting) if before and x.site.node > before.of_a.site.node]
     pairs = []
-    for index in np.argsort(-scores, kind="stable")[:tries]:
+    for index in dict.fromkeys([*np.argsort(-scores, kind="stable")[:tries], *later[:1]]):
         match = match_layers(fitting[index].units, layer.units, rng)
         pairs.append(LayerPair(fitting[index], layer, match))
         if evidence.is_traced(match):
@@ -112,7 +118,7 @@ def _verdict(pairs: Sequence[LayerPair], hidden: int, is_autoencoder: bool) -> t
     if found.strength < 1 <= evidence.weigh(filters, []).strength:
         return found.strength, "they share only first filters, which may be standard ones"
     if found.strength < 1:
-        return found.strength, "they share no more hidden units than independent runs may"
+        return found.strength, "independent runs may share as many units"
     if is_autoencoder and (found := evidence.weigh(matches, [], evidence.NEAR_COPIES)).strength < 1:
         return found.strength, "they share units, but so do independent autoencoders of one layer"
     return found.strength, (

@@ -94,7 +94,9 @@ class Lineage(Drawable):
             *self._table(),
         ]
         if self.most_changed:
-            lines.append(f"Changed most: {listed(self.most_changed)}.")
+            lines.append(
+                f"Changed most, with the steps that feed them: {listed(self.most_changed)}."
+            )
         return "\n".join(lines)
 
     def _table(self) -> list[str]:

@@ -12,6 +12,9 @@ from netident.plots.layers import BLUE, GREY, RED, label_layers, legend_below, s
 if TYPE_CHECKING:
     from matplotlib.figure import Figure, SubFigure
 
+LEAST_DISTANCE = 0.01
+"""An axis reaches this far, so that the rounding of a copy does not look like a change."""
+
 
 def draw(result: Lineage, figure: Figure | SubFigure) -> None:
     set_title(figure, str(result))
@@ -44,5 +47,8 @@ def draw(result: Lineage, figure: Figure | SubFigure) -> None:
     if changed := [row for row in rows if layers[row].name in result.most_changed]:
         own, total = np.transpose([(layers[k].change, layers[k].distance) for k in changed])
         distances.barh(changed, own, left=total - own, color=RED, label="changed most")
-    distances.set(xlim=(0, None), xlabel="distance between\ncounterparts")
+    distances.set(
+        xlim=(0, max(LEAST_DISTANCE, *(layer.distance for layer in layers))),
+        xlabel="distance between\ncounterparts",
+    )
     legend_below(figure)

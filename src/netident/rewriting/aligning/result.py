@@ -13,7 +13,7 @@ import numpy as np
 from netident import formats
 from netident.alignment.dense import Alignment
 from netident.arrays import Ints
-from netident.display import count, one_line
+from netident.display import Drawable, count, one_line
 from netident.errors import InputError
 from netident.files import PathLike
 from netident.scope import Scope, merged, qualified
@@ -32,7 +32,7 @@ def unproved(check: Comparison | WholeComparison) -> str:
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class ModelAlignment:
+class ModelAlignment(Drawable):
     """How B is related to A, and B rearranged. This class itself stands for: it cannot be.
 
     Attributes:
@@ -40,6 +40,8 @@ class ModelAlignment:
         obstacle: Why there is no `model`.
         notes: What was left alone, and why.
     """
+
+    picture = "alignment"
 
     trace: Callable[[], Lineage] = field(repr=False)
     rewritten: Rewritten | None = field(default=None, repr=False)
