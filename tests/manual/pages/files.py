@@ -1,0 +1,2 @@
+def prepare(request):
+    """The page makes all the files that it names."""

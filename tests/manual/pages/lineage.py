@@ -1,0 +1,5 @@
+import pytest
+
+
+def prepare(request):
+    pytest.importorskip("transformers")
