@@ -155,6 +155,28 @@ def test_other_uses_of_levels_follow_the_specification(tmp_path, body):
 
 
 @pytest.mark.parametrize(
+    "node",
+    [
+        "QLinearAveragePool<kernel_shape=[3,3], channels_last=1>(q, s, z, t, z)",
+        "QLinearGlobalAveragePool<channels_last=1>(q, s, z, t, z)",
+        "QLinearConv<channels_last=1>(q, s, z, K, each, zeros, t, z, bias)",
+        "QLinearSoftmax<axis=1, opset=13>(q, s, z, share, none)",
+        "QLinearWhere(mask, q, s, z, q, t, none, t, z)",
+    ],
+)
+def test_onnxruntimes_own_layouts_and_axes_are_followed(tmp_path, node):
+    rng, scale = np.random.default_rng(0), "share, none" if "Softmax" in node else "t, z"
+    body = f"q = QuantizeLinear(x, s, z) r = com.microsoft.{node} y = DequantizeLinear(r, {scale})"
+    constants = {"s": 0.03, "t": 0.0413, "share": 1 / 256, "z": np.uint8(90), "none": np.uint8(0)}
+    constants |= {"K": rng.integers(256, size=(2, 2, 2, 2), dtype="u1"), "each": [0.003, 0.004]}
+    constants |= {"zeros": np.uint8([128] * 2), "bias": np.int32([500, -70]), "mask": [True, False]}
+    ports = "(float[n, 3, 3, 2] x) => (float[n, h, w, c] y)"
+    path = write_model(tmp_path / "m.onnx", ports, body, **constants)
+    x = rng.normal(size=(100, 3, 3, 2)).astype(np.float32)
+    assert_read_like_the_runtime(path, x, dense="Pool" in node or "Conv" in node)
+
+
+@pytest.mark.parametrize(
     "body",
     [
         "q = QuantizeLinear(x, s) w = Add(q, q) y = DequantizeLinear(w, s)",

@@ -54,11 +54,11 @@ class _Sampling(Interpreter):
             self.samples[index] = np.where(_is_unmasked(some), some, 0.0)
         return value
 
-    def sample(self, inputs: Tensors, end: int) -> dict[int, Floats]:
+    def sample(self, inputs: Tensors, end: int) -> tuple[dict[int, Floats], Floats]:
+        """The samples, and the whole of the last node."""
         for name, index in self.program.inputs.items():
             self.note(index, inputs[name])
-        self.run(inputs, [end])
-        return self.samples
+        return self.samples, self.run(inputs, [end])[end]
 
 
 class _Replacing(Interpreter):
@@ -101,13 +101,13 @@ def attribute(
         skipped: The entries of that output which do not count.
     """
     (a, b), (end, other_end) = programs, ends
-    ours = _Sampling(a, [*_layer_outputs(a, end), end]).sample(inputs[0], end)
-    theirs = _Sampling(b, [*_real_values(b, other_end), other_end]).sample(inputs[1], other_end)
+    ours, output = _Sampling(a, [*_layer_outputs(a, end), end]).sample(inputs[0], end)
+    theirs, _ = _Sampling(b, [*_real_values(b, other_end), other_end]).sample(inputs[1], other_end)
     pairs = _partners(programs, ours, theirs, set(_layer_outputs(b, other_end)))
     pairs = {k: x for k, x in _after_rounding(b, pairs, ours, theirs).items() if x != other_end}
     pairs[end] = other_end
     found = Interpreter(b).run(inputs[1], pairs.values())
-    gap = found[other_end].ravel() - Interpreter(a).run(inputs[0], [end])[end].ravel()
+    gap = found[other_end].ravel() - output.ravel()
     gap[~np.isfinite(gap)] = 0.0
     if skipped is not None:
         gap[skipped.ravel()] = 0.0

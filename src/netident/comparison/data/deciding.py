@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -178,7 +178,7 @@ def _layers(
         raise InputError("the models take batches of different sizes.")
     size = (fixed.pop() if fixed else None) or 1
     calls = list(worst) if size == 1 else [join_rows([worst[k % len(worst)] for k in range(size)])]
-    a, b = (x.model.lower(x.inputs(calls[0])) for x in runners)
+    a, b = (x.program_for(calls[0]) for x in runners)
     if (entries := max(map(_entries, (a, b)))) > _ATTRIBUTED_ENTRIES:
         raise InputError("one row takes over 1 GB there. Use shorter or smaller inputs.")
     # With guards, a program holds only for the input that it was made from.
@@ -188,11 +188,9 @@ def _layers(
         given = [runner.inputs(rows) for rows in calls]
         return {name: np.stack([x[name] for x in given]) for name in given[0]}
 
-    def ends() -> Iterator[int]:
-        for program, name in zip((a, b), names, strict=True):
-            yield program.outputs[name if name in program.outputs else "output"]
-
-    first, second = ends()
+    first, second = (
+        x.outputs[k if k in x.outputs else "output"] for x, k in zip((a, b), names, strict=True)
+    )
     if math.prod(a.nodes[first].shape) != math.prod(b.nodes[second].shape):
         raise InputError("one model joins its outputs, and the other does not.")
     padding = _padding(runners, join_rows(calls)) if skip_padding else None

@@ -20,8 +20,8 @@ from netident.model.program import Shape, kind_of
 from netident.model.quantisation import is_dynamic_quantiser, is_quantiser
 from netident.network import Port
 
-_LARGEST_TENSOR = 1 << 23
-"""Entries, over all rows of a call: 32 MB in float32. A runtime holds a few such at a time."""
+_LARGEST_TENSOR = 1 << 21
+"""Entries, over all rows of a call: 8 MB in float32. A runtime holds a few such at a time."""
 _MOST_ROWS = 4096
 """In a call. Beyond this, the overhead of a call no longer counts."""
 _PROBED_ROWS = 3
@@ -71,6 +71,12 @@ class Runner:
             return self.model.lower(self.inputs(self._first))
         except InputError:
             return None
+
+    def program_for(self, rows: Rows) -> Program:
+        is_reusable = self.fixed_rows is not None or count_rows(rows) == 1
+        if is_reusable and self.program is not None and not self.program.guards:
+            return self.program
+        return self.model.lower(self.inputs(rows))
 
     @property
     def affordable_rows(self) -> int:

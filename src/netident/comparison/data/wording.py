@@ -8,6 +8,7 @@ import numpy as np
 from netident.comparison.data.result import LayerError
 from netident.comparison.data.running import Runner
 from netident.comparison.data.tally import Tally
+from netident.comparison.dense.wording import rounded_up
 from netident.comparison.verdict import Verdict
 from netident.display import count, listed, one_line
 from netident.formats.data import Data
@@ -79,16 +80,17 @@ def figures(tally: Tally) -> Iterator[str]:
     by_output = sorted(tally.gaps_by_output().items(), key=lambda item: -item[1].max())
     for name, gaps in by_output[:_SHOWN_OUTPUTS]:
         yield (
-            f"Gap in {one_line(name)}: at most {gaps.max():.3g}, and {np.median(gaps):.3g} on a "
-            f"typical row. Its values reach {tally.sizes[name]:.3g} in A."
+            f"Gap in {one_line(name)}: at most {rounded_up(gaps.max())}, and "
+            f"{np.median(gaps):.3g} on a typical row. "
+            f"Its values reach {tally.sizes[name]:.3g} in A."
         )
         if (unpadded := tally.unpadded.get(name, math.inf)) < gaps.max():
             yield (
-                f"That is at padding. Elsewhere the gap is at most {unpadded:.3g}; "
+                f"That is at padding. Elsewhere the gap is at most {rounded_up(unpadded)}; "
                 "--skip-padding asks about those positions only."
             )
     if rest := by_output[_SHOWN_OUTPUTS:]:
-        yield f"Gap in {count(len(rest), 'other output')}: at most {rest[0][1].max():.3g}."
+        yield f"Gap in {count(len(rest), 'other output')}: at most {rounded_up(rest[0][1].max())}."
     if tally.predictions:
         yield _agreement(tally)
     if any(tally.nan_rows):
@@ -110,10 +112,10 @@ def _agreement(tally: Tally) -> str:
         f" agrees on {tally.agreeing:,} of {count(total, unit)} ({share:g}%)."
     )
     if tally.largest_lead > 0 and not (rule and rule.confidence):
-        text += f" Where it does not, A's leads by at most {tally.largest_lead:.3g}."
+        text += f" Where it does not, A's leads by at most {rounded_up(tally.largest_lead)}."
     elif tally.largest_lead > 0:
         chance = 1 / (1 + math.exp(-tally.largest_lead))
-        text += f" Where it does not, A's has a probability of at most {chance:.3g}."
+        text += f" Where it does not, A's has a probability of at most {rounded_up(chance)}."
     if rule is not None and str(rule):
         text += f" A is as sure as was asked on {count(tally.asked, unit)}."
     return text
