@@ -6,7 +6,7 @@ import numpy as np
 
 import netident as ni
 from benchmarks.harness import Case, command, shared
-from benchmarks.training import COUNT, trained
+from benchmarks.training import COUNT, narrow_classifier, trained
 from tests.support.deep import mixed_scales, wrongly_identified
 from tests.support.networks import random_network
 from tests.support.oracles import black_box
@@ -32,6 +32,7 @@ REAL = {
     "trained 64-32-16-10": ("targets/trained_64-32-16-10.npz", None, False, 100_000, 20),
     "MNIST 784-75-75-10": ("models/omlt_logsoftmax.onnx", None, False, 120_000, 10),
     "leaky MNIST, six layers of 20": ("models/mnist_leaky.onnx", None, False, 400_000, 60),
+    "ACAS Xu in a box": ("models/acas_1_1.onnx", (-0.5, 0.5), False, 1_900_000, 300),
     "TaxiNet": ("models/taxinet_conv.onnx", None, False, 36_000, 20),
     "TaxiNet in its pixel range": ("models/taxinet_conv.onnx", (0, 1), False, 200_000, 20),
     "float32 TaxiNet": ("models/taxinet_conv.onnx", None, True, 108_000, 30),
@@ -60,12 +61,12 @@ def reference(file):
     return ni.Network.from_layers(weights, biases, "relu")
 
 
-def one(build, folder, box=None, single=False):
+def one(build, folder, box=None, single=False, timeout=600):
     truth = build()
     function = black_box(truth, np.float32) if single else truth
 
     def job():
-        result = ni.recover(function, truth.n_inputs, box=box)
+        result = ni.recover(function, truth.n_inputs, box=box, timeout=timeout)
         if not result.success:
             raise RuntimeError(result.message)
         return {"queries": result.queries, "error": partial(error, result.network, truth, box)}
@@ -172,7 +173,11 @@ def cases():
     for name, (file, box, single, queries, seconds) in REAL.items():
         targets = {"queries": queries, "error": 1e-4 if single else 1e-7, "seconds": seconds}
         job = partial(one, partial(reference, file), box=box, single=single)
-        yield Case(f"recover {name}", job, targets, repeats=1)
+        yield Case(f"recover {name}", job, targets, repeats=1, slow=seconds > 60)
+    for seed in (0, 1):
+        targets = {"queries": 200_000, "error": 1e-7, "seconds": 60}
+        job = partial(one, partial(narrow_classifier, seed), timeout=120)
+        yield Case(f"recover trained 784-8x8-1, seed {seed}", job, targets, repeats=1, slow=True)
     targets = {"failed": COUNT // 10, "false claims": 0, "wrongly identified": 0}
     job = partial(held_out, range(COUNT))
     yield Case(f"{COUNT} of trained deep ReLU", job, targets, repeats=1, slow=True)

@@ -52,6 +52,8 @@ MOST_HINTS = 30
 LOWEST_FIRST = 0.7
 """The chance that the lowest suspect is corrected. It misleads the later ones, but is at times
 beyond repair."""
+KEEP_OPEN_BENDS = 0.8
+"""The chance that a correction goes on from the old values, which are right nearly everywhere."""
 INHERITS_ERRORS = 2
 """From this level on, a neuron needs all digits of those before it."""
 
@@ -283,15 +285,18 @@ class Collector:
             # The two were measured on scales of their own, so take the errors loosely.
             evidence = evidence.adding(more.points, ERROR_SPREAD * more.errors)
             evidence = replace(evidence, patchy=evidence.patchy or more.patchy)
+        else:
+            evidence = replace(evidence, refuted=(*evidence.refuted, near))
         for tried in range(min(max(level, old.level), partial.depth), partial.depth + 1):
             result = trace(view, partial, tried, evidence, near)
             if result.twin is not None:
                 return self._merge(int(partial.keys[result.twin]), old, readers)
             if result.error is None:
                 continue
-            # Where it was wrong, the chain may have been the cause.
+            # Where it was wrong, the chain may have been the cause, or its old open bends.
             as_chain = more is not None or bool(view.rng.integers(2))
-            neuron = settled(partial, result, old.key, hints, as_chain=as_chain)
+            like = old if more is None and view.rng.random() < KEEP_OPEN_BENDS else None
+            neuron = settled(partial, result, old.key, hints, as_chain=as_chain, like=like)
             evidence, starts = result.fit.evidence, near if more is None else None
             # Its surface may end at a neuron of its own level, which it then reads.
             if not (view.search.exact and predicts_absent_kinks(view, partial, neuron, starts)):

@@ -75,6 +75,7 @@ class Evidence:
         points, errors: Its kinks, and the standard deviation of the neuron's value at each.
         slack: What its kinks have proved to need, if that is more than the view's.
         patchy: Whether it is known to end, where the few neurons that read it are off.
+        refuted: Groups of points near which earlier values of its open bends were wrong.
     """
 
     facet: Facet
@@ -82,6 +83,7 @@ class Evidence:
     errors: Floats
     patchy: bool = False
     slack: float = 0.0
+    refuted: tuple[Floats, ...] = ()
 
     @staticmethod
     def of(facet: Facet, *, patchy: bool = False) -> Evidence:
@@ -247,6 +249,11 @@ class Posterior:
         return self._row_of(
             np.append(self.coefficients[: self.first], self.bends if bends is None else bends)
         )
+
+    def bends_of(self, row: Floats) -> Floats:
+        """The inverse of `row`."""
+        conversion = self._row_of(np.eye(len(row)))
+        return np.asarray(np.linalg.solve(conversion.T, row)[self.first :], dtype=np.float64)
 
     def _row_of(self, coefficients: Floats) -> Floats:
         row, bends = coefficients.copy(), coefficients[..., self.first :]

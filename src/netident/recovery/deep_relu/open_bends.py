@@ -58,22 +58,25 @@ def least_base(fit: Posterior, hints: Floats) -> int:
     bending = np.flatnonzero(~fit.open & (np.abs(fit.bends) > SIGNIFICANT * fit.doubts))
     count = int(bending.max(initial=-1)) + 1
     if fit.open[count:].any() and fit.base.hinges.levels[-1].start >= count:
-        starts = np.vstack([hints, scatter(fit.view, fit.evidence.points, STARTS)])
+        starts = np.vstack(
+            [*fit.evidence.refuted, hints, scatter(fit.view, fit.evidence.points, STARTS)]
+        )
         beyond = (fit.depths(spurious_zeros(fit, fit.bends, starts).values) > 0) & fit.open
         count = max(count, int(beyond.argmax(axis=1).max(initial=-1)) + 1)
     return count
 
 
-def without_spurious_zeros(fit: Posterior, hints: Floats) -> Floats:
+def without_spurious_zeros(fit: Posterior, hints: Floats, start: Floats) -> Floats:
     """The bends, with the open ones just large enough that no spurious zero is found.
 
     Args:
         hints: Points near which spurious zeros have been seen.
+        start: The values that the open bends have at first.
     """
     view, hinges, anchors = fit.view, fit.base.hinges, fit.evidence.points
-    bends, signs = fit.bends.copy(), np.zeros(hinges.count)
+    bends, signs = np.where(fit.open, start, fit.bends), np.zeros(hinges.count)
     for _ in range(ROUNDS if fit.open.any() else 0):
-        starts = np.vstack([hints, scatter(view, anchors, STARTS)])
+        starts = np.vstack([*fit.evidence.refuted, hints, scatter(view, anchors, STARTS)])
         spurious = spurious_zeros(fit, bends, starts).points
         if not len(spurious):
             break

@@ -39,8 +39,11 @@ ILL_DETERMINED = 1e-6
 
 
 def needs_polish(network: Network, answers: Answers) -> bool:
-    good_enough = ENOUGH[network.n_parameters <= SMALL]
-    return network.n_parameters <= MAX_PARAMETERS and answers.worst(network) > good_enough
+    misfit, small = answers.misfit(network(answers.points)), network.n_parameters <= SMALL
+    if network.n_parameters > MAX_PARAMETERS or misfit.max() <= ENOUGH[small]:
+        return False
+    # Lost digits show at most points. A sliver does not, and is not worth a large network's steps.
+    return small or bool(np.median(misfit) > min(ENOUGH))
 
 
 def polished(network: Network, answers: Answers, knee: float) -> Network:

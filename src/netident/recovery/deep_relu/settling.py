@@ -47,12 +47,14 @@ def settled(
     hints: Floats | None = None,
     *,
     as_chain: bool = True,
+    like: TracedNeuron | None = None,
 ) -> TracedNeuron:
     """The neuron, without insignificant bends, and at the lowest level that the rest allow.
 
     Args:
         hints: Points near which it has been seen to switch wrongly.
         as_chain: Whether open bends may be filled in as if it read the last level alone.
+        like: An earlier form of it, from whose open bends to go on.
     """
     assert result.error is not None
     fit, view = result.fit, result.fit.view
@@ -69,7 +71,10 @@ def settled(
             fit = lower
             break
     fit = fit.within_chain() if as_chain else fit
-    row, keys = fit.row(without_spurious_zeros(fit, hints)), partial.keys[: fit.base.hinges.count]
+    keys, start = partial.keys[: fit.base.hinges.count], fit.bends
+    if like is not None and np.isin(like.reads, keys).all():
+        start = fit.bends_of(partial.row(like)[: fit.first + len(keys)])
+    row = fit.row(without_spurious_zeros(fit, hints, start))
     level = int(partial.level_of[: len(keys)].max(initial=-1)) + 1
     affine, weights = row[: fit.first], row[fit.first :]
     reads = keys[weights != 0], weights[weights != 0]
