@@ -62,3 +62,20 @@ def test_a_box_with_many_more_inputs_than_neurons(seed):
     assert result.success
     assert result.network(inputs) == pytest.approx(truth(inputs), abs=1e-7)
     assert not wrongly_identified(result, truth, (-1, 1))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_weight_on_a_neuron_that_a_surface_never_meets_is_not_taken_for_zero(seed):
+    # The first layer's third neuron is on for x > 3 only, and the second layer reads it. Their
+    # surfaces keep to x < 3, so only the output can tell how much.
+    rng = np.random.default_rng(seed)
+    weights = [
+        np.array([[1.0, 0.3, 0], [0.2, 1, 0.4], [1, 0.3, 0], [0, -0.5, 1]]),
+        np.array([[3.0, 0.2, 1, 0.3], [2, 0.5, 2, 0.1]]) * rng.uniform(0.8, 1.2, (2, 4)),
+        rng.uniform(0.5, 1, (2, 2)) * [[1, -1], [1, 1]],
+    ]
+    biases = [np.array([0, 0.1, -3, -0.2]), np.array([-1.0, -1.5]), np.zeros(2)]
+    truth = Network.from_layers(weights, biases, "relu")
+    result = recover(truth, 3, max_queries=30_000)
+    assert result.success
+    assert not wrongly_identified(result, truth)

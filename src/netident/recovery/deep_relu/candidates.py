@@ -46,14 +46,15 @@ WIDEST_SPACING = 0.1
 """Over the length of a point, when the first line has too few kinks to tell."""
 SITES_PER_SPAN, MOST_SPANS = 4, 3
 """Points that widen a span that proved too small. After this many spans, all inputs are used."""
-OFF_SPAN = 5.0
+OFF_SPAN = 2.0
 """Tolerances by which an answer may differ from that at its projection on the span."""
 MANY_DIMENSIONS = 30
 """With fewer, the last digits cost few queries, and are measured from the start."""
 FIRST_ANSWERS = 100
 """Besides two for each dimension: more than a small network's readout has weights."""
-AROUND_NEURON = 8
-"""Answers on each new neuron's surface, and as many near it, which fix its outgoing weights."""
+AROUND_NEURON = 8, 4
+"""Answers on each new neuron's surface, and as many near it, which fix its outgoing weights.
+Fewer do in many dimensions, where a neuron is seldom confined to a sliver."""
 MOST_FAILURES = 20
 """Of a rejection, the worst. The rest lie mostly in the same slivers."""
 PREFER_WORST = 8
@@ -231,10 +232,9 @@ class _Recovery:
     def _ask_around(self, segments: list[Segment], known: int) -> None:
         """Ask in every piece of the segments, and on both sides of each new neuron's surface."""
         new = [x for x in self.collector.partial.neurons if x.key >= known]
-        beside = [scatter(self.view, neuron.evidence.points, AROUND_NEURON) for neuron in new]
-        beside += [
-            self.view.rng.permutation(neuron.evidence.points)[:AROUND_NEURON] for neuron in new
-        ]
+        count = AROUND_NEURON[self.collector.view.rough]
+        beside = [scatter(self.view, neuron.evidence.points, count) for neuron in new]
+        beside += [self.view.rng.permutation(neuron.evidence.points)[:count] for neuron in new]
         middles = [(x.corners[1:] + x.corners[:-1]) / 2 for x in segments]
         self.finisher.ask(
             self.view.confine(np.vstack([self.answers.points[:0], *middles, *beside]))

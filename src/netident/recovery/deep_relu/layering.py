@@ -133,7 +133,7 @@ class _Layers:
     def build(self) -> Layering:
         partial, layers, places = self.partial, list[Layer](), list[Ints]()
         signs, doubts = np.ones(partial.count), np.full(partial.count, np.inf)
-        postponed = np.empty(0, dtype=np.intp)
+        postponed, incomplete = np.empty(0, dtype=np.intp), np.zeros(partial.count, dtype=bool)
         for level in range(partial.depth):
             if not len(members := np.append(np.flatnonzero(partial.level_of == level), postponed)):
                 continue
@@ -147,6 +147,9 @@ class _Layers:
             unread = self._unread(members, parts, level)
             postponed, self.placed[members[unread]] = members[unread], False
             if unread.any():
+                # If they belong here after all, the next level has weights on them.
+                incomplete |= partial.level_of == level + 1
+                incomplete[postponed] = True
                 members, solved = members[~unread], [solved[k] for k in np.flatnonzero(~unread)]
                 groups, parts = self._read_by_next(level, features, solved)
 
@@ -155,9 +158,13 @@ class _Layers:
             self.activation, signs[members] = orientation.activation, orientation.signs
             weights *= orientation.signs[:, None]
             self._absorb(features, weights, solved, groups, parts)
+            # A neuron with a skip may belong to the layer before. Others then have weights on it,
+            # which are only known to be zero if their surfaces cross its own.
+            skipping = members[[np.isinf(x.doubt) for x in solved]]
+            incomplete[members] |= self.near_sides[np.ix_(members, skipping)].any(axis=1)
             own = [np.inf if x.loose.size else x.doubt for x in solved]
             own += self._inherited(weights, doubts[places[-1]]) if places else np.zeros(len(own))
-            doubts[members] = np.where(orientation.sure, own, np.inf)
+            doubts[members] = np.where(orientation.sure & ~incomplete[members], own, np.inf)
             places.append(members)
             layers.append(self._layer(len(layers), weights, self.activation))
             self.sources[len(layers) - 1] = self.activation(features @ weights.T)

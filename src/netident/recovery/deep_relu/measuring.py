@@ -16,7 +16,7 @@ MAX_SAMPLES_PER_LINE = 20_000
 SPAN_PAIRS = 3
 """Of opposite points, which are tested at a time for a gradient outside the span."""
 SPAN_STEP = 1e-3
-"""Over the size of the point: a little less than a Jacobian's, whose errors must not show."""
+"""Of the point's length. A tilt of the span that this does not show costs about 1e-10."""
 NOISE_SITES = 40
 NOISE_STEP = 1e-7, 1e-4
 """Over the size of the point: far above the rounding, and far below the spacing of kinks."""
@@ -156,7 +156,7 @@ def restrict_to_span(view: View, sites: Floats) -> View:
 
 def _leaves_span(view: View, basis: Floats, points: Floats) -> Bools:
     """Whether a step across the span changes the function. Two queries spare a whole Jacobian."""
-    moves = view.directions(len(points))
+    moves = view.rng.normal(size=points.shape)
     moves -= moves @ basis.T @ basis
     values, noises = view.ask(
         np.stack([points, points + SPAN_STEP * size(points)[:, None] * moves])

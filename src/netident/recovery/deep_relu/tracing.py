@@ -32,6 +32,8 @@ SPOT_CHECKS = 3
 """In each round, and twice as many in the last ones. Most wrong surfaces fail the first few."""
 ENOUGH_HITS = 12
 """Of predictions that could have failed. Coarse answers, which may miss some, need twice this."""
+MANY_HITS = 2 * ENOUGH_HITS
+"""In many dimensions, the kinks that sharpen such a surface test it better than spot checks."""
 MAX_ROUNDS = 100
 """Several times what a surface across 250 neurons takes."""
 PATIENCE = 2
@@ -234,6 +236,8 @@ class _Tracer:
         """Locate the surface where the fit is least sure; return how many brackets that took."""
         # The last points started furthest from the known kinks.
         count = SPOT_CHECKS * (2 if finishing else 1)
+        if self.view.rough and self.hits > MANY_HITS:
+            count //= SPOT_CHECKS
         checks = np.flatnonzero(inside.decisive)[-count:]
         self._test(inside.take(checks), spot_check=True)
         if self.refuted:
