@@ -3,6 +3,7 @@
 import math
 import time
 from concurrent.futures import Executor
+from functools import cache
 
 import numpy as np
 
@@ -30,6 +31,8 @@ DEFAULT_TIMEOUT = 30.0
 
 _BEYOND_ANY_PROOF = 64
 """Times a witness's allowance: a proof's room is 8 times that, in a network 8 times as touchy."""
+_FAR_FROM_ROUNDING = 256
+"""Times the weights' tolerance, in the outputs. Rounding does that only where much cancels."""
 _FINEST_LEVEL = 2.0**-36
 """Bounding in float64 cannot get much closer than this share of the outputs."""
 
@@ -69,7 +72,7 @@ def compare(
     for network in (a, b) if box is None else ():
         network.require_unquantised("match the neurons of")
     deadline, progress = time.monotonic() + timeout, _once_a_second(progress)
-    resources = Resources(timeout, deadline, generator(rng), executor, runtimes, progress)
+    resources = Resources(deadline, generator(rng), executor, runtimes, progress)
     box = None if box is None else as_box(box, a.n_inputs)
     if box is not None and rule is not None:
         return compare_classes(a, b, box, rule, resources)
@@ -81,29 +84,34 @@ def compare(
 
 def _compare_outputs(wording: Wording, exact: bool, resources: Resources) -> Comparison:
     a, b, box, atol, rng = wording.a, wording.b, wording.box, wording.atol, resources.rng
-    bound = math.inf
-    if (proved := prove(a, b, wording.tolerance, box)) is not None:
+    checker = WitnessChecker(
+        a, b, wording.tolerance, box=box, atol=atol, runtimes=resources.runtimes
+    )
+    # Matching the weights of a coarse copy would take longer than bounding it, and fail.
+    is_coarse = box is not None and atol is not None and _is_far_from_rounding(checker, box, rng)
+    bound, proved = math.inf, None if is_coarse else prove(a, b, wording.tolerance, box)
+    if proved is not None:
         bound = over_box(proved[1], box)
         if bound == 0 or (bound <= atol if atol is not None else not exact):
             return wording.equivalent(proved[0], sharpened(a, b, box, atol, bound))
     overflows = may_overflow(a, box), may_overflow(b, box)
     if any(overflows) and (overflow := find_overflow(a, b, box)) is not None:
         return wording.overflowed(overflow)
-    checker = WitnessChecker(
-        a, b, wording.tolerance, box=box, atol=atol, runtimes=resources.runtimes
-    )
     run = None
     if box is not None and not exact:
         goal = _rounding_level(checker, box, rng) if atol is None else atol
         run = BoxRun(pair_on_box(a, b, box, rng, atol=goal), a, b, resources)
         if run.advance() and run.is_proved:
             return wording.equivalent(run.claim, run.bound)
-    mapping = None
-    if not checker.is_quantised:
-        if atol is not None and (within := prove_within(a, b, atol / over_box(1.0, box), box)):
+    is_bounded = run is not None and run.bound < math.inf
+    if atol is not None and not (checker.is_quantised or (is_coarse and is_bounded)):
+        within = prove_within(a, b, atol / over_box(1.0, box), box)
+        if within is not None:
             return wording.equivalent(within[0], min(atol, over_box(within[1], box)))
-        mapping = match_partly(a, b, wording.tolerance)
-    leads = (mapping.orphans or mapping.near_clones) if mapping else ()
+
+    mapping = cache(lambda: None if checker.is_quantised else match_partly(a, b, wording.tolerance))
+    guide = None if is_coarse else mapping()
+    leads = (guide.orphans or guide.near_clones) if guide else ()
     search = WitnessSearch(checker, leads, rng, resources.deadline, resources.progress)
     if run is None:
         search.run()
@@ -118,7 +126,7 @@ def _compare_outputs(wording: Wording, exact: bool, resources: Resources) -> Com
         checker.witness = None
     bound = sharpened(a, b, box, atol, bound)
     return wording.unproved(
-        checker, mapping, bound, weights_match=proved is not None, overflows=overflows
+        checker, mapping(), bound, weights_match=proved is not None, overflows=overflows
     )
 
 
@@ -181,6 +189,14 @@ def check_rule(rule: ClassRule | None, box: object, atol: float | None, exact: b
         raise InputError(
             "On a box, --same-class is a question of its own. Leave out --atol and --exact."
         )
+
+
+def _is_far_from_rounding(checker: WitnessChecker, box: Box, rng: np.random.Generator) -> bool:
+    points = box.sample(16, rng)
+    with np.errstate(all="ignore"):
+        ours, theirs = (network(points) for network in checker.networks)
+        level = _FAR_FROM_ROUNDING * checker.tolerance.relative * np.abs(ours).max()
+        return bool(np.abs(ours - theirs).max() > level)
 
 
 def _rounding_level(checker: WitnessChecker, box: Box, rng: np.random.Generator) -> float:

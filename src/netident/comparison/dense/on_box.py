@@ -23,8 +23,9 @@ from netident.network import Box, Network
 from netident.parallel import Progress
 
 _CLIMBS = 8
-_SEARCH_AFTER = (0.0, 0.03, 0.1)
-"""The share of the time after which each harder round of the search gets its turn."""
+_PATIENCE = 12
+"""The search's next round costs up to four times all its earlier ones. It waits until this many
+times their cost has gone by, so that bounding keeps most of the time."""
 _MOMENT = 1 << 32
 """In neurons times weights, summed over the branches: under a second."""
 _MOST_BRANCHES_IN_A_MOMENT = 256
@@ -43,7 +44,6 @@ class Search(Protocol):
 class Resources:
     """What one comparison may use. `deadline` is on the clock of `time.monotonic`."""
 
-    timeout: float
     deadline: float
     rng: np.random.Generator
     executor: Executor | None
@@ -76,16 +76,22 @@ class BoxRun:
     def finish(self, search: Search, describe: Callable[[float], str]) -> None:
         """Go on until the claim is proved or refuted, or the time is up."""
         resources, count = self.resources, 0
+        start, spent, effort = time.monotonic(), 0.0, 0
         with closing(self._rounds):
             while self._latest is not None and not self.is_proved and search.witness is None:
                 resources.progress(
                     f"{describe(self.bound)}, after {self._latest.branches:,} branches"
                 )
                 count += 1
-                # An ascent costs as much as a round, so it gets ever fewer turns.
-                search.offer(self._latest.suspects, _CLIMBS * (count.bit_count() == 1))
-                left = (resources.deadline - time.monotonic()) / (resources.timeout or math.inf)
-                search.run(until=sum(1 - left >= share for share in _SEARCH_AFTER))
+                # An ascent costs as much as a round, so it gets rounds 1, 4, 16 and so on.
+                search.offer(
+                    self._latest.suspects,
+                    _CLIMBS * (count.bit_count() == 1 and count.bit_length() % 2),
+                )
+                if (now := time.monotonic()) - start >= _PATIENCE * spent and effort < ROUNDS:
+                    effort += 1
+                    search.run(until=effort)
+                    spent += time.monotonic() - now
                 if search.witness is None:
                     self.advance()
         if not self.is_proved:

@@ -19,6 +19,7 @@ from netident.comparison.verdict import Comparison, Verdict
 from netident.comparison.witnesses.classes import ClassSearch, ClassWitness
 from netident.comparison.witnesses.witness import find_overflow
 from netident.network import Box, Network
+from netident.network.rounding import FLOAT32_NOISE
 
 _CERTAIN = 1 - 1e-12
 """Nearer to 1, a probability cannot be written so that it reads back as the same lead."""
@@ -35,7 +36,7 @@ def compare_classes(
     run.advance()
     if not run.is_proved:
         search.run(until=1)
-    if not run.is_proved and search.witness is None:
+    if not run.is_proved and search.witness is None and _are_equal_in_the_middle(a, b, box):
         # Only exact equality settles the inputs at which A is not sure at all.
         proved = prove(a, b, Tolerance.between(a, b, exact=True), box)
         if proved is not None and proved[1] == 0:
@@ -79,6 +80,12 @@ def compare_classes(
         pairing=run.claim.steps if not run.claim.swapped else (),
         **least,
     )
+
+
+def _are_equal_in_the_middle(a: Network, b: Network, box: Box) -> bool:
+    with np.errstate(all="ignore"):
+        ours, theirs = a(box.centre), b(box.centre)
+        return not np.abs(ours - theirs).max() > FLOAT32_NOISE * (1 + np.abs(ours).max())
 
 
 def describe_agreement(a: Network, b: Network, rule: ClassRule) -> str:

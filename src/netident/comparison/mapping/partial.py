@@ -128,20 +128,31 @@ def pair_loosely(a: Network, b: Network, mapping: PartialMapping) -> PartialMapp
     counts = Counter(orphan[:2] for orphan in mapping.orphans)
     widths = [[layer.width for layer in network.layers] for network in (a, b)]
     is_crowd = any(_is_most(count, widths[side][k]) for (side, k), count in counts.items())
-    alignment = align_quickly(a, b) if is_crowd and _ending(a) == _ending(b) else None
+    steps = aligned_steps(a, b) if is_crowd and _ending(a) == _ending(b) else None
+    if steps is None:
+        return None
+    orphans = [
+        Orphan(side, index, k)
+        for index, step in enumerate(steps)
+        for side, paired in enumerate((step.partners, step.neurons))
+        for k in np.setdiff1d(range(widths[side][index]), paired).tolist()
+    ]
+    return PartialMapping(tuple(steps), tuple(orphans), (), outputs_agree=False, is_loose=True)
+
+
+def aligned_steps(a: Network, b: Network) -> list[CloneStep] | None:
+    """For each hidden layer, the pairs that aligning finds. None unless the weights come close."""
+    alignment = align_quickly(a, b)
     if alignment is None or not alignment.distance < _CLOSE:
         return None
-    steps, orphans = [], []
-    for index, (neurons, scales) in enumerate(
-        zip(alignment.partners, alignment.scales, strict=True)
-    ):
-        paired = np.flatnonzero(neurons >= 0)
-        steps.append(
-            CloneStep(len(a.layers) + index, neurons[paired], index, paired, 1 / scales[paired])
+    return [
+        CloneStep(len(a.layers) + k, neurons, k, np.arange(len(neurons)), 1 / scales).only(
+            neurons >= 0
         )
-        alone = np.flatnonzero(neurons < 0), np.setdiff1d(range(b.widths[index]), neurons)
-        orphans += [Orphan(side, index, k) for side in (0, 1) for k in alone[side].tolist()]
-    return PartialMapping(tuple(steps), tuple(orphans), (), outputs_agree=False, is_loose=True)
+        for k, (neurons, scales) in enumerate(
+            zip(alignment.partners, alignment.scales, strict=True)
+        )
+    ]
 
 
 def changed_activations(

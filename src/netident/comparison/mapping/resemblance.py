@@ -1,21 +1,39 @@
 """Pairing neurons that behave alike on a box, as those of a quantised or pruned copy do."""
 
+from collections.abc import Mapping
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
-from netident.arrays import Floats, Ints
+from netident.activations import Activation
+from netident.arrays import Floats, Ints, row_batches
 from netident.comparison.checker.box.branching import MAX_WORK, work_of
 from netident.comparison.checker.identities import relate, standardise
 from netident.comparison.checker.proof import Proof
 from netident.comparison.checker.steps import CloneStep
 from netident.comparison.classes import ClassRule
+from netident.comparison.mapping.partial import aligned_steps
 from netident.network import Box, Network
 from netident.network.relaxation.joint import unrounded
 from netident.network.rounding import FLOAT32_NOISE
-from netident.numerics.nearest import nearest_rows
 
-_SAMPLES = 256
+_SAMPLES = 96
+_FURTHEST = 64
+"""In radii of the box: far enough for most neurons to switch, which tells them apart."""
+_FAR_CLOSER = 1e-4
+"""A squared residual this much smaller on the box shows a copy that holds only there."""
+_ALIKE, _UNRELATED = 0.05, 0.5
+"""Shares of a profile's square that a partner leaves. 4-bit weights stay below the first."""
+_UNSCALED = 0.03
+"""Where most scales are this near 1, the layer was rounded and not rescaled."""
+
+
+class _Profiles(NamedTuple):
+    """A row of standardised preactivations for each neuron, in the box and far around it."""
+
+    inside: Floats
+    around: Floats
 
 
 def pair_on_box(
@@ -29,55 +47,117 @@ def pair_on_box(
 ) -> Proof:
     """A claim to be checked: each neuron of the larger network with the neuron of the smaller
     whose preactivation follows its own most closely.
+
+    On a small box many neurons look alike, and only the true partner has the outgoing weights
+    that cancel. So neurons keep their places if they can, are else aligned by their weights, and
+    are compared far around the box too.
     """
     claim = Proof(steps=(), swapped=sum(b.widths) < sum(a.widths), box=box, atol=atol, rule=rule)
     first, second = claim.arrange(a, b)
     if work_of(a, b) > MAX_WORK:
         return claim
-    points, steps = box.sample(_SAMPLES, rng), []
+    inside = box.sample(_SAMPLES, rng)
     with np.errstate(all="ignore"):
-        known, sought = (_profiles(network, points) for network in (first, second))
+        reach = np.maximum(box.radius, np.abs(box.centre) / _FURTHEST)
+        sizes = np.geomspace(_FURTHEST / 16, _FURTHEST, _SAMPLES)[:, None]
+        around = np.nan_to_num(box.centre + sizes * reach * rng.uniform(-1, 1, inside.shape))
+        known, sought = (_profiles(x, np.vstack([inside, around])) for x in (first, second))
+        steps, is_in_place = [], True
         for index, layer in enumerate(second.layers):
-            own = unrounded(layer.activation)
-            kin = [
-                k
+            own, rows = unrounded(layer.activation), sought[index]
+            kin = {
+                k: known[k]
                 for k, other in enumerate(first.layers)
                 if other.width and relate(own, unrounded(other.activation), False, FLOAT32_NOISE)
-            ]
-            if not kin:
+            }
+            # A quantiser behind a ReLU only rounds.
+            if not (kin and layer.width) or (
+                layer.activation.is_quantiser and rows.around.min() >= 0
+            ):
                 continue
-            layers = np.repeat(kin, [len(known[k]) for k in kin])
-            partners = np.concatenate([np.arange(len(known[k])) for k in kin])
-            keys = np.vstack([known[k] for k in kin])
-            found, scales = _closest(
-                sought[index], keys, own.homogeneous, own.reflection is not None
-            )
-            for k in kin:
-                if len(rows := np.flatnonzero((layers[found] == k) & (scales != 0))):
-                    step = len(first.layers) + index, rows, k, partners[found[rows]], scales[rows]
-                    steps.append(CloneStep(*step))
-    return replace(claim, steps=tuple(steps))
+            step = _in_place(len(first.layers) + index, rows, kin)
+            is_in_place &= step is not None
+            steps.append(step or _by_profiles(len(first.layers) + index, rows, kin, own))
+    if not is_in_place and a.widths == b.widths and not (a.is_quantised or b.is_quantised):
+        steps = aligned_steps(first, second) or steps
+    return replace(claim, steps=tuple(step for step in steps if len(step.neurons)))
 
 
-def _profiles(network: Network, points: Floats) -> list[Floats]:
-    """Per layer, a row of standardised preactivations for each neuron.
+def _in_place(index: int, rows: _Profiles, kin: Mapping[int, _Profiles]) -> CloneStep | None:
+    """Quantisers keep the order, also of faint neurons that rounding has made unrecognisable."""
+    misfits = {
+        k: np.quantile(np.minimum(*map(_residuals, rows, keys)), 0.75)
+        for k, keys in kin.items()
+        if len(keys.around) == len(rows.around)
+    }
+    k = min(misfits, key=misfits.__getitem__, default=None)
+    if k is None or not misfits[k] < _ALIKE:
+        return None
+    places = np.arange(len(rows.around))
+    is_flipped = _residuals(rows.around, -kin[k].around) < _ALIKE * _residuals(
+        rows.around, kin[k].around
+    )
+    return CloneStep(index, places, k, places, np.where(is_flipped, -1.0, 1.0))
 
-    Samples vary less than the box allows, the more so the more inputs there are. Their mean is
-    played down to match, or any two neurons would look alike on a small box.
-    """
-    profiles, kept = [], 0.25 / np.sqrt(max(1, network.n_inputs))
+
+def _by_profiles(
+    index: int, rows: _Profiles, kin: Mapping[int, _Profiles], own: Activation
+) -> CloneStep:
+    options = {k: _pair(rows, keys, own) for k, keys in kin.items()}
+    k = min(options, key=lambda k: options[k][2].mean())
+    partners, scales, misfits = options[k]
+    step = CloneStep(index, np.arange(len(partners)), k, partners, scales)
+    return step.only((scales != 0) & (misfits < _UNRELATED))
+
+
+def _profiles(network: Network, points: Floats) -> list[_Profiles]:
+    profiles = []
     for z, layer in zip(network.trace(points)[0], network.layers, strict=True):
         scale, shift = standardise(unrounded(layer.activation))
         rows = np.nan_to_num(scale * z.T + shift, posinf=0.0, neginf=0.0)
-        profiles.append(rows - (1 - kept) * rows.mean(axis=1, keepdims=True))
+        profiles.append(_Profiles(*np.hsplit(rows, 2)))
     return profiles
 
 
-def _closest(rows: Floats, keys: Floats, scales: bool, flips: bool) -> tuple[Ints, Floats]:
-    """For each row, the key and the factor on it that leave the least residual."""
-    squares = np.einsum("ij,ij->i", keys, keys) + 1e-300
-    found = nearest_rows(rows, keys, flips=flips, scales=scales)
-    factors = np.nan_to_num(
-        np.einsum("ij,ij->i", rows, keys[found]) / squares[found], posinf=0.0, neginf=0.0
+def _pair(rows: _Profiles, keys: _Profiles, own: Activation) -> tuple[Ints, Floats, Floats]:
+    """Partners and scales in one layer, and the share of each profile that they leave."""
+    partners, scales = _closest(rows.around, keys.around, own)
+    if np.median(np.abs(scales - 1)) < _UNSCALED:
+        scales = np.where(np.abs(scales - 1) < 0.5, 1.0, scales)
+    local, factors = _closest(rows.inside, keys.inside, own)
+    left, locally = (
+        _residuals(rows.inside, keys.inside[x] * y[:, None])
+        for x, y in ((partners, scales), (local, factors))
     )
-    return found, factors if scales else np.where(flips & (factors < 0), -1.0, 1.0)
+    is_local = locally < _FAR_CLOSER * np.minimum(left, _FAR_CLOSER)
+    partners, scales = np.where(is_local, local, partners), np.where(is_local, factors, scales)
+    misfits = np.where(
+        is_local, 0.0, _residuals(rows.around, keys.around[partners] * scales[:, None])
+    )
+    return partners, scales, misfits
+
+
+def _residuals(rows: Floats, fits: Floats) -> Floats:
+    return np.fmin(np.square(rows - fits).sum(axis=1) / np.square(rows).sum(axis=1), 1.0)
+
+
+def _closest(rows: Floats, keys: Floats, own: Activation) -> tuple[Ints, Floats]:
+    """For each row, the key and the factor on it that leave the least residual."""
+    squares = np.vecdot(keys, keys) + np.finfo(np.float64).tiny
+    found = np.empty(len(rows), dtype=np.intp)
+    for batch in row_batches(len(rows), len(keys)):
+        products = rows[batch] @ keys.T
+        gains = products if own.reflection is None else np.abs(products)
+        found[batch] = (
+            gains / np.sqrt(squares) if own.homogeneous else gains - squares / 2
+        ).argmax(axis=1)
+    return found, _factors(rows, keys[found], own)
+
+
+def _factors(rows: Floats, keys: Floats, own: Activation) -> Floats:
+    factors = np.nan_to_num(np.vecdot(rows, keys) / np.vecdot(keys, keys), posinf=0.0, neginf=0.0)
+    return (
+        factors
+        if own.homogeneous
+        else np.where((factors < 0) & (own.reflection is not None), -1.0, 1.0)
+    )

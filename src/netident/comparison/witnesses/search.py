@@ -9,6 +9,7 @@ from netident.arrays import Floats
 from netident.comparison.checker.sensitivity import fixed_points
 from netident.comparison.mapping.partial import Orphan
 from netident.comparison.witnesses.regions import growing_boxes, sample
+from netident.comparison.witnesses.rounding import exploit_rounding
 from netident.comparison.witnesses.witness import GapWitness, WitnessChecker
 from netident.network import INPUT, Box, Network
 from netident.network.ascent import Heights, ascend, gap_heights, neuron_heights
@@ -102,7 +103,13 @@ class WitnessSearch:
         points = np.vstack([samples, *starts])
         a, b = self.checker.networks
         gaps = np.nan_to_num(np.abs(a(points) - b(points)).max(axis=1), posinf=0.0)
-        yield self._ascend(self._gaps, points[np.argsort(-gaps)[:count]], region, steps)
+        peaks = self._ascend(self._gaps, points[np.argsort(-gaps)[:count]], region, steps)
+        yield peaks
+        if self.checker.is_quantised:
+            start = peaks[self._gaps(peaks, np.arange(len(peaks)))[0].argmax()]
+            yield exploit_rounding(
+                (a, b), start, region, self.rng, _STEPS * 3**effort, self.deadline
+            )
         if effort == ROUNDS - 1:
             yield from self._solve_for_orphans(region)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -46,6 +47,10 @@ class Partners:
     slope: Floats
     offset: Floats
     mismatch: tuple[float, float] = (0.0, 0.0)
+
+    @cached_property
+    def is_proportional(self) -> bool:
+        return not (self.shift.any() or self.slope.any() or self.offset.any())
 
     @cached_property
     def _selection(self) -> Any:
@@ -102,7 +107,7 @@ def times(rows: Floats, block: Floats) -> Floats:
     """`rows @ block`, as one product whatever the leading axes."""
     if block.ndim == 1:
         return rows * block
-    flat = rows.reshape(int(np.prod(rows.shape[:-1])), rows.shape[-1])
+    flat = rows.reshape(math.prod(rows.shape[:-1]), rows.shape[-1])
     return (flat @ block).reshape(*rows.shape[:-1], block.shape[1])
 
 
@@ -117,6 +122,7 @@ class JointNetwork:
 
     Attributes:
         outputs: The last layer of each network.
+        work: About the multiplications that bounding every neuron once takes.
     """
 
     def __init__(
@@ -139,7 +145,8 @@ class JointNetwork:
         self.inputs = self._reserve(networks[0].n_inputs)
         self.input_rounding = self._rounding(networks[0].n_inputs)
         self.widest = max(1, networks[0].n_inputs, *(len(layer.bias) for layer in self.layers))
-        self.n_weights = sum(x.size for layer in self.layers for x in layer.weights.values())
+        weights = sum(x.size for layer in self.layers for x in layer.weights.values())
+        self.work = max(1, self.n_neurons * weights)
 
     def _append(self, network: Network) -> None:
         first = len(self.layers)

@@ -2,7 +2,8 @@
 
 An array of planes has the axes (side, coefficient, candidate, boxes, neurons). The sides are above
 and below. The coefficients are the intercept, the slope on the preactivation and, for a layer with
-partners, the slope on the partner's. Any mixture of one side's candidates is a bound too.
+partners, the slopes on the preactivation and on the value that the partner predicts. Any mixture
+of one side's candidates is a bound too.
 """
 
 import numpy as np

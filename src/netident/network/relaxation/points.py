@@ -22,7 +22,7 @@ def enclosures(network: Network, points: Floats) -> Iterator[Interval]:
     """First by intervals. Then, for deep networks, by substitution, in which errors can cancel."""
     yield _through_head(network, _by_intervals(network, points))
     joint = JointNetwork([network])
-    if not network.is_quantised and joint.n_neurons * joint.n_weights <= _MAX_WORK:
+    if not network.is_quantised and joint.work <= _MAX_WORK:
         relaxed = relax(joint, joint.unbounded(points, points), all_of=lambda _: True)
         yield _through_head(network, relaxed.values[joint.outputs[0]])
 

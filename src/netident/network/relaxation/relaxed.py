@@ -11,7 +11,7 @@ import numpy as np
 from netident.arrays import Bools, Floats, Ints
 from netident.network.intervals import Interval, activate
 from netident.network.network import INPUT
-from netident.network.relaxation.joint import JointLayer, JointNetwork, times, unrounded
+from netident.network.relaxation.joint import JointLayer, JointNetwork, Partners, times, unrounded
 from netident.network.relaxation.planes import (
     difference_planes,
     is_bent,
@@ -20,9 +20,11 @@ from netident.network.relaxation.planes import (
 )
 from netident.numerics.float64 import TINY, UNIT
 
-_FAVOUR = 1.25
-"""Planes that follow a partner may be this much thicker than those of both neurons apart, since
-their slopes need no tuning to cancel."""
+# How thick the planes that follow a partner may be, against those of both neurons apart. These
+# were tuned on 8-bit copies of MNIST and ACAS Xu networks, and change no bound's validity.
+_WORTH_OFFERING, _WORTH_PREFERRING = 1.5, 0.3
+_SMALL_GAP = 0.1
+"""Of a neuron's range. Below this, planes that ignore the partner would only unsettle a mixture."""
 
 
 class LinearForms(NamedTuple):
@@ -45,7 +47,7 @@ class RelaxedLayer(NamedTuple):
         best: Each side's candidate that is tightest in the middle of the bounds.
         thickness: Of each candidate there.
         bent: Where the candidates differ.
-        follows: Where the planes bound the value less the partner's. None if nowhere.
+        follows: Where some candidate reads the partner. None if nowhere.
     """
 
     planes: Floats
@@ -53,6 +55,14 @@ class RelaxedLayer(NamedTuple):
     thickness: Floats
     bent: Bools
     follows: Bools | None
+
+
+def _relaxed_layer(
+    planes: Floats, heights: Floats, bent: Bools, follows: Bools | None
+) -> RelaxedLayer:
+    choice = (_OUTWARDS * heights).argmin(axis=1)[:, None, None]
+    best = np.take_along_axis(planes, choice, axis=2)[:, :, 0]
+    return RelaxedLayer(planes, best, heights[0] - heights[1], bent, follows)
 
 
 def substitute_planes(planes: Floats, coefficients: Floats) -> tuple[Floats, list[Floats]]:
@@ -72,6 +82,7 @@ class RelaxedNetwork:
         bounds: Of shape (boxes, 2, joint.size): low and high.
         noise: By layer, how far rounding can move its preactivations from their sums.
         values, sizes: By source, bounds on its values and on their magnitudes.
+        alone: The layers again, with no neuron following its partner.
         largest: For each box, a bound on every preactivation and value.
     """
 
@@ -81,6 +92,7 @@ class RelaxedNetwork:
     values: dict[int, Interval] = field(default_factory=dict)
     sizes: dict[int, Floats] = field(default_factory=dict)
     layers: dict[int, RelaxedLayer] = field(default_factory=dict)
+    alone: dict[int, RelaxedLayer] = field(default_factory=dict)
     largest: Floats = field(default_factory=lambda: np.ones(1))
 
     def __post_init__(self) -> None:
@@ -106,6 +118,7 @@ class RelaxedNetwork:
             self,
             bounds=self.bounds[boxes],
             largest=self.largest[boxes],
+            alone={},
             noise={index: noise[boxes] for index, noise in self.noise.items()},
             values={k: Interval(x.low[boxes], x.high[boxes]) for k, x in self.values.items()},
             sizes={index: sizes[boxes] for index, sizes in self.sizes.items()},
@@ -114,6 +127,11 @@ class RelaxedNetwork:
                 for index, layer in self.layers.items()
             },
         )
+
+    @property
+    def apart(self) -> RelaxedNetwork:
+        """For forms of one network only, in which nothing would cancel."""
+        return replace(self, layers=self.alone)
 
     def expected(self, layer: JointLayer) -> Interval:
         """Bounds on what the partners predict for a layer's preactivations."""
@@ -140,15 +158,12 @@ class RelaxedNetwork:
         leads = self.bent_partners(layer)
         planes = own_planes(activation, z, bool(bent.any() or leads.any()))
         middle = z.low / 2 + z.high / 2
-        heights, follows = planes[:, 0] + planes[:, 1] * middle, None
+        heights = planes[:, 0] + planes[:, 1] * middle
         error = np.abs(planes[:, 0]) + np.abs(planes[:, 1]) * z.magnitude + size
         planes[:, 0] += _OUTWARDS * (layer.rounding * error + TINY)
+        self.layers[index] = self.alone[index] = _relaxed_layer(planes, heights, bent, None)
         if layer.partners is not None and (bent | leads).any():
-            planes, heights, follows = self._follow(layer, planes, heights, bent | leads)
-            bent = bent if follows is None else bent | follows
-        choice = (_OUTWARDS * heights).argmin(axis=1)[:, None, None]
-        best = np.take_along_axis(planes, choice, axis=2)[:, :, 0]
-        self.layers[index] = RelaxedLayer(planes, best, heights[0] - heights[1], bent, follows)
+            self.layers[index] = self._following(layer, self.alone[index], heights, bent | leads)
 
     def bent_partners(self, layer: JointLayer) -> Bools:
         if layer.partners is None:
@@ -156,10 +171,12 @@ class RelaxedNetwork:
         theirs = self.layers.get(layer.partners.layer)
         return np.zeros((), dtype=bool) if theirs is None else layer.partners.gather(theirs.bent)
 
-    def _follow(
-        self, layer: JointLayer, planes: Floats, heights: Floats, wanted: Bools
-    ) -> tuple[Floats, Floats, Bools | None]:
-        """Change to planes around the difference from the partner, where those are tighter."""
+    def _following(
+        self, layer: JointLayer, alone: RelaxedLayer, heights: Floats, wanted: Bools
+    ) -> RelaxedLayer:
+        """With planes around the difference from the partner: all three where the gap is small, and
+        the best of them in the place of the chord where it is not.
+        """
         partners = layer.partners
         assert partners is not None
         z, y, gap = self.at(layer.columns), self.expected(layer), self.at(layer.gap_columns)
@@ -170,13 +187,13 @@ class RelaxedNetwork:
         apart = heights[0].min(axis=0) - heights[1].max(axis=0)
         theirs = self.layers[partners.layer].thickness.min(axis=0)
         apart += np.abs(partners.gain) * partners.gather(theirs)
-        follows = shared[0].min(axis=0) - shared[1].max(axis=0) < _FAVOUR * apart
-        follows &= wanted & (partners.scale != 0)
+        thickness = shared[0].min(axis=0) - shared[1].max(axis=0)
+        follows = wanted & (partners.scale != 0) & (thickness < _WORTH_OFFERING * apart)
         source = self.sums(partners.layer)
         if (other := self.joint.layers[partners.layer].activation).grid is not None:
             follows &= partners.gather(source.high <= other.breakpoints[1])
         if not follows.any():
-            return planes, heights, None
+            return alone
         # Saturation and a leak each add a term of the steepest slope to a plane's own two.
         steepest = 4 * max(1.0, unrounded(layer.activation).lipschitz)
         error = steepest * (z.magnitude + y.magnitude + np.abs(partners.shift))
@@ -185,8 +202,18 @@ class RelaxedNetwork:
         error = layer.rounding * (error + np.abs(partners.offset) + np.abs(paired[:, 0])) + TINY
         paired[:, 0] += _OUTWARDS * (error + partners.mismatch[0] * y.magnitude)
         paired[:, 0] += _OUTWARDS * partners.mismatch[1]
-        alone = np.concatenate([planes, np.zeros_like(planes[:, :1])], axis=1)
-        return np.where(follows, paired, alone), np.where(follows, shared, heights), follows
+        paired = np.concatenate([paired, np.ones_like(paired[:, :1])], axis=1)
+        planes = np.concatenate([alone.planes, np.zeros_like(alone.planes)], axis=1)
+        planes[:, :, 0] = np.where(
+            follows, _relaxed_layer(paired, shared, wanted, None).best, planes[:, :, 0]
+        )
+        heights = heights.copy()
+        preferred = np.where(thickness < _WORTH_PREFERRING * apart, 0.0, apart)
+        level = heights[0].min(axis=0) / 2 + heights[1].max(axis=0) / 2
+        heights[:, 0] = np.where(follows, level + _OUTWARDS[:, 0] * preferred, heights[:, 0])
+        is_close = follows & (gap.magnitude < _SMALL_GAP * (z.high - z.low))
+        planes, heights = np.where(is_close, paired, planes), np.where(is_close, shared, heights)
+        return _relaxed_layer(planes, heights, alone.bent | follows, follows)
 
     def substitute_best(self, index: int, coefficients: Floats) -> tuple[Floats, list[Floats]]:
         return substitute_planes(self.layers[index].best, coefficients)
@@ -207,8 +234,8 @@ class RelaxedNetwork:
                     constant, slopes = (substitution or self.substitute_best)(index, coefficients)
                     top = top + constant
                 _add(on_sums, index, slopes[0])
-                if len(slopes) > 1:
-                    top = top + self._pass_on(index, coefficients, slopes[1], on_values, on_sums)
+                if layer.partners is not None and len(slopes) > 1:
+                    top = top + _pass_on(layer.partners, slopes[1], slopes[2], on_values, on_sums)
             if (row := on_sums.get(index)) is not None:
                 top = top + row @ layer.bias + np.vecdot(np.abs(row), self.noise[index][:, None])
                 for source, block in layer.weights.items():
@@ -219,31 +246,6 @@ class RelaxedNetwork:
             top = top + np.vecdot(row, (low / 2 + high / 2)[:, None])
             top, on_sums[INPUT] = top + np.vecdot(np.abs(row), radius[:, None]), row
         return np.where(np.isfinite(top), top, np.inf), on_sums
-
-    def _pass_on(
-        self,
-        index: int,
-        coefficients: Floats,
-        on_expected: Floats,
-        on_values: dict[int, Floats],
-        on_sums: dict[int, Floats],
-    ) -> Floats | float:
-        """Hand the partners their share, and return the constant that this leaves."""
-        partners, follows = self.joint.layers[index].partners, self.layers[index].follows
-        assert partners is not None
-        assert follows is not None
-        _add(
-            on_values,
-            partners.layer,
-            partners.scatter(coefficients * (follows * partners.gain)[:, None]),
-        )
-        row = on_expected * partners.scale
-        if not (partners.slope.any() or partners.shift.any() or partners.offset.any()):
-            _add(on_sums, partners.layer, partners.scatter(row))
-            return 0.0
-        followed = coefficients * follows[:, None]
-        _add(on_sums, partners.layer, partners.scatter(row + followed * partners.slope))
-        return on_expected @ partners.shift + followed @ partners.offset
 
     def _rounding_of(self, forms: LinearForms) -> Floats:
         """What adding to the forms' own terms can lose, and what underflow can."""
@@ -258,6 +260,23 @@ class RelaxedNetwork:
 
 
 _OUTWARDS = np.array([1.0, -1.0])[:, None, None, None]
+
+
+def _pass_on(
+    partners: Partners,
+    on_expected: Floats,
+    followed: Floats,
+    on_values: dict[int, Floats],
+    on_sums: dict[int, Floats],
+) -> Floats | float:
+    """Hand the partners their share, and return the constant that this leaves."""
+    _add(on_values, partners.layer, partners.scatter(followed * partners.gain))
+    row = on_expected * partners.scale
+    if partners.is_proportional:
+        _add(on_sums, partners.layer, partners.scatter(row))
+        return 0.0
+    _add(on_sums, partners.layer, partners.scatter(row + followed * partners.slope))
+    return on_expected @ partners.shift + followed @ partners.offset
 
 
 def _add(totals: dict[int, Floats], key: int, term: Floats) -> None:

@@ -71,7 +71,6 @@ class _Bends:
         places = self.box * shape[2] + self.neuron
         self.planes = layer.planes.reshape(*layer.planes.shape[:3], -1).take(places, -1)
         self.thickness = layer.thickness.reshape(CANDIDATES, -1).take(places, -1)
-        self.follows = None if layer.follows is None else layer.follows.take(places)
         self.others = np.where(layer.bent, 0.0, layer.best)
         self.coefficients, self.chosen = np.zeros(len(self.flat)), self.planes[0]
         self.slack = np.zeros(len(self.flat))
@@ -215,20 +214,22 @@ class SlopeOptimiser:
         if (own := self._bends.get(index)) is None:
             return result
         z = sums[index].take(own.flat)
-        heights, base = own.chosen[0] + own.chosen[1] * z, 0.0
+        heights = own.chosen[0] + own.chosen[1] * z
+        mixture = self._mixtures[:, own.entries]
         exact = values_at(layer.activation, z) if measure else 0.0
-        if own.follows is not None and (partners := layer.partners) and partners.layer in sums:
+        if len(own.chosen) > 2 and (partners := layer.partners) and partners.layer in sums:
             places, n = own.row * partners.width + partners.neurons[own.neuron], own.neuron
             theirs = sums[partners.layer].take(places)
             expected = partners.scale[n] * theirs + partners.shift[n]
-            heights += own.chosen[2] * expected
-            base = partners.gain[n] * values[partners.layer].take(places)
-            base = own.follows * (base + partners.slope[n] * theirs + partners.offset[n])
-            if measure:
-                exact = exact - own.follows * unrounded(layer.activation).value(expected)
-        mixed = np.einsum("ke,ke->e", heights, self._mixtures[:, own.entries])
+            predicted = partners.gain[n] * values[partners.layer].take(places)
+            predicted += partners.slope[n] * theirs + partners.offset[n]
+            heights += own.chosen[2] * expected + own.chosen[3] * predicted
+            if measure:  # What the partner is off by is the partner's slack.
+                inherited = predicted - unrounded(layer.activation).value(expected)
+                exact = exact + inherited * np.einsum("ke,ke->e", own.chosen[3], mixture)
+        mixed = np.einsum("ke,ke->e", heights, mixture)
         self._gradient[:, own.entries] = own.coefficients * (heights - mixed)
-        result.put(own.flat, mixed + base)
+        result.put(own.flat, mixed)
         if measure:
             own.slack += np.maximum(own.coefficients * (mixed - exact), 0.0)
         return result

@@ -15,7 +15,7 @@ from netident.numerics.float64 import TINY, UNIT, sum_error
 
 Maximiser: TypeAlias = Callable[[RelaxedNetwork, LinearForms], Floats]
 
-_LOOSE_PARTNER = 0.2
+_LOOSE_PARTNER = 0.02
 """A neuron whose gap spans more than this share of its range is also bounded by itself."""
 
 
@@ -143,7 +143,11 @@ def _tighten(
         if of_gaps and (partners := layer.partners) is not None:
             on_sums[partners.layer] = partners.scatter(-rows * partners.scale)
             constant = -rows @ partners.shift
-        high, low = np.split(maximiser(relaxed, LinearForms({}, on_sums, constant)), 2, axis=1)
+        high, low = np.split(
+            maximiser(relaxed if of_gaps else relaxed.apart, LinearForms({}, on_sums, constant)),
+            2,
+            axis=1,
+        )
         places = np.arange(boxes)[:, None], neurons
         interval.low[places] = np.maximum(interval.low[places], -low)
         interval.high[places] = np.minimum(interval.high[places], high)

@@ -24,7 +24,7 @@ _MOST_CASES = 2048
 """Bounded at once for one branch, so that the time limit is looked at now and then."""
 _MOST_TUNED = 24
 """Only the worst cases of a branch get optimised. The rest wait until they are the worst."""
-_NEURON_ITERATIONS = 15
+_NEURON_ITERATIONS = 8
 _MOST_TUNING_WORK = 1 << 31
 """In neurons times weights. Up to this, optimising every neuron's bounds takes a few seconds."""
 _MEASURED_ITERATIONS = 4
@@ -42,7 +42,7 @@ class Effort(Enum):
     INTERVALS = auto()
 
 
-_ITERATIONS = {Effort.ROOT: 30, Effort.OPTIMISED: 30, Effort.SUBSTITUTED: 4, Effort.INTERVALS: 16}
+_ITERATIONS = {Effort.ROOT: 12, Effort.OPTIMISED: 30, Effort.SUBSTITUTED: 4, Effort.INTERVALS: 16}
 """For the cases. After a cut across an input it is the neurons' new bounds that help, and after
 a cut at a neuron only the multipliers do."""
 
@@ -228,7 +228,7 @@ class _Batch:
         joint = self.objective.joint
         assert parent.cases is not None
         assert parent.multipliers is not None
-        if self.effort is Effort.ROOT and joint.n_neurons * joint.n_weights <= _MOST_TUNING_WORK:
+        if self.effort is Effort.ROOT and joint.work <= _MOST_TUNING_WORK:
             yield replace(parent, effort=Effort.OPTIMISED)
             return
         if cuts[0] is not None and cuts[0].column >= joint.n_neurons:

@@ -3,7 +3,7 @@
 import heapq
 import itertools
 import math
-from collections.abc import Generator
+from collections.abc import Generator, Iterator, Mapping
 from concurrent.futures import Executor
 from contextlib import closing
 from functools import partial
@@ -21,7 +21,8 @@ MAX_WORK = 1 << 37
 """Neurons times weights. Bounding the whole box once then takes about a minute."""
 _MAX_OPEN_NUMBERS = 1 << 27
 """Held by the open branches, which is 1 GB."""
-_MOST_IN_A_BATCH = 128
+_MOST_IN_A_BATCH, _WORK_OF_A_BATCH = 128, 1 << 28
+"""About a tenth of a second. Larger batches would spend time on branches that are not the worst."""
 _BATCHES_IN_FLIGHT = 32
 """Enough to keep the cores of a large machine busy between two looks at the worst bounds."""
 
@@ -54,16 +55,20 @@ def branch_and_bound(
     Without an executor, the same question takes the same course each time.
     """
     joint, order = objective.joint, itertools.count()
-    batch = int(np.clip(BLOCK_ELEMENTS // joint.size, 1, _MOST_IN_A_BATCH))
+    sizes = dict.fromkeys(Effort, _WORK_OF_A_BATCH // joint.work)
+    sizes[Effort.INTERVALS] = BLOCK_ELEMENTS // joint.size
+    sizes = {effort: min(max(size, 1), _MOST_IN_A_BATCH) for effort, size in sizes.items()}
     capacity = _MAX_OPEN_NUMBERS // (joint.size + 2 * joint.n_neurons)
     heap = [(-math.inf, next(order), Branch.root(joint, box))]
     settled, stuck, count = objective.floor, False, 0
     with closing(Job(partial(bound_branches, objective), executor)) as job:
         while 0 < len(heap) <= capacity and not stuck:
-            wanted = batch * (1 if executor is None else _BATCHES_IN_FLIGHT)
-            taken = [heapq.heappop(heap)[2] for _ in range(min(wanted, len(heap)))]
+            taken, room = [], 1.0 if executor is None else _BATCHES_IN_FLIGHT
+            while heap and room > 0.5 / _MOST_IN_A_BATCH:
+                taken.append(heapq.heappop(heap)[2])
+                room -= 1 / sizes[taken[-1].effort]
             suspects, count = [], count + len(taken)
-            for result in job.map(_batches(taken, batch)):
+            for result in job.map(_batches(taken, sizes)):
                 settled = max(settled, result.settled)
                 suspects.append(result.suspects)
                 for branch in result.children:
@@ -73,6 +78,7 @@ def branch_and_bound(
             yield BoxBound(bound, np.vstack(suspects), count)
 
 
-def _batches(branches: list[Branch], size: int) -> list[list[Branch]]:
-    groups = [[branch for branch in branches if branch.effort is effort] for effort in Effort]
-    return [group[at : at + size] for group in groups for at in range(0, len(group), size)]
+def _batches(branches: list[Branch], sizes: Mapping[Effort, int]) -> Iterator[list[Branch]]:
+    for effort, size in sizes.items():
+        group = [branch for branch in branches if branch.effort is effort]
+        yield from (group[start : start + size] for start in range(0, len(group), size))

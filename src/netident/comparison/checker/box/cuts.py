@@ -13,8 +13,6 @@ from netident.network.relaxation.slopes import SlopeOptimiser
 
 _FEW_INPUTS = 16
 """Halving one input among more than these narrows the neurons' bounds too little to matter."""
-_INPUT_FAVOUR = 2.0
-"""A cut across an input also narrows every later neuron, and serves all cases."""
 
 
 class Cut(NamedTuple):
@@ -36,9 +34,12 @@ def choose_cuts(relaxed: RelaxedNetwork, optimiser: SlopeOptimiser) -> list[Cut 
         values[:, joint.layers[index].columns] = _bends(relaxed, index)
     can_cut = (low < values) & (values < high)
     gains[~can_cut] = 0.0
-    if (can_cut[:, joint.inputs].sum(axis=1) <= _FEW_INPUTS).any() or not gains.any(axis=1).all():
+    varying = can_cut[:, joint.inputs].sum(axis=1, keepdims=True)
+    if (varying <= _FEW_INPUTS).any() or not gains.any(axis=1).all():
         inputs, shares = _blame_inputs(relaxed, slack)
-        gains[rows[:, None], joint.inputs.start + inputs] = _INPUT_FAVOUR * shares
+        # The fewer the inputs, the more a cut across one also narrows every later neuron.
+        favour = np.square(_FEW_INPUTS / np.maximum(varying, 1))
+        gains[rows[:, None], joint.inputs.start + inputs] = favour * shares
     columns = np.where(can_cut, gains, 0.0).argmax(axis=1)
     return [
         Cut(int(column), float(values[row, column]))
@@ -60,7 +61,7 @@ def _credit_neurons(relaxed: RelaxedNetwork, index: int, slack: Floats, gains: F
     theirs = relaxed.joint.layers[partners.layer]
     is_own = is_bent(layer.activation, relaxed.sums(index)) & g.piecewise_linear
     is_own &= slack * (g.tails[1].slope - g.tails[0].slope) > 0
-    passed = follows & ~is_own & relaxed.bent_partners(layer)
+    passed = (relaxed.layers[index].best[0, -1] > 0) & ~is_own & relaxed.bent_partners(layer)
     gains[:, layer.columns] += np.abs(slack) * ~passed
     gains[:, theirs.columns] += partners.scatter(np.abs(slack) * passed)
 
