@@ -24,7 +24,9 @@ if TYPE_CHECKING:
 Function: TypeAlias = Callable[[Floats], Any]
 
 BATCH_NUMBERS = 1 << 19
+"""4 MB of inputs in one call, which any function should be able to take."""
 BATCH_ROWS = 4096
+"""Enough to hide the cost of a call, and few enough for a wide layer's temporaries."""
 SMALL_BATCH_ROWS = 256
 """A batch in flight is lost when the run or its worker is killed, so such batches are small."""
 SPREAD_PARTS = 32

@@ -21,6 +21,7 @@ VERSION = 1
 _APPLICATION_ID = int.from_bytes(b"NIql")
 _FLOAT = np.dtype("<f8")
 _KEY_BYTES = 16
+"""Of a hash: no two of 2**40 rows are likely to share them."""
 
 
 def _keys(rows: Floats) -> list[bytes]:

@@ -9,6 +9,7 @@ from netident.arrays import Bools, Floats
 from netident.recovery.search import radii
 
 _SAMPLES_PER_STEP = 30
+"""The halvings that one step may take on average. A function that needs more has no steps."""
 
 
 class Steps(NamedTuple):

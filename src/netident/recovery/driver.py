@@ -38,9 +38,12 @@ from netident.recovery.shallow.narrowing import plain_forms
 from netident.recovery.survey import gives_labels, output_maps, survey
 
 MAX_INPUTS = 100_000
+"""One Jacobian then takes 10**10 numbers to ask for."""
 
 _NEAR_MISS = 0.1
 """A failed candidate with a greater error than this is not worth a mention."""
+_NOTABLE_NOISE = 1e-12
+"""More than float64 rounding explains, and so worth a mention."""
 
 
 def recover(
@@ -318,7 +321,7 @@ def _account(
     yield check.scope(network)
     if open_neurons := sum(network.widths) - _total(marks):
         yield f"{open_neurons} of its neurons are not identified, and may have other weights."
-    if search.noise > 1e-12:
+    if search.noise > _NOTABLE_NOISE:
         yield f"The answers carry noise of {search.noise:.0e} of their spread."
     skip = network.layers[-1].weights.get(INPUT) if network.hidden else None
     if (

@@ -25,6 +25,7 @@ _SAFETY = 10.0
 _CROWDED = 0.99
 """Above this cosine with another, a neuron cannot be judged on its own."""
 _SENSITIVITY_POINTS = 64
+"""These give a root mean square to about 10%, well within `_SAFETY`."""
 
 
 def identified(search: Search, candidate: Candidate) -> tuple[Bools, ...]:

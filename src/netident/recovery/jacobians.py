@@ -12,8 +12,13 @@ Straighten: TypeAlias = Callable[[Ints, Floats], Floats]
 """Given indices of points and (n, k, n_outputs) values near them, values that are linear."""
 
 _CHECKS = 1
+"""One step along all inputs at once shows a kink that any of the others crossed."""
 _CHECK_LENGTH = 0.3
+"""Of a step: the check must cross no kink itself."""
 _ATTEMPTS = 4
+"""Each with steps an eighth as long, which costs about a digit."""
+_BENT, _WORTH_REPEATING = 5.0, 20.0
+"""Sigmas of the check. Between the two, a kink costs fewer digits than shorter steps would."""
 
 
 class Jacobians(NamedTuple):
@@ -75,14 +80,15 @@ def measure_jacobians(
 
         spread = np.hypot(1, 1 - shares.sum(axis=2))[..., None]
         mismatch = np.sqrt(np.mean(((checks - shares @ changes) / spread) ** 2, axis=(1, 2)))
-        bent = ~(mismatch <= 5 * noise[pending])
+        bent = ~(mismatch <= _BENT * noise[pending])
         blur = np.where(bent, np.nan_to_num(mismatch, nan=np.inf) / _CHECK_LENGTH, noise[pending])
         error = blur * np.sqrt(2 * np.sum(step**-2, axis=1))
         better = error < errors[pending]
         matrices[pending[better]] = (changes / step[..., None])[better].swapaxes(1, 2)
         errors[pending[better]] = error[better]
-        # A mismatch this slight costs fewer digits than shorter steps would.
-        pending = pending[bent & better & (mismatch > 20 * noise[pending]) | ~np.isfinite(error)]
+        pending = pending[
+            bent & better & (mismatch > _WORTH_REPEATING * noise[pending]) | ~np.isfinite(error)
+        ]
         if not 0 < len(pending) <= search.affordable(size + _CHECKS):
             break
         steps[pending] /= 8

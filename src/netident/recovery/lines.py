@@ -20,13 +20,21 @@ MAX_SAMPLES = 200_000
 """Per line. Past this the function is taken to be curved; it allows some 20,000 kinks."""
 
 _SIGMAS = 6.0
+"""Noise passes this once in a billion samples."""
 _CLEAR = 8.0
 """A bend of this many tolerances is clear enough to be worth a closer look."""
 _BALANCE = 5.0
 """Three points in a row vouch for a gap only if the other gap is not this many times shorter."""
 _SKETCH_SIZE = 8
+"""Random sums of the outputs. A kink hides from all of them almost never."""
 _MAX_ROUNDS = 120
+"""Twice the halvings that float64 allows."""
 _CROWDED = 400
+"""New samples on one line in a round, from which a test for curvature costs little."""
+_DISTINCT = 300.0
+"""Tolerances. The direction of such a bend is known so well that no other matches it by chance."""
+_BALANCE_AT_KINK = 64.0
+"""Like `_BALANCE`, beside a kink whose direction vouches for the gap as well."""
 
 
 class CurvedError(Exception):
@@ -104,7 +112,7 @@ class _Samples(NamedTuple):
         return _Samples(*(field[index] for field in self))  # type: ignore[arg-type]
 
 
-class _Reading:
+class _LineState:
     """What the samples show so far. Gap `j` lies between samples `j` and `j + 1`."""
 
     def __init__(self, samples: _Samples) -> None:
@@ -127,7 +135,7 @@ class _Reading:
     def _parallel(self, shift: int) -> tuple[Bools, Bools]:
         """For bends `shift` apart: whether both are distinct, and whether also parallel."""
         first, second = self.sizes[:-shift], self.sizes[shift:]
-        distinct = (first > 300) & (second > 300)
+        distinct = (first > _DISTINCT) & (second > _DISTINCT)
         with np.errstate(divide="ignore", invalid="ignore"):
             units = self.bends / self.sizes[:, None]
             apart = np.minimum(*(_norms(units[:-shift] + s * units[shift:]) for s in (1, -1)))
@@ -152,8 +160,8 @@ class _Reading:
         before, after = self.width[:-1], self.width[1:]
         clean = np.zeros(len(self.real), dtype=bool)
         balanced = straight & (before <= _BALANCE * after) & (after <= _BALANCE * before)
-        clean[:-1] |= balanced | (self.lone_kink[1:] & (before <= 64 * after))
-        clean[1:] |= balanced | (self.lone_kink[:-1] & (after <= 64 * before))
+        clean[:-1] |= balanced | (self.lone_kink[1:] & (before <= _BALANCE_AT_KINK * after))
+        clean[1:] |= balanced | (self.lone_kink[:-1] & (after <= _BALANCE_AT_KINK * before))
         # A short gap joins the piece that it continues.
         for _ in range(3):
             clean[1:] |= straight & clean[:-1] & (after <= before)
@@ -267,7 +275,7 @@ def find_kinks(
         rows = asked + np.arange(len(new))
         batches.append(_Samples(lines, new, values @ sketch, sigmas * noise, rows))
         samples = _Samples(*map(np.concatenate, zip(*batches, strict=True)))
-        reading = _Reading(samples.take(np.lexsort((samples.t, samples.line))))
+        reading = _LineState(samples.take(np.lexsort((samples.t, samples.line))))
         lines, new = reading.next_samples()
         if not len(new):
             break
@@ -281,7 +289,7 @@ def find_kinks(
 
 
 def _split_by_line(
-    reading: _Reading, answers: Floats, sigmas: float, origins: Floats, directions: Floats
+    reading: _LineState, answers: Floats, sigmas: float, origins: Floats, directions: Floats
 ) -> list[Pieces]:
     line, t, _, tolerance, row = reading.samples
     kinks, uncertainty, meet = reading.meetings()

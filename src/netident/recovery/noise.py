@@ -8,10 +8,15 @@ from netident.arrays import Floats
 from netident.network import FLOAT32, FLOAT64
 
 SITES = 4
+"""One may hold a kink, and the other three still give the noise within a factor of two."""
 
 # Uneven, so that the rounding errors of the samples do not fall into a pattern.
 _OFFSETS = np.array([-1.0, -0.57, -0.23, 0.11, 0.62, 0.97])
 _MISFIT = np.linalg.svd(np.vander(_OFFSETS, 3))[0][:, 3:].T
+_OUTLIER = 1000.0
+"""A site whose variance is this far above the next one's has a kink or a step in it."""
+_LENGTHS = (2e-6, 2e-4, 2e-2)
+"""Of a stretch. On the first, the cubic term of a smooth function is below float64 rounding."""
 
 
 def rounding_of(values: Floats) -> float:
@@ -26,7 +31,7 @@ def measure_noise(
     function: Callable[[Floats], Floats], sites: Floats, directions: Floats
 ) -> Floats:
     """Each output's standard deviation about a parabola, on a tiny stretch at each site."""
-    for length in (2e-6, 2e-4, 2e-2):
+    for length in _LENGTHS:
         points = sites[:, None] + length * _OFFSETS[:, None] * directions[:, None]
         values = function(points.reshape(-1, sites.shape[1])).reshape(*points.shape[:2], -1)
         # Coarsely rounded answers repeat along too short a stretch, and so look exact.
@@ -35,6 +40,5 @@ def measure_noise(
     else:
         return np.zeros(values.shape[2])
     scatter = np.mean((_MISFIT @ (values - values[:, :1])) ** 2, axis=1)
-    # A site far above the rest has a kink or a step in it.
-    usual = scatter <= 1000 * np.sort(scatter, axis=0)[-2]
+    usual = scatter <= _OUTLIER * np.sort(scatter, axis=0)[-2]
     return np.sqrt(np.sum(scatter * usual, axis=0) / usual.sum(axis=0))

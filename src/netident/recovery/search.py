@@ -10,13 +10,22 @@ import numpy as np
 
 from netident.activations import Activation
 from netident.arrays import Floats, Ints, row_batches
-from netident.network import INPUT, Box, Layer, Network
+from netident.network import FLOAT32, INPUT, Box, Layer, Network
 from netident.network.gated import GatedBlock
 from netident.network.outcome import QueriedLine
 from netident.oracle import Oracle
 from netident.parallel import Progress
 from netident.recovery.candidate import Candidate
 from netident.recovery.heads import PLAIN, OutputMap
+
+FLOAT64_TOLERANCE, FLOAT32_TOLERANCE = 1e-7, 1e-4
+"""The errors that a success may have, over the outputs' spread. About half of the digits each."""
+_NOISE_TO_ERROR = 1000.0
+"""Weights come from differences over short steps, which magnify the noise about this much."""
+_NOISE_SIGMAS = 8.0
+"""Coarse answers are themselves off by up to five sigmas, and a fit to them adds a few."""
+_EXACT = 1e-10
+"""Noise up to which `_NOISE_TO_ERROR` still leaves the tolerance of float64."""
 
 Found = TypeVar("Found", bound=Network | GatedBlock)
 
@@ -67,7 +76,7 @@ class Search:
     noise: float = 0.0
     noise_growth: float = 0.0
     rounding: float = 2.0**-53
-    finest: float = 1e-7
+    finest: float = FLOAT64_TOLERANCE
     accepted: float | None = None
     minus: Network | None = None
     best: Network | None = None
@@ -102,17 +111,22 @@ class Search:
 
     def _tolerance_for(self, noise: Floats | float) -> Floats:
         """`finest` in float64, 1e-4 in float32, and eight sigmas of any greater noise."""
-        return np.maximum(np.clip(1000 * noise, self.finest, 1e-4), 8 * noise)
+        magnified = np.clip(_NOISE_TO_ERROR * noise, self.finest, FLOAT32_TOLERANCE)
+        return np.maximum(magnified, _NOISE_SIGMAS * noise)
 
     @property
     def exact(self) -> bool:
         """Whether the answers are about as precise as float64 makes them."""
-        return self.noise < 1e-10
+        return self.noise < _EXACT
+
+    @property
+    def single_precision(self) -> bool:
+        return self.rounding >= FLOAT32.relative
 
     @property
     def horizon(self) -> float:
         """A radius at which biases and bends are lost in the rounding."""
-        return 2.0**64 if self.rounding < 1e-10 else 2.0**32
+        return 2.0**32 if self.single_precision else 2.0**64
 
     def affordable(self, cost: int) -> int:
         """How many more measurements of `cost` queries each the budget allows."""

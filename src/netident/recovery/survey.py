@@ -19,10 +19,33 @@ MAX_NOISE = 1e-2
 """Repeated answers that differ by more than this share of the outputs' spread are refused."""
 
 _ORDINARY_POINTS = 16
+"""Enough for a spread to the nearest power of two."""
 _MOST_LABELS = 100_000
+"""About the vocabulary of a language model."""
 _LABEL_BISECTIONS = 40
+"""A step that is still a jump at this resolution is no neuron's."""
 _RADII = np.exp2(np.arange(-20.0, 21, 2))
+"""Scales of input that are searched, from a millionth to a million."""
 _NEARBY_RADII = np.exp2(np.arange(-8.0, 9, 2))
+"""Around the scale found, once the inputs have been levelled."""
+_DISTINCT = 30.0
+"""Times the noise: a difference that is real, even if the estimate of the noise is poor."""
+_VARYING = 4.0
+"""Times its noise: the least spread of an output that is not constant."""
+_LEVELLED = 3.0
+"""A defect that grows with the radius gains a factor of 4 or more from rung to rung."""
+_SUSPECT, _WEAK = 32.0, 128.0
+"""An input whose effect is this many times below the largest is measured again, or scaled up."""
+_LOSS_IN_FLOAT64, _LOSS_IN_FLOAT32 = 400, 6
+"""The factors on the noise that undoing an output map may cost, and still leave enough digits."""
+_FAR_SIGMAS, _LEAST_BLUR = 100.0, 1e-9
+"""Far values agree within this many times the noise, or this share. Other shapes are off by 1."""
+_ODD_SIGMAS = 60.0
+"""For a sum of six far values, at the worst of all outputs, from a rough estimate of the noise."""
+_BOUNDED = 100.0
+"""Times the spread. What neither settles nor grows past this at the horizon oscillates."""
+_SMOOTH_IN_BOX = 1e-11
+"""In a box a small smooth network imitates any smooth function, a sine too, to eight digits."""
 
 
 class Far(Enum):
@@ -113,8 +136,7 @@ def survey(search: Search) -> Survey:
     _level_outputs(search)
     if search.box is not None:
         curved = _is_curved(search)
-        # In a box a small smooth network imitates any smooth function, a sine too, to many digits.
-        search.finest = 1e-11 if curved else search.finest
+        search.finest = _SMOOTH_IN_BOX if curved else search.finest
         return Survey(search, curved, Far.UNSEEN, shallow=True)
 
     unit = _nonlinear_radius(search, _RADII)
@@ -163,7 +185,7 @@ def _level_outputs(search: Search) -> None:
     noise = measure_noise(search, 0.9 * points[clearest], search.sample(SITES))
     noise = np.maximum(noise, search.rounding * np.sqrt(np.mean(values[clearest] ** 2, axis=0)))
     spread = values.std(axis=0)
-    varies = spread > 4 * noise
+    varies = spread > _VARYING * noise
     if varies.any():
         relative = max(np.median(noise[varies] / spread[varies]), 2.0**-53)
         scale = np.maximum(spread, noise / relative / 2)
@@ -185,8 +207,8 @@ def _nonlinear_radius(search: Search, rungs: Floats) -> float:
     values = (values[1:] - values[0]).reshape(len(rungs), -1)
     defect = np.sqrt(np.mean((values[1:] - 4 * values[:-1]) ** 2, axis=1))
     size = np.sqrt(np.mean(values[1:] ** 2, axis=1))
-    clear = defect > 30 * search.noise * (1 + size)
-    level = clear[:-1] & (defect[1:] < 3 * defect[:-1])
+    clear = defect > _DISTINCT * search.noise * (1 + size)
+    level = clear[:-1] & (defect[1:] < _LEVELLED * defect[:-1])
     radius = rungs[level.argmax()] if level.any() else np.median(rungs)
     return 1.0 if 1 / 16 <= radius <= 1 else float(radius)
 
@@ -195,22 +217,22 @@ def _input_boosts(search: Search, unit: float) -> Floats:
     """Factors that bring inputs with very small weights up to the others."""
     effect = _effects(search, unit * search.sample(1), np.arange(search.n_inputs), unit)
 
-    def hear_again(weak: Bools, sites: Floats, zoom: float = 1.0) -> None:
+    def measure_again(weak: Bools, sites: Floats, zoom: float = 1.0) -> None:
         if weak.any():
             again = _effects(search, zoom * unit * sites, np.flatnonzero(weak), zoom * unit) / zoom
             effect[weak] = np.maximum(effect[weak], again)
 
-    def deserving() -> Bools:
-        audible = effect > 30 * search.noise * max(1.0, effect.max())
-        return audible & (effect < effect.max() / 128)
+    def are_weak() -> Bools:
+        measurable = effect > _DISTINCT * search.noise * max(1.0, effect.max())
+        return measurable & (effect < effect.max() / _WEAK)
 
     # A slope can be small by chance, at several sites too, and a wrong factor is costly.
     for site in np.array([[3.0], [12.0]]) * search.sample(2):
-        hear_again(effect <= effect.max() / 32, np.stack([site, -site]))
+        measure_again(effect <= effect.max() / _SUSPECT, np.stack([site, -site]))
     # Near the origin the biases switch the same neurons on everywhere; far away they do not.
     for zoom in (1.0, 2.0**20):
-        hear_again(deserving(), 2 * search.sample(5), zoom)
-    weak = deserving()
+        measure_again(are_weak(), 2 * search.sample(5), zoom)
+    weak = are_weak()
     return _power_of_two(np.where(weak, effect.max() / 4 / np.where(weak, effect, 1), 1))
 
 
@@ -232,7 +254,7 @@ def _saturates(search: Search, points: Floats, slack: float = 1.0) -> bool:
     """Whether undoing the output map often costs many more digits there than at the origin."""
     logits = search(np.vstack([np.zeros(search.n_inputs), points])) * search.output_scale
     lost = search.head.noise(logits).max(axis=1)
-    affordable = 400 if search.rounding < 1e-10 else 6
+    affordable = _LOSS_IN_FLOAT32 if search.single_precision else _LOSS_IN_FLOAT64
     return bool(np.quantile(lost[1:], 0.75) > slack * affordable * lost[0])
 
 
@@ -272,26 +294,28 @@ def _far_view(search: Search, *, curved: bool) -> tuple[Far, bool]:
     rays = np.vstack([first, second, first + second])
     points = search.horizon * np.vstack([rays, -rays])
     near, far = np.split(search(np.vstack([points, 3 * points])), 2)
-    size, blur = np.abs(near).max(), 100 * search.noise
+    size, blur = np.abs(near).max(), _FAR_SIGMAS * search.noise
     # Even where kinks cancel, their terms grow, and so does the rounding of those.
     least_growth = 0.0 if curved else search.rounding
 
-    if np.abs(far - near).max() <= max(blur, 1e-9) * max(size, 1.0):
+    if np.abs(far - near).max() <= max(blur, _LEAST_BLUR) * max(size, 1.0):
         search.noise_growth = 4 * least_growth
         even = near[:6] + near[6:]
         return Far.STEPS, not curved or bool(np.ptp(even, axis=0).max() <= blur * max(size, 1.0))
     mismatch = np.sqrt(np.mean((far / 3 - near) ** 2))
-    if mismatch > min(max(blur, 1e-9), 0.1) * size:
+    if mismatch > min(max(blur, _LEAST_BLUR), 0.1) * size:
         if mismatch > blur * search.horizon:
             squared = np.sqrt(np.mean((far / 9 - near) ** 2))
-            if squared <= max(blur, 1e-9) * size and search.head is PLAIN:
+            if squared <= max(blur, _LEAST_BLUR) * size and search.head is PLAIN:
                 least = search.rounding * np.sqrt(np.mean(near**2))
                 search.noise_growth = float(max(squared, least) / search.horizon**2)
                 return Far.QUADRATIC, True
             return Far.GROWING, False
-        if curved and size < 100:
+        if curved and size < _BOUNDED:
             return Far.OSCILLATING, False
     rounding = search.rounding * np.sqrt(np.mean(near**2))
     search.noise_growth = max(float(max(mismatch, rounding) / search.horizon), least_growth)
     odd = (near[:6] - near[6:]).reshape(3, -1) / search.horizon
-    return Far.KINKS, bool(np.abs(odd[0] + odd[1] - odd[2]).max() <= 60 * search.noise_growth)
+    return Far.KINKS, bool(
+        np.abs(odd[0] + odd[1] - odd[2]).max() <= _ODD_SIGMAS * search.noise_growth
+    )

@@ -24,8 +24,11 @@ _WIDEST_FITTED = 200
 _FEWEST_INPUTS_TO_TRY = 9
 """With fewer, corners span so little of a wide layer that such a table is seldom worth it."""
 _FEW_INPUTS = 32
+"""Up to here, finding the span of the gradients costs more than it saves."""
 _ROWS_PER_INPUT = 150
+"""A few rows for each weight of a layer of some thirty neurons."""
 _SPOT_CHECKS, _MOST_REFITTED = 30, 2_000
+"""Points that show whether a fit is needed, and the parameters that it can take in seconds."""
 # Between these errors a peeled network is nearly right, and worth a fit.
 _SHARP, _NEAR = 1e-10, 1e-3
 

@@ -14,9 +14,13 @@ from netident.recovery.deep_smooth.normals import find_edges, unit_rows
 from netident.recovery.search import Search
 
 _SITES = 200
+"""Tried on the known layers, at no cost in queries."""
 _SATURATION = 12.0
+"""Times the activation's reach, since the rough lengths of the rows can be far too large."""
 _EDGE_SHARE = 0.1
+"""Of a step's height: a stretch this short is nearly straight, and gives a first scale."""
 _NEWTON_STEPS = 5
+"""Each doubles the digits, from about one."""
 
 
 def saturated(g: Activation, heights: Floats) -> Floats:

@@ -12,6 +12,7 @@ from netident.recovery.deep_smooth.normals import MAX_WIDTH, unit_rows
 from netident.recovery.search import Search, radii
 
 _RESOLUTION = 2.0**-44
+"""Radians: a few hundred roundings of an angle."""
 _TILT = 1e-4
 """Of the room around a step, which a step met at a glancing angle multiplies."""
 _WINDOW = 1e-5

@@ -17,13 +17,18 @@ DIRECTION_ERROR = 1e-4
 """A generous bound on the angle by which a measured normal is off."""
 
 MAX_WIDTH = 512
+"""The layers after a wider one could not be fitted in any case."""
 
 # Far enough for steps to stand apart, and near enough to leave a step's edge nine digits.
 _RADIUS = 2.0**21
 _RESOLUTION = 2.0**-16
+"""Radians. At `_RADIUS` that is 32 units, about the width of a step's edge."""
 _GAUGE_SHARE = 0.08
+"""Of a step's height: a polynomial of degree 6 inverts such a stretch to five digits."""
 _SAME_NEURON = 3e-3
+"""An angle of 30 times `DIRECTION_ERROR`, within which two readings are one neuron."""
 _MAX_CIRCLES, _MAX_BISECTIONS = 6, 60
+"""One circle shows nearly all steps, and float64 allows no more halvings."""
 
 
 class Edges(NamedTuple):

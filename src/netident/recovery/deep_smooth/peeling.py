@@ -20,7 +20,9 @@ from netident.recovery.deep_smooth.students import LONG_ROUNDS, Students
 from netident.recovery.search import Search, radii
 
 _ROWS_PER_NEURON = 70
+"""A few corners for each weight of a second layer of some twenty neurons."""
 _MAX_CANDIDATES = 3
+"""Each costs a measurement of the whole first layer."""
 # Fewer corners than this cannot pin down a hidden layer.
 _LEAST_CORNERS = 200
 

@@ -9,8 +9,11 @@ from netident.arrays import Floats
 from netident.recovery.search import Search
 
 MAX_RANK = 128
+"""With more directions, the fit that follows takes too long."""
 _SPARE_GRADIENTS = 4
+"""Added at a time. If so many add no direction, the span is complete."""
 _LONG_STEP = 0.4
+"""The share of a box's radius that is kept free for steps across the span."""
 
 
 def input_span(search: Search) -> Floats | None:

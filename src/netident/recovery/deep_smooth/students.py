@@ -40,7 +40,9 @@ LONG_ROUNDS = (
 )
 
 _HELD_OUT = 40
+"""Rows that judge a student. An exact match stands out on very few."""
 _MOST_HEAD_START = 60.0
+"""In units of effort, so that a wide input cannot make the first search endless."""
 
 Kind: TypeAlias = tuple[Activation, int]
 """An activation and a depth."""

@@ -19,12 +19,16 @@ from netident.recovery.shallow.neurons import Neurons
 GATES = ("relu", "silu", "gelu", "gelu_tanh")
 
 _CIRCLES = 3
+"""Tried before the function is taken for something else."""
 _SATURATED = 2.0**14
 """A radius at which gates down to a scale of 0.02 are saturated in a wide cell."""
 _STEPS, _PATIENCE, _RESTARTS = 60, 3, 3
+"""Limits on the fit of the scales: steps, steps without a gain, and new starts."""
 _FEW_GATES = 64
 """With few gates the fit has more false minima, and further starts cost little."""
 _NO_PRODUCT = "It grows like a product or a square, but is no gated block."
+_NEAR_MISS = 1e4
+"""Times the tolerance. Within this, the block is right and its digits are not."""
 
 
 def gated_candidates(search: Search) -> Iterator[GatedBlock]:
@@ -52,7 +56,7 @@ def gated_candidates(search: Search) -> Iterator[GatedBlock]:
         if not len(distant.gates):
             return
         points = far.sample(8)
-        if radii((far(points) - distant(points)).ravel()) > 1e4 * search.tolerance * radii(
+        if radii((far(points) - distant(points)).ravel()) > _NEAR_MISS * search.tolerance * radii(
             far(points).ravel()
         ):
             search.reason = "Its gates do not add up to one gated block: is it deeper?"
@@ -60,7 +64,7 @@ def gated_candidates(search: Search) -> Iterator[GatedBlock]:
         search.reason = f"Its gates are not those of {search.activation or ', '.join(GATES)}."
         block, misfit = _Near(search, distant).closest()
         yield block
-        if misfit > 1e4 * search.tolerance:
+        if misfit > _NEAR_MISS * search.tolerance:
             return
 
 

@@ -14,7 +14,9 @@ from netident.recovery.lines import MAX_SAMPLES, CurvedError
 from netident.recovery.search import radii
 
 _GRID, _SKETCH_SIZE, _MAX_ROUNDS = 33, 8, 100
+"""First samples; outputs kept, which is enough to tell gates apart; and rounds of halving."""
 _SIGMAS = 10.0
+"""Wide, since the noise is only a rough estimate and a true switch is far larger."""
 _CLOSE_LOOK = 2e-8
 """How far either side of a switch to ask: far above the noise, and below any likely gap."""
 _TELLING_OUTPUTS = 4

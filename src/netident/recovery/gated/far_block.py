@@ -12,7 +12,9 @@ from netident.recovery.gated.repairs import SHARP, repaired_rows, settled_ups, s
 from netident.recovery.search import Search, radii
 
 _ATTEMPTS = 4
+"""Of a step that crossed a gate, each at a quarter of the length."""
 _CHECK_LENGTH = 0.5
+"""Of a step: the check must cross no gate itself."""
 
 
 class FarBlock(NamedTuple):

@@ -5,6 +5,7 @@ import numpy as np
 from netident.arrays import Floats
 
 _REFINEMENTS = 3
+"""Pairs of passes. Each pass wins back about half of the digits that are still lost."""
 
 
 def regress(features: Floats, outgoing: Floats, targets: Floats, damping: float = 0.0) -> Floats:

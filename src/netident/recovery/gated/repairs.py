@@ -10,12 +10,15 @@ SHARP = 3e-11
 """A relative error of outgoing weights that still leaves the result eight digits."""
 
 _TRIALS = 6
+"""Points tried for each gate, at no cost in queries."""
 _EXCURSIONS = (1.0, 0.03, 0.003)
 """How far from the circle to look. Far is precise, but a rough gate is not found there."""
 _MOST_REPAIRED, _SPOT_CHECKS = 8, 200
+"""Neurons fitted again, and points that show whether any needs it."""
 _SLIGHT = 5e-3
 """Of the usual kink. A second look would know the neuron of a clearer one less well."""
 _LEAST_OUTPUTS = 4 * _MOST_REPAIRED
+"""With fewer, the outgoing rows do not pick those neurons out from the errors of the rest."""
 
 
 def sharpened_outgoing(

@@ -20,7 +20,9 @@ MOST_WEIGHTS = 4000
 """The normal equations then take some three seconds."""
 
 _ROWS_PER_WEIGHT = 4
+"""The fit is then off by about half of the noise."""
 _FACTORISATIONS, _STEPS = 4, 8
+"""Limits on one fit. Steps reuse a factorisation, which is most of the cost."""
 _TRUSTED_TURN = 0.1
 """The angle by which the damping lets a neuron turn on the strength of the present misfit."""
 _FLOAT32_DAMPING = 2e-6

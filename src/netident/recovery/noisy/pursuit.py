@@ -7,7 +7,9 @@ from netident.recovery.search import Search, radii
 from netident.recovery.shallow.neurons import Neurons
 
 _POWER_STEPS = 6
+"""Enough for a term that is twice as strong as the next."""
 _MOST_TERMS, _MOST_MISSES = 80, 4
+"""A search ends at this many terms, or this many that are no neuron."""
 _LEAST_SHARE = 0.2
 """Of the strongest term. Weaker ones wait until the fit has taken that one in."""
 _LEAST_AGREEMENT = 0.5

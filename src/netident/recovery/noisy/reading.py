@@ -13,10 +13,17 @@ _MOST_FOR_CENTRAL, _MANY_OUTPUTS = 256, 6
 """Two-sided steps cost three times as much and are eight times as precise. Many outputs make up
 for that, since each sees the kink."""
 _SIGMAS = 4.0
+"""Within which a kink is a known neuron's. A mistake only costs a second reading."""
 _MOST_IN_GROUP = 64
+"""Kinks between two Jacobians. More save few queries, and share in more leaks."""
 _SHRINKINGS = 4
+"""Of a step that crossed a kink."""
 _MIXING = 0.4
 """A kink that the line missed leaks into its whole group: this much, on transformer blocks."""
+_BENT = 3.5
+"""Times the noise: about 3 sigmas of a second difference. A false alarm only shortens a step."""
+_ALIKE, _WIDEST_TWINS = 3.0, 0.5
+"""Two readings are one neuron within this many sigmas, and at most this angle."""
 
 
 def explained(pieces: Pieces, neurons: Neurons) -> tuple[Bools, Bools]:
@@ -117,7 +124,7 @@ def _central_jacobians(search: Search, points: Floats, room: Floats) -> tuple[Fl
         moves = np.eye(size)[pending % size] * step[:, None]
         below, above = np.split(search(np.vstack([points[site] - moves, points[site] + moves])), 2)
         sag = radii((below + above) / 2 - values[site])
-        bent = sag > 3.5 * noise[site]
+        bent = sag > _BENT * noise[site]
         error = np.where(bent, sag, noise[site]) / step
         better = error < errors[pending]
         slopes[pending[better]] = ((above - below) / (2 * step[:, None]))[better]
@@ -133,7 +140,7 @@ def merged(old: Neurons, new: Neurons) -> Neurons:
     if not len(old):
         return new
     twins, distances = new.nearest(old)
-    allowed = np.minimum(3 * (new.relative_errors + old.relative_errors[twins]), 0.5)
+    allowed = np.minimum(_ALIKE * (new.relative_errors + old.relative_errors[twins]), _WIDEST_TWINS)
     unlike = radii(new.outgoing - old.outgoing[twins]) / np.maximum(new.sizes, 1e-300)
     same = (distances < allowed) & (unlike < 2 * allowed)
     better = new.errors < old.errors[twins]

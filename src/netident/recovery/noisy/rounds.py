@@ -11,7 +11,7 @@ from netident.recovery.lines import CurvedError, Pieces
 from netident.recovery.noisy.offsets import settle_offsets
 from netident.recovery.noisy.point_fit import MOST_WEIGHTS, PointFit
 from netident.recovery.noisy.reading import explained, merged, read_kinks
-from netident.recovery.noisy.scanning import Segment, scan
+from netident.recovery.noisy.scanning import ScanLine, scan
 from netident.recovery.noisy.site_fit import AT_NOISE, SiteFit
 from netident.recovery.noisy.subspace import Subspace
 from netident.recovery.noisy.wedges import resolve_wedges
@@ -25,7 +25,9 @@ _FURTHEST = 1e3
 _FEW_INPUTS = 12
 """Up to here no cell is wide, so points serve better than Jacobians."""
 _MOST_LINES, _FEW_KINKS = 8, 40
+"""Lines before the first fit, and kinks up to which one line will do."""
 _ROUNDS, _ROUNDS_IN_BOX, _IDLE_ROUNDS = 20, 60, 4
+"""Limits on the fits. In a box, neurons turn up a few at a time."""
 _USABLE = 0.3
 """The relative error up to which a reading is worth a place in the fit."""
 _GOOD = 0.02
@@ -42,6 +44,12 @@ _SEEN_ALONE = 0.1
 """A neuron with a smaller bound on its relative error is certainly there."""
 _MANY_OUTPUTS = 64
 """From here on, the fit finds a missing neuron more cheaply than a line does."""
+_LEAST_GAIN = 1.3
+"""Off the best misfit, for a round to count. Fresh sites alone move it by less."""
+_DEEPER_SHARE, _LEAST_CROSSED = 0.25, 4
+"""One layer shows most known neurons again on a new line. A deeper network shows few."""
+_FIXED_NOISE = 8.0
+"""Noise that is this many times its growth comes from rounding to decimals."""
 
 
 class _DeeperError(Exception):
@@ -65,12 +73,14 @@ def noisy_candidates(search: Search) -> Iterator[Candidate]:
 def _candidates(search: Search) -> Iterator[Candidate]:
     # Noise that does not grow with the inputs, as from printing, is left behind by going far.
     reach = np.clip(search.noise / max(search.noise_growth, 1e-300), 1, _FURTHEST)
-    layer = _Layer(search, float(reach) if search.box is None and reach > 8 else 1.0)
+    layer = _NoisyLayer(
+        search, float(reach) if search.box is None and reach > _FIXED_NOISE else 1.0
+    )
     line = layer.line(None)
     pieces = scan(search, line)
     # Most kinks lie within a few units of the origin, unless the biases call for a wider view.
     if search.box is None and (typical := np.median([*np.abs(pieces.kinks), 0])) > 4:
-        layer = _Layer(search, layer.reach * min(float(typical), _FURTHEST))
+        layer = _NoisyLayer(search, layer.reach * min(float(typical), _FURTHEST))
         pieces = scan(search, line := layer.line(None))
     record_line(search, pieces)
     # A dimension for each neuron leaves wide cells, and a few to spare are for those still unseen.
@@ -78,7 +88,7 @@ def _candidates(search: Search) -> Iterator[Candidate]:
     if search.box is None and search.minus is None and 3 * size < search.n_inputs:
         inside = Subspace.around(search, line, size)
         origin, direction = inside.contract(np.array(line[:2]))
-        narrow = _Layer(inside, layer.reach)
+        narrow = _NoisyLayer(inside, layer.reach)
         narrow.gather(replace(pieces, origin=origin, direction=direction))
         for _ in narrow.rounds():
             if narrow.fit.misfit < AT_NOISE:
@@ -92,7 +102,7 @@ def _candidates(search: Search) -> Iterator[Candidate]:
         yield from layer.candidate()
 
 
-class _Layer:
+class _NoisyLayer:
     """Attributes:
     reach: The radius at which lines and sites are placed.
     rest: The affine part, (n_outputs, n_inputs + 1).
@@ -105,10 +115,10 @@ class _Layer:
         self.fit: PointFit | SiteFit = SiteFit(search, reach)
         self.failures = np.zeros((0, search.n_inputs))
 
-    def line(self, through: Floats | None) -> Segment:
+    def line(self, through: Floats | None) -> ScanLine:
         origin, direction, _, length = choose_line(self.search, through)
         reach = self.reach if through is None else 1.0
-        return Segment(reach * origin[0], reach * direction[0], length)
+        return ScanLine(reach * origin[0], reach * direction[0], length)
 
     def gather(self, pieces: Pieces) -> None:
         """Read lines until they add little. Each hides some kinks, but not the same ones."""
@@ -136,7 +146,7 @@ class _Layer:
             ends = good.heights(pieces.at(pieces.samples[[0, -1]]))
             crossed = ends[0] * ends[1] < 0
             # In a deeper network the size of a neuron's kink changes from place to place.
-            if crossed.sum() >= 4 and confirmed[crossed].mean() < 0.25:
+            if crossed.sum() >= _LEAST_CROSSED and confirmed[crossed].mean() < _DEEPER_SHARE:
                 raise _DeeperError
         if (wanted := pieces.single & ~known).any():
             found = read_kinks(view, pieces, wanted)
@@ -153,7 +163,7 @@ class _Layer:
             search.best = self.neurons.with_rest(self.rest)
             misfit = self.fit.misfit
             search.progress(f"Fitted {len(self.neurons)} neurons to {misfit:.1f} times the noise")
-            idle = 0 if misfit < best / 1.3 or len(self.neurons) > most else idle + 1
+            idle = 0 if misfit < best / _LEAST_GAIN or len(self.neurons) > most else idle + 1
             best, most = min(best, misfit), max(most, len(self.neurons))
             self.failures = self.failures[:0]
             if misfit * search.noise < search.tolerance:

@@ -14,12 +14,14 @@ from netident.recovery.lines import MAX_SAMPLES, CurvedError, Pieces, angle_betw
 from netident.recovery.search import Search, radii
 
 _GRID = 48
+"""First samples, enough that kinks seldom cancel within one gap."""
 _STENCILS = 24
+"""Places at which the noise is measured, to about 15%."""
 _BLURRED = 2.5
 """A side that stands out from its neighbours by fewer tolerances is the rounding of one corner."""
 
 
-class Segment(NamedTuple):
+class ScanLine(NamedTuple):
     """`origin + t * direction` for `|t| <= length`."""
 
     origin: Floats
@@ -27,20 +29,20 @@ class Segment(NamedTuple):
     length: float
 
 
-class _Samples(NamedTuple):
+class _NoisySamples(NamedTuple):
     t: Floats
     values: Floats
     noise: Floats
 
-    def take(self, index: Ints | Bools) -> "_Samples":
-        return _Samples(*(field[index] for field in self))
+    def take(self, index: Ints | Bools) -> "_NoisySamples":
+        return _NoisySamples(*(field[index] for field in self))
 
 
-def _joined(*parts: _Samples) -> _Samples:
-    return _Samples(*map(np.concatenate, zip(*parts, strict=True)))
+def _joined(*parts: _NoisySamples) -> _NoisySamples:
+    return _NoisySamples(*map(np.concatenate, zip(*parts, strict=True)))
 
 
-def _sag(left: _Samples, middle: _Samples, right: _Samples) -> Floats:
+def _sag(left: _NoisySamples, middle: _NoisySamples, right: _NoisySamples) -> Floats:
     """How far each middle sample is from the chord, in standard deviations."""
     share = (middle.t - left.t) / (right.t - left.t)
     gap = middle.values - left.values * (1 - share[:, None]) - right.values * share[:, None]
@@ -49,12 +51,12 @@ def _sag(left: _Samples, middle: _Samples, right: _Samples) -> Floats:
     )
 
 
-def scan(search: Search, line: Segment) -> Pieces:
+def scan(search: Search, line: ScanLine) -> Pieces:
     """Raises `CurvedError` if the line does not resolve into straight pieces."""
 
-    def ask(t: Floats) -> _Samples:
+    def ask(t: Floats) -> _NoisySamples:
         ends = line.origin[None], line.direction[None]
-        return _Samples(t, *search.along(*ends, np.zeros(len(t), dtype=np.intp), t))
+        return _NoisySamples(t, *search.along(*ends, np.zeros(len(t), dtype=np.intp), t))
 
     widest = np.arctan(line.length)
     # Rounding varies from place to place, and the first look measured it at four places only.
@@ -87,7 +89,7 @@ def _weakest(strengths: Floats, limit: float) -> Bools:
     return (strengths < limit) & (strengths <= padded[:-2]) & (strengths < padded[2:])
 
 
-def _corners(samples: _Samples, limit: float) -> Ints:
+def _corners(samples: _NoisySamples, limit: float) -> Ints:
     kept = np.arange(len(samples.t))
     sags, stale = np.full(len(kept), np.inf), kept[1:-1]
     while len(stale):
@@ -110,7 +112,7 @@ class _Sides(NamedTuple):
     slope_errors: Floats
 
 
-def _fit_sides(samples: _Samples, corners: Ints) -> _Sides:
+def _fit_sides(samples: _NoisySamples, corners: Ints) -> _Sides:
     rows = []
     for first, last in pairwise(corners):
         # A corner may lie just beyond its kink.
@@ -124,7 +126,7 @@ def _fit_sides(samples: _Samples, corners: Ints) -> _Sides:
     return _Sides(*map(np.array, zip(*rows, strict=True)))
 
 
-def _pieces(line: Segment, samples: _Samples, limit: float) -> Pieces:
+def _pieces(line: ScanLine, samples: _NoisySamples, limit: float) -> Pieces:
     t, values, noise = samples
     sides = _fit_sides(samples, _corners(samples, limit))
     while True:

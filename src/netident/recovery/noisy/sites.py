@@ -14,6 +14,7 @@ from netident.recovery.shallow.neurons import Neurons
 # Chosen for the widest cells in trained layers of 30 to 512 inputs.
 _PUSHES, _HELD, _RELAXATION, _MOMENTUM = 40, 0.7, 0.7, 0.8
 _WALL = 0.95
+"""Leaves room in a box for a step towards either side."""
 
 
 class Sites(NamedTuple):

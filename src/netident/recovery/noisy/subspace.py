@@ -8,7 +8,7 @@ import numpy as np
 
 from netident.arrays import Floats, Ints
 from netident.recovery.jacobians import measure_jacobians
-from netident.recovery.noisy.scanning import Segment
+from netident.recovery.noisy.scanning import ScanLine
 from netident.recovery.noisy.site_fit import Equations, independent_outputs, standard_errors
 from netident.recovery.noisy.sites import Sites, clearances, straddling, wide_cells
 from netident.recovery.search import Search, radii
@@ -17,6 +17,7 @@ from netident.recovery.shallow.neurons import Neurons
 _LARGEST_WEIGHT = 6.5
 """Times the root mean square of its row. A larger one costs a Jacobian's second attempt."""
 _POOL, _TOP_UPS = 8, 4
+"""Wide cells tried for each one used, and rounds of sites for neurons that are still loose."""
 
 
 @dataclass(kw_only=True)
@@ -27,7 +28,7 @@ class Subspace(Search):
     basis: Floats
 
     @staticmethod
-    def around(whole: Search, line: Segment, size: int) -> Subspace:
+    def around(whole: Search, line: ScanLine, size: int) -> Subspace:
         spanning = np.vstack([line.origin, line.direction, whole.sample(size - 2)])
         basis = np.linalg.qr(spanning.T)[0].T * np.sqrt(whole.n_inputs / size)
         shared = {field.name: getattr(whole, field.name) for field in fields(Search)}

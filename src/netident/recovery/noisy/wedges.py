@@ -11,7 +11,7 @@ import numpy as np
 
 from netident.arrays import Bools, Floats, Ints
 from netident.recovery.lines import CurvedError, Pieces
-from netident.recovery.noisy.scanning import Segment, scan
+from netident.recovery.noisy.scanning import ScanLine, scan
 from netident.recovery.search import Search, radii
 from netident.recovery.shallow.audit import CLOSE, points_on
 from netident.recovery.shallow.neurons import Neurons
@@ -40,10 +40,10 @@ class Resolved(NamedTuple):
     points: Floats
 
 
-class _Crossing(NamedTuple):
+class _BundleLine(NamedTuple):
     """A segment along the normal of a bundle of neurons, which crosses no other."""
 
-    segment: Segment
+    segment: ScanLine
     members: Bools
 
 
@@ -74,7 +74,7 @@ def resolve_wedges(
     return Resolved(neurons[~replaced] + found, new_rest, np.vstack(inside)) if inside else None
 
 
-def _widest(search: Search, neurons: Neurons, rest: Floats, culprit: int) -> _Crossing | None:
+def _widest(search: Search, neurons: Neurons, rest: Floats, culprit: int) -> _BundleLine | None:
     """Where the function bends most unlike the candidate, across the culprit's hyperplane."""
     normal, offset = neurons.normals[culprit], neurons.offsets[culprit]
     points = points_on(search, np.tile(np.append(normal, offset), (_TRIALS, 1)), _WALL)
@@ -96,7 +96,7 @@ def _widest(search: Search, neurons: Neurons, rest: Floats, culprit: int) -> _Cr
     best = scores.argmax()
     if depths[best] < _VISIBLE or not scores[best]:
         return None
-    return _Crossing(Segment(points[best], moves[best], 1.0), members[best])
+    return _BundleLine(ScanLine(points[best], moves[best], 1.0), members[best])
 
 
 def _measure_walls(view: Search, pieces: Pieces, guide: Neurons) -> tuple[Neurons, Floats]:

@@ -22,14 +22,22 @@ from netident.recovery.shallow.profiles import Profile, fit_profile
 from netident.recovery.shallow.settling import settle
 
 _INSIDE = np.array([0.06, -0.7, 1.9])
+"""Offsets across a bend. Uneven, so that they tell activations and sides apart."""
 _OUTSIDE = np.array([-1.0, -0.5, 0.5, 1.0])
+"""Shares of a line's half length: two points on each asymptote."""
 _WIDENINGS = 8
+"""Each by 8, for a neuron of very small scale."""
 _NARROWINGS = 6
+"""Each by 6, for a neuron of very large scale."""
 _MAX_GROUPS = 64
+"""Of parallel neurons, each a slow fit. With more, the activation is simply wrong."""
 _MAX_CANDIDATES = 3
+"""Each reads all bends again."""
+_LIKELY = 0.9
+"""An activation stays in the running if it fits this share of the bends that the best one fits."""
 
 
-class _Bends(NamedTuple):
+class _BendSamples(NamedTuple):
     """For each kink: a line across it, where its asymptotes meet, and the gap to them nearby.
 
     The gap `excess` and its `noise` are in `units`, as are the offsets at which it was taken.
@@ -66,7 +74,7 @@ def bend_candidates(search: Search) -> Iterator[Candidate]:
     search.reason = afar.reason or "Its bends do not add up to one hidden layer."
 
 
-def _look_inside(search: Search, outline: Network, half_length: float) -> _Bends:
+def _look_inside(search: Search, outline: Network, half_length: float) -> _BendSamples:
     normals, jumps = outline.layers[0].weights[INPUT], outline.output.weights[0].T
     count = len(normals)
     everything, sizes = np.arange(count), np.linalg.norm(jumps, axis=1)
@@ -101,7 +109,7 @@ def _look_inside(search: Search, outline: Network, half_length: float) -> _Bends
         # A sharp bend is over before the outer two offsets.
         pending = np.flatnonzero((np.abs(excess[:, 1:]).max(axis=1) < 0.01) & (units > 1e4 * noise))
     bases = points * half_lengths[:, None]
-    return _Bends(bases, half_lengths, knees, units, excess, 3 * noise / units)
+    return _BendSamples(bases, half_lengths, knees, units, excess, 3 * noise / units)
 
 
 def _knee(g: Activation) -> float:
@@ -116,7 +124,7 @@ def _excess(g: Activation, rates: Floats) -> Floats:
     return gap / np.abs(rates[..., None])
 
 
-def _fit_rates(g: Activation, bends: _Bends) -> tuple[Floats, Floats]:
+def _fit_rates(g: Activation, bends: _BendSamples) -> tuple[Floats, Floats]:
     """Each bend's rate, negative for one that faces the other way, and the misfit in tolerances."""
     grid = np.geomspace(1e-6, 1e2, 256)
     grid = grid if g.reflection else np.append(grid, -grid)
@@ -130,14 +138,14 @@ def _fit_rates(g: Activation, bends: _Bends) -> tuple[Floats, Floats]:
     return rates / bends.units, misfit / (6 * bends.noise + 1e-8 / np.abs(rates))
 
 
-def _length_to_clear(bends: _Bends, activations: list[Activation]) -> float:
+def _length_to_clear(bends: _BendSamples, activations: list[Activation]) -> float:
     fits = ((g, *_fit_rates(g, bends)) for g in activations)
     g, rates, misfit = min(fits, key=lambda fit: np.sum(np.log1p(fit[2])))
     return 3 * g.reach / np.abs(rates).min() if (misfit > 1).any() else 0.0
 
 
 def _explain(
-    search: Search, outline: Network, bends: _Bends, activations: list[Activation]
+    search: Search, outline: Network, bends: _BendSamples, activations: list[Activation]
 ) -> Iterator[list[Profile]]:
     """One profile per kink, for each activation that the bends leave possible."""
     normals, jumps = outline.layers[0].weights[INPUT], outline.output.weights[0].T
@@ -150,7 +158,7 @@ def _explain(
         return fit_profile(search, bends.bases[k], normals[k], bends.half_lengths[k], choices)
 
     groups: dict[int, Profile] = {}
-    likely = [g for g in activations if fitting[g] >= max(1, 0.9 * max(fitting.values()))]
+    likely = [g for g in activations if fitting[g] >= max(1, _LIKELY * max(fitting.values()))]
     if not likely and len(normals) <= _MAX_GROUPS and (first := group(0, activations)):
         groups[0], likely = first, [first.activation]
     for g in sorted(likely, key=lambda g: np.sum(np.log1p(fits[g][1] ** 2))):

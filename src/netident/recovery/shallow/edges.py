@@ -14,8 +14,17 @@ from netident.recovery.search import Search, radii
 from netident.recovery.shallow.profiles import Profile, fit_profile
 
 _BISECTIONS = 60
+"""float64 allows no more."""
 _MAX_GROUPS = 64
+"""Of parallel neurons, each a slow fit. With more, the activation is simply wrong."""
 _CHECK_SHARES = np.array([0.07, 0.96])
+"""Of a step's height: far apart for a precise rate, and uneven so that symmetry hides nothing."""
+_LEVEL_SIGMAS = 12.0
+"""For a plateau. Wide, since the noise is a rough estimate and the ends are far out."""
+_ALONE_SIGMAS = 40.0
+"""For the shape of one neuron. Its rate and bias come from two points, which magnifies noise."""
+_USABLE = 0.1
+"""A normal with a greater relative error is left for another circle."""
 
 
 class Ridge(NamedTuple):
@@ -62,7 +71,7 @@ def invert(
 
 def read_steps(search: Search, crossings: StepCrossings, g: Activation) -> list[Ridge | None]:
     """Measure the ridge on each line, or None where no clean step of this shape is there."""
-    reader = _Reader(search, crossings, g)
+    reader = _StepReader(search, crossings, g)
     alive = reader.find_plateaus()
     profiles, centres = reader.read_profiles(alive)
     ridges: list[Ridge | None] = [None] * len(crossings.bases)
@@ -71,7 +80,7 @@ def read_steps(search: Search, crossings: StepCrossings, g: Activation) -> list[
     return ridges
 
 
-class _Reader:
+class _StepReader:
     def __init__(self, search: Search, crossings: StepCrossings, g: Activation) -> None:
         self.search, self.g = search, g
         self.bases, self.tangents, self.half_lengths, self.heights = (x.copy() for x in crossings)
@@ -98,7 +107,7 @@ class _Reader:
     def find_plateaus(self) -> Ints:
         """Move each line outward until both its ends are level. Returns those that get there."""
         pending = everything = np.arange(len(self.bases))
-        tolerance = 12 * self.search.noise
+        tolerance = _LEVEL_SIGMAS * self.search.noise
         for attempt in range(12 if self.search.exact else 3):
             if attempt:
                 self.bases[pending] *= 4
@@ -155,7 +164,7 @@ class _Reader:
         sideways = values - self.floors[lines, None] - found[..., None] * self.heights[lines, None]
         misfit = np.abs(predicted - measured).max(axis=1) * radii(outgoing) + radii(sideways).max(1)
         noise = self._noise(lines, rates)
-        alone = misfit <= 40 * noise + 1e-10 * radii(outgoing)
+        alone = misfit <= _ALONE_SIGMAS * noise + 1e-10 * radii(outgoing)
 
         centres = np.zeros(len(self.bases))
         centres[lines] = (self.middle - biases) / rates
@@ -234,7 +243,7 @@ class _Reader:
         relative_errors = errors / np.maximum(np.linalg.norm(normals[:, 0], axis=1), 1e-300)
         return [
             Ridge(shape, normals[k, 0], offsets[k], errors[k] * gains[k])
-            if relative_errors[k] < 0.1
+            if relative_errors[k] < _USABLE
             else None
             for k, shape in enumerate(shapes)
         ]

@@ -7,7 +7,9 @@ from netident.recovery.search import Search, radii
 from netident.recovery.shallow.neurons import Neurons, onto_planes
 
 _ROUNDS = 8
+"""Further ones widen the margins little."""
 _WALL = 0.999
+"""Keeps a point just inside a box."""
 
 
 def damped_inverse(normals: Floats, damping: float) -> Floats:

@@ -16,6 +16,7 @@ from netident.recovery.shallow.isolation import safe_steps, widen
 from netident.recovery.shallow.neurons import Neurons, goal, worst
 
 _LEAST_ROWS, _MOST_PARTS = 300, 6
+"""Queries in a part, and parts: few, since each is a call of the function."""
 _INDEPENDENCE = 0.05
 """The least sine between a kink's outgoing weights and those of the others in its group."""
 
@@ -34,7 +35,7 @@ def read_line(
     Args:
         keep: Is given what was measured so far, if the run is stopped.
     """
-    reading = _Reading(search, pieces, wanted)
+    reading = _JumpReader(search, pieces, wanted)
     try:
         reading.measure()
     except (BudgetSpent, KeyboardInterrupt):
@@ -51,7 +52,7 @@ def read_line(
     return neurons[np.isfinite(neurons.errors)], reading.jacobians
 
 
-class _Reading:
+class _JumpReader:
     def __init__(self, search: Search, pieces: Pieces, wanted: Bools) -> None:
         self.search, self.pieces = search, pieces
         self.slopes, self.slope_errors = pieces.slopes.copy(), pieces.slope_errors.copy()

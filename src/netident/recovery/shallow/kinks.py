@@ -24,11 +24,15 @@ DEEPER = "Its kinks do not add up to one hidden layer: is it a deeper network?"
 _UNSETTLED = "Some of its kinks could not be measured: are they very close, or is it deeper?"
 
 _MAX_ROUNDS = 12
+"""Each round leaves a small share of the neurons that the one before left."""
 _MAX_ROUNDS_IN_BOX = 400
 """A line in a box misses many hyperplanes, and the last ones turn up one at a time."""
 _MAX_IDLE_ROUNDS = 3
+"""Lines without a new neuron. One or two can be bad luck."""
 _MOST_PER_KINK = 6
+"""A line in a box crosses about half of one layer. Far more neurons are pieces of deeper ones."""
 _MAX_CLEAR_LINES = 8
+"""Each is short, so one may miss a faint neuron."""
 _MOST_CONTRADICTED = 0.6
 """A line that contradicts more of the known neurons than this points to a deeper network."""
 _FEW_KINKS, _SAMPLES_PER_KINK = 40, 15

@@ -16,8 +16,11 @@ from netident.structure.theory.orientations import Flips
 from netident.structure.theory.width import linear_gain, narrowest
 
 _USUAL_SLOPES = (0.01, 0.1, 0.2, 0.3)
+"""The defaults of torch and Keras, and common choices."""
 _MAX_EXPLICIT = 1 << 22
+"""Entries of the matrix of all neurons' linear terms: 32 MB."""
 _SECONDS = 5.0
+"""For a subset sum. Without a solution the layer only gets a few more neurons."""
 
 
 def plain_forms(candidate: Candidate, search: Search, *, bounded: bool) -> Iterator[Candidate]:

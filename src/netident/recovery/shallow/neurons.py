@@ -13,6 +13,15 @@ from netident.recovery.jacobians import Jacobians
 from netident.recovery.search import Search, radii
 from netident.recovery.shallow.layer import one_layer
 
+_APART, _ALIKE = 10.0, 3.0
+"""Sigmas beyond which two readings are surely two neurons, and within which they are one."""
+_WIDEST_TWINS = 0.3
+"""The angle beyond which two readings are kept apart, however rough."""
+_GOAL, _GOAL_IN_NOISE = 4e-10, 100.0
+"""A total error that leaves the worst point nine digits, or as many as the noise allows."""
+_HEADROOM, _STRICT_HEADROOM = 6.0, 30.0
+"""From the expected error to the tolerance: for the worst point, and after a failed check."""
+
 
 @dataclass(frozen=True)
 class Neurons:
@@ -92,7 +101,7 @@ class Neurons:
         """Whether no two could be one hyperplane, as a false neuron and its undoing would be."""
         cosines = self.normals @ self.normals.T
         # Cosines resolve no angle below 1e-7.
-        allowed = 10 * (self.relative_errors[:, None] + self.relative_errors) + 1e-7
+        allowed = _APART * (self.relative_errors[:, None] + self.relative_errors) + 1e-7
         same = 2 - 2 * np.abs(cosines) < allowed**2
         apart = np.abs(self.offsets[:, None] - np.sign(cosines) * self.offsets)
         return bool(np.sum(same & (apart < allowed * np.hypot(1, self.offsets))) == len(self))
@@ -105,7 +114,7 @@ class Neurons:
         apart = np.abs(new.offsets[:, None] - np.sign(cosines) * self.offsets)
         nearest = np.argmin(apart - np.abs(cosines), axis=1)
         twin, signs = self[nearest], np.sign(cosines[np.arange(len(new)), nearest])
-        allowed = np.minimum(3 * (new.relative_errors + twin.relative_errors), 0.3)
+        allowed = np.minimum(_ALIKE * (new.relative_errors + twin.relative_errors), _WIDEST_TWINS)
         same = np.linalg.norm(new.normals - signs[:, None] * twin.normals, axis=1) < allowed
         same &= np.abs(new.offsets - signs * twin.offsets) < allowed * np.hypot(1, twin.offsets)
         same &= radii(new.outgoing - twin.outgoing) < allowed * twin.sizes
@@ -136,7 +145,7 @@ def onto_planes(points: Floats, normals: Floats, offsets: Floats, wall: float) -
 
 def goal(search: Search) -> float:
     """A total error of measurement that is not worth further queries."""
-    return max(4e-10, 100 * search.noise)
+    return max(_GOAL, _GOAL_IN_NOISE * search.noise)
 
 
 def worst(errors: Floats, allowed: float) -> Ints:
@@ -149,6 +158,6 @@ def worst(errors: Floats, allowed: float) -> Ints:
 def worth_measuring_again(search: Search, errors: Floats, cost: int, *, strict: bool) -> Bools:
     """The worst neurons: as many as the check needs, and more while that adds few queries."""
     chosen = np.zeros(len(errors), dtype=bool)
-    chosen[worst(errors, search.tolerance / (30 if strict else 6))] = True
+    chosen[worst(errors, search.tolerance / (_STRICT_HEADROOM if strict else _HEADROOM))] = True
     chosen[worst(errors, 1.5 * goal(search))[: search.oracle.queries // 20 // cost]] = True
     return chosen

@@ -15,15 +15,21 @@ from netident.arrays import Floats
 from netident.recovery.search import Search, radii
 
 MAX_PARALLEL = 24
+"""Beyond this, one line has too few digits to tell its neurons apart."""
 
 _FIRST_SAMPLES = 65
 _REFINEMENTS = 8
 _ADDED_SAMPLES = 16
+"""In each refinement. In all, a few samples for each parameter of the widest fit."""
 _STARTS = 24
 _BEAM = 4
+"""Of the starts, those that are refined further."""
 _MAX_COMPONENTS = 6
+"""Of the outputs. The leading ones place the neurons, and a linear solve does the rest."""
 _RIDGE = 1e-10
+"""Of a column's length: below the digits that a result needs."""
 _AT_NOISE = 4.0
+"""Standard deviations. The estimate of the noise can be off by half of this."""
 
 
 class Profile(NamedTuple):
@@ -51,7 +57,7 @@ def fit_profile(
     t, values, expected = _sample(search, base, tangent, half_length)
     weights = 1 / np.hypot(expected, noise)
     values = (values - values[np.abs(t).argmin()]) * weights[:, None]
-    fits = [_Fit(g, t, values, weights, search.rng) for g in activations]
+    fits = [_ProfileFit(g, t, values, weights, search.rng) for g in activations]
     history = []
     for count in range(1, MAX_PARALLEL + 1):
         for fit in fits:
@@ -87,7 +93,7 @@ def _sample(
     return t, values, noise
 
 
-class _Fit:
+class _ProfileFit:
     """A beam search over growing sets of neurons, all refined in one batch.
 
     A shape is an (n, 3) array of log rates, centres and signs. Outgoing weights are not

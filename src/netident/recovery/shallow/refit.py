@@ -16,9 +16,12 @@ from netident.recovery.search import Search
 from netident.recovery.shallow.layer import one_layer
 
 MAX_PARAMETERS = 4000
+"""A Gauss-Newton step then takes some seconds."""
 
 _ROWS_PER_PARAMETER = 6
+"""The fit is then off by less than half of the noise."""
 _SPARE_NEURONS = 4
+"""That the fit may add, for which the points must suffice too."""
 
 
 def refit_candidates(search: Search) -> Iterator[Candidate]:

@@ -8,7 +8,13 @@ from netident.recovery.search import Search, radii
 from netident.recovery.shallow.layer import one_layer
 
 _MAX_STEPS = 12
+"""Convergence is quadratic, so more would not help."""
 _DISTANT = 2.5
+"""Standard deviations from the origin, beyond which few ordinary points meet a bend."""
+_LEAST_GAIN, _WORTHWHILE = 0.7, 100
+"""A step must cut the misfit to this share, and leave a second-order error of over a hundredth."""
+_LONGEST_STEP = 0.5
+"""In a bias or the logarithm of a scale: a bend is nearly linear over that."""
 
 
 def settle(search: Search, network: Network) -> Network:
@@ -49,7 +55,7 @@ def settle(search: Search, network: Network) -> Network:
         pulls = np.sum(columns * np.tile(residual @ outgoing, 2), axis=0)
         factor = cho_factor(gram.T, overwrite_a=True, check_finite=False)
         stretch, shift = np.split(
-            np.clip(cho_solve(factor, pulls, check_finite=False), -0.5, 0.5), 2
+            np.clip(cho_solve(factor, pulls, check_finite=False), -_LONGEST_STEP, _LONGEST_STEP), 2
         )
         before = np.linalg.norm(residual)
         for share in (1.0, 0.3, 0.1):
@@ -58,8 +64,8 @@ def settle(search: Search, network: Network) -> Network:
                 (scales, biases), residual = trial, left
                 break
         after = np.linalg.norm(residual)
-        # What a step leaves is of second order in its size.
-        if after > 0.7 * before or before * np.abs([stretch, shift]).max() < after / 100:
+        second_order = before * np.abs([stretch, shift]).max()
+        if after > _LEAST_GAIN * before or _WORTHWHILE * second_order < after:
             break
     left = misfit(scales, biases)
     constant = left[0] + np.average(left - left[0], axis=0, weights=weights[:, 0] ** 2)

@@ -18,9 +18,15 @@ from netident.recovery.shallow.neurons import worth_measuring_again
 from netident.recovery.shallow.settling import settle
 
 _MAX_ROUNDS = 12
+"""Each round leaves a small share of the steps that the one before left."""
 _MAX_IDLE_ROUNDS = 4
+"""Circles without a new step. Two steps can coincide on a few."""
 _PILOTS = 3
+"""If none of this many steps has the activation's shape, the others are not read."""
 _MAX_STEPS = 20_000
+"""The widest layer that is tried."""
+_EXACT_SIGMAS, _NOISY_SIGMAS = 50.0, 10.0
+"""The least height of a step. Exact answers can afford a wider margin on their noise."""
 
 
 def step_candidates(search: Search, g: Activation) -> Iterator[Candidate]:
@@ -97,7 +103,9 @@ def _find_steps(search: Search, known: list[Ridge], grid: int) -> StepCrossings 
     plane = search.sample(2)
     normals = np.reshape([ridge.normal for ridge in known], (-1, search.n_inputs))
     heights = np.reshape([ridge.height for ridge in known], (-1, search.n_outputs))
-    tolerance = (50 if search.exact else 10) * search.noise * np.sqrt(1 + len(known))
+    tolerance = (
+        (_EXACT_SIGMAS if search.exact else _NOISY_SIGMAS) * search.noise * np.sqrt(1 + len(known))
+    )
 
     def unexplained(angles: Floats) -> Floats:
         points = on_circle(plane, angles)
