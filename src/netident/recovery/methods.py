@@ -73,7 +73,7 @@ def costly_methods(findings: Survey) -> list[Method]:
     if findings.far is Far.QUADRATIC:
         return []
     methods: list[Method] = []
-    if search.best is not None and sum(search.best.widths) and not straight:
+    if search.best is not None and any(search.best.widths) and not straight:
         methods.append(_refit)
     # Tracing a deep network from noisy answers takes minutes, so heed the far view.
     unlikely = findings.one_layer and not search.exact and search.depth is None

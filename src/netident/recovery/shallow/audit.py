@@ -25,7 +25,7 @@ CLOSE = 0.05
 
 _STAGES = ((4, 0.04), (10, 0.17), (32, 0.35))
 """Sites on a hyperplane, and the share of the tolerance that no wedge may reach at any of them.
-A wedge that passes the tolerance at 1 site in 1,000 gets through a stage at most 1 time in 500."""
+A wedge that passes the tolerance at 1 site in 1,000 gets through about 1 time in 100."""
 _MARGINAL, _MARGINAL_SITES, _MARGIN = 0.3, 700, 0.9
 """With a gap of about a third of the tolerance among a few points, the worst of thousands could
 pass it. So that many are asked, and must leave a margin for the next thousand."""

@@ -93,7 +93,7 @@ class _Rounds:
             peak, since_peak = max(peak, known), 0 if known > peak else since_peak + 1
             if idle >= _MAX_IDLE_ROUNDS or since_peak >= 2 * _MAX_IDLE_ROUNDS:
                 break
-            suspects = self._read_residual(search.best)
+            suspects = self._read_residual(self._network())
             contradicted = known >= 4 and suspects.sum() > _MOST_CONTRADICTED * known
             # A line in a box crosses only some hyperplanes, so there the contradictions add up.
             suspected += int(suspects.sum())
