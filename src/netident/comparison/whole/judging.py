@@ -8,11 +8,12 @@ import numpy as np
 
 from netident.arrays import Bools, Floats, Ints
 from netident.comparison.whole import sites
+from netident.comparison.whole.defined import may_be_undefined
 from netident.comparison.whole.noise import FLOAT64_FLOOR, MARGIN, Storage, jitter_unit
-from netident.comparison.whole.passes import Pass, Rerun, Setup, Shake, Site
+from netident.comparison.whole.passes import Pass, Rerun, Setup, Shake, Site, keeps_its_sum
 from netident.comparison.whole.pool import Pool
 from netident.comparison.whole.sites import Layout, UnitSymmetry
-from netident.model import Node, Op
+from netident.model import Op
 
 OUTPUT = "output"
 _NOISE_DRAWS = 8
@@ -23,7 +24,7 @@ _CONDITIONING = 8.0
 """The worse-conditioned model counts as at most this many times worse, as for dense networks."""
 _HARD, _FIRM = 1e30, 1e4
 """How far a unit without a partner is shaken: so far that only a weight of zero hides it, or for
-a maximum, which may cancel, no further than float64 can follow."""
+a maximum or a softmax, which may cancel, no further than float64 can follow."""
 _FLUSHED = 2.0**10
 """A unit within this many times a type's smallest number may be zero in the other model."""
 _UNROUNDED = 0.01
@@ -48,12 +49,6 @@ class Failure(NamedTuple):
     site: Site
     rows: Ints
     partner: Site | None
-
-
-def _may_be_undefined(node: Node) -> bool:
-    if node.op is not Op.UNIT:
-        return node.op is Op.OPAQUE
-    return node.detail.is_singular or node.detail.name.startswith(("exp", "power"))
 
 
 class Lockstep:
@@ -218,7 +213,9 @@ class Lockstep:
 
     def _bad_units(self) -> tuple[dict[Site, Bools], dict[Site, Ints]]:
         """The units with no partner in the other model, and a label for each set of clones."""
-        close = {x: x.mismatch <= self.allowed[x] for own in self.sites for x in own}
+        close = {
+            x: (x.mismatch <= self.allowed[x]) & ~x.is_displaced for own in self.sites for x in own
+        }
         claims: dict[object, Ints] = {}
         for side, own in enumerate(self.sites):
             for site in own:
@@ -307,9 +304,10 @@ class Lockstep:
                 and not bad[site].all()
             ):
                 return True  # The other entries of a row depend on these.
-            if site in some and _may_be_undefined(node):
+            if site in some and may_be_undefined(own.program, site.node):
                 return True  # Even a weight of zero passes on a NaN.
-            sizes = np.full(len(site.size), _FIRM if node.op is Op.MAX else _HARD)
+            may_cancel = node.op is Op.MAX or keeps_its_sum(node, site.layout)
+            sizes = np.full(len(site.size), _FIRM if may_cancel else _HARD)
             sizes[(labels[site] >= 0) | (site.size < smallest)] = 1
             # Later bad units pass the shaking on, or they would screen the earlier ones.
             once = np.nextafter(self.allowed[site], np.inf) * (site not in some)

@@ -1,6 +1,7 @@
 """Running a program with free values for its units, and running it again to see what moves."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
@@ -20,6 +21,11 @@ Watch: TypeAlias = Callable[[int, Sequence[np.ndarray], np.ndarray], None]
 
 _ALIKE = Limits(0.3, math.inf)
 """Units this close take each other's values, so that a run can go on past a difference."""
+_STRANGER = 2.0**-8
+"""A unit further than this from its partner gives way to a later one that fits, and then counts as
+having no partner. Rounding to float32 never moves one so far."""
+_ROUNDED_FAR = 64.0
+"""Nor does a coarser type by more than this many of its own roundings."""
 _CONSTANT = 2.0**-44
 """A unit whose argument varies by less than this share of itself is constant."""
 _WHOLE = 2.0**-40
@@ -48,6 +54,7 @@ class Site:
         scale: The multiple of its partner's argument that fits a unit's own best.
         mismatch: What that leaves.
         stir: For clones within one model, how far their values are moved apart.
+        is_displaced: Whether it only resembles its partner, and a later unit has that one too.
     """
 
     node: int
@@ -65,6 +72,7 @@ class Site:
         self.size = np.abs(self.sketch).max(axis=1)
         self.scale = np.ones(len(self.sketch))
         self.mismatch, self.stir = np.zeros((2, len(self.sketch)))
+        self.is_displaced = np.zeros(len(self.sketch), dtype=bool)
 
 
 class Setup(NamedTuple):
@@ -189,6 +197,7 @@ class Pass(_FreeRun):
         self.not_finite: str | None = None
         self._rng = np.random.default_rng([pool.seed, setup.side, 1])
         self._unmatched = 0
+        self._strangers: dict[Group, list[tuple[Site, Ints, Ints]]] = defaultdict(list)
         self.watch = self._record
 
     def _record(self, index: int, operands: Sequence[np.ndarray], value: np.ndarray) -> None:
@@ -284,16 +293,28 @@ class Pass(_FreeRun):
             site.scale[rows], site.mismatch[rows] = found
             relative = site.mismatch[rows] / np.maximum(site.size[rows], np.finfo(float).tiny)
             worst = group.worst[self.setup.side]
-            is_repeat = np.ones(len(rows), dtype=bool)
-            is_repeat[np.unique(partners, return_index=True)[1]] = False
-            is_repeat |= worst[partners] >= 0
-            np.maximum.at(worst, partners, relative)
-            # Sharing one value would hide two huge units that all but cancel.
-            site.stir[rows[is_repeat]] = worst[partners[is_repeat]]
+            # Sharing one value would hide two huge units that all but cancel. Of two, moving the
+            # one that fits worse is enough, and an unread stranger then leaves the other alone.
+            order = np.argsort(relative, kind="stable")
+            best = order[np.unique(partners[order], return_index=True)[1]]
+            stir = np.maximum(relative, worst[partners])
+            stir[best[worst[partners[best]] < 0]] = 0
+            site.stir[rows] = stir
+            for earlier, own, theirs in self._strangers[group]:
+                earlier.is_displaced[own[np.isin(theirs, partners)]] = True
+            is_far = relative[best] > max(_STRANGER, _ROUNDED_FAR * self.clones[0])
+            self._strangers[group].append((site, rows[best[is_far]], partners[best[is_far]]))
+            np.maximum.at(worst, partners[best[~is_far]], relative[best[~is_far]])
 
 
 def _raised(values: Floats, level: Floats | None, site: Site) -> Floats:
     return values if level is None else values + level * ~site.constant[:, None]
+
+
+def keeps_its_sum(node: Node, layout: Layout) -> bool:
+    """Whether a unit is made of whole rows of a softmax, which are shaken so as to sum to one."""
+    is_softmax = node.op is Op.SOFTMAX and not node.detail
+    return is_softmax and layout.positions[-1:] == (len(node.shape) - 1,)
 
 
 class Shake(NamedTuple):
@@ -356,5 +377,8 @@ class Rerun(_FreeRun):
             size = np.abs(group.values[partners]).max(axis=1) * np.abs(site.scale[rows]) ** (
                 homogeneity or 0
             )
+            if keeps_its_sum(node, site.layout):
+                shares = noise.reshape(len(rows), values.shape[1] // node.shape[-1], node.shape[-1])
+                shares -= shares.mean(axis=2, keepdims=True)
             size *= np.where(site.scale[rows] < 0, reflection.sign if reflection else 1, 1)
             values[rows] += (sizes[rows] * size)[:, None] * noise
