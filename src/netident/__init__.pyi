@@ -56,10 +56,12 @@ from .rewriting.aligning import DenseAlignment as DenseAlignment
 from .rewriting.aligning import ModelAlignment as ModelAlignment
 from .rewriting.aligning import WholeAlignment as WholeAlignment
 from .rewriting.aligning import align as align
+from .rewriting.shrinking.results import WholeInspection as WholeInspection
+from .rewriting.shrinking.results import WholeReduction as WholeReduction
+from .rewriting.shrinking.routes import inspect as inspect
+from .rewriting.shrinking.routes import reduce as reduce
 from .routing import compare as compare
 from .routing import group_files as group_files
 from .routing.grouping import Grouping as Grouping
 from .structure import Inspection as Inspection
 from .structure import Reduction as Reduction
-from .structure import inspect as inspect
-from .structure import reduce as reduce

@@ -45,6 +45,7 @@ from netident.probing.designs.shifted import ShiftedRows as ShiftedRows
 from netident.probing.reference import Reference as Reference
 from netident.rewriting.editable import Editable as Editable
 from netident.rewriting.editable import Rewritten as Rewritten
+from netident.rewriting.shrinking.results import LayerChannels as LayerChannels
 from netident.scope import Scope as Scope
 from netident.structure.inspecting.findings import NearClones as NearClones
 from netident.structure.inspecting.inspection import SymmetryGroup as SymmetryGroup

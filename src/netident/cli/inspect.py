@@ -6,18 +6,21 @@ from typing import Annotated, Any
 
 from cyclopts import Parameter
 
-from netident.cli.options import Plot, ReadOptions
-from netident.cli.report import Report
+from netident.cli.options import Example, Plot, ReadOptions
+from netident.cli.report import Report, show_progress
+from netident.cli.subjects import open_subject, whole_data
 from netident.cli.writing import Writer
-from netident.structure import Inspection, inspect
+from netident.rewriting.shrinking.routes import inspect
+from netident.structure import Inspection
 from netident.structure.steps import as_record
 
 
 def run(
     model: Path,
     *,
+    example: Example = None,
     near: float = 0.01,
-    timeout: float = 10.0,
+    timeout: float | None = None,
     full: Annotated[bool, Parameter(negative="")] = False,
     plot: Plot = None,
     read: ReadOptions = ReadOptions(),
@@ -25,15 +28,19 @@ def run(
     """Say what is redundant in a model, and whether its function determines its weights.
 
     Args:
-        model: An ONNX, Keras, safetensors, PyTorch, npz or .nnet file.
-        near: List neurons this close to another, relative to the length of their weights.
-        timeout: Seconds for the subset-sum searches.
-        full: List every neuron found, not only the first few.
+        model: A model file, a Hugging Face folder, or a torch module as file.py:name.
+        near: In a dense network, list neurons this close to another, relative to their weights.
+        timeout: Seconds for the searches: by default 10, or 120 for a whole model.
+        full: List every neuron or channel found, not only the first few.
     """
-    result = inspect(read.load(model), near=near, timeout=timeout)
+    subject = open_subject(model, example, read)
+    with show_progress() as progress:
+        source = subject.network if read.picks_a_part else subject
+        result = inspect(source, near=near, timeout=timeout, progress=progress)
+    data = _data(result) if isinstance(result, Inspection) else whole_data(result)
     files = Writer()
     files.plot(plot, result)
-    return files.report(result.describe(None) if full else str(result), _data(result))
+    return files.report(result.describe(None) if full else str(result), data)
 
 
 def _data(result: Inspection) -> dict[str, Any]:

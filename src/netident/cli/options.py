@@ -24,6 +24,13 @@ Dtype = Annotated[
 ]
 Output = Annotated[Path | None, Writes.MODEL, Parameter(alias="-o")]
 OwnOutput = Annotated[Path | None, Writes.REWRITTEN, Parameter(alias="-o")]
+Example = Annotated[
+    Path | None,
+    Parameter(
+        help="An input that gives shapes and types, as .npy, or by input name as .npz, "
+        ".safetensors, .pt or .json. Files and folders need none."
+    ),
+]
 OtherOutput = Annotated[Path | None, Writes.MODEL]
 Plot = Annotated[
     Path | None, Writes.PLOT, Parameter(help="Draw the result into this .png, .svg or .pdf file.")
@@ -54,6 +61,10 @@ class ReadOptions:
     layers: str | None = None
     raw: Annotated[bool, Parameter(negative="")] = False
     until: str | None = None
+
+    @property
+    def picks_a_part(self) -> bool:
+        return self.layers is not None or self.until is not None
 
     def load(self, path: PathLike) -> Network:
         network = formats.load(

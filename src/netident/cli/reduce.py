@@ -1,39 +1,60 @@
 """`netident reduce`."""
 
+from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from cyclopts import Parameter
 
 from netident import formats
 from netident.arrays import DEFAULT_SEED, generator
 from netident.cli.cluster import Scheduler, connect
-from netident.cli.options import BoxOption, Dtype, Output, ReadOptions, check_casts, parse_box
+from netident.cli.options import (
+    BoxOption,
+    Dtype,
+    Example,
+    OwnOutput,
+    ReadOptions,
+    check_casts,
+    parse_box,
+)
 from netident.cli.report import Report, show_progress
+from netident.cli.subjects import open_subject, whole_data
 from netident.cli.writing import Writer, check_dtype, check_format_like
 from netident.errors import InputError
 from netident.files import atomic_path
+from netident.formats.checkpoint.tensors import TORCH_SUFFIXES
 from netident.formats.offsets import has_folded_offset
 from netident.formats.precision import fits_float32, rounded
 from netident.network import FLOAT32, Network
+from netident.parallel import Progress
+from netident.rewriting.shrinking.routes import reduce_model
+from netident.rewriting.shrinking.subject import Subject
 from netident.structure import Reduction, reduce
 from netident.structure.reducing.gaps import storage_bound
-from netident.structure.reducing.reduction import check_against, describe_bound
+from netident.structure.reducing.reduction import DEFAULT_TIMEOUT, check_against, describe_bound
 from netident.structure.steps import as_record
 
+if TYPE_CHECKING:
+    from netident.rewriting.editable import Editable
+    from netident.rewriting.shrinking.results import WholeReduction
+
 Switch = Annotated[bool, Parameter(negative="")]
+
+_DENSE_FORMATS = (".safetensors", ".npz", ".nnet")
 
 
 def run(
     model: Path,
     *,
-    output: Output = None,
+    output: OwnOutput = None,
+    example: Example = None,
     exact: Switch = False,
     box: BoxOption = None,
     atol: float | None = None,
     skips: Switch = False,
     canonical: Switch = False,
-    timeout: float = 10.0,
+    timeout: float | None = None,
     full: Switch = False,
     dtype: Dtype = None,
     seed: int = DEFAULT_SEED,
@@ -43,17 +64,27 @@ def run(
     """Write the smallest copy of a model that can be shown to compute the same function.
 
     Args:
-        model: An ONNX, Keras, safetensors, PyTorch, npz or .nnet file.
-        output: The .onnx, .safetensors, .npz or .nnet file to write. Without it, only report.
+        model: A model file, a Hugging Face folder, or a torch module as file.py:name.
+        output: Where to write it. A whole model keeps its format, and a dense network can go into
+            any .onnx, .safetensors, .npz or .nnet file. Without it, only report.
         exact: Do not merge neurons that differ by the rounding of the stored weights.
         atol: With --box, also merge near-clones while outputs provably move by less than this.
         skips: With --box, remove every always-on neuron, by adding skips past its layer.
         canonical: Give the neurons one order, sign and scale.
-        timeout: Seconds for the integer programs and subset-sum searches.
+        timeout: Seconds for the searches: by default 10, or 120 for a whole model.
         full: List every step, not only the first few.
         seed: For the inputs that are tried.
     """
-    network = read.load(model)
+    subject = open_subject(model, example, read)
+    if not any((box, atol is not None, skips, canonical, dtype)):
+        with show_progress() as progress:
+            if editable := _in_its_own_form(subject, output, read, progress):
+                if output is not None:
+                    editable.check_destination(output)
+                options: dict[str, Any] = {"exact": exact, "timeout": timeout, "rng": seed}
+                return _report(reduce_model(editable, progress=progress, **options), output, full)
+    formats.check_model_path(output)
+    network = subject.network
     check_format_like(output, network)
     if output is not None:
         check_casts(network)
@@ -65,17 +96,21 @@ def run(
             atol=atol,
             skips=skips,
             canonical=canonical,
-            timeout=timeout,
+            timeout=DEFAULT_TIMEOUT if timeout is None else timeout,
             rng=seed,
             executor=executor,
             progress=progress,
         )
+    result = replace(
+        result, stored_parameters=None if read.picks_a_part else subject.stored_parameters
+    )
     text = result.describe(None) if full else str(result)
     data = {
         "original_layout": network.layout,
         "layout": result.network.layout,
         "neurons": result.neurons,
-        "parameters": result.network.n_parameters,
+        "original_parameters": result.original_parameters,
+        "parameters": result.parameters,
         "steps": [{"step": type(step).__name__, **as_record(step)} for step in result.steps],
         "bound": result.bound,
         "observed": result.observed,
@@ -91,6 +126,12 @@ def run(
 
     def write(path: Path) -> None:
         nonlocal text
+        is_grown = result.parameters > result.original_parameters and subject.is_unrolled
+        if is_grown and path.suffix.lower() == model.suffix.lower() and not (skips or dtype):
+            raise InputError(
+                "these options unroll it into dense layers, which makes it larger. To write it "
+                "all the same, add --dtype float32."
+            )
         stored, bound = _as_stored(result, dtype, exact, atol)
         with atomic_path(path) as scratch:
             formats.save(stored, scratch, dtype=dtype)
@@ -107,6 +148,35 @@ def run(
         data["output"] = None
         files.rescue(output, result.network)
     return files.report(text, data)
+
+
+def _in_its_own_form(
+    subject: Subject, output: Path | None, read: ReadOptions, progress: Progress
+) -> "Editable | None":
+    """The model, unless its dense layers are asked for, or would be written in the same form."""
+    side, suffix = subject.side, output and output.suffix.lower()
+    if side.kind == "weights" and side.source.is_file():
+        own = side.source.suffix.lower()
+        is_torch = own in TORCH_SUFFIXES and suffix in TORCH_SUFFIXES
+        # Our own files fold BatchNorm, and hold no 16-bit numbers.
+        is_whole = not any(scope.left_out for scope in subject.network.scope)
+        would_change = is_whole and ("+" in (read.layers or "") or subject.is_stored_in_16_bits)
+        if not (is_torch or (would_change and suffix in (None, own))):
+            return None
+        from netident.rewriting.stored import open_stored
+
+        return open_stored(side, activation=read.activation, layers=read.layers)
+    is_converted = side.kind == "onnx" and suffix in _DENSE_FORMATS and subject.has_a_network
+    if read.picks_a_part or is_converted or subject.keeps_its_form_as_network:
+        return None
+    return subject.open(progress)
+
+
+def _report(result: "WholeReduction", output: Path | None, full: bool) -> Report:
+    text, files = result.describe(None) if full else str(result), Writer()
+    is_written = files.file(output, result.save, "" if result.removed else ", unchanged")
+    text += "\nAdd -o to write it." * (output is None and result.removed > 0)
+    return files.report(text, {**whole_data(result), "output": output if is_written else None})
 
 
 def _as_stored(

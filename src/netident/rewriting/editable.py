@@ -82,13 +82,18 @@ class Rewritten:
         return self.make()
 
     def check(
-        self, *, timeout: float = DEFAULT_TIMEOUT, progress: Progress = silent
+        self, *, exact: bool = False, timeout: float = DEFAULT_TIMEOUT, progress: Progress = silent
     ) -> WholeComparison:
         """Compare it with the original."""
         with self.open() as model:
             old = self.original
             return compare_whole(
-                old.model, model, example=old.example, timeout=timeout, progress=progress
+                old.model,
+                model,
+                example=old.example,
+                exact=exact,
+                timeout=timeout,
+                progress=progress,
             )
 
     def save(self, path: PathLike) -> None:
@@ -224,6 +229,14 @@ class _Folder(_Module):
             spare = (x for scope in self._traced.scope for x in scope.left_out if x in stored)
             return super()._unread(program) | {name: stored.shapes[name] for name in spare}
 
+    def with_config(self, module: Any, config: Mapping[str, Any]) -> Rewritten:
+        """An edited module that this configuration builds."""
+        from netident.formats.pretrained.saving import save_like
+
+        model = self._traced.with_module(module, "the rewritten model")
+        write = partial(save_like, module, self.side.source, config=config)
+        return Rewritten(self, lambda: module, lambda: nullcontext(model), write)
+
     def _check_name(self, path: Path) -> None:
         if path.suffix.lower() in formats.dispatch.READABLE:
             raise InputError(
@@ -253,7 +266,7 @@ class _Onnx(Editable):
         from netident.formats.onnx.whole.editing import EditedOnnx
 
         edited = EditedOnnx(self.side.source, {weight.name: x for weight, x in edits.items()})
-        return Rewritten(self, edited.in_memory, partial(_opened_onnx, edited), edited.save)
+        return rewritten_onnx(self, edited)
 
     def _check_name(self, path: Path) -> None:
         if check_destination(path).suffix.lower() != ".onnx":
@@ -261,6 +274,10 @@ class _Onnx(Editable):
                 f"Cannot write {path}: {self.side.name} is an ONNX graph, and is written as one. "
                 "Name a file ending in .onnx."
             )
+
+
+def rewritten_onnx(original: Editable, edited: EditedOnnx) -> Rewritten:
+    return Rewritten(original, edited.in_memory, partial(_opened_onnx, edited), edited.save)
 
 
 @contextmanager

@@ -31,7 +31,7 @@ def open_pretrained(folder: Path, *, example: Any, like: Sequence[InputPort]) ->
     from netident.formats.aten.ports import open_module
 
     model = open_module(module, example=example, like=like, name=str(folder), scope=scope)
-    model.surroundings = _confined
+    model.surroundings = confined
     return model
 
 
@@ -47,7 +47,7 @@ def load_pretrained(folder: Path, config: Config) -> tuple[Any, tuple[Scope, ...
         raise InputError(f"{folder}: config.json names other weights than {weights.name}.")
     import_extra("torch", "transformers")
     transformers = import_extra("transformers", "transformers")
-    with _confined():
+    with confined():
         kind = _architecture(transformers, folder, config)
         try:
             module, found = kind.from_pretrained(
@@ -73,7 +73,7 @@ def load_pretrained(folder: Path, config: Config) -> tuple[Any, tuple[Scope, ...
 
 
 @contextmanager
-def _confined() -> Iterator[None]:
+def confined() -> Iterator[None]:
     """Some configurations look up a backbone or a kernel on the hub, whatever they are told."""
     import torch
     import transformers.modeling_utils  # Now, so that it keeps none of the patches.

@@ -11,7 +11,7 @@ from netident.display import listed
 from netident.errors import InputError
 from netident.files import atomic_folder
 from netident.formats.aten.editing import place_of
-from netident.formats.checkpoint.config import read_config
+from netident.formats.checkpoint.config import Config, read_config
 from netident.formats.checkpoint.editing import rewrite_tensors
 from netident.formats.checkpoint.folder import other_files
 from netident.formats.checkpoint.tensors import open_tensors, read_json
@@ -43,8 +43,12 @@ def unsaved_places(module: Any, folder: Path) -> set[Hashable]:
     return set(map(place_of, missing)) - set(map(place_of, found.values()))
 
 
-def save_like(module: Any, folder: Path, destination: Path) -> None:
-    """Copies of the weights for other runtimes are left behind, since they would be out of date."""
+def save_like(module: Any, folder: Path, destination: Path, config: Config | None = None) -> None:
+    """Copies of the weights for other runtimes are left behind, since they would be out of date.
+
+    Args:
+        config: To write in place of the folder's own.
+    """
     arrays = {key: as_array(x) for key, x in _as_in_files(module, folder)[0].items()}
     with open_tensors(folder) as stored:
         index, shards = stored.path, stored.files
@@ -54,6 +58,8 @@ def save_like(module: Any, folder: Path, destination: Path) -> None:
         for name in others:
             (scratch / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(folder / name, scratch / name)
+        if config is not None:
+            (scratch / "config.json").write_text(json.dumps(config, indent=2) + "\n")
         saved = 0
         for shard in shards:
             with open_tensors(shard) as stored:

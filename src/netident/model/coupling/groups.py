@@ -58,7 +58,8 @@ class Coupling:
     Attributes:
         groups: In running order, each after its parents.
         blocks: Those of each movable weight.
-        left_alone: A sentence for each operation that kept channels from moving.
+        obstacles: For each operation that kept channels from moving, the tensors that have them.
+        left_alone: The same, as sentences.
     """
 
     def __init__(self, flow: Flow) -> None:
@@ -77,6 +78,7 @@ class Coupling:
                         stuck[str(factor.pinned)][weight.name] = None
                     if factor in read and not factor.is_frozen:
                         self._groups[factor] = Group(weight.name, factor.size, factor.pinned)
+        self.obstacles = {reason: list(names) for reason, names in stuck.items()}
         self.left_alone = tuple(
             f"Channels of {listed(list(names), 3)} keep their order: {one_line(reason)}."
             for reason, names in stuck.items()
@@ -122,6 +124,9 @@ class Coupling:
             Block(weight, parts, tuple(self._groups.get(x.factor) for y in parts for x in y.leaves))
             for parts in product(*map(stretches, axes))
         ]
+
+    def has_blocks(self, node: int) -> bool:
+        return node in self._flow.axes
 
     def blocks_of(self, node: int, weight: Weight | None = None) -> list[Block]:
         """Of any node but a view that only other views read."""

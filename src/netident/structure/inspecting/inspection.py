@@ -10,10 +10,12 @@ import numpy as np
 from netident.display import Drawable, count
 from netident.errors import InputError
 from netident.network import INPUT, Network
+from netident.parallel import Progress, silent
 from netident.scope import qualified
 from netident.structure.clones import Symmetry
 from netident.structure.inspecting.findings import Findings, find
 from netident.structure.reducing.reduction import (
+    DEFAULT_TIMEOUT,
     Reduction,
     check_request,
     reduce,
@@ -160,7 +162,13 @@ def _listing(items: Sequence[object], most: int | None) -> list[str]:
     return lines or ["none"]
 
 
-def inspect(network: Network, *, near: float = 0.01, timeout: float = 10.0) -> Inspection:
+def inspect(
+    network: Network,
+    *,
+    near: float = 0.01,
+    timeout: float = DEFAULT_TIMEOUT,
+    progress: Progress = silent,
+) -> Inspection:
     """Find redundant neurons, and test the conditions of the identifiability theorems.
 
     Args:
@@ -173,7 +181,7 @@ def inspect(network: Network, *, near: float = 0.01, timeout: float = 10.0) -> I
         raise InputError(f"near is a relative distance from 0 up to 1, not {near}.")
     near, timeout = float(near), float(timeout)
     deadline = time.monotonic() + timeout
-    reduction = strict = reduce(network, timeout=timeout / 3)
+    reduction = strict = reduce(network, timeout=timeout / 3, progress=progress)
     if reduction.held_back or not are_exact(reduction.steps):
         strict = reduce_over_reals(network, timeout=timeout / 3)
     with np.errstate(all="ignore"):

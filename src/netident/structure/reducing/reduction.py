@@ -29,6 +29,8 @@ from netident.structure.steps import CollectRemainder, FoldLinear, MergeClones, 
 from netident.structure.theory.minimality import least_width
 from netident.structure.theory.theorems import deep_theorem
 
+DEFAULT_TIMEOUT = 10.0
+
 _SEARCH_SECONDS = 2.0
 """Kept for the subset-sum searches, when integer programs have used up the timeout."""
 _MILD_SCALE = 2.0**10
@@ -50,6 +52,8 @@ class Reduction:
             exactly the original's function, or exactly that of `network`. None if unknown.
         undecided: Neurons never seen to switch on the box, but not proved not to in time.
         held_back: Whether steps were left out because the result would round far worse.
+        stored_parameters: Those that the original's file or module holds, if it was read from one.
+            Its dense layers may have more, as a convolution's do, or fewer.
     """
 
     original: Network
@@ -61,6 +65,20 @@ class Reduction:
     box: Box | None = None
     undecided: int = 0
     held_back: bool = False
+    stored_parameters: int | None = None
+
+    @property
+    def model(self) -> Network:
+        """The network, under the name that the result for a whole model has."""
+        return self.network
+
+    @property
+    def original_parameters(self) -> int:
+        return self.stored_parameters or self.original.n_parameters
+
+    @property
+    def parameters(self) -> int:
+        return self.network.n_parameters
 
     @property
     def neurons(self) -> int:
@@ -79,11 +97,16 @@ class Reduction:
         if self.steps:
             title = (
                 f"{before.layout} -> {after.layout}: {sum(before.widths):,} -> "
-                f"{count(self.neurons, 'hidden neuron')}, {before.n_parameters:,} -> "
+                f"{count(self.neurons, 'hidden neuron')}, {self.original_parameters:,} -> "
                 f"{count(after.n_parameters, 'parameter')}."
             )
         else:
             title = f"Found nothing to remove from {before}."
+        if self.parameters > self.original_parameters < before.n_parameters:
+            lines.append(
+                f"As dense layers the original has {before.n_parameters:,} parameters, where it "
+                f"stores {self.original_parameters:,}. So the result is larger than the original."
+            )
         if self.network is not self.original or before.cast:
             lines.append(describe_bound(self.bound, self.observed, self.box))
         if before.cast:
@@ -134,7 +157,7 @@ def reduce(
     atol: float | None = None,
     skips: bool = False,
     canonical: bool = False,
-    timeout: float = 10.0,
+    timeout: float = DEFAULT_TIMEOUT,
     rng: Seed = DEFAULT_SEED,
     executor: Executor | None = None,
     progress: Progress = silent,
@@ -240,6 +263,10 @@ def check_request(network: Network, timeout: float) -> None:
             "and netident.from_torch or netident.from_sklearn for a live model."
         )
     network.require_unquantised("inspect or reduce")
+    check_timeout(timeout)
+
+
+def check_timeout(timeout: float) -> None:
     if not timeout >= 0:
         raise InputError(f"The timeout is a number of seconds, zero or more, not {timeout}.")
 

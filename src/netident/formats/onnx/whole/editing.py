@@ -1,5 +1,6 @@
 """A copy of an ONNX model with other numbers in some of its tensors."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -50,14 +51,40 @@ def saved_weights(proto: onnx.ModelProto, weights: Sequence[Weight]) -> list[Wei
     return [x for x in weights if x.name in types and types[x.name] == code_of(x.read().dtype)]
 
 
+def _weights(proto: onnx.ModelProto) -> Iterator[tuple[str, int]]:
+    """The type and size of each real or quantised tensor. Shapes and lone numbers are none."""
+    for _, tensor in _tensors(proto):
+        kind = onnx.TensorProto.DataType.Name(tensor.data_type).lower()
+        if tensor.dims and kind not in ("int64", "int32", "bool", "string"):
+            yield kind, math.prod(tensor.dims)
+
+
+def stored_parameters(proto: onnx.ModelProto) -> int:
+    return sum(size for _, size in _weights(proto))
+
+
+def stored_types(proto: onnx.ModelProto) -> set[str]:
+    """By ONNX's names in lower case, such as "float", "double" and "bfloat16"."""
+    return {kind for kind, _ in _weights(proto)}
+
+
 class EditedOnnx:
     """
     Attributes:
         proto: Without the numbers of the tensors that the original keeps in external files.
     """
 
-    def __init__(self, source: Path | onnx.ModelProto, arrays: Mapping[str, np.ndarray]) -> None:
-        self.proto = read_proto(source)
+    def __init__(
+        self,
+        source: Path | onnx.ModelProto,
+        arrays: Mapping[str, np.ndarray],
+        proto: onnx.ModelProto | None = None,
+    ) -> None:
+        """
+        Args:
+            proto: A copy of the source whose graph was edited. It is taken over.
+        """
+        self.proto = proto or read_proto(source)
         store = Store(source if isinstance(source, Path) else None)
         self._external: list[np.ndarray] = []
         for name, tensor in _tensors(self.proto):
@@ -71,6 +98,11 @@ class EditedOnnx:
     @property
     def has_external_data(self) -> bool:
         return bool(self._external)
+
+    @property
+    def size(self) -> int:
+        """In bytes, external data included."""
+        return int(self.proto.ByteSize()) + sum(array.nbytes for array in self._external)
 
     def _copy(self) -> tuple[onnx.ModelProto, list[tuple[onnx.TensorProto, np.ndarray]]]:
         proto = read_proto(self.proto)

@@ -1,6 +1,7 @@
 """An ONNX model's ports, its program, and its runtime."""
 
-from collections.abc import Iterator, Mapping
+import copy
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
@@ -23,7 +24,7 @@ from netident.formats.onnx.whole.fused import right_padded
 from netident.formats.onnx.whole.lowering import Lowering, SortedGraph
 from netident.formats.onnx.whole.runtime import ReferenceRunner, Runner, open_runner
 from netident.formats.onnx.whole.stored import Store
-from netident.model import Builder, FreeAxis, InputPort, Program, Tensors
+from netident.model import Builder, FreeAxis, InputPort, Program, Tensors, Value
 from netident.scope import Scope
 
 _COMPARING = frozenset({"Less", "LessOrEqual", "Greater", "GreaterOrEqual", "Trilu", "Sub", "Add"})
@@ -38,12 +39,18 @@ class OnnxModel:
     """
 
     def __init__(
-        self, source: PathLike | onnx.ModelProto, name: str | None = None, *, deployed: bool = False
+        self,
+        source: PathLike | onnx.ModelProto,
+        name: str | None = None,
+        *,
+        deployed: bool = False,
+        equal: onnx.ModelProto | None = None,
     ) -> None:
         """
         Args:
             deployed: Run it with onnxruntime's default optimisations, and take a classifier's maps
                 from classes to probabilities for arrays.
+            equal: Another spelling of the source's graph, to be read in its place.
         """
         self._deployed = deployed
         self._source = source if isinstance(source, onnx.ModelProto) else Path(source)
@@ -52,7 +59,7 @@ class OnnxModel:
         self.thresholds: Mapping[str, int] = {}
         self._runners: dict[object, Any] = {}
         with reading(Path(self.name)):
-            proto = (
+            proto = equal or (
                 self._source if isinstance(self._source, onnx.ModelProto) else _load(self._source)
             )
             flat = flattened_with_gelu(proto)
@@ -91,19 +98,31 @@ class OnnxModel:
             raise InputError(f"{self.name}: {error}") from error
 
     def lower(self, inputs: Tensors) -> Program:
-        b = Builder(inputs)
+        return self._lower(inputs, ())
+
+    def lower_all(self, inputs: Tensors) -> tuple[Program, dict[str, int]]:
+        """With a node for every tensor of the main graph, and those nodes by the tensors' names."""
+        names = [name for x in self._graph.nodes for name in (*x.inputs, *x.outputs) if name]
+        program = self._lower(inputs, list(dict.fromkeys(names)))
+        outputs = {name: program.outputs[name] for name in self._outputs}
+        return replace(program, outputs=outputs), dict(program.outputs)
+
+    def _lower(self, inputs: Tensors, inner: Sequence[str]) -> Program:
+        b, graph = Builder(inputs), copy.copy(self._graph)
+        graph.outputs = [*graph.outputs, *inner]
         given = [
             Typed(b.input(x.name, np.shape(inputs[x.name]), x.dtype), np.dtype(x.dtype))
             for x in self.inputs
         ]
         with self._blamed():
-            results = Lowering(b, self._opsets, self._runners).walk(self._graph, given, {})
+            results = Lowering(b, self._opsets, self._runners).walk(graph, given, {})
             ends: dict[str, Any] = {
-                name: x.held for name, x in zip(self._graph.outputs, results, strict=True)
+                name: x.held for name, x in zip(graph.outputs, results, strict=True)
             }
             if lost := [name for name in self._outputs if ends[name] is None]:
                 raise InputError(f"{listed(lost)} comes from values that are not numbers.")
-            return b.finish({name: ends[name] for name in self._outputs})
+            computed = (name for name in inner if isinstance(ends[name], Value))
+            return b.finish({name: ends[name] for name in (*self._outputs, *computed)})
 
     @cached_property
     def _runner(self) -> Runner:

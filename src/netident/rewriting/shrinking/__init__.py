@@ -1,0 +1,1 @@
+"""`inspect` and `reduce` for whole models: redundant channels, and the model without them."""

@@ -1,0 +1,319 @@
+"""Removing a whole model's redundant channels, and keeping only what `compare` confirms."""
+
+import math
+import time
+from collections.abc import Callable, Collection, Iterator, Sequence
+from functools import cached_property, partial
+from typing import NamedTuple
+
+import numpy as np
+
+from netident.comparison import Verdict
+from netident.comparison.whole import WholeComparison
+from netident.display import count, listed, one_line
+from netident.errors import InputError
+from netident.model import Tensors
+from netident.model.coupling import Group
+from netident.parallel import Progress
+from netident.rewriting.editable import Editable, Rewritten
+from netident.rewriting.shrinking.cutting import Counts, cutter_for
+from netident.rewriting.shrinking.redundancy import Kind, Removal, find_removal, masked_channels
+from netident.rewriting.shrinking.results import LayerChannels, WholeReduction
+
+_MARGIN = 32
+"""Added to each side of an image for a second trial. Networks halve an image up to five times."""
+
+_LAST = "a layer needs one channel"
+_SUPPLIES = "one constant channel has to supply what no bias can, as at a padded border"
+_UNEVEN = "every head or group of a layer must keep the same number"
+_UNCONFIRMED = "compare did not confirm that the function stays the same without them"
+_ROUNDS = "removing them would change weights, which exact forbids"
+_LATE = "the time ran out before their removal was checked"
+_COMPUTED = "the weights that would take them over are computed or quantised"
+_LARGER = "stating the new sizes would take more room than they do"
+
+
+class _Attempt(NamedTuple):
+    counts: Counts
+    removal: Removal
+    cut: Rewritten | None = None
+    check: WholeComparison | None = None
+
+
+def reduce_whole(
+    editable: Editable, *, exact: bool, timeout: float, rng: np.random.Generator, progress: Progress
+) -> WholeReduction:
+    """
+    Args:
+        timeout: Seconds to look for a part of the removal that passes, if all of it does not.
+    """
+    progress("Looking for redundant channels")
+    with np.errstate(all="ignore"):
+        return _Reducer(editable, exact, timeout, rng, progress).run()
+
+
+class _Reducer:
+    def __init__(
+        self,
+        editable: Editable,
+        exact: bool,
+        timeout: float,
+        rng: np.random.Generator,
+        progress: Progress,
+    ) -> None:
+        self.original, self.exact, self.timeout, self.progress = editable, exact, timeout, progress
+        self.cutter = cutter_for(editable, rng)
+        self.channels = channels = self.cutter.channels
+        free = {group: group.size - 1 for group in channels.groups if group not in channels.mixed}
+        self.found = find_removal(channels, free, free)
+        self.reasons: dict[Group, str] = {}
+        self.unfolded: set[Group] = set()
+        self.doubted: set[Group] = set()
+        self.notes: list[str] = []
+
+    @cached_property
+    def deadline(self) -> float:
+        """The clock starts when it is first read, which is after the first failure."""
+        return time.monotonic() + self.timeout
+
+    def run(self) -> WholeReduction:
+        cutter, groups = self.cutter, self.channels.groups
+        rounded = set() if self.exact else self.found.rounded
+        self.reasons |= dict.fromkeys(self.found.rounded - rounded, _ROUNDS)
+        best = self._settled(groups, rounded, explain=True)
+        if best.counts:
+            self.progress(f"Cutting {count(len(best.counts), 'layer')}")
+            best = self._confirmed(self._running(best, rounded), rounded)
+        if best.cut is not None and cutter.is_larger(best.cut):
+            self.reasons |= dict.fromkeys(best.counts, _LARGER)
+            best = self._settled((), ())
+        if best.cut is not None:
+            self.notes += cutter.finish(best.cut, best.counts)
+        order = (x for x in self.channels.coupling.groups if x in self.found.kinds)
+        return WholeReduction(
+            name=self.original.model.name,
+            layers=tuple(self._layer(group, best) for group in order),
+            original_parameters=cutter.parameters(None),
+            parameters=cutter.parameters(best.cut),
+            check=best.check,
+            notes=(*self.notes, *self._unexamined()),
+            scope=tuple(getattr(self.original.model, "scope", ())),
+            _rewritten=best.cut or self.original.rewritten({}),
+        )
+
+    def _settled(
+        self, groups: Collection[Group], rounded: Collection[Group], *, explain: bool = False
+    ) -> _Attempt:
+        """The most that can go from these groups. A channel that stays may need others."""
+        removal, limits = self.found, _totals(self.found)
+        wanted = {group: limit for group, limit in limits.items() if group in groups}
+        is_stale = bool(self.unfolded) or wanted != limits or not removal.rounded <= set(rounded)
+        while True:
+            if is_stale:
+                removal = find_removal(self.channels, wanted, rounded, self.unfolded)
+            limits = _totals(removal)
+            even = {group: n for group in limits if (n := int(removal.counts(group).min()))}
+            wanted = dict(self.cutter.expressible(even))
+            for group in (x for x in limits if explain and wanted.get(x) != limits[x]):
+                is_refused = wanted.get(group) != even.get(group)
+                self.reasons.setdefault(group, self.cutter.refusal if is_refused else _UNEVEN)
+            if wanted == limits:
+                return _Attempt(limits, removal)
+            is_stale = True
+
+    def _cut(self, attempt: _Attempt) -> _Attempt:
+        """With the model, if it runs and gives about the original's outputs."""
+        indices = {group: attempt.removal.indices(group) for group in attempt.counts}
+        arrays = self.channels.coupling.selected(indices, attempt.removal.tensors)
+        cut = self.cutter.cut(arrays, attempt.counts)
+        allowed = 4 * math.sqrt(self.channels.program.arithmetic.relative)
+        try:
+            with cut.open() as model:
+                runs = all(_agree(model.run(x), outputs, allowed) for x, outputs in self._trials)
+        except InputError:
+            runs = False
+        return attempt._replace(cut=cut if runs else None)
+
+    @cached_property
+    def _trials(self) -> list[tuple[Tensors, Tensors]]:
+        """`compare` keeps a module's images at one size, but a border's share depends on that."""
+        inputs, run = self.original.inputs, self.original.model.run
+        trials = [(inputs, run(inputs))]
+        larger = {
+            name: np.pad(x, [(0, 0)] * 2 + [(0, _MARGIN)] * (x.ndim - 2), "wrap")
+            if x.ndim == 4
+            else x
+            for name, x in inputs.items()
+        }
+        if self.original.side.kind != "onnx" and any(x.ndim == 4 for x in inputs.values()):
+            try:
+                trials.append((larger, run(larger)))
+            except InputError:
+                return trials
+        return trials
+
+    def _running(self, attempt: _Attempt, rounded: Collection[Group]) -> _Attempt:
+        """Without the groups whose number the model's own code or graph depends on."""
+        if (whole := self._cut(attempt)).cut is not None:
+            return whole
+        usable: list[Group] = []
+        for groups in self.cutter.together(attempt.counts):
+            self.progress(f"Trying {one_line(groups[0].name)} alone")
+            if time.monotonic() > self.deadline:
+                self.reasons |= dict.fromkeys(groups, _LATE)
+                continue
+            alone = self._settled(groups, rounded)
+            works = partial(self._works, alone)
+            if works() or self.cutter.repair(groups[0], works):
+                usable += groups
+            elif alone.removal.rounded:  # The fault may lie with the new weights, not the sizes.
+                usable += groups if self._works(self._settled(groups, ())) else ()
+            self.reasons |= {x: self.cutter.refusal for x in groups if x not in usable}
+        attempt = self._settled(usable, rounded)
+        return self._cut(attempt) if attempt.counts else attempt
+
+    def _works(self, attempt: _Attempt) -> bool:
+        return time.monotonic() <= self.deadline and (
+            not attempt.counts or self._cut(attempt).cut is not None
+        )
+
+    def _compare(self, cut: Rewritten) -> WholeComparison:
+        # Only EQUIVALENT counts here, so no time goes into looking for a witness.
+        return cut.check(exact=self.exact, timeout=0, progress=self.progress)
+
+    def _checked(self, attempt: _Attempt) -> _Attempt | None:
+        if attempt.cut is None:
+            return None
+        check = self._compare(attempt.cut)
+        return attempt._replace(check=check) if check.verdict is Verdict.EQUIVALENT else None
+
+    def _confirmed(self, attempt: _Attempt, rounded: Collection[Group]) -> _Attempt:
+        """All of it if `compare` agrees, and else as much as halving finds within the time."""
+        if not attempt.counts:
+            return attempt
+        if checked := self._checked(attempt):
+            return checked
+        # A constant head gives zero where a position can attend to nothing, and no bias does that.
+        outer = {parent for group in self.channels.coupling.groups for parent in group.parents}
+        if heads := {x for x in outer & attempt.removal.rounded if attempt.removal.constants[x]}:
+            self.unfolded = heads
+            again = self._settled(attempt.counts, rounded)
+            if again.counts and (checked := self._checked(self._cut(again))):
+                self.reasons |= dict.fromkeys(heads, _SUPPLIES)
+                return checked
+        best, sets = self._settled((), ()), self.cutter.together(attempt.counts)
+        if time.monotonic() < self.deadline:
+            itself = self._compare(self.original.rewritten({}))
+            if itself.verdict is not Verdict.EQUIVALENT:
+                self.reasons |= dict.fromkeys(attempt.counts, "no removal can be checked")
+                first = itself.message.partition("\n")[0]
+                self.notes.append(f"Compared with an unchanged copy, the model is {first}")
+                return best
+        taken: list[Group] = []
+        merged: list[Group] = []
+
+        def passes(groups: Sequence[Group], merging: Sequence[Group]) -> bool:
+            nonlocal best
+            trial = self._settled(groups, merging)
+            if trial.counts == best.counts:
+                return True
+            found = self._checked(self._cut(trial))
+            best = found or best
+            return found is not None
+
+        # First what changes no number, and then what is folded or merged.
+        self._grow(taken, sets, lambda more: passes([*taken, *more], ()))
+        later = [own for own in sets if set(own) & set(rounded) and own[0] in taken]
+        self._grow(merged, later, lambda more: passes(taken, [*merged, *more]))
+        return best
+
+    def _grow(
+        self,
+        accepted: list[Group],
+        sets: Sequence[Sequence[Group]],
+        passes: Callable[[list[Group]], bool],
+    ) -> None:
+        groups = [group for own in sets for group in own]
+        if time.monotonic() > self.deadline:
+            self.reasons |= dict.fromkeys(groups, _LATE)
+            self.doubted.update(groups)
+        elif not groups or passes(groups):
+            accepted += groups
+        elif len(sets) == 1:
+            self.reasons |= dict.fromkeys(groups, _UNCONFIRMED)
+            self.doubted.update(groups)
+        else:
+            self._grow(accepted, sets[: len(sets) // 2], passes)
+            self._grow(accepted, sets[len(sets) // 2 :], passes)
+
+    def _layer(self, group: Group, best: _Attempt) -> LayerChannels:
+        found, outer = self.found, self.found.within_kept(group)
+        kinds = np.where(outer, found.kinds[group], Kind.NEEDED)
+        dead = np.flatnonzero(kinds == Kind.DEAD).tolist()
+        constant = sorted(x for x in found.constants[group] if outer[x] and kinds[x] != Kind.DEAD)
+        duplicates = sorted(found.originals[group].items())
+        # The findings rest on one trace and on random values, so they wait for the check.
+        if group in self.doubted:
+            taken = best.removal.kinds[group] != Kind.NEEDED
+            dead, constant, duplicates = (
+                [x for x in dead if taken[x]],
+                [x for x in constant if taken[x]],
+                [],
+            )
+        removed = int(best.removal.counts(group).sum()) if group in best.counts else 0
+        reason = None
+        if (total := len(dead) + len(constant) + len(duplicates)) > removed:
+            reason = self.reasons.get(group) or self._needed_because(group, total)
+        return LayerChannels(
+            group.name,
+            group.count,
+            tuple(dead),
+            tuple(constant),
+            tuple(duplicates),
+            removed,
+            reason,
+        )
+
+    def _needed_because(self, group: Group, total: int) -> str:
+        if total == group.count:
+            return _LAST
+        if total == np.count_nonzero(self.found.kinds[group]):
+            return "channels that stay in other layers read them"
+        return _COMPUTED if group in self.found.unwritable else _SUPPLIES
+
+    def _unexamined(self) -> Iterator[str]:
+        channels = self.channels
+        for reason in (_UNCONFIRMED, _LATE):
+            if names := [
+                x.name for x in channels.groups if x in self.doubted and self.reasons[x] == reason
+            ]:
+                yield f"Some channels of {listed(names, 3)} seemed redundant, but {reason}."
+        mixed = (x for x in channels.groups if x in channels.mixed and not x.parents)
+        if masked := {x: n for x in mixed if (n := masked_channels(channels, x))}:
+            yield (
+                f"{count(sum(masked.values()), 'masked channel')} in "
+                f"{listed([x.name for x in masked], 3)} cannot go: "
+                f"{listed([channels.mixed[x] for x in masked], 1, '; ')}."
+            )
+        if obstacles := channels.coupling.obstacles:
+            names = list(dict.fromkeys(name for own in obstacles.values() for name in own))
+            yield (
+                f"Some channels of {listed(names, 2)} were not examined: "
+                f"{listed(list(obstacles), 2, '; ')}."
+            )
+
+
+def _totals(removal: Removal) -> dict[Group, int]:
+    return {x: n for x in removal.kinds if (n := int(removal.counts(x).max(initial=0)))}
+
+
+def _agree(first: Tensors, second: Tensors, allowed: float) -> bool:
+    """A quick trial, which spares `compare` the models that are plainly broken."""
+
+    def agree(x: np.ndarray, y: np.ndarray) -> bool:
+        if x.shape != y.shape or y.dtype.kind in "biu":  # Rounding may change a class.
+            return x.shape == y.shape
+        x, y = (np.nan_to_num(z.astype(np.float64), posinf=0, neginf=0) for z in (x, y))
+        return bool(np.linalg.norm(x - y) <= allowed * np.linalg.norm(y))
+
+    return first.keys() == second.keys() and all(agree(x, second[k]) for k, x in first.items())

@@ -1,0 +1,127 @@
+"""`inspect` and `reduce` for anything that users hand over."""
+
+from __future__ import annotations
+
+from concurrent.futures import Executor
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from netident import structure
+from netident.arrays import DEFAULT_SEED, Seed, generator
+from netident.network import BoxLike, Network
+from netident.parallel import Progress, silent
+from netident.structure.reducing.reduction import DEFAULT_TIMEOUT, Reduction, check_timeout
+
+if TYPE_CHECKING:
+    from netident.rewriting.editable import Editable
+    from netident.rewriting.shrinking.results import WholeInspection, WholeReduction
+    from netident.rewriting.shrinking.subject import Subject
+    from netident.structure import Inspection
+
+WHOLE_MODEL_TIMEOUT = 120.0
+"""Each step of the search compares two whole models, which takes seconds."""
+
+
+def reduce(
+    model: Any,
+    *,
+    example: Any = None,
+    exact: bool = False,
+    box: BoxLike | None = None,
+    atol: float | None = None,
+    skips: bool = False,
+    canonical: bool = False,
+    timeout: float | None = None,
+    rng: Seed = DEFAULT_SEED,
+    executor: Executor | None = None,
+    progress: Progress = silent,
+) -> Reduction | WholeReduction:
+    """Remove every neuron or channel that can be shown to be redundant.
+
+    A `Network` gives a network, with a proved bound on the gap. A torch module, an ONNX model or
+    a Hugging Face folder comes back in its own architecture, once `compare` has checked it.
+
+    Args:
+        example: An input that gives shapes and types: an array, a tuple, or a dictionary by input
+            name. Files and folders need none.
+        exact: Do not merge neurons that differ by the rounding of the stored weights. In a whole
+            model, remove only what changes no other weight.
+        box: Keep the function only here, which frees the neurons that never switch. This and the
+            next three need a dense network, and make a `Network` of any model.
+        atol: With a box, also merge near-clones while the proved bound stays within this.
+        skips: With a box, remove every always-on neuron, by adding skips past its layer.
+        canonical: Give the neurons one order, sign and scale.
+        timeout: Seconds for the searches: by default 10, or 120 for a whole model.
+        executor: Runs the integer programs.
+    """
+    stored = None
+    if not isinstance(model, Network):
+        subject = _subject(model, example)
+        needs_a_network = box is not None or atol is not None or skips or canonical
+        if subject.can_be_rewritten and not needs_a_network:
+            options: dict[str, Any] = {"timeout": timeout, "rng": rng, "progress": progress}
+            return reduce_model(subject.open(progress), exact=exact, **options)
+        model, stored = subject.network, subject.stored_parameters
+    result = structure.reduce(
+        model,
+        exact=exact,
+        box=box,
+        atol=atol,
+        skips=skips,
+        canonical=canonical,
+        timeout=DEFAULT_TIMEOUT if timeout is None else timeout,
+        rng=rng,
+        executor=executor,
+        progress=progress,
+    )
+    return replace(result, stored_parameters=stored)
+
+
+def reduce_model(
+    editable: Editable, *, exact: bool, timeout: float | None, rng: Seed, progress: Progress
+) -> WholeReduction:
+    from netident.rewriting.shrinking.reducing import reduce_whole
+
+    timeout, rng = WHOLE_MODEL_TIMEOUT if timeout is None else timeout, generator(rng)
+    check_timeout(timeout)
+    return reduce_whole(editable, exact=exact, timeout=timeout, rng=rng, progress=progress)
+
+
+def inspect(
+    model: Any,
+    *,
+    example: Any = None,
+    near: float = 0.01,
+    timeout: float | None = None,
+    progress: Progress = silent,
+) -> Inspection | WholeInspection:
+    """Find what is redundant in a model, and for a dense network what its function determines.
+
+    Args:
+        model: A `Network`, the path of a model file or Hugging Face folder, or a torch module.
+        example: An input that gives shapes and types. Files and folders need none.
+        near: For a dense network: list neurons whose weights and bias are this close to
+            another's, relative to their length and up to symmetry.
+        timeout: Seconds for the searches: by default 10, or 120 for a whole model.
+    """
+    if not isinstance(model, Network):
+        subject = _subject(model, example)
+        if subject.is_more_than_dense:
+            from netident.rewriting.shrinking.results import WholeInspection
+
+            options: dict[str, Any] = {"timeout": timeout, "progress": progress}
+            return WholeInspection(
+                reduction=reduce_model(
+                    subject.open(progress), exact=False, rng=DEFAULT_SEED, **options
+                )
+            )
+        model = subject.network
+    timeout = DEFAULT_TIMEOUT if timeout is None else timeout
+    return structure.inspect(model, near=near, timeout=timeout, progress=progress)
+
+
+def _subject(model: Any, example: Any) -> Subject:
+    # A network needs none of the readers, nor the comparison.
+    from netident.rewriting.shrinking.subject import Subject
+
+    return model if isinstance(model, Subject) else Subject.of(model, example)
