@@ -86,3 +86,12 @@ def test_the_estimator_works_in_a_pipeline():
     assert model.network_.widths == (2,)
     with pytest.warns(ConvergenceWarning, match="pattern"):
         NetworkRegressor(depth=0).fit(INPUTS, TARGETS)
+
+
+def test_a_row_of_totals_is_named_and_not_fitted(cli, tmp_path):
+    values = np.c_[INPUTS, TARGETS]
+    rows = [*(("run", *row) for row in values), ("Summe", *values.sum(axis=0).round(4))]
+    (tmp_path / "t.csv").write_text("id,a,b,y\n" + "\n".join(",".join(map(str, x)) for x in rows))
+    run = cli("fit", tmp_path / "t.csv")
+    assert run.code == 2
+    assert "line 122: this row is the sum" in run.err

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import numpy as np
 from cyclopts import Parameter
 
-from netident.arrays import DEFAULT_SEED
+from netident.arrays import DEFAULT_SEED, Floats
 from netident.cli.cluster import Scheduler, connect
 from netident.cli.options import Dtype, OtherOutput, Output, Plot
 from netident.cli.outcomes import interruption, outcome_of
@@ -73,6 +73,7 @@ def run(
     data = read_table(table, decimal=decimal, header=header)
     read, written = _choose_columns(data, inputs, target, ignore)
     values = data.numbers(read + written)
+    _refuse_totals(data, values)
     with connect(scheduler) as executor, show_progress() as progress:
         result, code = outcome_of(
             fit,
@@ -131,6 +132,19 @@ def _choose_columns(
     if not read:
         raise InputError(f"{table.source} has no column left as an input, beside the target.")
     return read, written
+
+
+def _refuse_totals(table: Table, values: Floats) -> None:
+    """A spreadsheet's last row often adds up the others, and would be fitted as one of them."""
+    rows, last = values[:-1], values[-1]
+    # Totals are printed to no fewer digits than this, and measured rows do not agree by chance.
+    adds_up = np.abs(rows.sum(axis=0) - last) <= 1e-4 * np.abs(rows).sum(axis=0)
+    is_labelled = np.isnan(table.cells[-1]).any()
+    if is_labelled and len(rows) > 2 and last.all() and adds_up.all():
+        raise InputError(
+            f"{table.source}, {table.locate(len(rows))}: this row is the sum of all the others. "
+            "Delete the row of totals."
+        )
 
 
 def _listed(names: list[str]) -> str:

@@ -12,20 +12,27 @@ import numpy as np
 from netident.arrays import Bools, Floats, Ints
 from netident.fitting.chain import Chain
 from netident.fitting.linearised import Linearised
-from netident.fitting.residuals import PATTERN_LIMIT, pattern_score, rows_to_see_misfit
+from netident.fitting.residuals import pattern_score, rows_to_see_misfit
 from netident.fitting.rows import Rows
+from netident.fitting.thresholds import (
+    CHANCE_LIMIT,
+    CRAMPED_VALUES,
+    EXACT_CHECK,
+    EXACT_FIT,
+    FAINT_NOISE,
+    FEWEST_VALUES,
+    MOST_NOISE,
+    MOST_OUTLIERS,
+    ORDINARY_SHARE,
+    OUTLIER_LIMIT,
+    PATTERN_LIMIT,
+    PIVOTAL_LEVERAGE,
+    SOAKED_VALUES,
+    SPARE_VALUES,
+)
 from netident.fitting.uncertainty import undetermined_neurons
 from netident.network import Network
 from netident.network.outcome import Status
-
-# All in standard deviations of an output.
-_EXACT_CHECK = 1e-9
-_FAINT_NOISE = 1e-3
-_MOST_NOISE = 1 / 3
-# In standard deviations of the noise, and of a mean of squares.
-_OUTLIER_LIMIT, _CHANCE_LIMIT = 10.0, 4.0
-_PIVOTAL = 0.99
-_ROWS_PER_PARAMETER = 8
 
 
 class Shortfall(NamedTuple):
@@ -84,7 +91,7 @@ class Assessment:
 
     @property
     def exact(self) -> bool:
-        return bool((self.rows.misfit(self.chain) < _EXACT_CHECK / 100).all())
+        return bool((self.rows.misfit(self.chain) < EXACT_FIT).all())
 
     @cached_property
     def patterned(self) -> bool:
@@ -95,7 +102,7 @@ class Assessment:
     def explains(self) -> bool:
         """Whether nothing is left in the residuals for a better fit to find."""
         if self.stated and not self.exact:
-            margin = np.sqrt(1 + _CHANCE_LIMIT * np.sqrt(2 / len(self.rows)))
+            margin = np.sqrt(1 + CHANCE_LIMIT * np.sqrt(2 / len(self.rows)))
             return bool((self.noise <= margin * self.rows.floor).all())
         return not self.patterned
 
@@ -130,22 +137,24 @@ class Assessment:
     def _suspect_row(self, table: Checked) -> Shortfall | None:
         """An outlier either stands out from the fit, or has bent the fit to itself."""
         squares = np.sort((self.model.noise / self.model.weights) ** 2, axis=0)
-        ordinary = np.sqrt(squares[: max(1, int(0.98 * len(squares)))].mean(axis=0))
-        noise = np.maximum(np.maximum(ordinary, self.rows.floor), _EXACT_CHECK / _OUTLIER_LIMIT)
+        ordinary = np.sqrt(squares[: max(1, int(ORDINARY_SHARE * len(squares)))].mean(axis=0))
+        noise = np.maximum(np.maximum(ordinary, self.rows.floor), EXACT_CHECK / OUTLIER_LIMIT)
         # Rounding to significant digits grows with the value.
         distances = (np.abs(table.residuals) / noise / np.maximum(table.magnitudes, 1)).max(axis=1)
         # A fit that passes through its own rows and misses many others has no outlier to blame.
-        if np.mean(distances[table.held_out] > _OUTLIER_LIMIT) > 0.2:
+        if np.mean(distances[table.held_out] > OUTLIER_LIMIT) > MOST_OUTLIERS:
             return Shortfall(Status.TOO_FEW_ROWS, "The network misses the held-out rows. Add rows.")
         row, leverage = int(distances.argmax()), self.model.leverage.max(axis=1)
-        far, faults = distances[row] > _OUTLIER_LIMIT, []
+        far, faults = distances[row] > OUTLIER_LIMIT, []
         if far:
             faults.append(
                 f"The value at {table.locate(row)} lies {distances[row]:.3g} times the noise from "
                 "the fit."
             )
         # With few rows to a parameter, all those at the edge of the data have such leverage.
-        if self.n_undetermined and (far or (leverage.max() > _PIVOTAL and not self._cramped)):
+        if self.n_undetermined and (
+            far or (leverage.max() > PIVOTAL_LEVERAGE and not self._cramped)
+        ):
             places = ", ".join(map(table.locate, table.fitted[np.argsort(-leverage)[:3]].tolist()))
             faults.append(f"Part of the network rests on single rows: {places}.")
         advice = "Look for an outlier there. If there is none, add rows like these."
@@ -163,7 +172,7 @@ class Assessment:
     def _unsupported(self) -> Shortfall | None:
         """Cases where the rows raise no objection only because they could not."""
         values, level = self.rows.targets.size, self.noise.max()
-        if not self.exact and values < 2 * self.chain.size + 30:
+        if not self.exact and values < FEWEST_VALUES * self.chain.size + SPARE_VALUES:
             return Shortfall(
                 Status.TOO_FEW_ROWS,
                 f"{values:,} fitted values cannot tell noise from the misfit of "
@@ -176,15 +185,14 @@ class Assessment:
                 f"{sum(self.chain.widths)} neurons undetermined. Either there are too few rows for "
                 "their noise, or it only approximates a function that is no such network.",
             )
-        if self.stated or level < _FAINT_NOISE:
+        if self.stated or level < FAINT_NOISE:
             return None
         advice = "If you know that the noise is this large, state it with the option noise."
-        if level > _MOST_NOISE:
+        if level > MOST_NOISE:
             return Shortfall(
                 Status.NO_FIT, f"{level:.0%} of the output's spread is unexplained. {advice}"
             )
-        # A flexible fit soaks up the plain part of any misfit, and what it leaves is harder to see.
-        soaked = _ROWS_PER_PARAMETER * self.chain.size // len(self.noise)
+        soaked = SOAKED_VALUES * self.chain.size // len(self.noise)
         if len(self.rows) < (needed := rows_to_see_misfit(self.rows.inputs.shape[1]) + soaked):
             return Shortfall(
                 Status.TOO_FEW_ROWS,
@@ -196,19 +204,19 @@ class Assessment:
     def _held_out_excess(self, held_out: Floats) -> float:
         """The held-out error over the most that noise, estimation and chance account for."""
         if self.exact and not self.stated:
-            return float(np.abs(held_out).max() / _EXACT_CHECK)
+            return float(np.abs(held_out).max() / EXACT_CHECK)
         share = min(self.model.leverage.mean(), 0.5)
         squares = self.model.noise**2 + np.finfo(float).tiny
         scatter = np.clip((squares / squares.mean(axis=0)).std(axis=0), np.sqrt(2), 4)
-        chance = 1 + _CHANCE_LIMIT * scatter / np.sqrt(len(held_out))
+        chance = 1 + CHANCE_LIMIT * scatter / np.sqrt(len(held_out))
         noise = self.rows.floor if self.stated else self.noise
         allowed = noise * np.sqrt((1 + 2 * share / (1 - share)) * chance)
         error = np.sqrt((held_out**2).mean(axis=0))
-        return float((error / np.maximum(allowed, _EXACT_CHECK / 10)).max())
+        return float((error / np.maximum(allowed, EXACT_CHECK / 10)).max())
 
     @property
     def _cramped(self) -> bool:
-        return self.rows.targets.size < 6 * self.chain.size
+        return self.rows.targets.size < CRAMPED_VALUES * self.chain.size
 
     @property
     def _problem(self) -> tuple[Network, Floats, Floats, Floats]:

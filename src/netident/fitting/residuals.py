@@ -13,10 +13,8 @@ from numpy.typing import NDArray
 
 from netident.arrays import BLOCK_ELEMENTS, Floats, row_batches
 from netident.fitting.linearised import Linearised
+from netident.fitting.thresholds import PATTERN_LIMIT
 from netident.network import Network
-
-PATTERN_LIMIT = 4.5
-"""Standard deviations by which residuals must stand out from noise to count as misfit."""
 
 MOST_ROWS = 20_000
 _LEAST_ROWS = 2_500

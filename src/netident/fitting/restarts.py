@@ -9,9 +9,9 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -28,6 +28,10 @@ COMMON_ACTIVATIONS = ("tanh", "relu", "gelu", "silu", "softplus", "elu", "arctan
 DEPTHS = (1, 2, 3)
 OUT_OF_TIME, INTERRUPTED = "Ran out of time", "Interrupted"
 _USUAL_ROWS = 3_000
+_PILOT_ROWS = 10_000
+"""A table with over twice as many rows is searched on this many first."""
+_CLOSE_RIVAL = 1.02
+"""A pilot search whose residual variance is within this factor of the best may win on all rows."""
 # No rival family is likely to come as close by approximation.
 _DECISIVE_VARIANCE = 1e-12
 
@@ -37,6 +41,7 @@ class Attempt(NamedTuple):
     depth: int
     effort: float
     start: Chain | None = None
+    method: Literal["search", "refit", "extend"] = "search"
 
 
 class Found(NamedTuple):
@@ -70,7 +75,13 @@ def _search(
     with one_thread():
         search = GrowFitPrune(rows, descent, rng, open_device(device), progress)
         try:
-            chain = search.run(base_of(attempt.activation), attempt.depth, attempt.start)
+            if attempt.method == "search" or attempt.start is None:
+                chain = search.run(base_of(attempt.activation), attempt.depth, attempt.start)
+            elif attempt.method == "extend" and attempt.depth:
+                chain = search.extend(attempt.start)
+            else:
+                chain = search.polish(attempt.start, rows)
+            attempt = attempt._replace(method="search")
         except KeyboardInterrupt:
             if search.best is None:
                 raise
@@ -81,12 +92,13 @@ def _search(
 @dataclass
 class Restarts:
     """Attributes:
+    assess: Judges a chain on this many of the first rows.
     close_enough: Whether a chain meets the caller's tolerance, which ends the search.
     stopped: What ended the search early, as the start of a sentence.
     """
 
     rows: Rows
-    assess: Callable[[Chain], Assessment]
+    assess: Callable[[Chain, int], Assessment]
     rng: np.random.Generator
     effort: float
     executor: Executor | None
@@ -104,7 +116,8 @@ class Restarts:
         """The best fit. Nothing here looks at held-out rows."""
         activations = [activation] if activation else [*map(get_activation, COMMON_ACTIVATIONS)]
         try:
-            for wave in self._waves(activations, depth):
+            settled = len(self.rows) > 2 * _PILOT_ROWS and self._from_pilot(activation, depth)
+            for wave in () if settled else self._waves(activations, depth):
                 self._try(wave)
                 if self.stopped or self._decided:
                     break
@@ -114,11 +127,39 @@ class Restarts:
             self.stopped = INTERRUPTED
         return self.found[0].attempt.activation, self._leader
 
+    def _from_pilot(self, activation: Activation | None, depth: int | None) -> bool:
+        """Search some rows, and carry the best over to all. Returns whether that is the end."""
+        pilot = replace(self, rows=self.rows.first(_PILOT_ROWS), found=[], _assessed={})
+        pilot.run(activation, depth)
+        best, self.stopped = pilot.found[0], pilot.stopped
+        self.found = [best._replace(score=self.rows.score(best.chain), unfinished=True)]
+        if self.stopped:
+            return True
+        self.progress(f"refitting on all {len(self.rows):,} rows")
+        limit = _CLOSE_RIVAL * pilot.rows.variance(best.chain)
+        # A rival with twice the parameters imitates the best one, and cannot gain on it.
+        rivals = [
+            found.attempt._replace(start=found.chain, method="refit")
+            for found in pilot.found
+            if pilot.rows.variance(found.chain) <= limit and found.chain.size < 2 * best.chain.size
+        ]
+        if len(rivals) > 1:
+            self._try(rivals)
+        if not self.stopped:
+            # All rows may show a neuron where the pilot's showed none.
+            layered = [found for found in (*self.found, *pilot.found) if found.attempt.depth]
+            starts = layered[:1] if self.found[0].attempt.depth else [self.found[0], *layered[:1]]
+            self._try(
+                [x.attempt._replace(start=x.chain, effort=1.5, method="extend") for x in starts]
+            )
+        leader = self._leader
+        return bool(self.stopped) or self._decided or (leader.explains and leader.mostly_determined)
+
     @property
     def _leader(self) -> Assessment:
         chain = self.found[0].chain
         if chain not in self._assessed:
-            self._assessed = {chain: self.assess(chain)}
+            self._assessed = {chain: self.assess(chain, len(self.rows))}
         return self._assessed[chain]
 
     @property

@@ -9,9 +9,7 @@ from numpy.typing import ArrayLike
 
 from netident.arrays import Floats
 from netident.fitting.chain import Chain, Units
-
-EXACT = 1e-13
-"""Residuals of this size, in standard units, are the rounding of float64."""
+from netident.fitting.thresholds import EXACT
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,7 +34,10 @@ class Rows:
     def __len__(self) -> int:
         return len(self.inputs)
 
-    def telling(self, chain: Chain, count: int, rng: np.random.Generator) -> Rows:
+    def first(self, count: int) -> Rows:
+        return Rows(self.inputs[:count], self.targets[:count], self.floor)
+
+    def informative(self, chain: Chain, count: int, rng: np.random.Generator) -> Rows:
         """A sample that favours rows on which a neuron that is seldom active is so.
 
         The choice does not look at the targets, so their noise does not bias it.

@@ -17,8 +17,9 @@ from netident.fitting import surgery
 from netident.fitting.chain import Chain
 from netident.fitting.descent import Descent
 from netident.fitting.objective import Objective
-from netident.fitting.residuals import PATTERN_LIMIT, pattern_score
-from netident.fitting.rows import EXACT, Rows
+from netident.fitting.residuals import pattern_score
+from netident.fitting.rows import Rows
+from netident.fitting.thresholds import CRAMPED_VALUES, EXACT, PATTERN_LIMIT
 from netident.numerics.device import Device
 from netident.parallel import Progress, silent
 
@@ -33,6 +34,8 @@ _LEAST_ROWS = 1_500
 _PLAINLY_MISSED = 1e-4
 # A refit that gets this close may only have been cut short.
 _NEARLY_SPARE = 1e-10
+# In Schwarz's criterion. A smaller gain is what more steps on the same neurons would bring.
+_LEAST_GAIN = 2.0
 
 
 class StageStart(NamedTuple):
@@ -84,7 +87,7 @@ class GrowFitPrune:
             if best and (self.rows.explained_by(best) or idle >= 2 or self.descent.work < 0):
                 break
             found, stage, done = self._advance(stage)
-            if best is None or self.rows.score(found) < self.rows.score(best) - 2:
+            if best is None or self.rows.score(found) < self.rows.score(best) - _LEAST_GAIN:
                 best = self.best = found
                 idle = 0
             else:
@@ -96,11 +99,25 @@ class GrowFitPrune:
             best = self.polish(best, self.rows)
         return best if self.descent.work < 0 else self.trim(best, self.rows, thorough=True)
 
+    def extend(self, start: Chain) -> Chain:
+        """Refit what fewer rows gave, and add neurons while all the rows show that they help."""
+        rows = self.rows
+        best = self.best = self.trim(self.polish(start, rows), rows)
+        while not rows.explained_by(best) and self.descent.work >= 0:
+            penalty = self._noise_penalty(best, rows.variance(best), len(rows))
+            found, _, _ = self._advance(StageStart(best, penalty, len(rows), roomy=True))
+            if rows.score(found) >= rows.score(best) - _LEAST_GAIN:
+                break
+            best = self.best = self.polish(found, rows)
+        return best if self.descent.work < 0 else self.trim(best, rows, thorough=True)
+
     def _advance(self, stage: StageStart) -> tuple[Chain, StageStart, bool]:
         """One stage: what it found, where the next starts, and whether only noise is left."""
         grown = self._grow(stage)
-        n_rows = max(stage.n_rows, grown.size, 6 * grown.size // self.rows.targets.shape[1])
-        rows = self.rows.telling(stage.chain, n_rows, self.rng)
+        n_rows = max(
+            stage.n_rows, grown.size, CRAMPED_VALUES * grown.size // self.rows.targets.shape[1]
+        )
+        rows = self.rows.informative(stage.chain, n_rows, self.rng)
         chain = self._sparsify(grown, rows, stage.penalty)
         roomy = all(a - b >= 2 for a, b in zip(grown.widths, chain.widths, strict=True))
         found = self.polish(chain, rows, 30 if roomy else 2, hasty=True)

@@ -82,8 +82,8 @@ def fit(
         rows = Rows.of(units, inputs[fitted], targets[fitted], stated)
         seed = int(random.integers(1 << 62))
 
-        def assess(chain: Chain) -> Assessment:
-            return Assessment(canonical(chain, units), rows, stated is not None, seed)
+        def assess(chain: Chain, count: int) -> Assessment:
+            return Assessment(canonical(chain, units), rows.first(count), stated is not None, seed)
 
         def close_enough(chain: Chain) -> bool:
             if accepted is None:

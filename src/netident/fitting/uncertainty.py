@@ -8,14 +8,11 @@ from netident.activations import Activation
 from netident.arrays import Bools, Floats
 from netident.fitting.chain import Chain, Units
 from netident.fitting.linearised import Linearised
+from netident.fitting.thresholds import ERROR_SIGMAS, RELATIVE_LIMIT
 from netident.network import Network
 from netident.network.outcome import IDENTIFIED_TO
 from netident.network.parameters import split
 
-RELATIVE_LIMIT = 0.25
-"""A neuron is undetermined if its weights in or out have errors of this share of their length."""
-
-_SIGMAS = 4.0
 _STEP = 1e-6
 
 
@@ -71,7 +68,7 @@ def identified_neurons(
     """Those with small enough errors, in layers that read determined neurons only."""
     marks, reads_determined = [], True
     for index, (layer, loose) in enumerate(zip(network.hidden, undetermined, strict=True)):
-        bounds = _SIGMAS * np.linalg.norm(errors[index], axis=1)
+        bounds = ERROR_SIGMAS * np.linalg.norm(errors[index], axis=1)
         lengths = np.linalg.norm(layer.weights[index - 1], axis=1)
         marks.append((bounds < IDENTIFIED_TO * lengths) & ~loose & reads_determined)
         reads_determined &= not loose.any()
