@@ -8,7 +8,7 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from netident.cli.options import Dtype, Output, Plot, ReadOptions
-from netident.cli.report import Report
+from netident.cli.report import Exit, Report, show_progress
 from netident.cli.writing import Writer, check_format
 from netident.errors import InputError
 from netident.formats.tracing.tracer import unique_names
@@ -20,6 +20,7 @@ def run(
     *models: Path,
     output: Output = None,
     logits: Annotated[bool, Parameter(negative="")] = False,
+    timeout: float | None = None,
     dtype: Dtype = None,
     plot: Plot = None,
     read: ReadOptions = ReadOptions(),
@@ -34,12 +35,15 @@ def run(
         models: Two or more model files that take the same inputs.
         output: The .onnx, .safetensors or .npz file to write. Without it, only report.
         logits: Leave out each model's final softmax, which an amalgam cannot keep.
+        timeout: After this many seconds, join the remaining layers as they are, and exit with 3.
     """
     if len(models) < 2:
         raise InputError("Name two or more models to join, and the file to write after -o.")
     networks = [read.load(path) for path in models]
     check_format(output, (layer.activation for network in networks for layer in network.layers))
-    result = amalgam(replace(network, head=None) if logits else network for network in networks)
+    parts = (replace(network, head=None) if logits else network for network in networks)
+    with show_progress() as progress:
+        result = amalgam(parts, timeout=timeout, progress=progress)
     lines = [str(result)]
     for path, columns in zip(models, result.columns, strict=True):
         lines.append(f"{path}: outputs {columns.start} to {columns.stop - 1}")
@@ -52,6 +56,7 @@ def run(
         "neurons_before": result.neurons_before,
         "neurons_after": result.neurons_after,
         "bound": result.bound,
+        "timed_out": result.timed_out,
         "models": [
             {"path": path, "outputs": [columns.start, columns.stop], "embedding": embedding}
             for path, columns, embedding in zip(
@@ -59,7 +64,9 @@ def run(
             )
         ],
     }
-    return files.report("\n".join(lines), data)
+    return files.report(
+        "\n".join(lines), data, Exit.UNDECIDED if result.timed_out else Exit.SUCCESS
+    )
 
 
 def _signature(paths: Sequence[Path], networks: Sequence[Network]) -> Signature | None:

@@ -7,11 +7,12 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from netident.cli.options import Dtype, Output, ReadOptions
-from netident.cli.report import Exit, Report
+from netident.cli.report import Exit, Report, show_progress
 from netident.cli.writing import Writer, check_format_like
 from netident.errors import InputError
 from netident.graph import anchor, anchor_clone_free
 from netident.network import Network, Port
+from netident.parallel import Heartbeat
 
 _SYNTAX = "Write POSITION=VALUE, with inputs counted from 0, as in: 0=1.5 3=-2"
 
@@ -22,6 +23,7 @@ def run(
     output: Output = None,
     search: int | None = None,
     drop_constant_outputs: Annotated[bool, Parameter(negative="")] = False,
+    timeout: float | None = None,
     dtype: Dtype = None,
     read: ReadOptions = ReadOptions(),
 ) -> Report:
@@ -36,20 +38,25 @@ def run(
         search: In place of values: find a value of this input that creates no clones.
             If none is found, nothing is written and the exit code is 3.
         drop_constant_outputs: Remove outputs that become constant, which moves the later ones.
+        timeout: With --search: try no more values after this many seconds.
     """
     if bool(values) == (search is not None):
         raise InputError(f"Give either values or --search POSITION. {_SYNTAX}")
     fixed = _parse(values)
     network, keep = read.load(model), not drop_constant_outputs
     check_format_like(output, network)
-    if search is None:
-        result = anchor(network, fixed, keep_outputs=keep)
-    else:
-        result = anchor_clone_free(network, search, keep_outputs=keep)
+    with show_progress() as shown, Heartbeat(shown) as progress:
+        if search is None:
+            result = anchor(network, fixed, keep_outputs=keep)
+        else:
+            result = anchor_clone_free(
+                network, search, keep_outputs=keep, timeout=timeout, progress=progress
+            )
     lines, failed = [str(result)], search is not None and not result.clone_free
     if failed:
         output = None
         lines.append("Every value tried created clones, so nothing was written.")
+        lines += ["Time ran out before all were tried. Raise --timeout."] * result.timed_out
     files = Writer()
     output = files.network(output, _with_ports_of(network, result.network), dtype)
     data = {
@@ -60,6 +67,7 @@ def run(
         "outputs": result.outputs,
         "constant_outputs": result.constant_outputs,
         "clones": result.clones,
+        "timed_out": result.timed_out,
     }
     return files.report("\n".join(lines), data, Exit.UNDECIDED if failed else Exit.SUCCESS)
 

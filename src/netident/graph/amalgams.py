@@ -1,5 +1,6 @@
 """The amalgam of networks (Definition 16), and Lemma 1's reduction to one input."""
 
+import time
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
@@ -14,6 +15,7 @@ from netident.errors import InputError
 from netident.formats.tracing.tracer import unique_names
 from netident.graph.view import Graph, Node, by_float, fresh_names, on_same_inputs
 from netident.network import INPUT, Layer, Network, Precision
+from netident.parallel import Heartbeat, Progress, deadline_after, silent
 from netident.structure.reducing.merging import merge_clones
 
 
@@ -27,6 +29,7 @@ class Amalgam(Drawable):
         columns: For each given network, where its outputs are.
         bound: No output is further than `bound * max(1, largest |input|)` from its original.
             It is zero unless clones inside one network had outgoing weights whose sum rounded.
+        timed_out: Whether time ran out, so that later layers may still hold clones.
     """
 
     picture = "amalgam"
@@ -35,6 +38,7 @@ class Amalgam(Drawable):
     embeddings: tuple[Mapping[Node, Node], ...]
     columns: tuple[slice, ...]
     bound: float
+    timed_out: bool = False
 
     @property
     def neurons_before(self) -> int:
@@ -49,6 +53,7 @@ class Amalgam(Drawable):
         moved = f"at most {self.bound:.1e} * max(1, largest |input|)"
         return "\n".join(
             [
+                *["Time ran out, so some shared neurons may be left twice."] * self.timed_out,
                 f"The amalgam has {self.neurons_after:,} neurons in place of "
                 f"{self.neurons_before:,}.",
                 f"network  {self.network}",
@@ -57,12 +62,20 @@ class Amalgam(Drawable):
         )
 
 
-def amalgam(*networks: Network | Iterable[Network]) -> Amalgam:
+def amalgam(
+    *networks: Network | Iterable[Network],
+    timeout: float | None = None,
+    progress: Progress = silent,
+) -> Amalgam:
     """Join networks on the same inputs, so that neurons they share are computed once.
 
     For clone-free networks this is the paper's amalgam, and each embedding is one to one.
     Clones inside one network are merged too. Networks need not be layered or alike.
+
+    Args:
+        timeout: Seconds, after which the remaining layers are joined without merging.
     """
+    deadline, skipped = deadline_after(timeout), []
     graphs = on_same_inputs(_flatten(networks))
     if any(graph.head for graph in graphs):
         raise InputError(
@@ -73,9 +86,16 @@ def amalgam(*networks: Network | Iterable[Network]) -> Amalgam:
     # Reading the outputs, all with one sign, makes the merge's bound hold for each of them.
     is_output = joint.mask(joint.outputs)
     watch = {index: is_output[None, joint.span(index)] for index in range(len(joint.layers))}
-    merged = merge_clones(
-        joint.hidden_network(Layer("output", watch, [0.0])), symmetries=False, prune=False
-    )
+    with Heartbeat(progress) as report:
+        report(f"merging the shared neurons of {len(joint.layers):,} layers")
+
+        def goes_on(layer: int) -> bool:
+            if time.time() > deadline:
+                skipped.append(layer)
+            return not skipped
+
+        watched = joint.hidden_network(Layer("output", watch, [0.0]))
+        merged = merge_clones(watched, symmetries=False, prune=False, goes_on=goes_on)
     starts = np.cumsum([joint.n_inputs, *merged.network.widths])
     moves = (starts[where.layer] + where.position for where in merged.destinations[:-1])
     images = np.concatenate([np.arange(joint.n_inputs), *moves])
@@ -89,7 +109,7 @@ def amalgam(*networks: Network | Iterable[Network]) -> Amalgam:
     )
     ends = np.cumsum([0, *(len(graph.outputs) for graph in graphs)]).tolist()
     columns = tuple(slice(*pair) for pair in pairwise(ends))
-    return Amalgam(result.network(), embeddings, columns, merged.bound)
+    return Amalgam(result.network(), embeddings, columns, merged.bound, bool(skipped))
 
 
 def side_by_side(graphs: Sequence[Graph]) -> tuple[Graph, list[Ints]]:

@@ -1,5 +1,6 @@
 """Fixing inputs of a network: Definition 17 and Lemma 2 of Vlačić and Bölcskei."""
 
+import time
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -14,6 +15,7 @@ from netident.graph.queries import node_clones
 from netident.graph.view import Graph, Node
 from netident.network import Box, Network, Precision
 from netident.network.intervals import interval_bounds
+from netident.parallel import Progress, deadline_after, silent
 
 _SEARCH_SCALES = (1.0, 0.1, 10.0)
 
@@ -32,6 +34,7 @@ class Anchoring:
         obstacle: After a search that found only clones, the network of Lemma 2's second case.
             It reads the anchored input alone. At the values tried, its two outputs were equal,
             or its one output was constant.
+        timed_out: Whether time ended a search before its attempts did.
     """
 
     network: Network
@@ -41,6 +44,7 @@ class Anchoring:
     constant_outputs: Mapping[int, float]
     clones: tuple[tuple[Node, Node], ...]
     obstacle: Network | None = None
+    timed_out: bool = False
 
     @property
     def clone_free(self) -> bool:
@@ -84,14 +88,19 @@ def anchor_clone_free(
     *,
     attempts: int = 30,
     keep_outputs: bool = False,
+    timeout: float | None = None,
     rng: Seed = DEFAULT_SEED,
+    progress: Progress = silent,
 ) -> Anchoring:
     """Lemma 2: search for a value of one input that leaves a clone-free network clone-free.
 
     For an analytic activation, either almost every value does or none does. If no attempt
     succeeds, the result is the last one, with `clone_free` false and an `obstacle`.
+
+    Args:
+        timeout: Seconds, after which no attempt is started. There is then no `obstacle`.
     """
-    graph = Graph.of(network)
+    deadline, graph = deadline_after(timeout), Graph.of(network)
     chosen, rng = graph.find_input(node), generator(rng)
     if attempts < 1:
         raise InputError(f"The search needs at least one attempt, not {attempts}.")
@@ -102,10 +111,13 @@ def anchor_clone_free(
             "Merge them first, with reduce."
         )
     seen: Counter[tuple[Node, Node]] = Counter()
-    for scale in np.resize(_SEARCH_SCALES, attempts):
+    for attempt, scale in enumerate(np.resize(_SEARCH_SCALES, attempts), 1):
+        progress(f"trying value {attempt} of at most {attempts}")
         result = _anchor(graph, {chosen: float(scale * rng.normal())}, keep_outputs)
         if result.clone_free:
             return result
+        if attempt < attempts and time.time() > deadline:
+            return replace(result, timed_out=True)
         seen.update(result.clones)
     ((pair, _),) = seen.most_common(1)
     return replace(result, obstacle=_obstacle(graph, chosen, pair, rng))

@@ -5,6 +5,7 @@ from enum import StrEnum
 from numbers import Real
 from typing import NamedTuple
 
+from netident.answers import truth
 from netident.arrays import Bools, Floats
 from netident.display import Drawable
 from netident.errors import InputError
@@ -67,6 +68,10 @@ class Recovery(Drawable):
     @property
     def success(self) -> bool:
         return self.status is Status.SUCCESS
+
+    def __bool__(self) -> bool:
+        # A search that fails does not show that there is no such network.
+        return truth(self.success or None, "Test `result.success`.")
 
     @property
     def floor(self) -> int:

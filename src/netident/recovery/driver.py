@@ -144,7 +144,7 @@ class _Run:
         try:
             for search, method in self._plan():
                 self.search = search
-                if result := self._try(method):
+                if (result := self._try(method)) is not None:
                     return result
                 # A later method knows more, unless it is only guessing at an output map, or at
                 # a depth that the first look has ruled out.

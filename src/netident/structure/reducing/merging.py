@@ -53,6 +53,7 @@ def merge_clones(
     linear: bool = False,
     precision: Precision | None = None,
     prune: bool = True,
+    goes_on: Callable[[int], bool] = lambda _: True,
 ) -> Merged:
     """Merge hidden clones, within and across layers, until none is left.
 
@@ -65,15 +66,21 @@ def merge_clones(
         precision: Also merge what differs only by rounding to this precision, where that moves
             the outputs no more than the rounding could. None demands exact equality.
         prune: Also fold constant neurons and drop dead ones.
+        goes_on: Is asked before each layer, whose clones are left if it says no.
     """
     with np.errstate(all="ignore"):
         draft = Draft(network, precision)
-        simplify(draft, symmetries=symmetries, linear=linear, prune=prune)
+        simplify(draft, symmetries=symmetries, linear=linear, prune=prune, goes_on=goes_on)
         return Merged(draft.network(), _destinations(draft), tuple(draft.steps), bound(draft))
 
 
 def simplify(
-    draft: Draft, *, symmetries: bool = True, linear: bool = False, prune: bool = True
+    draft: Draft,
+    *,
+    symmetries: bool = True,
+    linear: bool = False,
+    prune: bool = True,
+    goes_on: Callable[[int], bool] = lambda _: True,
 ) -> None:
     """Sweep the layers until nothing changes. Every sweep but the last removes a neuron."""
     settled = -1
@@ -87,7 +94,8 @@ def simplify(
             if prune:
                 fold_constants(draft, index)
             symmetry = Symmetry.of(draft.layers[index].activation, linear=linear)
-            merge_layer(draft, index, symmetry if symmetries else Symmetry())
+            if goes_on(index):
+                merge_layer(draft, index, symmetry if symmetries else Symmetry())
 
 
 def _commit(

@@ -6,6 +6,7 @@ from fractions import Fraction
 
 import numpy as np
 
+from netident.answers import truth
 from netident.arrays import Floats, row_batches
 from netident.display import listed
 from netident.network import Layer, Network
@@ -26,6 +27,9 @@ class Condition:
     name: str
     holds: bool | None
     detail: str = ""
+
+    def __bool__(self) -> bool:
+        return truth(self.holds, "Test `holds is True`.")
 
 
 def _unless(source: str, name: str, faults: Sequence[str]) -> Condition:

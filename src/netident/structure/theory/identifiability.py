@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from netident.answers import truth
 from netident.arrays import Bools
 from netident.display import listed
 from netident.network import Network
@@ -38,6 +39,9 @@ class Identifiability:
     determined: bool | None
     reason: str
     theorem: str | None = None
+
+    def __bool__(self) -> bool:
+        return truth(self.determined, "Test `determined is True`.")
 
     def __str__(self) -> str:
         answer = {True: "yes, up to the symmetries", False: "no", None: "unknown"}[self.determined]
