@@ -257,10 +257,10 @@ def test_the_verbs_that_need_continuous_activations_name_the_cause(tmp_path):
     probes = ni.probes(plain)
     for verb in (
         *(ni.inspect, ni.reduce, ni.probes, ni.to_torch, ni.graph.nodes),
-        lambda x: ni.align(plain, x),
         lambda x: ni.verify(probes, x),
         lambda x: ni.twin(x, np.zeros((3, 6))),
         lambda x: ni.save(x, tmp_path / "saved.npz"),
     ):
         with pytest.raises(ni.InputError, match="quantised network"):
             verb(network)
+    assert "not rearranged" in str(ni.align(plain, network))
