@@ -98,7 +98,71 @@ def orient(inputs, width, outputs, folder):
     return job
 
 
+def masked_resnet(shifts):
+    """ResNet-50 with half of its inner BatchNorm scales zeroed, and the same built narrow."""
+    torch = require("torch")
+    require("transformers")
+    from tests.support.whole.masking import half_masked, resnet
+
+    wide, narrow = (resnet(64, (3, 4, 6, 3), narrow=x) for x in (False, True))
+    return half_masked(wide, shifts=shifts), narrow, torch.randn(1, 3, 224, 224)
+
+
+def runtime_ratio(first, second):
+    """In onnxruntime on one thread, by the quickest of runs that take turns."""
+    onnxruntime = require("onnxruntime")
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    sessions = [onnxruntime.InferenceSession(path, options) for path in (first, second)]
+    image, seconds = np.random.default_rng(0).normal(size=(1, 3, 224, 224)), [[], []]
+    for _ in range(10):
+        for own, session in zip(seconds, sessions, strict=True):
+            start = time.process_time()
+            session.run(None, {"input": image.astype(np.float32)})
+            own.append(time.process_time() - start)
+    return min(seconds[0]) / min(seconds[1])
+
+
+def shrink_an_export(shifts, tool, folder):
+    *modules, image = masked_resnet(shifts)
+    from tests.support.whole.disguises import exported
+
+    model, narrow, small = (folder / f"{name}.onnx" for name in ("masked", "narrow", "small"))
+    for module, path in zip(modules, (model, narrow), strict=True):
+        exported(module, {"input": image}, path)
+    slim = require("onnxslim").slim if tool == "onnxslim" else None
+
+    def job():
+        slim(str(model), str(small)) if slim else ni.reduce(model).save(small)
+        return {
+            "size_over_narrow": small.stat().st_size / narrow.stat().st_size,
+            "run_over_masked": partial(runtime_ratio, small, model),
+        }
+
+    return job
+
+
+def shrink_a_module(folder):
+    module, narrow, image = masked_resnet(shifts=False)
+    size = sum(x.numel() for x in narrow.parameters())
+    return lambda: {"size_over_narrow": ni.reduce(module, example=image).parameters / size}
+
+
 def cases():
+    for shifts, name, size in ((False, "masked", 1.001), (True, "masked but shifted", 1.01)):
+        yield Case(
+            f"reduce an export of ResNet-50, half {name}",
+            partial(shrink_an_export, shifts, "netident"),
+            {"size_over_narrow": size, "run_over_masked": 1},
+            {"onnxslim": partial(shrink_an_export, shifts, "onnxslim")},
+            repeats=1,
+        )
+    yield Case(
+        "reduce ResNet-50 as a module, half masked",
+        shrink_a_module,
+        {"size_over_narrow": 1},
+        repeats=1,
+    )
     for name, layout, targets in (
         ("ACAS Xu with 48 planted neurons", None, {"neurons": 300}),
         ("a million weights", MILLION, {"seconds": 0.2}),

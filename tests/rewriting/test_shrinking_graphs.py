@@ -200,3 +200,13 @@ def test_exports_shrink_and_keep_their_free_axes(name, how, dynamo, tmp_path):
         key: np.repeat(x.numpy()[..., ::-1], 1 if dynamo else 3, 0) for key, x in example.items()
     }
     assert_same(model, tmp_path / "small.onnx", feeds)
+
+
+def test_both_results_are_drawn(tmp_path):
+    pytest.importorskip("matplotlib")
+    report = ni.inspect(cnn(tmp_path / "cnn.onnx"))
+    labels = [
+        [x.get_text() for x in ni.plot(x).legends[0].texts] for x in (report, report.reduction)
+    ]
+    assert labels[0] == ["dead (1)", "constant (2)", "duplicate (1)", "other (2)"]
+    assert labels[1] == ["removed (4)", "other (2)"]

@@ -1,0 +1,3 @@
+from tests.manual.pages.reduce import prepare
+
+__all__ = ["prepare"]
