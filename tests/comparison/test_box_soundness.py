@@ -142,7 +142,9 @@ def test_classes_differ_at_no_lead_above_the_bound(seed, radius):
     if a.n_outputs == 1:
         a, b = replace(a, head=None), replace(b, head=None)
     box, rule = any_box(rng, a.n_inputs, radius), any_rule(rng, a)
-    rule = rule if b.output.activation.is_identity else ClassRule(lowest=rule.lowest)
+    rule = (
+        rule if b.output.activation.is_identity or b.is_quantised else ClassRule(lowest=rule.lowest)
+    )
     bounds, suspects = bounds_and_suspects(pair_on_box(a, b, box, rng, rule=rule), a, b)
     leads = leads_where_classes_differ(a, b, rule, np.vstack([crowd(box, rng), *suspects]))
     assert leads.max(initial=-np.inf) <= min(bounds, default=np.inf) + 1e-13

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from netident.activations import IDENTITY, TIE_ROOM, Grid
+from netident.activations import IDENTITY, TIE_ROOM, Activation, Grid
 from netident.arrays import Floats, Ints
 from netident.comparison.classes import ClassRule, OutputKind
 from netident.errors import InputError
@@ -39,9 +39,10 @@ class Scores:
 def scores_of(network: Network, rule: ClassRule) -> Scores:
     if (binary := _before_sigmoid(network)) is not None:
         return binary
-    if rule.confidence is not None and network.head is None and not _ends_in_logits(network):
+    last = _last_activation(network)
+    if rule.confidence is not None and network.head is None and not last.is_identity:
         raise InputError(
-            f"The outputs pass through {network.output.activation}, so they give no probabilities "
+            f"The outputs pass through {last}, so they give no probabilities "
             "of classes. Use --margin instead of --confidence."
         )
     kind: OutputKind = "probabilities" if network.head == "softmax" else "scores"
@@ -57,8 +58,18 @@ def scores_of(network: Network, rule: ClassRule) -> Scores:
     return Scores(network, Network(network.n_inputs, network.layers), kind, tie)
 
 
-def _ends_in_logits(network: Network) -> bool:
-    return network.output.activation.is_identity or network.output.activation.is_quantiser
+def _last_activation(network: Network) -> Activation:
+    """Apart from layers that only round the one before them."""
+    for index, layer in reversed(list(enumerate(network.layers))):
+        block = layer.weights.get(index - 1)
+        is_copy = block is not None and np.array_equal(
+            np.abs(block - 1) < _COPY, np.eye(*block.shape)
+        )
+        if not layer.activation.is_quantiser:
+            return layer.activation
+        if not is_copy:
+            break
+    return IDENTITY
 
 
 def _tie(grid: Grid, classes: int) -> float:

@@ -25,7 +25,7 @@ _MOST_CASES = 2048
 _MOST_TUNED = 24
 """Only the worst cases of a branch get optimised. The rest wait until they are the worst."""
 _NEURON_ITERATIONS = 8
-_MOST_TUNING_WORK = 1 << 31
+_MOST_TUNING_WORK = 1 << 29
 """In neurons times weights. Up to this, optimising every neuron's bounds takes a few seconds."""
 _MEASURED_ITERATIONS = 4
 """The peak of a relaxation jumps about, so the choice of a cut rests on the last few."""
