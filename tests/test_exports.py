@@ -18,6 +18,8 @@ PUBLIC = [
     "netident.testing",
     "netident.types",
 ]
+INTERNAL = ("rewritten",)
+"""Undocumented fields, through which a result reaches its model and saves it."""
 
 
 def exported():
@@ -54,7 +56,7 @@ def returned_by(thing):
         yield from named_in(thing.__annotations__.get("return"), sys.modules[thing.__module__])
     for kind in filter(is_ours, getattr(thing, "__mro__", ())):
         for name, annotation in inspect.get_annotations(kind).items():
-            if not name.startswith("_") and "ClassVar" not in str(annotation):
+            if not name.startswith(("_", *INTERNAL)) and "ClassVar" not in str(annotation):
                 yield from named_in(annotation, sys.modules[kind.__module__])
         for name, member in vars(kind).items():
             for wrapper in ("fget", "func", "__func__"):

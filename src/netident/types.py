@@ -18,18 +18,6 @@ from netident.comparison.whole.judging import Stage as Stage
 from netident.comparison.whole.proof import WholeProof as WholeProof
 from netident.formats.checkpoint.layers import DenseTensors as DenseTensors
 from netident.lineage.result import LayerOrigin as LayerOrigin
-from netident.model.coupling.blocks import Block as Block
-from netident.model.coupling.blocks import Group as Group
-from netident.model.coupling.blocks import Power as Power
-from netident.model.coupling.blocks import Reader as Reader
-from netident.model.coupling.blocks import Scaling as Scaling
-from netident.model.coupling.factors import Stretch as Stretch
-from netident.model.coupling.groups import Coupling as Coupling
-from netident.model.program import Guard as Guard
-from netident.model.program import Node as Node
-from netident.model.program import Op as Op
-from netident.model.program import Program as Program
-from netident.model.weights import Weight as Weight
 from netident.network.arithmetic import Arithmetic as Arithmetic
 from netident.network.arithmetic import Intermediate as Intermediate
 from netident.network.outcome import QueriedLine as QueriedLine
@@ -43,8 +31,6 @@ from netident.probing.designs.design import Part as Part
 from netident.probing.designs.frames import Frame as Frame
 from netident.probing.designs.shifted import ShiftedRows as ShiftedRows
 from netident.probing.reference import Reference as Reference
-from netident.rewriting.editable import Editable as Editable
-from netident.rewriting.editable import Rewritten as Rewritten
 from netident.rewriting.shrinking.results import LayerChannels as LayerChannels
 from netident.scope import Scope as Scope
 from netident.structure.inspecting.findings import NearClones as NearClones
