@@ -82,3 +82,12 @@ def test_long_names_keep_the_numbers_that_tell_them_apart():
 def test_a_picture_needs_a_known_file_type(tmp_path):
     with pytest.raises(ni.InputError, match=r"\.png"):
         ni.plot(A, tmp_path / "picture.doc")
+
+
+def test_a_whole_model_is_drawn_by_its_layers_before_and_after_reducing():
+    torch = pytest.importorskip("torch")
+    nn, example = torch.nn, torch.ones(1, 3, 6, 6)
+    module = nn.Sequential(nn.Conv2d(3, 12, 3), nn.ReLU(), nn.Conv2d(12, 2, 3))
+    module[2].weight.data[:, :5] = 0
+    assert {"dead (5)", "5 of 12"} <= set(texts(ni.inspect(module, example=example)))
+    assert {"removed (5)", "5 of 12"} <= set(texts(ni.reduce(module, example=example)))
