@@ -51,7 +51,7 @@ def record_both(
     every = [*sites[0], *sites[1]]
     count = _input_count(programs, every)
     samples = {site.positions: -(-SAMPLES // count) for site in every}
-    largest = max(math.prod(x.shape) for program in programs for x in program.nodes if x.varies)
+    largest = max(map(_largest_tensor, programs, sites))
     batches = row_batches(count, largest, 2 * BATCH_ELEMENTS)
     seeds = rng.integers(1 << 31, size=len(batches)).tolist()
     found, is_autoencoder = [], True
@@ -105,6 +105,11 @@ def _input_count(programs: Sequence[Program], sites: Sequence[LayerSite]) -> int
     needed, wanted = (-(-SAMPLES // n) for n in (positions[len(positions) // 2], positions[0]))
     affordable = int(_AFFORDABLE / max(map(seconds, programs)))
     return max(needed, min(wanted, affordable))
+
+
+def _largest_tensor(program: Program, sites: Sequence[LayerSite]) -> int:
+    needed = (program.nodes[k] for k in program.ancestors(site.node for site in sites))
+    return max(math.prod(node.shape) for node in needed if node.varies)
 
 
 def _real_type(model: Model) -> type:
