@@ -10,13 +10,14 @@ from netident.alignment.whole.annealing import anneal
 from netident.alignment.whole.descent import descend
 from netident.alignment.whole.forward import match_forward
 from netident.alignment.whole.matching import Matching
-from netident.model.coupling import Block
+from netident.model.coupling import Block, Group
 from netident.parallel import Progress
 
 _NEAR = 0.8
 """The mean cosine of a copy's matrices with the original's, however far it was fine-tuned.
 Independent runs stay well under it unless their layers have only a few channels."""
 _POLISHING_SWEEPS = 3
+_FEW_COLUMNS = 16
 
 
 def match_weights(fresh: Matching, deadline: float, progress: Progress) -> Matching:
@@ -31,8 +32,31 @@ def match_weights(fresh: Matching, deadline: float, progress: Progress) -> Match
         return _refined(matching, deadline, inexact)
     progress("Searching for the closest order")
     matching = fresh.copy()
+    matching.ours = {x: values for x, values in fresh.ours.items() if _is_scored(fresh, x)}
     anneal(matching, deadline)
-    return descend(matching, deadline, matching.ours)
+    matching = descend(matching, deadline, matching.ours)
+    matching.ours = fresh.ours
+    return matching
+
+
+def _is_matrix(block: Block) -> bool:
+    return any(group.count < math.prod(block.shape) for group in _innermost(block))
+
+
+def _innermost(block: Block) -> list[Group]:
+    groups = [group for group in block.groups if group]
+    return [x for x in groups if not any(x in other.parents for other in groups)]
+
+
+def _is_scored(matching: Matching, block: Block) -> bool:
+    """Vectors count only where there is little else. A norm's statistics are large enough to
+    decide the order, and say next to nothing about what a channel does.
+    """
+
+    def columns(group: Group) -> int:
+        return sum(math.prod(x.shape) for x in matching.paired(group) if _is_matrix(x)) // group.count
+
+    return _is_matrix(block) or any(columns(x) < _FEW_COLUMNS for x in _innermost(block))
 
 
 def finished_as_a_copy(ordered: Matching, deadline: float) -> Matching:
@@ -47,13 +71,12 @@ def finished_as_a_copy(ordered: Matching, deadline: float) -> Matching:
 
 
 def _mean_cosine(matching: Matching, inexact: list[Block]) -> float:
-    """Weighted by size. Vectors count for little, and gains agree in any order."""
-    total = sum(math.prod(x.shape) for x in matching.ours if any(x.groups))
-    lost = 0.0
-    for block in inexact:
+    """Over the matrices. Gains agree in any order, and one shared table must not decide."""
+    apart = []
+    for block in filter(_is_matrix, inexact):
         ours, theirs, gap = matching.squares(block)
-        lost += math.prod(block.shape) * (gap / (ours + theirs) if gap > 0 else 0.0)
-    return 1 - float(np.nan_to_num(lost, nan=total)) / max(1, total)
+        apart.append(gap / (ours + theirs) if gap else 0.0)
+    return 1 - np.nan_to_num(apart, nan=1).sum() / max(1, sum(map(_is_matrix, matching.ours)))
 
 
 def _refined(matching: Matching, deadline: float, blocks: Iterable[Block]) -> Matching:
