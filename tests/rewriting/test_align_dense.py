@@ -144,3 +144,14 @@ def test_a_state_dict_with_batch_norm_loads_again(tmp_path, cli):
     assert torch.allclose(fresh(x), normalised(1)(x), atol=1e-4)
     assert not torch.equal(fresh[0].weight, normalised(1)[0].weight)
     fresh.load_state_dict(ni.align(a, b, layers="0+1,3,5+6", activation="relu").model)
+
+
+def test_a_layer_that_a_head_for_training_reads_keeps_its_order():
+    torch = pytest.importorskip("torch")
+    a, b = normalised(0), normalised(1)
+    for module in (a, b):
+        module[0].for_training = torch.nn.Linear(16, 2)
+    found = ni.align(a, b)
+    assert torch.equal(found.model[0].weight, b[0].weight)
+    assert not torch.equal(found.model[3].weight, b[3].weight)
+    assert "for_training" in str(found)

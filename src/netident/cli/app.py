@@ -21,7 +21,7 @@ COMMANDS = {
     "recover": "Recover a network from its outputs.",
     "fit": "Find the smallest network that explains a table.",
     "compare": "Prove models equivalent, or find an input where they differ.",
-    "align": "Reorder one model's neurons to sit closest to another's.",
+    "align": "Say how two models are related, and rearrange one to match the other.",
     "inspect": "Say what is redundant and what is identifiable in a model.",
     "reduce": "Write the smallest exact copy of a model that can be found.",
     "convert": "Write a model in another format.",

@@ -23,14 +23,14 @@ Fine-tuning gains less, and a copy that was not rescaled should come back withou
 
 def fit(matching: Matching, scaling: Scaling, powers: Iterable[Power] | None = None) -> bool:
     """Choose its factors by these of its blocks, or all, and say whether they changed."""
-    sums: dict[float, Floats] = defaultdict(lambda: np.zeros((2, scaling.group.count)))
-    for power in scaling.powers if powers is None else powers:
-        if power.block in matching.ours:
-            ours, theirs = (as_rows(x, power.axes) for x in matching.values(power.block))
-            pairs = [(ours, theirs)] if scaling.is_sign else [(ours, ours), (theirs, theirs)]
-            sums[power.exponent] += [row_products(*pair) for pair in pairs]
-    if not sums:
+    powers = [x for x in (scaling.powers if powers is None else powers) if x.block in matching.ours]
+    if all(matching.is_exact(power.block) for power in powers):
         return False
+    sums: dict[float, Floats] = defaultdict(lambda: np.zeros((2, scaling.group.count)))
+    for power in powers:
+        ours, theirs = (as_rows(x, power.axes) for x in matching.values(power.block))
+        pairs = [(ours, theirs)] if scaling.is_sign else [(ours, ours), (theirs, theirs)]
+        sums[power.exponent] += [row_products(*pair) for pair in pairs]
     if scaling.is_sign:
         factors = np.where(np.sum([x[0] for x in sums.values()], axis=0) < 0, -1.0, 1.0)
     else:

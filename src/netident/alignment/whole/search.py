@@ -54,7 +54,9 @@ def _is_scored(matching: Matching, block: Block) -> bool:
     """
 
     def columns(group: Group) -> int:
-        return sum(math.prod(x.shape) for x in matching.paired(group) if _is_matrix(x)) // group.count
+        return (
+            sum(math.prod(x.shape) for x in matching.paired(group) if _is_matrix(x)) // group.count
+        )
 
     return _is_matrix(block) or any(columns(x) < _FEW_COLUMNS for x in _innermost(block))
 

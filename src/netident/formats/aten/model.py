@@ -72,12 +72,14 @@ class TorchModel:
         self._checked: set[str] = set()
         self._state: set[str] = set()
         self._is_vetted = False
+        self._first: tuple[object, Program] | None = None
         self.surroundings: Callable[[], AbstractContextManager[Any]] = nullcontext
 
     def with_module(self, module: Any, name: str) -> "TorchModel":
         """An edited copy of the module, called in the same way."""
         model = TorchModel(unwrapped(module), self._call, in_order=self._in_order, name=name)
         model.surroundings = self.surroundings
+        model._is_vetted, model._checked = self._is_vetted, set(self._checked)
         return model
 
     @property
@@ -110,6 +112,13 @@ class TorchModel:
         return self._run(inputs)
 
     def lower(self, inputs: Tensors) -> Program:
+        """Each step of a verb starts from the same first input, so its program is kept."""
+        key = [(k, np.shape(x), np.asarray(x, np.float64).tobytes()) for k, x in inputs.items()]
+        if self._first is None:
+            self._first = key, self._lower(inputs)
+        return self._first[1] if self._first[0] == key else self._lower(inputs)
+
+    def _lower(self, inputs: Tensors) -> Program:
         try:
             known = len(self._stored.all)
             program, outputs, operators = self._trace(inputs)

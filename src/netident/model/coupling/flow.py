@@ -115,14 +115,14 @@ class Flow(Unifier):
     def _unscaled(
         self, axes: Sequence[Axis], binds: Literal["both", "scales", "signs"] = "both"
     ) -> list[Axis]:
-        self.equations += (Equation(((1, axis),), binds) for axis in axes if axis)
+        self.equations += (Equation(((1, axis),), binds) for axis in axes if not is_frozen(axis))
         return list(axes)
 
     def _operand(self, reader: int, index: int) -> list[Axis]:
         """No edit changes a mask or a rotary table, so it does not tie the layers that share it."""
         if index in self._weighted or reader not in self._weighted:
             return self.of(index)
-        axes = list(map(unlinked, self.of(index)))
+        axes = [x if is_frozen(x) else unlinked(x) for x in self.of(index)]
         return axes if index in self._zeros else self._unscaled(axes)
 
     def _apply(self, index: int, node: Node) -> list[Axis]:

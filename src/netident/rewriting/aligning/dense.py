@@ -76,25 +76,25 @@ class DenseAligner:
             obstacle = unproved(check)
         notes = *self._notes, *notes
         return DenseAlignment.of(
-            found, trace=self._trace, check=check, notes=notes, obstacle=obstacle
+            found, _trace=self._trace, check=check, notes=notes, obstacle=obstacle
         )
 
     def in_own_format(
-        self, editable: Editable, read_back: Callable[[Rewritten], Network]
+        self, editable: Editable, groups: Sequence[Group], read_back: Callable[[Rewritten], Network]
     ) -> DenseAlignment | None:
         """None if B's tensors cannot hold any of the arrangements."""
         precision = self._b.precision
         # Rescaling in 16 bits would round every weight again.
         for alignment in self._alignments(rescale=precision.relative <= FLOAT32.relative):
-            for found, edits in _candidates(alignment, editable.coupling):
+            for found, edits in _candidates(alignment, editable.coupling, groups):
                 network = read_back(rewritten := editable.rewritten(edits))
                 if _distance(network, found.network) > _ROUNDINGS * precision.relative:
                     continue
                 if (check := self._checked(network)).verdict is Verdict.EQUIVALENT:
                     return DenseAlignment.of(
                         found,
-                        trace=self._trace,
-                        rewritten=rewritten,
+                        _trace=self._trace,
+                        _rewritten=rewritten,
                         check=check,
                         notes=self._notes,
                     )
@@ -114,24 +114,24 @@ def _distance(first: Network, second: Network) -> float:
     return relative_distance(*(Arrangement(x, x.widths) for x in (first, second)))
 
 
-def _candidates(found: Alignment, coupling: Coupling) -> Iterator[tuple[Alignment, Edits]]:
+def _candidates(
+    found: Alignment, coupling: Coupling, groups: Sequence[Group]
+) -> Iterator[tuple[Alignment, Edits]]:
     """Edits of the stored tensors, each with the alignment that it should amount to."""
-    groups = hidden_groups(coupling, found.original)
-    scales = [
-        np.r_[x, np.ones(len(y) - len(x))] for x, y in zip(found.scales, found.orders, strict=True)
-    ]
-    if groups is not None and (edits := _on_axes(found, scales, coupling, groups)) is not None:
-        # Neurons without a partner may have been rescaled too, which is of no use.
+    pairs = zip(found.scales, found.orders, strict=True)
+    # Rescaling a neuron that has no partner is of no use.
+    scales = [np.r_[own, np.ones(len(order) - len(own))] for own, order in pairs]
+    if (edits := _on_axes(found, scales, coupling, groups)) is not None:
         yield _with_scales(found, scales), edits
         return
     if (edits := _as_they_are(found, list(coupling.blocks))) is not None:
         yield found, edits
-    if groups is not None:
-        # A BatchNorm after the activation holds statistics of the scale, so that has to stay.
-        pairs = zip(scales, groups, strict=True)
-        scales = [x if _scaling(group, is_sign=False) else np.sign(x) for x, group in pairs]
-        if (edits := _on_axes(found, scales, coupling, groups)) is not None:
-            yield _with_scales(found, scales), edits
+    # A BatchNorm after the activation holds statistics of the scale, so that has to stay.
+    for layer, group in enumerate(groups):
+        if _scaling(group, is_sign=False) is None:
+            scales[layer] = np.sign(scales[layer])
+    if (edits := _on_axes(found, scales, coupling, groups)) is not None:
+        yield _with_scales(found, scales), edits
 
 
 def _with_scales(found: Alignment, scales: Sequence[Floats]) -> Alignment:

@@ -43,8 +43,8 @@ class ModelAlignment(Drawable):
 
     picture = "alignment"
 
-    trace: Callable[[], Lineage] = field(repr=False)
-    rewritten: Rewritten | None = field(default=None, repr=False)
+    _trace: Callable[[], Lineage] = field(repr=False)
+    _rewritten: Rewritten | None = field(default=None, repr=False)
     check: Comparison | WholeComparison | None = field(default=None, repr=False)
     obstacle: str | None = None
     notes: tuple[str, ...] = ()
@@ -53,7 +53,7 @@ class ModelAlignment(Drawable):
     @cached_property
     def lineage(self) -> Lineage:
         """The evidence, where each layer of B came from, and which changed most."""
-        return self.trace()
+        return self._trace()
 
     @property
     def relation(self) -> Relation:
@@ -63,13 +63,13 @@ class ModelAlignment(Drawable):
     @property
     def model(self) -> Any:
         """B in its own architecture and format, rearranged. None if there is an `obstacle`."""
-        return None if self.rewritten is None else self.rewritten.model
+        return None if self._rewritten is None else self._rewritten.model
 
     def save(self, path: PathLike) -> None:
         """Write `model` in B's own format. Neither B's files nor any folder is ever replaced."""
-        if self.rewritten is None:
+        if self._rewritten is None:
             raise InputError(f"B was not rearranged. {self.obstacle}")
-        self.rewritten.save(path)
+        self._rewritten.save(path)
 
     def as_dict(self) -> dict[str, Any]:
         """For JSON."""
@@ -95,11 +95,11 @@ class DenseAlignment(ModelAlignment, Alignment):
 
     @property
     def model(self) -> Any:
-        return super().model if self.rewritten or self.obstacle else self.network
+        return super().model if self._rewritten or self.obstacle else self.network
 
     def save(self, path: PathLike) -> None:
         """In B's own format if the name is of that kind, and otherwise as `netident.save` does."""
-        if self.obstacle or (self.rewritten and self.rewritten.original.is_own_kind(Path(path))):
+        if self.obstacle or (self._rewritten and self._rewritten.original.is_own_kind(Path(path))):
             super().save(path)
         else:
             formats.save(self.network, path)

@@ -100,8 +100,8 @@ class Aligner:
             )
             raise InputError(
                 f"{lacking} holds weights only, which do not say how they are wired. Pass the "
-                "torch module or the Hugging Face folder, export it to ONNX, or name a chain of "
-                "dense layers with --layers."
+                "torch module or the Hugging Face folder, or export it to ONNX. For a file of "
+                "dense layers, name them in order with --layers."
             )
         return self._pair.models(self.options.progress)
 
@@ -153,7 +153,7 @@ class Aligner:
         try:
             check_alignable(a, b)
         except InputError as error:
-            return ModelAlignment(trace=trace, obstacle=str(error), scope=scope)
+            return ModelAlignment(_trace=trace, obstacle=str(error), scope=scope)
         aligner = DenseAligner(a, b, trace, self.options)
         if editable is None:
             return aligner.as_network()
@@ -171,13 +171,13 @@ class Aligner:
     ) -> ModelAlignment | None:
         assert self.networks is not None
         try:
-            has_groups = hidden_groups(editable.coupling, self.networks[1]) is not None
+            groups = hidden_groups(editable.coupling, self.networks[1])
         except InputError:  # A Keras layer that only the dense reader knows.
             return None
-        if found := aligner.in_own_format(editable, self._read_back):
-            return found
+        if groups is not None:
+            return aligner.in_own_format(editable, groups, self._read_back)
         # Residual sums tie layers together that a `Network` could reorder one by one.
-        if has_groups or (reference := self._editable(0)) is None:
+        if (reference := self._editable(0)) is None:
             return None
         whole = align_whole(reference, editable, trace, self.options)
         return None if whole.obstacle else replace(whole, scope=self.networks[1].scope)
@@ -192,16 +192,15 @@ class Aligner:
         return edited.module_as_network(self._pair.example, self.networks[0])
 
     def _traced_models(self) -> Callable[[], Lineage]:
-        """At once, since the user may go on to change a module."""
         example = by_port(self.sides[0], self._models[0], self._pair.example)
         lineage = trace_lineage(*self._models, example=example, progress=self.options.progress)
-        return lambda: lineage
+        return lambda: lineage  # Found at once, since the user may go on to change a model.
 
     def _as_models(self, trace: Callable[[], Lineage]) -> ModelAlignment:
         a, b = self._editable(0), self.editable
         if a is None or b is None:
             obstacle = "One model is a dense network and the other is not."
-            found = ModelAlignment(trace=trace, obstacle=obstacle)
+            found = ModelAlignment(_trace=trace, obstacle=obstacle)
         else:
             found = align_whole(a, b, trace, self.options)
         return replace(found, scope=merged(*(getattr(x, "scope", ()) for x in self._models)))

@@ -43,7 +43,7 @@ def align_whole(
     partners = pair_weights(*([x for x in y.program.weights if x in y.saved] for y in (a, b)))
     if not partners:
         return ModelAlignment(
-            trace=trace,
+            _trace=trace,
             obstacle="Too few of its tensors have one of the same shape in A, by name or in order. "
             "Both need the same architecture and the same format.",
         )
@@ -51,7 +51,7 @@ def align_whole(
     coupling = b.coupling if batches is None else b.coupling_of(program)
     if wide := [x.name for x in coupling.groups if x.count > _MOST_CHANNELS]:
         obstacle = f"Over {_MOST_CHANNELS:,} channels move together in {listed(wide, 3)}."
-        return ModelAlignment(trace=trace, obstacle=obstacle)
+        return ModelAlignment(_trace=trace, obstacle=obstacle)
     matching = Matching(coupling, partners, options.moves)
     with np.errstate(all="ignore"):
         if batches is None:
@@ -69,11 +69,11 @@ def align_whole(
         notes = *notes, "Signs and scales were left alone, since moving them failed the check."
         rewritten, check = _checked(b, matching, options)
     if check is not None and not _has_passed(check):
-        return ModelAlignment(trace=trace, check=check, obstacle=unproved(check), notes=notes)
+        return ModelAlignment(_trace=trace, check=check, obstacle=unproved(check), notes=notes)
     squares, largest = _gaps(matching)
     return WholeAlignment(
-        trace=trace,
-        rewritten=rewritten,
+        _trace=trace,
+        _rewritten=rewritten,
         check=check,
         notes=notes,
         distance=_distance(squares.values()),
