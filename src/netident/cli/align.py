@@ -13,7 +13,6 @@ from netident.cli.writing import Writer, check_format_like
 from netident.comparison import Verdict
 from netident.formats.data import open_data
 from netident.formats.examples import read_example
-from netident.parallel import deadline_after
 from netident.rewriting.aligning import DenseAlignment
 from netident.rewriting.aligning.options import AlignOptions
 from netident.rewriting.aligning.routes import Aligner
@@ -54,13 +53,12 @@ def run(
             positions.
         timeout: Seconds for the search, which then gives its best. The check runs to its end.
     """
-    deadline = deadline_after(timeout)
     given = None if example is None else read_example(example)
     inputs = None if data is None else open_data(rows.of(data))
     sources = zip(open_models([a, b]), (a, b), strict=True)
     first, second = (Side.of(source, read.load, str(path)) for source, path in sources)
     with show_progress() as progress:
-        options = AlignOptions(Moves(flip, rescale), pad, inputs, deadline, progress)
+        options = AlignOptions(Moves(flip, rescale), pad, inputs, timeout, progress)
         as_network = pad or dtype is not None or read.until is not None
         aligner = Aligner((first, second), options, given, read.activation, read.layers, as_network)
         if output is not None:

@@ -17,7 +17,7 @@ from netident.formats.stored_network import Activations
 from netident.lineage import Lineage, trace_lineage
 from netident.model import Model, Op
 from netident.network import Network
-from netident.parallel import Progress, deadline_after, silent
+from netident.parallel import Progress, silent
 from netident.rewriting.aligning.dense import DenseAligner, hidden_groups
 from netident.rewriting.aligning.options import AlignOptions
 from netident.rewriting.aligning.result import ModelAlignment
@@ -63,7 +63,7 @@ def align(
         Moves(flip, rescale),
         pad,
         None if data is None else open_data(data),
-        deadline_after(timeout),
+        timeout,
         progress,
     )
     sides = Side.of(a, read, "A"), Side.of(b, read, "B")
