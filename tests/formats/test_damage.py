@@ -1,5 +1,7 @@
 """Damaged files end in an `InputError`, whatever the format."""
 
+import ast
+import gc
 from contextlib import suppress
 
 import numpy as np
@@ -91,3 +93,23 @@ def test_other_kinds_of_file(name, message, tmp_path):
     (tmp_path / name).write_text("x")
     with pytest.raises(InputError, match=message):
         load(tmp_path / name)
+
+
+def test_a_sound_npz_file_is_not_called_damaged_while_other_threads_parse(tmp_path):
+    """A collection lets other threads run. Here each one parses, as such a thread might."""
+    network, thresholds = random_network((3, 4, 2)), gc.get_threshold()
+    save(network, tmp_path / "model.npz")
+    load(tmp_path / "model.npz")
+
+    def parse(*_):
+        ast.parse("0")
+
+    gc.callbacks.append(parse)
+    gc.set_threshold(1)
+    try:
+        loaded = load(tmp_path / "model.npz")
+    finally:
+        gc.set_threshold(*thresholds)
+        gc.callbacks.remove(parse)
+    assert gc.isenabled()
+    assert (loaded(np.ones(3)) == network(np.ones(3))).all()

@@ -13,6 +13,7 @@ from netident.activations.activation import Activation, Line, Reflection, Rescal
 from netident.activations.continuation import Complexes, Continuation, PoleColumn
 from netident.arrays import Floats
 from netident.errors import InputError
+from netident.parsing import parsing_syntax
 
 ActivationLike: TypeAlias = str | Activation
 
@@ -374,6 +375,7 @@ def normalised(spec: str) -> str:
 
 
 @lru_cache(maxsize=256)
+@parsing_syntax()
 def _from_spec(spec: str) -> Activation:
     name = spec.partition("(")[0].strip()
     builder = _BUILDERS.get(_ALIASES.get(name, name))

@@ -21,6 +21,7 @@ from netident.formats.checkpoint.tensors import SUFFIXES
 from netident.formats.failures import first_bytes, reading
 from netident.formats.limits import MAX_WEIGHTS, check_size
 from netident.formats.tables import DecimalMark, read_batches
+from netident.parsing import parsing_syntax
 
 Rows: TypeAlias = dict[str, np.ndarray]
 """Arrays with one row for each input to the model."""
@@ -114,7 +115,8 @@ def open_data(source: Any) -> Data:
         if suffix == ".npz":
             return _of_archive(path, ignore)
         if suffix == ".npy":
-            array = np.asarray(np.lib.format.open_memmap(path, mode="r"))
+            with parsing_syntax():
+                array = np.asarray(np.lib.format.open_memmap(path, mode="r"))
             if not (ignore or array.dtype.names):
                 return _of_arrays(str(path), array)
         elif suffix in SUFFIXES:
@@ -190,6 +192,7 @@ def _of_table(file: DataFile, ignore: Sequence[str]) -> Data:
     return Data(str(file.path), "array", {"": start.numbers(kept)[:1]}, pieces, names, texts)
 
 
+@parsing_syntax()
 def _header(member: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
     if np.lib.format.read_magic(member) == (1, 0):
         return np.lib.format.read_array_header_1_0(member)

@@ -14,6 +14,7 @@ from netident.errors import InputError
 from netident.files import PathLike, atomic_path, check_destination
 from netident.formats.checkpoint.tensors import SUFFIXES, open_tensors, read_json
 from netident.formats.failures import first_bytes, reading
+from netident.parsing import parsing_syntax
 
 Place: TypeAlias = tuple[str | int, ...]
 """The keys and positions that lead to an item."""
@@ -110,6 +111,7 @@ def in_form_of(example: Any, arrays: Sequence[np.ndarray]) -> Any:
     return mapped(like, example)
 
 
+@parsing_syntax()
 def read_example(path: PathLike) -> Any:
     """One array from .npy, or arrays by name from .npz, .safetensors, `torch.save` or JSON."""
     path = Path(path)

@@ -12,6 +12,7 @@ import numpy as np
 from netident.arrays import Floats, row_batches
 from netident.errors import InputError
 from netident.files import PathLike, atomic_path, check_destination
+from netident.parsing import parsing_syntax
 from netident.probing.designs.design import Clouds, Design, LazyRows, Lines, Part
 from netident.probing.designs.shifted import ShiftedRows
 from netident.probing.reference import Reference
@@ -127,6 +128,7 @@ def _check_bytes(path: PathLike, size: int) -> None:
         )
 
 
+@parsing_syntax()
 def _read_npy(archive: zipfile.ZipFile, name: str) -> Floats:
     with archive.open(name) as file:
         np.lib.format.read_magic(file)

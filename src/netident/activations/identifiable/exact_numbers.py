@@ -15,6 +15,7 @@ from numbers import Rational, Real
 from typing import Any, NamedTuple, TypeAlias
 
 from netident.errors import InputError
+from netident.parsing import parsing_syntax
 
 _MAX_TEXT = 300
 _MAX_EXPONENT = 400
@@ -202,6 +203,7 @@ _OPERATORS: dict[type, Callable[..., Exact]] = {
 }
 
 
+@parsing_syntax()
 def _parse(text: str) -> Exact:
     source = text.strip()
     refusal = InputError(

@@ -15,6 +15,7 @@ from netident.formats.checkpoint.lazy_tensor import LazyTensor
 from netident.formats.failures import first_bytes, reading
 from netident.formats.limits import MAX_DESCRIPTION_BYTES, MAX_FILE_BYTES, MAX_WEIGHTS, check_size
 from netident.formats.records import METADATA_KEY
+from netident.parsing import parsing_syntax
 
 TORCH_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".tar")
 SUFFIXES = (".safetensors", ".npz", ".json", *TORCH_SUFFIXES)
@@ -124,9 +125,11 @@ def _open_safetensors(path: Path, files: ExitStack) -> Tensors:
     return Tensors(path, entries, description=settings.get(METADATA_KEY), settings=settings)
 
 
+@parsing_syntax()
 def _open_npz(path: Path, files: ExitStack) -> Tensors:
     archive = files.enter_context(zipfile.ZipFile(path))
 
+    @parsing_syntax()
     def read(member: str) -> np.ndarray:
         check_size([archive.getinfo(member).file_size], MAX_FILE_BYTES, f"in bytes, {member}")
         with archive.open(member) as file:

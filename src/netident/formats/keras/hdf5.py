@@ -16,6 +16,7 @@ import numpy as np
 from netident.errors import InputError
 from netident.formats.checkpoint.layers import natural_order
 from netident.formats.limits import MAX_UNPACKED, check_size, in_force
+from netident.parsing import parsing_syntax
 
 _SECONDS, _BYTES_PER_SECOND = 2, 2_000_000
 _WALL_CLOCK_FACTOR = 30
@@ -34,7 +35,10 @@ class Contents:
         self.attributes: dict[str, dict[str, Any]] = {
             _path(name): attributes for name, attributes in index["attributes"].items()
         }
-        self.tensors = {_path(name): np.lib.format.read_array(stream) for name in index["tensors"]}
+        with parsing_syntax():
+            self.tensors = {
+                _path(name): np.lib.format.read_array(stream) for name in index["tensors"]
+            }
 
     def array(self, name: str) -> np.ndarray:
         array = self.tensors.get(name)

@@ -15,6 +15,7 @@ from netident.arrays import BATCH_ELEMENTS, Floats, row_batches
 from netident.errors import InputError
 from netident.formats.tables.arrow import parquet_batches
 from netident.formats.tables.table import MAX_COLUMNS, Table, check_size, positions
+from netident.parsing import parsing_syntax
 
 _DAMAGE = (
     *(ValueError, EOFError, OSError, MemoryError, RuntimeError, SyntaxError, TypeError),
@@ -57,6 +58,7 @@ def read_numpy(file: Path, cells: int | None) -> Iterator[Table]:
         yield _table(file, {name: array[rows] for name, array in arrays.items()}, rows.start)
 
 
+@parsing_syntax()
 def _load_arrays(file: Path) -> dict[str, NDArray[Any]]:
     try:
         if not zipfile.is_zipfile(file):
