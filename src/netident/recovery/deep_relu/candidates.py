@@ -27,8 +27,8 @@ MOST_VERIFIED = 300
 """Neurons that can be put into layers within seconds, after a run has been stopped."""
 IDLE_ROUNDS = 6
 """Rounds in a row without progress, after which every pending surface gets another chance."""
-MAX_RESTARTS = 4
-"""In a row; three times as many in all."""
+MAX_RESTARTS, RESTARTS_IN_ALL = 4, 12
+"""In a row, which gives strict and lenient tracing two turns each; and with progress in between."""
 MAX_REJECTIONS = 25
 """By the final check. Each shows a sliver, and deep narrow networks have a dozen or so."""
 MAX_NOISE = 1e-5
@@ -211,7 +211,7 @@ class _Recovery:
             most = max(most, collector.partial.count)
             if idle and not idle % IDLE_ROUNDS:
                 restarts += 1
-                if idle == MAX_RESTARTS * IDLE_ROUNDS or restarts > 3 * MAX_RESTARTS:
+                if idle == MAX_RESTARTS * IDLE_ROUNDS or restarts > RESTARTS_IN_ALL:
                     return
                 collector.start_over()
 

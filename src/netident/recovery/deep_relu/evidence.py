@@ -41,6 +41,10 @@ EASY_MISFIT = 10.0
 """Standard deviations, above which more slack is tried."""
 SLACK_AIM = 3.0
 """The misfit to which more slack should bring the worst of a few hundred kinks."""
+REFINEMENTS = 3
+"""Of a solution. The weights of the equations span so many digits that one solve loses some."""
+LEAST_FREEDOM = 1e-6
+"""Of a residual. A kink that alone decides a bend has none, and rounding must not blame it."""
 CHAIN_NOISE = 1e-7
 """With noisier kinks, the span of a level cannot be told from its errors."""
 CHAIN_LEVELS = 2
@@ -152,7 +156,7 @@ class Posterior:
 
     def outlier(self) -> int:
         """The kink that the others contradict most. The facet's own is never chosen."""
-        freedom = np.maximum(1 - np.sum((self._rows @ self.root) ** 2, axis=1), 1e-6)
+        freedom = np.maximum(1 - np.sum((self._rows @ self.root) ** 2, axis=1), LEAST_FREEDOM)
         return 1 + int(np.argmax((np.abs(self._rows @ self.coefficients) / np.sqrt(freedom))[1:]))
 
     def _solve(self, rows: Floats, span: Floats | None = None) -> None:
@@ -172,9 +176,8 @@ class Posterior:
         solution = mean[used]
         if within is not None:
             root, solution = within @ root, within @ (solution @ within)
-        # The weights span many orders of magnitude, so the solution needs refining.
         basis = system @ root
-        for _ in range(3):
+        for _ in range(REFINEMENTS):
             solution = solution + root @ ((targets - system @ solution) @ basis)
         solved, unused = root.shape[1], np.flatnonzero(~used)
         self.coefficients, self.root = mean, np.zeros((len(mean), solved + len(unused)))

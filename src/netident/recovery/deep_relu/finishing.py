@@ -39,6 +39,8 @@ FAINT_GAIN = 0.7
 """A fitted neuron stays if it brings the misfit down to this share. Noise gives less."""
 REFITS = 8
 """Of one network to the earlier answers that it misses. Each takes in a region of its own."""
+EQUATIONS = 3
+"""For each parameter that is polished, since a weight shows only where its neurons are on."""
 MOST_MISSED = 100
 """Earlier answers taken in at a time: enough for the weights of a few neurons."""
 NEARBY = 300
@@ -213,8 +215,7 @@ class Finisher:
     def _polished(self, network: Network, partial: PartialNetwork) -> Network:
         if not needs_polish(network, self.answers):
             return network
-        # Three equations for each parameter.
-        view, wanted = self.view, 3 * network.n_parameters // network.n_outputs
+        view, wanted = self.view, EQUATIONS * network.n_parameters // network.n_outputs
         if (wanted := wanted - len(self.answers.points)) > 0 and partial.count:
             # The kinks reach every corner in which a weight shows.
             kinks = view.rng.choice(np.vstack([x.evidence.points for x in partial.neurons]), wanted)

@@ -147,7 +147,10 @@ def restrict_to_span(view: View, sites: Floats) -> View:
         _, strengths, axes = np.linalg.svd(rows, full_matrices=False)
         found = int(np.sum(strengths > view.sigmas * np.sqrt(sum(rows.shape))))
         # With several outputs, a Jacobian tests more than a gradient does.
-        rank, idle = found, 0 if found > rank else idle + min(view.search.n_outputs, 3)
+        rank, idle = (
+            found,
+            0 if found > rank else idle + min(view.search.n_outputs, IDLE_GRADIENTS // 2),
+        )
     if not 0 < rank < view.dimension:
         return view
     basis = axes[:rank] if view.search.exact else _sharpened(view, axes[:rank], visited)

@@ -20,6 +20,8 @@ NEGLIGIBLE, MOST_NEGLIGIBLE = 1e3, 1e-3
 TILT_MARGIN, MOST_TILT_ERROR = 100.0, 0.05
 """Times what is negligible, and at most: how far a tilt may be from its due value. A wrong one is
 off by about one."""
+FIRM = 0.1
+"""Of what is negligible: the weakest equation used. A faint neuron's is weak, and is checked."""
 DETERMINED = 1 - 1e-6
 """The share of a tilt that must lie in the span of the equations."""
 MOSTLY = 0.7
@@ -79,8 +81,7 @@ def orient(groups: Sequence[Readers], activation: Activation | None, noise: floa
     equations = (_equations(group, noise) for group in groups)
     matrix, targets = map(np.concatenate, zip(*equations, strict=True))
     left, strengths, right = np.linalg.svd(matrix, full_matrices=False)
-    # Each equation is one reader's, and so carries less error than their sum.
-    firm = strengths > _negligible(noise) / 10
+    firm = strengths > FIRM * _negligible(noise)
     tilts = right[firm].T @ (targets @ left[:, firm] / strengths[firm])
     determined = np.sum(right[firm] ** 2, axis=0) > DETERMINED
     activation = activation or _activation(np.abs(tilts[determined]), noise)

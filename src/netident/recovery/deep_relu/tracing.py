@@ -22,7 +22,14 @@ from netident.recovery.deep_relu.brackets import (
     read,
     widest_step,
 )
-from netident.recovery.deep_relu.evidence import Base, Evidence, Posterior, fit_afresh, refit
+from netident.recovery.deep_relu.evidence import (
+    SLACK_AIM,
+    Base,
+    Evidence,
+    Posterior,
+    fit_afresh,
+    refit,
+)
 from netident.recovery.deep_relu.partial_network import PartialNetwork
 from netident.recovery.deep_relu.surface import SurfacePoints, project, scatter
 from netident.recovery.deep_relu.view import View, size
@@ -38,6 +45,8 @@ MAX_ROUNDS = 100
 """Several times what a surface across 250 neurons takes."""
 PATIENCE = 2
 """Rounds without a crossing, after which the open bends count as out of the surface's reach."""
+MOST_IDLE = 4 * PATIENCE
+"""Such rounds, after which a surface that is still too little tested is not going to be."""
 LEVERAGE = 4.0
 """A surface is measured until no prediction is less sure than this many single kinks."""
 ROUGH_GOAL = 3e-9
@@ -163,7 +172,7 @@ class _Tracer:
             idle = 0 if crossed else idle + 1
             patience = PATIENCE if fit.open.any() else 1
             settled = sharpened < SPOT_CHECKS and self.hits >= enough
-            if (idle >= patience and settled) or idle > 4 * PATIENCE:
+            if (idle >= patience and settled) or idle > MOST_IDLE:
                 break
         return TraceResult(self.fit, self.hits, self._error(pool, len(unseen)))
 
@@ -175,7 +184,7 @@ class _Tracer:
         if vague or self.hits < SPOT_CHECKS or fit.contradictory:
             return None
         recent = np.abs(self.surprises[-2 * SPOT_CHECKS :])
-        error = max(blur, fit.slack / 3, MEDIAN_TO_SIGMA * float(np.median(recent)))
+        error = max(blur, fit.slack / SLACK_AIM, MEDIAN_TO_SIGMA * float(np.median(recent)))
         if self.view.search.exact:
             return error
         stuck = fit.open.sum() > STUCK_SHARE * len(fit.open) and unseen > len(doubts)

@@ -58,8 +58,10 @@ class View:
 
     Attributes:
         basis: Orthonormal rows, one per coordinate. None keeps the search's own coordinates.
-        spacing: The usual distance between the kinks of a line, over the size of the point.
+        spacing: The usual distance between the kinks of a line, over the size of the point. The
+            default serves until the first line has been scanned.
         rough: Whether digits are saved on that only a third layer would need.
+        history: Of the answers in these coordinates.
     """
 
     search: Search
