@@ -16,7 +16,7 @@ from torch import nn
 from torch.nn.utils import prune
 
 from tests.support.whole.disguises import _Flat
-from tests.support.whole.masking import MASKS, half_masked, masked, resnet, size
+from tests.support.whole.masking import MASKS, RandomGraph, half_masked, masked, resnet, size
 from tests.support.whole.zoo import ZOO, randomised
 
 IMAGES = torch.randn(2, 3, 32, 32, generator=torch.Generator().manual_seed(0))
@@ -338,3 +338,13 @@ def test_a_state_dict_with_batch_norm_loads_into_the_narrower_module(suffix, dty
     narrow.load_state_dict(load(small))
     assert load(small)["0.weight"].dtype == dtype
     assert_same(module, narrow, torch.randn(5, 4).to(dtype), 1e-2)
+
+
+@pytest.mark.parametrize("seed", [*range(12), 34, 58])
+def test_a_randomly_wired_network_keeps_its_function_at_other_sizes(seed):
+    module, rng = RandomGraph(seed), torch.Generator().manual_seed(seed)
+    result = ni.reduce(module, example=torch.randn(1, 3, 6, 6, generator=rng))
+    assert (result.parameters < result.original_parameters) == (result.removed > 0)
+    assert all(x.stays for x in result.layers if x.removed < x.redundant)
+    for shape in ((3, 3, 9, 7), (1, 3, 2, 2)):
+        assert_same(module, result.model, 3 * torch.randn(shape, generator=rng), 1e-5)

@@ -1,6 +1,7 @@
 """Modules with redundant channels, made in the ways that people make them."""
 
 import copy
+import random
 
 import torch
 from torch import nn
@@ -101,3 +102,67 @@ def half_masked(network, *, shifts):
 
 def size(module):
     return sum(x.numel() for x in module.parameters())
+
+
+class RandomGraph(nn.Module):
+    """Convolutions with norms, sums, concatenations, gates and pools, wired by a seed."""
+
+    def __init__(self, seed):
+        super().__init__()
+        rng, widths = random.Random(seed), [3]
+        self.steps, self.wiring = nn.ModuleList(), []
+        for _ in range(rng.randint(3, 5)):
+            source, other = len(widths) - 1, rng.randrange(len(widths))
+            join = rng.choice(["none", "add", "cat", "gate"]) if other else "none"
+            width = widths[other] if join in ("add", "gate") else rng.choice([4, 6, 8])
+            groups = rng.choice(
+                [n for n in (1, 1, 2, width) if widths[source] % n == width % n == 0]
+            )
+            size = rng.choice([1, 3])
+            self.steps.append(
+                nn.Sequential(
+                    nn.Conv2d(
+                        widths[source],
+                        width,
+                        size,
+                        padding="same",
+                        groups=groups,
+                        bias=rng.random() < 0.5,
+                    ),
+                    rng.choice([nn.Identity, nn.BatchNorm2d])(width),
+                    rng.choice([nn.ReLU, nn.SiLU, nn.Tanh, nn.ReLU6, nn.ELU, nn.Sigmoid])(),
+                    rng.choice([nn.Identity(), nn.MaxPool2d(3, 1, 1), nn.AvgPool2d(3, 1, 1)]),
+                )
+            )
+            self.wiring.append((join, other))
+            widths.append(width + widths[other] * (join == "cat"))
+        self.head = nn.Linear(4 * widths[-1], 3)
+        randomised(self.eval(), seed)
+        for convolution, norm, *_ in self.steps:
+            self._mask(convolution, norm, rng)
+
+    @staticmethod
+    def _mask(convolution, norm, rng):
+        weight, own = convolution.weight, [*_own_tensors(convolution), *_own_tensors(norm)]
+        zeroed, copied, original, shifted = rng.sample(range(len(weight)), 4)
+        for tensor, _ in own:
+            tensor[copied] = tensor[original]
+        weight[zeroed] = 0
+        getattr(norm, "weight", weight)[shifted] = 0
+        if weight.shape[1] > 3:
+            weight[:, rng.randrange(weight.shape[1])] = 0
+
+    def forward(self, x):
+        values = [x]
+        for step, (join, other) in zip(self.steps, self.wiring, strict=True):
+            y, earlier = step(values[-1]), values[other]
+            if join != "none":
+                y = (
+                    torch.cat([y, earlier], 1)
+                    if join == "cat"
+                    else y + earlier
+                    if join == "add"
+                    else y * earlier
+                )
+            values.append(y)
+        return self.head(nn.functional.adaptive_avg_pool2d(values[-1], 2).flatten(1))

@@ -23,10 +23,13 @@ from netident.rewriting.shrinking.results import LayerChannels, WholeReduction
 _MARGIN = 32
 """Added to each side of an image for a second trial. Networks halve an image up to five times."""
 
+_OTHER_SIZE = 32.0
+"""How many times the gap at the example's size, or one rounding, a larger image may give."""
+
 _LAST = "a layer needs one channel"
 _SUPPLIES = "one constant channel has to supply what no bias can, as at a padded border"
 _UNEVEN = "every head or group of a layer must keep the same number"
-_UNCONFIRMED = "compare did not confirm that the function stays the same without them"
+_UNCONFIRMED = "the check did not confirm that the function stays the same without them"
 _ROUNDS = "removing them would change weights, which exact forbids"
 _LATE = "the time ran out before their removal was checked"
 _COMPUTED = "the weights that would take them over are computed or quantised"
@@ -126,12 +129,16 @@ class _Reducer:
         indices = {group: attempt.removal.indices(group) for group in attempt.counts}
         arrays = self.channels.coupling.selected(indices, attempt.removal.tensors)
         cut = self.cutter.cut(arrays, attempt.counts)
-        allowed = 4 * math.sqrt(self.channels.program.arithmetic.relative)
         try:
             with cut.open() as model:
-                runs = all(_agree(model.run(x), outputs, allowed) for x, outputs in self._trials)
+                first, *others = (_gap(model.run(x), outputs) for x, outputs in self._trials)
         except InputError:
-            runs = False
+            return attempt._replace(cut=None)
+        # A deep model may lose half its digits, and `compare` judges that at the example's size.
+        unit = self.channels.program.arithmetic.relative
+        runs = first <= 4 * math.sqrt(unit) and all(
+            x <= _OTHER_SIZE * max(first, unit) for x in others
+        )
         return attempt._replace(cut=cut if runs else None)
 
     @cached_property
@@ -145,7 +152,7 @@ class _Reducer:
             else x
             for name, x in inputs.items()
         }
-        if self.original.side.kind != "onnx" and any(x.ndim == 4 for x in inputs.values()):
+        if any(x.ndim == 4 for x in inputs.values()):
             try:
                 trials.append((larger, run(larger)))
             except InputError:
@@ -295,7 +302,14 @@ class _Reducer:
                 f"{listed([x.name for x in masked], 3)} cannot go: "
                 f"{listed([channels.mixed[x] for x in masked], 1, '; ')}."
             )
-        if obstacles := channels.coupling.obstacles:
+        # What lies in one tensor only is computed by no layer, as a flattened image's positions.
+        pinned = [x for x in channels.coupling.groups if x.pinned]
+        positions = {x.pinned for x in pinned} - {
+            x.pinned for x in pinned if len({y.weight for y in x.blocks}) > 1
+        }
+        if obstacles := {
+            k: x for k, x in channels.coupling.obstacles.items() if k not in positions
+        }:
             names = list(dict.fromkeys(name for own in obstacles.values() for name in own))
             yield (
                 f"Some channels of {listed(names, 2)} were not examined: "
@@ -307,13 +321,15 @@ def _totals(removal: Removal) -> dict[Group, int]:
     return {x: n for x in removal.kinds if (n := int(removal.counts(x).max(initial=0)))}
 
 
-def _agree(first: Tensors, second: Tensors, allowed: float) -> bool:
-    """A quick trial, which spares `compare` the models that are plainly broken."""
+def _gap(first: Tensors, second: Tensors) -> float:
+    """The largest relative distance of an output. Whole numbers are left to `compare`."""
 
-    def agree(x: np.ndarray, y: np.ndarray) -> bool:
-        if x.shape != y.shape or y.dtype.kind in "biu":  # Rounding may change a class.
-            return x.shape == y.shape
+    def gap(x: np.ndarray, y: np.ndarray) -> float:
+        if x.shape != y.shape or y.dtype.kind in "biu":
+            return 0.0 if x.shape == y.shape else math.inf
         x, y = (np.nan_to_num(z.astype(np.float64), posinf=0, neginf=0) for z in (x, y))
-        return bool(np.linalg.norm(x - y) <= allowed * np.linalg.norm(y))
+        return float(np.linalg.norm(x - y) / (np.linalg.norm(y) or 1.0))
 
-    return first.keys() == second.keys() and all(agree(x, second[k]) for k, x in first.items())
+    if first.keys() != second.keys():
+        return math.inf
+    return max(gap(x, second[name]) for name, x in first.items())

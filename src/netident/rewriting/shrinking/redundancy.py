@@ -235,7 +235,7 @@ class _Search:
         """Of channels with proportional weights, those whose values are proportional too."""
         places, found = self.channels.inputs_of[group], np.flatnonzero(self._open(group))
         found = np.setdiff1d(found, list(self.removal.constants[group]))
-        if not all(self.edits.can_write(place.layer) for place in places):
+        if len(found) < 2 or not all(self.edits.can_write(place.layer) for place in places):
             return
         found, classes, tolerance = self._alike_weights(group, found)
         if not len(found):
