@@ -210,3 +210,14 @@ def test_both_results_are_drawn(tmp_path):
     ]
     assert labels[0] == ["dead (1)", "constant (2)", "duplicate (1)", "other (2)"]
     assert labels[1] == ["removed (4)", "other (2)"]
+
+
+@pytest.mark.parametrize("dead", [0, 1])
+def test_a_small_dense_file_never_grows(dead, tmp_path, cli):
+    w, v = RNG.normal(size=(3, 4)), RNG.normal(size=(4, 2))
+    v[:dead] = 0
+    body = "a = MatMul(x, w) r = Relu(a) y = MatMul(r, v)"
+    model = write(tmp_path / "m.onnx", "(float[n, 3] x) => (float[n, 2] y)", body, w=w, v=v)
+    assert cli("reduce", model, "-o", tmp_path / "small.onnx").code == 0
+    assert (tmp_path / "small.onnx").stat().st_size <= model.stat().st_size - 20 * dead
+    assert_same(model, tmp_path / "small.onnx", {"x": np.ones((2, 3), np.float32)})

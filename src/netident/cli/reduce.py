@@ -1,5 +1,6 @@
 """`netident reduce`."""
 
+import tempfile
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -24,6 +25,7 @@ from netident.cli.writing import Writer, check_dtype, check_format_like
 from netident.errors import InputError
 from netident.files import atomic_path
 from netident.formats.checkpoint.tensors import TORCH_SUFFIXES
+from netident.formats.footprint import files_of_model
 from netident.formats.offsets import has_folded_offset
 from netident.formats.precision import fits_float32, rounded
 from netident.network import FLOAT32, Network
@@ -37,7 +39,6 @@ from netident.structure.steps import as_record
 
 if TYPE_CHECKING:
     from netident.rewriting.editable import Editable
-    from netident.rewriting.shrinking.results import WholeReduction
 
 Switch = Annotated[bool, Parameter(negative="")]
 
@@ -76,13 +77,11 @@ def run(
         seed: For the inputs that are tried.
     """
     subject = open_subject(model, example, read)
-    if not any((box, atol is not None, skips, canonical, dtype)):
-        with show_progress() as progress:
-            if editable := _in_its_own_form(subject, output, read, progress):
-                if output is not None:
-                    editable.check_destination(output)
-                options: dict[str, Any] = {"exact": exact, "timeout": timeout, "rng": seed}
-                return _report(reduce_model(editable, progress=progress, **options), output, full)
+    needs_a_network = any((box, atol is not None, skips, canonical, dtype))
+    options: dict[str, Any] = {"exact": exact, "timeout": timeout, "rng": seed}
+    with show_progress() as progress:
+        if not needs_a_network and (editable := _in_its_own_form(subject, output, read, progress)):
+            return _reduce_whole(editable, output, full, progress=progress, **options)
     formats.check_model_path(output)
     network = subject.network
     check_format_like(output, network)
@@ -101,33 +100,25 @@ def run(
             executor=executor,
             progress=progress,
         )
-    result = replace(
-        result, stored_parameters=None if read.picks_a_part else subject.stored_parameters
-    )
-    text = result.describe(None) if full else str(result)
-    data = {
-        "original_layout": network.layout,
-        "layout": result.network.layout,
-        "neurons": result.neurons,
-        "original_parameters": result.original_parameters,
-        "parameters": result.parameters,
-        "steps": [{"step": type(step).__name__, **as_record(step)} for step in result.steps],
-        "bound": result.bound,
-        "observed": result.observed,
-        "minimal": result.minimal,
-        "least_neurons": result.least_neurons,
-        "undecided": result.undecided,
-        "held_back": result.held_back,
-        "output": output,
-    }
+    if not read.picks_a_part:
+        result = replace(result, stored_parameters=subject.stored_parameters)
+    text, data = result.describe(None) if full else str(result), _data(result) | {"output": output}
     if output is None:
         return Report(text + "\nAdd -o FILE to write it." * (result.network is not network), data)
-    files = Writer()
+    files, keeps_format = Writer(), output.suffix.lower() == model.suffix.lower()
+    is_plain = not (needs_a_network or exact or read.picks_a_part)
+    if is_plain and keeps_format and subject.side.kind == "onnx" and _would_grow(result, model):
+        with show_progress() as progress:
+            editable = subject.open(progress)
+            if result.steps:
+                return _reduce_whole(editable, output, full, progress=progress, **options)
+        is_written = files.file(output, editable.rewritten({}).save, ", unchanged")
+        return files.report(text, data | ({"file_bound": 0.0} if is_written else {"output": None}))
 
     def write(path: Path) -> None:
         nonlocal text
         is_grown = result.parameters > result.original_parameters and subject.is_unrolled
-        if is_grown and path.suffix.lower() == model.suffix.lower() and not (skips or dtype):
+        if is_grown and keeps_format and not (skips or dtype):
             raise InputError(
                 "these options unroll it into dense layers, which makes it larger. To write it "
                 "all the same, add --dtype float32."
@@ -148,6 +139,27 @@ def run(
         data["output"] = None
         files.rescue(output, result.network)
     return files.report(text, data)
+
+
+def _data(result: Reduction) -> dict[str, Any]:
+    plain = ("neurons", "original_parameters", "parameters", "bound", "observed", "minimal")
+    return {
+        "original_layout": result.original.layout,
+        "layout": result.network.layout,
+        **{
+            key: getattr(result, key) for key in (*plain, "least_neurons", "undecided", "held_back")
+        },
+        "steps": [{"step": type(step).__name__, **as_record(step)} for step in result.steps],
+    }
+
+
+def _would_grow(result: Reduction, source: Path) -> bool:
+    """Our ONNX gives every layer a bias, and may spell out what the original said in brief."""
+    parts = (x for x in files_of_model(source) if x.name != "config.json")
+    size = sum(x.stat().st_size for x in (source, *parts))
+    with tempfile.TemporaryDirectory() as folder:
+        formats.save(_as_stored(result, None, False, None)[0], trial := Path(folder, "trial.onnx"))
+        return trial.stat().st_size > size
 
 
 def _in_its_own_form(
@@ -172,7 +184,10 @@ def _in_its_own_form(
     return subject.open(progress)
 
 
-def _report(result: "WholeReduction", output: Path | None, full: bool) -> Report:
+def _reduce_whole(editable: "Editable", output: Path | None, full: bool, **options: Any) -> Report:
+    if output is not None:
+        editable.check_destination(output)
+    result = reduce_model(editable, **options)
     text, files = result.describe(None) if full else str(result), Writer()
     is_written = files.file(output, result.save, "" if result.removed else ", unchanged")
     text += "\nAdd -o to write it." * (output is None and result.removed > 0)

@@ -12,7 +12,7 @@ from netident.comparison import Verdict
 from netident.comparison.whole import WholeComparison
 from netident.display import count, listed, one_line
 from netident.errors import InputError
-from netident.model import Tensors
+from netident.model import Op, Tensors
 from netident.model.coupling import Group
 from netident.parallel import Progress
 from netident.rewriting.editable import Editable, Rewritten
@@ -204,9 +204,9 @@ class _Reducer:
         outer = {parent for group in self.channels.coupling.groups for parent in group.parents}
         if heads := {x for x in outer & attempt.removal.rounded if attempt.removal.constants[x]}:
             self.unfolded = heads
+            self.reasons |= dict.fromkeys(heads, _SUPPLIES)
             again = self._settled(attempt.counts, rounded)
             if again.counts and (checked := self._checked(self._cut(again))):
-                self.reasons |= dict.fromkeys(heads, _SUPPLIES)
                 return checked
         best, sets = self._settled((), ()), self.cutter.together(attempt.counts)
         if time.monotonic() < self.deadline:
@@ -295,6 +295,18 @@ class _Reducer:
                 x.name for x in channels.groups if x in self.doubted and self.reasons[x] == reason
             ]:
                 yield f"Some channels of {listed(names, 3)} seemed redundant, but {reason}."
+        nodes = channels.program.nodes
+        if (
+            any(nodes[k].op is Op.OPAQUE for k in channels.program.outputs.values())
+            and not channels.groups
+        ):
+            opaque = next(x.detail.label for x in nodes if x.op is Op.OPAQUE)
+            yield f"netident cannot see into {one_line(opaque)}."
+        if any(
+            len(x.shape) > 1 and x.read().itemsize == 1 and x.read().dtype != bool
+            for x in channels.program.weights
+        ):
+            yield "Redundant channels of quantised layers may be missed. Reduce before quantising."
         mixed = (x for x in channels.groups if x in channels.mixed and not x.parents)
         if masked := {x: n for x in mixed if (n := masked_channels(channels, x))}:
             yield (

@@ -161,11 +161,13 @@ class WholeInspection(Drawable):
         reduction, found = self.reduction, [layer for layer in self.layers if layer.redundant]
         total = sum(layer.width for layer in self.layers)
         redundant = sum(layer.redundant for layer in found)
-        title = (
-            f"{one_line(self.name)}: {count(self.parameters, 'parameter')}. Found "
-            f"{f'{redundant:,}' if redundant else 'none'} of {count(total, 'channel')} dead, "
+        summary = (
+            f"Found {f'{redundant:,}' if redundant else 'none'} of {count(total, 'channel')} dead, "
             "constant or duplicate."
+            if total
+            else "No channel could be examined."
         )
+        title = f"{one_line(self.name)}: {count(self.parameters, 'parameter')}. {summary}"
         each = None if most is None else _LISTED_CHANNELS
         rows = [(x.name, f"{x.width:,} wide", x.findings(each)) for x in found]
         lines = [title, *_table(rows, most), *_reasons(self.layers), *reduction.notes]
