@@ -40,6 +40,8 @@ _MOST_CULPRITS = 32
 """Gaps on more hyperplanes than this come from a poor fit, and not from wedges."""
 _SETBACK = 10.0
 """A mended layer has not been fitted yet, so its gaps may be this much larger than before."""
+_SPOT_CHECKS = 100
+"""They cost little beside the Jacobians on all inputs, which a wrong neuron would waste."""
 _SEEN_ALONE = 0.1
 """A neuron with a smaller bound on its relative error is certainly there."""
 _MANY_OUTPUTS = 64
@@ -91,7 +93,7 @@ def _candidates(search: Search) -> Iterator[Candidate]:
         narrow = _NoisyLayer(inside, layer.reach)
         narrow.gather(replace(pieces, origin=origin, direction=direction))
         for _ in narrow.rounds():
-            if narrow.fit.misfit < AT_NOISE:
+            if narrow.fit.misfit < AT_NOISE and narrow.is_roughly_right():
                 break
         if len(narrow.neurons):
             layer.neurons, layer.rest = inside.lift(narrow.neurons, layer.reach)
@@ -199,6 +201,14 @@ class _NoisyLayer:
             rates = np.abs(fitted.normals @ line.direction)
             elsewhere = (heights > np.outer(pieces.kink_errors, rates) / 4).all(axis=1)
             self._read(view, replace(pieces, single=pieces.single & elsewhere))
+
+    def is_roughly_right(self) -> bool:
+        """A fit to sites can pass over the few that show a wrong neuron. Fresh points do not."""
+        search = self.search
+        neurons, rest = settle_offsets(search, self.neurons, self.rest, self.reach)
+        points = search.sample(_SPOT_CHECKS)
+        gaps = neurons.with_rest(rest)(points) - search(points)
+        return bool(np.abs(gaps).max() < search.tolerance)
 
     def candidate(self) -> Iterator[Candidate]:
         """The present network, unless it is off on its own hyperplanes and that is not mended."""
