@@ -130,10 +130,13 @@ def shrink_an_export(shifts, tool, folder):
     model, narrow, small = (folder / f"{name}.onnx" for name in ("masked", "narrow", "small"))
     for module, path in zip(modules, (model, narrow), strict=True):
         exported(module, {"input": image}, path)
-    slim = require("onnxslim").slim if tool == "onnxslim" else None
+    onnx, rival = require("onnx"), require("onnxslim") if tool == "onnxslim" else None
 
     def job():
-        slim(str(model), str(small)) if slim else ni.reduce(model).save(small)
+        if rival:
+            onnx.save(rival.slim(str(model)), small)
+        else:
+            ni.reduce(model).save(small)
         return {
             "size_over_narrow": small.stat().st_size / narrow.stat().st_size,
             "run_over_masked": partial(runtime_ratio, small, model),

@@ -221,3 +221,10 @@ def test_a_small_dense_file_never_grows(dead, tmp_path, cli):
     assert cli("reduce", model, "-o", tmp_path / "small.onnx").code == 0
     assert (tmp_path / "small.onnx").stat().st_size <= model.stat().st_size - 20 * dead
     assert_same(model, tmp_path / "small.onnx", {"x": np.ones((2, 3), np.float32)})
+
+
+def test_a_quantised_file_is_not_passed_as_free_of_redundancy(tmp_path):
+    from onnxruntime.quantization import quantize_dynamic
+
+    quantize_dynamic(cnn(tmp_path / "cnn.onnx"), tmp_path / "int8.onnx")
+    assert "It is quantised" in str(ni.inspect(tmp_path / "int8.onnx"))

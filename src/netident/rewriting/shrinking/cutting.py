@@ -77,15 +77,3 @@ class TensorCutter(Cutter):
     def parameters(self, cut: Rewritten | None) -> int:
         tensors = self.original.model.weights if cut is None else cut.model.values()
         return sum(math.prod(x.shape) for x in tensors if x.shape)
-
-
-def cutter_for(editable: Editable, rng: np.random.Generator) -> Cutter:
-    if editable.side.kind == "weights":
-        return TensorCutter(editable, rng)
-    if editable.side.kind == "onnx":
-        from netident.rewriting.shrinking.graphs import OnnxCutter
-
-        return OnnxCutter(editable, rng)
-    from netident.rewriting.shrinking.modules import FolderCutter, ModuleCutter
-
-    return (FolderCutter if editable.side.kind == "folder" else ModuleCutter)(editable, rng)

@@ -16,7 +16,7 @@ from netident.model import Op, Tensors
 from netident.model.coupling import Group
 from netident.parallel import Progress
 from netident.rewriting.editable import Editable, Rewritten
-from netident.rewriting.shrinking.cutting import Counts, cutter_for
+from netident.rewriting.shrinking.cutting import Counts, Cutter, TensorCutter
 from netident.rewriting.shrinking.redundancy import Kind, Removal, find_removal, masked_channels
 from netident.rewriting.shrinking.results import LayerChannels, WholeReduction
 
@@ -55,6 +55,18 @@ def reduce_whole(
         return _Reducer(editable, exact, timeout, rng, progress).run()
 
 
+def _cutter_for(editable: Editable, rng: np.random.Generator) -> Cutter:
+    if editable.side.kind == "weights":
+        return TensorCutter(editable, rng)
+    if editable.side.kind == "onnx":
+        from netident.rewriting.shrinking.graphs import OnnxCutter
+
+        return OnnxCutter(editable, rng)
+    from netident.rewriting.shrinking.modules import FolderCutter, ModuleCutter
+
+    return (FolderCutter if editable.side.kind == "folder" else ModuleCutter)(editable, rng)
+
+
 class _Reducer:
     def __init__(
         self,
@@ -65,7 +77,7 @@ class _Reducer:
         progress: Progress,
     ) -> None:
         self.original, self.exact, self.timeout, self.progress = editable, exact, timeout, progress
-        self.cutter = cutter_for(editable, rng)
+        self.cutter = _cutter_for(editable, rng)
         self.channels = channels = self.cutter.channels
         free = {group: group.size - 1 for group in channels.groups if group not in channels.mixed}
         self.found = find_removal(channels, free, free)
@@ -288,6 +300,11 @@ class _Reducer:
             return "channels that stay in other layers read them"
         return _COMPUTED if group in self.found.unwritable else _SUPPLIES
 
+    @property
+    def _is_quantised(self) -> bool:
+        matrices = (x.read() for x in self.channels.program.weights if len(x.shape) > 1)
+        return any(x.itemsize == 1 and x.dtype != bool for x in matrices)
+
     def _unexamined(self) -> Iterator[str]:
         channels = self.channels
         for reason in (_UNCONFIRMED, _LATE):
@@ -302,11 +319,9 @@ class _Reducer:
         ):
             opaque = next(x.detail.label for x in nodes if x.op is Op.OPAQUE)
             yield f"netident cannot see into {one_line(opaque)}."
-        if any(
-            len(x.shape) > 1 and x.read().itemsize == 1 and x.read().dtype != bool
-            for x in channels.program.weights
-        ):
-            yield "Redundant channels of quantised layers may be missed. Reduce before quantising."
+        if self._is_quantised:
+            yield "It is quantised, which hides redundant channels. Use the model from before that."
+            return
         mixed = (x for x in channels.groups if x in channels.mixed and not x.parents)
         if masked := {x: n for x in mixed if (n := masked_channels(channels, x))}:
             yield (

@@ -279,7 +279,7 @@ class _Search:
             live = self._staying(len(matrix) * matrix.shape[2], self.channels.read_by[layer])
             directions = np.random.default_rng(0).normal(size=(*matrix.shape[2:], _SKETCH))
             # A depthwise filter has one input, which goes only if the filter does.
-            directions *= live.reshape(len(matrix), -1).any(axis=0)[:, None, None]
+            directions *= live.reshape(len(matrix), -1, 1, 1).any(axis=0)
             rows = matrix.reshape(-1, *matrix.shape[2:])[positions[found]]
             rows = rows.reshape(*rows.shape[:2], -1).astype(np.float64)
             sketch = (rows @ directions.reshape(-1, _SKETCH)).reshape(len(found), -1)
