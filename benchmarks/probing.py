@@ -12,6 +12,7 @@ from tests.support.networks import random_network
 
 SEED = 2027
 WIDE, SMALL = (784, 128, 1), (10, 10, 1)
+DEEP = (10, *[32] * 100, 1)
 
 
 def name(layout):
@@ -99,6 +100,16 @@ def find_twin(layout, activation, count, folder):
     return job
 
 
+def search_for_twin(layout, count, folder):
+    network, points = random_network(layout, rng=SEED), sample_inputs(count, layout[0])
+
+    def job():
+        result = ni.twin(network, points)
+        assert result.network is not None or result.locally_unique, result
+
+    return job
+
+
 def twin_from_shell(layout, count, folder):
     ni.save(random_network(layout, rng=SEED), folder / "model.onnx")
     np.savetxt(folder / "tests.csv", sample_inputs(count, layout[0]), delimiter=",")
@@ -120,9 +131,12 @@ def cases():
         (SMALL, "tanh", "universal", {}),
         ((64, 32, 1), "tanh", "random", {}),
         ((80, 40, 20, 1), "relu", "boundaries", {}),
+        ((8000, 128, 1), "relu", "lines", {"seconds": 6, "megabytes": 400}),
     ]:
         prepare = partial(build, layout, activation, design)
         yield Case(f"probes {name(layout)} {activation}, {design}", prepare, targets)
+    deep = partial(build, DEEP, "relu", "boundaries")
+    yield Case("probes, 100 ReLU layers of 32", deep, {"seconds": 25}, repeats=1, slow=True)
     for layout in (SMALL, WIDE):
         yield Case(f"netident probes {name(layout)}", partial(build_from_shell, layout))
         yield Case(
@@ -165,6 +179,9 @@ def cases():
         yield Case(
             f"twin {name(layout)} {activation}, {count:,} points", prepare, targets, repeats=1
         )
+    for title, layout in [("100 ReLU layers of 32", DEEP), ("20-32-5000 relu", (20, 32, 5000))]:
+        prepare = partial(search_for_twin, layout, 200)
+        yield Case(f"twin, {title}, 200 points", prepare, {"seconds": 5}, repeats=1)
     from_shell = partial(twin_from_shell, (64, 32, 1), 2000)
     yield Case("netident twin 64-32-1, 2,000 points", from_shell, {"seconds": 5}, repeats=1)
     yield Case("twin pair, 10,000 points", partial(find_pair, 10_000))

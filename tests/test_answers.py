@@ -19,6 +19,7 @@ POINTS = np.random.default_rng(0).normal(size=(200, 3))
         lambda: ni.twin(NETWORK, POINTS),
         lambda: ni.fit(POINTS[:5], POINTS[:5, 0]),
         lambda: ni.recover(NETWORK.__call__, 3, max_queries=5),
+        lambda: ni.Lineage(relation=ni.Relation.NO_EVIDENCE, evidence=0.0, reason=""),
         lambda: Identifiability(None, "no theorem applies"),
         lambda: Condition("paper", "name", None),
     ],

@@ -40,7 +40,7 @@ class SourceOptions:
     time_limit: float = DEFAULT_TIME_LIMIT
 
 
-class Source(NamedTuple):
+class OpenedSource(NamedTuple):
     function: Function
     n_inputs: int | None
     """Known for model files only."""
@@ -133,18 +133,20 @@ def open_models(paths: Sequence[Path]) -> list[Any]:
 
 
 @contextmanager
-def open_source(source: str | None, options: SourceOptions, read: ReadOptions) -> Iterator[Source]:
+def open_source(
+    source: str | None, options: SourceOptions, read: ReadOptions
+) -> Iterator[OpenedSource]:
     if options.command is not None and source is None:
         with LocalProgram(options.command, options.time_limit) as program:
-            yield Source(program, None)
+            yield OpenedSource(program, None)
         return
     if source is None or options.command is not None:
         raise InputError("Give one source: a model file, module:function or --command.")
     if (named := _as_named(source)) is not None:
-        yield Source(named, None)
+        yield OpenedSource(named, None)
     elif options.runtime == "onnxruntime":
         function = RuntimeFunction(Path(source).resolve())
-        yield Source(function, function.n_inputs)
+        yield OpenedSource(function, function.n_inputs)
     else:
         network = read.load(Path(source))
-        yield Source(network, network.n_inputs)
+        yield OpenedSource(network, network.n_inputs)

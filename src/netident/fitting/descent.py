@@ -5,7 +5,7 @@ import time
 from dataclasses import dataclass
 
 from netident.fitting.chain import Chain
-from netident.fitting.objective import Objective, Point
+from netident.fitting.objective import PenalisedLoss, Point
 from netident.numerics.device import Array, Solver
 
 WORK_UNIT = 1e11
@@ -41,7 +41,11 @@ class Descent:
     converged: bool = False
 
     def run(
-        self, objective: Objective, steps: int, least_gain: float = 0.0, least_share: float = 0.0
+        self,
+        objective: PenalisedLoss,
+        steps: int,
+        least_gain: float = 0.0,
+        least_share: float = 0.0,
     ) -> Chain:
         """Take up to `steps` steps, until two in a row gain too little, or too small a share."""
         point, idle = objective.start(), 0
@@ -64,7 +68,7 @@ class Descent:
                 break
         return objective.chain_at(point)
 
-    def _step(self, objective: Objective, point: Point) -> Point:
+    def _step(self, objective: PenalisedLoss, point: Point) -> Point:
         xp, gradient = objective.xp, objective.gradient(point)
         self.damping = min(max(self.damping, _LEAST_DAMPING), _MOST_DAMPING)
         dtype = (
@@ -89,7 +93,7 @@ class Descent:
 
 
 def _along_the_valley(
-    objective: Objective, point: Point, step: Array, share: float, solve: Solver, damping: Array
+    objective: PenalisedLoss, point: Point, step: Array, share: float, solve: Solver, damping: Array
 ) -> Point:
     """Take `step`, and correct it for the bend of the valley that it runs along.
 
@@ -112,7 +116,7 @@ def _in_float64(xp: Array, solver: Solver, dtype: object) -> Solver:
     return lambda vector: xp.astype(solver(xp.astype(vector, dtype)), xp.float64)
 
 
-def _backtrack(objective: Objective, point: Point, step: Array) -> Point | None:
+def _backtrack(objective: PenalisedLoss, point: Point, step: Array) -> Point | None:
     for share, _ in _BACKTRACKING:
         trial = objective.at(point.vector + share * step)
         if trial.loss < point.loss:
@@ -121,7 +125,7 @@ def _backtrack(objective: Objective, point: Point, step: Array) -> Point | None:
 
 
 def _follow_up(
-    objective: Objective, previous: Point, point: Point, gradient: Array, solve: Solver
+    objective: PenalisedLoss, previous: Point, point: Point, gradient: Array, solve: Solver
 ) -> Point:
     """L-BFGS from `point`, preconditioned by `solve`. A step costs two passes over the rows."""
     history: list[tuple[Array, Array, float]] = []

@@ -38,7 +38,7 @@ class Point(NamedTuple):
     loss: float
 
 
-class Objective:
+class PenalisedLoss:
     """`mean over rows of |residual|² / 2 + penalty * sum over neurons of (|in| + |out|)`.
 
     `in` holds a neuron's incoming weights and bias, and `out` its outgoing weights. Norms that

@@ -36,7 +36,7 @@ _CLOSE_RIVAL = 1.02
 _DECISIVE_VARIANCE = 1e-12
 
 
-class Attempt(NamedTuple):
+class SearchPlan(NamedTuple):
     activation: Activation
     depth: int
     effort: float
@@ -46,7 +46,7 @@ class Attempt(NamedTuple):
 
 class Found(NamedTuple):
     score: float
-    attempt: Attempt
+    attempt: SearchPlan
     chain: Chain
     unfinished: bool
     interrupted: bool = False
@@ -66,7 +66,7 @@ def _search(
     deadline: float,
     device: str | None,
     progress: Progress,
-    task: tuple[Attempt, int],
+    task: tuple[SearchPlan, int],
 ) -> Found:
     attempt, seed = task
     share = effort_share(rows.inputs.shape[1] + rows.targets.shape[1])
@@ -169,37 +169,39 @@ class Restarts:
         close = self.rows.variance(self.found[0].chain) < _DECISIVE_VARIANCE
         return close and self._leader.explains and not self._leader.n_undetermined
 
-    def _waves(self, activations: list[Activation], depth: int | None) -> Iterator[list[Attempt]]:
+    def _waves(
+        self, activations: list[Activation], depth: int | None
+    ) -> Iterator[list[SearchPlan]]:
         if depth == 0:
-            yield [Attempt(activations[0], 0, 1)]
+            yield [SearchPlan(activations[0], 0, 1)]
             return
         depths = DEPTHS if depth is None else (depth,)
-        affine = [Attempt(activations[0], 0, 1)] if depth is None else []
-        yield [*affine, Attempt(activations[0], depths[0], 1.5)]
+        affine = [SearchPlan(activations[0], 0, 1)] if depth is None else []
+        yield [*affine, SearchPlan(activations[0], depths[0], 1.5)]
         # Once the rows are explained only a smaller network can win, and that is soon found.
         effort = 0.25 if self._leader.explains and self._leader.mostly_determined else 0.7
-        yield [Attempt(activation, depths[0], effort) for activation in activations[1:]]
+        yield [SearchPlan(activation, depths[0], effort) for activation in activations[1:]]
         if self._leader.explains and self._leader.mostly_determined:
             if self._leader.n_undetermined:
                 yield [self.found[0].attempt._replace(effort=1.5)] * 2
             return
         # One layer of the wrong activation can imitate two of the right one, so the first stays in.
         leaders = [activations[0], self.found[0].attempt.activation, activations[0]]
-        yield [Attempt(activation, depths[:2][-1], 2.5) for activation in leaders]
+        yield [SearchPlan(activation, depths[:2][-1], 2.5) for activation in leaders]
         if not self._leader.explains:
             yield [self._further(depth, effort=8) for depth in depths]
         if not self._leader.explains:
             best = self.found[0].attempt._replace(effort=5, start=None)
             yield [self._further(best.depth, effort=25), best, best]
 
-    def _further(self, depth: int, effort: float) -> Attempt:
+    def _further(self, depth: int, effort: float) -> SearchPlan:
         """Go on with the best search of this depth if it ran out of work, or else start another."""
         best = next((found for found in self.found if found.attempt.depth == depth), None)
         if best and best.unfinished:
             return best.attempt._replace(effort=effort, start=best.chain)
-        return Attempt((best or self.found[0]).attempt.activation, depth, effort / 2)
+        return SearchPlan((best or self.found[0]).attempt.activation, depth, effort / 2)
 
-    def _try(self, wave: list[Attempt]) -> None:
+    def _try(self, wave: list[SearchPlan]) -> None:
         seeds = self.rng.integers(1 << 62, size=len(wave)).tolist()
         progress = silent if self.executor else self.progress
         search = partial(_search, self.rows, self.effort, self.deadline, self.device, progress)

@@ -16,7 +16,7 @@ from netident.activations import Activation
 from netident.fitting import surgery
 from netident.fitting.chain import Chain
 from netident.fitting.descent import Descent
-from netident.fitting.objective import Objective
+from netident.fitting.objective import PenalisedLoss
 from netident.fitting.residuals import pattern_score
 from netident.fitting.rows import Rows
 from netident.fitting.thresholds import CRAMPED_VALUES, EXACT, PATTERN_LIMIT
@@ -143,7 +143,7 @@ class GrowFitPrune:
         weights, last = rows.weights(chain), len(chain.widths)
         weighted = chain.with_matrices(last, chain.matrices[-1] * weights[:, None])
         self.descent.damping = min(rows.variance(chain), 1e-3)
-        objective = Objective(weighted, rows.inputs, rows.targets * weights, 0.0, self.device)
+        objective = PenalisedLoss(weighted, rows.inputs, rows.targets * weights, 0.0, self.device)
         fitted = self.descent.run(
             objective, steps, least_share=0.1 if hasty else 1 / rows.targets.size
         )
@@ -196,7 +196,7 @@ class GrowFitPrune:
     def _sparsify(self, chain: Chain, rows: Rows, penalty: float) -> Chain:
         self.descent.damping = max(30 * penalty, 1e-9)
         for _ in range(_ROUNDS):
-            objective = Objective(chain, rows.inputs, rows.targets, penalty, self.device)
+            objective = PenalisedLoss(chain, rows.inputs, rows.targets, penalty, self.device)
             fitted = self.descent.run(objective, 2, least_gain=0.02 * penalty, least_share=0.01)
             chain = surgery.prune(fitted, rows.inputs, penalty)
             if (self.descent.converged and chain.size == fitted.size) or self.descent.work < 0:

@@ -63,7 +63,7 @@ _SAME = 1e-3
 FEWEST_SHARED = int(GRADES[0].surplus / (1 - GRADES[0].share)) + 1
 
 
-class Evidence(NamedTuple):
+class LineageEvidence(NamedTuple):
     """
     Attributes:
         strength: The surplus of shared units over the one that is needed, at the best grade.
@@ -78,7 +78,7 @@ class Evidence(NamedTuple):
 
 def weigh(
     matches: Sequence[LayerMatch], filters: Sequence[LayerMatch], grades: Sequence[Grade] = GRADES
-) -> Evidence:
+) -> LineageEvidence:
     """`filters` are first layers that any run may share. They only add to close evidence."""
     found = []
     for grade in grades:
@@ -88,7 +88,9 @@ def weigh(
             telling += [match for match in filters if grade.beyond(match)]
         strength = sum(map(grade.beyond, telling)) / grade.surplus
         examined = sum(len(match.ratios) for match in telling)
-        found.append(Evidence(strength, sum(map(grade.shared, telling)), examined, len(telling)))
+        found.append(
+            LineageEvidence(strength, sum(map(grade.shared, telling)), examined, len(telling))
+        )
     return max(found, key=lambda evidence: evidence.strength)
 
 

@@ -22,7 +22,7 @@ class Recording(NamedTuple):
     units: np.ndarray
 
 
-class Recorder(Interpreter):
+class UnitSampler(Interpreter):
     """Runs a program in one real type, and keeps some values of each layer's units.
 
     Args:

@@ -4,6 +4,7 @@ from dataclasses import asdict, dataclass
 from enum import StrEnum
 from typing import Any
 
+from netident.answers import truth
 from netident.display import Drawable, listed, one_line
 
 _LISTED_LAYERS = 24
@@ -57,6 +58,10 @@ class Lineage(Drawable):
     reason: str
     layers: tuple[LayerOrigin, ...] = ()
     layers_of_a: tuple[str, ...] = ()
+
+    def __bool__(self) -> bool:
+        # No evidence of a shared origin does not show that there is none.
+        return truth(self.relation is Relation.RELATED or None, "Test `result.relation`.")
 
     @property
     def most_changed(self) -> tuple[str, ...]:

@@ -13,7 +13,7 @@ from netident.comparison.whole.ports import find_domain
 from netident.comparison.whole.trials import seconds
 from netident.errors import InputError
 from netident.lineage.layers import LayerSite, find_layers
-from netident.lineage.recording import Recorder, Recording
+from netident.lineage.recording import Recording, UnitSampler
 from netident.model import Interpreter, Model, Program, Tensors
 from netident.parallel import Progress
 
@@ -56,7 +56,7 @@ def record_both(
     seeds = rng.integers(1 << 31, size=len(batches)).tolist()
     found, is_autoencoder = [], True
     for side, program in enumerate(programs):
-        recorder = Recorder(program, sites[side], _real_type(models[side]), samples)
+        recorder = UnitSampler(program, sites[side], _real_type(models[side]), samples)
         for batch, seed in zip(batches, seeds, strict=True):
             progress(f"Running {'AB'[side]} on random inputs: {batch.start} of {count}")
             random = np.random.default_rng(seed)

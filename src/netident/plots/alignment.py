@@ -18,7 +18,7 @@ from netident.plots.layers import (
 )
 from netident.plots.lineage import LEAST_DISTANCE
 from netident.plots.lineage import draw as draw_lineage
-from netident.plots.matching import Links, Neurons, draw_matching
+from netident.plots.matching import Links, ShownNeurons, draw_matching
 from netident.rewriting.aligning import DenseAlignment, ModelAlignment, WholeAlignment
 
 if TYPE_CHECKING:
@@ -62,10 +62,13 @@ def _draw_neurons(result: Alignment, figure: Figure | SubFigure) -> None:
     links, alone = [], []
     for index, (partners, scales) in enumerate(zip(result.partners, result.scales, strict=True)):
         paired = np.flatnonzero(partners >= 0)
-        ends = Neurons(0, index, paired), Neurons(1, index, partners[paired])
+        ends = ShownNeurons(0, index, paired), ShownNeurons(1, index, partners[paired])
         links.append(Links(*ends, scales[paired] < 0))
         spare = np.setdiff1d(np.arange(result.original.widths[index]), partners)
-        alone += [Neurons(0, index, np.flatnonzero(partners < 0)), Neurons(1, index, spare)]
+        alone += [
+            ShownNeurons(0, index, np.flatnonzero(partners < 0)),
+            ShownNeurons(1, index, spare),
+        ]
     draw_matching(left, (result.reference, result.original), links, alone)
     legend_below(figure)
     for row, differences in enumerate(result.differences):

@@ -11,7 +11,7 @@ from netident.arrays import Floats, Ints
 from netident.comparison import Comparison, Proof
 from netident.comparison.checker.steps import CloneStep
 from netident.plots.layers import legend_below, set_title
-from netident.plots.matching import Links, Neurons, draw_matching
+from netident.plots.matching import Links, ShownNeurons, draw_matching
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -35,9 +35,11 @@ def _draw_pairing(axes: Axes, result: Comparison) -> None:
     mapping = result.proof or Proof(steps=result.pairing)
     first, second = mapping.arrange(*result.networks)
 
-    def neurons(layer: int, indices: Ints) -> Neurons:
+    def neurons(layer: int, indices: Ints) -> ShownNeurons:
         is_second = layer >= len(first.layers)
-        return Neurons(is_second ^ mapping.swapped, layer - is_second * len(first.layers), indices)
+        return ShownNeurons(
+            is_second ^ mapping.swapped, layer - is_second * len(first.layers), indices
+        )
 
     links = [
         Links(neurons(x.layer, x.neurons), neurons(x.partner_layer, x.partners), x.scales < 0)
@@ -45,7 +47,7 @@ def _draw_pairing(axes: Axes, result: Comparison) -> None:
         if isinstance(x, CloneStep)
     ]
     alone = [
-        Neurons(side, layer, np.array([orphan.neuron for orphan in orphans]))
+        ShownNeurons(side, layer, np.array([orphan.neuron for orphan in orphans]))
         for (side, layer), orphans in groupby(result.orphans, lambda x: (x.side, x.layer))
     ]
     draw_matching(axes, (second, first) if mapping.swapped else (first, second), links, alone)

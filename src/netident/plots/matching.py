@@ -22,7 +22,7 @@ Widths: TypeAlias = Mapping[tuple[int, int], int]
 """By side and layer."""
 
 
-class Neurons(NamedTuple):
+class ShownNeurons(NamedTuple):
     """`side` is 0 for A and 1 for B."""
 
     side: int
@@ -31,13 +31,13 @@ class Neurons(NamedTuple):
 
 
 class Links(NamedTuple):
-    start: Neurons
-    end: Neurons
+    start: ShownNeurons
+    end: ShownNeurons
     flipped: Bools
 
 
 def draw_matching(
-    axes: Axes, networks: Sequence[Network], links: Sequence[Links], alone: Sequence[Neurons]
+    axes: Axes, networks: Sequence[Network], links: Sequence[Links], alone: Sequence[ShownNeurons]
 ) -> None:
     """It labels what it draws, for the figure's legend."""
     widths = {
@@ -54,7 +54,11 @@ def draw_matching(
 
 
 def _draw_bars(
-    axes: Axes, widths: Widths, names: list[str], links: Sequence[Links], alone: Sequence[Neurons]
+    axes: Axes,
+    widths: Widths,
+    names: list[str],
+    links: Sequence[Links],
+    alone: Sequence[ShownNeurons],
 ) -> None:
     colours = {
         "partner in place": BLUE,
@@ -79,14 +83,18 @@ def _draw_bars(
 
 
 def _draw_lines(
-    axes: Axes, widths: Widths, names: list[str], links: Sequence[Links], alone: Sequence[Neurons]
+    axes: Axes,
+    widths: Widths,
+    names: list[str],
+    links: Sequence[Links],
+    alone: Sequence[ShownNeurons],
 ) -> None:
-    def place(neurons: Neurons) -> tuple[np.ndarray, np.ndarray]:
+    def place(neurons: ShownNeurons) -> tuple[np.ndarray, np.ndarray]:
         across = neurons.layer + _OFFSET * (2 * neurons.side - 1)
         down = (neurons.indices + 0.5) / widths.get(neurons[:2], 1)
         return np.full(len(down), across), down
 
-    columns = [place(Neurons(*key, np.arange(width))) for key, width in widths.items()]
+    columns = [place(ShownNeurons(*key, np.arange(width))) for key, width in widths.items()]
     for across, down in columns:
         axes.scatter(across, down, s=16, color="0.25", zorder=3)
     drawn = {}

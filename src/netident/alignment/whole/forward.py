@@ -27,10 +27,10 @@ _TELLING = 8
 
 
 def match_forward(matching: Matching, *, reorder: bool = True) -> None:
-    _Pass(matching, reorder).run()
+    _MatchingPass(matching, reorder).run()
 
 
-class _Pass:
+class _MatchingPass:
     def __init__(self, matching: Matching, reorder: bool) -> None:
         self._matching = matching
         ranks = {block: rank for rank, block in enumerate(matching.ours)}

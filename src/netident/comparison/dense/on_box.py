@@ -33,7 +33,7 @@ _NEAR_ENOUGH = 2
 """Times the sampled gap: a bound that is printed in two digits need not be tighter."""
 
 
-class Search(Protocol):
+class WitnessSource(Protocol):
     @property
     def witness(self) -> object | None: ...
     def offer(self, points: Floats, climbs: int = 0) -> None: ...
@@ -73,7 +73,7 @@ class BoxRun:
         self.bound = self.bound if self._latest is None else self._latest.bound
         return self._latest is not None
 
-    def finish(self, search: Search, describe: Callable[[float], str]) -> None:
+    def finish(self, search: WitnessSource, describe: Callable[[float], str]) -> None:
         """Go on until the claim is proved or refuted, or the time is up."""
         resources, count = self.resources, 0
         start, spent, effort = time.monotonic(), 0.0, 0

@@ -60,7 +60,7 @@ class _NotShownError(Exception):
 
 
 def examine(pair: Pair) -> Examination:
-    examination = _Examination(pair)
+    examination = _Examiner(pair)
     try:
         examination.run()
     except _NotShownError as stop:
@@ -73,7 +73,7 @@ def differing_settings(pair: Pair) -> dict[str, tuple[object, object]]:
     return {key: (a[key], b[key]) for key in a if key in b and a[key] != b[key]}
 
 
-class _Examination:
+class _Examiner:
     def __init__(self, pair: Pair) -> None:
         self.pair, self.domain, self.finding = pair, pair.domain, Examination()
         self.coverage = Coverage(), Coverage()

@@ -12,7 +12,7 @@ import numpy as np
 from netident.arrays import Bools, Floats, Ints
 from netident.comparison.whole import sites
 from netident.comparison.whole.outline import Outline
-from netident.comparison.whole.pool import Group, Limits, Pool, first_clones
+from netident.comparison.whole.pool import FreshUnits, Limits, Pool, first_clones
 from netident.comparison.whole.sites import Layout, UnitSymmetry
 from netident.model import Interpreter, Node, Op, Tensors, Weight, kernels
 
@@ -40,7 +40,7 @@ _LAYOUTS_TRIED, _SITES_WITHOUT_PARTNER = 24, 4
 class Link(NamedTuple):
     """These units of a site take the values of those of a group."""
 
-    group: Group
+    group: FreshUnits
     rows: Ints
     partners: Ints
 
@@ -197,7 +197,7 @@ class Pass(_FreeRun):
         self.not_finite: str | None = None
         self._rng = np.random.default_rng([pool.seed, setup.side, 1])
         self._unmatched = 0
-        self._strangers: dict[Group, list[tuple[Site, Ints, Ints]]] = defaultdict(list)
+        self._strangers: dict[FreshUnits, list[tuple[Site, Ints, Ints]]] = defaultdict(list)
         self.watch = self._record
 
     def _record(self, index: int, operands: Sequence[np.ndarray], value: np.ndarray) -> None:
@@ -281,7 +281,9 @@ class Pass(_FreeRun):
             ] = _LOUD
         values = values if level is None else values - level
         values = self.pool.keep(values if len(kept) == len(values) else values[new[kept]])
-        group = Group(self.setup.side, site.node, new[kept], sketch[kept], digest[kept], values)
+        group = FreshUnits(
+            self.setup.side, site.node, new[kept], sketch[kept], digest[kept], values
+        )
         self.pool.shelves[site.kind, site.length].add(group)
         site.links.append(Link(group, new, partners))
 

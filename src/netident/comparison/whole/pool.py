@@ -34,7 +34,7 @@ class Limits(NamedTuple):
 
 
 @dataclass(eq=False)
-class Group:
+class FreshUnits:
     """Units of one site that were new, and so were given free values.
 
     Attributes:
@@ -64,7 +64,7 @@ class _Shelf:
     """
 
     def __init__(self) -> None:
-        self.groups: list[Group] = []
+        self.groups: list[FreshUnits] = []
         self.starts, self.expected = [0], 0
         self._digests = np.empty((0, 0))
 
@@ -72,7 +72,7 @@ class _Shelf:
     def digests(self) -> Floats:
         return self._digests[: self.starts[-1]]
 
-    def add(self, group: Group) -> None:
+    def add(self, group: FreshUnits) -> None:
         start, stop = self.starts[-1], self.starts[-1] + len(group.rows)
         if stop > len(self._digests):
             self._digests = np.resize(self._digests, (2 * stop, group.digest.shape[1]))
@@ -116,7 +116,7 @@ class Pool:
 
     def partners(
         self, key: tuple[str, int], sketch: Floats, symmetry: UnitSymmetry, limits: Limits
-    ) -> Iterator[tuple[Group, Ints, Ints]]:
+    ) -> Iterator[tuple[FreshUnits, Ints, Ints]]:
         """Rows of this sketch, with their nearest units in a group, if those are near enough."""
         if key not in self.shelves or not len(sketch):
             return

@@ -36,7 +36,7 @@ class NotAChainError(InputError):
     """The file holds more than dense layers that follow one another."""
 
 
-class Chain(NamedTuple):
+class AssumedChain(NamedTuple):
     """
     Attributes:
         stages: Each lists the steps that follow one another with no activation between them.
@@ -55,7 +55,7 @@ def find_chain(
     tensors: Tensors,
     activation: ActivationLike | Sequence[ActivationLike] | None,
     layers: str | Sequence[str] | None,
-) -> Chain:
+) -> AssumedChain:
     found, blocks = find_layers(tensors.shapes), find_blocks(tensors)
     if layers is None:
         stages = _whole_file(tensors, found, blocks)
@@ -79,7 +79,7 @@ def find_chain(
     check_size([sum(a * b for a, b in sizes)], MAX_WEIGHTS, "the network's weights")
     configured = (x.activation for x in blocks if [[y.name] for y in x.layers] == stages)
     activations, head = _activations(activation or next(configured, None), len(stages))
-    return Chain(stages, dense, activations, head, used)
+    return AssumedChain(stages, dense, activations, head, used)
 
 
 def read_chain(

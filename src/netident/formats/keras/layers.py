@@ -25,7 +25,7 @@ SMALLEST_DEVIATION = 1e-7
 
 
 @dataclass(frozen=True)
-class Use:
+class LayerUse:
     """A layer's settings and weights, with the values to which it is applied."""
 
     name: str
@@ -75,7 +75,7 @@ class Use:
         return np.asarray(numbers).reshape(shape if np.size(numbers) > 1 else ())
 
 
-def apply_layer(layer: Mapping[str, Any], use: Use) -> Value:
+def apply_layer(layer: Mapping[str, Any], use: LayerUse) -> Value:
     kind = layer["class_name"]
     if kind not in _LAYERS or not is_built_in(layer):
         raise InputError(
@@ -84,7 +84,7 @@ def apply_layer(layer: Mapping[str, Any], use: Use) -> Value:
     return _LAYERS[kind](use)
 
 
-def _activate(use: Use, x: Value) -> Value:
+def _activate(use: LayerUse, x: Value) -> Value:
     activation: Any = use.config.get("activation") or "linear"
     if isinstance(activation, dict) and isinstance(activation.get("config"), dict):
         inner = replace(use, config=activation["config"], weights=(), values=[x])
@@ -101,7 +101,7 @@ def _activate(use: Use, x: Value) -> Value:
     return known[activation](x)
 
 
-def _kernel_and_bias(use: Use) -> list[Any]:
+def _kernel_and_bias(use: LayerUse) -> list[Any]:
     kernel, bias = use.take(None, None if use.config.get("use_bias", True) else 0.0)
     if isinstance(bias, np.ndarray) and bias.shape != kernel.shape[-1:]:
         raise InputError(f"it has {kernel.shape[-1]} units, and a bias of shape {bias.shape}.")
@@ -110,12 +110,12 @@ def _kernel_and_bias(use: Use) -> list[Any]:
     return [kernel, bias]
 
 
-def _dense(use: Use) -> Value:
+def _dense(use: LayerUse) -> Value:
     kernel, bias = _kernel_and_bias(use)
     return _activate(use, operations.matmul(use.x, kernel, use.name) + bias)
 
 
-def _convolution(use: Use) -> Value:
+def _convolution(use: LayerUse) -> Value:
     kernel, bias = _kernel_and_bias(use)
     x = use.x if use.channels_first else operations.move_axis(use.x, -1, 1)
     taps, strides, dilations = kernel.shape[:-2], use.config["strides"], use.config["dilation_rate"]
@@ -151,28 +151,28 @@ def average_pool(
     return result if first else operations.move_axis(result, 1, -1)
 
 
-def _pooling(use: Use) -> Value:
+def _pooling(use: LayerUse) -> Value:
     return average_pool(
         use.x, *map(use.config.get, ("pool_size", "strides", "padding", "data_format"))
     )
 
 
-def _global_pooling(use: Use) -> Value:
+def _global_pooling(use: LayerUse) -> Value:
     return operations.total(use.x, use.space, keep=use.config.get("keepdims", False), mean=True)
 
 
-def _margins(use: Use, key: str) -> list[tuple[int, int]]:
+def _margins(use: LayerUse, key: str) -> list[tuple[int, int]]:
     """What a layer adds or takes away at the two ends of each axis."""
     pairs = dict(zip(use.space, np.reshape(use.config[key], (-1, 2)).tolist(), strict=True))
     return [tuple(pairs.get(axis, (0, 0))) for axis in range(use.x.ndim)]
 
 
-def _cropping(use: Use) -> Value:
+def _cropping(use: LayerUse) -> Value:
     kept = tuple(slice(before, -after or None) for before, after in _margins(use, "cropping"))
     return rearrange(use.x, lambda array: array[kept])
 
 
-def _batch_normalization(use: Use) -> Value:
+def _batch_normalization(use: LayerUse) -> Value:
     scaled, centred = use.config.get("scale", True), use.config.get("center", True)
     stored = use.take(None if scaled else 1.0, None if centred else 0.0, None, None)
     channels = math.prod(use.x.shape[axis] for axis in np.ravel(use.config["axis"]))
@@ -182,7 +182,7 @@ def _batch_normalization(use: Use) -> Value:
     return operations.normalise(use.x, mean, variance, use.config["epsilon"], gain, bias)
 
 
-def _normalization(use: Use) -> Value:
+def _normalization(use: LayerUse) -> Value:
     adapted = use.config.get("mean") is None
     statistics = (
         use.take(None, None, None)[:2] if adapted else (use.config["mean"], use.config["variance"])
@@ -192,18 +192,18 @@ def _normalization(use: Use) -> Value:
     return use.x * deviation + mean if use.config.get("invert") else (use.x - mean) / deviation
 
 
-def _relu(use: Use) -> Value:
+def _relu(use: LayerUse) -> Value:
     slope, cap = use.parameter("negative_slope"), use.config.get("max_value")
     return activations.relu(use.tracer, use.name, use.x, slope, cap, use.config.get("threshold"))
 
 
-def _flatten(use: Use) -> Value:
+def _flatten(use: LayerUse) -> Value:
     x = operations.move_axis(use.x, 1, -1) if use.channels_first else use.x
     return operations.reshape(x, (x.shape[0], -1))
 
 
-def _merge(combine: Callable[[Any, Any], Any]) -> Callable[[Use], Value]:
-    def merge(use: Use) -> Value:
+def _merge(combine: Callable[[Any, Any], Any]) -> Callable[[LayerUse], Value]:
+    def merge(use: LayerUse) -> Value:
         if len({value.ndim for value in use.values if not isinstance(value, np.ndarray)}) > 1:
             raise InputError("it merges tensors of different ranks.")
         return functools.reduce(combine, use.values)
@@ -211,19 +211,21 @@ def _merge(combine: Callable[[Any, Any], Any]) -> Callable[[Use], Value]:
     return merge
 
 
-def _extreme(sign: float) -> Callable[[Use], Value]:
-    def merge(use: Use) -> Value:
+def _extreme(sign: float) -> Callable[[LayerUse], Value]:
+    def merge(use: LayerUse) -> Value:
         larger = functools.partial(operations.maximum, use.tracer, name=use.name)
         return _merge(larger)(replace(use, values=[x * sign for x in use.values])) * sign
 
     return merge
 
 
-def _in_each_rank(kind: str, apply: Callable[[Use], Value]) -> dict[str, Callable[[Use], Value]]:
+def _in_each_rank(
+    kind: str, apply: Callable[[LayerUse], Value]
+) -> dict[str, Callable[[LayerUse], Value]]:
     return {f"{kind}{rank}D": apply for rank in (1, 2, 3)}
 
 
-_LAYERS: dict[str, Callable[[Use], Value]] = {
+_LAYERS: dict[str, Callable[[LayerUse], Value]] = {
     **dict.fromkeys(IDLE_AT_INFERENCE, lambda use: use.x),
     **_in_each_rank("Conv", _convolution),
     **_in_each_rank("AveragePooling", _pooling),

@@ -34,7 +34,7 @@ from netident.formats.keras.description import (
 )
 from netident.formats.keras.functions import apply_function, is_function
 from netident.formats.keras.hdf5 import Contents
-from netident.formats.keras.layers import Use, apply_layer
+from netident.formats.keras.layers import LayerUse, apply_layer
 from netident.formats.keras.weights import (
     NamedWeights,
     NumberedWeights,
@@ -213,7 +213,7 @@ class ModelWalk:
                 check_numbering(layer)
                 return self.model(layer, weights, given, depth + 1, None)
             values = [self._cast(x, type_of(layer["config"])) for x in leaves(given)]
-            use = Use(name_of(layer), layer["config"], weights.arrays(), values, self._tracer)
+            use = LayerUse(name_of(layer), layer["config"], weights.arrays(), values, self._tracer)
             return apply_layer(layer, use)
         except (ValueError, LookupError, TypeError) as error:
             reason = str(error) if isinstance(error, InputError) else f"{error!r}."

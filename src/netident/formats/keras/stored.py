@@ -13,7 +13,12 @@ import numpy as np
 
 from netident.errors import InputError
 from netident.formats.keras.description import Config, inputs_of, is_model, leaves, name_of
-from netident.formats.keras.layers import IDLE_AT_INFERENCE, SMALLEST_DEVIATION, Use, apply_layer
+from netident.formats.keras.layers import (
+    IDLE_AT_INFERENCE,
+    SMALLEST_DEVIATION,
+    LayerUse,
+    apply_layer,
+)
 from netident.formats.keras.reader import WEIGHTS_MEMBER, ModelWalk, open_keras
 from netident.formats.keras.weights import loose_tensors
 from netident.formats.stored_network import Activations, StoredNetwork, chain_wiring
@@ -45,13 +50,13 @@ def stored_keras(
             shape: Any = (declared.shape or ())[1:]
             part = b.slice(rows, 1, start, start := start + math.prod(shape))
             given.append(b.reshape(part, (-1, *shape)))
-        outputs = leaves(_Lowering(b, of).model(model, weights, given, 0, None))
+        outputs = leaves(_KerasLowering(b, of).model(model, weights, given, 0, None))
         return b.concat([b.reshape(x, (rows.shape[0], -1)) for x in outputs], 1)
 
     return StoredNetwork(network, str(path), tensors, wiring)
 
 
-class _Lowering(ModelWalk):
+class _KerasLowering(ModelWalk):
     """The reader's walk through the layers, which it has checked, on values of a program."""
 
     def __init__(self, b: Builder, stored: Callable[[np.ndarray], Value]) -> None:
@@ -114,7 +119,7 @@ class _Lowering(ModelWalk):
         if (name := layer["config"].get("activation")) in _HEADS:
             return self._b.softmax(x, log=name == "log_softmax")
         tracer = Tracer([[1]])
-        use = Use(name_of(layer), layer["config"], (), tracer.inputs, tracer)
+        use = LayerUse(name_of(layer), layer["config"], (), tracer.inputs, tracer)
         found = {INPUT: [x]}
         for index, step in enumerate(tracer.finish([apply_layer(layer, use)]).layers):
             found[index] = []

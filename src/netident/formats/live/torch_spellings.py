@@ -20,7 +20,7 @@ class Operand(NamedTuple):
 
 
 @dataclass(eq=False)
-class Step:
+class RecordedCall:
     operator: str
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
@@ -30,27 +30,27 @@ class Spellings:
     def __init__(self, tracer: Tracer) -> None:
         self._tracer = tracer
         self._values: dict[str, Any] = {}
-        self._producers: dict[str, Step] = {}
-        self._order: dict[Step, int] = {}
+        self._producers: dict[str, RecordedCall] = {}
+        self._order: dict[RecordedCall, int] = {}
 
     def add_step(
         self, name: str, operands: Iterable[Operand | np.ndarray], keywords: Mapping[str, Any]
-    ) -> Step | None:
+    ) -> RecordedCall | None:
         """Note a call of an ATen operator, unless it cannot be part of a spelling."""
         operator = _OPERATORS.get("sub" if name == "rsub" else name)
         if operator is None or keywords:
             return None
         keys = tuple(map(self._note, operands))
-        step = Step(operator, keys[::-1] if name == "rsub" else keys, ())
+        step = RecordedCall(operator, keys[::-1] if name == "rsub" else keys, ())
         self._order[step] = len(self._order)
         self.set_result(step, f"step {len(self._order)}")
         return step
 
-    def set_result(self, step: Step, key: str) -> None:
+    def set_result(self, step: RecordedCall, key: str) -> None:
         step.outputs = (key,)
         self._producers[key] = step
 
-    def recognise(self, step: Step, name: str) -> Signal | None:
+    def recognise(self, step: RecordedCall, name: str) -> Signal | None:
         match = gates.recognise(step, self._values, self._producers, self._order)
         if match is None:
             return None

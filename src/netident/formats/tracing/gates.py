@@ -56,18 +56,18 @@ class _OtherFormError(Exception):
     """The nodes compute something that is not of the gated form."""
 
 
-class _Form(NamedTuple):
+class _GateForm(NamedTuple):
     p: Polynomial
     q: Polynomial = _ZERO
     gate: str = ""
     r: Polynomial = _ZERO
 
-    def plus(self, other: _Form) -> _Form:
+    def plus(self, other: _GateForm) -> _GateForm:
         if self.gate and other.gate:
             raise _OtherFormError
         return (self if self.gate else other)._replace(p=self.p + other.p)
 
-    def times(self, other: _Form) -> _Form:
+    def times(self, other: _GateForm) -> _GateForm:
         gated, plain = (self, other) if self.gate else (other, self)
         if plain.gate or max(len(gated.p), len(gated.q)) + len(plain.p) > _MAX_DEGREE + 2:
             raise _OtherFormError
@@ -102,13 +102,13 @@ def recognise(
 
 
 def _match(nodes: Sequence[NamedStep], root: str, values: Mapping[str, Any]) -> Match:
-    forms, coarsest = {root: _Form(_X)}, FLOAT64
+    forms, coarsest = {root: _GateForm(_X)}, FLOAT64
     for node in nodes:
         for name in set(node.inputs) - forms.keys():
             constant = values[name]
             if constant.size != 1 or constant.ndim > values[root].ndim:
                 raise _OtherFormError
-            forms[name] = _Form(Polynomial([float(constant.item())]))
+            forms[name] = _GateForm(Polynomial([float(constant.item())]))
             coarsest = Precision.coarsest(coarsest, declared_precision(constant) or FLOAT64)
         forms[node.outputs[0]] = _apply(node.operator, *(forms[name] for name in node.inputs))
     activation, inner, outer, deviation = _name(forms[nodes[-1].outputs[0]], 8 * coarsest.relative)
@@ -121,8 +121,8 @@ def _match(nodes: Sequence[NamedStep], root: str, values: Mapping[str, Any]) -> 
     return Match(signal, activation, inner, outer)
 
 
-def _apply(operator: str, a: _Form, *others: _Form) -> _Form:
-    minus = _Form(-_ONE)
+def _apply(operator: str, a: _GateForm, *others: _GateForm) -> _GateForm:
+    minus = _GateForm(-_ONE)
     match operator, others:
         case "Identity", ():
             return a
@@ -137,30 +137,30 @@ def _apply(operator: str, a: _Form, *others: _Form) -> _Form:
         case "Div", (b,) if b.gate == "Abs" and not a.gate:
             return _softsign(a, b)
         case "Div", (b,) if b.number():
-            return a.times(_Form(_ONE / b.number()))
+            return a.times(_GateForm(_ONE / b.number()))
         case "Pow", (b,) if b.number() in (2, 3):
             return a.times(a) if b.number() == 2 else a.times(a).times(a)
         case "Greater", (b,) if not a.gate and b.number() >= SOFTPLUS_THRESHOLD:
-            return _Form(_ZERO, _ONE, "Greater", a.p)
+            return _GateForm(_ZERO, _ONE, "Greater", a.p)
         case "Where", (line, curve) if _guards_softplus(a, line, curve):
             return curve
         case "Erfc", () if not a.gate:  # No ONNX operator, but tf2onnx leaves it in its GELU.
-            return _Form(_ONE, -_ONE, "Erf", a.p)
+            return _GateForm(_ONE, -_ONE, "Erf", a.p)
         case _, () if operator in _GATES and not a.gate:
-            return _Form(_ZERO, _ONE, operator, a.p)
+            return _GateForm(_ZERO, _ONE, operator, a.p)
     raise _OtherFormError
 
 
-def _softsign(top: _Form, bottom: _Form) -> _Form:
+def _softsign(top: _GateForm, bottom: _GateForm) -> _GateForm:
     """`a * x / (p + q * abs(r * x))`."""
     (a,), (r,) = _coefficients(top.p, 1), _coefficients(bottom.r, 1)
     (p,), (q,) = _coefficients(bottom.p, 0), _coefficients(bottom.q, 0)
     if p * q <= 0:
         raise _OtherFormError
-    return _Form(_ZERO, _ONE * a / (q * abs(r)), "Softsign", _X * q * abs(r) / p)
+    return _GateForm(_ZERO, _ONE * a / (q * abs(r)), "Softsign", _X * q * abs(r) / p)
 
 
-def _guards_softplus(condition: _Form, line: _Form, curve: _Form) -> bool:
+def _guards_softplus(condition: _GateForm, line: _GateForm, curve: _GateForm) -> bool:
     """PyTorch switches softplus to its asymptote where the two have all but met."""
     gap = (curve.p + curve.q * curve.r - line.p).coef
     return (
@@ -177,7 +177,7 @@ def _coefficients(polynomial: Polynomial, *powers: int) -> list[float]:
     return [float(polynomial.coef[power]) for power in powers]
 
 
-def _name(form: _Form, tolerance: float) -> tuple[str, float, float, float]:
+def _name(form: _GateForm, tolerance: float) -> tuple[str, float, float, float]:
     """The activation, its inner and outer factors, and how far its constants are from the ideal."""
     if form.gate in ("Softplus", "Softsign", "Sigmoid"):
         _coefficients(form.p)

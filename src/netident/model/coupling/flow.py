@@ -51,7 +51,7 @@ class Flow(Unifier):
         self.contractions: list[Use] = []
         self.units: list[Use] = []
         self.contexts: list[list[Axis]] = []
-        self._views: dict[int, views.View] = {}
+        self._views: dict[int, views.StridedView] = {}
         self._weighted: set[int] = set()
         self._zeros: set[int] = set()
         self._deviations: set[int] = set()

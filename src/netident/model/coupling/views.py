@@ -30,7 +30,7 @@ class Step(NamedTuple):
     stride: int
 
 
-class View(NamedTuple):
+class StridedView(NamedTuple):
     """Entries of the node `base`, counted in row-major order. Each axis is a product of steps."""
 
     base: int
@@ -38,12 +38,12 @@ class View(NamedTuple):
     axes: tuple[tuple[Step, ...], ...]
 
 
-def whole_view(base: int, shape: Shape) -> View:
+def whole_view(base: int, shape: Shape) -> StridedView:
     steps = (Step(n, math.prod(shape[k + 1 :])) for k, n in enumerate(shape))
-    return View(base, 0, tuple((step,) if step.size > 1 else () for step in steps))
+    return StridedView(base, 0, tuple((step,) if step.size > 1 else () for step in steps))
 
 
-def followed(view: View, node: Node) -> View | None:
+def followed(view: StridedView, node: Node) -> StridedView | None:
     """The view after one more node, or None if strides cannot express it."""
     axes = view.axes
     match node.op:
@@ -63,7 +63,7 @@ def followed(view: View, node: Node) -> View | None:
     return None
 
 
-def _reshaped(view: View, shape: Shape) -> View | None:
+def _reshaped(view: StridedView, shape: Shape) -> StridedView | None:
     steps: list[Step] = []
     for step in (step for axis in view.axes for step in axis):
         if steps and steps[-1].stride == step.size * step.stride:
@@ -84,13 +84,13 @@ def _reshaped(view: View, shape: Shape) -> View | None:
     return view._replace(axes=tuple(reversed(axes)))
 
 
-def _sliced(view: View, axis: int, kept: range) -> View | None:
+def _sliced(view: StridedView, axis: int, kept: range) -> StridedView | None:
     (size, stride), *inner = view.axes[axis] or [Step(1, 0)]
     row = math.prod(step.size for step in inner)
 
-    def with_steps(first: int, *steps: Step) -> View:
+    def with_steps(first: int, *steps: Step) -> StridedView:
         axes = *view.axes[:axis], tuple(x for x in steps if x.size > 1), *view.axes[axis + 1 :]
-        return View(view.base, view.offset + first * stride, axes)
+        return StridedView(view.base, view.offset + first * stride, axes)
 
     if not inner:
         fits = len(kept) == 1 or 0 < kept.step * len(kept) <= size
@@ -104,7 +104,7 @@ def _sliced(view: View, axis: int, kept: range) -> View | None:
     return _sliced(with_steps(first, *inner), axis, within)
 
 
-def axes_of_view(unifier: Unifier, view: View, base: Sequence[Axis]) -> list[Axis]:
+def axes_of_view(unifier: Unifier, view: StridedView, base: Sequence[Axis]) -> list[Axis]:
     """Refine the base's factors until the view is made of whole ones."""
     steps = sorted({x for axis in view.axes for x in axis if x.stride}, key=lambda x: -x.stride)
     rest, offset = tuple(x for axis in base for x in axis), view.offset

@@ -41,7 +41,7 @@ class Unreached(NamedTuple):
     proved: bool
 
 
-class Placement(NamedTuple):
+class PlacedPoints(NamedTuple):
     """Points, the neurons that they do not cross, and the weights that they may not use."""
 
     geometry: Design
@@ -51,7 +51,7 @@ class Placement(NamedTuple):
 
 def place_clouds(
     network: Network, count: int, box: Box | None, rng: np.random.Generator, schedule: Schedule
-) -> Placement:
+) -> PlacedPoints:
     """`count` random points, and a pair across each breakpoint that was reached by the deadline."""
     if network.n_parameters > MAX_PARAMETERS:
         raise InputError(
@@ -62,7 +62,7 @@ def place_clouds(
     limits = box or Box(*(region.centre + x * FAR * region.radius for x in (-1, 1)))
     bends, seed = list_bends(network), int(rng.integers(2**63))
     if not len(bends.levels):
-        return Placement(Design(Clouds(region.low[None], region.high[None], count, seed)))
+        return PlacedPoints(Design(Clouds(region.low[None], region.high[None], count, seed)))
 
     scales = np.repeat(_POOL_SCALES, _POOL)[:, None]
     pool = region.sample(len(scales), rng) - region.centre
@@ -84,7 +84,7 @@ def place_clouds(
     lows, highs = (limits.clip(centres + side * radii)[order] for side in (-1, 1))
     clouds = Clouds(lows, highs, count, seed)
     if not bends.sharp.any():
-        return Placement(Design(clouds))
+        return PlacedPoints(Design(clouds))
 
     paired = crossed & bends.sharp
     across = pool[np.union1d(below[0, paired], above[0, paired])]
@@ -92,7 +92,7 @@ def place_clouds(
     picked, unused = for_unused_weights(network, clouds, limits, rng, deadline)
     chosen = np.vstack([across, picked])
     design = Design(Lines.of_points(chosen), clouds) if len(chosen) else Design(clouds)
-    return Placement(design, _unreached(bends, design, proved), unused)
+    return PlacedPoints(design, _unreached(bends, design, proved), unused)
 
 
 def _brackets(

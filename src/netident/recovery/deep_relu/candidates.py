@@ -86,7 +86,7 @@ def deep_relu_candidates(search: Search) -> Iterator[Candidate]:
             try:
                 narrow = search.box is None and len(sites) < SITES_PER_SPAN * MOST_SPANS
                 inner = restrict_to_span(view, sites) if narrow else view
-                yield from _Recovery(search, inner, first)
+                yield from _DeepSearch(search, inner, first)
                 break
             except _SpanTooSmallError as error:
                 sites = np.vstack([sites, error.sites])
@@ -130,7 +130,7 @@ class _SpanTooSmallError(Exception):
         self.sites = sites
 
 
-class _Recovery:
+class _DeepSearch:
     def __init__(self, search: Search, view: View, first: Segment) -> None:
         self.search, self.rejections = search, 0
         self.view = view = replace(

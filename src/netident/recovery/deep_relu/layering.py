@@ -75,7 +75,7 @@ class Layering(NamedTuple):
     doubts: Floats
 
 
-class _Group(NamedTuple):
+class _LayerGroup(NamedTuple):
     """Neurons of one layer, the points at which they are known, and their values there."""
 
     members: Ints
@@ -174,7 +174,7 @@ class _Layers:
 
     def _read_by_next(
         self, level: int, features: Floats, solved: list[_Solved]
-    ) -> tuple[list[_Group], list[Readers]]:
+    ) -> tuple[list[_LayerGroup], list[Readers]]:
         following = np.flatnonzero(self.partial.level_of == level + 1)
         groups = list(self._groups(following)) or [self._output]
         return groups, [self._readers(features, solved, group) for group in groups]
@@ -204,11 +204,11 @@ class _Layers:
         return Layer(f"fc{index + 1}", used, weights[:, 0], activation)
 
     @property
-    def _output(self) -> _Group:
+    def _output(self) -> _LayerGroup:
         count, width = self.answers.values.shape
-        return _Group(np.arange(width), np.arange(count), self.answers)
+        return _LayerGroup(np.arange(width), np.arange(count), self.answers)
 
-    def _groups(self, neurons: Ints) -> Iterator[_Group]:
+    def _groups(self, neurons: Ints) -> Iterator[_LayerGroup]:
         near_sides, errors = self.near_sides[neurons] * self.placed, self.partial.errors[neurons]
         faint = np.where(errors > self.view.choose(FAINT) * self.noise, neurons + 1, 0)
         keys = np.column_stack([near_sides, faint])
@@ -225,9 +225,9 @@ class _Layers:
             tolerances = (
                 error * (self.sizes[rows] + np.abs(known).max(axis=1)) * len(members) ** 0.5
             )
-            yield _Group(members, rows, Answers(self.points[rows], known, tolerances))
+            yield _LayerGroup(members, rows, Answers(self.points[rows], known, tolerances))
 
-    def _solve(self, features: Floats, groups: list[_Group]) -> list[_Solved]:
+    def _solve(self, features: Floats, groups: list[_LayerGroup]) -> list[_Solved]:
         """Each neuron from as few of the latest sources as will do."""
         solved: dict[int, _Solved] = {}
         widths = np.cumsum([x.shape[1] for x in reversed(self.sources.values())])
@@ -317,7 +317,7 @@ class _Layers:
             return neuron.weights
         return neuron.weights - OVERSHOOT * neuron.loose @ residual[:-1] / residual[-1]
 
-    def _readers(self, features: Floats, solved: list[_Solved], group: _Group) -> Readers:
+    def _readers(self, features: Floats, solved: list[_Solved], group: _LayerGroup) -> Readers:
         """Split what some neurons read of a layer into its absolute values and a remainder."""
         earlier, targets = features[group.rows], group.targets
         weights, loose = np.array([x.weights for x in solved]), np.hstack([x.loose for x in solved])
@@ -349,7 +349,7 @@ class _Layers:
         features: Floats,
         weights: Floats,
         solved: list[_Solved],
-        groups: list[_Group],
+        groups: list[_LayerGroup],
         parts: list[Readers],
     ) -> None:
         """Settle the loose weights of neurons that are on where they matter, from their readers."""

@@ -121,10 +121,10 @@ def trace(
         hints: Points near which to look besides.
     """
     hints = evidence.points[:0] if hints is None else hints
-    return _Tracer(fit_afresh(view, known.base(level), evidence), known.base(), hints).run()
+    return _SurfaceTracer(fit_afresh(view, known.base(level), evidence), known.base(), hints).run()
 
 
-class _Tracer:
+class _SurfaceTracer:
     def __init__(self, fit: Posterior, known: Base, hints: Floats) -> None:
         self.fit, self.known, self.hints = fit, known, hints
         self.view, self.evidence, self.prior = fit.view, fit.evidence, fit.prior.copy()

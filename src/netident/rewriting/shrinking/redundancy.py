@@ -89,7 +89,7 @@ def find_removal(
         may_round: The groups in which constants may be folded and duplicates merged.
         unfolded: Those whose constants must not move into a bias.
     """
-    search = _Search(channels, limits)
+    search = _RedundancyFinder(channels, limits)
     groups = [group for group in channels.groups if limits.get(group)]
     for depth in sorted({len(group.parents) for group in groups}):
         level = [group for group in groups if len(group.parents) == depth]
@@ -107,12 +107,12 @@ def find_removal(
 
 def masked_channels(channels: Channels, group: Group) -> int:
     """How many channels of a group no layer reads, or every layer finds fixed."""
-    search = _Search(channels, {})
+    search = _RedundancyFinder(channels, {})
     places = channels.inputs_of[group]
     return int(np.all([channels.is_fixed(x) | ~search.is_read(x) for x in places], axis=0).sum())
 
 
-class _Search:
+class _RedundancyFinder:
     def __init__(self, channels: Channels, limits: Mapping[Group, int]) -> None:
         self.channels, self.limits, self.edits = channels, limits, Edits(channels.wiring)
         self.removal = Removal(self.edits.tensors)

@@ -48,7 +48,7 @@ def nearest_neighbours(rows: Floats, symmetry: Symmetry, within: float = np.inf)
     return Neighbours(partner, scale, np.where(usable & (distance >= 0), distance, np.inf))
 
 
-class _Removal(NamedTuple):
+class _NearMerge(NamedTuple):
     """A neuron to replace by `scale` times `keeper`, or by a constant where `keeper` is -1."""
 
     cost: float
@@ -63,7 +63,7 @@ def approximate(draft: Draft, atol: float) -> None:
     for _ in range(_ROUNDS):
         removals = _removals(draft, atol)
 
-        def fails(number: int, removals: list[_Removal] = removals) -> bool:
+        def fails(number: int, removals: list[_NearMerge] = removals) -> bool:
             return not bound(_without(draft, removals[: number + 1])) <= atol
 
         if not (number := bisect_left(range(len(removals)), True, key=fails)):
@@ -75,7 +75,7 @@ def approximate(draft: Draft, atol: float) -> None:
             draft.adopt(trial)
 
 
-def _removals(draft: Draft, atol: float) -> list[_Removal]:
+def _removals(draft: Draft, atol: float) -> list[_NearMerge]:
     """Candidates in order of cost, such that any first few can be applied together."""
     outputs = draft.layers[-1].width
     pulls, candidates = influence(draft, np.full(outputs, 1 / max(outputs, 1))), []
@@ -84,7 +84,7 @@ def _removals(draft: Draft, atol: float) -> list[_Removal]:
         layer, (low, high) = draft.layers[index], draft.ranges[index]
         everyone = np.arange(layer.width)
         costs = pulls[index] * (high - low) / 2
-        candidates += [_Removal(cost, index, k, -1, 0.0) for k, cost in enumerate(costs.tolist())]
+        candidates += [_NearMerge(cost, index, k, -1, 0.0) for k, cost in enumerate(costs.tolist())]
         if layer.width > 1:
             symmetry = Symmetry.of(layer.activation, linear=False)
             near = nearest_neighbours(_on_box(draft, index), symmetry)
@@ -93,7 +93,7 @@ def _removals(draft: Draft, atol: float) -> list[_Removal]:
             fields = (
                 x.tolist() for x in (costs, pairs.layers, pairs.copies, pairs.keepers, pairs.scale)
             )
-            candidates += map(_Removal, *fields)
+            candidates += map(_NearMerge, *fields)
     removed: set[tuple[int, int]] = set()
     needed: set[tuple[int, int]] = set()
     chosen = []
@@ -118,7 +118,7 @@ def _on_box(draft: Draft, index: int) -> Floats:
     return np.nan_to_num(np.column_stack([*parts, centres]))
 
 
-def _without(draft: Draft, removals: list[_Removal]) -> Draft:
+def _without(draft: Draft, removals: list[_NearMerge]) -> Draft:
     trial = draft.copy()
     for index in sorted({removal.layer for removal in removals}):
         here = [removal[2:] for removal in removals if removal.layer == index]

@@ -30,7 +30,7 @@ _MAX_SPLIT_INPUTS = 12
 _MAX_SPLITS = 2048
 
 
-class Pieces(NamedTuple):
+class ActivationPieces(NamedTuple):
     """For each neuron, a piece of its activation: its ends, and the line on it."""
 
     low: Floats
@@ -39,13 +39,13 @@ class Pieces(NamedTuple):
     intercept: Floats
 
     @staticmethod
-    def around(activation: Activation, points: Floats) -> "Pieces":
+    def around(activation: Activation, points: Floats) -> "ActivationPieces":
         ends = np.array([-np.inf, *activation.breakpoints, np.inf])
         inner = ends[1:-2] / 2 + ends[2:-1] / 2
         slopes = activation.derivative(inner)
         lines = [activation.tails[0], *zip(slopes, activation(inner) - slopes * inner, strict=True)]
         piece = np.searchsorted(ends[1:-1], points)
-        return Pieces(
+        return ActivationPieces(
             ends[piece], ends[piece + 1], *np.array([*lines, activation.tails[1]])[piece].T
         )
 
@@ -142,7 +142,7 @@ def _questions(
     """What the bounds leave open about the neurons that were never seen to change piece."""
     front = Network(network.n_inputs, network.layers[: index + 1])
     seen = front.trace(points)[0][index]
-    pieces = Pieces.around(front.output.activation, seen.mean(axis=0))
+    pieces = ActivationPieces.around(front.output.activation, seen.mean(axis=0))
     quiet = (seen.min(axis=0) >= pieces.low) & (seen.max(axis=0) <= pieces.high)
     asked = []
     for sign, levels in ((1.0, pieces.high), (-1.0, -pieces.low)):

@@ -8,7 +8,7 @@ from netident.numerics.float64 import UNIT
 from netident.structure.reducing.draft import BIAS, Draft
 from netident.structure.reducing.remainders import Skips
 from netident.structure.reducing.rewrites import add_constants, carry, fold
-from netident.structure.reducing.stability import GRAZE, Pieces
+from netident.structure.reducing.stability import GRAZE, ActivationPieces
 from netident.structure.steps import FoldLinear, RemoveFlat
 
 
@@ -25,7 +25,7 @@ def remove_stable(
     layer = draft.layers[index]
     if not layer.activation.piecewise_linear:
         return
-    pieces = Pieces.around(layer.activation, bounds.low / 2 + bounds.high / 2)
+    pieces = ActivationPieces.around(layer.activation, bounds.low / 2 + bounds.high / 2)
     overshoot = np.maximum(np.maximum(pieces.low - bounds.low, bounds.high - pieces.high), 0)
     stable = np.isfinite(bounds.magnitude) & (overshoot <= GRAZE * bounds.magnitude)
     errors = (layer.activation.slopes[1] - layer.activation.slopes[0]) * overshoot * (1 + 8 * UNIT)
@@ -33,14 +33,19 @@ def remove_stable(
     draft.steps += map(RemoveFlat, draft.neurons(index, flat), pieces.intercept[flat].tolist())
     fold(draft, index, flat, pieces.intercept[flat], errors[flat])
     if linear:
-        rest = Pieces(*(np.delete(field, flat) for field in pieces))
+        rest = ActivationPieces(*(np.delete(field, flat) for field in pieces))
         _fold_linear(
             draft, index, rest, np.delete(stable, flat), np.delete(errors, flat), add_skips
         )
 
 
 def _fold_linear(
-    draft: Draft, index: int, pieces: Pieces, stable: Bools, errors: Floats, add_skips: bool
+    draft: Draft,
+    index: int,
+    pieces: ActivationPieces,
+    stable: Bools,
+    errors: Floats,
+    add_skips: bool,
 ) -> None:
     layer, slope, intercept = draft.layers[index], pieces.slope, pieces.intercept
     linear = np.flatnonzero(stable)
