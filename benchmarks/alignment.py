@@ -13,7 +13,8 @@ _PUBLISHED = {
     "MiniLM": "sentence-transformers/all-MiniLM-L6-v2",
     "SmolLM2": "HuggingFaceTB/SmolLM2-135M-Instruct",
 }
-_RUNS = 6
+_SEEDS = range(6, 12)
+"""The search was tuned on the six before these."""
 _DATA_ROWS = 512
 
 
@@ -36,7 +37,7 @@ def shuffled(name, folder):
 def independent(kind, method, _):
     """Each run is aligned to the one before it."""
     runs = require("benchmarks.independent_runs")
-    models = [runs.trained(getattr(runs, kind), seed) for seed in range(_RUNS)]
+    models = [runs.trained(getattr(runs, kind), seed) for seed in _SEEDS]
     training, _, X, y = runs.digits()
     align = {
         "weights": lambda a, b: ni.align(a, b, example=X[:1]).model,
@@ -60,5 +61,5 @@ def cases():
     for kind in ("ResNet", "Transformer"):
         rivals = {"Git Re-Basin": partial(independent, kind, "Git Re-Basin")}
         for method in ("weights", "data"):
-            name = f"align {_RUNS} pairs of independent {kind}s, by {method}"
+            name = f"align {len(_SEEDS)} pairs of independent {kind}s, by {method}"
             yield Case(name, partial(independent, kind, method), rivals=rivals, repeats=1)

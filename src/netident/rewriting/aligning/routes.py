@@ -199,7 +199,10 @@ class Aligner:
     def _as_models(self, trace: Callable[[], Lineage]) -> ModelAlignment:
         a, b = self._editable(0), self.editable
         if a is None or b is None:
-            obstacle = "One model is a dense network and the other is not."
+            obstacle = (
+                "One of the two is read as a dense network, and one is quantised or is more than "
+                "dense layers. Give both as ONNX files, or both as torch modules."
+            )
             found = ModelAlignment(_trace=trace, obstacle=obstacle)
         else:
             found = align_whole(a, b, trace, self.options)

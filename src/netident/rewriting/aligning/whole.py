@@ -45,7 +45,7 @@ def align_whole(
         return ModelAlignment(
             _trace=trace,
             obstacle="Too few of its tensors have one of the same shape in A, by name or in order. "
-            "Both need the same architecture and the same format.",
+            "Both need the same architecture and format, and the same quantisation if any.",
         )
     program, batches = (b.program, None) if options.data is None else _on_data(b, options)
     coupling = b.coupling if batches is None else b.coupling_of(program)
