@@ -88,7 +88,7 @@ def run(
     if len(models) < 2:
         raise InputError("Name at least two model files to compare.")
     rule = ClassRule.of(same_class, margin, confidence, lowest)
-    check_question(data, box, rule, rows.batch, rows.skip_padding)
+    check_question(data, box, rule, rows.batch, rows.skip_padding or bool(rows.only))
     check_options(atol, exact, timeout or 0)
     check_rule(None if data else rule, box, atol, exact)
     if data is None:
@@ -132,7 +132,7 @@ def run(
     pair = paired((sides[0], sides[1]))
     if data is not None:
         asked: dict[str, Any] = {"atol": atol, "exact": exact, "rule": rule}
-        asked |= {"batch": rows.batch, "skip_padding": rows.skip_padding}
+        asked |= {"batch": rows.batch, "skip_padding": rows.skip_padding, "only": rows.only or ()}
         with show_progress() as progress:
             on_rows = pair.compare_on_data(rows.of(data), timeout=limit, progress=progress, **asked)
         return _report(on_rows, pair, **outputs)

@@ -107,10 +107,12 @@ class DataOptions(TableOptions):
         batch: The rows of each call. By default one where it changes the results, as it does
             with dynamic quantisation.
         skip_padding: Leave out the positions at which attention_mask is zero.
+        only: An output to compare, where others do not matter. It can be repeated.
     """
 
     batch: int | None = None
     skip_padding: Annotated[bool, Parameter(negative="")] = False
+    only: Annotated[list[str] | None, Parameter(negative="")] = None
 
 
 def check_casts(network: Network) -> None:

@@ -4,7 +4,7 @@ import math
 import os
 import zipfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -105,8 +105,9 @@ def open_data(source: Any) -> Data:
     if isinstance(source, str | os.PathLike):
         source = DataFile(source)
     if not isinstance(source, DataFile):
-        columns = tuple(map(str, getattr(source, "columns", ())))
-        return _of_arrays("the data", _tidied(source.to_numpy() if columns else source), columns)
+        # An Arrow table's `columns` are the arrays themselves.
+        names = list(getattr(source, "column_names", getattr(source, "columns", ())))
+        return _of_frame(source, names) if names else _of_arrays("the data", _tidied(source))
     path, ignore = Path(source.path), source.ignore
     ignore = [ignore] if isinstance(ignore, str) else list(ignore)
     suffix = path.suffix.lower()
@@ -115,6 +116,12 @@ def open_data(source: Any) -> Data:
         if suffix == ".npz":
             return _of_archive(path, ignore)
         if suffix == ".npy":
+            with path.open("rb") as file:
+                if _header(file)[2].hasobject:
+                    raise InputError(
+                        "it holds Python objects, as rows of unequal length do. Pad the rows to "
+                        "one length, and save them as numbers."
+                    )
             with parsing_syntax():
                 array = np.asarray(np.lib.format.open_memmap(path, mode="r"))
             if not (ignore or array.dtype.names):
@@ -173,6 +180,18 @@ def _of_arrays(name: str, tree: Any, columns: tuple[str, ...] = ()) -> Data:
     is_named = isinstance(tree, Mapping)
     form: Form = "array" if examples.is_array(tree) else "dictionary" if is_named else "tuple"
     return Data(name, form, take_rows(arrays, slice(1)), lambda: [arrays], columns)
+
+
+def _of_frame(frame: Any, names: Sequence[Any]) -> Data:
+    """Column by column, since a frame of mixed types would become an array of objects."""
+    if len(set(names)) < len(names):
+        raise InputError("Some columns of the data have the same name. Rename them.")
+    columns = {str(name): np.asarray(frame[name]) for name in names}
+    kept = {name: x for name, x in columns.items() if x.dtype.kind in "biuf"}
+    if not kept:
+        raise InputError("The data has no column of numbers.")
+    data = _of_arrays("the data", np.column_stack([*kept.values()]), tuple(kept))
+    return replace(data, text_columns=tuple(name for name in columns if name not in kept))
 
 
 def _of_table(file: DataFile, ignore: Sequence[str]) -> Data:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -51,6 +51,7 @@ def compare(
     data: Any = None,
     batch: int | None = None,
     skip_padding: bool = False,
+    only: str | Sequence[str] = (),
     box: BoxLike | None = None,
     atol: float | None = None,
     exact: bool = False,
@@ -78,6 +79,7 @@ def compare(
             file, a `.npy` file or a table.
         batch: With `data`: the rows of each call. By default one, where it changes the results.
         skip_padding: With `data`: leave out the positions at which `attention_mask` is zero.
+        only: With `data`: the names of the outputs to compare, if not all.
         box: For dense networks: ask about these inputs only.
         atol: The gap that counts as a difference. Gaps grow with the input, so without `box` or
             `data` it is multiplied by `max(1, |x|_inf)`.
@@ -92,13 +94,14 @@ def compare(
         executor: Takes the branches of a box, and the tensors of a diff.
     """
     rule = ClassRule.of(same_class, margin, confidence, lowest)
-    check_question(data, box, rule, batch, skip_padding)
+    only = [only] if isinstance(only, str) else list(only)
+    check_question(data, box, rule, batch, skip_padding or bool(only))
     check_options(atol, exact, timeout or 0)
     sides = Side.of(a, formats.load, "A"), Side.of(b, formats.load, "B")
     pair = ModelPair(sides, example, dense_only=box is not None)
     options: dict[str, Any] = {"atol": atol, "exact": exact, "rule": rule, "progress": progress}
     if data is not None:
-        options |= {"batch": batch, "skip_padding": skip_padding}
+        options |= {"batch": batch, "skip_padding": skip_padding, "only": only}
         return pair.compare_on_data(data, timeout=timeout, **options)
     timeout = DEFAULT_TIMEOUT if timeout is None else timeout
     return pair.compare(
@@ -107,14 +110,14 @@ def compare(
 
 
 def check_question(
-    data: Any, box: Any, rule: ClassRule | None, batch: int | None, skip_padding: bool
+    data: Any, box: Any, rule: ClassRule | None, batch: int | None, selects_outputs: bool
 ) -> None:
     if data is not None and box is not None:
         raise InputError("--data asks about some rows and --box about a region. Give one of them.")
     if rule is not None and data is None and box is None:
         raise InputError("--same-class needs the inputs to ask about: give --data or --box.")
-    if data is None and (batch is not None or skip_padding):
-        raise InputError("--batch and --skip-padding need --data.")
+    if data is None and (batch is not None or selects_outputs):
+        raise InputError("--batch, --only and --skip-padding need --data.")
     if batch is not None and not (isinstance(batch, Integral) and batch > 0):
         raise InputError(f"--batch is a number of rows from 1 up, not {batch!r}.")
 

@@ -82,6 +82,13 @@ def _examples(rows: Rows, is_named: bool) -> Iterator[Any]:
         yield only
         if kind_of(only.dtype) != "float":
             yield only.astype(np.float32)
+        # Torch looks up only wide integers. Tables hold token ids as reals, and archives as uint16.
+        if (
+            only.dtype != np.int64
+            and (np.abs(only) < 2**53).all()
+            and (only == np.rint(only)).all()
+        ):
+            yield only.astype(np.int64)
 
 
 def _as_given(x: np.ndarray, dtype: str) -> np.ndarray:

@@ -302,3 +302,66 @@ def test_quantised_files_are_grouped_as_whole_models(tmp_path):
     original = float_model(tmp_path / "model.onnx")
     copy = quantise(original, "qdq")
     assert ni.group_files([copy, original, copy]).groups == ((copy, copy), (original,))
+
+
+def test_large_whole_numbers_are_told_apart(tmp_path):
+    ports = "(int64[n, 1] x) => (int64[n, 1] y)"
+    a, b = (write_model(tmp_path / f"{k}.onnx", ports, "y = Add(x, k)", k=[k]) for k in (0, 1))
+    assert ni.compare(a, b, data=np.array([[2**60]]), exact=True).verdict is DIFFERENT
+
+
+def test_what_was_left_out_is_not_called_identical(tmp_path):
+    ports = "(float[n, 3] x) => (float[n, 3] y, float[n, 3] z)"
+    a = write_model(tmp_path / "a.onnx", ports, "y = Tanh(x) z = Abs(x)")
+    result = ni.compare(a, write_model(tmp_path / "b.onnx", ROWS, "y = Tanh(x)"), data=rows_of(3))
+    assert "all outputs that were compared are identical" in result.message
+    assert not result.exact
+
+
+def test_nothing_but_padding_passes_nothing(tmp_path):
+    ports = "(float[n, 4, 2] x, float[n, 4] attention_mask) => (float[n, 4, 2] y)"
+    a, b = (write_model(tmp_path / f"{f}.onnx", ports, f"y = {f}(x)") for f in ("Abs", "Neg"))
+    data = {"x": np.ones((3, 4, 2)), "attention_mask": np.zeros((3, 4))}
+    assert ni.compare(a, b, data=data, atol=0.1, skip_padding=True).verdict is UNDECIDED
+
+
+def test_a_row_on_which_both_give_nan_is_named(tmp_path):
+    root, x = write_model(tmp_path / "a.onnx", ROWS, "y = Sqrt(x)"), np.ones((5000, 3))
+    x[[4500, 4700]] = -1
+    assert "first on row 4500" in ni.compare(root, root, data=x).message
+
+
+def test_inputs_that_are_not_paired_by_name_are_reported(tmp_path):
+    def model(u, v):
+        ports = f"(float[n, 3] {u}, float[n, 3] {v}) => (float[n, 3] y)"
+        return write_model(tmp_path / f"{u}.onnx", ports, f"y = Sub({u}, {v})")
+
+    a, b, x = model("u", "v"), model("p", "q"), rows_of(3)
+    assert "p of B got the same numbers as u of A" in ni.compare(a, b, data=(x, 2 * x)).message
+    apart = ni.compare(a, b, data={"u": x, "v": x, "p": x, "q": 2 * x})
+    assert "A took u, v from the data, and B p, q" in apart.message
+
+
+def test_a_frame_may_mix_types():
+    class Frame(dict):
+        columns = property(list)
+
+    a, b = chain(widths=(2, 3, 2)), chain(1, (2, 3, 2))
+    frame = Frame(age=[0.5, -2.0], city=["Rome", "Oslo"], member=[True, False])
+    result, x = ni.compare(a, b, data=frame), [[0.5, 1], [-2, 0]]
+    np.testing.assert_allclose(result.gaps, np.abs(a(x) - b(x)).max(axis=1))
+    assert "no numbers in city" in result.message
+
+
+def test_ragged_rows_are_not_called_damage(tmp_path):
+    np.save(tmp_path / "x.npy", np.array([[1, 2], [3]], object))
+    with pytest.raises(ni.InputError, match="Pad the rows"):
+        ni.compare(chain(), chain(), data=tmp_path / "x.npy")
+
+
+@pytest.mark.parametrize("dtype", ["uint16", "float64"])
+def test_token_ids_reach_a_module_in_any_type(dtype):
+    torch = pytest.importorskip("torch")
+    a, b, ids = torch.nn.Embedding(9, 4), torch.nn.Embedding(9, 4), np.arange(9).reshape(3, 3)
+    expected = (a.weight - b.weight).abs().reshape(3, -1).amax(dim=1).detach()
+    np.testing.assert_allclose(ni.compare(a, b, data=ids.astype(dtype)).gaps, expected, rtol=1e-6)

@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import islice
 
 import numpy as np
 
@@ -11,9 +12,10 @@ from netident.arrays import Bools
 from netident.comparison.classes import ClassRule
 from netident.comparison.data import wording
 from netident.comparison.data.attribution import attribute
+from netident.comparison.data.predictions import NotProbabilitiesError, find_class_outputs
 from netident.comparison.data.result import DataComparison, LayerError
 from netident.comparison.data.running import Runner, is_real
-from netident.comparison.data.tally import ClassOutput, Tally, padded_entries
+from netident.comparison.data.tally import Tally, padded_entries
 from netident.comparison.verdict import Verdict
 from netident.comparison.whole.ports import pair_outputs
 from netident.display import listed
@@ -23,9 +25,6 @@ from netident.model import Program
 from netident.model.program import VIEWS
 from netident.parallel import Progress, silent
 
-_CLASS_WORDS = ("logit", "prob", "score")
-_IMAGE_RANK = 4
-"""An output of rows, channels, height and width has its classes in the channels."""
 _ATTRIBUTED_ENTRIES = 1 << 27
 """Held at once for the gradient: 1 GB. Fewer rows are used to stay below a quarter of it."""
 
@@ -39,6 +38,7 @@ def compare_on_data(
     rule: ClassRule | None = None,
     batch: int | None = None,
     skip_padding: bool = False,
+    only: Sequence[str] = (),
     timeout: float = math.inf,
     progress: Progress = silent,
 ) -> DataComparison:
@@ -46,6 +46,7 @@ def compare_on_data(
     Args:
         batch: The rows of each call, for models that leave that open.
         skip_padding: Leave out the positions at which the attention mask is zero.
+        only: The outputs to compare, if not all.
         timeout: Seconds, after which no further batch is started.
     """
     deadline, runners = time.monotonic() + timeout, (a, b)
@@ -61,26 +62,44 @@ def compare_on_data(
     whole_calls = math.lcm(*(x.rows_per_call or 1 for x in runners))
     size = whole_calls * max(1, min(x.affordable_rows for x in runners) // whole_calls)
 
-    batches, is_complete, last_shown = data.batches(size), True, time.monotonic()
-    rows = next(batches)
+    rows = next(data.batches(size))
     outputs = a(rows), b(rows)
     pairs, unpaired, remarks = pair_outputs(*_alike(*outputs))
-    classes = _class_output(runners, *_paired(pairs, *outputs), pairs, rule)
-    tally = Tally(atol, rule, classes, skip_padding)
-    tally.add(rows, *_paired(pairs, *outputs), _padding(runners, rows))
-    for rows in batches:
-        if time.monotonic() > deadline:
-            is_complete = False
+    is_alone = len(pairs) == 1 and not unpaired
+    if only:
+        pairs, unpaired = _chosen(pairs, only), []
+    first = _paired(pairs, *outputs)
+
+    def add_rows(tally: Tally) -> bool:
+        """Whether there was time for all."""
+        last_shown = time.monotonic()
+        tally.add(rows, *first, _padding(runners, rows))
+        for later in islice(data.batches(size), 1, None):
+            if time.monotonic() > deadline:
+                return False
+            if time.monotonic() > last_shown + 1:
+                progress(f"Ran {tally.rows:,} rows")
+                last_shown = time.monotonic()
+            tally.add(later, *_paired(pairs, a(later), b(later)), _padding(runners, later))
+        return True
+
+    known_scores: set[tuple[str, int]] = set()
+    while True:
+        classes = find_class_outputs(runners, first, pairs, rule, known_scores)
+        tally = Tally(atol, rule, classes, skip_padding)
+        try:
+            is_complete = add_rows(tally)
             break
-        if time.monotonic() > last_shown + 1:
-            progress(f"Ran {tally.rows:,} rows")
-            last_shown = time.monotonic()
-        tally.add(rows, *_paired(pairs, a(rows), b(rows)), _padding(runners, rows))
+        except NotProbabilitiesError as error:  # Otherwise the order of the rows would matter.
+            known_scores.add(error.args[0])
 
     by_output = tally.gaps_by_output()
     gaps = np.max(list(by_output.values()), axis=0)
     output = max(by_output, key=lambda name: by_output[name].max())
-    verdict, message = wording.judged(tally, float(gaps.max()), is_complete)
+    is_partial = bool(unpaired or (only and not is_alone) or (skip_padding and tally.unpadded))
+    verdict, message = wording.judged(tally, float(gaps.max()), is_complete, is_partial, is_alone)
+    if only and not is_alone:
+        remarks.append(f"the comparison covers only {listed([*pairs])}")
     if unpaired:
         remarks.append(f"these outputs have no partner and were left out: {listed(unpaired)}")
     remarks += ["padded positions were left out"] * bool(skip_padding and tally.unpadded)
@@ -89,28 +108,21 @@ def compare_on_data(
         verdict=verdict,
         message=wording.with_remarks(message, remarks),
         notes=(*wording.figures(tally), *wording.on_running(runners, data)),
-        exact=is_complete and not gaps.any() and not tally.unknown,
+        exact=is_complete and not gaps.any() and not tally.unknown and not is_partial,
         rows=tally.rows,
         gap=float(gaps.max()),
         typical_gap=float(np.median(gaps)),
         output=output,
         gaps=gaps,
-        agreement=tally.agreeing / tally.predictions if tally.predictions else None,
+        agreement=min((x.agreeing / x.predictions for x in classes if x.predictions), default=None),
         nan_rows=tally.nan_rows,
         failures=tally.failures,
         worst_rows=tuple(x.summary for x in tally.worst if x.summary.gap),
         witness=data.in_form(tally.worst[0].inputs) if verdict is Verdict.DIFFERENT else None,
     )
-    if not gaps.any() or not is_complete:
+    if not is_complete or (name := _explained(tally, first[0])) is None:
         return result
     progress("Finding the layers that add the most error")
-    # A label has no gradient, so its gap is explained by the scores.
-    real = [name for name in pairs if is_real(outputs[0][name])] or [output]
-    name = (
-        tally.classes.name
-        if rule and tally.classes
-        else max(real, key=lambda x: by_output[x].max())
-    )
     try:
         layers = _layers(
             runners, [x.inputs for x in tally.worst], (name, pairs[name]), skip_padding
@@ -145,23 +157,26 @@ def _paired(pairs: dict[str, str], a: Rows, b: Rows) -> tuple[Rows, Rows]:
     return {x: a[x] for x in pairs}, {x: b[y].reshape(a[x].shape) for x, y in pairs.items()}
 
 
-def _class_output(
-    runners: Sequence[Runner], a: Rows, b: Rows, pairs: dict[str, str], rule: ClassRule | None
-) -> ClassOutput | None:
-    """The first real output, unless another is called logits or the like."""
-    name = min(a, key=lambda x: (not is_real(a[x]), not any(w in x.lower() for w in _CLASS_WORDS)))
-    shape = a[name].shape
-    if not is_real(a[name]) and (len(shape) == 1 or a[name].itemsize > 2 or shape[-1] == 1):
-        if rule is not None and rule != ClassRule():
-            raise InputError(f"--margin, --confidence and --lowest need scores. {name} is a label.")
-        return ClassOutput(name, -1, None)
-    is_image = len(shape) == _IMAGE_RANK and math.prod(shape[1:-1]) > 1
-    found = ClassOutput(name, 1 if is_image else -1, ("scores", "scores"))
-    columns = found.columns(a), found.columns(b)
-    ours = runners[0].kind_of_output(name, columns[0])
-    if rule is None and columns[0].shape[1] == 1 and ours == "scores":
-        return None  # Unless the user says otherwise, one number is a regression.
-    return found._replace(kinds=(ours, runners[1].kind_of_output(pairs[name], columns[1])))
+def _chosen(pairs: dict[str, str], only: Sequence[str]) -> dict[str, str]:
+    """Either model's name for an output will do."""
+    partners = {theirs: ours for ours, theirs in pairs.items()} | {ours: ours for ours in pairs}
+    if unknown := [name for name in only if name not in partners]:
+        raise InputError(
+            f"The models have no output {listed(unknown)} in common. They share {listed([*pairs])}."
+        )
+    return {partners[name]: pairs[partners[name]] for name in only}
+
+
+def _explained(tally: Tally, outputs: Rows) -> str | None:
+    """The output whose gap matters most. A label has no gradient, so scores stand in for it."""
+    gaps = {name: x.max() for name, x in tally.gaps_by_output().items() if x.any()}
+    scores = {x.name: x.flips for x in tally.classes if x.kinds}
+    flips = scores if tally.rule else {}
+    return max(
+        (name for name in gaps if name in scores or is_real(outputs[name])),
+        key=lambda name: (flips.get(name, -1), gaps[name]),
+        default=None,
+    )
 
 
 def _layers(

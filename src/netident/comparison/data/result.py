@@ -59,12 +59,13 @@ class DataComparison(HasVerdict, Drawable):
     Attributes:
         message: The verdict, with its scope.
         notes: The figures in words, and how the models were run.
-        exact: Whether all outputs were identical.
+        exact: Whether all outputs were compared in full, and were identical.
         rows: How many were run.
         gap: The largest over all rows and outputs. It is in `output`.
         typical_gap: The median over the rows of each one's largest.
         gaps: Each row's largest.
         agreement: The share of predictions with the same top class, if an output has classes.
+            Of several such outputs, the lowest.
         nan_rows: How many rows have a NaN among the outputs of A, and of B.
         failures: How many rows fail what was asked.
         worst_rows: Those that fail come first.

@@ -10,11 +10,10 @@ from itertools import accumulate
 import numpy as np
 
 from netident.arrays import Bools
-from netident.comparison.classes import OutputKind
 from netident.comparison.data.feeding import Feed, plan_feeds
 from netident.errors import InputError
 from netident.formats.data import Data, Rows, count_rows, join_rows, take_rows
-from netident.model import FreeAxis, InputPort, Model, Op, Program, Tensors
+from netident.model import FreeAxis, InputPort, Model, Program, Tensors
 from netident.model.dense import DenseModel
 from netident.model.program import Shape, kind_of
 from netident.model.quantisation import is_dynamic_quantiser, is_quantiser
@@ -26,8 +25,6 @@ _MOST_ROWS = 4096
 """In a call. Beyond this, the overhead of a call no longer counts."""
 _PROBED_ROWS = 3
 _MASK = "attention_mask"
-_SUM_ERROR = 0.05
-"""Of probabilities: 8-bit ones miss a sum of 1 by a few steps of 1/256."""
 
 
 class Runner:
@@ -143,32 +140,6 @@ class Runner:
                 )
             found[name] = x[:length] if x.shape[:1] == (called,) else x[None]
         return found
-
-    def kind_of_output(self, name: str, values: np.ndarray) -> OutputKind:
-        """
-        Args:
-            values: Of some rows, with one column for each class.
-        """
-        values = values[np.isfinite(values).all(axis=1)]
-        if not ((values >= 0) & (values <= 1)).all():
-            return "scores"
-        sums_to_one = values.shape[1] > 1 and (np.abs(values.sum(axis=1) - 1) < _SUM_ERROR).all()
-        return "probabilities" if sums_to_one or self._ends_in_shares(name) else "scores"
-
-    def _ends_in_shares(self, name: str) -> bool:
-        """Whether a softmax or a sigmoid comes after the last weight matrix."""
-        if self.program is None:
-            return False
-        nodes, seen = self.program.nodes, set[int]()
-        waiting = [self.program.outputs["output" if self._output_shapes else name]]
-        while waiting:
-            node = nodes[waiting.pop()]
-            if node.op is Op.SOFTMAX or (node.op is Op.UNIT and node.detail.name == "tanh"):
-                return True
-            if node.op not in (Op.MATMUL, Op.CONV):
-                waiting += [k for k in node.operands if nodes[k].varies and k not in seen]
-                seen.update(node.operands)
-        return False
 
 
 _Shapes = list[tuple[str, Shape]]

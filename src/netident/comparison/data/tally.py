@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 
 from netident.arrays import Bools, Floats, Ints
-from netident.comparison.classes import ClassRule, OutputKind
+from netident.comparison.classes import ClassRule
+from netident.comparison.data.predictions import ClassOutput
 from netident.comparison.data.result import RowGap
 from netident.formats.data import Rows, count_rows, take_rows
 
@@ -21,25 +22,6 @@ def padded_entries(output: np.ndarray, padding: Bools | None) -> Bools | None:
     if padding is None or output.ndim != 3 or output.shape[:2] != padding.shape:
         return None
     return np.broadcast_to(padding[..., None], output.shape)
-
-
-class ClassOutput(NamedTuple):
-    """The output that names a class.
-
-    Attributes:
-        axis: The one that runs over classes. Others, such as positions, each have a class.
-        kinds: In A and in B. None for an output that is the class itself.
-    """
-
-    name: str
-    axis: int
-    kinds: tuple[OutputKind, OutputKind] | None
-
-    def columns(self, outputs: Rows) -> Floats:
-        x = outputs[self.name].astype(np.float64)
-        if self.kinds is None or x.ndim == 1:
-            return x.reshape(-1, 1)
-        return np.moveaxis(x, self.axis, -1).reshape(-1, x.shape[self.axis])
 
 
 class Kept(NamedTuple):
@@ -60,15 +42,14 @@ class Tally:
         nan_rows: In A, and in B.
         beyond: Rows with a gap beyond `atol`.
         lone: Rows where only one model has a NaN, or else an infinity where that counts.
-        unknown: Rows where both have a NaN in the same place.
-        asked: Predictions at which A is as sure as the rule demands.
-        flips: Rows with such a prediction on which B disagrees.
-        largest_lead: That of A's class, among all predictions on which B disagrees.
+        unknown: Rows where both have a NaN in the same place, and the first of them.
+        flips: Rows with a prediction that was asked about, and on which B disagrees.
+        compared: The entries of all outputs that were not left out as padding.
     """
 
     atol: float | None
     rule: ClassRule | None
-    classes: ClassOutput | None
+    classes: Sequence[ClassOutput]
     skips_padding: bool = False
     rows: int = 0
     unpadded: dict[str, float] = field(default_factory=dict)
@@ -78,11 +59,9 @@ class Tally:
     beyond: int = 0
     lone: int = 0
     unknown: int = 0
-    predictions: int = 0
-    agreeing: int = 0
-    asked: int = 0
+    first_unknown: int | None = None
     flips: int = 0
-    largest_lead: float = 0.0
+    compared: int = 0
     failures: int = 0
     worst: list[Kept] = field(default_factory=list)
 
@@ -94,7 +73,8 @@ class Tally:
         for name in a if self.skips_padding else ():
             if (where := padded_entries(a[name], padding)) is not None:
                 a, b = ({**own, name: np.where(where, 0, own[name])} for own in (a, b))
-                skipped[name] = where[..., 0].ravel()
+                skipped[name] = where
+        self.compared += sum(x.size for x in a.values()) - sum(map(np.sum, skipped.values()))
         gaps, lone = self._add_gaps(a, b, length, padding)
         beyond = np.zeros(length, bool) if self.atol is None else gaps > self.atol
         if self.rule is None:  # A class is well defined beside an infinity. A gap is not.
@@ -124,6 +104,9 @@ class Tally:
         for name in a:
             x, y = (own[name].reshape(length, -1).astype(np.float64) for own in (a, b))
             gaps = np.abs(x - y)
+            if a[name].dtype.kind in "iu" and b[name].dtype.kind in "iu":
+                # float64 cannot tell neighbours beyond 2^53 apart.
+                gaps = np.maximum(gaps, (a[name] != b[name]).reshape(length, -1))
             if not np.isfinite(gaps).all():
                 in_a, in_b = np.isnan(x), np.isnan(y)
                 found |= np.any([in_a, in_b, in_a != in_b, in_a & in_b], axis=2)
@@ -138,33 +121,35 @@ class Tally:
             largest = np.maximum(largest, own)
         counts = found.sum(axis=1).tolist()
         self.nan_rows = self.nan_rows[0] + counts[0], self.nan_rows[1] + counts[1]
+        if counts[3] and not self.unknown:
+            self.first_unknown = self.rows + int(found[3].argmax())
         self.unknown += counts[3]
         return largest, found[2]
 
     def _add_classes(
-        self, a: Rows, b: Rows, length: int, skipped: Mapping[str, Bools]
+        self, a: Rows, b: Rows, length: int, skipped: Rows
     ) -> tuple[Floats, tuple[Ints, Ints] | None]:
         """By row: the largest lead of a class on which B disagrees, or -inf, and both classes."""
-        if self.classes is None:
-            return np.full(length, -np.inf), None
-        rule, kinds = self.rule or ClassRule(), self.classes.kinds
-        x, y = self.classes.columns(a), self.classes.columns(b)
-        if kinds is None:
-            ours, theirs, leads = x[:, 0].astype(int), y[:, 0].astype(int), np.zeros(len(x))
-        else:
-            scores = rule.scores(x, kinds[0])
-            ours, theirs = scores.argmax(axis=1), rule.classes(y, kinds[1])
-            leads = np.nan_to_num(rule.lead(scores, ours), posinf=np.inf)
-        counts = ~skipped.get(self.classes.name, np.zeros(len(x), bool))
-        is_named = counts & ~(np.isnan(x).any(axis=1) | np.isnan(y).any(axis=1))
-        self.predictions += int(counts.sum())
-        self.agreeing += int((is_named & (ours == theirs)).sum())
-        self.asked += int((is_named & (leads >= rule.least_lead)).sum())
-        lost = np.where(is_named & (ours != theirs), leads, -np.inf).reshape(length, -1)
-        self.largest_lead = max(self.largest_lead, float(lost.max()))
-        worst = np.arange(length), lost.argmax(axis=1)
-        shown = ours.reshape(length, -1)[worst], theirs.reshape(length, -1)[worst]
-        return lost[worst], shown if self.rule or lost.shape[1] == 1 else None
+        rule, largest = self.rule or ClassRule(), np.full(length, -np.inf)
+        shown, first = np.zeros((2, length), np.int64), None
+        for output in self.classes:
+            found = output.choices(a, b, rule, first[0] if first else None)
+            counts: Bools = np.ones(len(found.ours), bool)
+            if output.name in skipped:
+                counts = ~output.columns(skipped)[:, 0]
+            if output.kinds:
+                first = first or (found.leads, counts)
+            elif first:  # A label is as sure as the scores beside it, and stands where they do.
+                counts = first[1]
+            lost = output.add(found, counts, rule.least_lead, length)
+            worst = np.arange(length), lost.argmax(axis=1)
+            if self.rule or lost.shape[1] == 1:
+                named = [x.reshape(length, -1)[worst] for x in (found.ours, found.theirs)]
+                is_worst = (lost[worst] > largest) | (output is self.classes[0])
+                shown = np.where(is_worst, named, shown)
+            largest = np.maximum(largest, lost[worst])
+        has_one = self.classes and self.classes[0].predictions == self.rows + length
+        return largest, (shown[0], shown[1]) if has_one or (self.rule and self.classes) else None
 
     def gaps_by_output(self) -> Mapping[str, Floats]:
         return {name: np.concatenate(parts) for name, parts in self.gaps.items()}
