@@ -9,6 +9,7 @@ from netident.comparison.whole.sites import Layout
 from netident.model import Node, Op, Program
 from netident.model.axes import channel_axes, weighted
 from netident.model.program import VIEWS
+from netident.model.quantisation import is_dynamic_quantiser
 
 _ELEMENTWISE = frozenset({Op.ADD, Op.MUL, Op.UNIT})
 _NOT_ACTIVATIONS = ("power", "log", "to ", "floor", "round", "trunc")
@@ -46,7 +47,10 @@ def find_layers(program: Program) -> list[LayerSite]:
     """
     nodes, channels, has_weights = program.nodes, channel_axes(program), weighted(program)
     origins, tensors = _origins(nodes), _last_tensors(program, has_weights)
-    functions = {origins[x.operands[0]]: x.detail.name for x in nodes if _is_activation(x)}
+    # Dynamic quantisation is spelled with ReLUs, which are no layers of the model.
+    rounding = {x.name for x in nodes if x.op is Op.UNIT and is_dynamic_quantiser(x)}
+    activations = (x for x in nodes if _is_activation(x) and x.name not in rounding)
+    functions = {origins[x.operands[0]]: x.detail.name for x in activations}
     outputs = {origins[index] for index in program.outputs.values()}
     products = [k for k, node in enumerate(nodes) if _applies_weights(node, nodes, has_weights)]
     hidden = functions.keys() & program.ancestors(x for k in products for x in nodes[k].operands)
