@@ -34,6 +34,8 @@ MAX_REJECTIONS = 25
 MAX_NOISE = 1e-5
 """Above this, a kink cannot be told from its neighbours."""
 
+MOST_CORRECTIONS = 2
+"""In a round. Its segments mostly show the same fault, and each correction outdates the readout."""
 STALLED = 2
 """Idle rounds, after which finishing is tried from further off."""
 NOISE_MARGIN = 2.0
@@ -183,8 +185,9 @@ class _DeepSearch:
                 collector.study(segment)
             self._ask_around(segments, known)
             rough, before = self._assemble(), collector.partial
+            corrections = 0
             for segment in segments:
-                collector.correct(segment, rough)
+                corrections += corrections < MOST_CORRECTIONS and collector.correct(segment, rough)
             rough = rough if collector.partial is before else self._assemble()
             found = finisher.candidate(
                 collector.partial,

@@ -43,6 +43,8 @@ LONG_RUN = 10
 MAX_DETOURS = 16
 """Places where surfaces deviated that are searched in a row without finding a neuron. Each leads
 to an earlier layer, or to nothing, so this is two descents through eight layers."""
+DETOURS_PER_SEGMENT = 2
+"""Further ones once those are spent, so that a function that is no network is soon given up."""
 MAX_CORRECTIONS = 3
 """Earlier neurons that one surface may have traced again. It is then likely at fault itself."""
 HINT_DISTANCES = np.geomspace(1e-2, 1e-8, 8)
@@ -74,7 +76,7 @@ class Collector:
     def study(self, segment: Segment) -> None:
         """Follow up the kinks of a segment, and pending surfaces that new neurons may explain."""
         self._add_pending(segment)
-        self.detours = sweeps = 0
+        self.detours, sweeps = min(self.detours, MAX_DETOURS - DETOURS_PER_SEGMENT), 0
         while self.pending and self.partial.count < MAX_NEURONS:
             # Neurons that keep displacing one another must not go on for ever.
             if (sweeps := sweeps + 1) > SWEEPS_AT_FIRST + SWEEPS_PER_NEURON * self.partial.count:
@@ -89,11 +91,14 @@ class Collector:
                 break
             self._drop_explained()
 
-    def correct(self, segment: Segment, rough: Network) -> None:
+    def correct(self, segment: Segment, rough: Network) -> bool:
         """Trace again one of the lowest neurons that switch where the segment has no kink.
 
         Args:
             rough: The known neurons with a readout, which tells whether a kink would show.
+
+        Returns:
+            Whether there was one.
         """
         errors = ERROR_SPREAD * self.partial.errors
         neurons, places = spurious_crossings(self.view, self.partial, errors, segment, rough)
@@ -102,6 +107,7 @@ class Collector:
         if len(suspects := np.unique(neurons)):
             index = int(suspects[min(self.view.rng.geometric(LOWEST_FIRST), len(suspects)) - 1])
             self._extend(index, self._around(places[neurons == index]))
+        return len(suspects) > 0
 
     def sharpen(self) -> None:
         """Measure every neuron to the last digits that the answers have, and all from now on."""
