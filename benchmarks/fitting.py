@@ -130,7 +130,10 @@ def cases():
     yield Case("tanh 30-20-5, 3,000 rows", once((30, 20, 5), 3000), repeats=1)
     yield Case("tanh 6-9-1, 50,000 noisy rows", once((6, 9, 1), 50_000, 1e-3), repeats=1)
     yield Case(
-        "tanh 6-9-1, 300,000 noisy rows", once((6, 9, 1), 300_000, 1e-3), repeats=1, slow=True
+        "tanh 6-9-1, 300,000 noisy rows, activation unknown",
+        once((6, 9, 1), 300_000, 1e-3, given=False),
+        repeats=1,
+        slow=True,
     )
     for suffix in (".csv", ".parquet", ".npy"):
         yield Case(f"read 200,000 x 10 from {suffix}", reading(suffix))
