@@ -1,8 +1,10 @@
+import json
 from dataclasses import replace
 
 import numpy as np
 import pytest
 
+from netident import reduce
 from netident.comparison import Proof, Verdict, compare
 from netident.network import INPUT, Network
 from tests.support.disguises import disguise, flip, store
@@ -69,6 +71,31 @@ def test_a_rounded_copy_is_not_within_a_finer_tolerance():
     assert compare(a, store(a), box=(-100, 100)).bound <= 100.01 * compare(a, store(a)).bound
 
 
+def test_a_box_alone_gets_a_bound_that_is_worth_reading():
+    a = random_network((4, *[16] * 8, 2))
+    on_all_inputs, on_the_box = compare(a, store(a)), compare(a, store(a), box=(-0.2, 0.2))
+    assert on_the_box.sampled_gap <= on_the_box.bound < on_all_inputs.bound / 100
+    coarse = compare(a, quantised(a), box=(-0.05, 0.05))
+    assert coarse.verdict is Verdict.DIFFERENT
+    assert coarse.gap <= coarse.bound < 5 * coarse.sampled_gap
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_copy_that_was_reduced_on_the_box_is_proved_there(seed):
+    """Some neurons are linear on the box for reasons that only cutting at others shows."""
+    rng, box = np.random.default_rng(seed), (-0.2, 0.2)
+    weights = [rng.normal(size=shape) / 4 for shape in [(14, 24), (14, 14), (2, 14)]]
+    a = Network.from_layers(weights, [0.6 * rng.normal(size=n) for n in (14, 14, 2)], "relu")
+    assert compare(a, reduce(a, box=box).network, box=box, timeout=60).bound < 1e-9
+
+
+@pytest.mark.parametrize("hide", [lambda network: network, disguise])
+def test_partners_are_found_on_a_box_where_many_neurons_look_alike(hide):
+    a, box = random_network((2, *[24] * 6, 1)), (0.3, 0.32)
+    comparison = compare(a, hide(quantised(a)), box=box, atol=1e-12, timeout=0)
+    assert comparison.gap <= comparison.bound < 2 * comparison.sampled_gap
+
+
 def test_fixed_inputs_and_single_points():
     a = random_network((3, 8, 2))
     b = edited(a, 0, weights={INPUT: a.layers[0].weights[INPUT] * [1, 1, 5]})
@@ -91,6 +118,10 @@ def test_a_proof_on_a_box_is_replayed(tmp_path):
     proof = Proof.load(tmp_path / "p.json")
     assert proof.check(a, b) <= 0.05
     assert replace(proof, atol=1e-6).check(a, b, timeout=0.05) is None
+    first_version = json.loads((tmp_path / "p.json").read_text()) | {"version": 1}
+    del first_version["same_class"]
+    (tmp_path / "p.json").write_text(json.dumps(first_version))
+    assert Proof.load(tmp_path / "p.json").check(a, b) == proof.check(a, b)
 
 
 @pytest.mark.parametrize("activation", ["relu", "tanh"])

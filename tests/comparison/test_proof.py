@@ -73,6 +73,8 @@ def test_forged_steps_are_refused(proof, forge):
         {"box": [[1], [0]], "atol": 1},
         {"box": [[0], [1]]},
         {"box": {"a": 1}, "atol": 1},
+        {"same_class": {"margin": 1, "confidence": None, "lowest": False}},
+        {"box": [[0], [1]], "same_class": {"margin": -1, "confidence": None, "lowest": False}},
         {"sha256": [1]},
         {"swapped": "false"},
         {"atol": True},

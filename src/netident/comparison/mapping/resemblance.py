@@ -104,7 +104,7 @@ def _by_profiles(
     index: int, rows: _Profiles, kin: Mapping[int, _Profiles], own: Activation
 ) -> CloneStep:
     options = {k: _pair(rows, keys, own) for k, keys in kin.items()}
-    k = min(options, key=lambda k: options[k][2].mean())
+    k = min(options, key=lambda k: (np.count_nonzero(options[k][2]), options[k][2].mean()))
     partners, scales, misfits = options[k]
     step = CloneStep(index, np.arange(len(partners)), k, partners, scales)
     return step.only((scales != 0) & (misfits < _UNRELATED))
@@ -120,7 +120,10 @@ def _profiles(network: Network, points: Floats) -> list[_Profiles]:
 
 
 def _pair(rows: _Profiles, keys: _Profiles, own: Activation) -> tuple[Ints, Floats, Floats]:
-    """Partners and scales in one layer, and the share of each profile that they leave."""
+    """Partners and scales in one layer, and the share of each profile that they leave.
+
+    That is zero for a copy on the box, whatever it does around it.
+    """
     partners, scales = _closest(rows.around, keys.around, own)
     if np.median(np.abs(scales - 1)) < _UNSCALED:
         scales = np.where(np.abs(scales - 1) < 0.5, 1.0, scales)
@@ -129,8 +132,9 @@ def _pair(rows: _Profiles, keys: _Profiles, own: Activation) -> tuple[Ints, Floa
         _residuals(rows.inside, keys.inside[x] * y[:, None])
         for x, y in ((partners, scales), (local, factors))
     )
-    is_local = locally < _FAR_CLOSER * np.minimum(left, _FAR_CLOSER)
-    partners, scales = np.where(is_local, local, partners), np.where(is_local, factors, scales)
+    is_local = (locally < _FAR_CLOSER**2) & (np.ptp(rows.inside, axis=1) > 0)
+    is_kept = ~is_local | (left < locally / _FAR_CLOSER)
+    partners, scales = np.where(is_kept, partners, local), np.where(is_kept, scales, factors)
     misfits = np.where(
         is_local, 0.0, _residuals(rows.around, keys.around[partners] * scales[:, None])
     )

@@ -65,6 +65,11 @@ def own_planes(activation: Activation, z: Interval, bends: bool) -> Floats:
         right = (heights[-1] - heights[:-1]) / (high - points[:-1])
         above = [chord, np.fmax.reduce(left), np.fmin.reduce(right)]
         slopes = np.array([above, [chord, np.fmin.reduce(left), np.fmax.reduce(right)]])
+    if bends and activation.homogeneous:
+        # Both pieces stay bounds after a cut. A multiplier could stand in for the lost one, but
+        # would have to hit its slope exactly.
+        pieces = [tail.slope for tail in activation.tails]
+        slopes[int(pieces[0] < pieces[1]), 1:] = np.reshape(pieces, (2, 1, 1))
     limits = (0.0, 1.0) if activation.is_quantiser else activation.slopes
     slopes = np.where(np.isnan(slopes), 0.0, slopes.clip(*limits))
     top = (heights + padding - slopes[0][:, None] * points).max(axis=1)

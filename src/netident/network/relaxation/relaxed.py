@@ -155,6 +155,8 @@ class RelaxedNetwork:
         if activation.is_identity or activation.dynamic_steps:
             return
         bent = is_bent(activation, z)
+        if activation.homogeneous:
+            bent |= (z.low == 0) | (z.high == 0)  # These were cut at their kinks.
         leads = self.bent_partners(layer)
         planes = own_planes(activation, z, bool(bent.any() or leads.any()))
         middle = z.low / 2 + z.high / 2
@@ -168,8 +170,8 @@ class RelaxedNetwork:
     def bent_partners(self, layer: JointLayer) -> Bools:
         if layer.partners is None:
             return np.zeros((), dtype=bool)
-        theirs = self.layers.get(layer.partners.layer)
-        return np.zeros((), dtype=bool) if theirs is None else layer.partners.gather(theirs.bent)
+        activation = self.joint.layers[layer.partners.layer].activation
+        return layer.partners.gather(is_bent(activation, self.sums(layer.partners.layer)))
 
     def _following(
         self, layer: JointLayer, alone: RelaxedLayer, heights: Floats, wanted: Bools

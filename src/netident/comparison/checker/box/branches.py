@@ -15,8 +15,14 @@ from netident.arrays import BLOCK_ELEMENTS, Bools, Floats, Ints, row_batches
 from netident.comparison.checker.box.cuts import Cut, choose_cuts
 from netident.comparison.checker.box.objective import Objective
 from netident.network import INPUT, Box
-from netident.network.relaxation.joint import JointNetwork
-from netident.network.relaxation.relaxed import LinearForms, RelaxedNetwork
+from netident.network.relaxation.joint import JointNetwork, times
+from netident.network.relaxation.planes import values_at
+from netident.network.relaxation.relaxed import (
+    LinearForms,
+    RelaxedNetwork,
+    Substitution,
+    substitute_planes,
+)
 from netident.network.relaxation.slopes import SignDescent, SlopeOptimiser, Tuning
 from netident.network.relaxation.tightening import relax, with_best_planes
 
@@ -27,6 +33,8 @@ _MOST_TUNED = 24
 _NEURON_ITERATIONS = 8
 _MOST_TUNING_WORK = 1 << 29
 """In neurons times weights. Up to this, optimising every neuron's bounds takes a few seconds."""
+_COPY = 1e-3
+"""A gap below this share of a neuron's range shows that both networks have the neuron."""
 _MEASURED_ITERATIONS = 4
 """The peak of a relaxation jumps about, so the choice of a cut rests on the last few."""
 _MULTIPLIER_STEP = 0.5
@@ -154,9 +162,12 @@ class _Batch:
             if branch.multipliers is not None and (owners == owner).any():
                 inherited[owners == owner] = branch.multipliers
         levels = np.array([branch.bound for branch in self.branches])[owners]
-        if self.effort is Effort.INTERVALS and all(x.tuning is not None for x in self.branches):
-            return levels, inherited
-        choices += [] if np.array_equal(inherited, choices[0]) else [inherited]
+        # Tuned planes go with their own multipliers. The single ones are still worth one pass,
+        # since where they are exact no optimiser would land on them.
+        if all(branch.tuning is not None for branch in self.branches):
+            choices = [inherited]
+        elif not np.array_equal(inherited, choices[0]):
+            choices.append(inherited)
         tops = np.empty((len(choices), len(cases)))
         for rows in row_batches(len(cases), objective.joint.size, BLOCK_ELEMENTS):
             relaxed = self.relaxed.take(owners[rows])
@@ -164,6 +175,9 @@ class _Batch:
             for number, choice in enumerate(choices):
                 forms = objective.forms(relaxed, cases[rows], choice[rows])
                 tops[number, rows] = relaxed.maximum(forms)[0][:, 0]
+                if self.cuts.any():
+                    top, _ = relaxed.maximum(forms, _as_in_the_middle(relaxed))
+                    levels[rows] = np.minimum(levels[rows], top[:, 0])
         best = np.array(choices)[tops.argmin(axis=0), np.arange(len(cases))]
         return np.minimum(levels, tops.min(axis=0)), best
 
@@ -191,7 +205,9 @@ class _Batch:
         )
         steps = _MULTIPLIER_STEP * scale[:, None] / objective.ranges(relaxed, cases)
         descent = SignDescent(np.minimum(np.nan_to_num(steps), 0.5 + multipliers))
-        for left in reversed(range(_ITERATIONS[self.effort])):
+        for left in reversed(
+            range(_ITERATIONS[Effort.INTERVALS if self.cuts.any() else self.effort])
+        ):
             top = optimiser.maximum(objective.forms(relaxed, cases, multipliers))
             levels = np.minimum(levels, top[:, 0])
             if (levels <= objective.goal).all():
@@ -223,7 +239,7 @@ class _Batch:
         self, parent: Branch, levels: Floats, cuts: Sequence[Cut | None], tuning: Tuning, rows: Ints
     ) -> Iterator[Branch]:
         """An input is cut for all cases at once, as the worst would have it, since they then share
-        the work on the neurons' bounds. A neuron is cut for one case.
+        the work on the neurons' bounds. From the first cut at a neuron on, each case goes alone.
         """
         joint = self.objective.joint
         assert parent.cases is not None
@@ -231,7 +247,7 @@ class _Batch:
         if self.effort is Effort.ROOT and joint.work <= _MOST_TUNING_WORK:
             yield replace(parent, effort=Effort.OPTIMISED)
             return
-        if cuts[0] is not None and cuts[0].column >= joint.n_neurons:
+        if cuts[0] is not None and cuts[0].column >= joint.n_neurons and not parent.cuts.any():
             for side in (0, 1):
                 yield replace(parent, effort=Effort.SUBSTITUTED, cut=cuts[0]._replace(side=side))
             return
@@ -248,6 +264,26 @@ class _Batch:
                 tuning=Tuning(*(array[row].copy() for array in tuning)),
             )
             yield from (replace(alone, cut=cut._replace(side=side)) for side in (0, 1))
+
+
+def _as_in_the_middle(relaxed: RelaxedNetwork) -> Substitution:
+    """For a copy that took some neurons to be linear, as `reduce` does. A branch may have cut one
+    to its other piece, and only the piece that it has in the middle of the box cancels exactly.
+    """
+    joint, planes = relaxed.joint, {}
+    values = {INPUT: sum(relaxed.values[INPUT]) / 2}
+    for index, layer in enumerate(joint.layers):
+        z = sum((times(values[s], block.T) for s, block in layer.weights.items()), layer.bias)
+        values[index] = values_at(layer.activation, z)
+        own = relaxed.layers.get(index)
+        if own and own.bent.any() and layer.activation.homogeneous and index > joint.outputs[0]:
+            low, high = relaxed.sums(index)
+            is_moved = ((z < 0) & (low == 0)) | ((z > 0) & (high == 0))
+            if layer.partners is not None:
+                is_moved &= ~(relaxed.at(layer.gap_columns).magnitude < _COPY * (high - low))
+            piece = np.where(z < 0, own.planes[:, :, 1], own.planes[:, :, 2])
+            planes[index] = np.where(is_moved, piece, own.best)
+    return lambda index, row: substitute_planes(planes.get(index, relaxed.layers[index].best), row)
 
 
 def _with_tuned_planes(cuts: Bools, relaxed: RelaxedNetwork, forms: LinearForms) -> Floats:
