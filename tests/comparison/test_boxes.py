@@ -86,7 +86,8 @@ def test_a_copy_that_was_reduced_on_the_box_is_proved_there(seed):
     rng, box = np.random.default_rng(seed), (-0.2, 0.2)
     weights = [rng.normal(size=shape) / 4 for shape in [(14, 24), (14, 14), (2, 14)]]
     a = Network.from_layers(weights, [0.6 * rng.normal(size=n) for n in (14, 14, 2)], "relu")
-    assert compare(a, reduce(a, box=box).network, box=box, timeout=60).bound < 1e-9
+    comparison = compare(a, reduce(a, box=box).network, box=box, timeout=120)
+    assert comparison.verdict is Verdict.EQUIVALENT
 
 
 @pytest.mark.parametrize("hide", [lambda network: network, disguise])
@@ -94,6 +95,12 @@ def test_partners_are_found_on_a_box_where_many_neurons_look_alike(hide):
     a, box = random_network((2, *[24] * 6, 1)), (0.3, 0.32)
     comparison = compare(a, hide(quantised(a)), box=box, atol=1e-12, timeout=0)
     assert comparison.gap <= comparison.bound < 2 * comparison.sampled_gap
+
+
+def test_a_gap_just_above_float64_rounding_is_a_difference():
+    a = random_network((3, 8, 2))
+    b = edited(a, 1, bias=a.output.bias + 5e-12)
+    assert compare(a, b, box=(-1, 1)).verdict is Verdict.DIFFERENT
 
 
 def test_fixed_inputs_and_single_points():

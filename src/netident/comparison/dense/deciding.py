@@ -33,7 +33,7 @@ _BEYOND_ANY_PROOF = 64
 """Times a witness's allowance: a proof's room is 8 times that, in a network 8 times as touchy."""
 _FAR_FROM_ROUNDING = 256
 """Times the weights' tolerance, in the outputs. Rounding does that only where much cancels."""
-_FINEST_LEVEL = 2.0**-36
+_FINEST_LEVEL = 2.0**-34
 """Bounding in float64 cannot get much closer than this share of the outputs."""
 
 
@@ -101,7 +101,7 @@ def _compare_outputs(wording: Wording, exact: bool, resources: Resources) -> Com
     if box is not None and not exact:
         goal = _rounding_level(checker, box, rng) if atol is None else atol
         run = BoxRun(pair_on_box(a, b, box, rng, atol=goal), a, b, resources)
-        if run.advance() and run.is_proved:
+        if run.advance() and run.is_proved and atol is not None:
             return wording.equivalent(run.claim, run.bound)
     is_bounded = run is not None and run.bound < math.inf
     if atol is not None and not (checker.is_quantised or (is_coarse and is_bounded)):
@@ -116,8 +116,10 @@ def _compare_outputs(wording: Wording, exact: bool, resources: Resources) -> Com
     if run is None:
         search.run()
     else:
+        if atol is None:  # Our own rounding may have put the goal above what is a difference.
+            search.run(until=1)
         run.finish(search, lambda bound: f"The gap on the box is at most {rounded_up(bound)}")
-        if run.is_proved:
+        if run.is_proved and checker.witness is None:
             return wording.equivalent(run.claim, run.bound)
         bound = min(bound, run.bound)
     if checker.witness is None:
