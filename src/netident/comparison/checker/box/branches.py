@@ -271,7 +271,7 @@ def _as_in_the_middle(relaxed: RelaxedNetwork) -> Substitution:
     to its other piece, and only the piece that it has in the middle of the box cancels exactly.
     """
     joint, planes = relaxed.joint, {}
-    values = {INPUT: sum(relaxed.values[INPUT]) / 2}
+    values = {INPUT: np.mean(relaxed.values[INPUT], axis=0)}
     for index, layer in enumerate(joint.layers):
         z = sum((times(values[s], block.T) for s, block in layer.weights.items()), layer.bias)
         values[index] = values_at(layer.activation, z)
