@@ -106,3 +106,11 @@ def test_the_picture_of_two_modules_has_their_lineage_and_their_groups():
     titles = [part.get_suptitle() for part in figure.subfigs]
     assert titles[0].startswith("RELATED")
     assert titles[1].startswith("B rearranged")
+
+
+def test_another_vocabulary_is_rearranged_only_if_it_extends_the_first():
+    a, b = ZOO["bert"].build(), ZOO["bert"].build(1, vocab_size=64)
+    assert "60 tokens and B has 64" in ni.align(a, b).obstacle
+    extended = rearranged(a, ZOO["bert"])
+    extended.resize_token_embeddings(64, mean_resizing=False)
+    assert ni.align(a, extended).model is not None

@@ -16,8 +16,8 @@ from netident.comparison.data.running import Runner
 from netident.comparison.whole import WholeComparison
 from netident.display import listed
 from netident.formats.data import count_rows, take_rows
-from netident.lineage import Lineage
-from netident.model import Program, Tensors, Weight
+from netident.lineage import Lineage, Relation
+from netident.model import Op, Program, Tensors, Weight
 from netident.model.coupling import Block, Group
 from netident.rewriting.aligning.options import AlignOptions
 from netident.rewriting.aligning.result import (
@@ -47,6 +47,14 @@ def align_whole(
             obstacle="Too few of its tensors have one of the same shape in A, by name or in order. "
             "Both need the same architecture and format, and the same quantisation if any.",
         )
+    # A fine-tuned model may have a few more tokens, and then the lineage shows it.
+    sizes = [_vocabulary(x.program) for x in (a, b)]
+    if all(sizes) and sizes[0] != sizes[1] and trace().relation is not Relation.RELATED:
+        obstacle = (
+            f"A has {sizes[0]:,} tokens and B has {sizes[1]:,}, and nothing shows that their "
+            "tokens correspond."
+        )
+        return ModelAlignment(_trace=trace, obstacle=obstacle)
     program, batches = (b.program, None) if options.data is None else _on_data(b, options)
     coupling = b.coupling if batches is None else b.coupling_of(program)
     if wide := [x.name for x in coupling.groups if x.count > _MOST_CHANNELS]:
@@ -84,6 +92,13 @@ def align_whole(
             if group.pinned is None or matching.scalings[group]
         ),
     )
+
+
+def _vocabulary(program: Program) -> int:
+    """The rows of the largest stored table that the input indexes, or 0."""
+    lookups = (x for x in program.nodes if x.op is Op.LOOKUP and x.varies)
+    tables = (program.nodes[x.operands[0]] for x in lookups)
+    return max((table.shape[0] for table in tables if not table.varies), default=0)
 
 
 def _checked(
