@@ -176,3 +176,11 @@ def test_a_time_limit_gives_a_checked_result_and_says_so():
     assert "time limit" in str(found)
     assert ni.compare(b, found.model, example=ZOO["lenet"].example()).proof
     assert lines
+
+
+def test_added_tokens_do_not_stop_a_copy_but_another_vocabulary_stops_a_stranger():
+    a, b = ZOO["bert"].build(), ZOO["bert"].build(1, vocab_size=300)
+    assert "B has 300" in ni.align(a, b).obstacle
+    b = rearranged(a, ZOO["bert"])
+    b.resize_token_embeddings(300, mean_resizing=False)
+    assert ni.align(a, b).distance < 1e-6

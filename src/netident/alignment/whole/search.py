@@ -86,9 +86,9 @@ def _refined(matching: Matching, deadline: float, blocks: Iterable[Block]) -> Ma
     matching = descend(matching, deadline, blocks, is_near=True)
     for scaling in [x for x in matching.factors if x.is_sign]:
         scales.fit(matching, scaling)
+    scales.drop_needless_scales(matching)
     for _ in range(_POLISHING_SWEEPS):
         used = [x for x in matching.factors if not x.is_sign]
         if not sum(scales.fit(matching, scaling) for scaling in used):
             break
-    scales.drop_needless_scales(matching)
     return matching
