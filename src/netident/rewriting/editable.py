@@ -254,7 +254,8 @@ class _Folder(_Module):
 class _Onnx(Editable):
     @cached_property
     def saved(self) -> list[Weight]:
-        from netident.formats.onnx.whole.editing import read_proto, saved_weights
+        from netident.formats.onnx.contents import read_proto
+        from netident.formats.onnx.whole.editing import saved_weights
 
         return saved_weights(read_proto(self.side.source), self.model.weights)
 

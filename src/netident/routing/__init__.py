@@ -1,6 +1,6 @@
 """From what users hand over (files, folders, modules) to the strongest way of comparing them."""
 
-from netident.routing.grouping import Grouping, group_files
-from netident.routing.routes import compare
+import lazy_loader
 
-__all__ = ["Grouping", "compare", "group_files"]
+# `inspect` and `reduce` read a side, and should not pay for the comparison.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -7,8 +7,9 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from netident.arrays import Bools
+from netident.formats.onnx.contents import read_proto, stored_parameters
 from netident.formats.onnx.whole import OnnxModel, resizing
-from netident.formats.onnx.whole.editing import EditedOnnx, read_proto, stored_parameters
+from netident.formats.onnx.whole.editing import EditedOnnx
 from netident.formats.onnx.whole.stored import Store
 from netident.model import Op
 from netident.rewriting.editable import Editable, Rewritten, editable_of, rewritten_onnx

@@ -61,7 +61,7 @@ class Subject:
     def _proto(self) -> onnx.ModelProto | None:
         if self.side.kind != "onnx":
             return None
-        from netident.formats.onnx.whole.editing import read_proto
+        from netident.formats.onnx.contents import read_proto
 
         with reading(Path(self.side.name)):
             return read_proto(self.side.source)
@@ -73,7 +73,7 @@ class Subject:
             return sum(x.numel() for x in self.side.source.parameters())
         if self._proto is None:
             return None
-        from netident.formats.onnx.whole.editing import stored_parameters
+        from netident.formats.onnx.contents import stored_parameters
 
         return stored_parameters(self._proto)
 
@@ -114,7 +114,7 @@ class Subject:
         """Whether writing its dense layers gives back its own architecture and types."""
         if self.is_more_than_dense or self._proto is None:
             return not self.is_more_than_dense
-        from netident.formats.onnx.whole.editing import stored_types
+        from netident.formats.onnx.contents import stored_types
 
         has_norm = any(x.op_type == "BatchNormalization" for x in self._proto.graph.node)
         types = stored_types(self._proto)

@@ -1,10 +1,8 @@
 """A copy of an ONNX model with other numbers in some of its tensors."""
 
-import math
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import onnx
@@ -12,6 +10,7 @@ from onnx import numpy_helper
 from onnx.external_data_helper import uses_external_data
 
 from netident.files import atomic_path, unused_name
+from netident.formats.onnx.contents import named_tensors, read_proto
 from netident.formats.onnx.whole.stored import Store
 from netident.model import Weight
 
@@ -20,52 +19,13 @@ _PAGE = 4096
 _DATA_FIELDS = "float_data", "int32_data", "int64_data", "double_data", "uint64_data", "raw_data"
 
 
-def read_proto(source: Path | onnx.ModelProto) -> onnx.ModelProto:
-    """A copy of our own, with external data left in its files."""
-    if isinstance(source, Path):
-        return onnx.load(source, format="protobuf", load_external_data=False)
-    proto = onnx.ModelProto()
-    proto.CopyFrom(source)
-    return proto
-
-
-def _tensors(message: Any, name: str = "") -> Iterator[tuple[str, onnx.TensorProto]]:
-    """Every tensor, under the name that its `Weight` would have. Parts of sparse ones have none."""
-    if isinstance(message, onnx.NodeProto):
-        name = (message.name or message.output[0]) if message.op_type == "Constant" else ""
-    for field, value in message.ListFields():
-        if field.message_type is not None:
-            for child in [value] if hasattr(value, "ListFields") else value:
-                if isinstance(child, onnx.TensorProto):
-                    yield {"initializer": child.name, "t": name}.get(field.name, ""), child
-                elif not isinstance(child, onnx.ValueInfoProto):
-                    yield from _tensors(child, name)
-
-
 def saved_weights(proto: onnx.ModelProto, weights: Sequence[Weight]) -> list[Weight]:
     """Those that are one dense tensor of the file, as it is stored."""
-    tensors = list(_tensors(proto.graph))
+    tensors = list(named_tensors(proto.graph))
     counts = Counter(name for name, _ in tensors) + Counter(weight.name for weight in weights)
     types = {name: x.data_type for name, x in tensors if name and counts[name] == 2}
     code_of = onnx.helper.np_dtype_to_tensor_dtype
     return [x for x in weights if x.name in types and types[x.name] == code_of(x.read().dtype)]
-
-
-def _weights(proto: onnx.ModelProto) -> Iterator[tuple[str, int]]:
-    """The type and size of each real or quantised tensor. Shapes and lone numbers are none."""
-    for _, tensor in _tensors(proto):
-        kind = onnx.TensorProto.DataType.Name(tensor.data_type).lower()
-        if tensor.dims and kind not in ("int64", "int32", "bool", "string"):
-            yield kind, math.prod(tensor.dims)
-
-
-def stored_parameters(proto: onnx.ModelProto) -> int:
-    return sum(size for _, size in _weights(proto))
-
-
-def stored_types(proto: onnx.ModelProto) -> set[str]:
-    """By ONNX's names in lower case, such as "float", "double" and "bfloat16"."""
-    return {kind for kind, _ in _weights(proto)}
 
 
 class EditedOnnx:
@@ -87,7 +47,7 @@ class EditedOnnx:
         self.proto = proto or read_proto(source)
         store = Store(source if isinstance(source, Path) else None)
         self._external: list[np.ndarray] = []
-        for name, tensor in _tensors(self.proto):
+        for name, tensor in named_tensors(self.proto):
             if uses_external_data(tensor):
                 self._external.append(arrays[name] if name in arrays else store.array(tensor))
             elif name in arrays:
@@ -106,7 +66,7 @@ class EditedOnnx:
 
     def _copy(self) -> tuple[onnx.ModelProto, list[tuple[onnx.TensorProto, np.ndarray]]]:
         proto = read_proto(self.proto)
-        external = (tensor for _, tensor in _tensors(proto) if uses_external_data(tensor))
+        external = (tensor for _, tensor in named_tensors(proto) if uses_external_data(tensor))
         return proto, list(zip(external, self._external, strict=True))
 
     def in_memory(self) -> onnx.ModelProto:
