@@ -71,8 +71,6 @@ def test_python_examples_run(page, folder):
 
 @pages_with("console")
 def test_console_examples_print_what_is_shown(page, folder, cli):
-    if not (Path(__file__).with_name("pages") / f"{page.stem.lower()}.py").exists():
-        pytest.skip("no files for this page")
     for entry in re.split(r"^\$ ", "".join(examples(page, "console")), flags=re.M)[1:]:
         command, _, shown = entry.replace("\\\n", "").partition("\n")
         program, *arguments = shlex.split(command, comments=True)
