@@ -103,7 +103,8 @@ def test_weights_alone_take_an_activation(tmp_path):
 @pytest.mark.parametrize(
     ("odd", "message"),
     [
-        (layer("Lambda", "odd", "x", function="..."), r"\(Lambda\).*--until"),
+        # No layer comes before it, so `--until` could not help.
+        (layer("Lambda", "odd", "x", function="..."), r"\(Lambda\)(?!.*--until)"),
         (layer("Multiply", "odd", "x", "x"), "multiplies two computed values"),
         (layer("Activation", "odd", "x", activation="mish"), "mish"),
         (layer("Concatenate", "odd", "x", "x", axis=0), "mixes the samples"),
