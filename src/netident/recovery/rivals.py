@@ -37,8 +37,6 @@ FEW = 8
 MOST_POINTS = 2500, 700
 """So is one that passes this many in all. In the second case, of many inputs, each rival needs
 a point of its own, so more rounds would never end."""
-MOST_ROUNDS = 24
-"""For a layer. In trials with planted slivers, nine in ten showed within three rounds."""
 PATIENCE = 4
 """Rounds that reach no new pair of states. The thinnest wedges turn up in one round of two."""
 MOST_EVOLVED = 64
@@ -75,10 +73,10 @@ class Rivals:
             form = form.with_fewest_skips()
         if not bounded:
             form, self.axes = form.whitened()
-        self.form = form
+        self.dimension = form.hinges.dimension
         self.ordinary = self._sample(POOL)
         self.candidate = self.form = form.normalised(self.ordinary)
-        self.confirmed = np.empty((0, form.hinges.dimension))
+        self.confirmed = np.empty((0, self.dimension))
 
     @property
     def hinges(self) -> Hinges:
@@ -104,7 +102,7 @@ class Rivals:
                 yield self._lift(points)
                 self._draw_in_open_weights()
         wanted = NEIGHBOURS[self.left_open or not self.chain] * (depth - 1 - self.chain)
-        if self.hinges.dimension <= MOST_FOR_VERTICES and len(self.confirmed) > given:
+        if self.dimension <= MOST_FOR_VERTICES and len(self.confirmed) > given:
             for _ in range(min(wanted, spare) // (2 * POOL)):
                 yield self._lift(self._neighbours(self.rng.choice(self.confirmed[given:], POOL)))
             if len(points := self._inside_rare_states()[:spare]):
@@ -133,18 +131,18 @@ class Rivals:
         starts = [rng.choice(np.flatnonzero(within[:, neuron]), WALKERS) for neuron in rare]
         points, neurons = self.confirmed[np.concatenate(starts)], np.repeat(rare, WALKERS)
         for _ in range(WALK_STEPS):
-            lengths = 10 ** rng.uniform(-3, -0.3, len(points)) * np.hypot(1, radii(points))
-            moved = points + lengths[:, None] * rng.normal(size=points.shape)
+            moved = _scattered(points, -3, -0.3, rng)
             # Half of the steps also head for the origin.
             moved *= np.minimum(np.exp(rng.normal(size=(len(points), 1)) / 2), 1)
-            moved = np.clip(moved, -1, 1) if self.bounded else moved
+            moved = self._allowed(moved)
             heights = hinges.evaluate(moved)[0][np.arange(len(points)), neurons]
             points = np.where((heights * sides[neurons] > 0)[:, None], moved, points)
         return points
 
     def _nudged(self, points: Floats) -> Floats:
-        lengths = 10 ** self.rng.uniform(-2, -0.5, len(points)) * np.hypot(1, radii(points))
-        points = points + lengths[:, None] * self.rng.normal(size=points.shape)
+        return self._allowed(_scattered(points, -2, -0.5, self.rng))
+
+    def _allowed(self, points: Floats) -> Floats:
         return np.clip(points, -1, 1) if self.bounded else points
 
     def _neighbours(self, points: Floats) -> Floats:
@@ -157,12 +155,12 @@ class Rivals:
 
     def _rounds_of_neurons(self, level: int) -> Iterator[Floats]:
         spent = 0
-        for _ in range(MOST_ROUNDS):
+        while True:
             yield (points := self._expose(self._extra_neurons(level), level))
             spent += len(points)
             if len(points) < (FEW if self.chain else FEW / 2):
                 return
-            if spent >= MOST_POINTS[self.hinges.dimension > MOST_FOR_VERTICES]:
+            if spent >= MOST_POINTS[self.dimension > MOST_FOR_VERTICES]:
                 return
 
     def _rounds_of_weights(self, level: int) -> Iterator[Floats]:
@@ -234,10 +232,8 @@ class Rivals:
 
     def _around(self, points: Floats) -> Floats:
         """The points, and copies at all short distances, which cross the faces of a vertex."""
-        centres = np.tile(points, (8, 1))
-        lengths = 10 ** self.rng.uniform(-3.5, -1, len(centres)) * np.hypot(1, radii(centres))
-        moved = centres + lengths[:, None] * self.rng.normal(size=centres.shape)
-        return np.vstack([np.clip(moved, -1, 1) if self.bounded else moved, points])
+        moved = _scattered(np.tile(points, (8, 1)), -3.5, -1, self.rng)
+        return np.vstack([self._allowed(moved), points])
 
     def _states(self, level: int, points: Floats) -> tuple[Floats, Floats]:
         """For a layer and the next, if any: 1 for each neuron that is on, then each one off."""
@@ -292,13 +288,13 @@ class Rivals:
     def _size(self, level: int) -> Floats:
         """One plus the sum of a layer's absolute outputs."""
         size = self._activations(level, -abs(self.slope)).sum(axis=0)
-        size[self.hinges.dimension] += 1
+        size[self.dimension] += 1
         return size
 
     def _extra_neurons(self, level: int) -> Ratios:
         rng, reads = self.rng, self._activations(level, self.slope)
         gains = self._weights(len(reads)) @ reads
-        gains[:, self.hinges.dimension] += rng.normal(size=DRAWS)
+        gains[:, self.dimension] += rng.normal(size=DRAWS)
         costs = np.tile(self._size(level), (DRAWS, 1))
         if level and not self.chain:
             # A skip stands for neurons that are always on, and they pass the earlier layer on.
@@ -348,7 +344,7 @@ class Rivals:
         return np.minimum(normal, cap + 0.5 + 0.1 * normal)
 
     def _sample(self, count: int) -> Floats:
-        normal = self.rng.normal(size=(count, self.hinges.dimension))
+        normal = self.rng.normal(size=(count, self.dimension))
         if self.bounded:
             return np.clip(normal * 10 ** self.rng.uniform(-0.5, 1, (count, 1)), -1, 1)
         return normal * FARTHEST ** (self.rng.random((count, 1)) ** 2) / 3
@@ -361,3 +357,9 @@ class Rivals:
         lifted = points @ inverse
         aside = self.rng.normal(size=lifted.shape) * np.hypot(1, radii(lifted))[:, None]
         return lifted + aside - aside @ self.axes.T @ inverse
+
+
+def _scattered(points: Floats, least: float, most: float, rng: np.random.Generator) -> Floats:
+    """Each point moved at random, by between these powers of ten times its size."""
+    lengths = 10 ** rng.uniform(least, most, len(points)) * np.hypot(1, radii(points))
+    return points + lengths[:, None] * rng.normal(size=points.shape)
