@@ -1,3 +1,6 @@
+import csv
+import io
+
 import duckdb
 import numpy as np
 import pytest
@@ -121,6 +124,7 @@ def test_numbers_as_column_names(read):
         ("y\n1,5\n2,25\n", "one number with a decimal comma, or two"),
         ("y0\ntimeout\n1\n2\n", "line 2, column 'y0': 'timeout'"),
         ("force\n#DIV/0!\n1\n2\n", "line 2, column 'force'"),
+        ("about 0.8\n1.5\n2\n", "may name the column or be a faulty first number"),
         ("x0,y0\n1\n2\n", "'y0' holds no number"),
         ("in,out\n1.5,\n2.5,\n", "'out' holds no number"),
         ("a,b,y\n", "no rows"),
@@ -241,3 +245,31 @@ def test_parquet_columns_of_every_kind(tmp_path, codec):
     assert table.numbers(range(5)).tolist() == [[float(np.float32(0.1)), 0.1, 1, 7, -2]]
     assert np.isnan(table.cells[:, 5:]).all()
     assert table.quote(0, 5) == "text"
+
+
+@pytest.mark.parametrize("separator", [",", ";", "\t", "|", " "])
+@pytest.mark.parametrize("mark", [".", ","])
+def test_text_beside_the_numbers_does_not_pass_for_a_separator(read, separator, mark):
+    values = np.random.default_rng(0).normal(size=(30, 2))
+    notes = [[], ["redo, cold"], ["bad; redo"], ["O'Neil's"]]
+    with io.StringIO() as text:
+        writer = csv.writer(text, delimiter=separator)
+        writer.writerow(["when", "a", "b", "note"])
+        for k, row in enumerate(values.tolist()):
+            numbers = [repr(x).replace(".", mark) for x in row]
+            writer.writerow([f"2024-03-01 10:{k:02}", *numbers, *notes[k % 4]])
+        table = read(text.getvalue())
+    assert table.names == ("when", "a", "b", "note")
+    np.testing.assert_array_equal(table.numbers([1, 2]), values)
+
+
+def test_a_separator_that_few_rows_show_is_declared_and_not_guessed(read):
+    text = "a;note\n" + "1,5\n2,25;redo\n" * 4
+    with pytest.raises(InputError, match=r"line 6, '1,5', is not divided .* sep=;"):
+        read(text)
+    assert read("sep=;\n" + text).numbers([0]).ravel().tolist() == [1.5, 2.25] * 4
+
+
+def test_a_gap_in_one_column_of_decimal_commas_is_reported(read):
+    with pytest.raises(InputError, match="line 4, column 'y': 'NA'"):
+        read("y\n-0,3\n1,25\nNA\n2,5\n").numbers()

@@ -73,6 +73,11 @@ def take_header(
                     f"line {sample[index].line} counts 0, 1, 2 and so on, and may name the columns "
                     "or be a row of whole numbers like others below. Give --header or --no-header."
                 )
+            if header is None and width == 1 and _is_faulty_number(sample[index], sample):
+                raise InputError(
+                    f"line {sample[index].line}, {sample[index].cells[0][:40]!r}, may name the "
+                    "column or be a faulty first number. Correct it, or give --header."
+                )
             names = [rows[index].cells[0].removeprefix("#"), *rows[index].cells[1:]]
             return Header([name.strip() for name in names], rows[index + 1 :])
     titles = (_is_comment(x.cells) or _is_title(x.cells, width, longest) for x in sample)
@@ -134,6 +139,13 @@ def _could_be_data(labels: Row, below: list[Row]) -> bool:
     whole = [[bool(_WHOLE.fullmatch(cell.strip())) for cell in row.cells] for row in below]
     lines = (*whole, *zip(*whole, strict=False))
     return all(cell.strip().isdecimal() for cell in labels.cells) and any(map(all, lines))
+
+
+def _is_faulty_number(row: Row, sample: list[Row]) -> bool:
+    """Whether a fraction stands apart in this cell, directly above the next row: `about 0.8`."""
+    is_set_off = all(other.line != row.line + 1 for other in sample)
+    has_fraction = re.search(r"(?<![\w.])\d+[.,]\d+(?![.,]?\d)", row.cells[0])
+    return bool(has_fraction) and not is_set_off and not _is_comment(row.cells)
 
 
 def _is_comment(cells: list[str]) -> bool:

@@ -1,24 +1,22 @@
 """How a text table is written: its separator, its header and its decimal mark.
 
-Libraries guess these too, but drop the rows that do not fit their guess. Here every row below the
-header is data, so that a faulty one is reported.
+No library finds the decimal mark, and those that find the header drop the rows that do not fit
+their guess. Here every row below the header is data, so that a faulty one is reported.
 """
 
 import csv
 import re
 from collections.abc import Iterator
 from functools import partial
-from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
 from netident.errors import InputError
 from netident.formats.tables.header import SAMPLE_ROWS, Header, Row, take_header
 from netident.formats.tables.numerals import DecimalMark, marks_of, vote_on_mark
+from netident.formats.tables.separator import find_separator
 
 SAMPLE_CHARACTERS = 1 << 20
-_SEPARATORS = ",;\t| "
-_SAMPLE_CELLS = 50
 
 
 class TextLayout(NamedTuple):
@@ -32,9 +30,8 @@ class TextLayout(NamedTuple):
 def find_layout(
     file: Path, text: str, decimal: DecimalMark | None, header: bool | None
 ) -> TextLayout:
-    start = text[:SAMPLE_CHARACTERS]
-    separator = max(_SEPARATORS, key=lambda candidate: _plausibility(start, candidate))
-    lines = start.split("\n")
+    lines = text[:SAMPLE_CHARACTERS].split("\n")
+    separator = find_separator(file, lines[:SAMPLE_ROWS])
     if separator == "," and _is_one_column(file, lines[:SAMPLE_ROWS], decimal):
         separator, decimal = ";", ","
     split = partial(split_rows, text, separator)
@@ -57,22 +54,12 @@ def split_rows(text: str, separator: str, start: int = 1) -> Iterator[Row]:
         line = reader.line_num + start
 
 
-def _plausibility(text: str, separator: str) -> tuple[float, int]:
-    """The share of the first rows' text that `separator` cuts into numbers, and their count."""
-    try:
-        rows = list(islice(split_rows(text, separator), SAMPLE_ROWS))
-    except csv.Error:
-        return 0.0, 0
-    cells = [cell for row in rows[len(rows) // 2 :] for cell in row.cells[:_SAMPLE_CELLS]]
-    numbers = [cell for cell in cells if marks_of(cell)]
-    return len("".join(numbers)) / max(1, len("".join(cells))), len(numbers)
-
-
 def _is_one_column(file: Path, lines: list[str], decimal: DecimalMark | None) -> bool:
     """Whether lines such as `3,14` hold one number each, and not two whole ones."""
     filled = [line.strip() for line in lines if line.strip()]
     first = next((k for k, line in enumerate(filled) if marks_of(line)), len(filled))
-    data, above = filled[first:], filled[first - 1] if first else None
+    data = [line for line in filled[first:] if re.search(r"\d", line)]
+    above = filled[first - 1] if first else None
     if (
         decimal == "."
         or not any("," in line for line in data)
