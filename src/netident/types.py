@@ -20,6 +20,8 @@ from netident.formats.checkpoint.layers import DenseTensors as DenseTensors
 from netident.lineage.result import LayerOrigin as LayerOrigin
 from netident.network.arithmetic import Arithmetic as Arithmetic
 from netident.network.arithmetic import Intermediate as Intermediate
+from netident.network.arithmetic import ReadError as ReadError
+from netident.network.arithmetic import RuntimeRounding as RuntimeRounding
 from netident.network.outcome import QueriedLine as QueriedLine
 from netident.network.rounding import Rounding as Rounding
 from netident.network.storage import Port as Port

@@ -6,7 +6,8 @@ import pytest
 
 from netident.activations import NAMES
 from netident.network import Box, Network, as_box
-from netident.network.intervals import forward_error, interval_bounds, linear_bounds
+from netident.network.intervals import forward_error, interval_bounds
+from netident.network.relaxation.tightening import linear_bounds
 from tests.structure.references import exact_outputs, rational
 from tests.support.networks import random_graph, random_network
 

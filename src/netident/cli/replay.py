@@ -12,6 +12,7 @@ import numpy as np
 from netident.cli.options import parse_box
 from netident.cli.report import Exit, Report, show_progress
 from netident.comparison import Proof, Verdict
+from netident.comparison.checker.replay import run_alike
 from netident.comparison.checker.tolerance import Tolerance
 from netident.comparison.classes import ClassRule
 from netident.comparison.dense.deciding import over_box, sharpened
@@ -90,6 +91,8 @@ def _replay_dense(
     _check_claim(proof, region, asked)
     deadline = time.monotonic() + timeout
     bound = proof.check(a, b, box=region, timeout=timeout, executor=executor)
+    if proof.box is None and region and (rule or atol is not None) and not run_alike(a, b):
+        bound = None
     is_late = bound is None and proof.box is not None and time.monotonic() > deadline
     data: dict[str, Any] = {"verdict": Verdict.EQUIVALENT, "box": region, "exact": False}
     if rule is not None:
@@ -126,9 +129,7 @@ def _check_claim(proof: Proof, box: Box | None, asked: Asked) -> None:
     if proof.box is not None:
         ranges = [f"{low!r}:{high!r}" for low, high in np.transpose(proof.box).tolist()]
         flags += f" --box={ranges[0] if len(set(ranges)) == 1 else ','.join(ranges)}"
-        is_covered &= box is not None and (
-            len(box.low) == len(ranges) and np.array_equal(proof.box.clip(np.array(box)), box)
-        )
+        is_covered &= box is not None and proof.box.holds(box)
     if not is_covered:
         raise InputError(
             f"This proof claims less than was asked. If its claim is enough, repeat it: {flags}"

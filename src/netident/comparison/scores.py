@@ -10,9 +10,12 @@ from netident.arrays import Floats, Ints
 from netident.comparison.classes import ClassRule, OutputKind
 from netident.errors import InputError
 from netident.network import Layer, Network
+from netident.network.arithmetic import is_coarse
 
 PROBABILITY_STEPS = 1.5 * TIE_ROOM
 """How far rounding can move a probability. onnxruntime's fused softmax may be a step too low."""
+_SIGMOID_TIE = 4 * 3
+"""Units of roundoff. Near 1/2 a sigmoid and a cast may cost three, and its slope is a quarter."""
 _COPY = 2.0**-20
 """A layer that only rounds the one before it has weights of 1, up to a few float32 roundings."""
 
@@ -50,7 +53,8 @@ def scores_of(network: Network, rule: ClassRule) -> Scores:
         if network.head is not None:
             raise InputError("A softmax over one output is constant, so it names no class.")
         return Scores(network, _against_zero(network.n_inputs, network.layers), kind)
-    tie = 0.0
+    # In 16 bits the lowest probabilities may all be zero. The top ones' rounding is in the logits.
+    tie = math.inf if kind == "probabilities" and rule.lowest and _coarsest(network.output) else 0.0
     if (grid := network.head_grid) is not None:
         # The top probability is at least 1 / n. The lowest ones all round to zero.
         is_usable = network.head == "softmax" and not rule.lowest
@@ -70,6 +74,12 @@ def _last_activation(network: Network) -> Activation:
         if not is_copy:
             break
     return IDENTITY
+
+
+def _coarsest(*layers: Layer) -> float:
+    """The unit roundoff of their types, or zero where those are all float32 or wider."""
+    types = [dtype for x in layers for dtype in (x.arithmetic.sums, x.arithmetic.cast)]
+    return max((dtype.relative for dtype in types if dtype and is_coarse(dtype)), default=0.0)
 
 
 def _tie(grid: Grid, classes: int) -> float:
@@ -94,6 +104,7 @@ def _before_sigmoid(network: Network) -> Scores | None:
             tie, last = _tie(last.activation.grid, 4), earlier.pop()
     if last.width != 1 or last.activation.name != "sigmoid":
         return None
+    tie += _SIGMOID_TIE * _coarsest(last, network.output)
     logit = Layer(last.name, last.weights, last.bias, IDENTITY, last.rounding, last.arithmetic)
     return Scores(network, _against_zero(network.n_inputs, (*earlier, logit)), "probabilities", tie)
 

@@ -29,6 +29,14 @@ class Box(NamedTuple):
     def clip(self, points: Floats) -> Floats:
         return np.clip(points, self.low, self.high)
 
+    def holds(self, other: "Box") -> bool:
+        return len(self.low) == len(other.low) and np.array_equal(self.clip(np.array(other)), other)
+
+    def halves(self, axis: int) -> tuple["Box", "Box"]:
+        is_cut, middle = np.arange(len(self.low)) == axis, self.clip(self.centre)
+        lower = Box(self.low, np.where(is_cut, middle, self.high))
+        return lower, Box(np.where(is_cut, middle, self.low), self.high)
+
     def sample(self, count: int, rng: np.random.Generator) -> Floats:
         # Halving is exact, and keeps the width of the largest boxes finite.
         return self.clip(2 * rng.uniform(self.low / 2, self.high / 2, (count, len(self.low))))

@@ -15,7 +15,8 @@ from netident.activations import Activation
 from netident.arrays import Floats
 from netident.errors import InputError
 from netident.network import INPUT, Box, Network
-from netident.network.intervals import Interval, linear_bounds
+from netident.network.intervals import Interval
+from netident.network.relaxation.tightening import linear_bounds
 
 MARGIN = 1e-5
 _SMALLEST_COEFFICIENT = 2e-9

@@ -20,7 +20,6 @@ LIBRARY_ULPS = 64
 """Allowed for each smooth activation. NumPy's and SciPy's functions stay within a few."""
 HEAD_ROUNDING = 2.0**-44
 """Some hundred float64 roundings, for each exponential and logarithm of a softmax."""
-_RELAXATION_POINTS = 33
 
 
 class Interval(NamedTuple):
@@ -111,92 +110,6 @@ def interval_bounds(network: Network, box: Box) -> list[Interval]:
         bounds.append(affine_bounds(layer.weights, layer.bias, values))
         values[index] = activate(layer.activation, bounds[-1])
     return bounds
-
-
-class _LinearBounds(NamedTuple):
-    slopes: Floats
-    intercepts: Floats
-
-
-def _enclose(activation: Activation, interval: Interval) -> tuple[_LinearBounds, _LinearBounds]:
-    """A line below and a line above the activation, over each interval."""
-    low, high = interval
-    if activation.piecewise_linear:
-        points = np.stack([low, *(np.clip(x, low, high) for x in activation.breakpoints), high])
-        between = np.zeros_like(low)
-    else:
-        points = np.linspace(low, high, _RELAXATION_POINTS)
-        bending = activation.slopes[1] - activation.slopes[0]
-        between = bending * np.diff(points, axis=0).max(axis=0) / 3.9
-    values, middle = activation.value(points), low / 2 + high / 2
-    chord = np.nan_to_num((values[-1] - values[0]) / (high - low))
-    slopes = np.stack([chord, activation.derivative(middle), np.zeros_like(low)])
-    gaps = values - slopes[:, None] * points
-    size = np.abs(values).max(axis=0) + np.abs(slopes) * interval.magnitude
-    margin = between + sum_error(size, 4) + evaluation_error(activation, values).max(axis=0)
-    below, above = gaps.min(axis=1) - margin, gaps.max(axis=1) + margin
-    best_below = (slopes * middle + below).argmax(axis=0), np.arange(len(low))
-    best_above = (slopes * middle + above).argmin(axis=0), np.arange(len(low))
-    return _LinearBounds(slopes[best_below], below[best_below]), _LinearBounds(
-        slopes[best_above], above[best_above]
-    )
-
-
-def linear_bounds(
-    network: Network, box: Box, known: Sequence[Interval] = (), *, until: int | None = None
-) -> list[Interval]:
-    """Bounds on every layer's preactivations, far tighter at depth than `interval_bounds`.
-
-    Each layer is bounded by a linear function of the inputs, found by substituting lines for the
-    activations before it (the CROWN method).
-
-    Args:
-        known: Bounds on the first layers, which are kept as they are.
-        until: Stop after this layer.
-    """
-    bounds, values = list(known), value_bounds(network, box, known)
-    with np.errstate(all="ignore"):
-        lines = [_enclose(network.layers[i].activation, bound) for i, bound in enumerate(known)]
-        for index, layer in list(enumerate(network.layers))[
-            len(known) : None if until is None else until + 1
-        ]:
-            bound = affine_bounds(layer.weights, layer.bias, values)
-            if index:
-                tops = _substitute(network, index, bounds, values, lines)
-                bound = bound.meet(_outward(-tops[layer.width :], tops[: layer.width]))
-            bounds.append(bound)
-            values[index] = activate(layer.activation, bound)
-            lines.append(_enclose(layer.activation, bound))
-    return bounds
-
-
-def _substitute(
-    network: Network,
-    index: int,
-    bounds: Sequence[Interval],
-    values: Mapping[int, Interval],
-    lines: Sequence[tuple[_LinearBounds, _LinearBounds]],
-) -> Floats:
-    """Upper bounds on a layer's preactivations, then on their negatives."""
-    layer = network.layers[index]
-    forms = {source: np.vstack([block, -block]) for source, block in layer.weights.items()}
-    top = np.concatenate([layer.bias, -layer.bias])
-    size, terms = np.abs(top), 0
-    for source in range(index - 1, INPUT, -1):
-        if source not in forms:
-            continue
-        form, earlier, (below, above) = forms.pop(source), network.layers[source], lines[source]
-        intercepts = np.where(form > 0, above.intercepts, below.intercepts) * form
-        form = np.where(form > 0, above.slopes, below.slopes) * form
-        top = top + intercepts.sum(axis=1) + form @ earlier.bias
-        reach = np.abs(earlier.bias) + bounds[source].magnitude
-        for parent, block in earlier.weights.items():
-            forms[parent] = forms.get(parent, 0.0) + form @ block
-            size = size + np.abs(forms[parent]) @ values[parent].magnitude
-            reach = reach + np.abs(block) @ values[parent].magnitude
-        size = size + np.abs(intercepts).sum(axis=1) + np.abs(form) @ reach
-        terms += earlier.width + 4
-    return affine_bounds(forms, top + sum_error(size, 2 * terms), values).high
 
 
 def magnitude(activation: Activation, preactivation: Floats) -> Floats:

@@ -205,6 +205,11 @@ class Network(Drawable):
         return Precision.coarsest(*casts) if casts else None
 
     @property
+    def runs_coarsely(self) -> bool:
+        """Whether a runtime computes some of it in 16 or 8 bits, beyond what its function says."""
+        return any(x.arithmetic.runtime for x in self.layers)
+
+    @property
     def is_quantised(self) -> bool:
         """Whether it rounds computed values to a grid. Quantised weights are only weights."""
         return self.head_grid is not None or any(x.activation.is_quantiser for x in self.layers)

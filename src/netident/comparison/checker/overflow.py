@@ -1,15 +1,18 @@
 """Whether a file's own arithmetic can overflow on the inputs asked about."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from netident.arrays import Bools, Floats
+from netident.comparison.checker.box.cuts import FEW_INPUTS
 from netident.network import INPUT, Box, Layer, Network, Precision, as_box
 from netident.network.derivatives import backpropagate
-from netident.network.intervals import Interval, interval_bounds, linear_bounds, value_bounds
+from netident.network.intervals import Interval, interval_bounds, value_bounds
 from netident.network.network import apply_head
-from netident.network.storage import FLOAT64, LARGEST
+from netident.network.relaxation.tightening import linear_bounds
+from netident.network.storage import FLOAT16, FLOAT64, LARGEST
 
 _ROUNDING = 1 + 2.0**-6
 """The file's own rounding may carry a value this far across the end of its type's range."""
@@ -17,6 +20,10 @@ _FOLDING = 2
 """A folded layer's sums are not quite the file's, so they must pass the range by this factor."""
 _NEURONS, _JUMPS = 8, 4
 """Per layer, the neurons that are pushed to their extremes, and the corners tried for each."""
+_MOST_PARTS, _SPLITTING_WORK = 512, 1 << 32
+"""The second is in neurons times weights. Either takes about a second."""
+_SPLIT_BOXES: WeakKeyDictionary[Network, dict[bytes, Precision | None]] = WeakKeyDictionary()
+"""One comparison asks the same question several times."""
 
 
 def may_overflow(network: Network, box: Box | None) -> Precision | None:
@@ -34,15 +41,37 @@ def may_overflow(network: Network, box: Box | None) -> Precision | None:
     region = box or as_box((-1, 1), network.n_inputs)
     with np.errstate(all="ignore"):
         is_direct = not any(layer.arithmetic.stages for layer in network.layers)
+        is_direct &= _type_of_logarithms(network) is None
         if is_direct and _norm_bound(network, region) < min(LARGEST[x] for x in types if x) / 2:
             return None
         if _exceeded(network, region, interval_bounds(network, region)) is None:
             return None
-        if box is not None:
-            return _exceeded(network, box, linear_bounds(network, box))
+        if box is not None and _exceeded(network, box, linear_bounds(network, box)) is None:
+            return None
         points = suspects(network, region)
-        at_points = Box(points, points)
-        return _exceeded(network, at_points, [Interval(z, z) for z in network.trace(points)[0]])
+        at_points = [Interval(z, z) for z in network.trace(points)[0]]
+        found = _exceeded(network, Box(points, points), at_points)
+        if found or box is None:
+            return found
+        known, key = _SPLIT_BOXES.setdefault(network, {}), np.array(box).tobytes()
+        if key not in known:
+            known[key] = _exceeded_in_a_part(network, box)
+        return known[key]
+
+
+def _exceeded_in_a_part(network: Network, box: Box) -> Precision | None:
+    """A deep network's bounds on a wide box can be a hundred times its values. Halving helps."""
+    work = sum(network.widths) * network.n_parameters + 1
+    left = min(_MOST_PARTS, _SPLITTING_WORK // work) * (np.count_nonzero(box.radius) <= FEW_INPUTS)
+    pull = sum(np.abs(x.weights[INPUT]).sum(axis=0) for x in network.layers if INPUT in x.weights)
+    parts = [box]
+    while parts:
+        part = parts.pop()
+        if (dtype := _exceeded(network, part, linear_bounds(network, part))) is not None:
+            if (left := left - 2) < 0:
+                return dtype
+            parts += part.halves(int(np.argmax(pull * part.radius)))
+    return None
 
 
 def _norm_bound(network: Network, box: Box) -> float:
@@ -62,7 +91,18 @@ def _exceeded(network: Network, box: Box, bounds: Sequence[Interval]) -> Precisi
         for sizes, dtype in _held(layer, sums, values):
             if dtype != FLOAT64 and not (sizes * _ROUNDING <= LARGEST[dtype]).all():
                 return dtype
+    if (own := _type_of_logarithms(network)) is not None:
+        low, high = values[len(network.hidden)]
+        if not ((high.max(axis=-1) - low.min(axis=-1)) * _ROUNDING <= LARGEST[own]).all():
+            return own
     return None
+
+
+def _type_of_logarithms(network: Network) -> Precision | None:
+    """A log-softmax reaches the distance between two logits, which is up to twice their size."""
+    arithmetic = network.output.arithmetic
+    is_half = FLOAT16 in (arithmetic.sums, arithmetic.cast) and network.head == "log_softmax"
+    return FLOAT16 if is_half else None
 
 
 def _held(
@@ -118,7 +158,11 @@ def outputs_with_overflow(network: Network, points: Floats) -> tuple[Floats, Boo
             is_folded = any(own.slack is not None for own in layer.rounding.values())
             sums = _saturated(sums, layer.arithmetic.sums, _FOLDING if is_folded else _ROUNDING)
         values[index] = layer.activation.value(sums)
-    return apply_head(values[len(network.hidden)], network.head), is_near
+    outputs = apply_head(values[len(network.hidden)], network.head)
+    if (own := _type_of_logarithms(network)) is not None:
+        is_near |= ~(np.abs(outputs) * _ROUNDING <= LARGEST[own]).all(axis=1)
+        outputs = _saturated(outputs, own, _ROUNDING)
+    return outputs, is_near
 
 
 def _saturated(values: Floats, dtype: Precision, margin: float) -> Floats:

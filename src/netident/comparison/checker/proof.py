@@ -88,15 +88,18 @@ class Proof:
         bound is on A's lead wherever they differ.
 
         Args:
-            box: The inputs asked about, on which neither file's arithmetic may overflow.
+            box: The inputs asked about. The claim must cover them, and neither file's arithmetic
+                may overflow on them.
             timeout: Seconds for bounding a box again. Proofs for all inputs need no limit.
         """
         if (a.n_inputs, a.n_outputs) != (b.n_inputs, b.n_outputs):
             return None
+        region = None if box is None else as_box(box, a.n_inputs)
         if self.box is not None:
+            if region is not None and not self.box.holds(region):
+                return None
             with closing(self.rounds(a, b, time.monotonic() + timeout, executor)) as rounds:
                 return next((x.bound for x in rounds if self.is_met_by(x.bound)), None)
-        region = None if box is None else as_box(box, a.n_inputs)
         bound = self._on_all_inputs(a, b, region)
         return (
             None if bound is None or may_overflow(a, region) or may_overflow(b, region) else bound

@@ -86,6 +86,16 @@ def are_identical(a: Network, b: Network) -> bool:
     return all(map(np.array_equal, ours, theirs))
 
 
+def run_alike(a: Network, b: Network) -> bool:
+    """Whether a runtime leaves their functions about as far apart as they are, as float32 does."""
+    if not (a.runs_coarsely or b.runs_coarsely):
+        return True
+    ours, theirs = (
+        [(x.arithmetic.sums, x.arithmetic.runtime is None) for x in y.layers] for y in (a, b)
+    )
+    return ours == theirs and are_identical(a, b)
+
+
 def fits(step: Step, layers: Sequence[Layer]) -> bool:
     """Whether a step names neurons that exist, each once."""
 

@@ -10,6 +10,7 @@ import numpy as np
 from netident.alignment.dense import check_interfaces
 from netident.arrays import DEFAULT_SEED, Seed, generator
 from netident.comparison.checker.overflow import may_overflow
+from netident.comparison.checker.replay import run_alike
 from netident.comparison.checker.sensitivity import Allowance
 from netident.comparison.checker.tolerance import Tolerance
 from netident.comparison.classes import ClassRule
@@ -89,13 +90,19 @@ def _compare_outputs(wording: Wording, exact: bool, resources: Resources) -> Com
     )
     # Matching the weights of a coarse copy would take longer than bounding it, and fail.
     is_coarse = box is not None and atol is not None and _is_far_from_rounding(checker, box, rng)
-    bound, proved = math.inf, None if is_coarse else prove(a, b, wording.tolerance, box)
+    # Only bounding covers a coarse runtime, which a tolerance on a box must allow for.
+    may_match = box is None or atol is None or run_alike(a, b)
+    bound, proved = (
+        math.inf,
+        None if is_coarse or not may_match else prove(a, b, wording.tolerance, box),
+    )
     if proved is not None:
         bound = over_box(proved[1], box)
         if bound == 0 or (bound <= atol if atol is not None else not exact):
             return wording.equivalent(proved[0], sharpened(a, b, box, atol, bound))
+        bound = bound if box is None or run_alike(a, b) else math.inf
     overflows = may_overflow(a, box), may_overflow(b, box)
-    if any(overflows) and (overflow := find_overflow(a, b, box)) is not None:
+    if any(overflows) and (overflow := find_overflow(a, b, box, resources.runtimes)) is not None:
         return wording.overflowed(overflow)
     run = None
     if box is not None and not exact:
@@ -104,7 +111,7 @@ def _compare_outputs(wording: Wording, exact: bool, resources: Resources) -> Com
         if run.advance() and run.is_proved and atol is not None:
             return wording.equivalent(run.claim, run.bound)
     is_bounded = run is not None and run.bound < math.inf
-    if atol is not None and not (checker.is_quantised or (is_coarse and is_bounded)):
+    if atol is not None and may_match and not (checker.is_quantised or (is_coarse and is_bounded)):
         within = prove_within(a, b, atol / over_box(1.0, box), box)
         if within is not None:
             return wording.equivalent(within[0], min(atol, over_box(within[1], box)))

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from netident.comparison.checker.overflow import may_overflow
+from netident.comparison.checker.replay import run_alike
 from netident.comparison.checker.tolerance import Tolerance
 from netident.comparison.classes import ClassRule
 from netident.comparison.dense.on_box import BoxRun, Resources
@@ -31,12 +32,15 @@ def compare_classes(
     models = scores_of(a, rule), scores_of(b, rule)
     result = partial(Comparison, box=box, networks=(a, b), rule=rule)
     overflows = may_overflow(a, box), may_overflow(b, box)
+    if any(overflows) and (overflow := find_overflow(a, b, box, resources.runtimes)) is not None:
+        broken = Wording(a, b, box, None, Tolerance.between(a, b)).overflowed(overflow)
+        return replace(broken, rule=rule, **least_lead(rule, math.inf))
     search = ClassSearch(models, rule, box, resources.runtimes, resources.rng, resources.deadline)
     run = BoxRun(pair_on_box(a, b, box, resources.rng, rule=rule), a, b, resources)
     run.advance()
     if not run.is_proved:
         search.run(until=1)
-    if not run.is_proved and search.witness is None and _are_equal_in_the_middle(a, b, box):
+    if not run.is_proved and search.witness is None and _may_be_equal(a, b, box):
         # Only exact equality settles the inputs at which A is not sure at all.
         proved = prove(a, b, Tolerance.between(a, b, exact=True), box)
         if proved is not None and proved[1] == 0:
@@ -65,8 +69,6 @@ def compare_classes(
             pairing=run.claim.steps if not run.claim.swapped else (),
             **least,
         )
-    if any(overflows) and (overflow := find_overflow(a, b, box)) is not None:
-        notes.append(f"{'AB'[overflow.side]} has no finite output at some inputs in the box.")
     notes += on_overflow(overflows, box)
     if search.is_unconfirmed:
         notes.append("In exact arithmetic they do differ at an input, but not once it is rounded.")
@@ -82,7 +84,9 @@ def compare_classes(
     )
 
 
-def _are_equal_in_the_middle(a: Network, b: Network, box: Box) -> bool:
+def _may_be_equal(a: Network, b: Network, box: Box) -> bool:
+    if not run_alike(a, b):
+        return False
     with np.errstate(all="ignore"):
         ours, theirs = a(box.centre), b(box.centre)
         return not np.abs(ours - theirs).max() > FLOAT32_NOISE * (1 + np.abs(ours).max())

@@ -19,6 +19,7 @@ from netident.comparison.mapping.proving import prove_within
 from netident.comparison.verdict import Comparison, Verdict
 from netident.comparison.witnesses.witness import Overflow, WitnessChecker
 from netident.network import FLOAT32, FLOAT64, Box, Network, Precision
+from netident.network.arithmetic import is_coarse
 from netident.network.storage import FLOAT16, LARGEST
 
 _GROWTH = " * max(1, |x|_inf)"
@@ -49,7 +50,8 @@ def on_overflow(overflows: Sequence[Precision | None], box: Box | None) -> list[
 
 def on_arithmetic(a: Network, b: Network, *, is_sharp: bool, on_box: bool) -> Iterator[str]:
     """The claim is about real numbers, which 16-bit arithmetic visibly departs from, and which
-    float32 arithmetic can by more than a claim that `is_sharp` allows.
+    float32 arithmetic can by more than a claim that `is_sharp` allows. Such a claim on a box
+    covers all that is coarser than float32.
     """
     if is_sharp and (a.is_quantised or b.is_quantised):
         yield "The rounding and saturation of quantised values are included."
@@ -61,7 +63,19 @@ def on_arithmetic(a: Network, b: Network, *, is_sharp: bool, on_box: bool) -> It
         types = {layer.arithmetic.sums for layer in network.layers}
         types |= {dtype for layer in network.layers for dtype in layer.arithmetic.reads.values()}
         coarsest = Precision.coarsest(*filter(None, types))
-        if coarsest.relative > FLOAT32.relative:
+        if is_sharp and on_box and network.runs_coarsely:
+            yield (
+                f"{name} computes in {coarsest.name}, and that rounding is included."
+                if is_coarse(coarsest)
+                else f"onnxruntime may round to 8 bits what {name} multiplies by its quantised "
+                "weights, and that is included."
+            )
+        elif network.runs_coarsely and not is_coarse(coarsest):
+            yield (
+                f"This concerns exact arithmetic. onnxruntime may round to 8 bits what {name} "
+                "multiplies by its quantised weights."
+            )
+        elif is_coarse(coarsest):
             limit = f", and overflows where a value passes {LARGEST[FLOAT16]:.0f}"
             yield (
                 f"This concerns exact arithmetic. {name} computes in {coarsest.name}, which adds "

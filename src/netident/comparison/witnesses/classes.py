@@ -11,7 +11,12 @@ from netident.arrays import Floats, Ints
 from netident.comparison.classes import ClassRule, OutputKind
 from netident.comparison.scores import Scores
 from netident.comparison.witnesses.regions import sample
-from netident.comparison.witnesses.runtimes import Runtimes, as_float32, run_as_deployed
+from netident.comparison.witnesses.runtimes import (
+    Runtimes,
+    as_float32,
+    may_differ_as_deployed,
+    run_as_deployed,
+)
 from netident.network import INPUT, Box, Network
 from netident.network.ascent import ascend
 from netident.network.derivatives import backpropagate
@@ -21,14 +26,16 @@ _STARTS, _STEPS = 16, 8
 """Of the first round. Each later one doubles the starts, and the steps once."""
 _NEWTON_STEPS = 2
 """A ReLU network's boundary is flat between kinks, so one step lands near it and two on it."""
-_REPLAYS = 4
+_REPLAYS, _RUN_IN_FILES = 4, 16
+"""Of each batch: the exact functions' witnesses, and near misses that a coarse runtime may tip."""
 _LEAD_ROUNDING = 2.0**-40
 """Covers the logarithms in a lead, and in the confidence that it is held against."""
 
 
 @dataclass(frozen=True, eq=False)
 class ClassWitness:
-    """An input at which the exact functions name different classes.
+    """An input at which the exact functions name different classes, or else files that run coarsely
+    do so in onnxruntime.
 
     Attributes:
         lead: Of A's class there, as `ClassRule.lead` gives it.
@@ -97,7 +104,21 @@ class ClassSearch:
             rows = np.flatnonzero((ours != theirs) & (promise >= 0))
             for row in rows[np.argsort(-promise[rows])][:_REPLAYS]:
                 self.witness = self.witness or self._replay(short[row], ours[row], theirs[row])
+        if may_differ_as_deployed([x.original for x in self.models], self.runtimes):
+            for row in np.argsort(-promise)[:_RUN_IN_FILES]:
+                self.witness = self.witness or self._run_files(short[row])
         return promise
+
+    def _run_files(self, point: Floats) -> ClassWitness | None:
+        (a, b), rule = self.models, self.rule
+        (ours, theirs), replayed = run_as_deployed((a.original, b.original), self.runtimes, point)
+        scores, named = rule.scores(ours[None], a.kind), rule.classes(theirs[None], b.kind)
+        own = scores.argmax(axis=1)
+        lead = float(rule.lead(scores, own)[0])
+        is_finite = np.isfinite([*ours, *theirs]).all()
+        if not (replayed and is_finite and own != named and lead >= rule.least_lead):
+            return None
+        return ClassWitness(point, (int(own[0]), int(named[0])), lead, replayed)
 
     def _follow_boundary(self, starts: Floats) -> Floats:
         """Each start gets A's class and a rival. For the second half, they change places."""

@@ -40,11 +40,26 @@ class OnnxRuntime:
             return None if isinstance(runner, ReferenceRunner) else runner
         return None
 
+    @cached_property
+    def _literal_runner(self) -> Any:
+        from netident.formats.onnx.whole.runtime import ReferenceRunner
+
+        with suppress(Exception):  # It lacks some operators, and says so in many ways.
+            return ReferenceRunner(self.path)
+        return None
+
     def __call__(self, point: Floats) -> Floats | None:
         """The row of outputs. None if onnxruntime cannot give it."""
+        return self._run(self._runner, point)
+
+    def in_own_types(self, point: Floats) -> Floats | None:
+        """The same from ONNX's reference evaluator. On a CPU, onnxruntime widens float16."""
+        return self._run(self._literal_runner, point)
+
+    def _run(self, runner: Any, point: Floats) -> Floats | None:
         shapes = [_shape(port) for port in self.signature.inputs]
         sizes = [math.prod(shape) for shape in shapes]
-        if self._runner is None or sum(sizes) % self.sizes[0]:
+        if runner is None or sum(sizes) % self.sizes[0]:
             return None
         batch = sum(sizes) // self.sizes[0]  # Some files fix a batch of more than one.
         parts = np.split(point, np.cumsum(sizes)[:-1] // batch)
@@ -57,7 +72,7 @@ class OnnxRuntime:
         # It has an exception class for each status. A network that is a part of its file lacks
         # the file's inputs or outputs.
         with suppress(Exception):
-            results = self._runner(feeds)
+            results = runner(feeds)
             if labels is not None and labels.map_name:
                 return np.array([results[labels.map_name][0][name] for name in labels.classes])
             rows = [np.reshape(results[name], (batch, -1))[0] for name in names]
@@ -80,6 +95,11 @@ def run_as_deployed(
     outputs = [x(point) if row is None else row for x, row in zip(networks, found, strict=True)]
     names = [name for name, row in zip("AB", found, strict=True) if row is not None]
     return outputs, " and ".join(names)
+
+
+def may_differ_as_deployed(networks: Sequence[Network], runtimes: Runtimes) -> bool:
+    """Whether onnxruntime can show a difference that the networks' functions do not have."""
+    return any(x.runs_coarsely or x.cast for x, y in zip(networks, runtimes, strict=True) if y)
 
 
 def as_float32(points: Floats, box: Box | None) -> Floats:

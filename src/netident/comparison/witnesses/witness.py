@@ -10,25 +10,34 @@ from netident.comparison.checker.overflow import may_overflow, outputs_with_over
 from netident.comparison.checker.rational import evaluate_exactly
 from netident.comparison.checker.sensitivity import Allowance
 from netident.comparison.checker.tolerance import Tolerance
-from netident.comparison.witnesses.runtimes import Runtimes, as_float32, run_as_deployed
+from netident.comparison.witnesses.runtimes import (
+    Runtimes,
+    as_float32,
+    may_differ_as_deployed,
+    run_as_deployed,
+)
 from netident.network import Box, Network, Precision, as_box
 from netident.network.intervals import forward_error
 from netident.network.relaxation.points import enclosures
 from netident.numerics.float64 import TINY, UNIT
 
-_FINALISTS = 6
-_REPLAYS = 3
+_FINALISTS, _REPLAYS = 6, 3
+"""Of each batch of candidates, those whose allowance is worked out, and those replayed."""
+_RUN_IN_FILES = 32
+"""Of each batch, where only running the files can tell. One costs about a millisecond."""
 _DECISIVE = 100
-_QUANTISED_ROUNDING = 2.0**-16
-"""Of the largest output: above what float32 scales explain, and below one level of 16 bits."""
+"""Times the allowance, or float32's rounding of an output: no order of summing hides such a gap."""
+_FLOAT32_IN_OUTPUTS = 2.0**-16
+"""Of the largest output: above what float32 explains, and below one level of 16 bits."""
 
 
 @dataclass(frozen=True, eq=False)
 class GapWitness:
-    """An input at which the exact functions differ by more than `allowance` in one output.
+    """An input at which the exact functions differ by more than `allowance` in one output. For
+    files that run coarsely, it is enough that they do so in onnxruntime.
 
     Attributes:
-        replayed: For quantised models, those that showed it in onnxruntime too, in words.
+        replayed: The models that showed it in onnxruntime, in words.
     """
 
     point: Floats
@@ -58,17 +67,24 @@ class Overflow:
     dtype: Precision
 
 
-def find_overflow(a: Network, b: Network, box: Box | None) -> Overflow | None:
+def find_overflow(
+    a: Network, b: Network, box: Box | None, runtimes: Runtimes = (None, None)
+) -> Overflow | None:
     """Without a box, among inputs of size one."""
     with np.errstate(all="ignore"):
         for side, (network, other) in enumerate([(a, b), (b, a)]):
             if (dtype := may_overflow(network, box)) is None:
                 continue
-            points = suspects(network, box or as_box((-1, 1), a.n_inputs))
-            broken, _ = outputs_with_overflow(network, points)
+            points = as_float32(suspects(network, box or as_box((-1, 1), a.n_inputs)), box)
+            broken, is_at_risk = outputs_with_overflow(network, points)
             sound, is_near = outputs_with_overflow(other, points)
-            shown = ~np.isfinite(broken) & np.isfinite(sound) & ~is_near[:, None]
-            for row, output in np.argwhere(shown)[:1].tolist():
+            is_sound = np.isfinite(sound) & ~is_near[:, None]
+            if (runtime := runtimes[side]) and np.isfinite(broken[is_sound]).all():
+                # Only the file knows what becomes of a step that folding has removed.
+                for row in np.flatnonzero(is_at_risk & ~is_near)[:_RUN_IN_FILES]:
+                    found = runtime.in_own_types(points[row])
+                    broken[row] = broken[row] if found is None else found
+            for row, output in np.argwhere(~np.isfinite(broken) & is_sound)[:1].tolist():
                 own, its = float(broken[row, output]), float(sound[row, output])
                 return Overflow(
                     points[row], output, (its, own) if side else (own, its), side, dtype
@@ -84,7 +100,8 @@ class WitnessChecker:
             is what rounding the weights could cause.
         box: Candidates are moved into it.
         runtimes: A witness for a quantised model must hold in these too, since one tie that is
-            rounded the other way can change every later layer.
+            rounded the other way can change every later layer. On a box with `atol`, they
+            have the last word on files that run coarsely.
 
     Attributes:
         largest_gap: Met so far. Without a box, each is divided by `max(1, |x|_inf)`.
@@ -103,6 +120,8 @@ class WitnessChecker:
         self.is_quantised, self.runtimes = a.is_quantised or b.is_quantised, runtimes
         self.networks, self.tolerance, self.box, self.atol = (a, b), tolerance, box, atol
         self._rounding = Allowance(a, b, of_weights=atol is None and bool(tolerance.stored))
+        is_sharp = box is not None and atol is not None
+        self._runs_files = is_sharp and may_differ_as_deployed(self.networks, runtimes)
         self.witness: GapWitness | None = None
         self.largest_gap = 0.0
 
@@ -127,6 +146,8 @@ class WitnessChecker:
         points = as_float32(points, self.box)
         ours, theirs = (network(points) for network in self.networks)
         gaps = np.nan_to_num(np.abs(ours - theirs), posinf=0.0)
+        if self._runs_files and (found := self._run_files(points, gaps.max(axis=1))) is not None:
+            return max(found, key=lambda x: x.gap, default=None)
         if not gaps.any():
             return None
         reach = self._reach(points)
@@ -154,12 +175,26 @@ class WitnessChecker:
                 )
         return None
 
+    def _run_files(self, points: Floats, promise: Floats) -> list[GapWitness] | None:
+        """The witnesses among the most promising points. None if onnxruntime runs neither file."""
+        found = []
+        for point in points[np.argsort(-promise)[:_RUN_IN_FILES]]:
+            (ours, theirs), replayed = run_as_deployed(self.networks, self.runtimes, point)
+            if not replayed:
+                return None
+            gaps = np.nan_to_num(np.abs(ours - theirs), posinf=0.0)
+            self.largest_gap, k = max(self.largest_gap, float(gaps.max())), int(gaps.argmax())
+            allowance = (self.atol or 0.0) + _FLOAT32_IN_OUTPUTS * float(np.abs(ours).max())
+            if gaps[k] > allowance:
+                found.append(GapWitness(point, k, (ours[k], theirs[k]), allowance, replayed))
+        return found
+
     def _reach(self, points: Floats) -> Floats:
         return np.ones(len(points)) if self.box else np.abs(points).max(axis=1, initial=1.0)
 
     def allowances(self, points: Floats, outputs: Ints) -> Floats:
         if self.is_quantised:
-            share = _QUANTISED_ROUNDING * (self.atol is None and bool(self.tolerance.stored))
+            share = _FLOAT32_IN_OUTPUTS * (self.atol is None and bool(self.tolerance.stored))
             return (self.atol or 0.0) + share * np.abs(self.networks[0](points)).max(axis=1)
         return (self.atol or 0.0) * self._reach(points) + self._rounding.at(points, outputs)
 

@@ -54,6 +54,17 @@ def flattened(model: onnx.ModelProto, keep: Collection[FunctionKey] = ()) -> Fla
     return _rewritten(model, list(inlined.values()))
 
 
+def in_order(model: onnx.ModelProto) -> onnx.ModelProto:
+    """With its nodes sorted. onnxruntime's converter to float16 leaves its casts at the end."""
+    if _is_sorted(model.graph):
+        return model
+    ordered = onnx.ModelProto()
+    ordered.CopyFrom(model)
+    del ordered.graph.node[:]
+    ordered.graph.node.extend(_rewritten(model, []).nodes)
+    return ordered
+
+
 def _subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
     return (x.g for x in node.attribute if x.type == onnx.AttributeProto.GRAPH)
 

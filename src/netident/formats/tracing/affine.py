@@ -11,9 +11,10 @@ from numpy.typing import ArrayLike, NDArray
 
 from netident.arrays import Floats, Ints
 from netident.errors import InputError
+from netident.formats.tracing.runtime_errors import RuntimeErrors
 from netident.formats.tracing.table import AffineRows, Picks, Term, dense, is_range, only_selects
 from netident.network import BIAS, FLOAT64, Precision
-from netident.network.arithmetic import Arithmetic, Intermediate
+from netident.network.arithmetic import Arithmetic, Intermediate, ReadError, is_coarse
 from netident.network.rounding import Rounding, declared_precision, fits, shown_precision
 from netident.network.storage import FLOAT16, LARGEST, PRECISIONS
 
@@ -43,6 +44,10 @@ def computed(constant: NDArray[Any]) -> NDArray[Any]:
     if constant.dtype.kind != "f":
         return constant
     return constant.view(np.dtype(constant.dtype, metadata={_COMPUTED: True}))
+
+
+def is_computed(numbers: Any) -> bool:
+    return _COMPUTED in (getattr(getattr(numbers, "dtype", None), "metadata", None) or {})
 
 
 @dataclass(frozen=True)
@@ -85,6 +90,7 @@ class Affine:
         cast: The coarsest type of those casts.
         dtype: The type in which the model holds the values, if it says.
         held: The steps on the way here whose values may overflow.
+        runtime: None as long as all was computed in float32 or wider.
         name: That of the last weight matrix applied.
     """
 
@@ -98,6 +104,7 @@ class Affine:
     cast: Precision | None = None
     dtype: Precision | None = None
     held: tuple[tuple[AffineRows, Precision], ...] = ()
+    runtime: RuntimeErrors | None = None
     name: str = ""
 
     @staticmethod
@@ -126,7 +133,10 @@ class Affine:
         parts = [part._spelled_out(mixed) for part in parts]
         tables = (AffineRows.stack([getattr(x, key) for x in parts]) for key in _TABLES)
         name = "+".join(dict.fromkeys(part.name for part in parts if part.name))[:200]
-        return _joined(parts, *tables, name=name, is_folded=False)
+        joined = _joined(parts, *tables, name=name, is_folded=False)
+        if not any(part.runtime for part in parts):
+            return joined
+        return replace(joined, runtime=RuntimeErrors.stack([(x.table, x._errors) for x in parts]))
 
     def __len__(self) -> int:
         return len(self.table)
@@ -138,7 +148,8 @@ class Affine:
     def take(self, rows: Ints) -> Affine:
         if is_range(rows, len(self)):
             return self
-        return replace(self, **{key: getattr(self, key).take(rows) for key in _TABLES})
+        tables = {key: getattr(self, key).take(rows) for key in _TABLES}
+        return replace(self, **tables, runtime=self.runtime and self.runtime.take(rows))
 
     def scaled(self, gains: Stored) -> Affine:
         table, sizes = self.table.scaled(gains.numbers), np.abs(gains.numbers)
@@ -150,7 +161,8 @@ class Affine:
         slack, precision = own.slack.scaled(sizes), FLOAT64 if is_exact else gains.precision
         if not is_exact:
             slack = slack.plus(abs(self.table).scaled(gains.slack + _sum_error(0) * sizes))
-        return own._after(table, slack, self.casts.scaled(sizes), precision)
+        result = own._after(table, slack, self.casts.scaled(sizes), precision)
+        return replace(result, runtime=self.runtime and self.runtime.scaled(sizes)).as_result()
 
     def plus(self, other: Affine) -> Affine:
         shared = list(self.table.terms.keys() & other.table.terms.keys())
@@ -161,7 +173,11 @@ class Affine:
             summed = table.without([source for source in table.terms if source not in shared])
             slack = slack.plus(abs(summed).scaled(FLOAT64.relative))
         name = self.name or other.name
-        return _joined(parts, table, slack, casts, name=name, is_folded=bool(is_summed))
+        result = _joined(parts, table, slack, casts, name=name, is_folded=bool(is_summed))
+        if self.runtime or other.runtime:
+            runtime = RuntimeErrors.add(*((x.table, x._errors) for x in (self, other)))
+            result = replace(result, runtime=runtime)
+        return result.as_result()
 
     def mapped(self, matrix: Stored, name: str) -> Affine:
         """`matrix @ self`."""
@@ -179,7 +195,29 @@ class Affine:
             slack = own.slack.mapped(sizes).plus(folded.mapped(errors))
             casts = own.casts.mapped(sizes)
         result = own._after(self.table.mapped(matrix.numbers), slack, casts, matrix.precision)
-        return replace(result, plain=dict.fromkeys(kept, matrix.precision), name=name)
+        runtime = self.runtime and self.runtime.mapped(self.table, np.abs(matrix.numbers))
+        plain = dict.fromkeys(kept, matrix.precision)
+        return replace(result, plain=plain, runtime=runtime, name=name).as_result()
+
+    def as_result(self) -> Affine:
+        """As the result of an operator, which a runtime rounds to their type."""
+        if self.dtype is None or not is_coarse(self.dtype):
+            return self
+        return replace(self, runtime=self._errors.rounded_to(self.dtype))
+
+    def read_with(self, error: ReadError | None) -> Affine:
+        """For the values of one source, as a runtime holds them."""
+        if error is None:
+            return self
+        reads = dict.fromkeys(self.table.terms, error)
+        return replace(self, runtime=replace(self._errors, reads=reads))
+
+    def rounded_by_blocks(self) -> Affine:
+        return replace(self, runtime=self._errors.rounded_by_blocks(self.table))
+
+    @property
+    def _errors(self) -> RuntimeErrors:
+        return self.runtime or RuntimeErrors.none(len(self))
 
     def typed(self, dtype: Precision | None) -> Affine:
         """The same values, held in this type."""
@@ -259,12 +297,14 @@ class Affine:
                 weights = {places[s]: _matrix(term) for s, term in table.terms.items()}
                 stages.append(Intermediate(weights, table.offset, dtype))
         errors = {places[source]: dense(term) for source, term in self.casts.terms.items()}
+        read = {source: places[source] for source in self.table.terms}
         return Arithmetic(
             sums=sums,
             reads=reads,
             stages=tuple(stages),
             cast=self.cast,
             cast_errors={**errors, BIAS: self.casts.offset[:, None]} if self.cast else {},
+            runtime=self.runtime.of_layer(read) if self.runtime else None,
         )
 
 

@@ -7,10 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from netident.activations import IDENTITY, ActivationLike, Grid, get_activation, quantiser
+from netident.activations import (
+    IDENTITY,
+    Activation,
+    ActivationLike,
+    Grid,
+    get_activation,
+    quantiser,
+)
 from netident.errors import InputError
 from netident.formats.limits import MAX_ENTRIES, MAX_WEIGHTS, check_size
-from netident.formats.tracing.affine import Affine
+from netident.formats.tracing.affine import Affine, is_computed
 from netident.formats.tracing.signal import (
     NO_SAMPLE,
     MixedSamplesError,
@@ -20,6 +27,7 @@ from netident.formats.tracing.signal import (
 )
 from netident.formats.tracing.table import Picks, dense
 from netident.network import FLOAT32, FLOAT64, INPUT, Head, Layer, Network, Precision
+from netident.network.arithmetic import ReadError, head_floor
 from netident.network.rounding import summarise
 from netident.network.storage import LARGEST, PRECISIONS
 
@@ -67,7 +75,7 @@ class Tracer:
             raise ValueError("the inputs do not share one batch size")
         self.n_samples = counts.pop()
         widest = max(types, key=LARGEST.__getitem__, default=None)
-        table = Affine.of_source(INPUT, self.n_inputs, widest)
+        table = Affine.of_source(INPUT, self.n_inputs, widest).read_with(ReadError.of(widest))
         self.inputs = [Signal(table, rows, samples) for rows, samples in tensors]
 
     def cast(self, signal: Signal, dtype: Any) -> Signal:
@@ -84,9 +92,8 @@ class Tracer:
         is_usual = target == FLOAT32 and _holds(target, self._own_type)
         if not (is_usual or _holds(target, table.dtype or FLOAT64)):
             if self._head is not None and table.whole_source() == _SOURCES[self._head[1]]:
-                # A logit off by this much moves the head's result further than the cast does.
                 logits, head, origin = self._head
-                logits = logits.rounded_to(target, floor=2 + math.log(len(logits)))
+                logits = logits.rounded_to(target, floor=head_floor(len(logits)))
                 self._head = logits, head, origin
             else:
                 table = table.rounded_to(target)
@@ -102,7 +109,19 @@ class Tracer:
         check_size([self._weights], MAX_WEIGHTS, "the network's weights")
         self._layers.append((replace(table, name=table.name or name), activation))
         values = Affine.of_source(len(self._layers) - 1, len(table), table.dtype)
+        values = values.read_with(ReadError.of(table.dtype, get_activation(activation)))
         return Signal(values, rows, signal.samples)
+
+    def as_factor_of(self, value: Value, weights: Value) -> Value:
+        """By default, onnxruntime runs a product with dequantised weights as MatMulNBits, which
+        first rounds the other factor to 8 bits. Values that are on such a grid are left alone.
+        """
+        if not (isinstance(value, Signal) and is_computed(weights)):
+            return value
+        sources = list(value.table.table.terms)
+        if all(k >= 0 and _has_8_bits(get_activation(self._layers[k][1])) for k in sources):
+            return value
+        return replace(value, table=value.table.rounded_by_blocks())
 
     def quantise(self, signal: Signal, grid: Grid, name: str) -> Signal:
         """Round to a grid. That takes a layer, unless the values are a head's or on the grid."""
@@ -219,6 +238,11 @@ def unique_names(names: Sequence[str]) -> list[str]:
             candidate = f"{name}#{counts[name]}"
         counts[candidate] = 1
     return list(counts)
+
+
+def _has_8_bits(activation: Activation) -> bool:
+    grid = activation.grid
+    return activation.is_quantiser and (grid is None or grid.high - grid.low < 1 << 8)
 
 
 def _holds(wide: Precision, narrow: Precision) -> bool:

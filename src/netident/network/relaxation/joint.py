@@ -118,7 +118,7 @@ class JointNetwork:
 
     Args:
         partners: By the number of a layer in the joint list.
-        tie_room: Times half a step, the most that a quantiser's rounding moves a value.
+        as_run: Allow for a runtime's coarse arithmetic, and for ties that it rounds the other way.
 
     Attributes:
         outputs: The last layer of each network.
@@ -129,11 +129,12 @@ class JointNetwork:
         self,
         networks: Sequence[Network],
         partners: Mapping[int, Partners] | None = None,
-        tie_room: float = 1.0,
+        *,
+        as_run: bool = False,
     ) -> None:
         self.layers: list[JointLayer] = []
         self.outputs: list[int] = []
-        self.tie_room, self.size = tie_room, 0
+        self.as_run, self.size = as_run, 0
         # Each layer adds a few terms to each running sum, and forms its planes in a few more.
         self._terms = 8 * sum(len(network.layers) for network in networks) + 32
         for network in networks:

@@ -81,6 +81,7 @@ class RelaxedNetwork:
     Attributes:
         bounds: Of shape (boxes, 2, joint.size): low and high.
         noise: By layer, how far rounding can move its preactivations from their sums.
+        read_noise: By layer and source, how far a runtime's rounding can move the values read.
         values, sizes: By source, bounds on its values and on their magnitudes.
         alone: The layers again, with no neuron following its partner.
         largest: For each box, a bound on every preactivation and value.
@@ -89,6 +90,7 @@ class RelaxedNetwork:
     joint: JointNetwork
     bounds: Floats
     noise: dict[int, Floats] = field(default_factory=dict)
+    read_noise: dict[tuple[int, int], Floats] = field(default_factory=dict)
     values: dict[int, Interval] = field(default_factory=dict)
     sizes: dict[int, Floats] = field(default_factory=dict)
     layers: dict[int, RelaxedLayer] = field(default_factory=dict)
@@ -120,6 +122,7 @@ class RelaxedNetwork:
             largest=self.largest[boxes],
             alone={},
             noise={index: noise[boxes] for index, noise in self.noise.items()},
+            read_noise={key: noise[boxes] for key, noise in self.read_noise.items()},
             values={k: Interval(x.low[boxes], x.high[boxes]) for k, x in self.values.items()},
             sizes={index: sizes[boxes] for index, sizes in self.sizes.items()},
             layers={
@@ -241,7 +244,9 @@ class RelaxedNetwork:
             if (row := on_sums.get(index)) is not None:
                 top = top + row @ layer.bias + np.vecdot(np.abs(row), self.noise[index][:, None])
                 for source, block in layer.weights.items():
-                    _add(on_values, source, times(row, block))
+                    _add(on_values, source, passed := times(row, block))
+                    if (noise := self.read_noise.get((index, source))) is not None:
+                        top = top + np.vecdot(np.abs(passed), noise[:, None])
         if (row := on_values.get(INPUT)) is not None:
             low, high = self.values[INPUT]
             radius = high / 2 - low / 2 + self.joint.input_rounding * self.sizes[INPUT] + TINY

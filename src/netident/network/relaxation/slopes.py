@@ -190,7 +190,10 @@ class SlopeOptimiser:
                 continue
             z = layer.bias + np.sign(on_sums[index]) * relaxed.noise[index][:, None]
             for source, block in layer.weights.items():
-                z += times(values[source], block.T)
+                read = values[source]
+                if (noise := relaxed.read_noise.get((index, source))) is not None:
+                    read = read + np.sign(times(on_sums[index], block)) * noise[:, None]
+                z += times(read, block.T)
             sums[index] = values[index] = z
             if index in relaxed.layers:
                 values[index] = self._relaxed_values(index, sums, values, measure)

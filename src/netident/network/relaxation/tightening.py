@@ -1,13 +1,15 @@
 """Bounds on every preactivation and gap, each layer from the relaxed layers before it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 import numpy as np
 
+from netident.activations import TIE_ROOM
 from netident.arrays import BLOCK_ELEMENTS, Bools, Floats, row_batches
+from netident.network.box import Box
 from netident.network.intervals import Interval
-from netident.network.network import INPUT
+from netident.network.network import INPUT, Network
 from netident.network.relaxation.joint import JointNetwork, times
 from netident.network.relaxation.planes import is_bent
 from netident.network.relaxation.relaxed import LinearForms, RelaxedNetwork
@@ -15,6 +17,8 @@ from netident.numerics.float64 import TINY, UNIT, sum_error
 
 Maximiser: TypeAlias = Callable[[RelaxedNetwork, LinearForms], Floats]
 
+_OWN_ERROR = 2.0**-20
+"""Far above what float64 loses in adding up errors, all of which are positive."""
 _LOOSE_PARTNER = 0.02
 """A neuron whose gap spans more than this share of its range is also bounded by itself."""
 
@@ -48,6 +52,21 @@ def relax(
     return relaxed
 
 
+def linear_bounds(network: Network, box: Box, known: Sequence[Interval] = ()) -> list[Interval]:
+    """Bounds on one network's preactivations, far tighter at depth than `interval_bounds`.
+
+    Args:
+        known: Bounds on the first layers, to start from.
+    """
+    joint = JointNetwork([network])
+    bounds = joint.unbounded(box.low[None], box.high[None])
+    for layer, interval in zip(joint.layers, known, strict=False):
+        bounds[0, :, layer.columns] = interval
+    with np.errstate(all="ignore"):
+        relax(joint, bounds, all_of=lambda _: True)
+    return [Interval(*bounds[0, :, layer.columns]) for layer in joint.layers]
+
+
 def _narrow(interval: Interval, low: Floats, high: Floats) -> None:
     np.fmax(interval.low, low, out=interval.low, where=low < np.inf)
     np.fmin(interval.high, high, out=interval.high, where=high > -np.inf)
@@ -57,18 +76,24 @@ def _by_intervals(relaxed: RelaxedNetwork, index: int) -> None:
     layer = relaxed.joint.layers[index]
     centre = np.broadcast_to(layer.bias, relaxed.sums(index).low.shape)
     radius, size, terms = np.zeros_like(centre), np.abs(centre), 4
+    runtime, sizes = layer.arithmetic.runtime if relaxed.joint.as_run else None, {}
     for source, block in layer.weights.items():
-        low, high = relaxed.values[source]
+        (low, high), own = relaxed.values[source], layer.sources[source]
+        spread, sizes[own] = high / 2 - low / 2, relaxed.sizes[source]
+        if runtime is not None and own in runtime.reads:
+            error = runtime.reads[own].at(sizes[own]) * (1 + _OWN_ERROR)
+            relaxed.read_noise[index, source] = error
+            spread, sizes[own] = spread + error, sizes[own] + error
         centre = centre + times(low / 2 + high / 2, block.T)
-        radius = radius + times(high / 2 - low / 2, layer.lengths[source].T)
-        size = size + times(relaxed.sizes[source], layer.lengths[source].T)
+        radius = radius + times(spread, layer.lengths[source].T)
+        size = size + times(sizes[own], layer.lengths[source].T)
         terms += 2 if block.ndim == 1 else block.shape[1] + 1
     noise = layer.rounding * size + TINY
     if layer.arithmetic.cast is not None:
-        noise += layer.arithmetic.cast_error(
-            {k: relaxed.sizes[s] for s, k in layer.sources.items()}
-        )
+        noise += layer.arithmetic.cast_error(sizes)
     radius = radius + sum_error(size, 2 * terms)
+    if runtime is not None:
+        noise += runtime.error(np.abs(centre) + radius + noise, sizes)
     if layer.activation.is_quantiser:
         noise += _quantisation(
             relaxed, index, Interval(centre - radius - noise, centre + radius + noise)
@@ -79,7 +104,10 @@ def _by_intervals(relaxed: RelaxedNetwork, index: int) -> None:
 
 def _quantisation(relaxed: RelaxedNetwork, index: int, sums: Interval) -> Floats:
     """Half a step. Zero is on every grid, so a small value moves by no more than its size."""
-    activation, room = relaxed.joint.layers[index].activation, relaxed.joint.tie_room
+    activation, room = (
+        relaxed.joint.layers[index].activation,
+        TIE_ROOM if relaxed.joint.as_run else 1,
+    )
     if activation.grid is not None:
         step: Floats | float = activation.grid.step
     else:

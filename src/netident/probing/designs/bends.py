@@ -9,7 +9,7 @@ import numpy as np
 
 from netident.arrays import BATCH_ELEMENTS, CACHE_ELEMENTS, Bools, Floats, Ints, row_batches
 from netident.network import INPUT, Box, Network
-from netident.network.intervals import linear_bounds
+from netident.network.relaxation.tightening import linear_bounds
 
 FAR = 2.0**12
 """Without a box, the search stays within this many times the network's active region."""

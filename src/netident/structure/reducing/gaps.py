@@ -10,9 +10,9 @@ from netident.network.intervals import (
     LIBRARY_ULPS,
     Interval,
     head_lipschitz,
-    linear_bounds,
     value_bounds,
 )
+from netident.network.relaxation.tightening import linear_bounds
 from netident.numerics.error_free import abs_product
 from netident.numerics.float64 import UNIT, round_up
 from netident.structure.reducing.draft import BIAS, Draft

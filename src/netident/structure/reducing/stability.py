@@ -18,7 +18,8 @@ from netident.arrays import Bools, Floats, Ints, row_batches
 from netident.network import INPUT, Box, Network
 from netident.network.ascent import ascend, neuron_heights
 from netident.network.integer_program import IntegerProgram
-from netident.network.intervals import Interval, linear_bounds
+from netident.network.intervals import Interval
+from netident.network.relaxation.tightening import linear_bounds
 from netident.parallel import Progress, spread
 
 GRAZE = 2.0**-40

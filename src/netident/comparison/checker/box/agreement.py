@@ -14,7 +14,7 @@ import numpy as np
 
 from netident.activations import TIE_ROOM
 from netident.arrays import Floats, Ints
-from netident.comparison.checker.box.objective import Objective, join
+from netident.comparison.checker.box.objective import Objective, join, with_rounded_outputs
 from netident.comparison.checker.steps import CloneStep
 from netident.comparison.classes import ClassRule
 from netident.comparison.scores import Scores
@@ -37,8 +37,9 @@ class Agreement(Objective):
     def __init__(
         self, a: Scores, b: Scores, steps: Sequence[CloneStep], swapped: bool, rule: ClassRule
     ) -> None:
-        first, second = (b, a) if swapped else (a, b)
-        self.joint, self.rule = join(first.network, second.network, steps), rule
+        networks = [with_rounded_outputs(x.network, x.original.head) for x in (a, b)]
+        first, second = networks[:: -1 if swapped else 1]
+        self.joint, self.rule = join(first, second, steps), rule
         self.a, self.b = self.joint.outputs[:: -1 if swapped else 1]
         self.width, self.sign = a.network.n_outputs, -1.0 if rule.lowest else 1.0
         self.goal = math.nextafter(rule.least_lead, -math.inf)

@@ -11,7 +11,7 @@ from netident.network.relaxation.planes import is_bent, is_piecewise_linear, kin
 from netident.network.relaxation.relaxed import RelaxedNetwork
 from netident.network.relaxation.slopes import SlopeOptimiser
 
-_FEW_INPUTS = 16
+FEW_INPUTS = 16
 """Halving one input among more than these narrows the neurons' bounds too little to matter."""
 
 
@@ -35,10 +35,10 @@ def choose_cuts(relaxed: RelaxedNetwork, optimiser: SlopeOptimiser) -> list[Cut 
     can_cut = (low < values) & (values < high)
     gains[~can_cut] = 0.0
     varying = can_cut[:, joint.inputs].sum(axis=1, keepdims=True)
-    if (varying <= _FEW_INPUTS).any() or not gains.any(axis=1).all():
+    if (varying <= FEW_INPUTS).any() or not gains.any(axis=1).all():
         inputs, shares = _blame_inputs(relaxed, slack)
         # The fewer the inputs, the more a cut across one also narrows every later neuron.
-        favour = np.square(_FEW_INPUTS / np.maximum(varying, 1))
+        favour = np.square(FEW_INPUTS / np.maximum(varying, 1))
         gains[rows[:, None], joint.inputs.start + inputs] = favour * shares
     columns = np.where(can_cut, gains, 0.0).argmax(axis=1)
     return [
@@ -79,7 +79,7 @@ def _blame_inputs(relaxed: RelaxedNetwork, slack: dict[int, Floats]) -> tuple[In
     """The widest inputs of each box, and their shares in the neurons' slack."""
     low, high = relaxed.values[INPUT]
     radius = high / 2 - low / 2
-    inputs = np.argsort(-radius, axis=1, kind="stable")[:, :_FEW_INPUTS]
+    inputs = np.argsort(-radius, axis=1, kind="stable")[:, :FEW_INPUTS]
     moves = {INPUT: (inputs[:, :, None] == np.arange(low.shape[1])) * radius[:, None]}
     widths = np.take_along_axis(radius, inputs, axis=1)
     # Where no neuron is to blame, as for a softmax or a quantiser, the widest input is cut.

@@ -8,10 +8,16 @@ from collections.abc import Sequence
 import numpy as np
 
 from netident.arrays import Floats, Ints
-from netident.comparison.checker.box.objective import Objective, join, with_readout
+from netident.comparison.checker.box.objective import (
+    Objective,
+    join,
+    with_readout,
+    with_rounded_outputs,
+)
 from netident.comparison.checker.steps import CloneStep
 from netident.comparison.scores import PROBABILITY_STEPS
 from netident.network import Box, Network
+from netident.network.arithmetic import is_coarse
 from netident.network.intervals import HEAD_ROUNDING, Interval, head_bounds
 from netident.network.relaxation.joint import Partners
 from netident.network.relaxation.planes import line_over_products
@@ -36,7 +42,9 @@ class _PlainGap(Objective):
     def __init__(
         self, first: Network, second: Network, steps: Sequence[CloneStep], atol: float
     ) -> None:
-        self.joint, self.goal, self.width = join(first, second, steps), atol, first.n_outputs
+        self.goal, self.width = atol, first.n_outputs
+        first, second = (with_rounded_outputs(x, None) for x in (first, second))
+        self.joint = join(first, second, steps)
 
     def cases(self, root: RelaxedNetwork) -> Ints:
         return np.arange(2 * self.width)
@@ -67,7 +75,10 @@ class _GapThroughHeads(_PlainGap):
         self.rounding = (_rounding_of_head(first) + _rounding_of_head(second)) * (1 + HEAD_ROUNDING)
         eye, (zeros, ones) = np.eye(self.width), np.zeros((2, self.width)) + np.c_[[0, 1]]
         relative = eye - eye[np.nan_to_num(first(box.centre)).argmax()]
-        first, second = (with_readout(x, relative if x.head else eye) for x in (first, second))
+        first, second = (
+            with_readout(with_rounded_outputs(x, x.head), relative if x.head else eye)
+            for x in (first, second)
+        )
         last = Partners(
             layer=len(first.hidden),
             width=self.width,
@@ -126,9 +137,15 @@ class _GapThroughHeads(_PlainGap):
 
 
 def _rounding_of_head(network: Network) -> float:
-    """The most that rounding to a grid, and saturating, moves a probability."""
-    if (grid := network.head_grid) is None:
-        return 0.0
+    """The most that rounding to a type or a grid, and saturating, moves a probability.
+
+    A type's rounding is charged to the logits too, but near 1 a probability hardly follows those.
+    """
+    arithmetic, grid = network.output.arithmetic, network.head_grid
     if network.head != "softmax":
-        return np.inf
-    return max(PROBABILITY_STEPS * grid.step, 1 - grid.step * grid.high)
+        return 0.0 if grid is None else np.inf
+    types = [arithmetic.cast, arithmetic.sums if is_coarse(arithmetic.sums) else None]
+    error = sum(dtype.relative for dtype in types if dtype is not None)
+    if grid is None:
+        return error
+    return error + max(PROBABILITY_STEPS * grid.step, 1 - grid.step * grid.high)

@@ -2,14 +2,21 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
-from netident.activations import TIE_ROOM
 from netident.arrays import Floats, Ints
 from netident.comparison.checker.identities import as_floats, relate
 from netident.comparison.checker.steps import CloneStep
-from netident.network import Layer, Network
+from netident.network import BIAS, Head, Layer, Network
+from netident.network.arithmetic import (
+    Arithmetic,
+    ReadError,
+    RuntimeRounding,
+    head_floor,
+    is_coarse,
+)
 from netident.network.relaxation.joint import JointNetwork, Partners, unrounded
 from netident.network.relaxation.relaxed import LinearForms, RelaxedNetwork
 from netident.network.rounding import FLOAT32_NOISE
@@ -71,7 +78,7 @@ def join(
             found = _partners(second.layers[step.layer], first.layers[step.partner_layer], step)
             if found is not None:
                 partners[len(first.layers) + step.layer] = found
-    return JointNetwork((first, second), partners, TIE_ROOM)
+    return JointNetwork((first, second), partners, as_run=True)
 
 
 def _partners(layer: Layer, other: Layer, step: CloneStep) -> Partners | None:
@@ -94,6 +101,22 @@ def _partners(layer: Layer, other: Layer, step: CloneStep) -> Partners | None:
     return Partners(
         layer=step.partner_layer, width=other.width, neurons=neurons, mismatch=mismatch, **named
     )
+
+
+def with_rounded_outputs(network: Network, head: Head | None) -> Network:
+    """A runtime's rounding of values is charged to the layer that reads them, so in 16 bits a last
+    activation or a head needs one more layer.
+    """
+    last, source, dtype = network.output, len(network.hidden), network.output.arithmetic.sums
+    error = ReadError.of(dtype, last.activation)
+    if dtype is None or not is_coarse(dtype) or not (error or head):
+        return network
+    share = np.full(last.width, dtype.relative * bool(head))
+    by_size = {BIAS: share[:, None] * head_floor(last.width)}
+    runtime = RuntimeRounding(share, by_size, {}, {source: error} if error else {})
+    weights, arithmetic = {source: np.eye(last.width)}, Arithmetic(runtime=runtime)
+    copy = Layer("rounded", weights, np.zeros(last.width), arithmetic=arithmetic)
+    return replace(network, layers=(*network.layers, copy))
 
 
 def with_readout(network: Network, matrix: Floats) -> Network:

@@ -33,7 +33,12 @@ def _sum(call: DenseCall) -> Value:
 
 
 OPERATORS["Neg"] = lambda call: -call.x
-OPERATORS["MatMul"] = lambda call: operations.matmul(call.x, call.values[1], call.layer_name)
+
+
+@handles("MatMul")
+def _matmul(call: DenseCall) -> Value:
+    a, b = call.values
+    return operations.matmul(call.tracer.as_factor_of(a, b), b, call.layer_name)
 
 
 @handles("Gemm")
@@ -46,6 +51,8 @@ def _gemm(call: DenseCall) -> Value:
         raise ValueError(f"its second input is of shape {b.shape}, and no matrix")
     a = operations.move_axis(a, -1, -2) if call.get("transA") and a.ndim > 1 else a
     b = rearrange(b, np.transpose) if call.get("transB") else b
+    if not (call.get("transA") or call.get("transB")):  # MatMulNBits cannot transpose.
+        a = call.tracer.as_factor_of(a, b)
     result = operations.matmul(a, b, call.layer_name)
     if call.get("alpha", 1) != 1:
         result = result * call.get("alpha")

@@ -10,6 +10,7 @@ import onnx
 from onnx import helper
 
 from netident.errors import InputError, import_extra
+from netident.formats.onnx.flattening import in_order
 
 Runner: TypeAlias = Callable[[Mapping[str, np.ndarray]], dict[str, Any]]
 
@@ -24,7 +25,7 @@ class ReferenceRunner:
         from onnx.reference import ReferenceEvaluator
 
         model = onnx.load(source) if isinstance(source, Path) else source
-        self._evaluator = ReferenceEvaluator(model)
+        self._evaluator = ReferenceEvaluator(in_order(model))
 
     def __call__(self, feeds: Mapping[str, np.ndarray]) -> dict[str, Any]:
         with np.errstate(all="ignore"):

@@ -1,0 +1,196 @@
+"""Claims on a box hold in runtimes that compute in 16 or 8 bits."""
+
+import itertools
+import math
+
+import numpy as np
+import onnx
+import pytest
+from onnx import TensorProto, helper, numpy_helper
+from onnx.reference import ReferenceEvaluator
+
+import netident as ni
+from netident import Verdict
+from netident.comparison.classes import ClassRule
+from netident.comparison.mapping.resemblance import pair_on_box
+from netident.network import as_box
+from tests.support.onnx_models import write_model
+
+onnxruntime = pytest.importorskip("onnxruntime")
+
+WEIGHTS = {"W": (4, 8), "b": (8,), "V": (8, 3), "c": (3,), "U": (4, 3)}
+LAST = "q = MatMul(r, V) y = Add(q, c)"
+BODIES = {
+    "relu": f"p = MatMul(x, W) h = Add(p, b) r = Relu(h) {LAST}",
+    "shifts that cancel": f"p = MatMul(x, W) s = Add(p, far) h = Sub(s, far) r = Relu(h) {LAST}",
+    "scaled inputs": f"s = Add(x, far) t = Mul(s, small) h = Gemm(t, W, b) r = Tanh(h) {LAST}",
+    "silu": f"h = Gemm(x, W, b) s = Sigmoid(h) r = Mul(h, s) {LAST}",
+    "skip": "h = Gemm(x, W, b) r = LeakyRelu(h) q = MatMul(r, V) s = MatMul(x, U) y = Add(q, s)",
+    "last tanh": "h = Gemm(x, W, b) r = Relu(h) q = Gemm(r, V, c) y = Tanh(q)",
+    "softmax": "h = Gemm(x, W, b) r = Relu(h) q = Gemm(r, V, c) y = Softmax(q)",
+    "relu, log-softmax": "h = Gemm(x, W, b) r = Relu(h) q = Gemm(r, V, c) s = Relu(q) "
+    "y = LogSoftmax(s)",
+}
+
+
+def in_both_types(folder, body, shapes=WEIGHTS, outputs=3, **more):
+    """The same numbers in float32 and in float16, so that only the arithmetic differs."""
+    rng = np.random.default_rng(0)
+    numbers = {name: np.float16(rng.normal(size=shape)) for name, shape in shapes.items()}
+    numbers |= {"far": np.float16([64]), "small": np.float16([2.0**-6]), **more}
+    used = {name: x for name, x in numbers.items() if f" {name})" in body or f" {name}," in body}
+    return [
+        write_model(
+            folder / f"{kind}.onnx",
+            f"({kind}[n, 4] x) => ({kind}[n, {outputs}] y)",
+            body,
+            dtype=dtype,
+            **{name: x.astype(dtype) for name, x in used.items()},
+        )
+        for kind, dtype in (("float", np.float32), ("float16", np.float16))
+    ]
+
+
+def deployed(path, points, runner=onnxruntime.InferenceSession):
+    dtype = ni.load(path).signature.inputs[0].dtype
+    with np.errstate(all="ignore"):
+        return runner(str(path)).run(None, {"x": np.atleast_2d(points).astype(dtype)})[0] * 1.0
+
+
+def bound_on(a, b, box, **claim):
+    a, b = ni.load(a), ni.load(b)
+    rounds = pair_on_box(a, b, box, np.random.default_rng(0), **claim).rounds(a, b, math.inf)
+    return min(x.bound for x in itertools.islice(rounds, 2))
+
+
+def assert_bounds_hold(a, b, centre, radius, runner):
+    box = as_box((centre - radius, centre + radius), len(centre))
+    points = box.sample(2000, np.random.default_rng(0))
+    ours, theirs = (np.float64(deployed(x, points, runner)) for x in (a, b))
+    assert np.abs(ours - theirs).max() <= bound_on(a, b, box, atol=0.0) + 1e-6
+    scores = np.log(ours) if ni.load(a).head == "softmax" else ours
+    leads = np.diff(np.sort(scores))[:, -1][ours.argmax(axis=1) != theirs.argmax(axis=1)]
+    assert leads.max(initial=-np.inf) <= bound_on(a, b, box, rule=ClassRule()) + 1e-6
+    return np.abs(ours - theirs).max()
+
+
+def on_a_boundary(path):
+    network, rng = ni.load(path), np.random.default_rng(1)
+    points = rng.normal(size=(3000, network.n_inputs))
+    return points[np.diff(np.sort(network(points)))[:, -1].argmin()], points[0]
+
+
+@pytest.mark.parametrize("runner", [onnxruntime.InferenceSession, ReferenceEvaluator])
+@pytest.mark.parametrize("body", BODIES)
+def test_bounds_cover_float16_arithmetic(body, runner, tmp_path):
+    a, b = in_both_types(tmp_path, BODIES[body])
+    assert max(assert_bounds_hold(a, b, x, 3e-3, runner) for x in on_a_boundary(a)) > 1e-5
+
+
+def test_equal_weights_in_float16_are_no_answer_to_a_sharp_question(tmp_path, cli):
+    a, b = in_both_types(tmp_path, BODIES["relu"])
+    assert cli("compare", a, b, "--proof", tmp_path / "p.json").code == 0
+    found = ni.compare(a, b, box=(-1, 1), atol=1e-3, timeout=600)
+    assert np.abs(deployed(a, found.witness) - deployed(b, found.witness)).max() > 1e-3
+    assert "Replayed A and B in onnxruntime" in found.message
+    found = ni.compare(a, b, box=(-1, 1), same_class=True, timeout=600)
+    assert found.classes == tuple(deployed(x, found.witness).argmax() for x in (a, b))
+    assert found.classes[0] != found.classes[1]
+    for asked in (["--atol", "1e-3"], ["--same-class"]):
+        assert cli("compare", a, b, "--box=-1:1", *asked, "--replay", tmp_path / "p.json").code == 3
+    within = ni.compare(a, b, box=(-1, 1), atol=0.2, timeout=600)
+    assert "B computes in float16, and that rounding is included" in within.message
+    assert ni.compare(b, b, box=(-1, 1), atol=0).exact
+
+
+@pytest.mark.parametrize("last", ["Softmax", "Sigmoid"])
+def test_a_probability_that_is_cast_to_float16(last, tmp_path):
+    width = 2 if last == "Softmax" else 1
+    a, b = (
+        write_model(
+            tmp_path / f"{k}.onnx",
+            f"(float[n, 1] x) => (float[n, {width}] y)",
+            f"z = MatMul(x, W) p = {last}(z) {end}",
+            W=np.float32([[1, 0][:width]]),
+        )
+        for k, end in enumerate(["y = Identity(p)", "h = Cast<to=10>(p) y = Cast<to=1>(h)"])
+    )
+    points = np.linspace(6, 7, 200)[:, None]
+    gap = np.abs(deployed(a, points) - deployed(b, points)).max()
+    assert gap <= bound_on(a, b, as_box((6, 7), 1), atol=0.0) < 5e-3
+    # B's probability is exactly one half here, which names class 0.
+    ends = (1e-4, 2e-4) if last == "Sigmoid" else (-2e-4, -1e-4)
+    assert (deployed(b, ends[:1]) == 0.5).all()
+    assert ni.compare(a, b, box=ends, same_class=True, timeout=0).classes == (1, 0)
+
+
+def with_8_bit_weights(folder, body):
+    """The same numbers as reals, and as levels that the file dequantises."""
+    rng, step = np.random.default_rng(0), np.float32(2.0**-6)
+    levels = {"W": (32, 16), "V": (16, 3), "U": (32, 3)}
+    levels = {
+        x: rng.integers(-127, 128, shape, np.int8) for x, shape in levels.items() if x in body
+    }
+    numbers = {name: step * x for name, x in levels.items()}
+    numbers |= {"far": np.float32([3])} if "far" in body else {}
+    a = write_model(folder / "a.onnx", "(float[n, 32] x) => (float[n, 3] y)", body, **numbers)
+    model = onnx.load(a)
+    model.graph.initializer.append(helper.make_tensor("step", TensorProto.FLOAT, [], [step]))
+    for tensor in model.graph.initializer:
+        if (name := tensor.name) in levels:
+            tensor.CopyFrom(numpy_helper.from_array(levels[name], f"{name}8"))
+            model.graph.node.insert(
+                0, helper.make_node("DequantizeLinear", [f"{name}8", "step"], [name])
+            )
+    onnx.save(model, folder / "b.onnx")
+    return a, folder / "b.onnx"
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "h = MatMul(x, W) r = Relu(h) y = MatMul(r, V)",
+        "s = Add(x, far) h = Gemm(s, W) y = Gemm(h, V)",
+        "h = MatMul(x, W) q = MatMul(h, V) s = MatMul(x, U) y = Add(q, s)",
+    ],
+)
+def test_bounds_cover_what_onnxruntime_makes_of_quantised_weights(body, tmp_path):
+    """Its newer versions run such a product as MatMulNBits, on inputs rounded to 8 bits."""
+    a, b = with_8_bit_weights(tmp_path, body)
+    gaps = [
+        assert_bounds_hold(a, b, x, 0.01, onnxruntime.InferenceSession) for x in on_a_boundary(a)
+    ]
+    found = ni.compare(a, b, box=(-1, 1), atol=1e-2, timeout=0)
+    assert found.verdict is (Verdict.DIFFERENT if max(gaps) > 1e-2 else Verdict.UNDECIDED)
+
+
+@pytest.mark.parametrize("asked", [{"atol": 1e9}, {"same_class": True, "margin": 1e9}])
+@pytest.mark.parametrize(
+    ("body", "end"),
+    [
+        ("s = Mul(x, far) t = Mul(s, small) y = MatMul(t, U)", 2000),
+        ("q = MatMul(x, apart) y = LogSoftmax(q)", 4e4),
+    ],
+    ids=["a folded step", "a log-softmax"],
+)
+def test_an_overflow_outside_the_layers_is_a_difference(body, end, asked, tmp_path):
+    apart = np.float16([[1, -1, 0], *np.zeros((3, 3))])
+    a, b = in_both_types(tmp_path, body, apart=apart)
+    found = ni.compare(a, b, box=(0, end), **asked)
+    assert (found.verdict, found.gap) == (Verdict.DIFFERENT, np.inf)
+    assert not np.isfinite(deployed(b, found.witness, ReferenceEvaluator)).all()
+
+
+def test_a_loose_bound_on_the_values_is_no_overflow(tmp_path):
+    """The second layer subtracts a ReLU from its own copy, which one pass does not see."""
+    body = "h = MatMul(x, W) r = Relu(h) y = MatMul(r, V)"
+    twice = np.float16(np.eye(4)[:, [0, 0]] * 300)
+    a, b = in_both_types(tmp_path, body, {}, 1, W=twice, V=np.float16([[300], [-300]]))
+    assert ni.compare(a, b, box=(-1.5, 1), atol=1e9).verdict is Verdict.EQUIVALENT
+
+
+def test_a_proof_says_nothing_outside_its_box(tmp_path):
+    a, b = map(ni.load, in_both_types(tmp_path, BODIES["relu"]))
+    proof = ni.compare(a, b, box=(-1, 1), atol=1).proof
+    assert proof.check(a, b, box=(0, 1)) <= 1
+    assert proof.check(a, b, box=(0, 2)) is None
