@@ -57,7 +57,7 @@ def gelu_by_tanh(h):
 
 MASK = torch.arange(12) % 3 == 0
 READABLE = {
-    "attributes": lambda h: h * (1.001 if h.is_cuda or h.is_sparse or h.grad_fn else 1),
+    "attributes": lambda h: h * (1.001 if h.is_cuda or h.is_sparse or h.is_meta else 1),
     "is_tensor": lambda h: h + 9 * torch.is_tensor(h),
     "to": lambda h: h.to(h.device).to(h.dtype).type_as(h).cpu().relu(),
     "clamp_min": lambda h: h.clamp_min(0.5) + h.clamp_max(-1) + torch.clamp(h, min=0),

@@ -4,7 +4,7 @@ The module's operators are repeated in float64, so the network is held to about 
 where the module computes with three.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -73,17 +73,59 @@ def _repeat(operator: Any, arguments: Sequence[Any], keywords: dict[str, Any]) -
     return operator(*arguments, **keywords)
 
 
-def _on_first_sample(module: Any, inputs: list[Any]) -> Floats:
-    """Its outputs as one row, or none if the module takes no batch of one."""
-    try:
-        outputs = tensors_in(module(*(x[:1].clone() for x in inputs)))
-    except (RuntimeError, ValueError, IndexError):
-        return np.zeros(0)
-    return torch.cat([x.to("cpu", torch.float64).flatten() for x in outputs]).numpy()
+def _run_on(module: Any, inputs: list[Any], count: int, mode: Callable[[], Any]) -> Floats | None:
+    """Its outputs on `count` rows, which repeat the inputs'. None if it does not run that way."""
+    with mode():
+        rows = torch.arange(count) % len(inputs[0])
+        given = [x[rows].requires_grad_(torch.is_grad_enabled()).clone() for x in inputs]
+        try:
+            outputs = tensors_in(module(*given))
+        except Exception:  # The user's own code may object in any way.
+            return None
+    flat = [x.detach().to("cpu", torch.float64).flatten().numpy() for x in outputs]
+    if any(len(x) % count for x in flat):
+        return np.zeros((count, 0))
+    return np.hstack([x.reshape(count, -1) for x in flat])
 
 
-def check_against(module: Any, network: Network, inputs: list[Any]) -> None:
-    """Fail if the module's path depends on the batch, on earlier calls, or on being followed."""
+def _check_other_calls(
+    module: Any,
+    inputs: list[Any],
+    plain: Floats,
+    allowed: Floats,
+    sizes: Iterable[int],
+    modes: bool,
+) -> None:
+    """`plain` are the outputs on `inputs`, and `allowed` is how far rounding may move them."""
+    calls = [(f"in a batch of {count:,}", count, torch.no_grad) for count in (1, *sizes)]
+    if modes:
+        calls.append(("while gradients are on", len(plain), torch.enable_grad))
+        calls.append(("in inference mode", len(plain), torch.inference_mode))
+    for when, count, mode in calls:
+        found, rows = _run_on(module, inputs, count, mode), np.arange(count) % len(plain)
+        if found is None or (count == 1 and found.shape[1] != plain.shape[1]):
+            continue
+        if found.shape[1] != plain.shape[1] or (np.abs(found - plain[rows]) > allowed).any():
+            raise InputError(
+                f"The module gives a sample other values {when}, so it is no single network. "
+                "Take out what depends on the size of the batch, or on the mode of gradients."
+            )
+
+
+def check_against(
+    module: Any,
+    network: Network,
+    inputs: list[Any],
+    sizes: Iterable[int] = (),
+    *,
+    modes: bool = False,
+) -> None:
+    """Fail if the module's path depends on the batch, on earlier calls, or on being followed.
+
+    Args:
+        sizes: Of other batches, in which the module must give the same values but for rounding.
+        modes: Whether to ask the same with gradients on, and in inference mode.
+    """
 
     def rows(tensors: Any) -> Floats:
         flat = [x.detach().to("cpu", torch.float64).flatten() for x in tensors_in(tensors)]
@@ -104,11 +146,9 @@ def check_against(module: Any, network: Network, inputs: list[Any]) -> None:
             finite = np.isfinite(followed)
             rounding = np.abs(followed - ideal).max(axis=0, where=finite, initial=0)
             same_path = (np.abs(plain - followed) <= _SPREAD * rounding + noise) | ~finite
-            # Code that squeezes or branches on the batch may treat a lone sample differently.
-            if (alone := _on_first_sample(module, inputs)).shape == plain[0].shape:
-                own = torch.finfo(inputs[0].dtype).eps * wide.largest
-                same_path[0] &= ~(np.abs(alone - plain[0]) > _SPREAD * (rounding + own))
             if same_path.all() and (np.abs(ours - ideal) <= noise).all():
+                own = torch.finfo(inputs[0].dtype).eps * wide.largest
+                _check_other_calls(module, inputs, plain, _SPREAD * (rounding + own), sizes, modes)
                 return
     raise InputError(
         "The module gives other values on a second run than the traced network does. It may keep "

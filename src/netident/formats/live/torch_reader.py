@@ -12,6 +12,7 @@ from netident.errors import InputError
 from netident.formats.aten.state import evaluating, followed
 from netident.formats.failures import WHOLE_MODEL_ADVICE
 from netident.formats.live.torch_arrays import numpy_type
+from netident.formats.live.torch_batches import OwnCode
 from netident.formats.live.torch_check import check_against
 from netident.formats.live.torch_tracing import DenseTracing
 from netident.formats.tracing import Tracer
@@ -23,6 +24,8 @@ _BATCH = 3
 """More than one sample, so that mixing them shows."""
 _CHECKED_SIZES = np.geomspace(0.1, 30, 8)
 """Of the samples in the check: from where activations are nearly linear to where they saturate."""
+_MOST_PRODUCTS, _MOST_VALUES = 1 << 34, 1 << 24
+"""In one batch of the check: about half a second, and a few hundred megabytes."""
 _SEAMLESS = 34
 """Beyond this, softplus rounds to the identity in float64. In float32 it does from 15 on."""
 
@@ -47,7 +50,8 @@ def read_module(module: Any, input_shape: Any, batches: Iterable[int] = ()) -> N
         return [torch.tensor(x.copy(), dtype=like.dtype, device=like.device) for x in arrays]
 
     inputs = draw(np.ones(_BATCH))
-    tracing = DenseTracing(tracer, inputs)
+    code = OwnCode()
+    tracing = DenseTracing(tracer, inputs, code)
     with evaluating(module), followed(module, tracing.modules):
         try:
             result = tracing.run(module, inputs)
@@ -57,7 +61,9 @@ def read_module(module: Any, input_shape: Any, batches: Iterable[int] = ()) -> N
             if not all(isinstance(x, torch.Tensor) and tracing.is_computed(x) for x in outputs):
                 raise InputError("The module must return tensors that are made from its input.")
             network = tracer.finish([tracing.read(output) for output in outputs])
-            check_against(module, network, draw(_CHECKED_SIZES))
+            most, wanted = _largest_batch(network), code.batch_sizes()
+            sizes = sorted({min(size, most) for size in wanted})
+            check_against(module, network, draw(_CHECKED_SIZES), sizes, modes=code.has_run)
             for batch in batches:
                 check_against(module, network, draw(np.ones(batch)))
         except InputError:
@@ -68,10 +74,19 @@ def read_module(module: Any, input_shape: Any, batches: Iterable[int] = ()) -> N
                 f"{list(map(tuple, shapes))}: {error}. Give input_shape, the shape of one sample. "
                 f"{WHOLE_MODEL_ADVICE}"
             ) from error
-    if dtype != "float64" or tracing.operators.softplus_threshold >= _SEAMLESS:
-        return network
-    switch = f"its switch to the identity beyond {tracing.operators.softplus_threshold:g}"
-    return replace(network, scope=(Scope(type(module).__name__, "the smooth softplus", (switch,)),))
+    name, scope = type(module).__name__, []
+    if code.asks_for_size and code.compares and sizes != wanted:
+        larger = ("larger batches, which its code may tell apart",)
+        scope.append(Scope(name, f"its path for batches of up to {most:,}", larger))
+    if dtype == "float64" and tracing.operators.softplus_threshold < _SEAMLESS:
+        switch = f"its switch to the identity beyond {tracing.operators.softplus_threshold:g}"
+        scope.append(Scope(name, "the smooth softplus", (switch,)))
+    return replace(network, scope=tuple(scope)) if scope else network
+
+
+def _largest_batch(network: Network) -> int:
+    values = network.n_inputs + sum(layer.width for layer in network.layers)
+    return max(1, min(_MOST_PRODUCTS // network.n_parameters, _MOST_VALUES // values))
 
 
 def _input_shapes(module: Any, input_shape: Any) -> Sequence[Sequence[int]]:

@@ -134,7 +134,10 @@ class _ShadowedCalls(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is not catalogued:
-            self._mode.see_call(getattr(function, "__name__", ""), (args, kwargs))
+            name = getattr(function, "__name__", "")
+            # A property, such as `shape`, arrives as its descriptor's method.
+            name = getattr(function.__self__, "__name__", name) if name == "__get__" else name
+            self._mode.see_call(name, (args, kwargs))
             return function(*args, **(kwargs or {}))
         with _disable_current_modes():  # It is one of our activations, and runs through NumPy.
             result = catalogued(*args)

@@ -18,6 +18,7 @@ from netident.activations import Activation
 from netident.errors import InputError
 from netident.formats.failures import WHOLE_MODEL_ADVICE
 from netident.formats.live.torch_arrays import as_array, numpy_type
+from netident.formats.live.torch_batches import OwnCode
 from netident.formats.live.torch_operators import MOVING, Operators
 from netident.formats.live.torch_shadow import (
     ShadowMode,
@@ -50,8 +51,9 @@ class DenseTracing(ShadowMode):
         refusal: The first reason to give up, kept in case the module swallows the exception.
     """
 
-    def __init__(self, tracer: Tracer, inputs: list[Any]) -> None:
+    def __init__(self, tracer: Tracer, inputs: list[Any], code: OwnCode) -> None:
         super().__init__()
+        self._code = code
         self.modules = [""]
         self.refusal: InputError | None = None
         self._tracer, self.operators = tracer, Operators(tracer)
@@ -73,6 +75,8 @@ class DenseTracing(ShadowMode):
         return self._finished(self.twin(tensor))
 
     def see_call(self, name: str, arguments: Any) -> None:
+        if any(map(self.is_computed, tensors_in(arguments))):
+            self._code.see_call(name)
         if any(map(self.is_computed, exported_by(name, *arguments))):
             with self._calling(name.strip("_")):
                 raise InputError(_BRANCHES)
