@@ -84,10 +84,25 @@ def producers_of(nodes: Sequence[OnnxNode], given: Iterable[str]) -> dict[str, O
 
 
 def needed_for(outputs: Sequence[str], producers: Mapping[str, OnnxNode]) -> list[OnnxNode]:
-    """`producers` is in running order. onnx-ir would prune too, but each load would import it."""
-    wanted, needed = set(outputs), []
-    for node in reversed(dict.fromkeys(producers.values())):
-        if not wanted.isdisjoint(filter(None, node.outputs)):
-            wanted.update(node.inputs)
-            needed.append(node)
-    return needed[::-1]
+    """`producers` is in running order, and so is the result."""
+    nodes = list(dict.fromkeys(producers.values()))
+    read = {*outputs, *(name for node in nodes for name in node.inputs)} - {""}
+    # Most files have nothing to prune, and onnx-ir takes longer to import than they take to read.
+    if not any(read.isdisjoint(node.outputs) for node in nodes):
+        return nodes
+    import onnx_ir
+    from onnx_ir.passes.common import RemoveUnusedNodesPass
+
+    values = {name: onnx_ir.Value(name=name) for name in producers}
+    outlines = {
+        onnx_ir.Node(
+            DOMAIN,
+            "Outline",
+            [values[name] for name in node.inputs if name in values],
+            outputs=[values[name] for name in node.outputs if name],
+        ): node
+        for node in nodes
+    }
+    graph = onnx_ir.Graph([], [values[name] for name in outputs if name in values], nodes=outlines)
+    RemoveUnusedNodesPass()(onnx_ir.Model(graph, ir_version=onnx.IR_VERSION))
+    return [outlines[outline] for outline in graph]
