@@ -9,13 +9,14 @@ import numpy as np
 
 from netident.arrays import BATCH_ELEMENTS, CACHE_ELEMENTS, Bools, Floats, Ints, row_batches
 from netident.network import INPUT, Box, Network
+from netident.network.ascent import ascend
 from netident.network.relaxation.tightening import linear_bounds
 
 FAR = 2.0**12
 """Without a box, the search stays within this many times the network's active region."""
-_NEWTON_STEPS = 24
-_OVERSHOOT = 1.5
-"""Of a Newton step, so that it ends across the level and not on it."""
+_STEPS, _FIRST_STRIDE, _LONGEST_STRIDE, _LAST_STRIDE = 12, 0.1, 0.4, 0.01
+"""Strides first grow from a share of the active region to one of all that is searched, so that a
+side is met near the usual inputs if it can be. Then they shrink, to find the narrow sides."""
 _NEAREST_STARTS = 2
 STEP_WORK = 1 << 29
 """Points times parameters in one step of a search. Past that, each bend gets fewer points."""
@@ -112,7 +113,7 @@ def list_bends(network: Network) -> Breakpoints:
     return Breakpoints(network, layers.astype(np.intp), neurons.astype(np.intp), levels, sharp > 0)
 
 
-def cross_by_newton(
+def cross_by_ascent(
     bends: Breakpoints,
     pool: Floats,
     count: int,
@@ -121,33 +122,34 @@ def cross_by_newton(
     rng: np.random.Generator,
     deadline: float,
 ) -> Floats:
-    """Up to `count` points on each side that the pool has few of, by overshooting Newton steps."""
+    """Up to `count` points on each side that the pool has few of, by gradient ascent."""
     goals, nearest = _sides_lacking(bends, pool, count)
-    affordable = STEP_WORK // max(1, len(goals) * bends.network.n_parameters)
+    if not len(goals):
+        return pool[:0]
+    affordable = STEP_WORK // (len(goals) * bends.network.n_parameters)
     others = rng.integers(len(pool), size=(count, len(goals)))
     starts = np.vstack([nearest, others])[: max(_NEAREST_STARTS, affordable)]
-    points, goals, found = pool[starts.ravel()], np.tile(goals, len(starts)), [pool[:0]]
-    for step in range(_NEWTON_STEPS + 1):
-        if not len(goals) or time.time() > deadline:
-            break
-        owners, signs = goals % len(bends.levels), np.where(goals < len(bends.levels), 1.0, -1.0)
-        heights, ascent = bends.own_slopes(points, owners)
-        arrived = (signs * heights > 0) & (step > 0)
-        found.append(points[arrived])
-        ascent *= signs[:, None]
-        ascent[
-            ((points >= limits.high) & (ascent > 0)) | ((points <= limits.low) & (ascent < 0))
-        ] = 0
-        ascent *= region.radius
-        steepness = np.linalg.norm(ascent, axis=1)
-        flat = steepness < 1e-100
-        steepness[flat] = 1
-        lengths = _OVERSHOOT * np.abs(heights) / steepness + 0.01
-        steps = (np.minimum(lengths, FAR) / steepness)[:, None] * ascent * region.radius
-        points = limits.clip(points + steps)
-        points[flat] = pool[rng.integers(len(pool), size=flat.sum())]
-        points, goals = points[~arrived], goals[~arrived]
-    return np.vstack(found)
+    sides, owners = np.divmod(np.tile(goals, len(starts)), len(bends.levels))
+    signs = 1.0 - 2 * sides
+
+    def heights(points: Floats, paths: Ints) -> tuple[Floats, Floats]:
+        found, gradients = bends.own_slopes(points, owners[paths])
+        # Where the layers below are all off, any way is better than none.
+        flat = ~gradients.any(axis=1)
+        gradients[flat] = rng.normal(size=gradients[flat].shape)
+        return signs[paths] * found, signs[paths, None] * gradients
+
+    first = _FIRST_STRIDE / (1.0 if limits is region else FAR)
+    growing, shrinking = (np.geomspace(x, _LONGEST_STRIDE, _STEPS) for x in (first, _LAST_STRIDE))
+    points, record = ascend(
+        heights,
+        pool[starts.ravel()],
+        limits,
+        (*growing, *shrinking[::-1]),
+        enough=0,
+        deadline=time.monotonic() + deadline - time.time(),
+    )
+    return points[record > 0]
 
 
 def _sides_lacking(bends: Breakpoints, pool: Floats, count: int) -> tuple[Ints, Ints]:

@@ -11,7 +11,7 @@ from netident.probing.designs.bends import (
     FAR,
     STEP_WORK,
     Breakpoints,
-    cross_by_newton,
+    cross_by_ascent,
     cross_by_solver,
     list_bends,
 )
@@ -72,7 +72,7 @@ def place_clouds(
     per_bend = int(np.clip(affordable, len(_KINK_RADII), _MOST_CLOUDS))
     _, deadline, progress = schedule
     progress("seeking both sides of every neuron")
-    pool = np.vstack([pool, cross_by_newton(bends, pool, per_bend, region, limits, rng, deadline)])
+    pool = np.vstack([pool, cross_by_ascent(bends, pool, per_bend, region, limits, rng, deadline)])
     solved, proved = cross_by_solver(bends, pool, limits, deadline)
     pool = np.vstack([pool, solved])
 
