@@ -95,3 +95,13 @@ def test_a_row_of_totals_is_named_and_not_fitted(cli, tmp_path):
     run = cli("fit", tmp_path / "t.csv")
     assert run.code == 2
     assert "line 122: this row is the sum" in run.err
+
+
+@pytest.mark.parametrize("cell", ["{} kg", "{}%", "${}", "({})"])
+def test_a_column_of_numbers_with_units_is_not_left_out(cli, tmp_path, cell):
+    rows = [f"2024-03-01,{cell.format(k / 4)},{k**2},{k**2 + 1}" for k in range(40)]
+    (tmp_path / "units.csv").write_text("\n".join(["day,load,x,y", *rows]))
+    run = cli("fit", tmp_path / "units.csv", "--depth", "0")
+    assert run.code == 2
+    assert "'load' holds numbers with a unit" in run.err
+    assert cli("fit", tmp_path / "units.csv", "--depth", "0", "--ignore", "load").code == 0

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from netident.errors import InputError
+from netident.formats.data import open_data
 from netident.formats.tables import read_batches, read_table
 
 VALUES = [[1.5, -2.0, 1234.25], [0.25, 4e-3, 6.0], [7.0, 8.5, -9.0]]
@@ -273,3 +274,9 @@ def test_a_separator_that_few_rows_show_is_declared_and_not_guessed(read):
 def test_a_gap_in_one_column_of_decimal_commas_is_reported(read):
     with pytest.raises(InputError, match="line 4, column 'y': 'NA'"):
         read("y\n-0,3\n1,25\nNA\n2,5\n").numbers()
+
+
+def test_data_with_the_names_of_an_export_goes_by_them(tmp_path):
+    (tmp_path / "rows.csv").write_text("x1,id,x0\n1.5,first,2\n2.5,second,3\n")
+    (batch,) = open_data(tmp_path / "rows.csv").batches(10)
+    assert batch[""].tolist() == [[2, 1.5], [3, 2.5]]

@@ -128,7 +128,7 @@ def _choose_columns(
         raise InputError(f"Column {table.names[min(both)]!r} is both an input and a target.")
     read = [index for index in read if index not in written]
     if not inputs:
-        read = [index for index in read if not np.isnan(table.cells[:, index]).all()]
+        read = table.without_text(read)
     if not read:
         raise InputError(f"{table.source} has no column left as an input, beside the target.")
     return read, written

@@ -199,7 +199,9 @@ def _of_table(file: DataFile, ignore: Sequence[str]) -> Data:
     start = next(iter(tables()))
     unwanted = set(chain.from_iterable(map(start.find, ignore)))
     wanted = [k for k in range(len(start.names)) if k not in unwanted]
-    kept = [k for k in wanted if np.isfinite(start.cells[:, k]).any()]
+    kept = start.without_text(wanted)
+    if sorted(by_name := start.numbered("x", len(kept))) == kept:
+        kept = by_name
     if not kept:
         raise InputError(f"{file.path} has no column of numbers that is not ignored.")
     texts = tuple(start.names[k] for k in sorted({*wanted} - {*kept}))

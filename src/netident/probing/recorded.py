@@ -31,8 +31,8 @@ def read_outputs(
     if columns:
         return table.numbers(_find(table, columns))
     d, p = probes.n_inputs, probes.n_outputs
-    named = _numbered(table, "y", p)
-    kept = _numbered(table, "x", d) + named if named else _without_row_numbers(table, (p, d + p))
+    named = table.numbered("y", p)
+    kept = table.numbered("x", d) + named if named else _without_row_numbers(table, (p, d + p))
     if len(kept) not in (p, d + p):
         raise InputError(
             f"{table.source} has {len(table.names)} column(s). Expected the {p} output(s), or the "
@@ -53,7 +53,7 @@ def read_points(
 ) -> Floats:
     """The inputs in a table: its `columns`, or those named as in an export, or else all."""
     table = read_table(path, decimal=decimal, header=header)
-    kept = _find(table, columns) if columns else _numbered(table, "x", n_inputs or 0)
+    kept = _find(table, columns) if columns else table.numbered("x", n_inputs or 0)
     kept = kept or list(range(len(table.names)))
     if n_inputs not in (None, len(kept)):
         raise InputError(
@@ -75,14 +75,6 @@ def _find(table: Table, columns: Sequence[str]) -> list[int]:
     if not found:
         raise InputError(f"{table.source} has no columns in the range {columns[0]!r}.")
     return found
-
-
-def _numbered(table: Table, prefix: str, count: int) -> list[int]:
-    """The columns `prefix0`, `prefix1` and so on, if the table has exactly `count` of them."""
-    names = [name.casefold() for name in table.names]
-    found = [name for name in names if name[:1] == prefix and name[1:].isdecimal()]
-    wanted = [f"{prefix}{index}" for index in range(count)]
-    return [names.index(name) for name in wanted] if sorted(found) == sorted(wanted) else []
 
 
 def _without_row_numbers(table: Table, widths: Sequence[int]) -> list[int]:

@@ -1,5 +1,6 @@
 """The `Table` record: named columns, whose faults are reported when they are asked for."""
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -12,6 +13,8 @@ MAX_CELLS = 50_000_000
 MAX_COLUMNS = 1_000_000
 """Each column costs a name and an array, far more than a cell does."""
 _SHOWN = 5
+_WITH_UNIT = re.compile(r"[-+−(]?[$€£¥]? ?[-+−]?\d[\d.,]*([eE][-+]?\d+)?\s?[^\d:]{0,8}")
+"""Such as `12.5 kg`, `40%`, `$3.10` and `(7.5)`, but no date, time or code."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,6 +67,25 @@ class Table:
             return [int(key) - 1 if int(key) > 0 else len(self.names) + int(key)]
         listed = ", ".join(map(repr, self.names[:20])) + (", ..." if self.names[20:] else "")
         raise InputError(f"{self.source} has no column {wanted!r}. Its columns are {listed}.")
+
+    def numbered(self, prefix: str, count: int) -> list[int]:
+        """The columns `prefix0`, `prefix1` and so on, if the table has exactly `count` of them."""
+        names = [name.casefold() for name in self.names]
+        found = [name for name in names if name[:1] == prefix and name[1:].isdecimal()]
+        wanted = [f"{prefix}{index}" for index in range(count)]
+        return [names.index(name) for name in wanted] if sorted(found) == sorted(wanted) else []
+
+    def without_text(self, columns: Sequence[int]) -> list[int]:
+        """Those that hold a number. To drop one whose numbers have units would lose an input."""
+        kept = [k for k in columns if not np.isnan(self.cells[:, k]).all()]
+        for column in sorted({*columns} - {*kept}):
+            cells = [self.quote(row, column) for row in range(min(len(self), _SHOWN))]
+            if all(map(_WITH_UNIT.fullmatch, cells)):
+                raise InputError(
+                    f"{self.source}: column {self.names[column]!r} holds numbers with a unit or "
+                    f"sign, such as {cells[0]!r}. Remove those, or leave it out with --ignore."
+                )
+        return kept
 
     def numbers(self, columns: Sequence[int] | None = None) -> Floats:
         """The (rows, columns) values, or an error that lists the rows with a faulty cell."""
