@@ -6,6 +6,7 @@ import numpy as np
 
 import netident as ni
 from benchmarks.harness import Case, command, require
+from benchmarks.training import control_task, train
 from netident.formats.tables import read_table
 from netident.network.parameters import flatten, parameter_jacobian, unflatten
 from tests.support.networks import random_network
@@ -90,6 +91,25 @@ def campaign(layout, n_rows, noise, count):
     return lambda _: job
 
 
+def trained_tables(_):
+    """Noisy tables of trained 6-6-1 controllers. Neither depth nor activation is given."""
+    tables = []
+    for seed in range(FIRST_SEED, FIRST_SEED + 20):
+        rng = np.random.default_rng(seed)
+        truth = train("MLPRegressor", *control_task(6, rng), (6,), 0, rng)
+        inputs = rng.uniform(-2, 2, (2000, 6))
+        tables.append((inputs, truth(inputs)[:, 0] + 0.01 * rng.normal(size=2000)))
+
+    def job():
+        results = [ni.fit(*table) for table in tables]
+        return {
+            "failed": sum(not result.success for result in results),
+            "wrong depth": sum(len(result.network.widths) != 1 for result in results),
+        }
+
+    return job
+
+
 def write_csv(folder, *columns):
     values = np.hstack(columns)
     header = ",".join([*(f"x{index}" for index in range(values.shape[1] - 1)), "y"])
@@ -153,3 +173,5 @@ def cases():
         repeats=1,
         slow=True,
     )
+    targets = {"failed": 2, "wrong depth": 2}
+    yield Case("20 of noisy trained ReLU 6-6-1", trained_tables, targets, repeats=1, slow=True)

@@ -32,6 +32,8 @@ _PILOT_ROWS = 10_000
 """A table with over twice as many rows is searched on this many first."""
 _CLOSE_RIVAL = 1.02
 """A pilot search whose residual variance is within this factor of the best may win on all rows."""
+_REFIT_STEPS = 4
+"""From the pilot's fit the right family converges in two or three. An imitator creeps on."""
 # No rival family is likely to come as close by approximation.
 _DECISIVE_VARIANCE = 1e-12
 
@@ -80,7 +82,7 @@ def _search(
             elif attempt.method == "extend" and attempt.depth:
                 chain = search.extend(attempt.start)
             else:
-                chain = search.polish(attempt.start, rows)
+                chain = search.polish(attempt.start, rows, _REFIT_STEPS)
             attempt = attempt._replace(method="search")
         except KeyboardInterrupt:
             if search.best is None:
@@ -152,8 +154,7 @@ class Restarts:
             self._try(
                 [x.attempt._replace(start=x.chain, effort=1.5, method="extend") for x in starts]
             )
-        leader = self._leader
-        return bool(self.stopped) or self._decided or (leader.explains and leader.mostly_determined)
+        return bool(self.stopped) or self._decided or self._explained
 
     @property
     def _leader(self) -> Assessment:
@@ -161,6 +162,10 @@ class Restarts:
         if chain not in self._assessed:
             self._assessed = {chain: self.assess(chain, len(self.rows))}
         return self._assessed[chain]
+
+    @property
+    def _explained(self) -> bool:
+        return self._leader.explains and self._leader.mostly_determined
 
     @property
     def _decided(self) -> bool:
@@ -178,10 +183,16 @@ class Restarts:
         depths = DEPTHS if depth is None else (depth,)
         affine = [SearchPlan(activations[0], 0, 1)] if depth is None else []
         yield [*affine, SearchPlan(activations[0], depths[0], 1.5)]
-        # Once the rows are explained only a smaller network can win, and that is soon found.
-        effort = 0.25 if self._leader.explains and self._leader.mostly_determined else 0.7
-        yield [SearchPlan(activation, depths[0], effort) for activation in activations[1:]]
-        if self._leader.explains and self._leader.mostly_determined:
+        # tanh and ReLU are by far the commonest, so the others wait for them.
+        others = activations[1:]
+        for some in [others] if self._explained else [others[:1], others[1:]]:
+            # Once the rows are explained only a smaller network can win, and that is soon found.
+            effort = 0.25 if self._explained else 0.7
+            yield [SearchPlan(activation, depths[0], effort) for activation in some]
+        if not self._explained and len(depths) > 1:
+            # One search in five ends in a local minimum, which a further layer would only patch.
+            yield [SearchPlan(self.found[0].attempt.activation, depths[0], 0.5)] * 2
+        if self._explained:
             if self._leader.n_undetermined:
                 yield [self.found[0].attempt._replace(effort=1.5)] * 2
             return
