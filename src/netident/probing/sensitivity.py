@@ -92,16 +92,18 @@ def _from_jacobian(network: Network, points: Floats) -> tuple[Floats, Floats]:
     jacobian = parameter_jacobian(network, points).reshape(-1, network.n_parameters)[:, movable]
     lengths = np.linalg.norm(jacobian, axis=0)
     lengths[lengths == 0] = 1
-    basis, triangle, order = qr(jacobian / lengths, mode="economic", pivoting=True)
-    rank = int((np.abs(np.diag(triangle)) > _SINGULAR).sum())
+    basis, triangle = qr(jacobian / lengths, mode="economic")
+    # Pivoting is several times slower, so it sees the triangle only.
+    pivoted, order = qr(triangle, mode="r", pivoting=True)
+    rank = int((np.abs(np.diag(pivoted)) > _SINGULAR).sum())
     lower, upper = np.zeros((2, network.n_parameters))
     if rank < len(movable):
         lower[movable[order[rank:]]] = upper[movable[order[rank:]]] = np.inf
         return lower, upper
-    inverse = solve_triangular(triangle, basis.T) / lengths[order, None]
-    upper[movable[order]] = np.abs(inverse).sum(axis=1)
+    inverse = solve_triangular(triangle, basis.T) / lengths[:, None]
+    upper[movable] = np.abs(inverse).sum(axis=1)
     # A row is itself a change of outputs that the weights can make.
-    lower[movable[order]] = np.square(inverse).sum(axis=1) / np.abs(inverse).max(axis=1)
+    lower[movable] = np.square(inverse).sum(axis=1) / np.abs(inverse).max(axis=1)
     return lower, upper
 
 
