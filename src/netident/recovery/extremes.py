@@ -59,6 +59,9 @@ def climb(
 ) -> Floats:
     """The best point on each path of subgradient ascent, among those with `allowed` values.
 
+    `network.ascent` takes signed steps in a box, which serves for witnesses. A wedge may lie at
+    any distance and is too thin for those, so these follow the gradient and grow with the point.
+
     Args:
         strides: For each path, a factor on the lengths of its steps.
     """
