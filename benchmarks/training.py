@@ -40,13 +40,18 @@ def trained(index, seed):
 
 
 def narrow_classifier(seed):
-    """784-8x8-1, which tells odd digits from even ones. They are enlarged, moved and speckled."""
+    """784-8x8-1, which tells odd digits from even ones."""
     rng = np.random.default_rng([seed, COUNT])
+    X, y = large_digits(rng)
+    return train("MLPClassifier", X, y % 2, (8,) * 8, 0, rng)
+
+
+def large_digits(rng):
+    """scikit-learn's digits, enlarged to 784 pixels, moved and speckled."""
     X, y = require("sklearn.datasets").load_digits(return_X_y=True)
     images = np.pad(np.kron(X.reshape(-1, 8, 8) / 16, np.ones((3, 3))), [(0, 0), (2, 2), (2, 2)])
     images = np.array([np.roll(x, rng.integers(-2, 3, 2), axis=(0, 1)) for x in images])
-    X = images.reshape(len(y), -1) + 0.1 * rng.normal(size=(len(y), 784))
-    return train("MLPClassifier", X, y % 2, (8,) * 8, 0, rng)
+    return images.reshape(len(y), -1) + 0.1 * rng.normal(size=(len(y), 784)), y
 
 
 def control_task(size, rng):
@@ -56,15 +61,15 @@ def control_task(size, rng):
     return X, np.squeeze(np.tanh(2 * X @ gains) + np.sin(X) @ gravity / 2)
 
 
-def train(kind, X, y, widths, decay, rng):
+def train(kind, X, y, widths, decay, rng, epochs=100):
     # scikit-learn divides its penalty by the batch size, so this is a weight decay of 1e-4.
     model = getattr(require("sklearn.neural_network"), kind)(
         hidden_layer_sizes=widths,
         alpha=0.01 * decay,
         batch_size=100,
         learning_rate_init=3e-3,
-        max_iter=100,
-        n_iter_no_change=100,
+        max_iter=epochs,
+        n_iter_no_change=epochs,
         random_state=int(rng.integers(2**31)),
     )
     with warnings.catch_warnings():
