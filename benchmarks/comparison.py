@@ -202,7 +202,7 @@ def planted_reach(_):
 def on_a_box(_):
     a = acas()
     b = store(a, np.float16, FLOAT16)
-    job = partial(ni.compare, a, b, box=PROPERTY_3, atol=0.01, timeout=600)
+    job = partial(ni.compare, a, b, box=PROPERTY_3, atol=0.003, timeout=600)
     return lambda: {"bound": expect(ni.Verdict.EQUIVALENT, job()).bound}
 
 
@@ -268,7 +268,7 @@ def cases():
             job = partial(whole_process, verb, partial(make, build))
             yield Case(f"netident {verb}, two {name} ONNX files", job, limit)
     yield Case("compare at ten times the width", growth, {"times as long": 15}, repeats=1)
-    yield Case("ACAS Xu in float16, within 0.01 on the box of property 3", on_a_box, repeats=1)
+    yield Case("ACAS Xu in float16, within 0.003 on the box of property 3", on_a_box, repeats=1)
     yield Case("diff two T5-small checkpoints", whole_checkpoints, repeats=1)
     yield Case("group 200 files", many_files, repeats=1)
     yield Case("100 disguises of each model", reach, {"missed": 0}, repeats=1, slow=True)

@@ -13,10 +13,14 @@ import netident as ni
 from netident import Verdict
 from netident.comparison.classes import ClassRule
 from netident.comparison.mapping.resemblance import pair_on_box
+from netident.comparison.witnesses.runtimes import OnnxRuntime
 from netident.network import as_box
+from netident.network.relaxation.joint import JointNetwork
+from netident.network.relaxation.tightening import relax
 from tests.support.onnx_models import write_model
 
 onnxruntime = pytest.importorskip("onnxruntime")
+quantising = pytest.importorskip("tests.support.quantising")
 
 WEIGHTS = {"W": (4, 8), "b": (8,), "V": (8, 3), "c": (3,), "U": (4, 3)}
 LAST = "q = MatMul(r, V) y = Add(q, c)"
@@ -162,6 +166,95 @@ def test_bounds_cover_what_onnxruntime_makes_of_quantised_weights(body, tmp_path
     ]
     found = ni.compare(a, b, box=(-1, 1), atol=1e-2, timeout=0)
     assert found.verdict is (Verdict.DIFFERENT if max(gaps) > 1e-2 else Verdict.UNDECIDED)
+
+
+def with_its_quantised_copy(folder, body, **options):
+    ports, shapes = "(float[n, 4] x) => (float[n, 3] y)", {**WEIGHTS, "U": (8, 8), "d": (8,)}
+    used = {name: x for name, x in shapes.items() if f" {name})" in body or f" {name}," in body}
+    a = quantising.with_plain_opsets(write_model(folder / "a.onnx", ports, body, rng=0, **used))
+    return a, quantising.quantise(a, options.pop("form", "qdq"), **options)
+
+
+def assert_encloses_onnxruntime(path):
+    """At the inputs where it is furthest from the function that the file states."""
+    network, points = ni.load(path), np.float64(quantising.inputs_for(path, 2000))
+    strays = np.abs(deployed(path, points) - network(points)).max(axis=1)
+    joint, worst = JointNetwork([network], as_run=True), points[np.argsort(-strays)[:20]]
+    with np.errstate(all="ignore"):
+        relaxed = relax(joint, joint.unbounded(worst, worst), all_of=lambda _: True)
+    low, high = relaxed.values[joint.outputs[0]]
+    assert (np.abs(deployed(path, worst) - (low + high) / 2) <= (high - low) / 2 + 1e-5).all()
+
+
+@pytest.mark.parametrize("middle", ["g = Gemm(r, U, d)", "m = MatMul(r, U) g = Add(m, d)"])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"nodes_to_exclude": ["g", "m"]},
+        {"nodes_to_exclude": ["g", "m"], "form": "qoperator"},
+        {"extra_options": {"QuantizeBias": False}},
+    ],
+    ids=["a layer left out", "the same in QOperator", "real biases"],
+)
+def test_bounds_cover_what_onnxruntime_rounds_between_quantisers(middle, options, tmp_path):
+    body = f"h = Gemm(x, W, b) r = Relu(h) {middle} s = Relu(g) y = Gemm(s, V, c)"
+    _, b = with_its_quantised_copy(tmp_path, body, **options)
+    assert_encloses_onnxruntime(b)
+
+
+def test_float32_can_tip_a_tie_between_levels_of_16_bits(tmp_path):
+    body = "h = MatMul(x, W) q = QuantizeLinear(h, s, z) y = DequantizeLinear(q, s, z)"
+    grid = {"s": np.array(1e-3, np.float32), "z": np.array(1 << 15, np.uint16)}
+    ports = "(float[n, 64] x) => (float[n, 32] y)"
+    path = write_model(tmp_path / "b.onnx", ports, body, opset=21, rng=0, W=(64, 32), **grid)
+    assert_encloses_onnxruntime(path)
+
+
+def test_bounds_cover_two_quantisers_that_onnxruntime_merges(tmp_path):
+    ports, numbers = "(float[n, 3] x) => (float[n, 3] y)", {}
+    pair = "q{0} = QuantizeLinear({1}, s{0}, z{0}) {2} = DequantizeLinear(q{0}, s{0}, z{0}) "
+    for k, (step, zero) in enumerate([(0.1, 10), (0.013, 200)]):
+        numbers |= {f"s{k}": np.array(step, np.float32), f"z{k}": np.array(zero, np.uint8)}
+    body = "m = Neg(x) " + pair.format(0, "m", "h") + pair.format(1, "h", "y")
+    assert_encloses_onnxruntime(write_model(tmp_path / "b.onnx", ports, body, **numbers))
+
+
+@pytest.mark.parametrize("asked", [{"atol": 2.0}, {"same_class": True}])
+def test_a_runtime_that_does_something_else_refutes_the_bound(asked, tmp_path, monkeypatch):
+    a, b = with_its_quantised_copy(tmp_path, "h = Gemm(x, W, b) r = Relu(h) y = Gemm(r, V, c)")
+    box = on_a_boundary(a)[1] + [[-0.01], [0.01]]
+    assert ni.compare(a, b, box=box, **asked).verdict is Verdict.EQUIVALENT
+    run = OnnxRuntime.__call__
+    monkeypatch.setattr(OnnxRuntime, "__call__", lambda x, y: run(x, y) * (1, -9)[x.path == b])
+    found = ni.compare(a, b, box=box, **asked)
+    assert (found.verdict, found.bound) == (Verdict.DIFFERENT, np.inf)
+    assert "They agree" not in str(found)
+
+
+@pytest.mark.parametrize(
+    ("last", "asked", "ends"),
+    [
+        ("Sigmoid", {}, ([20, 25], [9, 25])),
+        ("Softmax", {"lowest": True}, ([-110, -120], [-9, -120])),
+    ],
+)
+def test_outputs_that_float32_cannot_tell_apart(last, asked, ends, tmp_path):
+    """Class 1 leads in both. In A it ties with class 0 when it is run, so class 0 is named."""
+    a, b = (
+        write_model(
+            tmp_path / f"{k}.onnx",
+            "(float[n, 1] x) => (float[n, 3] y)",
+            f"z = Gemm(x, W, c) y = {last}(z)",
+            W=np.float32([[1, 1, 1]]),
+            c=np.float32([*scores, 0]),
+        )
+        for k, scores in enumerate(ends)
+    )
+    pick = np.argmin if asked else np.argmax
+    found = ni.compare(a, b, box=(0, 1), same_class=True, timeout=0, **asked)
+    if pick(deployed(a, [0.5])) != pick(deployed(b, [0.5])):
+        assert found.verdict is Verdict.DIFFERENT
+    assert found.verdict is not Verdict.EQUIVALENT
 
 
 @pytest.mark.parametrize("asked", [{"atol": 1e9}, {"same_class": True, "margin": 1e9}])

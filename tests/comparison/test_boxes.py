@@ -1,12 +1,15 @@
 import json
 from dataclasses import replace
+from itertools import islice
 
 import numpy as np
 import pytest
 
-from netident import reduce
+from netident import load, reduce
 from netident.comparison import Proof, Verdict, compare
-from netident.network import INPUT, Network
+from netident.comparison.mapping.resemblance import pair_on_box
+from netident.network import INPUT, Network, as_box
+from netident.network.storage import FLOAT16
 from tests.support.disguises import disguise, flip, store
 from tests.support.networks import random_graph, random_network
 from tests.support.pairs import assert_bound_holds, edited, perturbed, quantised
@@ -153,3 +156,12 @@ def test_running_out_of_time_reports_both_sides():
     comparison = compare(a, quantised(a), box=(-3, 3), atol=0.3, timeout=0)
     assert comparison.verdict is Verdict.UNDECIDED
     assert 0 < comparison.gap < 0.3 < comparison.bound < np.inf
+
+
+def test_the_bound_keeps_falling_where_only_the_copy_has_a_kink(shared):
+    """It would stall at 0.0058 on the stale bounds of neurons that no longer bend."""
+    a = load(shared / "models" / "acas_1_1.onnx")
+    b, rng = store(a, np.float16, FLOAT16), np.random.default_rng(0)
+    box = as_box(([-0.3035, -0.0095, 0.4934, 0.3, 0.3], [-0.2986, 0.0095, 0.5, 0.5, 0.5]), 5)
+    rounds = pair_on_box(a, b, box, rng, atol=0.005).rounds(a, b, np.inf)
+    assert min(x.bound for x in islice(rounds, 150)) <= 0.005

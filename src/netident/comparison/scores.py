@@ -9,13 +9,19 @@ from netident.activations import IDENTITY, TIE_ROOM, Activation, Grid
 from netident.arrays import Floats, Ints
 from netident.comparison.classes import ClassRule, OutputKind
 from netident.errors import InputError
-from netident.network import Layer, Network
+from netident.network import FLOAT32, Box, Layer, Network
 from netident.network.arithmetic import is_coarse
+from netident.network.intervals import activate
+from netident.network.relaxation.tightening import linear_bounds
 
 PROBABILITY_STEPS = 1.5 * TIE_ROOM
 """How far rounding can move a probability. onnxruntime's fused softmax may be a step too low."""
 _SIGMOID_TIE = 4 * 3
 """Units of roundoff. Near 1/2 a sigmoid and a cast may cost three, and its slope is a quarter."""
+_FLOAT32_TIE = 2.0**-19
+"""A float32 runtime's sigmoid or tanh is off by a few units at 1, and equals its limit far out."""
+_LEAST_EXPONENT = -87.0
+"""Below this, `exp` leaves the normal numbers of float32."""
 _COPY = 2.0**-20
 """A layer that only rounds the one before it has weights of 1, up to a few float32 roundings."""
 
@@ -27,7 +33,7 @@ class Scores:
         original: The classifier.
         network: Its logits, two or more. It has the original's layers, as far as they go.
         kind: What the original's outputs are.
-        tie: Where the original rounds its probabilities, scores closer than this may tie.
+        tie: Where the original rounds or saturates its outputs, scores closer than this may tie.
     """
 
     original: Network
@@ -37,6 +43,17 @@ class Scores:
 
     def classes(self, rule: ClassRule, points: Floats) -> Ints:
         return rule.classes(self.original(points), self.kind)
+
+    def may_always_tie(self, rule: ClassRule, box: Box) -> bool:
+        """Whether no lead is enough to keep the outputs apart, as when two are rounded to zero."""
+        is_float32 = self.original.output.arithmetic.sums == FLOAT32
+        if self.tie == math.inf or not (
+            rule.lowest and is_float32 and self.original.head == "softmax"
+        ):
+            return self.tie == math.inf
+        bounds = linear_bounds(self.network, box)[-1]
+        low, high = activate(self.network.output.activation, bounds)
+        return not np.sort(low)[1] - high.max() - math.log(len(low)) > _LEAST_EXPONENT
 
 
 def scores_of(network: Network, rule: ClassRule) -> Scores:
@@ -59,6 +76,11 @@ def scores_of(network: Network, rule: ClassRule) -> Scores:
         # The top probability is at least 1 / n. The lowest ones all round to zero.
         is_usable = network.head == "softmax" and not rule.lowest
         tie = _tie(grid, network.n_outputs) if is_usable else math.inf
+    elif network.head is None and network.output.arithmetic.sums == FLOAT32:
+        is_smooth = not (
+            network.output.activation.piecewise_linear or network.output.activation.grid
+        )
+        tie = _FLOAT32_TIE * is_smooth
     return Scores(network, Network(network.n_inputs, network.layers), kind, tie)
 
 

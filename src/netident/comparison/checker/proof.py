@@ -155,7 +155,7 @@ class Proof:
         if self.rule is None:
             return gap_objective(first, second, steps, box, self.atol or 0.0)
         ours, theirs = scores_of(a, self.rule), scores_of(b, self.rule)
-        if math.inf in (ours.tie, theirs.tie):
+        if ours.may_always_tie(self.rule, box) or theirs.may_always_tie(self.rule, box):
             return None
         return Agreement(ours, theirs, steps, self.swapped, self.rule)
 

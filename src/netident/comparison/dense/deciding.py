@@ -108,7 +108,9 @@ def _compare_outputs(wording: Wording, exact: bool, resources: Resources) -> Com
     if box is not None and not exact:
         goal = _rounding_level(checker, box, rng) if atol is None else atol
         run = BoxRun(pair_on_box(a, b, box, rng, atol=goal), a, b, resources)
-        if run.advance() and run.is_proved and atol is not None:
+        if checker.runs_files:  # A runtime may do what no bound has allowed for.
+            try_fixed_inputs(checker, rng)
+        if run.advance() and run.is_proved and atol is not None and checker.witness is None:
             return wording.equivalent(run.claim, run.bound)
     is_bounded = run is not None and run.bound < math.inf
     if atol is not None and may_match and not (checker.is_quantised or (is_coarse and is_bounded)):
@@ -134,6 +136,8 @@ def _compare_outputs(wording: Wording, exact: bool, resources: Resources) -> Com
     if _might_have_a_proof(checker):
         checker.witness = None
     bound = sharpened(a, b, box, atol, bound)
+    if box is not None and checker.witness is not None and checker.witness.gap > bound:
+        bound = math.inf  # Only a runtime can do that.
     return wording.unproved(
         checker, mapping(), bound, weights_match=proved is not None, overflows=overflows
     )

@@ -22,6 +22,8 @@ from netident.comparison.witnesses.witness import find_overflow
 from netident.network import Box, Network
 from netident.network.rounding import FLOAT32_NOISE
 
+_FIRST_SAMPLES = 63
+"""Tried even where a proof is at hand. They cost less than the first bound."""
 _CERTAIN = 1 - 1e-12
 """Nearer to 1, a probability cannot be written so that it reads back as the same lead."""
 
@@ -38,6 +40,8 @@ def compare_classes(
     search = ClassSearch(models, rule, box, resources.runtimes, resources.rng, resources.deadline)
     run = BoxRun(pair_on_box(a, b, box, resources.rng, rule=rule), a, b, resources)
     run.advance()
+    if search.runs_files or str(rule):  # A runtime may do what no bound has allowed for.
+        search.offer(np.vstack([box.centre, box.sample(_FIRST_SAMPLES, resources.rng)]))
     if not run.is_proved:
         search.run(until=1)
     if not run.is_proved and search.witness is None and _may_be_equal(a, b, box):
@@ -48,8 +52,10 @@ def compare_classes(
             remarks = ("So the two name the same class everywhere.", *exact.notes)
             return replace(exact, notes=remarks, rule=rule, **least_lead(rule, -math.inf))
     run.finish(search, lambda bound: f"The classes agree {_beyond(rule, bound) or 'nowhere yet'}")
-    least = least_lead(rule, run.bound)
-    if run.is_proved:
+    is_refuted = search.witness is not None and search.witness.lead > run.bound
+    bound = math.inf if is_refuted else run.bound
+    least = least_lead(rule, bound)
+    if run.is_proved and search.witness is None:
         return result(
             verdict=Verdict.EQUIVALENT,
             message=describe_agreement(a, b, rule),
@@ -57,7 +63,7 @@ def compare_classes(
             proof=run.claim,
             **least,
         )
-    notes = [f"They agree {where}." for where in [_beyond(rule, run.bound)] if where]
+    notes = [f"They agree {where}." for where in [_beyond(rule, bound)] if where]
     if (witness := search.witness) is not None:
         return result(
             verdict=Verdict.DIFFERENT,
@@ -72,7 +78,7 @@ def compare_classes(
     notes += on_overflow(overflows, box)
     if search.is_unconfirmed:
         notes.append("In exact arithmetic they do differ at an input, but not once it is rounded.")
-    if math.inf in (models[0].tie, models[1].tie):
+    if any(model.may_always_tie(rule, box) for model in models):
         notes.append("Rounded probabilities may tie however far apart the logits are.")
     where = f" {rule}" * bool(str(rule))
     return result(
@@ -145,9 +151,6 @@ def _on_boundaries(rule: ClassRule) -> list[str]:
 
 def _on_emptiness(search: ClassSearch, rule: ClassRule) -> list[str]:
     """A claim about no input at all is true, and not what the user wanted to hear."""
-    if not str(rule):
-        return []
-    search.offer(np.vstack([search.box.centre, search.box.sample(63, search.rng)]))
-    if search.largest_lead >= rule.least_lead:
+    if not str(rule) or search.largest_lead >= rule.least_lead:
         return []
     return ["A was never that sure at the inputs tried, so the claim may cover little or nothing."]

@@ -34,8 +34,8 @@ _LEAD_ROUNDING = 2.0**-40
 
 @dataclass(frozen=True, eq=False)
 class ClassWitness:
-    """An input at which the exact functions name different classes, or else files that run coarsely
-    do so in onnxruntime.
+    """An input at which the exact functions name different classes, or else files that round their
+    values do so in onnxruntime.
 
     Attributes:
         lead: Of A's class there, as `ClassRule.lead` gives it.
@@ -70,6 +70,8 @@ class ClassSearch:
         self.rng, self.deadline, self.rounds_done = rng, deadline, 0
         self.witness: ClassWitness | None = None
         self.largest_lead, self.is_unconfirmed = -math.inf, False
+        may_tie = any(runtimes) and any(x.tie or x.may_always_tie(rule, box) for x in models)
+        self.runs_files = may_tie or may_differ_as_deployed([x.original for x in models], runtimes)
 
     def run(self, until: int) -> None:
         while self.rounds_done < until and self.witness is None:
@@ -104,7 +106,7 @@ class ClassSearch:
             rows = np.flatnonzero((ours != theirs) & (promise >= 0))
             for row in rows[np.argsort(-promise[rows])][:_REPLAYS]:
                 self.witness = self.witness or self._replay(short[row], ours[row], theirs[row])
-        if may_differ_as_deployed([x.original for x in self.models], self.runtimes):
+        if self.runs_files:
             for row in np.argsort(-promise)[:_RUN_IN_FILES]:
                 self.witness = self.witness or self._run_files(short[row])
         return promise

@@ -99,7 +99,8 @@ def run_as_deployed(
 
 def may_differ_as_deployed(networks: Sequence[Network], runtimes: Runtimes) -> bool:
     """Whether onnxruntime can show a difference that the networks' functions do not have."""
-    return any(x.runs_coarsely or x.cast for x, y in zip(networks, runtimes, strict=True) if y)
+    files = (x for x, runtime in zip(networks, runtimes, strict=True) if runtime)
+    return any(x.runs_coarsely or x.cast or x.is_quantised for x in files)
 
 
 def as_float32(points: Floats, box: Box | None) -> Floats:

@@ -34,7 +34,7 @@ _FLOAT32_IN_OUTPUTS = 2.0**-16
 @dataclass(frozen=True, eq=False)
 class GapWitness:
     """An input at which the exact functions differ by more than `allowance` in one output. For
-    files that run coarsely, it is enough that they do so in onnxruntime.
+    files that round their values, it is enough that they do so in onnxruntime.
 
     Attributes:
         replayed: The models that showed it in onnxruntime, in words.
@@ -101,7 +101,7 @@ class WitnessChecker:
         box: Candidates are moved into it.
         runtimes: A witness for a quantised model must hold in these too, since one tie that is
             rounded the other way can change every later layer. On a box with `atol`, they
-            have the last word on files that run coarsely.
+            have the last word on files that round their values.
 
     Attributes:
         largest_gap: Met so far. Without a box, each is divided by `max(1, |x|_inf)`.
@@ -121,7 +121,7 @@ class WitnessChecker:
         self.networks, self.tolerance, self.box, self.atol = (a, b), tolerance, box, atol
         self._rounding = Allowance(a, b, of_weights=atol is None and bool(tolerance.stored))
         is_sharp = box is not None and atol is not None
-        self._runs_files = is_sharp and may_differ_as_deployed(self.networks, runtimes)
+        self.runs_files = is_sharp and may_differ_as_deployed(self.networks, runtimes)
         self.witness: GapWitness | None = None
         self.largest_gap = 0.0
 
@@ -146,7 +146,7 @@ class WitnessChecker:
         points = as_float32(points, self.box)
         ours, theirs = (network(points) for network in self.networks)
         gaps = np.nan_to_num(np.abs(ours - theirs), posinf=0.0)
-        if self._runs_files and (found := self._run_files(points, gaps.max(axis=1))) is not None:
+        if self.runs_files and (found := self._run_files(points, gaps.max(axis=1))) is not None:
             return max(found, key=lambda x: x.gap, default=None)
         if not gaps.any():
             return None

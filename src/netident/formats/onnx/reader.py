@@ -29,6 +29,7 @@ from netident.formats.onnx.batches import (
 )
 from netident.formats.onnx.classifier import split_classifier
 from netident.formats.onnx.free_sizes import FreeSizes, SizeMattersError
+from netident.formats.onnx.fusions import Fusions
 from netident.formats.onnx.levels import may_saturate
 from netident.formats.onnx.nodes import OnnxNode, all_nodes, needed_for, producers_of
 from netident.formats.onnx.operators import DenseCall, evaluate
@@ -103,6 +104,7 @@ class _DenseGraph:
         self.inputs = [_input_port(x) for x in inputs if until is None or x.name in used]
         if not self.inputs:
             raise InputError("the model has no input.")
+        self._fusions = Fusions(self._nodes, {port.name for port in self.inputs})
 
     def _find_scope(self, path: Path, until: str | None, ends: list[str]) -> tuple[Scope, ...]:
         if self._classifier is not None:
@@ -167,7 +169,7 @@ class _DenseGraph:
             check_size([constant], MAX_CONSTANTS, f"the constants computed up to {node}")
             for name, result in zip(node.outputs, results, strict=False):
                 if name:
-                    values[name] = result
+                    values[name] = self._fusions.applied(node, result, values)
             for name in set(node.inputs):
                 if last_uses.get(name) is node and isinstance(values[name], Signal):
                     del values[name]

@@ -212,6 +212,13 @@ class Affine:
         reads = dict.fromkeys(self.table.terms, error)
         return replace(self, runtime=replace(self._errors, reads=reads))
 
+    def run_with(self, errors: AffineRows) -> Affine:
+        """A runtime may be off by these weights on the sources' magnitudes as well."""
+        if errors.is_zero:
+            return self
+        by_size = self._errors.by_size.plus(errors)
+        return replace(self, runtime=replace(self._errors, by_size=by_size))
+
     def rounded_by_blocks(self) -> Affine:
         return replace(self, runtime=self._errors.rounded_by_blocks(self.table))
 

@@ -16,7 +16,7 @@ from netident.formats.tracing.table import AffineRows, Picks, Term, dense, only_
 from netident.network import BIAS, Precision
 from netident.network.arithmetic import ReadError, RuntimeRounding
 
-_HALF_A_LEVEL = 0.5 / 127
+HALF_A_LEVEL = 0.5 / 127
 """Of a block's largest magnitude, when it is rounded to the 8-bit levels from -127 to 127."""
 
 
@@ -91,10 +91,10 @@ class RuntimeErrors:
         """After rounding to 8 bits, with a step for each block of rows, whatever the blocks."""
         is_exact = not self.reads and all(table.is_zero for table in self._tables)
         if is_exact and len(own.terms) == 1 and _is_reordering(*own.terms.values()):
-            least = _HALF_A_LEVEL * float(np.abs(own.offset).max())
-            error = ReadError(least=least, of_largest=_HALF_A_LEVEL)
+            least = HALF_A_LEVEL * float(np.abs(own.offset).max())
+            error = ReadError(least=least, of_largest=HALF_A_LEVEL)
             return replace(self, reads=dict.fromkeys(own.terms, error))
-        sizes, levels = self._sizes(own), np.full(len(own), _HALF_A_LEVEL)
+        sizes, levels = self._sizes(own), np.full(len(own), HALF_A_LEVEL)
         columns = {k: dense(term).max() * levels[:, None] for k, term in sizes.terms.items()}
         added = AffineRows(columns, sizes.offset.max() * levels)
         return replace(self, by_largest=self.by_largest.plus(added))

@@ -199,7 +199,9 @@ class Tracer:
         if self._head is not None and end in (_SOURCES[self._head[1]], _ROUNDED_HEAD):
             output, head, _ = self._head
         layers = [*self._layers, (output, IDENTITY)]
-        last = output.whole_source()
+        # A runtime's errors after the last activation need a layer that holds them.
+        has_errors = output.runtime is not None and not output.runtime.by_size.is_zero
+        last = None if has_errors else output.whole_source()
         kept = _ancestors(layers, last if last is not None and last >= 0 else len(self._layers))
         if self._head is not None and any(x < INPUT for k in kept for x in _sources(layers[k])):
             raise InputError(

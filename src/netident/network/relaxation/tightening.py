@@ -1,5 +1,6 @@
 """Bounds on every preactivation and gap, each layer from the relaxed layers before it."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
@@ -13,6 +14,7 @@ from netident.network.network import INPUT, Network
 from netident.network.relaxation.joint import JointNetwork, times
 from netident.network.relaxation.planes import is_bent
 from netident.network.relaxation.relaxed import LinearForms, RelaxedNetwork
+from netident.network.rounding import FLOAT32_NOISE
 from netident.numerics.float64 import TINY, UNIT, sum_error
 
 Maximiser: TypeAlias = Callable[[RelaxedNetwork, LinearForms], Floats]
@@ -47,7 +49,8 @@ def relax(
         if maximiser is not None:
             _by_substitution(relaxed, index, maximiser, all_of(index))
         if layer.activation.grid is not None:
-            _onto_grid(relaxed.sums(index), layer.activation.grid.step)
+            doubt = _float32_error(relaxed, index) if joint.as_run else 0.0
+            _onto_grid(relaxed.sums(index), layer.activation.grid.step, doubt)
         relaxed.add_planes(index)
     return relaxed
 
@@ -116,12 +119,25 @@ def _quantisation(relaxed: RelaxedNetwork, index: int, sums: Interval) -> Floats
     return np.minimum(room * step / 2, room**4 * sums.magnitude)
 
 
-def _onto_grid(sums: Interval, step: float) -> None:
-    """A quantiser's preactivation, with its rounding, is a whole number of steps."""
-    low, high = sums.low / step, sums.high / step
+def _float32_error(relaxed: RelaxedNetwork, index: int) -> Floats:
+    """Of a layer's sums in a runtime, with a few units for the values that it reads."""
+    layer = relaxed.joint.layers[index]
+    size = sum(times(relaxed.sizes[s], x.T) for s, x in layer.lengths.items()) + np.abs(layer.bias)
+    terms = sum(1 if x.ndim == 1 else x.shape[1] for x in layer.weights.values())
+    return FLOAT32_NOISE * math.sqrt(terms) * size
+
+
+def _onto_grid(sums: Interval, step: float, doubt: Floats | float) -> None:
+    """A quantiser's preactivation, with its rounding, is a whole number of steps.
+
+    Args:
+        doubt: A level that is missed by less is not ruled out. Otherwise a slight error of the
+            runtime, which no bound covers, would grow to a whole step.
+    """
+    low, high = (sums.low - doubt) / step, (sums.high + doubt) / step
     low, high = np.ceil(low - 4 * UNIT * np.abs(low)), np.floor(high + 4 * UNIT * np.abs(high))
     # These products are the levels themselves. The noise covers their rounding.
-    sums.low[:], sums.high[:] = step * low, step * high
+    _narrow(sums, step * low, step * high)
 
 
 def _reconcile(relaxed: RelaxedNetwork, index: int) -> None:
@@ -152,7 +168,9 @@ def _by_substitution(
     wanted = is_bent(layer.activation, z) | whole
     if partners is not None:
         gap = relaxed.at(layer.gap_columns)
-        wanted &= ~(gap.high - gap.low <= _LOOSE_PARTNER * (z.high - z.low))
+        # A partner that does not bend is no longer tightened, so its bounds say little.
+        is_current = relaxed.bent_partners(layer) | whole
+        wanted &= ~(is_current & (gap.high - gap.low <= _LOOSE_PARTNER * (z.high - z.low)))
     _tighten(relaxed, index, wanted, maximiser, of_gaps=False)
 
 

@@ -42,15 +42,21 @@ class Agreement(Objective):
         self.joint, self.rule = join(first, second, steps), rule
         self.a, self.b = self.joint.outputs[:: -1 if swapped else 1]
         self.width, self.sign = a.network.n_outputs, -1.0 if rule.lowest else 1.0
-        self.goal = math.nextafter(rule.least_lead, -math.inf)
-        self.tie, self.floor = b.tie, a.tie or -math.inf
+        self.tie, self.own_tie = b.tie, a.tie
+        # Where A's scores may tie, A as it is run may name a class that is just behind.
+        is_below_ties = rule.confidence is None and rule.least_lead <= a.tie
+        self.goal = math.nextafter(-a.tie if is_below_ties else rule.least_lead, -math.inf)
+
+    def concluded(self, worst: float) -> float:
+        is_clear = self.rule.confidence is None and worst < -self.own_tie
+        return worst if is_clear or not self.own_tie else max(worst, self.own_tie)
 
     def cases(self, root: RelaxedNetwork) -> Ints:
         (a_low, a_high), (b_low, b_high) = (
             np.sort(self.sign * np.array(root.values[index])[:, 0], axis=0)
             for index in (self.a, self.b)
         )
-        may_lead = ~(a_high < a_low.max())
+        may_lead = ~(a_high + TIE_ROOM * self.own_tie < a_low.max())
         may_overtake = ~(b_high + TIE_ROOM * self.tie < b_low[:, None])
         return np.flatnonzero(may_lead[:, None] & may_overtake & ~np.eye(self.width, dtype=bool))
 

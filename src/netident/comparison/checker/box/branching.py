@@ -60,7 +60,7 @@ def branch_and_bound(
     sizes = {effort: min(max(size, 1), _MOST_IN_A_BATCH) for effort, size in sizes.items()}
     capacity = _MAX_OPEN_NUMBERS // (joint.size + 2 * joint.n_neurons)
     heap = [(-math.inf, next(order), Branch.root(joint, box))]
-    settled, stuck, count = objective.floor, False, 0
+    settled, stuck, count = -math.inf, False, 0
     with closing(Job(partial(bound_branches, objective), executor)) as job:
         while 0 < len(heap) <= capacity and not stuck:
             taken, room = [], 1.0 if executor is None else _BATCHES_IN_FLIGHT
@@ -75,7 +75,7 @@ def branch_and_bound(
                     heapq.heappush(heap, (-branch.bound, next(order), branch))
             bound = max(settled, -heap[0][0]) if heap else settled
             stuck = settled > objective.goal and bound == settled
-            yield BoxBound(bound, np.vstack(suspects), count)
+            yield BoxBound(objective.concluded(bound), np.vstack(suspects), count)
 
 
 def _batches(branches: list[Branch], sizes: Mapping[Effort, int]) -> Iterator[list[Branch]]:

@@ -37,14 +37,15 @@ def _signs(cases: Ints) -> Floats:
 
 
 class _PlainGap(Objective):
-    floor = 0.0
-
     def __init__(
         self, first: Network, second: Network, steps: Sequence[CloneStep], atol: float
     ) -> None:
         self.goal, self.width = atol, first.n_outputs
         first, second = (with_rounded_outputs(x, None) for x in (first, second))
         self.joint = join(first, second, steps)
+
+    def concluded(self, worst: float) -> float:
+        return max(worst, 0.0)
 
     def cases(self, root: RelaxedNetwork) -> Ints:
         return np.arange(2 * self.width)

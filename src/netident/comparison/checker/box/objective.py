@@ -27,13 +27,11 @@ class Objective(ABC):
 
     Attributes:
         goal: The claim holds if no case is above this.
-        floor: No bound below this is claimed.
         reads_outputs: Whether its forms depend on the bounds of the last layers.
     """
 
     joint: JointNetwork
     goal: float
-    floor: float
     reads_outputs = False
 
     @abstractmethod
@@ -43,6 +41,10 @@ class Objective(ABC):
     @abstractmethod
     def forms(self, relaxed: RelaxedNetwork, cases: Ints, multipliers: Floats) -> LinearForms:
         """Linear functions that are nowhere below their cases, for any multipliers from 0 up."""
+
+    @abstractmethod
+    def concluded(self, worst: float) -> float:
+        """The bound to claim, when no case is above `worst`."""
 
     def cap(self, relaxed: RelaxedNetwork, cases: Ints) -> Floats:
         """Bounds that need no backward pass."""
