@@ -56,6 +56,8 @@ def cli(capsys):
 
     def run(*arguments):
         code = main([str(argument) for argument in arguments])
-        return Run(code, *capsys.readouterr())
+        done = Run(code, *capsys.readouterr())
+        assert "array([" not in done.out, "a record was printed in place of its report"
+        return done
 
     return run

@@ -75,6 +75,9 @@ class Alignment(Drawable):
         """How many hidden neurons of A have a partner."""
         return sum(int((partners != PADDING).sum()) for partners in self.partners)
 
+    def __str__(self) -> str:
+        return "\n".join(self.lines())
+
     def lines(self) -> list[str]:
         lines = [
             f"Paired {self.matched} of A's {sum(self.reference.widths)} hidden neurons.",
