@@ -180,7 +180,8 @@ def test_other_functions_are_refused(description, tmp_path):
 
 
 def test_keras_2_names_no_nested_model_in_its_paths(tmp_path):
-    nested = {"class_name": "Dense", "config": {"name": "d", "trainable": True}}
+    settings = {"units": len(SHIFT), "activation": "linear", "use_bias": True}
+    nested = {"class_name": "Dense", "config": {"name": "d", **settings}}
     for name in ("inner", "outer"):
         nested = {"class_name": "Sequential", "config": {"name": name, "layers": [nested]}}
     path = write_keras(
@@ -204,3 +205,17 @@ def test_a_layer_saved_elsewhere_does_not_take_the_next_ones_weights(tmp_path):
         archive.write(only_one, "model.weights.h5")
     with pytest.raises(InputError, match="shared with a nested model"):
         load(path, until="shared")
+
+
+@pytest.mark.parametrize(
+    ("kind", "config", "trait"),
+    [
+        ("Flatten", {"scale": 2}, 'has a setting "scale"'),
+        ("Softmax", {}, 'lacks the setting "axis"'),
+        ("Identity", {"autocast": True}, 'has a setting "autocast"'),
+    ],
+)
+def test_a_custom_layer_with_the_name_of_a_built_in_one(kind, config, trait, tmp_path):
+    path = write_keras(tmp_path / "m.h5", [4], [layer(kind, "own", "x", **config)])
+    with pytest.raises(InputError, match=f"{trait}, unlike Keras's {kind}"):
+        load(path)

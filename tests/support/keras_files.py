@@ -70,11 +70,21 @@ def _numbered(file, layers):
             group[str(index)] = array
 
 
+def _usual_settings(x):
+    """Keras writes these even where they have their defaults."""
+    if x["kind"] == "BatchNormalization":
+        return {"center": True, "scale": True}
+    affine = {"activation": "linear", "use_bias": True}
+    if x["kind"] == "Dense":
+        return affine | {"units": len(x["weights"][0][0]) if x["weights"] else 1}
+    return affine if x["kind"].startswith("Conv") else {}
+
+
 def _describe(x, new, sequential):
     if "description" in x["config"]:
         return x["config"]["description"]
     entry = {"class_name": x["kind"], "config": {"name": x["name"], "trainable": True}}
-    entry["config"] |= x["config"]
+    entry["config"] |= _usual_settings(x) | x["config"]
     if sequential:
         return entry
     tensors = list(map(tensor, x["sources"]))

@@ -12,6 +12,7 @@ import numpy as np
 from netident.errors import InputError
 from netident.formats.keras import activations
 from netident.formats.keras.description import is_built_in, type_of
+from netident.formats.keras.settings import foreign_trait
 from netident.formats.precision import shortest_decimal
 from netident.formats.tracing import Tracer, Value, operations
 from netident.formats.tracing.affine import converted
@@ -80,6 +81,10 @@ def apply_layer(layer: Mapping[str, Any], use: LayerUse) -> Value:
     if kind not in _LAYERS or not is_built_in(layer):
         raise InputError(
             "it is a custom layer, or neither affine nor an activation that netident knows."
+        )
+    if "module" not in layer and (trait := foreign_trait(kind, use.config)):
+        raise InputError(
+            f"{trait}, unlike Keras's {kind}, so it is a custom layer. Export the model to ONNX."
         )
     return _LAYERS[kind](use)
 

@@ -80,7 +80,8 @@ class _KerasLowering(ModelWalk):
         match kind:
             case "Dense":
                 total = layers.affine(x @ next(own), None, optional("use_bias"))
-                return self._activated({**layer, "class_name": "Activation"}, total)
+                alone = {**layer, "module": "keras", "class_name": "Activation"}
+                return self._activated(alone, total)
             case "BatchNormalization" if np.size(config["axis"]) == 1:
                 axis = int(np.ravel(config["axis"])[0])
                 stored = optional("scale"), optional("center"), next(own), next(own)
