@@ -135,6 +135,16 @@ def test_a_file_that_a_program_may_have_read_is_kept(cli):
     assert Path("w.previous.npz").read_bytes() == before
 
 
+@pytest.mark.parametrize("command", ["reduce", "align a.onnx"])
+def test_a_file_that_a_script_may_have_read_is_kept(cli, command):
+    ni.save(ni.load("a.onnx"), "w1.onnx", dtype="float32")
+    Path("models.py").write_text("import netident\nnet = netident.load('w%d.onnx' % 1)\n")
+    before = Path("w1.onnx").read_bytes()
+    run = cli(*command.split(), "models.py:net", "-o", "w1.onnx", "--dtype", "float64")
+    assert (run.code, "w1.previous.onnx" in run.out) == (0, True)
+    assert Path("w1.previous.onnx").read_bytes() == before
+
+
 @pytest.mark.parametrize("command", ["fit t.csv", "recover tanh.npz"])
 def test_a_result_that_the_format_cannot_hold_is_kept(cli, command):
     truth = ni.Network.from_layers([[[1, -2]], [[3]]], [[0.5], None], "tanh")

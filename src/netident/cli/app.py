@@ -62,9 +62,9 @@ def _call(tokens: Sequence[str]) -> Report | None:
             raise InputError(f"{error} A file to write is named after -o.") from error
         raise
     if command.__module__.startswith(f"{__package__}."):  # Not --help or --version.
-        from netident.cli.protection import check_files
+        from netident.cli.protection import run_protected
 
-        check_files(command, bound.arguments)
+        return run_protected(command, bound)
     return command(*bound.args, **bound.kwargs)
 
 

@@ -5,17 +5,21 @@ names a file is an input, so a new option is protected without anyone rememberin
 """
 
 import ast
+import filecmp
+import os
 import shlex
+import shutil
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import is_dataclass
+from dataclasses import is_dataclass, replace
 from enum import Enum
-from inspect import get_annotations
+from inspect import BoundArguments, get_annotations
 from pathlib import Path
 
 from netident import formats
+from netident.cli.report import Report
 from netident.errors import InputError
-from netident.files import check_destination, check_new_folder, is_same_file
+from netident.files import check_destination, check_new_folder, is_same_file, unused_name
 from netident.formats.examples import check_example_path
 from netident.formats.footprint import check_not_part_of, holds_a_model
 from netident.formats.results import holds
@@ -38,18 +42,51 @@ class Writes(Enum):
 
 _FILES_AS_TEXT = ("source", "box")
 """The text options that may name a file. `command` may name several."""
+_MAY_HOLD_WEIGHTS = (Writes.MODEL, Writes.REWRITTEN, Writes.TABLE, Writes.WITNESS)
 
 
-def check_files(command: Callable[..., object], arguments: Mapping[str, object]) -> None:
-    """Refuse outputs that cannot be written, or that would replace an input or one another."""
+def run_protected(command: Callable[..., Report], bound: BoundArguments) -> Report:
+    """The user's own code may read any file, so what a command replaces after it is kept."""
     kinds = {
         name: note
         for name, hint in get_annotations(command, eval_str=True).items()
         for note in getattr(hint, "__metadata__", ())
         if isinstance(note, Writes)
     }
-    outputs = [(x, kinds[k]) for k, x in arguments.items() if k in kinds and isinstance(x, Path)]
-    inputs = list(_named_paths({k: x for k, x in arguments.items() if k not in kinds}))
+    arguments = bound.arguments.items()
+    outputs = [(x, kinds[k]) for k, x in arguments if k in kinds and isinstance(x, Path)]
+    others = {k: x for k, x in arguments if k not in kinds}
+    _check_outputs(outputs, list(_named_paths(others)))
+    at_risk = [x for x, kind in outputs if kind in _MAY_HOLD_WEIGHTS and _runs_code(others)]
+    copies = {
+        path: Path(shutil.copy2(path, unused_name(path.with_stem(f"{path.stem}.previous"))))
+        for path in at_risk
+        if path.is_file() and path.stat().st_size
+    }
+    try:
+        report = command(*bound.args, **bound.kwargs)
+    finally:
+        for path in [x for x, copy in copies.items() if filecmp.cmp(x, copy, shallow=False)]:
+            copies.pop(path).unlink()
+    lines = (f"\nKept the earlier {path} as {copy}." for path, copy in copies.items())
+    return replace(report, text=report.text + "".join(lines))
+
+
+def _runs_code(arguments: Mapping[str, object]) -> bool:
+    """Whether a program or a `module:name` is among them."""
+    for name, value in arguments.items():
+        if is_dataclass(value) and _runs_code(vars(value)):
+            return True
+        words = value if isinstance(value, tuple | list) else [value]
+        for word in (str(x) for x in words if isinstance(x, str | Path)):
+            is_object = ":" in word and word.rpartition(":")[2].partition(".")[0].isidentifier()
+            if name == "command" or (is_object and not os.path.exists(word)):
+                return True
+    return False
+
+
+def _check_outputs(outputs: list[tuple[Path, Writes]], inputs: list[Path]) -> None:
+    """Refuse outputs that cannot be written, or that would replace an input or one another."""
     for position, (path, kind) in enumerate(outputs):
         (check_new_folder if kind is Writes.REWRITTEN and path.is_dir() else check_destination)(
             path

@@ -87,7 +87,7 @@ def run(
     text, path = str(result), output if result.success else partial
     if path is None and output is not None:
         text += f"\nNothing was written to {output}. --partial FILE keeps the best candidate."
-    files = Writer(keep_replaced=size is None)
+    files = Writer()
     data = describe(result) | {"output": files.network(path, result.network, dtype)}
     files.plot(plot, result)
     return files.report(text, data | interruption(code), code)

@@ -1,7 +1,5 @@
 """Writing a command's files, so that one that fails loses neither the result nor the report."""
 
-import filecmp
-import shutil
 import tempfile
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
@@ -60,17 +58,12 @@ def check_dtype(network: Network, dtype: str | None) -> None:
 class Writer:
     """Writes files, and adds what became of them to the report.
 
-    Args:
-        keep_replaced: Set aside what a network replaces. For commands that ran a user's code,
-            which may have read any file.
-
     Attributes:
         written: The files that were written as asked.
     """
 
-    def __init__(self, *, keep_replaced: bool = False) -> None:
+    def __init__(self) -> None:
         self.written: list[Path] = []
-        self._keep_replaced = keep_replaced
         self._lines: list[str] = []
         self._errors: list[str] = []
         self._rescued: list[Path] = []
@@ -108,17 +101,7 @@ class Writer:
     def _save(self, network: Network | GatedBlock, dtype: str | None, path: Path) -> None:
         if isinstance(network, Network):
             check_dtype(network, dtype)
-        if not (self._keep_replaced and path.is_file() and path.stat().st_size):
-            formats.save(network, path, dtype=dtype)
-            return
-        kept = shutil.copy2(path, unused_name(path.with_stem(f"{path.stem}.previous")))
-        try:
-            formats.save(network, path, dtype=dtype)
-        finally:
-            if filecmp.cmp(path, kept, shallow=False):
-                Path(kept).unlink()
-            else:
-                self._lines.append(f"Kept the earlier {path} as {kept}.")
+        formats.save(network, path, dtype=dtype)
 
     def rescue(self, path: Path, network: Network | GatedBlock) -> None:
         """Keep what `path` could not take in a format that holds it exactly."""
