@@ -36,6 +36,7 @@ def is_large(count):
         (lambda _, x: len(x) >= LIMIT, "batch of 3,000"),
         (lambda _, x: is_large(len(x)), "batch of 20,001"),
         (lambda self, x: len(x) == self.config.sizes["special"], "batch of 47"),
+        (lambda self, x: x.size(0) == len(self.config.sizes) * 7 * 11, "batch of 77"),
         (lambda _, x: len(x) == 1, "batch of 1,"),
         (lambda *_: torch.is_grad_enabled(), "gradients are on"),
         (lambda _, x: x.requires_grad, "gradients are on"),
@@ -71,6 +72,21 @@ def test_a_slice_of_the_batch_is_found():
         ni.from_torch(Truncated(4, 2))
 
 
-def test_batches_too_large_to_try_are_named_as_left_out():
-    (scope,) = ni.from_torch(Doubling(lambda _, x: len(x) > 10**9)).scope
-    assert "larger batches" in scope.left_out[0]
+@pytest.mark.parametrize(
+    "when",
+    [
+        lambda _, x: x.shape[0] > 10**9,
+        lambda self, x: len(x) == len(self.config.sizes) * 7 * 11,
+        lambda _, x: x.size(0) * 3 - 1 == 230,
+    ],
+)
+def test_sizes_that_cannot_all_be_tried_are_named_as_left_out(when):
+    (scope,) = ni.from_torch(Doubling(when)).scope
+    assert "other sizes" in scope.left_out[0]
+
+
+@pytest.mark.parametrize(
+    "when", [lambda _, x: x.shape[1] != 4, lambda _, x: x.dim() > 2 or x.size(0) == 0]
+)
+def test_a_check_of_the_shape_leaves_nothing_out(when):
+    assert not ni.from_torch(Doubling(when)).scope

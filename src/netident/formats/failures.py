@@ -12,6 +12,18 @@ from netident.errors import InputError, NetidentError
 WHOLE_MODEL_ADVICE = "A model that is not dense can go whole to compare, align, inspect or reduce."
 
 
+class OtherPathError(InputError):
+    """A module that gives a sample other values in another kind of call.
+
+    Attributes:
+        batch: The size of batch that showed it, or None for a mode of gradients.
+    """
+
+    def __init__(self, message: str, batch: int | None = None) -> None:
+        super().__init__(message)
+        self.batch = batch
+
+
 def until_advice(name: str) -> str:
     """A sentence to append. The name is quoted for a shell."""
     option = "--until=" if name.startswith("-") else "--until "

@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_map
 from netident.activations import Activation
 from netident.arrays import Floats
 from netident.errors import InputError
+from netident.formats.failures import OtherPathError
 from netident.formats.live.torch_shadow import ShadowMode, is_view, tensors_in, written_by
 from netident.network import Network
 from netident.network.intervals import forward_error
@@ -106,9 +107,10 @@ def _check_other_calls(
         if found is None or (count == 1 and found.shape[1] != plain.shape[1]):
             continue
         if found.shape[1] != plain.shape[1] or (np.abs(found - plain[rows]) > allowed).any():
-            raise InputError(
+            raise OtherPathError(
                 f"The module gives a sample other values {when}, so it is no single network. "
-                "Take out what depends on the size of the batch, or on the mode of gradients."
+                "Take out what depends on the size of the batch, or on the mode of gradients.",
+                count if mode is torch.no_grad else None,
             )
 
 

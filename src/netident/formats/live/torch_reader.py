@@ -12,7 +12,7 @@ from netident.errors import InputError
 from netident.formats.aten.state import evaluating, followed
 from netident.formats.failures import WHOLE_MODEL_ADVICE
 from netident.formats.live.torch_arrays import numpy_type
-from netident.formats.live.torch_batches import OwnCode
+from netident.formats.live.torch_batches import BATCH, OwnCode
 from netident.formats.live.torch_check import check_against
 from netident.formats.live.torch_tracing import DenseTracing
 from netident.formats.tracing import Tracer
@@ -20,8 +20,6 @@ from netident.network import Network
 from netident.network.storage import PRECISIONS
 from netident.scope import Scope
 
-_BATCH = 3
-"""More than one sample, so that mixing them shows."""
 _CHECKED_SIZES = np.geomspace(0.1, 30, 8)
 """Of the samples in the check: from where activations are nearly linear to where they saturate."""
 _MOST_PRODUCTS, _MOST_VALUES = 1 << 34, 1 << 24
@@ -43,13 +41,13 @@ def read_module(module: Any, input_shape: Any, batches: Iterable[int] = ()) -> N
     like = tensors[0] if tensors else torch.zeros(1)
     if (dtype := numpy_type(like.dtype).name) not in PRECISIONS:
         raise InputError(f"The module is quantised to {dtype}. Convert it with module.float().")
-    tracer = Tracer([[_BATCH, *x] for x in shapes], [[0]] * len(shapes), [dtype] * len(shapes))
+    tracer = Tracer([[BATCH, *x] for x in shapes], [[0]] * len(shapes), [dtype] * len(shapes))
 
     def draw(sizes: np.ndarray) -> list[Any]:
         arrays = ((rng.normal(size=(*shape[::-1], len(sizes))) * sizes).T for shape in shapes)
         return [torch.tensor(x.copy(), dtype=like.dtype, device=like.device) for x in arrays]
 
-    inputs = draw(np.ones(_BATCH))
+    inputs = draw(np.ones(BATCH))
     code = OwnCode()
     tracing = DenseTracing(tracer, inputs, code)
     with evaluating(module), followed(module, tracing.modules):
@@ -75,9 +73,9 @@ def read_module(module: Any, input_shape: Any, batches: Iterable[int] = ()) -> N
                 f"{WHOLE_MODEL_ADVICE}"
             ) from error
     name, scope = type(module).__name__, []
-    if code.asks_for_size and code.compares and sizes != wanted:
-        larger = ("larger batches, which its code may tell apart",)
-        scope.append(Scope(name, f"its path for batches of up to {most:,}", larger))
+    if code.may_branch_unseen or (code.branches and sizes != wanted):
+        part = f"its path for {len(sizes)} sizes of batch up to {max(sizes):,}"
+        scope.append(Scope(name, part, ("other sizes, which its code may tell apart",)))
     if dtype == "float64" and tracing.operators.softplus_threshold < _SEAMLESS:
         switch = f"its switch to the identity beyond {tracing.operators.softplus_threshold:g}"
         scope.append(Scope(name, "the smooth softplus", (switch,)))

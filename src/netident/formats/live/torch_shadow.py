@@ -98,6 +98,10 @@ class ShadowMode(TorchDispatchMode):
     def see_call(self, name: str, arguments: Any) -> None:
         """Is told of each call from Python, some of which never reach the dispatcher."""
 
+    def see_result(self, name: str, arguments: Any, result: Any) -> Any:
+        """What such a call gives back to the module."""
+        return result
+
     def twin_of_constant(self, tensor: Any) -> Any:
         raise NotImplementedError
 
@@ -138,7 +142,7 @@ class _ShadowedCalls(TorchFunctionMode):
             # A property, such as `shape`, arrives as its descriptor's method.
             name = getattr(function.__self__, "__name__", name) if name == "__get__" else name
             self._mode.see_call(name, (args, kwargs))
-            return function(*args, **(kwargs or {}))
+            return self._mode.see_result(name, args, function(*args, **(kwargs or {})))
         with _disable_current_modes():  # It is one of our activations, and runs through NumPy.
             result = catalogued(*args)
             self._mode.store(result, self._mode.twin_of_activation(*args))

@@ -18,7 +18,7 @@ from netident.activations import Activation
 from netident.errors import InputError
 from netident.formats.failures import WHOLE_MODEL_ADVICE
 from netident.formats.live.torch_arrays import as_array, numpy_type
-from netident.formats.live.torch_batches import OwnCode
+from netident.formats.live.torch_batches import SIZES, OwnCode
 from netident.formats.live.torch_operators import MOVING, Operators
 from netident.formats.live.torch_shadow import (
     ShadowMode,
@@ -73,6 +73,10 @@ class DenseTracing(ShadowMode):
         if not self.is_computed(tensor):
             return as_array(tensor)
         return self._finished(self.twin(tensor))
+
+    def see_result(self, name: str, arguments: Any, result: Any) -> Any:
+        is_size = name in SIZES and self.is_computed(arguments[0])
+        return self._code.watched(name, arguments[0].shape, result) if is_size else result
 
     def see_call(self, name: str, arguments: Any) -> None:
         if any(map(self.is_computed, tensors_in(arguments))):
