@@ -20,6 +20,10 @@ class OracleError(NetidentError):
     """The function being queried misbehaved."""
 
 
+class TooLargeError(InputError):
+    """A file that asks for more memory than a limit allows."""
+
+
 class MissingExtraError(NetidentError, ImportError):
     """A feature needs an optional dependency that is not installed."""
 

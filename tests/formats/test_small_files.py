@@ -84,3 +84,25 @@ def test_a_small_kernel_may_still_unroll_into_a_large_layer(tmp_path):
     body = "c = Conv(x, K) r = Relu(c) y = GlobalAveragePool(r)"
     path = write_model(tmp_path / "m.onnx", ports, body, K=(8, 1, 3, 3))
     assert_matches_runtime(load(path), path)
+
+
+HUGE = {"square": [20_000, 20_000], "start": 0.0, "step": 1.0, "stop": 4e8}
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "c = ConstantOfShape(square) s = ReduceSum(c) y = Add(x, s)",
+        "c = Range(start, stop, step) s = ReduceSum(c) y = Add(x, s)",
+        "c = Expand(x, square) e = Exp(c) y = ReduceSum(e)",
+    ],
+)
+@pytest.mark.parametrize(
+    "command", ["compare {0} {0}", "compare {0} {0} --data {1}", "inspect {0}", "align {0} {0}"]
+)
+def test_a_whole_model_has_such_limits_too(body, command, cli, tmp_path):
+    path = write_model(tmp_path / "m.onnx", ROW, body, **HUGE)
+    np.save(tmp_path / "x.npy", np.ones((2, 1), np.float32))
+    run = cli(*command.format(path, tmp_path / "x.npy").split())
+    assert run.code == 2
+    assert "past the limit" in run.err

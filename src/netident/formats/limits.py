@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Self
 
-from netident.errors import InputError
+from netident.errors import TooLargeError
 
 _bytes_read: ContextVar[int | None] = ContextVar("bytes_read", default=None)
 
@@ -39,6 +39,10 @@ MAX_TRACED = Limit(1 << 26, least=1 << 22, per_byte=1 << 10)
 MAX_CONSTANTS = Limit(1 << 29, least=1 << 18, per_byte=64)
 """Entries of all the tensors that a graph computes from constants. Dequantising weights of four
 bits takes under a dozen for each byte, and casting shared weights at each use takes more."""
+MAX_MADE = Limit(1 << 31, least=1 << 24, per_byte=1 << 10)
+"""Entries of one tensor in a whole model's run. Its inputs count towards the file's size."""
+MAX_MADE_CONSTANTS = Limit(1 << 40, least=1 << 25, per_byte=1 << 10)
+"""Entries of all the masks and tables that it computes from its shapes."""
 MAX_UNPACKED = Limit(1 << 28, least=1 << 20, per_byte=256)
 """Numbers that a file stores sparse or compressed. One weight in 3,000 may be all that is left."""
 MAX_STEPS = 100_000
@@ -77,7 +81,7 @@ def check_size(shape: Iterable[int], limit: int, what: str) -> None:
     count, allowed = math.prod(map(int, shape)), in_force(limit)
     if count > allowed:
         reason = f" for a file of {_bytes_read.get():,} bytes" if allowed < limit else ""
-        raise InputError(
+        raise TooLargeError(
             f"{what} would be of size {count:,}, past the limit of {allowed:,}{reason}."
         )
 

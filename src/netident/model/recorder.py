@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias, cast
 import numpy as np
 
 from netident.arrays import Floats
-from netident.errors import InputError
+from netident.errors import TooLargeError
 from netident.model import kernels
 from netident.model.program import Guard, Kind, Node, Op, Program, Shape, kind_of
 from netident.model.protocol import Tensors
@@ -118,7 +118,7 @@ class Recorder:
         key = op, indices, _hashable(detail), shape, kind
         if key not in self._shared:
             if len(self.nodes) >= MAX_NODES or np.prod(shape, dtype=float) > MAX_ENTRIES:
-                raise InputError(
+                raise TooLargeError(
                     f"{self.name} is past the limits of {MAX_NODES:,} operations and "
                     f"{MAX_ENTRIES:,} entries in one tensor."
                 )

@@ -11,7 +11,7 @@ import numpy as np
 
 from netident.arrays import Bools
 from netident.comparison.data.feeding import Feed, plan_feeds
-from netident.errors import InputError
+from netident.errors import InputError, TooLargeError
 from netident.formats.data import Data, Rows, count_rows, join_rows, take_rows
 from netident.model import FreeAxis, InputPort, Model, Program, Tensors
 from netident.model.dense import DenseModel
@@ -66,6 +66,8 @@ class Runner:
         """For the first row. A model that cannot be followed can still be run."""
         try:
             return self.model.lower(self.inputs(self._first))
+        except TooLargeError:
+            raise
         except InputError:
             return None
 

@@ -27,6 +27,8 @@ def _batch_norm(call: Call) -> Value:
     call.only(range(5))
     call.require(not call.get("training_mode") and call.get("spatial", 1))
     x, scale, shift, mean, variance = call.tensors
+    if wrong := [y.shape for y in (scale, shift, mean, variance) if y.shape != (*x.shape, 1)[1:2]]:
+        raise ValueError(f"statistics of shape {list(wrong[0])} do not fit its channels")
     return layers.batch_norm(call.b, x, scale, shift, mean, variance, call.get("epsilon", 1e-5))
 
 

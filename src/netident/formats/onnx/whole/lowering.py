@@ -1,6 +1,7 @@
 """Walking an ONNX graph at given input shapes, through its subgraphs, into a program."""
 
 import hashlib
+import math
 from collections import ChainMap
 from collections.abc import Mapping, MutableMapping, Sequence
 from typing import Any, TypeAlias
@@ -9,7 +10,7 @@ import numpy as np
 import onnx
 
 from netident.errors import InputError
-from netident.formats.limits import MAX_NESTING, MAX_STEPS, check_size
+from netident.formats.limits import MAX_MADE, MAX_MADE_CONSTANTS, MAX_NESTING, MAX_STEPS, check_size
 from netident.formats.onnx.compounds import COMPOUNDS, Compound, UnsupportedError
 from netident.formats.onnx.nodes import OnnxNode, needed_for, operator_of, producers_of, value_of
 from netident.formats.onnx.opsets import check_version
@@ -90,6 +91,7 @@ class Lowering:
             runners: Kept between calls, for the operators that have no rule.
         """
         self.b, self.opsets, self.runners = b, opsets, runners
+        self._constants = 0
 
     def walk(
         self, graph: SortedGraph, inputs: Sequence[Typed], outer: Mapping[str, Typed]
@@ -163,6 +165,10 @@ class Lowering:
 
     def _typed(self, call: Call, x: "Held | Typed", is_literal: bool) -> Typed:
         x, dtype = x if isinstance(x, Typed) else (x, None)
+        if isinstance(x, Value | np.ndarray):
+            check_size(x.shape, MAX_MADE, f'the result of "{self.b.name}"')
+            self._constants += math.prod(x.shape) * is_literal
+            check_size([self._constants], MAX_MADE_CONSTANTS, "the constants that it computes")
         if not isinstance(x, Value):
             types = (each for each in call.types if each is not None)
             return Typed(x, x.dtype if isinstance(x, np.ndarray) else next(types, None))

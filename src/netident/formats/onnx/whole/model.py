@@ -1,8 +1,9 @@
 """An ONNX model's ports, its program, and its runtime."""
 
 import copy
+import math
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -12,10 +13,10 @@ import numpy as np
 import onnx
 
 from netident.display import listed
-from netident.errors import InputError
+from netident.errors import InputError, TooLargeError
 from netident.files import PathLike
 from netident.formats.failures import first_bytes, reading
-from netident.formats.limits import MAX_FILE_BYTES, check_size
+from netident.formats.limits import MAX_FILE_BYTES, MAX_MADE, check_size, in_proportion_to
 from netident.formats.onnx.levels import is_quantised_operator, may_saturate, rounds_values
 from netident.formats.onnx.nodes import flattened_with_gelu
 from netident.formats.onnx.opsets import opsets_of
@@ -27,9 +28,13 @@ from netident.formats.onnx.whole.stored import Store
 from netident.model import Builder, FreeAxis, InputPort, Program, Tensors, Value
 from netident.scope import Scope
 
-_COMPARING = frozenset({"Less", "LessOrEqual", "Greater", "GreaterOrEqual", "Trilu", "Sub", "Add"})
+_BOUNDING = frozenset(
+    {"Slice", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "Trilu", "Sub", "Add"}
+)
 _LENGTHS = range(16, 1 << 20)
-"""A whole number of this size that the graph compares or offsets by may be a window's length."""
+"""A whole number of this size that the graph compares, cuts or offsets by may be a length."""
+_BYTES_PER_INPUT = 64
+"""What an entry of the input counts for in the limits, so that attention fits on long inputs."""
 
 
 class OnnxModel:
@@ -64,13 +69,20 @@ class OnnxModel:
             )
             flat = flattened_with_gelu(proto)
             self._opsets, store = opsets_of(flat.opsets), Store(path)
-            self._graph = graph = SortedGraph(proto.graph, flat.nodes, store)
+            with in_proportion_to(path.stat().st_size) if path else nullcontext():
+                self._graph = graph = SortedGraph(proto.graph, flat.nodes, store)
             if graph.captured:
                 raise InputError(f"nothing defines {listed(graph.captured)}.")
             self.weights = store.weights
             padded = right_padded(graph.nodes)
             ports = (_port(x) for x in proto.graph.input if x.name in graph.inputs)
             self.inputs = [replace(x, is_right_padded=x.name in padded) for x in ports]
+            stored = [*self.weights, *graph.stored.values()]
+            self._size = len(graph.nodes) + sum(math.prod(x.shape) for x in stored)
+            with in_proportion_to(self._size):
+                for x in self.inputs:
+                    fixed = (n for n in x.shape if isinstance(n, int))
+                    check_size(fixed, MAX_MADE, f'the input "{x.name}"')
             self._outputs = [
                 x.name
                 for x in proto.graph.output
@@ -84,7 +96,7 @@ class OnnxModel:
     @cached_property
     def settings(self) -> Mapping[str, object]:
         graph = self._graph
-        read = (x for node in graph.nodes if node.operator in _COMPARING for x in node.inputs)
+        read = (x for node in graph.nodes if node.operator in _BOUNDING for x in node.inputs)
         stored = (x for x in map(graph.stored.get, read) if isinstance(x, np.ndarray))
         whole = {abs(int(x.item())) for x in stored if x.size == 1 and x.dtype.kind == "i"}
         return {f"possible window {n}": n for n in sorted(whole) if n in _LENGTHS}
@@ -95,7 +107,8 @@ class OnnxModel:
             with np.errstate(all="ignore"):
                 yield
         except InputError as error:
-            raise InputError(f"{self.name}: {error}") from error
+            kind = TooLargeError if isinstance(error, TooLargeError) else InputError
+            raise kind(f"{self.name}: {error}") from error
 
     def lower(self, inputs: Tensors) -> Program:
         return self._lower(inputs, ())
@@ -114,7 +127,8 @@ class OnnxModel:
             Typed(b.input(x.name, np.shape(inputs[x.name]), x.dtype), np.dtype(x.dtype))
             for x in self.inputs
         ]
-        with self._blamed():
+        size = self._size + _BYTES_PER_INPUT * sum(map(np.size, inputs.values()))
+        with self._blamed(), in_proportion_to(size):
             results = Lowering(b, self._opsets, self._runners).walk(graph, given, {})
             ends: dict[str, Any] = {
                 name: x.held for name, x in zip(graph.outputs, results, strict=True)

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from netident.formats.limits import MAX_MADE, check_size
 from netident.formats.onnx.arguments import RESHAPING
 from netident.formats.onnx.whole.call import RULES, Call, rule
 from netident.model import Value, elementwise, indexing
@@ -53,7 +54,7 @@ def _filled(call: Call) -> Value:
 def _range(call: Call) -> np.ndarray:
     start, limit, step = (np.asarray(call.numbers(k)).reshape(()) for k in range(3))
     count = max(0, math.ceil((float(limit) - float(start)) / float(step)))
-    call.b.broadcast(0, (count,))  # Refuses one that is too long.
+    check_size([count], MAX_MADE, f'the range "{call.b.name}"')
     return (start + np.arange(count) * step).astype(call.types[0])
 
 
