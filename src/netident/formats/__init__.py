@@ -2,7 +2,7 @@
 
 from netident.formats.checkpoint.blocks import Block, list_blocks
 from netident.formats.checkpoint.layers import DenseTensors
-from netident.formats.checkpoint.tensors import Tensors, open_tensors
+from netident.formats.checkpoint.tensors import Checkpoint, open_tensors
 from netident.formats.dispatch import check_model_path, load, save
 from netident.formats.live import from_sklearn, from_torch, to_torch, torch_activation
 from netident.formats.nnet import CLIP_LAYER
@@ -11,8 +11,8 @@ from netident.formats.vnnlib import read_vnnlib
 __all__ = [
     "CLIP_LAYER",
     "Block",
+    "Checkpoint",
     "DenseTensors",
-    "Tensors",
     "check_model_path",
     "from_sklearn",
     "from_torch",

@@ -25,7 +25,7 @@ from netident.parsing import parsing_syntax
 
 Rows: TypeAlias = dict[str, np.ndarray]
 """Arrays with one row for each input to the model."""
-Form: TypeAlias = Literal["array", "tuple", "dictionary"]
+DataForm: TypeAlias = Literal["array", "tuple", "dictionary"]
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class Data:
     """
 
     name: str
-    form: Form
+    form: DataForm
     first: Rows
     pieces: Callable[[], Iterable[Rows]]
     columns: tuple[str, ...] = ()
@@ -178,7 +178,7 @@ def _of_arrays(name: str, tree: Any, columns: tuple[str, ...] = ()) -> Data:
     arrays = {".".join(map(str, place)): examples.as_numpy(x) for place, x in found}
     _row_count({k: x.shape for k, x in arrays.items()}, {k: x.dtype for k, x in arrays.items()})
     is_named = isinstance(tree, Mapping)
-    form: Form = "array" if examples.is_array(tree) else "dictionary" if is_named else "tuple"
+    form: DataForm = "array" if examples.is_array(tree) else "dictionary" if is_named else "tuple"
     return Data(name, form, take_rows(arrays, slice(1)), lambda: [arrays], columns)
 
 
@@ -257,6 +257,6 @@ def _of_archive(path: Path, ignore: Sequence[str]) -> Data:
 
     (first,) = pieces([slice(0, 1)])
     is_unnamed = all(name.startswith("arr_") for name in shapes)  # As np.savez stores a sequence.
-    form: Form = "dictionary" if not is_unnamed else "tuple" if len(shapes) > 1 else "array"
+    form: DataForm = "dictionary" if not is_unnamed else "tuple" if len(shapes) > 1 else "array"
     parts = row_batches(length, width, BATCH_ELEMENTS)
     return Data(str(path), form, first, partial(pieces, parts))

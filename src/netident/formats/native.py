@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from netident.formats.checkpoint.tensors import Tensors
+from netident.formats.checkpoint.tensors import Checkpoint
 from netident.formats.limits import MAX_STEPS, MAX_WEIGHTS, check_size
 from netident.formats.precision import as_stored, fits_float32, read_precision
 from netident.formats.records import METADATA_KEY, VERSION, check_version, read_signature
@@ -29,7 +29,7 @@ def write_safetensors(network: Network, path: Path, dtype: str | None) -> None:
     path.write_bytes(save(tensors, {METADATA_KEY: description}))
 
 
-def read_native(description: str, tensors: Tensors) -> Network:
+def read_native(description: str, tensors: Checkpoint) -> Network:
     record = check_version(json.loads(description))
     keys = [
         key for layer in record["layers"] for key in (layer["bias"], *layer["weights"].values())

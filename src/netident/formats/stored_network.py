@@ -15,7 +15,7 @@ from netident.model.layers import batch_norm
 from netident.network import Network
 
 Activations: TypeAlias = ActivationLike | Sequence[ActivationLike] | None
-Wiring: TypeAlias = Callable[[Builder, Value, Callable[[str], Value]], Value]
+Forward: TypeAlias = Callable[[Builder, Value, Callable[[str], Value]], Value]
 """From the rows of inputs, and a way to get a stored tensor by name, to the rows of outputs."""
 
 
@@ -23,7 +23,7 @@ class StoredNetwork(DenseModel):
     """It runs as the network that its file was read as."""
 
     def __init__(
-        self, network: Network, name: str, tensors: Mapping[str, np.ndarray], wiring: Wiring
+        self, network: Network, name: str, tensors: Mapping[str, np.ndarray], wiring: Forward
     ) -> None:
         super().__init__(network, name)
         self._stored = {key: Weight.of(key, array) for key, array in tensors.items()}
@@ -41,8 +41,8 @@ class StoredNetwork(DenseModel):
 
 
 def chain_wiring(
-    tensors: checkpoint.Tensors, activation: Activations, layers: str | Sequence[str] | None
-) -> Wiring:
+    tensors: checkpoint.Checkpoint, activation: Activations, layers: str | Sequence[str] | None
+) -> Forward:
     """For a file of weights only. The options are those of `load`."""
     masked, keys = with_masks_applied(tensors), set(tensors)
     chain = find_chain(masked, activation, layers)

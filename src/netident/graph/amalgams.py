@@ -13,7 +13,7 @@ from netident.arrays import Ints
 from netident.display import Drawable
 from netident.errors import InputError
 from netident.formats.tracing.tracer import unique_names
-from netident.graph.view import Graph, Node, by_float, fresh_names, on_same_inputs
+from netident.graph.view import Graph, NodeName, by_float, fresh_names, on_same_inputs
 from netident.network import INPUT, Layer, Network, Precision
 from netident.parallel import Heartbeat, Progress, deadline_after, silent
 from netident.structure.reducing.merging import merge_clones
@@ -35,7 +35,7 @@ class Amalgam(Drawable):
     picture = "amalgam"
 
     network: Network
-    embeddings: tuple[Mapping[Node, Node], ...]
+    embeddings: tuple[Mapping[NodeName, NodeName], ...]
     columns: tuple[slice, ...]
     bound: float
     timed_out: bool = False

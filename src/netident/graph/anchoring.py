@@ -12,7 +12,7 @@ from netident.arrays import DEFAULT_SEED, Bools, Floats, Seed, generator
 from netident.display import listed
 from netident.errors import InputError
 from netident.graph.queries import node_clones
-from netident.graph.view import Graph, Node
+from netident.graph.view import Graph, NodeName
 from netident.network import Box, Network, Precision
 from netident.network.intervals import interval_bounds
 from netident.parallel import Progress, deadline_after, silent
@@ -38,11 +38,11 @@ class Anchoring:
     """
 
     network: Network
-    values: Mapping[Node, float]
-    removed: Mapping[Node, float]
+    values: Mapping[NodeName, float]
+    removed: Mapping[NodeName, float]
     outputs: tuple[int, ...]
     constant_outputs: Mapping[int, float]
-    clones: tuple[tuple[Node, Node], ...]
+    clones: tuple[tuple[NodeName, NodeName], ...]
     obstacle: Network | None = None
     timed_out: bool = False
 
@@ -65,7 +65,7 @@ class Anchoring:
 
 
 def anchor(
-    network: Network, values: Mapping[Node, ExactLike], *, keep_outputs: bool = False
+    network: Network, values: Mapping[NodeName, ExactLike], *, keep_outputs: bool = False
 ) -> Anchoring:
     """Fix some inputs, and fold every node that becomes constant into its children's biases.
 
@@ -84,7 +84,7 @@ def anchor(
 
 def anchor_clone_free(
     network: Network,
-    node: Node,
+    node: NodeName,
     *,
     attempts: int = 30,
     keep_outputs: bool = False,
@@ -110,7 +110,7 @@ def anchor_clone_free(
             f"{first!r} and {second!r} are clones already, so no value can help. "
             "Merge them first, with reduce."
         )
-    seen: Counter[tuple[Node, Node]] = Counter()
+    seen: Counter[tuple[NodeName, NodeName]] = Counter()
     for attempt, scale in enumerate(np.resize(_SEARCH_SCALES, attempts), 1):
         progress(f"trying value {attempt} of at most {attempts}")
         result = _anchor(graph, {chosen: float(scale * rng.normal())}, keep_outputs)
@@ -178,7 +178,7 @@ def _bias_error(graph: Graph, varying: Bools, point: Floats) -> float:
 
 
 def _obstacle(
-    graph: Graph, fixed: int, pair: tuple[Node, Node], rng: np.random.Generator
+    graph: Graph, fixed: int, pair: tuple[NodeName, NodeName], rng: np.random.Generator
 ) -> Network | None:
     """The paths from the anchored input into a pair of nodes that anchoring made clones."""
     ends = graph.find(pair)

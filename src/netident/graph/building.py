@@ -11,20 +11,20 @@ import numpy as np
 from netident.activations import Activation, ActivationLike, get_activation
 from netident.activations.identifiable import Exact, ExactLike, exact
 from netident.errors import InputError, import_extra
-from netident.graph.view import Graph, Node, by_float
+from netident.graph.view import Graph, NodeName, by_float
 from netident.network import INPUT, Layer, Network
 
 Number: TypeAlias = float | Exact
-Parents: TypeAlias = dict[Node, dict[Node, Number]]
+Parents: TypeAlias = dict[NodeName, dict[NodeName, Number]]
 
 
 def from_edges(
-    edges: Iterable[tuple[Node, Node, ExactLike]],
-    activation: ActivationLike | Mapping[Node, ActivationLike],
+    edges: Iterable[tuple[NodeName, NodeName, ExactLike]],
+    activation: ActivationLike | Mapping[NodeName, ActivationLike],
     *,
-    biases: Mapping[Node, ExactLike] | None = None,
-    inputs: Iterable[Node] | None = None,
-    outputs: Iterable[Node] | None = None,
+    biases: Mapping[NodeName, ExactLike] | None = None,
+    inputs: Iterable[NodeName] | None = None,
+    outputs: Iterable[NodeName] | None = None,
 ) -> Network:
     """Build a network in the paper's convention: every node but an input is activated.
 
@@ -42,10 +42,10 @@ def from_edges(
 
 def _build(
     parents: Parents,
-    activation: ActivationLike | Mapping[Node, ActivationLike],
-    given_biases: Mapping[Node, ExactLike],
-    inputs: Iterable[Node] | None,
-    outputs: Iterable[Node] | None,
+    activation: ActivationLike | Mapping[NodeName, ActivationLike],
+    given_biases: Mapping[NodeName, ExactLike],
+    inputs: Iterable[NodeName] | None,
+    outputs: Iterable[NodeName] | None,
 ) -> Graph:
     inputs = [node for node in parents if not parents[node]] if inputs is None else list(inputs)
     parents = {node: {} for node in inputs} | parents
@@ -57,7 +57,7 @@ def _build(
         outputs = [node for node in parents if node not in read]
     numbers = _exact_numbers([*parents.values(), biases])
 
-    groups: dict[tuple[int, Activation], list[Node]] = defaultdict(list)
+    groups: dict[tuple[int, Activation], list[NodeName]] = defaultdict(list)
     levels = _levels(parents)
     for node in sorted((node for node in parents if node not in is_input), key=levels.__getitem__):
         groups[levels[node], _activation_of(node, activation)].append(node)
@@ -151,7 +151,7 @@ def _number(data: Mapping[str, Any], key: str, default: float | None) -> Any:
     return data.get(key, default)
 
 
-def _parents(edges: Iterable[tuple[Node, Node, ExactLike]]) -> Parents:
+def _parents(edges: Iterable[tuple[NodeName, NodeName, ExactLike]]) -> Parents:
     parents: Parents = {}
     for edge in edges:
         try:
@@ -168,7 +168,7 @@ def _parents(edges: Iterable[tuple[Node, Node, ExactLike]]) -> Parents:
     return parents
 
 
-def _check_inputs(inputs: list[Node], parents: Parents, biases: Mapping[Node, Any]) -> None:
+def _check_inputs(inputs: list[NodeName], parents: Parents, biases: Mapping[NodeName, Any]) -> None:
     is_input = set(inputs)
     if len(is_input) < len(inputs):
         raise InputError("An input is listed twice.")
@@ -190,15 +190,15 @@ def _read(number: ExactLike) -> Number:
     return float(number) if plain else exact(number)
 
 
-def _exact_numbers(tables: list[dict[Node, Number]]) -> dict[float, Exact]:
+def _exact_numbers(tables: list[dict[NodeName, Number]]) -> dict[float, Exact]:
     numbers = {number for table in tables for number in table.values()}
     given = [number for number in numbers if isinstance(number, Exact)]
     rivals = numbers.intersection(map(float, given))
     return by_float([*given, *map(exact, rivals)])
 
 
-def _levels(parents: Parents) -> dict[Node, int]:
-    levels: dict[Node, int] = {}
+def _levels(parents: Parents) -> dict[NodeName, int]:
+    levels: dict[NodeName, int] = {}
     try:
         for node in TopologicalSorter(parents).static_order():
             levels[node] = 1 + max(map(levels.__getitem__, parents[node]), default=-1)
@@ -208,7 +208,9 @@ def _levels(parents: Parents) -> dict[Node, int]:
     return levels
 
 
-def _activation_of(node: Node, given: ActivationLike | Mapping[Node, ActivationLike]) -> Activation:
+def _activation_of(
+    node: NodeName, given: ActivationLike | Mapping[NodeName, ActivationLike]
+) -> Activation:
     activation = given.get(node) if isinstance(given, Mapping) else given
     if activation is None:
         raise InputError(f"The node {node!r} has no activation. Name one, such as 'tanh'.")

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from netident.activations import Activation, Reflection
 from netident.arrays import CACHE_ELEMENTS, Floats, Ints, row_batches
 from netident.errors import InputError, NetidentError
-from netident.graph.view import Graph, Node, fresh_names, on_same_inputs
+from netident.graph.view import Graph, NodeName, fresh_names, on_same_inputs
 from netident.network import Network
 
 Hashes: TypeAlias = NDArray[np.int64]
@@ -36,8 +36,8 @@ class Isomorphism:
         flipped: The nodes of the first whose value is minus that of their image.
     """
 
-    nodes: Mapping[Node, Node]
-    flipped: frozenset[Node] = frozenset()
+    nodes: Mapping[NodeName, NodeName]
+    flipped: frozenset[NodeName] = frozenset()
 
     def __str__(self) -> str:
         return "\n".join(

@@ -10,7 +10,7 @@ from netident.arrays import DEFAULT_SEED, Bools, Floats, Ints, Seed, generator, 
 from netident.display import Drawable
 from netident.errors import InputError
 from netident.graph.analytic import analytic_graph, complex_pass
-from netident.graph.view import Graph, Node
+from netident.graph.view import Graph, NodeName
 from netident.network import Network
 
 _NEWTON_STEPS = 16
@@ -34,7 +34,7 @@ class Singularities(Drawable):
     origin: Floats
     direction: Floats
     points: Complexes
-    nodes: tuple[Node, ...]
+    nodes: tuple[NodeName, ...]
     levels: Ints
     complete: bool
 

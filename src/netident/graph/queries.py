@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from netident.errors import InputError
-from netident.graph.view import Graph, Node
+from netident.graph.view import Graph, NodeName
 from netident.network import Network, Precision
 from netident.structure.clones import Symmetry
 from netident.structure.reducing import merging
@@ -14,34 +14,34 @@ from netident.structure.reducing.draft import Draft
 from netident.structure.theory import theorems
 
 
-def nodes(network: Network) -> tuple[Node, ...]:
+def nodes(network: Network) -> tuple[NodeName, ...]:
     """Every node, each after its parents."""
     return Graph.of(network).names
 
 
-def inputs(network: Network) -> tuple[Node, ...]:
+def inputs(network: Network) -> tuple[NodeName, ...]:
     return Graph.of(network).names[: network.n_inputs]
 
 
-def outputs(network: Network) -> tuple[Node, ...]:
+def outputs(network: Network) -> tuple[NodeName, ...]:
     """The node behind each output. Two outputs may share one."""
     graph = Graph.of(network)
     return graph.named(graph.outputs)
 
 
-def parents(network: Network, node: Node) -> dict[Node, float]:
+def parents(network: Network, node: NodeName) -> dict[NodeName, float]:
     """The parents of a node, each with its weight. A zero weight is no edge."""
     graph = Graph.of(network)
     (row,) = graph.weights(graph.find([node]), np.arange(graph.size))
     return dict(zip(graph.named(np.flatnonzero(row)), row[row != 0].tolist(), strict=True))
 
 
-def biases(network: Network) -> dict[Node, float]:
+def biases(network: Network) -> dict[NodeName, float]:
     graph = Graph.of(network)
     return dict([*zip(graph.names, graph.biases.tolist(), strict=True)][graph.n_inputs :])
 
 
-def levels(network: Network) -> dict[Node, int]:
+def levels(network: Network) -> dict[NodeName, int]:
     """The length of the longest path into each node."""
     graph = Graph.of(network)
     return dict(zip(graph.names, graph.levels().tolist(), strict=True))
@@ -61,7 +61,7 @@ def is_non_degenerate(network: Network) -> bool:
 
 
 def ancestor_subnetwork(
-    network: Network, outputs: Iterable[Node], *, keep_inputs: bool = False
+    network: Network, outputs: Iterable[NodeName], *, keep_inputs: bool = False
 ) -> Network:
     """The network that has these nodes as outputs, and only their ancestors besides.
 
@@ -77,7 +77,7 @@ def ancestor_subnetwork(
     return replace(graph, outputs=chosen, head=None).keep(kept).network()
 
 
-def clone_pairs(network: Network) -> list[tuple[Node, Node]]:
+def clone_pairs(network: Network) -> list[tuple[NodeName, NodeName]]:
     """Each node that has the activation, bias and weighted parents of an earlier one, after it.
 
     A group of m clones gives m - 1 pairs, all starting with its first node.

@@ -8,7 +8,7 @@ from netident.activations.identifiable import IdentifiableActivation, UnsharedPo
 from netident.arrays import Ints
 from netident.errors import InputError
 from netident.graph.kronecker import RationalBasis, rational_basis
-from netident.graph.view import Graph, Node, by_float, fresh_names
+from netident.graph.view import Graph, NodeName, by_float, fresh_names
 from netident.network import INPUT, Network
 
 
@@ -28,8 +28,8 @@ class Splitting:
     """
 
     network: Network
-    node: Node
-    new_inputs: tuple[Node, ...]
+    node: NodeName
+    new_inputs: tuple[NodeName, ...]
     basis: RationalBasis
     outputs: tuple[int, ...]
     witness: UnsharedPoint | None = None
@@ -77,7 +77,7 @@ def split_input(network: Network) -> Splitting:
     return replace(_split(graph, children[odd[witness.copy]]), witness=witness, pole=pole)
 
 
-def split_node(network: Network, node: Node) -> Splitting:
+def split_node(network: Network, node: NodeName) -> Splitting:
     """Replace any node by one new input for each rationally independent weight out of it."""
     graph = Graph.of(network)
     return _split(graph, graph.find([node])[0])

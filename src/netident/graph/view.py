@@ -21,12 +21,12 @@ from netident.errors import InputError
 from netident.formats.tracing.tracer import unique_names
 from netident.network import FLOAT64, INPUT, Head, Layer, Network, Precision
 
-Node: TypeAlias = Hashable
+NodeName: TypeAlias = Hashable
 """A node's name. Without names of its own, a network has `x[0]`, ..., `fc1[0]`, and so on."""
 
 
 class Labels(NamedTuple):
-    names: tuple[Node, ...]
+    names: tuple[NodeName, ...]
     numbers: Mapping[float, Exact]
 
 
@@ -51,7 +51,7 @@ class Graph:
     n_inputs: int
     layers: tuple[Layer, ...]
     outputs: Ints
-    names: tuple[Node, ...]
+    names: tuple[NodeName, ...]
     numbers: Mapping[float, Exact] = field(default_factory=dict)
     head: Head | None = None
     precision: Precision = FLOAT64
@@ -206,7 +206,7 @@ class Graph:
         layers = (replace(x, bias=biases[self.span(i)]) for i, x in enumerate(self.layers))
         return replace(self, layers=tuple(layers))
 
-    def with_inputs(self, names: Sequence[Node], blocks: Mapping[int, Floats]) -> Graph:
+    def with_inputs(self, names: Sequence[NodeName], blocks: Mapping[int, Floats]) -> Graph:
         """Other inputs, with the block from them into each layer that reads any."""
         layers = []
         for index, layer in enumerate(self.layers):
@@ -221,10 +221,10 @@ class Graph:
             names=(*names, *self.names[self.n_inputs :]),
         )
 
-    def named(self, nodes: Ints) -> tuple[Node, ...]:
+    def named(self, nodes: Ints) -> tuple[NodeName, ...]:
         return tuple(self.names[node] for node in nodes.tolist())
 
-    def find(self, names: Iterable[Node]) -> Ints:
+    def find(self, names: Iterable[NodeName]) -> Ints:
         """The numbers of nodes given by name."""
         try:
             return np.array([self._numbering[name] for name in names], dtype=np.intp)
@@ -232,7 +232,7 @@ class Graph:
             some = ", ".join(map(repr, self.names[:2] + self.names[2:][-2:]))
             raise InputError(f"There is no node {error}. Some that exist: {some}.") from None
 
-    def find_input(self, name: Node) -> int:
+    def find_input(self, name: NodeName) -> int:
         """An input, given by name or, if no node has that name, by position."""
         by_position = isinstance(name, Integral) and name not in self._numbering
         node = int(name) if by_position else int(self.find([name])[0])  # type: ignore[call-overload]
@@ -244,7 +244,7 @@ class Graph:
         return self.numbers[number] if number in self.numbers else exact(number)
 
     @cached_property
-    def _numbering(self) -> dict[Node, int]:
+    def _numbering(self) -> dict[NodeName, int]:
         return {name: node for node, name in enumerate(self.names)}
 
     def _ends_in_its_outputs(self) -> bool:
@@ -318,7 +318,7 @@ def on_same_inputs(networks: Iterable[Network]) -> list[Graph]:
     return graphs
 
 
-def fresh_names(wanted: Iterable[Node], taken: Sequence[Node]) -> tuple[Node, ...]:
+def fresh_names(wanted: Iterable[NodeName], taken: Sequence[NodeName]) -> tuple[NodeName, ...]:
     """The wanted names, with `#2`, `#3` and so on after those that are in use."""
     names: list[Any] = [*taken, *wanted]
     return tuple(unique_names(names)[len(taken) :])

@@ -8,15 +8,15 @@ from numpy.typing import NDArray
 
 from netident.arrays import Floats
 
-Exact: TypeAlias = NDArray[np.object_]
+Fractions: TypeAlias = NDArray[np.object_]
 
 
-def as_integers(values: Floats) -> Exact:
+def as_integers(values: Floats) -> Fractions:
     """Python integers that are `values` times one common power of two."""
     mantissas, exponents = np.frexp(values)
     shifts = exponents - exponents.min(initial=0)
     return np.ldexp(mantissas, 53).astype(np.int64).astype(object) << shifts.astype(object)
 
 
-def as_fractions(values: Floats) -> Exact:
+def as_fractions(values: Floats) -> Fractions:
     return np.asarray(np.frompyfunc(Fraction, 1, 1)(values))

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 import numpy as np
 
 from netident.errors import InputError
-from netident.formats import Tensors, open_tensors
+from netident.formats import Checkpoint, open_tensors
 from netident.formats.checkpoint.chain import is_more_than_a_chain
 from netident.formats.checkpoint.config import read_config
 from netident.formats.checkpoint.tensors import SUFFIXES, LazyTensor
@@ -178,7 +178,7 @@ class Side:
             }
         else:
             entries = {x.name: LazyTensor(x.shape, x.read) for x in self.model(None, ()).weights}
-        return lambda: nullcontext(Tensors(Path(self.name), entries))
+        return lambda: nullcontext(Checkpoint(Path(self.name), entries))
 
 
 def with_advice(side: Side, error: InputError) -> InputError:

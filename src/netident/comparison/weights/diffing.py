@@ -22,11 +22,11 @@ from netident.comparison.weights.settings import differing_files, differing_sett
 from netident.display import listed
 from netident.errors import InputError
 from netident.files import PathLike
-from netident.formats import Tensors, open_tensors
+from netident.formats import Checkpoint, open_tensors
 from netident.formats.checkpoint.layers import natural_order
 from netident.parallel import Progress, silent, spread
 
-Opener: TypeAlias = Callable[[], AbstractContextManager[Tensors]]
+Opener: TypeAlias = Callable[[], AbstractContextManager[Checkpoint]]
 
 _JOBS = 32
 """Each job opens both checkpoints anew."""
@@ -141,7 +141,7 @@ def compare_checkpoints(
     paths = Path(a).absolute(), Path(b).absolute()
     openers = partial(open_tensors, paths[0]), partial(open_tensors, paths[1])
 
-    def settings(first: Tensors, second: Tensors) -> tuple[str, ...]:
+    def settings(first: Checkpoint, second: Checkpoint) -> tuple[str, ...]:
         keys = differing_settings(first, second)
         if any(path.is_dir() for path in paths):
             return keys + differing_files(first, second)
@@ -152,7 +152,7 @@ def compare_checkpoints(
 
 def compare_tensors(
     openers: tuple[Opener, Opener],
-    settings: Callable[[Tensors, Tensors], tuple[str, ...]],
+    settings: Callable[[Checkpoint, Checkpoint], tuple[str, ...]],
     *,
     executor: Executor | None = None,
     progress: Progress = silent,

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple, TypeAlias
 import numpy as np
 
 from netident.arrays import DEFAULT_SEED, Floats
-from netident.formats import Tensors
+from netident.formats import Checkpoint
 from netident.formats.checkpoint.layers import natural_order
 
 Shapes: TypeAlias = Mapping[str, tuple[int, ...]]
@@ -29,7 +29,7 @@ class TensorPair(NamedTuple):
     transposed: bool = False
 
 
-def pair_tensors(a: Tensors, b: Tensors) -> list[TensorPair]:
+def pair_tensors(a: Checkpoint, b: Checkpoint) -> list[TensorPair]:
     """By name, then by name apart from a prefix, and what is left by its values."""
     pairs = [TensorPair(name, name, "name") for name in a if name in b]
     while found := _by_prefix(*_unpaired(a, b, pairs)):
@@ -52,8 +52,8 @@ def _plain(name: str) -> str:
     return name.replace(_COMPILED, "")
 
 
-def _unpaired(a: Tensors, b: Tensors, pairs: Sequence[TensorPair]) -> tuple[Shapes, Shapes]:
-    def rest(tensors: Tensors, taken: set[str]) -> Shapes:
+def _unpaired(a: Checkpoint, b: Checkpoint, pairs: Sequence[TensorPair]) -> tuple[Shapes, Shapes]:
+    def rest(tensors: Checkpoint, taken: set[str]) -> Shapes:
         return {x: tensors.shapes[x] for x in sorted(set(tensors) - taken, key=natural_order)}
 
     return rest(a, {pair.a for pair in pairs}), rest(b, {pair.b for pair in pairs})
@@ -87,7 +87,7 @@ def _by_prefix(a: Shapes, b: Shapes) -> list[TensorPair]:
     return []
 
 
-def _by_values(a: Tensors, b: Tensors, ours: Shapes, theirs: Shapes) -> Iterator[TensorPair]:
+def _by_values(a: Checkpoint, b: Checkpoint, ours: Shapes, theirs: Shapes) -> Iterator[TensorPair]:
     wanted = set(ours.values())
     candidates = defaultdict(list)
     for name, shape in theirs.items():
@@ -111,7 +111,7 @@ def _by_values(a: Tensors, b: Tensors, ours: Shapes, theirs: Shapes) -> Iterator
                     break
 
 
-def _sample(tensors: Tensors, name: str, transposed: bool) -> Floats:
+def _sample(tensors: Checkpoint, name: str, transposed: bool) -> Floats:
     """Entries from places that depend only on the shape."""
     array = tensors.whole(name).T if transposed else tensors.whole(name)
     places = np.random.default_rng(DEFAULT_SEED).integers(array.size, size=_SAMPLED)

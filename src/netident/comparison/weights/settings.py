@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
-from netident.formats import Tensors, open_tensors
+from netident.formats import Checkpoint, open_tensors
 from netident.formats.checkpoint.folder import other_files
 from netident.formats.checkpoint.tensors import read_json
 from netident.scope import Scope
@@ -20,7 +20,7 @@ _AROUND_THE_MODEL = re.compile(
 """What prepares a model's input tensors, or samples from its outputs."""
 
 
-def differing_settings(a: Tensors, b: Tensors) -> tuple[str, ...]:
+def differing_settings(a: Checkpoint, b: Checkpoint) -> tuple[str, ...]:
     """Keys inside the two files, and in the `config.json` beside each."""
     keys = (a.settings.keys() | b.settings.keys()) - _BOOKKEEPING
     inside = [
@@ -29,7 +29,7 @@ def differing_settings(a: Tensors, b: Tensors) -> tuple[str, ...]:
     return (*_differing_config(a.path, b.path), *sorted(inside))
 
 
-def differing_files(a: Tensors, b: Tensors) -> tuple[str, ...]:
+def differing_files(a: Checkpoint, b: Checkpoint) -> tuple[str, ...]:
     """The other files in two checkpoints' folders that are not the same in both."""
     names = {name for x in (a, b) for name in other_files(x.path.parent, [x.path, *x.files])}
     _, differing, missing = filecmp.cmpfiles(a.path.parent, b.path.parent, names, shallow=False)

@@ -14,13 +14,13 @@ from netident.formats.live.torch_arrays import as_tensor
 from netident.formats.live.torch_shadow import tensors_in, written_by
 from netident.model import Builder, Operand, Value
 
-Rule: TypeAlias = Callable[..., "Operand | Sequence[Operand | None]"]
+AtenRule: TypeAlias = Callable[..., "Operand | Sequence[Operand | None]"]
 """Takes the `AtenCall`, then the operator's arguments with values for tensors. It gives a value for
 each result, or None for one that stays opaque, and raises `NotImplementedError` to give none."""
 
-_Rule = TypeVar("_Rule", bound=Rule)
+_Rule = TypeVar("_Rule", bound=AtenRule)
 
-RULES: dict[str, Rule] = {}
+RULES: dict[str, AtenRule] = {}
 """By the operator's name, which serves its in-place and `out=` forms too."""
 
 

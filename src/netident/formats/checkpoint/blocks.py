@@ -17,7 +17,7 @@ from netident.formats.checkpoint.layers import (
     natural_order,
 )
 from netident.formats.checkpoint.pruning import with_masks_applied
-from netident.formats.checkpoint.tensors import Tensors, open_tensors
+from netident.formats.checkpoint.tensors import Checkpoint, open_tensors
 from netident.formats.checkpoint.unused import UnusedTensors
 from netident.formats.failures import reading
 
@@ -84,7 +84,7 @@ def numbered_family(name: str) -> str:
     return re.sub(r"_?\d+$", "", name)
 
 
-def find_blocks(tensors: Tensors) -> list[Block]:
+def find_blocks(tensors: Checkpoint) -> list[Block]:
     return blocks_of(tensors.shapes, read_config(tensors.path))
 
 

@@ -15,7 +15,7 @@ from netident.formats.checkpoint.blocks import Block, find_blocks
 from netident.formats.checkpoint.config import QUICK_GELU
 from netident.formats.checkpoint.layers import DenseTensors, as_chain, find_layers
 from netident.formats.checkpoint.pruning import with_masks_applied
-from netident.formats.checkpoint.tensors import Tensors
+from netident.formats.checkpoint.tensors import Checkpoint
 from netident.formats.checkpoint.unused import UnusedTensors, advice_on
 from netident.formats.limits import MAX_WEIGHTS, check_size
 from netident.formats.tracing import Signal, Tracer, operations
@@ -52,7 +52,7 @@ class AssumedChain(NamedTuple):
 
 
 def find_chain(
-    tensors: Tensors,
+    tensors: Checkpoint,
     activation: ActivationLike | Sequence[ActivationLike] | None,
     layers: str | Sequence[str] | None,
 ) -> AssumedChain:
@@ -83,7 +83,7 @@ def find_chain(
 
 
 def read_chain(
-    tensors: Tensors,
+    tensors: Checkpoint,
     activation: ActivationLike | Sequence[ActivationLike] | None,
     layers: str | Sequence[str] | None,
     progress: Progress,
@@ -124,7 +124,7 @@ def read_chain(
     return network
 
 
-def is_more_than_a_chain(tensors: Tensors) -> bool:
+def is_more_than_a_chain(tensors: Checkpoint) -> bool:
     """Whether these are the weights of a model that cannot be read whole, for want of its graph."""
     if tensors.description is not None:
         return False
@@ -138,7 +138,7 @@ def is_more_than_a_chain(tensors: Tensors) -> bool:
     return False
 
 
-def _weights(name: str, tensors: Tensors) -> np.ndarray:
+def _weights(name: str, tensors: Checkpoint) -> np.ndarray:
     array = tensors[name]
     if array.dtype.itemsize == 1:
         raise InputError(
@@ -148,13 +148,13 @@ def _weights(name: str, tensors: Tensors) -> np.ndarray:
     return array
 
 
-def _apply_dense(x: Signal, layer: DenseTensors, tensors: Tensors) -> Signal:
+def _apply_dense(x: Signal, layer: DenseTensors, tensors: Checkpoint) -> Signal:
     matrix = _weights(layer.weight, tensors)
     x = x.linear(matrix.T if layer.transposed else matrix, layer.name)
     return x if layer.bias is None else x + _weights(layer.bias, tensors).ravel()
 
 
-def _apply_batch_norm(x: Signal, name: str, tensors: Tensors) -> Signal:
+def _apply_batch_norm(x: Signal, name: str, tensors: Checkpoint) -> Signal:
     defaults = {"running_mean": 0.0, "running_var": 1.0, "weight": 1.0, "bias": 0.0}
     mean, variance, gain, bias = (
         _weights(f"{name}.{key}", tensors) if f"{name}.{key}" in tensors else default
@@ -197,7 +197,7 @@ def _activations(
 
 
 def _whole_file(
-    tensors: Tensors, found: dict[str, DenseTensors], blocks: list[Block]
+    tensors: Checkpoint, found: dict[str, DenseTensors], blocks: list[Block]
 ) -> list[list[str]]:
     """The layers in order, if they are all that the file holds and their order is plain."""
     used = {name for layer in found.values() for name in layer.tensors}
@@ -232,7 +232,7 @@ def _whole_file(
 
 
 def _sign_of_skips(
-    found: dict[str, DenseTensors], blocks: list[Block], tensors: Tensors
+    found: dict[str, DenseTensors], blocks: list[Block], tensors: Checkpoint
 ) -> str | None:
     named = [name for name in found if _RESIDUAL.search(name.lower())]
     # A block that makes up the whole file is what was asked for, whatever it was cut from.
@@ -251,13 +251,15 @@ def _check_loadable(block: Block) -> None:
         raise NotAChainError(f"the block {block.name} cannot be represented: {block.refusal}.")
 
 
-def _fits_as_named(order: Sequence[str], found: dict[str, DenseTensors], tensors: Tensors) -> bool:
+def _fits_as_named(
+    order: Sequence[str], found: dict[str, DenseTensors], tensors: Checkpoint
+) -> bool:
     layers = tuple(found[name] for name in order)
     return as_chain(layers, tensors.shapes) == layers
 
 
 def _select(
-    tensors: Tensors,
+    tensors: Checkpoint,
     found: dict[str, DenseTensors],
     blocks: list[Block],
     layers: str | Sequence[str],

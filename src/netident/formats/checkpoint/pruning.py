@@ -5,10 +5,10 @@ from functools import partial
 import numpy as np
 
 from netident.formats.checkpoint.lazy_tensor import LazyTensor
-from netident.formats.checkpoint.tensors import Tensors
+from netident.formats.checkpoint.tensors import Checkpoint
 
 
-def with_masks_applied(tensors: Tensors) -> Tensors:
+def with_masks_applied(tensors: Checkpoint) -> Checkpoint:
     """Each `x_orig` and `x_mask` become the `x` that PyTorch would compute from them."""
     entries, masks = {}, set()
     for key, entry in tensors.entries.items():
@@ -20,9 +20,9 @@ def with_masks_applied(tensors: Tensors) -> Tensors:
         else:
             entries[key] = entry
     kept = {name: entry for name, entry in entries.items() if name not in masks}
-    return Tensors(tensors.path, kept, ordered=tensors.ordered) if masks else tensors
+    return Checkpoint(tensors.path, kept, ordered=tensors.ordered) if masks else tensors
 
 
-def _product(tensors: Tensors, original: str, mask: str) -> np.ndarray:
+def _product(tensors: Checkpoint, original: str, mask: str) -> np.ndarray:
     values = tensors[original]
     return values * tensors[mask].astype(values.dtype)

@@ -28,7 +28,7 @@ _MAX_ENTRIES = 2**32
 """Room for a table of 256,000 tokens by 16,384."""
 
 
-class Tensors(Mapping[str, np.ndarray]):
+class Checkpoint(Mapping[str, np.ndarray]):
     """Tensors by name, in the type in which they are stored.
 
     Attributes:
@@ -75,7 +75,7 @@ class Tensors(Mapping[str, np.ndarray]):
 
 
 @contextmanager
-def open_tensors(path: PathLike) -> Iterator[Tensors]:
+def open_tensors(path: PathLike) -> Iterator[Checkpoint]:
     """Open a checkpoint: one file, the index of a sharded one, or the folder that holds either."""
     path = Path(path)
     with ExitStack() as files:
@@ -96,7 +96,7 @@ def _in_folder(folder: Path) -> Path:
     raise InputError(f"this folder holds none of {', '.join(IN_A_FOLDER)}. Name a model file.")
 
 
-def _open(path: Path, files: ExitStack) -> Tensors:
+def _open(path: Path, files: ExitStack) -> Checkpoint:
     start, suffix = first_bytes(path), path.suffix.lower()
     if suffix == ".safetensors":
         return _open_safetensors(path, files)
@@ -108,11 +108,11 @@ def _open(path: Path, files: ExitStack) -> Tensors:
         from netident.formats.checkpoint.state_dict import open_state_dict
 
         entries, settings = open_state_dict(path, start, files)
-        return Tensors(path, entries, ordered=True, settings=settings)
+        return Checkpoint(path, entries, ordered=True, settings=settings)
     raise InputError(f"only files ending in {', '.join(SUFFIXES)} hold named tensors.")
 
 
-def _open_safetensors(path: Path, files: ExitStack) -> Tensors:
+def _open_safetensors(path: Path, files: ExitStack) -> Checkpoint:
     import ml_dtypes  # noqa: F401  Teaches NumPy bfloat16.
     from safetensors import safe_open
 
@@ -122,11 +122,11 @@ def _open_safetensors(path: Path, files: ExitStack) -> Tensors:
         for name in file.keys()  # noqa: SIM118
     }
     settings = file.metadata() or {}
-    return Tensors(path, entries, description=settings.get(METADATA_KEY), settings=settings)
+    return Checkpoint(path, entries, description=settings.get(METADATA_KEY), settings=settings)
 
 
 @parsing_syntax()
-def _open_npz(path: Path, files: ExitStack) -> Tensors:
+def _open_npz(path: Path, files: ExitStack) -> Checkpoint:
     archive = files.enter_context(zipfile.ZipFile(path))
 
     @parsing_syntax()
@@ -157,10 +157,10 @@ def _open_npz(path: Path, files: ExitStack) -> Tensors:
         size = archive.getinfo(f"{METADATA_KEY}.npy").file_size
         check_size([size], MAX_DESCRIPTION_BYTES, "in bytes, its description")
         description = entries.pop(METADATA_KEY).read().item()
-    return Tensors(path, entries, ordered=True, description=description)
+    return Checkpoint(path, entries, ordered=True, description=description)
 
 
-def _open_shards(index: Path, files: ExitStack) -> Tensors:
+def _open_shards(index: Path, files: ExitStack) -> Checkpoint:
     homes = read_json(index).get("weight_map")
     if not homes:
         raise InputError("this is not the index of a sharded checkpoint. Name the model file.")
@@ -174,4 +174,4 @@ def _open_shards(index: Path, files: ExitStack) -> Tensors:
     entries = {name: entry for shard in shards.values() for name, entry in shard.entries.items()}
     entries |= {name: shards[shard].entries[name] for name, shard in homes.items()}
     settings = {key: value for shard in shards.values() for key, value in shard.settings.items()}
-    return Tensors(index, entries, settings=settings, files=[x.path for x in shards.values()])
+    return Checkpoint(index, entries, settings=settings, files=[x.path for x in shards.values()])

@@ -8,7 +8,7 @@ import numpy as np
 
 from netident.errors import InputError
 
-Config: TypeAlias = Mapping[str, Any]
+Description: TypeAlias = Mapping[str, Any]
 
 MODELS = ("Sequential", "Functional", "Model")
 _PACKAGES = ("keras", "tf_keras", "tensorflow")
@@ -74,17 +74,17 @@ def match_inputs(expected: Any, given: Any) -> list[Any]:
     return values
 
 
-def is_built_in(item: Config) -> bool:
+def is_built_in(item: Description) -> bool:
     """Whether a class or function is Keras's own. A `.h5` file gives no module to tell by."""
     package = str(item.get("module", "keras")).partition(".")[0]
     return package in _PACKAGES or item["class_name"] == "Functional"  # That one is not public.
 
 
-def is_model(layer: Config) -> bool:
+def is_model(layer: Description) -> bool:
     return layer["class_name"] in MODELS and is_built_in(layer)
 
 
-def type_of(config: Config) -> str | None:
+def type_of(config: Description) -> str | None:
     """The type in which a layer computes, if it names one."""
     policy = config.get("dtype")
     name = policy.get("config", {}).get("name") if isinstance(policy, dict) else policy
@@ -93,7 +93,7 @@ def type_of(config: Config) -> str | None:
     return name.rpartition("_from_")[2].removeprefix("mixed_")
 
 
-def parse(description: str | bytes) -> Config:
+def parse(description: str | bytes) -> Description:
     def unwrap(item: dict[str, Any]) -> Any:
         match item:
             case {"class_name": "__tensor__" | "__numpy__", "config": {"value": value}}:
@@ -112,7 +112,7 @@ def parse(description: str | bytes) -> Config:
     return json.loads(description, object_hook=unwrap)
 
 
-def layers_of(model: Config) -> list[Config]:
+def layers_of(model: Description) -> list[Description]:
     config = model["config"]
     layers = config if isinstance(config, list) else config.get("layers", [])
     for position, layer in enumerate(layers):
@@ -121,7 +121,7 @@ def layers_of(model: Config) -> list[Config]:
     return layers
 
 
-def name_of(layer: Config) -> str:
+def name_of(layer: Description) -> str:
     return layer["name"]
 
 
@@ -132,7 +132,7 @@ class Input(NamedTuple):
     dtype: str | None
 
 
-def inputs_of(model: Config) -> list[Input]:
+def inputs_of(model: Description) -> list[Input]:
     layers = layers_of(model)
     if model["class_name"] != "Sequential":
         by_name = {name_of(layer): layer["config"] for layer in layers}
@@ -177,11 +177,11 @@ def _call(node: Any) -> LayerCall:
     return LayerCall([_decode(node)], _decode(entry[3]) if len(entry) > 3 else {})
 
 
-def _ends(model: Config, side: str) -> Any:
+def _ends(model: Description, side: str) -> Any:
     return _decode(model["config"][f"{side}_layers"])
 
 
-def check_numbering(model: Config) -> None:
+def check_numbering(model: Description) -> None:
     """Refuse a nested model that returned an `OrderedDict`.
 
     Its outputs were numbered in its order, yet it is saved as a plain dictionary, whose keys Keras
@@ -202,7 +202,7 @@ def check_numbering(model: Config) -> None:
         )
 
 
-def wiring(model: Config) -> tuple[Any, dict[tuple[str, int], LayerCall], Any]:
+def wiring(model: Description) -> tuple[Any, dict[tuple[str, int], LayerCall], Any]:
     """The model's inputs, the arguments of each call of a layer, and the model's outputs.
 
     Inputs and outputs are references, in the lists and dictionaries that the model has them in.

@@ -12,7 +12,7 @@ import numpy as np
 
 from netident.errors import InputError
 from netident.formats.keras import activations
-from netident.formats.keras.description import Config, LayerCall, name_of
+from netident.formats.keras.description import Description, LayerCall, name_of
 from netident.formats.keras.layers import IDLE_AT_INFERENCE, average_pool
 from netident.formats.tracing import MixedSamplesError, Signal, Tracer, Value, operations
 from netident.formats.tracing.signal import as_floats, concatenate, rearrange
@@ -38,7 +38,7 @@ _SYNONYMS = {
 }
 
 
-def is_function(layer: Config) -> bool:
+def is_function(layer: Description) -> bool:
     """Layers say whether they are trainable, but for some dropouts. `.h5` gives no other sign."""
     kind, config = layer["class_name"], layer["config"]
     return kind in _WRAPPERS or (
@@ -48,7 +48,7 @@ def is_function(layer: Config) -> bool:
     )
 
 
-def apply_function(layer: Config, call: LayerCall, tracer: Tracer) -> Value | list[Value]:
+def apply_function(layer: Description, call: LayerCall, tracer: Tracer) -> Value | list[Value]:
     options = {key: value for key, value in call.keywords.items() if value is not None}
     wrapped = layer["class_name"] in _WRAPPERS
     if wrapped:

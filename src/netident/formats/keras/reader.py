@@ -15,7 +15,7 @@ from netident.errors import InputError
 from netident.formats.checkpoint.chain import read_chain
 from netident.formats.failures import first_bytes, until_advice
 from netident.formats.keras.description import (
-    Config,
+    Description,
     Input,
     LayerCall,
     TensorReference,
@@ -76,7 +76,7 @@ def read_keras(
 class KerasFile(NamedTuple):
     """A file of weights only has neither a model, nor a way to find a layer's weights."""
 
-    model: Config | None
+    model: Description | None
     weights: Weights | None
     contents: Contents
 
@@ -94,7 +94,7 @@ def open_keras(path: Path) -> KerasFile:
     return KerasFile(None, None, contents)
 
 
-def _trace(path: Path, model: Config, weights: Weights, until: str | None) -> Network:
+def _trace(path: Path, model: Description, weights: Weights, until: str | None) -> Network:
     if not is_model(model) or not layers_of(model):
         raise InputError(
             f"{model['class_name']} is a model whose steps are code, not data in the file. "
@@ -125,7 +125,7 @@ class ModelWalk:
 
     def model(
         self,
-        model: Config,
+        model: Description,
         weights: Weights,
         given: Any,
         depth: int,
@@ -175,7 +175,7 @@ class ModelWalk:
             self.left_out = tuple(dict.fromkeys(unread))
         return resolve(outputs, look_up)
 
-    def _enter(self, model: Config, inputs: Any, given: Any) -> dict[Any, Any]:
+    def _enter(self, model: Description, inputs: Any, given: Any) -> dict[Any, Any]:
         declared = inputs_of(model)
         if model["class_name"] != "Sequential":
             values = list(map(self._conform, match_inputs(inputs, given), declared))
@@ -197,7 +197,7 @@ class ModelWalk:
     def _cast(self, value: Value, dtype: str | None) -> Value:
         return self._tracer.cast(value, dtype) if dtype and isinstance(value, Signal) else value
 
-    def _layer(self, layer: Config, weights: Weights, call: LayerCall, depth: int) -> Any:
+    def _layer(self, layer: Description, weights: Weights, call: LayerCall, depth: int) -> Any:
         self._steps += 1
         check_size([self._steps], MAX_STEPS, "its list of layers")
         _check_built_in(layer)
@@ -222,7 +222,7 @@ class ModelWalk:
             ) from error
 
 
-def _check_built_in(layer: Config) -> None:
+def _check_built_in(layer: Description) -> None:
     if not is_built_in(layer) or not (is_model(layer) or layer["config"].get("name")):
         raise InputError(
             f'layer "{name_of(layer)}" ({layer["class_name"]}) is a custom layer, whose steps are '

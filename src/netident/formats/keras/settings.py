@@ -5,7 +5,7 @@ A `.h5` file names a class without its module, so only these tell a user's `Dens
 
 import re
 
-from netident.formats.keras.description import Config
+from netident.formats.keras.description import Description
 
 _OF_ANY_LAYER = re.compile(
     r"name|trainable|dtype|dynamic|(batch_)?input_(shape|dim)|\w+_(initializer|regularizer|constraint)"
@@ -47,7 +47,7 @@ _SETTINGS = {
 """For each kind, without its rank: those that every version writes, and those that some do."""
 
 
-def foreign_trait(kind: str, config: Config) -> str | None:
+def foreign_trait(kind: str, config: Description) -> str | None:
     """What shows that a layer is not Keras's own of this name, if anything does."""
     always, sometimes = map(str.split, _SETTINGS.get(re.sub(r"\dD$", "", kind), ("", "")))
     for key, value in config.items():

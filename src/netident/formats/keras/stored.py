@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from netident.errors import InputError
-from netident.formats.keras.description import Config, inputs_of, is_model, leaves, name_of
+from netident.formats.keras.description import Description, inputs_of, is_model, leaves, name_of
 from netident.formats.keras.layers import (
     IDLE_AT_INFERENCE,
     SMALLEST_DEVIATION,
@@ -66,7 +66,7 @@ class _KerasLowering(ModelWalk):
     def _conform(self, value: Any, declared: Any) -> Any:
         return self._b.reshape(value, (-1, *declared.shape[1:])) if declared.shape else value
 
-    def _layer(self, layer: Config, weights: Any, call: Any, depth: int) -> Any:
+    def _layer(self, layer: Description, weights: Any, call: Any, depth: int) -> Any:
         given = call.arguments[0] if call.arguments else call.keywords.get("inputs")
         if is_model(layer):
             return self.model(layer, weights, given, depth + 1, None)
@@ -115,7 +115,7 @@ class _KerasLowering(ModelWalk):
                 return x
         raise InputError(f'its layer "{name_of(layer)}" ({kind}) cannot be rewritten in place.')
 
-    def _activated(self, layer: Config, x: Value) -> Value:
+    def _activated(self, layer: Description, x: Value) -> Value:
         """The reader knows every spelling, so it reads the activation of a single neuron."""
         if (name := layer["config"].get("activation")) in _HEADS:
             return self._b.softmax(x, log=name == "log_softmax")

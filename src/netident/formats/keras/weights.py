@@ -13,7 +13,7 @@ import numpy as np
 
 from netident.errors import InputError
 from netident.formats.checkpoint.lazy_tensor import LazyTensor
-from netident.formats.checkpoint.tensors import Tensors
+from netident.formats.checkpoint.tensors import Checkpoint
 from netident.formats.keras.description import MODELS
 from netident.formats.keras.hdf5 import Contents
 
@@ -80,7 +80,7 @@ class NumberedWeights:
         return [self._contents.array(prefix + name) for name in self._contents.children(prefix)]
 
 
-def loose_tensors(path: Path, contents: Contents, *, whole: bool) -> Tensors:
+def loose_tensors(path: Path, contents: Contents, *, whole: bool) -> Checkpoint:
     """The tensors of a file without a model. `whole` says that all are to form one chain."""
     ordered = "layer_names" in contents.attributes[""]
     if ordered:
@@ -99,4 +99,4 @@ def loose_tensors(path: Path, contents: Contents, *, whole: bool) -> Tensors:
         name: LazyTensor(contents.tensors[inside].shape, partial(contents.array, inside))
         for name, inside in names.items()
     }
-    return Tensors(path, entries, ordered=ordered)
+    return Checkpoint(path, entries, ordered=ordered)

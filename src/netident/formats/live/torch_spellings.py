@@ -12,7 +12,7 @@ from netident.formats.tracing.signal import as_floats
 _OPERATORS = {name.lower(): name for name in gates.ELEMENTWISE - {"Where", "Greater", "Softplus"}}
 
 
-class Operand(NamedTuple):
+class KnownOperand(NamedTuple):
     """A computed tensor. It has no value if it is only part of a spelling, as `x**3` is."""
 
     key: str
@@ -34,7 +34,7 @@ class Spellings:
         self._order: dict[RecordedCall, int] = {}
 
     def add_step(
-        self, name: str, operands: Iterable[Operand | np.ndarray], keywords: Mapping[str, Any]
+        self, name: str, operands: Iterable[KnownOperand | np.ndarray], keywords: Mapping[str, Any]
     ) -> RecordedCall | None:
         """Note a call of an ATen operator, unless it cannot be part of a spelling."""
         operator = _OPERATORS.get("sub" if name == "rsub" else name)
@@ -56,10 +56,10 @@ class Spellings:
             return None
         return self._tracer.activate(match.root * match.inner, match.activation, name) * match.outer
 
-    def _note(self, operand: Operand | np.ndarray) -> str:
-        if not isinstance(operand, Operand):
+    def _note(self, operand: KnownOperand | np.ndarray) -> str:
+        if not isinstance(operand, KnownOperand):
             # In float64 a number is taken as it stands, and not for an ideal constant near it.
             number = as_floats(operand) if operand.size == 1 else operand
-            operand = Operand(f"constant {len(self._values)}", number)
+            operand = KnownOperand(f"constant {len(self._values)}", number)
         self._values[operand.key] = operand.value
         return operand.key

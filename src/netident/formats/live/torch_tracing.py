@@ -28,7 +28,7 @@ from netident.formats.live.torch_shadow import (
     tensors_in,
     written_by,
 )
-from netident.formats.live.torch_spellings import Operand, Spellings
+from netident.formats.live.torch_spellings import KnownOperand, Spellings
 from netident.formats.tracing import NotAffineError, Signal, Tracer, Value, operations
 from netident.formats.tracing.signal import concatenate, rearrange
 
@@ -202,16 +202,16 @@ class DenseTracing(ShadowMode):
             self._spellings.set_result(step, _key(numbers))
         return numbers
 
-    def _operand(self, item: Any) -> Operand | np.ndarray:
+    def _operand(self, item: Any) -> KnownOperand | np.ndarray:
         if not isinstance(item, torch.Tensor):
             return np.array(item)
         if not self.is_computed(item):
             return as_array(item)
         numbers = self.twin(item)
         try:
-            return Operand(_key(numbers), self._finished(numbers))
+            return KnownOperand(_key(numbers), self._finished(numbers))
         except _RefusalError:
-            return Operand(_key(numbers), None)
+            return KnownOperand(_key(numbers), None)
 
     def _numbered(self, value: Value | _RefusalError, shape: Sequence[int]) -> Any:
         if not isinstance(value, _RefusalError):

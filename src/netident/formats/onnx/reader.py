@@ -35,7 +35,7 @@ from netident.formats.onnx.nodes import OnnxNode, all_nodes, needed_for, produce
 from netident.formats.onnx.operators import DenseCall, evaluate
 from netident.formats.onnx.operators.quantised import as_numbers
 from netident.formats.onnx.opsets import check_version
-from netident.formats.onnx.tensors import Stored, TensorReader, initializers
+from netident.formats.onnx.tensors import AnyTensorProto, TensorReader, initializers
 from netident.formats.records import METADATA_KEY, with_stamp
 from netident.formats.tracing import MixedSamplesError, NotAffineError, Signal, Tracer, gates
 from netident.formats.tracing.signal import NO_SAMPLE
@@ -98,7 +98,7 @@ class _DenseGraph:
             check_version(node, opsets)
             for name in node.inputs:
                 self._constant(name)
-            tensors = {k: x for k, x in node.attributes.items() if isinstance(x, Stored)}
+            tensors = {k: x for k, x in node.attributes.items() if isinstance(x, AnyTensorProto)}
             self._attributes[node] = {k: self._tensors.array(x) for k, x in tensors.items()}
         used = {name for node in self._nodes for name in node.inputs}
         self.inputs = [_input_port(x) for x in inputs if until is None or x.name in used]

@@ -12,11 +12,11 @@ from onnx.external_data_helper import uses_external_data
 from netident.errors import InputError
 from netident.formats.limits import MAX_UNPACKED, MAX_WEIGHTS, check_size, count_bytes
 
-Stored: TypeAlias = onnx.TensorProto | onnx.SparseTensorProto
+AnyTensorProto: TypeAlias = onnx.TensorProto | onnx.SparseTensorProto
 
 
-def initializers(graph: onnx.GraphProto) -> dict[str, Stored]:
-    found: dict[str, Stored] = {}
+def initializers(graph: onnx.GraphProto) -> dict[str, AnyTensorProto]:
+    found: dict[str, AnyTensorProto] = {}
     for tensor in (*graph.initializer, *graph.sparse_initializer):
         name = tensor.name if isinstance(tensor, onnx.TensorProto) else tensor.values.name
         if found.setdefault(name, tensor) is not tensor and found[name] != tensor:
@@ -30,7 +30,7 @@ class TensorReader:
     def __init__(self, folder: Path) -> None:
         self._folder, self._numbers, self._unpacked = folder, 0, 0
 
-    def array(self, tensor: Stored) -> np.ndarray:
+    def array(self, tensor: AnyTensorProto) -> np.ndarray:
         if isinstance(tensor, onnx.SparseTensorProto):
             return self._from_sparse(tensor)
         self._count(tensor)
@@ -46,7 +46,7 @@ class TensorReader:
         count_bytes(array.nbytes)
         return array
 
-    def _count(self, tensor: Stored) -> None:
+    def _count(self, tensor: AnyTensorProto) -> None:
         self._numbers += abs(math.prod(tensor.dims))
         # As a plain number, the limit does not shrink with the file: the data may lie beside it.
         check_size([self._numbers], int(MAX_WEIGHTS), "the model's weights")

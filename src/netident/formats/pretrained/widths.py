@@ -7,11 +7,11 @@ from typing import Any, TypeAlias
 
 import torch
 
+from netident.formats.checkpoint.layers import Shapes
 from netident.formats.pretrained.loading import confined
 
 Key: TypeAlias = tuple[str | int, ...]
 """The way to a number through nested configurations and lists."""
-Shapes: TypeAlias = Mapping[str, tuple[int, ...]]
 
 _MAY_BE_A_WIDTH = re.compile(r"inner|intermediate|hidden|ffn|dim|heads")
 """A key that is None may stand for a default width, as GPT-2's `n_inner` does."""

@@ -10,7 +10,7 @@ import numpy as np
 from netident.activations import Activation
 from netident.arrays import Floats
 from netident.network import INPUT, Box, Network
-from netident.numerics.exact import Exact, as_fractions
+from netident.numerics.exact import Fractions, as_fractions
 from netident.probing.designs.region import active_region, power_of_two
 from netident.structure.clones import Symmetry
 from netident.structure.theory.kinks import clone_totals
@@ -32,7 +32,7 @@ class Kinks:
     normals: Floats
     biases: Floats
     levels: Floats
-    numerators: Exact
+    numerators: Fractions
     capacity: int
 
     def __len__(self) -> int:

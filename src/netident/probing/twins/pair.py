@@ -10,7 +10,7 @@ from netident.arrays import Floats
 from netident.display import count
 from netident.errors import InputError
 from netident.network import INPUT, Network
-from netident.numerics.exact import Exact, as_fractions
+from netident.numerics.exact import Fractions, as_fractions
 from netident.probing.designs.kinks import find_kinks
 from netident.probing.designs.region import power_of_two
 from netident.probing.twins.search import check_points, describe_point
@@ -100,7 +100,7 @@ def _widest_cut(points: Floats) -> tuple[int, float]:
     return int(axis), float(ordered[row : row + 2, axis].mean())
 
 
-def _exact_difference(first: Network, second: Network, points: Floats) -> Exact:
+def _exact_difference(first: Network, second: Network, points: Floats) -> Fractions:
     """`first - second` in rationals, for sums of ReLUs. Neurons that both share cancel."""
     mine, theirs = (
         np.column_stack([x.weights[INPUT], x.bias]) for x in (first.layers[0], second.layers[0])

@@ -6,7 +6,7 @@ from math import lcm
 import numpy as np
 
 from netident.arrays import Floats, Ints
-from netident.numerics.exact import Exact, as_fractions, as_integers
+from netident.numerics.exact import Fractions, as_fractions, as_integers
 from netident.structure.clones import CloneSets, Symmetry, find_clones
 
 
@@ -18,7 +18,7 @@ def clone_totals(
     sign: float = 1.0,
     shifted: bool = False,
     levels: Floats | None = None,
-    gains: Exact | None = None,
+    gains: Fractions | None = None,
 ) -> tuple[CloneSets, dict[int, Fraction]]:
     """Add up the outgoing weights of each group of clones, in exact arithmetic.
 

@@ -76,13 +76,13 @@ class Call(Arguments):
         self.require(not any(self.outputs[outputs:]))
 
 
-Rule: TypeAlias = Callable[[Call], Any]
-RULES: dict[str, Rule] = {}
+OnnxRule: TypeAlias = Callable[[Call], Any]
+RULES: dict[str, OnnxRule] = {}
 """By operator, with its domain in front unless that is the standard one."""
 
 
-def rule(*operators: str) -> Callable[[Rule], Rule]:
-    def register(function: Rule) -> Rule:
+def rule(*operators: str) -> Callable[[OnnxRule], OnnxRule]:
+    def register(function: OnnxRule) -> OnnxRule:
         RULES.update(dict.fromkeys(operators, function))
         return function
 

@@ -26,7 +26,7 @@ _LARGEST_WHOLE = 2.0**62
 """The end of an open slice is the largest int64, which float64 rounds out of range."""
 
 
-Scope: TypeAlias = MutableMapping[str, Typed]
+Bindings: TypeAlias = MutableMapping[str, Typed]
 
 
 class SortedGraph:
@@ -96,7 +96,7 @@ class Lowering:
     def walk(
         self, graph: SortedGraph, inputs: Sequence[Typed], outer: Mapping[str, Typed]
     ) -> list[Typed]:
-        scope: Scope = ChainMap(dict(zip(graph.inputs, inputs, strict=False)), outer)  # type: ignore[arg-type]
+        scope: Bindings = ChainMap(dict(zip(graph.inputs, inputs, strict=False)), outer)  # type: ignore[arg-type]
         for name, stored in graph.stored.items():
             if isinstance(stored, Weight):
                 self.b.name = name
@@ -113,7 +113,7 @@ class Lowering:
             scope.update(zip(node.outputs, results, strict=False))
         return [scope[name] for name in graph.outputs]
 
-    def _node(self, node: OnnxNode, proto: onnx.NodeProto, scope: Scope) -> list[Typed]:
+    def _node(self, node: OnnxNode, proto: onnx.NodeProto, scope: Bindings) -> list[Typed]:
         self.b.name = node.name or node.outputs[0]
         given = [scope[name] if name else Typed(None, None) for name in proto.input]
         if node.operator == "If":
@@ -181,7 +181,7 @@ class Lowering:
             numbers = np.clip(np.rint(numbers), -_LARGEST_WHOLE, _LARGEST_WHOLE).astype(np.int64)
         return Typed(np.asarray(numbers).astype(dtype), dtype)
 
-    def _branch(self, node: OnnxNode, condition: Typed, scope: Scope) -> list[Typed]:
+    def _branch(self, node: OnnxNode, condition: Typed, scope: Bindings) -> list[Typed]:
         b, test = self.b, self._value(condition)
         branches = node.attributes["then_branch"], node.attributes["else_branch"]
         if test.varies:
@@ -197,7 +197,7 @@ class Lowering:
                 return [Typed(x, pair[0].dtype) for x, pair in zip(chosen, pairs, strict=True)]
         return self.walk(branches[0 if b.guard(test).item() else 1], [], scope)
 
-    def _loop(self, body: SortedGraph, given: Sequence[Typed], scope: Scope) -> list[Typed]:
+    def _loop(self, body: SortedGraph, given: Sequence[Typed], scope: Bindings) -> list[Typed]:
         b, (limit, going, *carried) = self.b, given
         count = np.inf if limit.held is None else b.guard(self._value(limit)).item()
         if not (is_tested := going.held is not None):
@@ -217,7 +217,7 @@ class Lowering:
         return Typed(b.moveaxis(stacked, 0, axis), parts[0].dtype)
 
     def _scan(
-        self, settings: Mapping[str, Any], given: Sequence[Typed], scope: Scope
+        self, settings: Mapping[str, Any], given: Sequence[Typed], scope: Bindings
     ) -> list[Typed]:
         count = len(given) - settings["num_scan_inputs"]
         carried, scanned, turns = list(given[:count]), given[count:], []
@@ -247,7 +247,7 @@ class Lowering:
             raise TypeError("a tensor of numbers is needed")
         return self.b.value(x.held)
 
-    def _opaque(self, node: OnnxNode, proto: onnx.NodeProto, scope: Scope) -> list[Typed]:
+    def _opaque(self, node: OnnxNode, proto: onnx.NodeProto, scope: Bindings) -> list[Typed]:
         """Run it alone, in its own types."""
         b, given = self.b, {name: scope[name] for name in node.inputs if name}
         if any(isinstance(x.held, list) for x in given.values()):

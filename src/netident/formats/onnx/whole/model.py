@@ -23,7 +23,7 @@ from netident.formats.onnx.opsets import opsets_of
 from netident.formats.onnx.whole.call import Typed
 from netident.formats.onnx.whole.fused import right_padded
 from netident.formats.onnx.whole.lowering import Lowering, SortedGraph
-from netident.formats.onnx.whole.runtime import ReferenceRunner, Runner, open_runner
+from netident.formats.onnx.whole.runtime import ReferenceRunner, Session, open_runner
 from netident.formats.onnx.whole.stored import Store
 from netident.model import Builder, FreeAxis, InputPort, Program, Tensors, Value
 from netident.scope import Scope
@@ -139,7 +139,7 @@ class OnnxModel:
             return b.finish({name: ends[name] for name in (*self._outputs, *computed)})
 
     @cached_property
-    def _runner(self) -> Runner:
+    def _runner(self) -> Session:
         return open_runner(self._source, deployed=self._deployed)
 
     @property

@@ -12,7 +12,7 @@ from onnx import helper
 from netident.errors import InputError, import_extra
 from netident.formats.onnx.flattening import in_order
 
-Runner: TypeAlias = Callable[[Mapping[str, np.ndarray]], dict[str, Any]]
+Session: TypeAlias = Callable[[Mapping[str, np.ndarray]], dict[str, Any]]
 
 _IR_VERSION = 10
 """Pinned, because onnxruntime lags behind the default of the `onnx` library."""
@@ -33,7 +33,7 @@ class ReferenceRunner:
         return dict(zip(self._evaluator.output_names, results, strict=True))
 
 
-def open_runner(source: Path | onnx.ModelProto, *, deployed: bool = False) -> Runner:
+def open_runner(source: Path | onnx.ModelProto, *, deployed: bool = False) -> Session:
     """
     Args:
         deployed: With onnxruntime's default settings. Otherwise the graph runs as it is written.
@@ -54,7 +54,7 @@ def open_runner(source: Path | onnx.ModelProto, *, deployed: bool = False) -> Ru
         raise InputError(f"it cannot be run ({str(refusal or error)[:300]}).{advice}") from error
 
 
-def _in_onnxruntime(source: Path | onnx.ModelProto, deployed: bool) -> Runner:
+def _in_onnxruntime(source: Path | onnx.ModelProto, deployed: bool) -> Session:
     onnxruntime = import_extra("onnxruntime", "runtime")
     options = onnxruntime.SessionOptions()
     if not deployed:  # The optimiser's own rewrites are not what is being compared.
@@ -71,7 +71,7 @@ def _in_onnxruntime(source: Path | onnx.ModelProto, deployed: bool) -> Runner:
 
 def of_node(
     node: onnx.NodeProto, like: Mapping[str, np.ndarray], opsets: Mapping[str, int]
-) -> Runner:
+) -> Session:
     """For inputs of these types, by the node's names for them."""
     inputs = [
         helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), None)

@@ -9,7 +9,7 @@ from onnx import helper
 from onnx.external_data_helper import ExternalDataInfo, uses_external_data
 
 from netident.errors import InputError
-from netident.formats.onnx.tensors import Stored, TensorReader
+from netident.formats.onnx.tensors import AnyTensorProto, TensorReader
 from netident.model import Weight
 
 
@@ -25,7 +25,7 @@ class Store:
     def weights(self) -> list[Weight]:
         return [x for x in self._found.values() if isinstance(x, Weight)]
 
-    def get(self, key: str, name: str, tensor: Stored) -> Weight | np.ndarray:
+    def get(self, key: str, name: str, tensor: AnyTensorProto) -> Weight | np.ndarray:
         """Scalars, shapes and indices come as plain numbers."""
         if key not in self._found:
             array = self.array(tensor)
@@ -34,7 +34,7 @@ class Store:
             self._found[key] = Weight.of(name, array) if is_weight else array
         return self._found[key]
 
-    def array(self, tensor: Stored) -> np.ndarray:
+    def array(self, tensor: AnyTensorProto) -> np.ndarray:
         folder = Path() if self._path is None else self._path.parent
         if not isinstance(tensor, onnx.TensorProto) or not uses_external_data(tensor):
             return TensorReader(folder).array(tensor)
