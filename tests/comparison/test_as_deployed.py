@@ -274,6 +274,28 @@ def test_an_overflow_outside_the_layers_is_a_difference(body, end, asked, tmp_pa
     assert not np.isfinite(deployed(b, found.witness, ReferenceEvaluator)).all()
 
 
+@pytest.mark.parametrize("asked", [{"atol": 0.1}, {"same_class": True, "margin": 0.1}, {}])
+def test_an_overflow_that_tanh_turns_into_a_wrong_number(asked, tmp_path):
+    body = "s = MatMul(x, U) t = Mul(s, small) h = Tanh(t) y = Add(h, c)"
+    numbers = {"U": 200 * np.eye(4, 3, dtype=np.float16), "c": np.float16([0, 0.7, 0])}
+    a, b = in_both_types(tmp_path, body, {}, small=np.float16([2.0**-18]), **numbers)
+    found = ni.compare(a, b, box=([0] * 4, [400, 0, 0, 0]), **asked)
+    ours, theirs = (deployed(x, found.witness, ReferenceEvaluator)[0] for x in (a, b))
+    assert "B overflows there" in found.message
+    assert found.gap == pytest.approx(np.abs(ours - theirs).max())
+    assert found.classes == ((1, 0) if "margin" in asked else None)
+
+
+def test_an_overflow_in_the_inside_of_the_box(tmp_path):
+    """A narrow peak, which neither a corner nor the centre shows."""
+    body = "h = Gemm(x, W, b) r = Tanh(h) y = MatMul(r, V)"
+    steep = np.float16(np.repeat(np.eye(4), 2, axis=1) * 4)
+    numbers = {"W": steep, "b": np.float16([-1, -3] * 4), "V": np.float16([[11e3], [-11e3]] * 4)}
+    a, b = in_both_types(tmp_path, body, {}, 1, **numbers)
+    found = ni.compare(a, b, box=(-1, 1), atol=1e9, timeout=0)
+    assert not np.isfinite(deployed(b, found.witness, ReferenceEvaluator)).all()
+
+
 def test_a_loose_bound_on_the_values_is_no_overflow(tmp_path):
     """The second layer subtracts a ReLU from its own copy, which one pass does not see."""
     body = "h = MatMul(x, W) r = Relu(h) y = MatMul(r, V)"

@@ -5,7 +5,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from netident.arrays import Bools, Floats
+from netident.arrays import Floats
 from netident.comparison.checker.box.cuts import FEW_INPUTS
 from netident.network import INPUT, Box, Layer, Network, Precision, as_box
 from netident.network.derivatives import backpropagate
@@ -14,7 +14,7 @@ from netident.network.network import apply_head
 from netident.network.relaxation.tightening import linear_bounds
 from netident.network.storage import FLOAT16, FLOAT64, LARGEST
 
-_ROUNDING = 1 + 2.0**-6
+ROUNDING_AT_THE_LIMIT = 1 + 2.0**-6
 """The file's own rounding may carry a value this far across the end of its type's range."""
 _FOLDING = 2
 """A folded layer's sums are not quite the file's, so they must pass the range by this factor."""
@@ -89,11 +89,13 @@ def _exceeded(network: Network, box: Box, bounds: Sequence[Interval]) -> Precisi
     values = value_bounds(network, box, bounds)
     for layer, sums in zip(network.layers, bounds, strict=True):
         for sizes, dtype in _held(layer, sums, values):
-            if dtype != FLOAT64 and not (sizes * _ROUNDING <= LARGEST[dtype]).all():
+            if dtype != FLOAT64 and not (sizes * ROUNDING_AT_THE_LIMIT <= LARGEST[dtype]).all():
                 return dtype
     if (own := _type_of_logarithms(network)) is not None:
         low, high = values[len(network.hidden)]
-        if not ((high.max(axis=-1) - low.min(axis=-1)) * _ROUNDING <= LARGEST[own]).all():
+        if not (
+            (high.max(axis=-1) - low.min(axis=-1)) * ROUNDING_AT_THE_LIMIT <= LARGEST[own]
+        ).all():
             return own
     return None
 
@@ -138,31 +140,35 @@ def suspects(network: Network, box: Box) -> Floats:
     return np.vstack(points)
 
 
-def outputs_with_overflow(network: Network, points: Floats) -> tuple[Floats, Bools]:
+def outputs_with_overflow(network: Network, points: Floats) -> tuple[Floats, Floats]:
     """The outputs when each value that is certain to overflow becomes infinite, as in IEEE 754.
 
-    Also, for each point, whether any value comes near to overflowing.
+    Also, for each point, the largest share of its type's range that any value takes up.
     """
-    values, is_near = {INPUT: points}, np.zeros(len(points), dtype=bool)
+    values, loads = {INPUT: points}, np.zeros(len(points))
     for index, layer in enumerate(network.layers):
         read = dict(values)
         for source, dtype in layer.arithmetic.reads.items():
             is_used = layer.weights[source].any(axis=0)
-            read[source] = _saturated(np.where(is_used, values[source], 0.0), dtype, _ROUNDING)
+            read[source] = _saturated(
+                np.where(is_used, values[source], 0.0), dtype, ROUNDING_AT_THE_LIMIT
+            )
         sums = layer.preactivation(read)
         exact = {source: Interval(value, value) for source, value in values.items()}
         for sizes, dtype in _held(layer, Interval(sums, sums), exact):
             sizes = np.broadcast_to(sizes, (len(points), sizes.shape[-1]))
-            is_near |= ~(sizes * _ROUNDING <= LARGEST[dtype]).all(axis=1)
+            loads = np.maximum(loads, sizes.max(axis=1, initial=0.0) / LARGEST[dtype])
         if layer.arithmetic.sums is not None:
             is_folded = any(own.slack is not None for own in layer.rounding.values())
-            sums = _saturated(sums, layer.arithmetic.sums, _FOLDING if is_folded else _ROUNDING)
+            sums = _saturated(
+                sums, layer.arithmetic.sums, _FOLDING if is_folded else ROUNDING_AT_THE_LIMIT
+            )
         values[index] = layer.activation.value(sums)
     outputs = apply_head(values[len(network.hidden)], network.head)
     if (own := _type_of_logarithms(network)) is not None:
-        is_near |= ~(np.abs(outputs) * _ROUNDING <= LARGEST[own]).all(axis=1)
-        outputs = _saturated(outputs, own, _ROUNDING)
-    return outputs, is_near
+        loads = np.maximum(loads, np.abs(outputs).max(axis=1) / LARGEST[own])
+        outputs = _saturated(outputs, own, ROUNDING_AT_THE_LIMIT)
+    return outputs, np.where(np.isnan(loads), np.inf, loads)
 
 
 def _saturated(values: Floats, dtype: Precision, margin: float) -> Floats:

@@ -21,9 +21,10 @@ from netident.comparison.mapping.partial import match_partly
 from netident.comparison.mapping.proving import is_nearly_proved, prove, prove_within
 from netident.comparison.mapping.resemblance import pair_on_box
 from netident.comparison.verdict import Comparison
+from netident.comparison.witnesses.overflow import beyond, find_overflow
 from netident.comparison.witnesses.runtimes import Runtimes
 from netident.comparison.witnesses.search import WitnessSearch, try_fixed_inputs
-from netident.comparison.witnesses.witness import WitnessChecker, find_overflow
+from netident.comparison.witnesses.witness import WitnessChecker
 from netident.errors import InputError
 from netident.network import Box, BoxLike, Network, as_box
 from netident.parallel import Progress, silent
@@ -102,7 +103,7 @@ def _compare_outputs(wording: Wording, exact: bool, resources: Resources) -> Com
             return wording.equivalent(proved[0], sharpened(a, b, box, atol, bound))
         bound = bound if box is None or run_alike(a, b) else math.inf
     overflows = may_overflow(a, box), may_overflow(b, box)
-    if any(overflows) and (overflow := find_overflow(a, b, box, resources.runtimes)) is not None:
+    if any(overflows) and (overflow := find_overflow(a, b, box, resources.runtimes, beyond(atol))):
         return wording.overflowed(overflow)
     run = None
     if box is not None and not exact:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from netident.arrays import Bools, Floats
 from netident.comparison.checker.overflow import may_overflow
 from netident.comparison.checker.replay import run_alike
 from netident.comparison.checker.tolerance import Tolerance
@@ -15,10 +16,10 @@ from netident.comparison.dense.on_box import BoxRun, Resources
 from netident.comparison.dense.wording import Wording, on_arithmetic, on_overflow, rounded_up
 from netident.comparison.mapping.proving import prove
 from netident.comparison.mapping.resemblance import pair_on_box
-from netident.comparison.scores import scores_of
+from netident.comparison.scores import Scores, scores_of
 from netident.comparison.verdict import Comparison, Verdict
 from netident.comparison.witnesses.classes import ClassSearch, ClassWitness
-from netident.comparison.witnesses.witness import find_overflow
+from netident.comparison.witnesses.overflow import find_overflow
 from netident.network import Box, Network
 from netident.network.rounding import FLOAT32_NOISE
 
@@ -34,9 +35,8 @@ def compare_classes(
     models = scores_of(a, rule), scores_of(b, rule)
     result = partial(Comparison, box=box, networks=(a, b), rule=rule)
     overflows = may_overflow(a, box), may_overflow(b, box)
-    if any(overflows) and (overflow := find_overflow(a, b, box, resources.runtimes)) is not None:
-        broken = Wording(a, b, box, None, Tolerance.between(a, b)).overflowed(overflow)
-        return replace(broken, rule=rule, **least_lead(rule, math.inf))
+    if any(overflows) and (broken := _if_overflowing(models, box, rule, resources)) is not None:
+        return broken
     search = ClassSearch(models, rule, box, resources.runtimes, resources.rng, resources.deadline)
     run = BoxRun(pair_on_box(a, b, box, resources.rng, rule=rule), a, b, resources)
     run.advance()
@@ -88,6 +88,29 @@ def compare_classes(
         pairing=run.claim.steps if not run.claim.swapped else (),
         **least,
     )
+
+
+def _if_overflowing(
+    models: tuple[Scores, Scores], box: Box, rule: ClassRule, resources: Resources
+) -> Comparison | None:
+    (a, b), (our_kind, their_kind) = (x.original for x in models), (x.kind for x in models)
+
+    def fails(ours: Floats, theirs: Floats) -> Bools:
+        differs = rule.classes(ours, our_kind) != rule.classes(theirs, their_kind)
+        return (differs & rule.is_confident(ours, our_kind))[:, None] & (ours != theirs)
+
+    if (overflow := find_overflow(a, b, box, resources.runtimes, fails)) is None:
+        return None
+    found = Wording(a, b, box, None, Tolerance.between(a, b)).overflowed(overflow)
+    found = replace(found, rule=rule, **least_lead(rule, math.inf))
+    if not np.isfinite(overflow.outputs).all():
+        return found
+    ours, theirs = (
+        int(rule.classes(row[None], model.kind)[0])
+        for row, model in zip(overflow.outputs, models, strict=True)
+    )
+    note = f"So A names class {ours} and B class {theirs}."
+    return replace(found, classes=(ours, theirs), notes=(note,))
 
 
 def _may_be_equal(a: Network, b: Network, box: Box) -> bool:

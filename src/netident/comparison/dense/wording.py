@@ -17,7 +17,8 @@ from netident.comparison.mapping.partial import (
 )
 from netident.comparison.mapping.proving import prove_within
 from netident.comparison.verdict import Comparison, Verdict
-from netident.comparison.witnesses.witness import Overflow, WitnessChecker
+from netident.comparison.witnesses.overflow import Overflow
+from netident.comparison.witnesses.witness import WitnessChecker
 from netident.network import FLOAT32, FLOAT64, Box, Network, Precision
 from netident.network.arithmetic import is_coarse
 from netident.network.storage import FLOAT16, LARGEST
@@ -136,7 +137,8 @@ class Wording:
         )
 
     def overflowed(self, overflow: Overflow) -> Comparison:
-        ours, theirs = (f"{value:.9g}" for value in overflow.values)
+        values = [float(row[overflow.output]) for row in overflow.outputs]
+        (ours, theirs), gap = (f"{value:.9g}" for value in values), abs(values[0] - values[1])
         return Comparison(
             verdict=Verdict.DIFFERENT,
             message=(
@@ -146,7 +148,7 @@ class Wording:
             ),
             witness=overflow.point,
             output=overflow.output,
-            gap=math.inf,
+            gap=math.inf if math.isnan(gap) else gap,
             box=self.box,
             networks=(self.a, self.b),
         )

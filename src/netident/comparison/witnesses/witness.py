@@ -6,7 +6,6 @@ from fractions import Fraction
 import numpy as np
 
 from netident.arrays import Floats, Ints
-from netident.comparison.checker.overflow import may_overflow, outputs_with_overflow, suspects
 from netident.comparison.checker.rational import evaluate_exactly
 from netident.comparison.checker.sensitivity import Allowance
 from netident.comparison.checker.tolerance import Tolerance
@@ -16,7 +15,7 @@ from netident.comparison.witnesses.runtimes import (
     may_differ_as_deployed,
     run_as_deployed,
 )
-from netident.network import Box, Network, Precision, as_box
+from netident.network import Box, Network
 from netident.network.intervals import forward_error
 from netident.network.relaxation.points import enclosures
 from netident.numerics.float64 import TINY, UNIT
@@ -54,42 +53,6 @@ class GapWitness:
     def is_decisive(self) -> bool:
         """Whether the gap is so clear that any runtime will show it."""
         return self.gap > _DECISIVE * max(self.allowance, 2.0**-24 * max(map(abs, self.values)))
-
-
-@dataclass(frozen=True, eq=False)
-class Overflow:
-    """An input at which one file's arithmetic gives no finite output, and the other's does."""
-
-    point: Floats
-    output: int
-    values: tuple[float, float]
-    side: int
-    dtype: Precision
-
-
-def find_overflow(
-    a: Network, b: Network, box: Box | None, runtimes: Runtimes = (None, None)
-) -> Overflow | None:
-    """Without a box, among inputs of size one."""
-    with np.errstate(all="ignore"):
-        for side, (network, other) in enumerate([(a, b), (b, a)]):
-            if (dtype := may_overflow(network, box)) is None:
-                continue
-            points = as_float32(suspects(network, box or as_box((-1, 1), a.n_inputs)), box)
-            broken, is_at_risk = outputs_with_overflow(network, points)
-            sound, is_near = outputs_with_overflow(other, points)
-            is_sound = np.isfinite(sound) & ~is_near[:, None]
-            if (runtime := runtimes[side]) and np.isfinite(broken[is_sound]).all():
-                # Only the file knows what becomes of a step that folding has removed.
-                for row in np.flatnonzero(is_at_risk & ~is_near)[:_RUN_IN_FILES]:
-                    found = runtime.in_own_types(points[row])
-                    broken[row] = broken[row] if found is None else found
-            for row, output in np.argwhere(~np.isfinite(broken) & is_sound)[:1].tolist():
-                own, its = float(broken[row, output]), float(sound[row, output])
-                return Overflow(
-                    points[row], output, (its, own) if side else (own, its), side, dtype
-                )
-    return None
 
 
 class WitnessChecker:
