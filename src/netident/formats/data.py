@@ -2,6 +2,7 @@
 
 import math
 import os
+import tempfile
 import zipfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -17,9 +18,9 @@ from netident.display import listed
 from netident.errors import InputError
 from netident.files import PathLike
 from netident.formats import examples
-from netident.formats.checkpoint.tensors import SUFFIXES
+from netident.formats.checkpoint.tensors import SUFFIXES, open_tensors
 from netident.formats.failures import first_bytes, reading
-from netident.formats.limits import MAX_WEIGHTS, check_size
+from netident.formats.limits import MAX_FILE_BYTES, MAX_WEIGHTS, check_size
 from netident.formats.tables import DecimalMark, read_batches
 from netident.parsing import parsing_syntax
 
@@ -115,6 +116,8 @@ def open_data(source: Any) -> Data:
         first_bytes(path)
         if suffix == ".npz":
             return _of_archive(path, ignore)
+        if suffix == ".safetensors":
+            return _of_safetensors(path, ignore)
         if suffix == ".npy":
             with path.open("rb") as file:
                 if _header(file)[2].hasobject:
@@ -222,41 +225,74 @@ def _header(member: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
 
 def _member_parts(archive: zipfile.ZipFile, name: str, parts: list[slice]) -> Iterator[np.ndarray]:
     with archive.open(f"{name}.npy") as member:
-        shape, is_by_columns, dtype = _header(member)
-
-        def read(count: int) -> np.ndarray:
-            check_size([count], MAX_WEIGHTS, f"the part of {name!r} that is read at once")
-            return np.frombuffer(member.read(count * dtype.itemsize), dtype, count)
-
-        if is_by_columns:  # No row is complete before the end.
-            whole = read(math.prod(shape)).reshape(shape, order="F")
-            yield from (whole[part] for part in parts)
-            return
+        shape, _, dtype = _header(member)
         for part in parts:
-            yield read((part.stop - part.start) * math.prod(shape[1:])).reshape(-1, *shape[1:])
+            count = (part.stop - part.start) * math.prod(shape[1:])
+            check_size([count], MAX_WEIGHTS, f"the part of {name!r} that is read at once")
+            numbers = np.frombuffer(member.read(count * dtype.itemsize), dtype, count)
+            yield numbers.reshape(-1, *shape[1:])
+
+
+def _unpacked(member: IO[bytes], name: str, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """An array that is stored by columns has no complete row before its end, so it goes to disk."""
+    check_size((*shape, dtype.itemsize), MAX_FILE_BYTES, f"in bytes, the array {name!r}")
+    with tempfile.TemporaryFile() as file:
+        for part in row_batches(math.prod(shape), 1, BATCH_ELEMENTS):
+            file.write(member.read((part.stop - part.start) * dtype.itemsize))
+        file.flush()
+        return np.asarray(np.memmap(file, dtype, "r", shape=shape, order="F"))
 
 
 def _of_archive(path: Path, ignore: Sequence[str]) -> Data:
     """`np.load` would unpack each array whole."""
     with zipfile.ZipFile(path) as archive:
         stored = [x.removesuffix(".npy") for x in archive.namelist() if x.endswith(".npy")]
-        headers = {}
+        headers, by_columns = {}, {}
         for name in _kept(stored, ignore):
             with archive.open(f"{name}.npy") as member:
-                headers[name] = _header(member)
+                headers[name] = shape, is_by_columns, dtype = _header(member)
+                if is_by_columns and not dtype.hasobject:
+                    by_columns[name] = _unpacked(member, name, shape, dtype)
     # Single values, such as a version, have no rows.
     shapes = {name: shape for name, (shape, _, _) in headers.items() if shape}
     length = _row_count(shapes, {name: headers[name][2] for name in shapes})
-    width = sum(math.prod(shape[1:]) for shape in shapes.values())
 
     def pieces(parts: list[slice]) -> Iterator[Rows]:
         with reading(path), zipfile.ZipFile(path) as archive:
-            members = [_member_parts(archive, name, parts) for name in shapes]
+            members = [
+                map(by_columns[x].__getitem__, parts)
+                if x in by_columns
+                else _member_parts(archive, x, parts)
+                for x in shapes
+            ]
             for arrays in zip(*members, strict=True):
                 yield dict(zip(shapes, arrays, strict=True))
 
+    return _in_parts(path, shapes, length, pieces)
+
+
+def _of_safetensors(path: Path, ignore: Sequence[str]) -> Data:
+    from safetensors import safe_open
+
+    with open_tensors(path) as tensors:
+        shapes = {name: tensors.shapes[name] for name in _kept(list(tensors), ignore)}
+
+    def pieces(parts: list[slice]) -> Iterator[Rows]:
+        with reading(path), safe_open(path, framework="numpy") as file:
+            for part in parts:
+                yield {name: file.get_slice(name)[part] for name in shapes}
+
+    return _in_parts(path, shapes, _row_count(shapes, {}), pieces)
+
+
+def _in_parts(
+    path: Path,
+    shapes: Mapping[str, tuple[int, ...]],
+    length: int,
+    pieces: Callable[[list[slice]], Iterator[Rows]],
+) -> Data:
     (first,) = pieces([slice(0, 1)])
     is_unnamed = all(name.startswith("arr_") for name in shapes)  # As np.savez stores a sequence.
     form: DataForm = "dictionary" if not is_unnamed else "tuple" if len(shapes) > 1 else "array"
-    parts = row_batches(length, width, BATCH_ELEMENTS)
+    parts = row_batches(length, sum(x.size for x in first.values()), BATCH_ELEMENTS)
     return Data(str(path), form, first, partial(pieces, parts))

@@ -14,16 +14,24 @@ from netident.model.recorder import Value
 from netident.model.weights import Weight
 from netident.network import Network
 from netident.network.network import INPUT
+from netident.network.own_types import own_types, run_in_own_types
 from netident.network.rounding import BIAS
 
 
 class DenseModel:
-    """Takes `input` of shape (batch, n_inputs), and gives `output`."""
+    """Takes `input` of shape (batch, n_inputs), and gives `output`.
 
-    remarks_on_running = ("was run by netident in float64, not in a runtime of its own",)
+    Args:
+        deployed: Whether it runs in the types of its file, if that names any.
+    """
 
-    def __init__(self, network: Network, name: str = "the network") -> None:
+    def __init__(
+        self, network: Network, name: str = "the network", *, deployed: bool = False
+    ) -> None:
         self.network, self.name = network, name
+        self._types = own_types(network) if deployed else []
+        types = " and ".join(x.name for x in self._types) or "float64"
+        self.remarks_on_running = (f"was run by netident in {types}, not in a runtime of its own",)
         self.inputs = [InputPort("input", (FreeAxis("batch"), network.n_inputs), "float64")]
         self.settings: Mapping[str, object] = {}
         self.thresholds: Mapping[str, int] = {}
@@ -57,7 +65,10 @@ class DenseModel:
         return b.finish({"output": output})
 
     def run(self, inputs: Tensors) -> Tensors:
-        return {"output": self.network(np.asarray(inputs["input"], dtype=np.float64))}
+        rows = np.asarray(inputs["input"], dtype=np.float64)
+        return {
+            "output": run_in_own_types(self.network, rows) if self._types else self.network(rows)
+        }
 
 
 def _activated(b: Builder, x: Value, activation: Activation) -> Value:

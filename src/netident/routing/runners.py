@@ -28,7 +28,7 @@ def open_runners(
         if side.kind in ("folder", "onnx"):
             progress(f"Opening {side.name}")
         if as_networks and side.kind != "module":
-            return DenseModel(side.network, name=side.name)
+            return DenseModel(side.network, name=side.name, deployed=True)
         if not _needs_example(side) or example is not None:
             return side.model(example, other.model.inputs if other else (), deployed=True)
         return _from_rows(side, data, other)

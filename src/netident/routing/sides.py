@@ -163,7 +163,7 @@ class Side:
         from netident.model.dense import DenseModel
 
         try:
-            return DenseModel(self.network, name=self.name)
+            return DenseModel(self.network, name=self.name, deployed=deployed)
         except InputError as error:
             raise with_advice(self, error) from error
 

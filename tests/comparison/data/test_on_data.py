@@ -7,10 +7,12 @@ from itertools import pairwise
 
 import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
 import netident as ni
 from netident.cli.app import main
 from netident.formats.data import open_data
+from tests.support.keras_files import layer, write_keras
 from tests.support.onnx_models import run_rows, session, write_model
 from tests.support.quantising import FORMS, float_model, inputs_for, quantise, with_plain_opsets
 
@@ -218,17 +220,49 @@ def test_a_classifier_with_a_map_of_probabilities_is_compared(tmp_path):
     assert result.failures == (a.predict(x) != b.predict(x)).sum() > 0
 
 
-@pytest.mark.parametrize("suffix", [".npz", ".npy"])
-def test_a_large_file_is_read_in_bounded_memory(tmp_path, suffix):
-    path, x = tmp_path / f"x{suffix}", np.zeros((60_000, 400), np.float32)
+@pytest.mark.parametrize(
+    ("suffix", "order"), [(".npz", "C"), (".npz", "F"), (".npy", "F"), (".safetensors", "C")]
+)
+def test_a_large_file_is_read_in_bounded_memory(tmp_path, suffix, order):
+    path, x = tmp_path / f"x{suffix}", np.zeros((60_000, 400), np.float32, order)
     x[:, 0] = np.arange(len(x))
-    (np.savez_compressed if suffix == ".npz" else np.save)(path, x)
+    writers = {".npz": np.savez_compressed, ".npy": np.save}
+    writers.get(suffix, lambda path, x: save_file({"x": x}, path))(path, x)
     tracemalloc.start()
     seen = [next(iter(rows.values()))[:, 0].copy() for rows in open_data(path).batches(777)]
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert np.array_equal(np.concatenate(seen), x[:, 0])
     assert peak < x.nbytes / 2
+
+
+def test_an_output_without_a_partner_is_not_passed(tmp_path):
+    a = write_model(tmp_path / "a.onnx", ROWS[:-1] + ", float[n, 3] z)", "y = Neg(x) z = Abs(x)")
+    b, x = write_model(tmp_path / "b.onnx", ROWS, "y = Neg(x)"), rows_of(3)
+    for pair in ((a, b), (b, a)):
+        result = ni.compare(*pair, data=x, atol=1)
+        assert result.verdict is UNDECIDED
+        assert "add --only y." in result.message
+        assert ni.compare(*pair, data=x, atol=1, only="y").verdict is EQUIVALENT
+
+
+def test_a_keras_file_runs_in_its_own_types(tmp_path):
+    weights = np.float16(rows_of(4, 3)).astype(np.float32)
+    full, mixed = (
+        write_keras(
+            tmp_path / f"{dtype}.keras",
+            [3],
+            [layer("Dense", "d", "x", weights=[weights], use_bias=False, dtype=dtype)],
+        )
+        for dtype in ("float32", "mixed_float16")
+    )
+    x = 100 * rows_of(3)
+    gaps = np.abs(x @ weights - np.float16(np.float16(x).astype(np.float32) @ weights)).max(axis=1)
+    result = ni.compare(full, mixed, data=x, atol=0.01)
+    assert result.verdict is DIFFERENT
+    assert np.isclose(result.gaps, gaps, atol=1e-4).mean() > 0.99  # A near tie may tip.
+    assert "B was run by netident in float16" in str(result)
+    assert ni.compare(full, mixed, data=1e3 * x, atol=1e9).gap == np.inf
 
 
 def test_rows_that_time_left_out_are_not_passed():
@@ -313,7 +347,8 @@ def test_large_whole_numbers_are_told_apart(tmp_path):
 def test_what_was_left_out_is_not_called_identical(tmp_path):
     ports = "(float[n, 3] x) => (float[n, 3] y, float[n, 3] z)"
     a = write_model(tmp_path / "a.onnx", ports, "y = Tanh(x) z = Abs(x)")
-    result = ni.compare(a, write_model(tmp_path / "b.onnx", ROWS, "y = Tanh(x)"), data=rows_of(3))
+    b = write_model(tmp_path / "b.onnx", ROWS, "y = Tanh(x)")
+    result = ni.compare(a, b, data=rows_of(3), only="y")
     assert "all outputs that were compared are identical" in result.message
     assert not result.exact
 

@@ -98,6 +98,8 @@ def compare_on_data(
     output = max(by_output, key=lambda name: by_output[name].max())
     is_partial = bool(unpaired or (only and not is_alone) or (skip_padding and tally.unpadded))
     verdict, message = wording.judged(tally, float(gaps.max()), is_complete, is_partial, is_alone)
+    if unpaired and verdict is Verdict.EQUIVALENT:
+        verdict, message = Verdict.UNDECIDED, wording.on_unpaired(tally, [*pairs])
     if only and not is_alone:
         remarks.append(f"the comparison covers only {listed([*pairs])}")
     if unpaired:

@@ -1,6 +1,7 @@
 """The verdict on some rows of data, and their figures, in words."""
 
 import math
+import shlex
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -58,6 +59,14 @@ def judged(
             claims.append(f"{_top_class(tally.classes, tally, is_alone)} agrees{condition}")
         return _passed(rows, ", and ".join(claims))
     return Verdict.UNDECIDED, f"UNDECIDED on the given rows: {reason}."
+
+
+def on_unpaired(tally: Tally, paired: Sequence[str]) -> str:
+    flags = one_line(" ".join(f"--only {shlex.quote(name)}" for name in paired))
+    return (
+        "UNDECIDED on the given rows: the models do not have the same outputs. Those that both "
+        f"have pass on all {count(tally.rows, 'row')}; to ask about just those, add {flags}."
+    )
 
 
 def _top_class(outputs: Sequence[ClassOutput], tally: Tally, is_alone: bool) -> str:
