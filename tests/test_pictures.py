@@ -71,6 +71,16 @@ def test_one_neuron_in_thousands_shows_in_the_summary_by_layer():
     assert "no partner (2)" in texts(ni.compare(dead, changed))
 
 
+def test_a_picture_of_probes_says_how_many_boundaries_it_leaves_out():
+    axes = ni.plot(ni.probes(random_network((2, 400, 1)))).axes[0]
+    assert any(" of " in text.get_text() for text in axes.get_legend().texts)
+
+
+def test_equal_layers_are_counted_in_the_title():
+    figure = ni.plot(random_network((3, *[20] * 50, 200, 1)))
+    assert figure.get_suptitle() == "3-20×50-200-1 (relu)"
+
+
 def test_long_names_keep_the_numbers_that_tell_them_apart():
     names = [f"resnet.encoder.stages.{k}.layers.1.layer.0.convolution" for k in range(2)]
     assert short_names(names) == [

@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 
 _DECADES_BELOW = 4
 """Shown below the smallest allowance. Anything smaller, an exact match too, lies on the floor."""
+_NEGLIGIBLE = 1e-17
+"""An allowance below float64's own, as a constant unit has, would stretch the axis for nothing."""
 
 
 def draw(result: WholeComparison, figure: Figure) -> None:
@@ -28,7 +30,7 @@ def draw(result: WholeComparison, figure: Figure) -> None:
     mismatch, allowed = np.array([(x.mismatch, x.allowed) for x in stages], dtype=float).T
     is_alone = ~np.isfinite(mismatch)
     is_beyond = ~is_alone & (mismatch > allowed)
-    floor = allowed.min(where=allowed > 0, initial=1.0) * 10.0**-_DECADES_BELOW
+    floor = allowed.min(where=allowed > _NEGLIGIBLE, initial=1.0) * 10.0**-_DECADES_BELOW
     ceiling = 3 * max(x.max(where=np.isfinite(x), initial=1.0) for x in (mismatch, allowed))
     shown, allowed = np.clip(np.nan_to_num([mismatch, allowed], nan=np.inf), floor, ceiling)
 

@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 
 _REACH = 3.0
 _RESOLUTION = 3001
+_MOST_MARKS = 60
+"""More switches than this would hide the curve, so they are counted in bins."""
 
 
 def draw(result: Recovery, figure: Figure) -> None:
@@ -31,16 +33,22 @@ def draw(result: Recovery, figure: Figure) -> None:
         np.hstack([np.zeros((len(t), 0)), *Network(network.n_inputs, layers).trace(points)[0][:-1]])
         > 0
     )
-    switches = np.flatnonzero((signs[1:] != signs[:-1]).any(axis=1))
+    changes = (signs[1:] != signs[:-1]).sum(axis=1)
+    switches = np.flatnonzero(changes)
     shown = np.abs(line.positions) <= reach
 
     top, bottom = figure.subplots(2, sharex=True, height_ratios=[3, 2])
     top.plot(t, values, color="C0", label=f"recovered {network.layout}")
     if shown.any():
         top.plot(line.positions[shown], line.values[shown], "k.", markersize=3, label="queries")
-    top.plot(t[switches], values[switches], "C3o", fillstyle="none", label="a neuron switches")
+    if len(switches) <= _MOST_MARKS:
+        top.plot(t[switches], values[switches], "C3o", fillstyle="none", label="a neuron switches")
+        bottom.vlines(t[switches], 0, 1, "C3", alpha=0.25, transform=bottom.get_xaxis_transform())
+    else:
+        counts = bottom.twinx()
+        counts.hist(t[1:], _MOST_MARKS, weights=changes, color="C3", alpha=0.25)
+        counts.set_ylabel("neurons that switch", color="C3")
     top.set(ylabel="first output", title=f"{result.status} after {result.queries:,} queries")
     top.legend(frameon=False)
-    bottom.vlines(t[switches], 0, 1, "C3", alpha=0.25, transform=bottom.get_xaxis_transform())
     bottom.plot(t[:-1], np.diff(values) / np.diff(t), color="C0")
     bottom.set(xlabel="position along the line", ylabel="slope")
