@@ -112,3 +112,16 @@ def test_a_changed_activation_of_a_whole_model_is_named(first, second, names):
 
     result = ni.compare(model(first), model(second), example=torch.randn(1, 3, 8, 8))
     assert names in result.first_difference.cause
+
+
+def test_recorded_outputs_are_not_to_be_deleted(cli, tmp_path):
+    probes, path, table = ni.probes(random_network((2, 3, 1))), tmp_path / "p", tmp_path / "y.csv"
+    probes.save(path)
+    runs = []
+    for cell in (np.nan, np.inf):
+        outputs = probes.outputs.copy()
+        outputs[5] = cell
+        np.savetxt(table, outputs)
+        runs.append(cli("verify", path, table))
+    assert "Correct them.\n  line 6" in runs[0].err
+    assert runs[1].code == 1

@@ -29,7 +29,7 @@ def read_outputs(
     """
     table = read_table(path, decimal=decimal, header=header)
     if columns:
-        return table.numbers(_find(table, columns))
+        return table.numbers(_find(table, columns), answers=True)
     d, p = probes.n_inputs, probes.n_outputs
     named = table.numbered("y", p)
     kept = table.numbered("x", d) + named if named else _without_row_numbers(table, (p, d + p))
@@ -39,8 +39,8 @@ def read_outputs(
             f"{d} input(s) and then the outputs. Name the outputs with --columns."
         )
     if len(kept) > p:
-        _check_inputs(table, table.numbers(kept[:d]), probes)
-    return table.numbers(kept[-p:])
+        _check_inputs(table, table.numbers(kept[:d], answers=True), probes)
+    return table.numbers(kept[-p:], answers=True)
 
 
 def read_points(

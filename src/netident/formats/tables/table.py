@@ -87,11 +87,15 @@ class Table:
                 )
         return kept
 
-    def numbers(self, columns: Sequence[int] | None = None) -> Floats:
-        """The (rows, columns) values, or an error that lists the rows with a faulty cell."""
+    def numbers(self, columns: Sequence[int] | None = None, *, answers: bool = False) -> Floats:
+        """The (rows, columns) values, or an error that lists the rows with a faulty cell.
+
+        Args:
+            answers: Each row answers an input, so none can be deleted, and infinity is an answer.
+        """
         chosen = list(range(len(self.names)) if columns is None else columns)
         values = self.cells[:, chosen]
-        faulty = ~np.isfinite(values)
+        faulty = np.isnan(values) if answers else ~np.isfinite(values)
         rows = np.flatnonzero(faulty.any(axis=1))
         if not len(rows):
             return values
@@ -102,7 +106,7 @@ class Table:
         advice = (
             f"Column {whole[0]!r} holds no number at all: leave it out."
             if whole
-            else "Correct or delete them."
+            else f"Correct {'' if answers else 'or delete '}them."
         )
         raise InputError(
             f"{self.source}: {len(rows):,} row(s) have a missing or non-numeric cell. {advice}\n  "
