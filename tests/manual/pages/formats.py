@@ -8,9 +8,6 @@ from tests.support.networks import random_network
 def prepare(request):
     ni.save(random_network((4, 8, 2)), "model.nnet")
     rng = np.random.default_rng(0)
-    shapes = {"fc1.weight": (8, 4), "fc1.bias": (8,), "fc2.weight": (2, 8), "fc2.bias": (2,)}
-    tensors = {name: rng.normal(size=shape).astype(np.float32) for name, shape in shapes.items()}
-    save_file(tensors, "weights.safetensors")
     for name in "ab":
         own = {"conv1.weight": rng.normal(size=(2, 1, 3, 3)), "fc.weight": np.ones((2, 4))}
         save_file(own, f"{name}.safetensors")
