@@ -18,7 +18,9 @@ from netident.structure.reducing.merging import merge_clones
 from netident.structure.theory import theorems
 
 _SCALES = (0.1, 1.0, 3.0, 10.0, 100.0)
+"""Of the inputs: from where activations are nearly linear to where they saturate."""
 _LARGEST_ERROR = 1e-10
+"""Relative: a million roundings of float64, which only a network that cancels heavily reaches."""
 _MARGIN = 4
 """How many times the rounding error a combination must vary by, to count as not constant."""
 _CLEAR_FAILURE = 1e-7

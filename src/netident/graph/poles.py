@@ -15,6 +15,9 @@ from netident.network import Network
 
 _NEWTON_STEPS = 16
 _CONVERGED, _SAME_POINT = 1e-12, 1e-9
+"""Shares of the window: a Newton step at the level of rounding, and a thousand such steps."""
+_AT_A_POLE = 1e-6
+"""Of the period. Steps are also tiny where the slope is huge, beside an earlier singularity."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -142,7 +145,7 @@ class _ComplexLine:
                     gaps[places] -= poles.nearest(sums[places])
                 steps = gaps / slopes
             z[active] -= steps
-            done = (np.abs(steps) <= _CONVERGED * size) & (np.abs(gaps) <= 1e-6 * periods)
+            done = (np.abs(steps) <= _CONVERGED * size) & (np.abs(gaps) <= _AT_A_POLE * periods)
             converged[active[done]] = True
             active = active[~done & (np.abs(z[active]) <= 4 * size)]
         kept = converged & window.holds(z)

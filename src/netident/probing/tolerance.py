@@ -48,7 +48,7 @@ class Format(NamedTuple):
     text: Text = Text()
 
     def tolerance(self, noise: Floats, values: Floats) -> Floats:
-        # Hardware may flush everything below the least normal number to zero.
+        # Hardware may flush all below the least normal number to zero, but not float16's 6e-5.
         least_normal = self.arithmetic.absolute / self.arithmetic.relative
         floor = least_normal if least_normal < 1e-30 else 4 * self.arithmetic.absolute
         return DEVIATIONS * self.arithmetic.relative * noise + floor + self.text.rounding(values)
