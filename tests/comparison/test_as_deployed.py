@@ -296,6 +296,48 @@ def test_an_overflow_in_the_inside_of_the_box(tmp_path):
     assert not np.isfinite(deployed(b, found.witness, ReferenceEvaluator)).all()
 
 
+@pytest.mark.parametrize(
+    "middle",
+    ["s = Add(z, big) u = Sub(s, big)", "s = Mul(z, e) t = Mul(s, e) q = Div(t, e) u = Div(q, e)"],
+    ids=["cancels", "underflows"],
+)
+def test_folding_does_not_hide_a_step_that_float32_cannot_take(middle, tmp_path):
+    numbers = {"big": np.float32([1e9])} if "big" in middle else {"e": np.float32([1e-30])}
+    ports, shapes = "(float[n, 4] x) => (float[n, 3] y)", {"W": (4, 8), "V": (8, 3)}
+    a, b = (
+        write_model(tmp_path / f"{k}.onnx", ports, f"{x} r = Relu(u) y = MatMul(r, V)", rng=0, **y)
+        for k, (x, y) in enumerate(
+            [("u = MatMul(x, W)", shapes), (f"z = MatMul(x, W) {middle}", shapes | numbers)]
+        )
+    )
+    assert ni.compare(a, b, timeout=0).verdict is not Verdict.EQUIVALENT
+    found = ni.compare(a, b, box=(-1, 1), atol=0.05)
+    assert np.abs(deployed(a, found.witness) - deployed(b, found.witness)).max() > 0.05
+
+
+def test_a_large_mean_that_was_folded_into_a_bias(tmp_path, cli):
+    ports, mean = "(float[n, 2] x) => (float[n, 1] y)", np.float32([2**23, 2**23])
+    weights = np.float32([[1.7], [-0.9]])
+    a = write_model(tmp_path / "a.onnx", ports, "s = Sub(x, m) y = MatMul(s, W)", m=mean, W=weights)
+    bias = np.float32(-mean.astype(float) @ weights)
+    b = write_model(tmp_path / "b.onnx", ports, "y = Gemm(x, W, c)", W=weights, c=bias)
+    box = 2**23, 2**23 + 50
+    assert np.abs(ni.load(a)(mean) - ni.load(b)(mean)) < 0.01
+    found = ni.compare(a, b, box=box, atol=0.05)
+    assert np.abs(deployed(a, found.witness) - deployed(b, found.witness)).max() > 0.05
+    assert ni.compare(a, b, box=box, atol=20).verdict is Verdict.EQUIVALENT
+    assert ni.compare(b, b, box=box, atol=0).exact
+
+
+def test_what_only_16_bit_arithmetic_shows_is_said(tmp_path):
+    """Networks, unlike their files, have no runtime that could confirm it."""
+    a, b = map(ni.load, in_both_types(tmp_path, BODIES["relu"]))
+    found = ni.compare(a, b, box=(-1, 1), atol=1e-3, timeout=0)
+    assert found.verdict is Verdict.UNDECIDED
+    assert "With every layer rounded to float16" in str(found)
+    assert "should cancel" not in str(found)
+
+
 def test_a_loose_bound_on_the_values_is_no_overflow(tmp_path):
     """The second layer subtracts a ReLU from its own copy, which one pass does not see."""
     body = "h = MatMul(x, W) r = Relu(h) y = MatMul(r, V)"

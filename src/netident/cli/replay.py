@@ -12,6 +12,7 @@ import numpy as np
 from netident.cli.options import parse_box
 from netident.cli.report import Exit, Report, show_progress
 from netident.comparison import Proof, Verdict
+from netident.comparison.checker.cancellation import with_lost_digits
 from netident.comparison.checker.replay import run_alike
 from netident.comparison.checker.tolerance import Tolerance
 from netident.comparison.classes import ClassRule
@@ -89,9 +90,12 @@ def _replay_dense(
 ) -> Report:
     region, atol, rule = parse_box(asked.box, a.n_inputs), asked.atol, asked.rule
     _check_claim(proof, region, asked)
+    is_sharp = region is not None and (rule is not None or atol is not None)
+    if region is not None and is_sharp:
+        a, b = with_lost_digits(a, region), with_lost_digits(b, region)
     deadline = time.monotonic() + timeout
     bound = proof.check(a, b, box=region, timeout=timeout, executor=executor)
-    if proof.box is None and region and (rule or atol is not None) and not run_alike(a, b):
+    if proof.box is None and is_sharp and not run_alike(a, b):
         bound = None
     is_late = bound is None and proof.box is not None and time.monotonic() > deadline
     data: dict[str, Any] = {"verdict": Verdict.EQUIVALENT, "box": region, "exact": False}

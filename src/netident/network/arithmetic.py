@@ -12,6 +12,9 @@ from netident.arrays import Floats
 from netident.network.rounding import BIAS
 from netident.network.storage import FLOAT32, Precision
 
+HEAVY_CANCELLATION = 2.0**14
+"""Terms this many times their sum leave it three digits in float32. That is no longer ignored."""
+
 
 class Intermediate(NamedTuple):
     """Values that the file computes on the way to a layer's sums, and that folding has removed.

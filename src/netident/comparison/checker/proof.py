@@ -17,6 +17,7 @@ from netident.comparison.checker.box.agreement import Agreement
 from netident.comparison.checker.box.branching import MAX_WORK, BoxBound, branch_and_bound, work_of
 from netident.comparison.checker.box.gaps import gap_objective
 from netident.comparison.checker.box.objective import Objective
+from netident.comparison.checker.cancellation import with_lost_digits
 from netident.comparison.checker.documents import read_document, write_document
 from netident.comparison.checker.overflow import may_overflow
 from netident.comparison.checker.replay import (
@@ -143,6 +144,7 @@ class Proof:
                     return
 
     def _objective(self, a: Network, b: Network, box: Box) -> Objective | None:
+        a, b = with_lost_digits(a, box), with_lost_digits(b, box)
         first, second = (b, a) if self.swapped else (a, b)
         start, layers = len(first.layers), (*first.layers, *second.layers)
         steps = [

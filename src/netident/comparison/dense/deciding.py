@@ -9,6 +9,7 @@ import numpy as np
 
 from netident.alignment.dense import check_interfaces
 from netident.arrays import DEFAULT_SEED, Seed, generator
+from netident.comparison.checker.cancellation import with_lost_digits
 from netident.comparison.checker.overflow import may_overflow
 from netident.comparison.checker.replay import run_alike
 from netident.comparison.checker.sensitivity import Allowance
@@ -76,6 +77,8 @@ def compare(
     deadline, progress = time.monotonic() + timeout, _once_a_second(progress)
     resources = Resources(deadline, generator(rng), executor, runtimes, progress)
     box = None if box is None else as_box(box, a.n_inputs)
+    if box is not None and (rule is not None or atol is not None):
+        a, b = with_lost_digits(a, box), with_lost_digits(b, box)
     if box is not None and rule is not None:
         return compare_classes(a, b, box, rule, resources)
     atol = None if atol is None else float(atol)
@@ -93,10 +96,8 @@ def _compare_outputs(wording: Wording, exact: bool, resources: Resources) -> Com
     is_coarse = box is not None and atol is not None and _is_far_from_rounding(checker, box, rng)
     # Only bounding covers a coarse runtime, which a tolerance on a box must allow for.
     may_match = box is None or atol is None or run_alike(a, b)
-    bound, proved = (
-        math.inf,
-        None if is_coarse or not may_match else prove(a, b, wording.tolerance, box),
-    )
+    tries_weights = may_match and not is_coarse
+    bound, proved = math.inf, prove(a, b, wording.tolerance, box) if tries_weights else None
     if proved is not None:
         bound = over_box(proved[1], box)
         if bound == 0 or (bound <= atol if atol is not None else not exact):
@@ -140,7 +141,11 @@ def _compare_outputs(wording: Wording, exact: bool, resources: Resources) -> Com
     if box is not None and checker.witness is not None and checker.witness.gap > bound:
         bound = math.inf  # Only a runtime can do that.
     return wording.unproved(
-        checker, mapping(), bound, weights_match=proved is not None, overflows=overflows
+        checker,
+        mapping(),
+        bound,
+        weights_match=proved is not None if tries_weights else None,
+        overflows=overflows,
     )
 
 

@@ -28,6 +28,8 @@ _PATIENCE = 12
 times their cost has gone by, so that bounding keeps most of the time."""
 _MOMENT = 1 << 32
 """In neurons times weights, summed over the branches: under a second."""
+_MOST_FOR_ONE_BOUND = 1 << 35
+"""A few seconds. The first bound gains a factor of thousands, so it is worth more than a moment."""
 _MOST_BRANCHES_IN_A_MOMENT = 256
 _NEAR_ENOUGH = 2
 """Times the sampled gap: a bound that is printed in two digits need not be tighter."""
@@ -103,7 +105,8 @@ def quick_bound(a: Network, b: Network, box: Box, known: float) -> float:
 
     The moment is counted in work and not in time, so that a replay prints the same bound.
     """
-    branches = min(_MOMENT // work_of(a, b), _MOST_BRANCHES_IN_A_MOMENT)
+    work = work_of(a, b)
+    branches = min(max(_MOMENT // work, work <= _MOST_FOR_ONE_BOUND), _MOST_BRANCHES_IN_A_MOMENT)
     rng = generator(DEFAULT_SEED)
     points = box.sample(64, rng)
     with np.errstate(all="ignore"):

@@ -2,10 +2,14 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from decimal import ROUND_CEILING, Context
 from functools import partial
 
+import numpy as np
+
+from netident.arrays import DEFAULT_SEED, generator
 from netident.comparison.checker.proof import Proof
 from netident.comparison.checker.tolerance import Tolerance
 from netident.comparison.dense.citation import cite_theorem
@@ -19,11 +23,15 @@ from netident.comparison.mapping.proving import prove_within
 from netident.comparison.verdict import Comparison, Verdict
 from netident.comparison.witnesses.overflow import Overflow
 from netident.comparison.witnesses.witness import WitnessChecker
+from netident.errors import InputError
 from netident.network import FLOAT32, FLOAT64, Box, Network, Precision
 from netident.network.arithmetic import is_coarse
+from netident.network.own_types import own_types, run_in_own_types
 from netident.network.storage import FLOAT16, LARGEST
 
 _GROWTH = " * max(1, |x|_inf)"
+_COARSER = "far more coarsely than float32 usually does"
+_SAMPLES = 1000
 _WORTH_SUGGESTING = 1e-3
 """Beyond this gap the two are no near copies, and a tolerance is not what the user needs."""
 
@@ -68,14 +76,10 @@ def on_arithmetic(a: Network, b: Network, *, is_sharp: bool, on_box: bool) -> It
             yield (
                 f"{name} computes in {coarsest.name}, and that rounding is included."
                 if is_coarse(coarsest)
-                else f"onnxruntime may round to 8 bits what {name} multiplies by its quantised "
-                "weights, and that is included."
+                else f"A runtime may round {name} {_COARSER}, and that is included."
             )
         elif network.runs_coarsely and not is_coarse(coarsest):
-            yield (
-                f"This concerns exact arithmetic. onnxruntime may round to 8 bits what {name} "
-                "multiplies by its quantised weights."
-            )
+            yield f"This concerns exact arithmetic. A runtime may round {name} {_COARSER}."
         elif is_coarse(coarsest):
             limit = f", and overflows where a value passes {LARGEST[FLOAT16]:.0f}"
             yield (
@@ -166,7 +170,7 @@ class Wording:
         self,
         checker: WitnessChecker,
         mapping: PartialMapping,
-        weights_match: bool,
+        weights_match: bool | None,
         overflows: list[str],
         activations: tuple[str, bool] | None,
     ) -> list[str]:
@@ -174,7 +178,7 @@ class Wording:
         if activations is not None:
             sentence, is_all = activations
             notes = [sentence] if is_all else [sentence, *notes]
-        if overflows and mapping.outputs_agree and not mapping.orphans:
+        if (overflows or weights_match is None) and mapping.outputs_agree and not mapping.orphans:
             notes = []
         if weights_match:
             notes = [f"The weights match up to rounding ({self.tolerance.name})."]
@@ -194,16 +198,35 @@ class Wording:
             )
         return notes + cite_theorem(self.a, self.b)
 
+    def _on_16_bits(self) -> list[str]:
+        """No witness comes of it, since onnxruntime on a CPU computes in float32."""
+        types = [x for network in (self.a, self.b) for x in own_types(network) if is_coarse(x)]
+        if self.box is None or self.atol is None or not types:
+            return []
+        points = self.box.sample(_SAMPLES, generator(DEFAULT_SEED))
+        with suppress(InputError), np.errstate(all="ignore"):
+            ours, theirs = (run_in_own_types(x, points) for x in (self.a, self.b))
+            if (gap := np.abs(ours - theirs).max()) > self.atol:
+                return [
+                    f"With every layer rounded to {types[0].name}, as on a GPU, the gap reaches "
+                    f"{gap:.2g} on {_SAMPLES:,} random inputs. So this tolerance cannot be proved."
+                ]
+        return []
+
     def unproved(
         self,
         checker: WitnessChecker,
         mapping: PartialMapping | None,
         bound: float,
         *,
-        weights_match: bool,
+        weights_match: bool | None,
         overflows: Sequence[Precision | None],
     ) -> Comparison:
-        """`mapping` is None for quantised networks, whose neurons match nothing exactly."""
+        """
+        Args:
+            mapping: None for quantised networks, whose neurons match nothing exactly.
+            weights_match: None if that was not tried.
+        """
         notes = on_overflow(overflows, self.box)
         if mapping is not None:
             activations = changed_activations(self.a, self.b, mapping, self.tolerance)
@@ -256,6 +279,7 @@ class Wording:
         message += growth
         if bound < math.inf:
             message += f", and none is over {rounded_up(bound)}{growth or ' on the box'}"
+        notes += self._on_16_bits()
         if self.box is None and self.atol is not None and weights_match:
             notes.append("The bound is much sharper on a given range of inputs: add --box.")
         return result(

@@ -13,8 +13,14 @@ from netident.arrays import Floats, Ints
 from netident.errors import InputError
 from netident.formats.tracing.runtime_errors import RuntimeErrors
 from netident.formats.tracing.table import AffineRows, Picks, Term, dense, is_range, only_selects
-from netident.network import BIAS, FLOAT64, Precision
-from netident.network.arithmetic import Arithmetic, Intermediate, ReadError, is_coarse
+from netident.network import BIAS, FLOAT32, FLOAT64, Precision
+from netident.network.arithmetic import (
+    HEAVY_CANCELLATION,
+    Arithmetic,
+    Intermediate,
+    ReadError,
+    is_coarse,
+)
 from netident.network.rounding import Rounding, declared_precision, fits, shown_precision
 from netident.network.storage import FLOAT16, LARGEST, PRECISIONS
 
@@ -162,9 +168,24 @@ class Affine:
         if not is_exact:
             slack = slack.plus(abs(self.table).scaled(gains.slack + _sum_error(0) * sizes))
         result = own._after(table, slack, self.casts.scaled(sizes), precision)
+        if self.dtype == FLOAT32 and sizes.max(initial=0.0) < 1 and 0 < table.largest < _UNDERFLOW:
+            result = result.rounded_to(FLOAT32)
         return replace(result, runtime=self.runtime and self.runtime.scaled(sizes)).as_result()
 
     def plus(self, other: Affine) -> Affine:
+        """Where a large offset is taken away again, the digits that it cost stay lost."""
+        result = self._plus(other)
+        if not (self._is_swamped(result) or other._is_swamped(result)):
+            return result
+        return self.rounded_to(FLOAT32)._plus(other.rounded_to(FLOAT32))
+
+    def _is_swamped(self, result: Affine) -> bool:
+        if self.dtype != FLOAT32 or not self.table.terms:
+            return False
+        floor = np.abs(self.table.offset).max(initial=0.0) / HEAVY_CANCELLATION
+        return bool(np.abs(result.table.offset).max(initial=0.0) < floor > result.table.largest)
+
+    def _plus(self, other: Affine) -> Affine:
         shared = list(self.table.terms.keys() & other.table.terms.keys())
         parts = [self._spelled_out(shared), other._spelled_out(shared)]
         table, slack, casts = (getattr(parts[0], x).plus(getattr(parts[1], x)) for x in _TABLES)
@@ -315,6 +336,8 @@ class Affine:
         )
 
 
+_UNDERFLOW = float(np.finfo(np.float32).tiny)
+"""Below this float32 loses digits, which a later factor cannot bring back."""
 _TABLES = ("table", "slack", "casts")
 
 
