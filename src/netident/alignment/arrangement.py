@@ -10,7 +10,14 @@ import numpy as np
 from netident.activations import Reflection
 from netident.arrays import Bools, Floats, Ints
 from netident.network import BIAS, INPUT, Network
-from netident.network.moves import PADDING, Connections, Tensors, in_order, tensors_of, with_tensors
+from netident.network.moves import (
+    PADDING,
+    Connections,
+    LayerTensors,
+    in_order,
+    tensors_of,
+    with_tensors,
+)
 
 
 class Arrangement:
@@ -104,7 +111,7 @@ def inner_products(a: Arrangement, b: Arrangement, layer: int) -> tuple[Floats, 
     return incoming, outgoing
 
 
-def differences(a: Arrangement, b: Arrangement, layer: int) -> Tensors:
+def differences(a: Arrangement, b: Arrangement, layer: int) -> LayerTensors:
     """One layer of `a` less that of `b`."""
     first, second = a.tensors[layer], b.tensors[layer]
     return {s: np.subtract(first.get(s, 0.0), second.get(s, 0.0)) for s in first.keys() | second}

@@ -10,7 +10,7 @@ import numpy as np
 from netident.alignment.dense import align_quickly
 from netident.arrays import DEFAULT_SEED, Floats
 from netident.comparison.checker.proof import Proof
-from netident.comparison.checker.steps import Step
+from netident.comparison.checker.steps import ProofStep
 from netident.comparison.classes import ClassRule
 from netident.comparison.mapping.partial import Orphan
 from netident.display import Drawable
@@ -81,7 +81,7 @@ class Comparison(HasVerdict, Drawable):
     classes: tuple[int, int] | None = None
     box: Box | None = field(default=None, repr=False)
     orphans: tuple[Orphan, ...] = field(default=(), repr=False)
-    pairing: tuple[Step, ...] = field(default=(), repr=False)
+    pairing: tuple[ProofStep, ...] = field(default=(), repr=False)
     networks: tuple[Network, Network] = field(repr=False)
 
     def __post_init__(self) -> None:

@@ -22,7 +22,7 @@ PADDING = -1
 _CANCELLED = 2.0**-44
 """What float64 rounding leaves of terms that cancel, with room for sums of 512."""
 
-Tensors: TypeAlias = dict[int, Floats]
+LayerTensors: TypeAlias = dict[int, Floats]
 """One layer's weights by source, and its bias as a column under `BIAS`."""
 
 
@@ -38,11 +38,11 @@ class Connections:
     """
 
     index: int
-    incoming: Tensors
-    readers: Sequence[Tensors]
+    incoming: LayerTensors
+    readers: Sequence[LayerTensors]
 
     @staticmethod
-    def of(layers: Sequence[Tensors], index: int) -> Connections:
+    def of(layers: Sequence[LayerTensors], index: int) -> Connections:
         return Connections(index, layers[index], [x for x in layers if index in x])
 
     def reorder(self, order: Ints) -> None:
@@ -108,11 +108,11 @@ def in_order(array: NDArray, order: Ints, axis: int = 0, fill: float = 0) -> NDA
     return array.take(order, axis)
 
 
-def tensors_of(network: Network) -> list[Tensors]:
+def tensors_of(network: Network) -> list[LayerTensors]:
     return [layer.tensors for layer in network.layers]
 
 
-def with_tensors(network: Network, layers: Sequence[Tensors]) -> Network:
+def with_tensors(network: Network, layers: Sequence[LayerTensors]) -> Network:
     """The network with these weights in its layers."""
     rebuilt = (
         Layer(x.name, {s: w for s, w in own.items() if s != BIAS}, own[BIAS][:, 0], x.activation)

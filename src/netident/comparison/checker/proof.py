@@ -28,7 +28,7 @@ from netident.comparison.checker.replay import (
     replay,
     unclip,
 )
-from netident.comparison.checker.steps import CloneStep, LinearStep, Regime, Step
+from netident.comparison.checker.steps import CloneStep, LinearStep, ProofStep, Regime
 from netident.comparison.checker.tolerance import Tolerance
 from netident.comparison.classes import ClassRule
 from netident.comparison.scores import scores_of
@@ -60,7 +60,7 @@ class Proof:
         hashes: SHA-256 of the two files, when the proof was made from files.
     """
 
-    steps: tuple[Step, ...]
+    steps: tuple[ProofStep, ...]
     swapped: bool = False
     unclipped: bool = False
     box: Box | None = None
@@ -216,7 +216,7 @@ def _rule(fields: dict[str, Any] | None) -> ClassRule | None:
     return ClassRule.of(True, fields["margin"], fields["confidence"], fields["lowest"])
 
 
-def _step(fields: dict[str, Any]) -> Step:
+def _step(fields: dict[str, Any]) -> ProofStep:
     def whole(key: str, ndim: int) -> Any:
         array = np.asarray(fields[key]).astype(np.intp, casting="safe")
         if array.ndim != ndim:

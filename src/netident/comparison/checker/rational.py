@@ -13,14 +13,14 @@ import numpy as np
 from netident.activations import Activation
 from netident.arrays import Floats
 from netident.comparison.checker.identities import relate, value_range
-from netident.comparison.checker.steps import LinearStep, Step
+from netident.comparison.checker.steps import LinearStep, ProofStep
 from netident.network import INPUT, Network
 
 MAX_PRODUCTS = 300_000
 """Rational arithmetic is slow, so it gives up after about a second's worth."""
 
 Atom: TypeAlias = tuple[int, int]
-Form: TypeAlias = dict[Atom, Fraction]
+ExactForm: TypeAlias = dict[Atom, Fraction]
 
 _ONE: Atom = (INPUT, -1)
 
@@ -29,7 +29,7 @@ class _NotExactError(Exception):
     """A step does not hold exactly, or the budget is spent."""
 
 
-def is_exact(first: Network, second: Network, steps: Sequence[Step]) -> bool:
+def is_exact(first: Network, second: Network, steps: Sequence[ProofStep]) -> bool:
     """Whether the mapping shows the networks equal with no error at all.
 
     Scales are worked out afresh, since a ratio such as 1/3 has no float.
@@ -58,7 +58,7 @@ class _Rewriting:
         unchecked: Claims that were used on trust. Checking them last finds a flaw sooner.
     """
 
-    def __init__(self, first: Network, second: Network, steps: Sequence[Step]) -> None:
+    def __init__(self, first: Network, second: Network, steps: Sequence[ProofStep]) -> None:
         self.layers, self.boundary = (*first.layers, *second.layers), len(first.layers)
         self.claims = {
             (step.layer, neuron): (step, position)
@@ -70,8 +70,8 @@ class _Rewriting:
         self.value = cache(self._value)
         self.preactivation = cache(self._preactivation)
 
-    def add(self, parts: Iterable[tuple[Fraction | int, Form]]) -> Form:
-        total: Form = defaultdict(Fraction)
+    def add(self, parts: Iterable[tuple[Fraction | int, ExactForm]]) -> ExactForm:
+        total: ExactForm = defaultdict(Fraction)
         for factor, form in parts:
             self.products += len(form)
             if self.products > MAX_PRODUCTS:
@@ -80,7 +80,7 @@ class _Rewriting:
                 total[atom] += factor * coefficient
         return {atom: coefficient for atom, coefficient in total.items() if coefficient}
 
-    def _preactivation(self, index: int, neuron: int) -> Form:
+    def _preactivation(self, index: int, neuron: int) -> ExactForm:
         layer, start = self.layers[index], 0 if index < self.boundary else self.boundary
         parts = [(Fraction(layer.bias[neuron]), {_ONE: Fraction(1)})]
         for source, block in layer.weights.items():
@@ -89,7 +89,7 @@ class _Rewriting:
                 parts.append((Fraction(block[neuron, column]), self.value(origin, column)))
         return self.add(parts)
 
-    def _value(self, index: int, neuron: int) -> Form:
+    def _value(self, index: int, neuron: int) -> ExactForm:
         if index != INPUT and self.layers[index].activation.is_identity:
             return self.preactivation(index, neuron)
         if (index, neuron) not in self.claims:
@@ -101,7 +101,7 @@ class _Rewriting:
         partner = step.partner_layer, int(step.partners[position])
         return self._merge((index, neuron), partner, float(step.scales[position]))
 
-    def _merge(self, own: Atom, partner: Atom, scale: float) -> Form:
+    def _merge(self, own: Atom, partner: Atom, scale: float) -> ExactForm:
         activation = self.layers[own[0]].activation
         identity = relate(activation, self.layers[partner[0]].activation, scale < 0, 0.0)
         if identity is None or not identity.exact:
@@ -124,7 +124,7 @@ class _Rewriting:
             parts.append((size * identity.slope, self.preactivation(*partner)))
         return self.add(parts)
 
-    def _straighten(self, activation: Activation, form: Form, step: LinearStep) -> Form:
+    def _straighten(self, activation: Activation, form: ExactForm, step: LinearStep) -> ExactForm:
         one, constant = {_ONE: Fraction(1)}, form.get(_ONE, Fraction(0))
         if step.regime == "constant":
             if form.keys() - {_ONE}:

@@ -11,7 +11,7 @@ from netident.comparison.checker.outputs import OutputMatch, conclude
 from netident.comparison.checker.rational import is_exact
 from netident.comparison.checker.rewriter import Rewriter
 from netident.comparison.checker.sensitivity import Allowance
-from netident.comparison.checker.steps import CloneStep, Step
+from netident.comparison.checker.steps import CloneStep, ProofStep
 from netident.comparison.checker.tolerance import Tolerance
 from netident.network import BIAS, INPUT, Box, Layer, Network, as_box
 from netident.network.arithmetic import Arithmetic
@@ -24,7 +24,7 @@ _LOST_SHARE = 2.0**-3
 
 
 def replay(
-    first: Network, second: Network, steps: Sequence[Step], tolerance: Tolerance
+    first: Network, second: Network, steps: Sequence[ProofStep], tolerance: Tolerance
 ) -> OutputMatch | None:
     """Check every step and then the outputs. None means that a step does not hold."""
     rewriter = Rewriter(first, second, tolerance)
@@ -38,7 +38,7 @@ def replay(
         return finish(rewriter, steps)
 
 
-def finish(rewriter: Rewriter, steps: Sequence[Step]) -> OutputMatch:
+def finish(rewriter: Rewriter, steps: Sequence[ProofStep]) -> OutputMatch:
     """The rewriter's conclusion, with a bound of zero wherever exact arithmetic can show it."""
     match = conclude(rewriter)
     promising = match.agree and (match.noise_only or not match.stable)
@@ -96,7 +96,7 @@ def run_alike(a: Network, b: Network) -> bool:
     return ours == theirs and are_identical(a, b)
 
 
-def fits(step: Step, layers: Sequence[Layer]) -> bool:
+def fits(step: ProofStep, layers: Sequence[Layer]) -> bool:
     """Whether a step names neurons that exist, each once."""
 
     def exist(layer: int, neurons: np.ndarray) -> bool:

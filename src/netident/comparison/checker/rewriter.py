@@ -28,7 +28,7 @@ from netident.comparison.checker.identities import (
     relate,
     value_range,
 )
-from netident.comparison.checker.steps import CloneStep, LinearStep, Step
+from netident.comparison.checker.steps import CloneStep, LinearStep, ProofStep
 from netident.comparison.checker.tolerance import Tolerance
 from netident.network import BIAS, INPUT, Layer, Network
 from netident.network.intervals import evaluation_error, magnitude
@@ -164,7 +164,7 @@ class Rewriter:
     def _retire(entry: RewrittenLayer, neurons: Ints) -> None:
         entry.standing[neurons], entry.values.gains[neurons] = False, 0.0
 
-    def apply(self, step: Step) -> Bools:
+    def apply(self, step: ProofStep) -> Bools:
         """Check a step on the open layer. Carry out the part that holds, and say which that is."""
         entry = self.entries[-1]
         accepted = entry.standing[step.neurons] & ~entry.relied_on[step.neurons]

@@ -40,4 +40,4 @@ class LinearStep(NamedTuple):
         return self._replace(neurons=self.neurons[chosen])
 
 
-Step: TypeAlias = CloneStep | LinearStep
+ProofStep: TypeAlias = CloneStep | LinearStep

@@ -8,7 +8,7 @@ from netident.arrays import CACHE_ELEMENTS, Bools, Floats, Ints, row_batches
 from netident.comparison.checker.forms import on_common_columns
 from netident.comparison.checker.identities import relate, standardise
 from netident.comparison.checker.rewriter import Rewriter, RewrittenLayer
-from netident.comparison.checker.steps import CloneStep, LinearStep, Regime, Step
+from netident.comparison.checker.steps import CloneStep, LinearStep, ProofStep, Regime
 from netident.comparison.checker.tolerance import Tolerance
 from netident.comparison.mapping.sketching import (
     CLOSE,
@@ -51,7 +51,7 @@ class Matcher:
     ) -> None:
         self.rewriter = Rewriter(first, second, tolerance)
         self.boundary, self.simplify, self.guide = len(first.layers), simplify, guide
-        self.steps: list[Step] = []
+        self.steps: list[ProofStep] = []
         self._keys: dict[int, Floats] = {}
 
     def run(self) -> None:
@@ -73,7 +73,7 @@ class Matcher:
             self._straighten(index)
         self._merge_within(index)
 
-    def _propose(self, step: Step) -> None:
+    def _propose(self, step: ProofStep) -> None:
         if len(step.neurons) and (accepted := self.rewriter.apply(step)).any():
             self.steps.append(step.only(accepted))
 

@@ -12,7 +12,7 @@ from netident.alignment.dense import align_quickly
 from netident.arrays import Bools
 from netident.comparison.checker.forms import TYPICAL
 from netident.comparison.checker.outputs import conclude
-from netident.comparison.checker.steps import CloneStep, Step
+from netident.comparison.checker.steps import CloneStep, ProofStep
 from netident.comparison.checker.tolerance import Tolerance
 from netident.comparison.mapping.matching import Matcher
 from netident.display import listed
@@ -42,7 +42,7 @@ class PartialMapping:
         is_loose: Whether partners are merely close.
     """
 
-    steps: tuple[Step, ...]
+    steps: tuple[ProofStep, ...]
     orphans: tuple[Orphan, ...]
     near_clones: tuple[Orphan, ...]
     outputs_agree: bool

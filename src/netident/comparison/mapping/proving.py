@@ -10,7 +10,7 @@ from netident.arrays import Ints
 from netident.comparison.checker.outputs import OutputMatch
 from netident.comparison.checker.proof import Proof
 from netident.comparison.checker.replay import finish, is_clip, replay
-from netident.comparison.checker.steps import CloneStep, Step
+from netident.comparison.checker.steps import CloneStep, ProofStep
 from netident.comparison.checker.tolerance import Tolerance
 from netident.comparison.mapping.matching import Matcher
 from netident.comparison.mapping.scales import refit_scales
@@ -118,8 +118,12 @@ def _forms(a: Network, b: Network) -> Iterator[Proof]:
 
 
 def _pairings(
-    first: Network, second: Network, tolerance: Tolerance, merged: Sequence[Step], is_proved: bool
-) -> Iterator[tuple[tuple[Step, ...], OutputMatch]]:
+    first: Network,
+    second: Network,
+    tolerance: Tolerance,
+    merged: Sequence[ProofStep],
+    is_proved: bool,
+) -> Iterator[tuple[tuple[ProofStep, ...], OutputMatch]]:
     """Attempts that pair neurons off as they stand, where that may do better than `merged` did."""
     simplified = any(step.layer < len(first.layers) for step in merged)
     if simplified and (not is_proved or sorted(first.widths) == sorted(second.widths)):
@@ -145,7 +149,7 @@ def _attempt(
     *,
     simplify: bool,
     guide: Sequence[Ints] = (),
-) -> tuple[tuple[Step, ...], OutputMatch]:
+) -> tuple[tuple[ProofStep, ...], OutputMatch]:
     matcher = Matcher(first, second, tolerance, simplify=simplify, guide=guide)
     matcher.run()
     with np.errstate(all="ignore"):

@@ -10,7 +10,7 @@ from netident.arrays import DEFAULT_SEED, Floats
 from netident.formats import Checkpoint
 from netident.formats.checkpoint.layers import natural_order
 
-Shapes: TypeAlias = Mapping[str, tuple[int, ...]]
+ShapesByName: TypeAlias = Mapping[str, tuple[int, ...]]
 
 _COMPILED = "_orig_mod."
 """What `torch.compile` adds to the names in each module that it wraps."""
@@ -52,8 +52,10 @@ def _plain(name: str) -> str:
     return name.replace(_COMPILED, "")
 
 
-def _unpaired(a: Checkpoint, b: Checkpoint, pairs: Sequence[TensorPair]) -> tuple[Shapes, Shapes]:
-    def rest(tensors: Checkpoint, taken: set[str]) -> Shapes:
+def _unpaired(
+    a: Checkpoint, b: Checkpoint, pairs: Sequence[TensorPair]
+) -> tuple[ShapesByName, ShapesByName]:
+    def rest(tensors: Checkpoint, taken: set[str]) -> ShapesByName:
         return {x: tensors.shapes[x] for x in sorted(set(tensors) - taken, key=natural_order)}
 
     return rest(a, {pair.a for pair in pairs}), rest(b, {pair.b for pair in pairs})
@@ -69,7 +71,7 @@ def _endings(names: Iterable[str]) -> dict[str, dict[str, str]]:
     return endings
 
 
-def _by_prefix(a: Shapes, b: Shapes) -> list[TensorPair]:
+def _by_prefix(a: ShapesByName, b: ShapesByName) -> list[TensorPair]:
     """The pairs that the most common change of prefix gives."""
     ours, theirs = _endings(a), _endings(b)
     shared = [(ours[ending], theirs[ending]) for ending in ours if ending in theirs]
@@ -87,7 +89,9 @@ def _by_prefix(a: Shapes, b: Shapes) -> list[TensorPair]:
     return []
 
 
-def _by_values(a: Checkpoint, b: Checkpoint, ours: Shapes, theirs: Shapes) -> Iterator[TensorPair]:
+def _by_values(
+    a: Checkpoint, b: Checkpoint, ours: ShapesByName, theirs: ShapesByName
+) -> Iterator[TensorPair]:
     wanted = set(ours.values())
     candidates = defaultdict(list)
     for name, shape in theirs.items():

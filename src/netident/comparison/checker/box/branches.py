@@ -94,10 +94,10 @@ class BatchResult(NamedTuple):
 def bound_branches(objective: Objective, branches: Sequence[Branch]) -> BatchResult:
     """All of them have the same effort."""
     with np.errstate(all="ignore"):
-        return _Batch(objective, branches).run()
+        return _BranchBatch(objective, branches).run()
 
 
-class _Batch:
+class _BranchBatch:
     """Its *rows* are the pairs of a branch and one of its cases."""
 
     def __init__(self, objective: Objective, branches: Sequence[Branch]) -> None:
