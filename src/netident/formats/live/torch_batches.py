@@ -27,12 +27,11 @@ class OwnCode:
     """Watches the calls into PyTorch, for the functions outside it that make them.
 
     Attributes:
-        asks_for_size: Whether any of them asks how large a computed tensor is.
-        branches: Whether one was seen to compare the size of the batch.
+        branches: Whether one of them was seen to compare the size of the batch.
     """
 
     def __init__(self) -> None:
-        self.asks_for_size = self.branches = False
+        self.branches = self._asks_for_size = False
         self._counts = self._compares = self._compares_derived = False
         self._caller = sys._getframe(1)
         self._ran: set[CodeType] = set()
@@ -73,7 +72,7 @@ class OwnCode:
         while frame and (_home(frame.f_globals) == "netident" or frame.f_code.co_name in relays):
             frame = frame.f_back
         if frame and (name in SIZES or name in _COUNTS) and _home(frame.f_globals) != "torch":
-            self.asks_for_size = True
+            self._asks_for_size = True
             self._counts |= name in _COUNTS
         while frame is not None and frame is not self._caller:
             if frame.f_code not in self._ran and _is_own(frame.f_globals):
@@ -83,7 +82,7 @@ class OwnCode:
 
     def batch_sizes(self) -> list[int]:
         """In ascending order. A slice of the batch shows at any size past its start."""
-        if not self.asks_for_size:
+        if not (self.branches or self._counts or (self._asks_for_size and self._compares)):
             return [max(self._numbers) + 1] if self._numbers else []
         return sorted({*_USUAL, *self._numbers, *(number + 1 for number in self._numbers)})
 

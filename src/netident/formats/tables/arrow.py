@@ -1,4 +1,7 @@
-"""The calls into Arrow, which parses both delimited text and Parquet."""
+"""The calls into Arrow, which parses both delimited text and Parquet.
+
+It is half the size of DuckDB, whose sniffer takes a faulty first row for a header or drops it.
+"""
 
 from __future__ import annotations
 
