@@ -13,7 +13,7 @@ from netident.arrays import Bools, Floats, Ints
 from netident.fitting.chain import Chain
 from netident.fitting.linearised import Linearised
 from netident.fitting.residuals import pattern_score, rows_to_see_misfit
-from netident.fitting.rows import Rows
+from netident.fitting.rows import StandardRows
 from netident.fitting.thresholds import (
     CHANCE_LIMIT,
     CRAMPED_VALUES,
@@ -68,7 +68,7 @@ class Assessment:
     """
 
     chain: Chain
-    rows: Rows
+    rows: StandardRows
     stated: bool
     seed: int
 

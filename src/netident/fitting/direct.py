@@ -9,7 +9,7 @@ from netident.activations import ActivationLike, get_activation
 from netident.arrays import DEFAULT_SEED, Floats, Seed, generator
 from netident.fitting.chain import Chain, Units, base_of
 from netident.fitting.descent import WORK_UNIT, Descent
-from netident.fitting.rows import Rows
+from netident.fitting.rows import StandardRows
 from netident.fitting.search import GrowFitPrune
 from netident.network import Network
 from netident.network.parameters import flatten, unflatten
@@ -26,7 +26,7 @@ def polish(
 ) -> Network:
     """Improve a plain chain's weights on rows of shape (n, n_inputs) and (n, n_outputs)."""
     units = Units.of(inputs, targets, decorrelate=False)
-    rows = Rows.of(units, inputs, targets)
+    rows = StandardRows.of(units, inputs, targets)
     search = GrowFitPrune(rows, Descent(np.inf, deadline), np.random.default_rng(DEFAULT_SEED))
     chain = Chain.of(network)
     start = units.standard(chain).rewritten([*map(base_of, chain.activations)])
@@ -57,7 +57,7 @@ def grow_fit_prune(
     """
     random, wanted = generator(rng), get_activation(activation)
     units, order = Units.of(inputs, targets), random.permutation(len(inputs))
-    rows = Rows.of(units, inputs[order], targets[order], noise)
+    rows = StandardRows.of(units, inputs[order], targets[order], noise)
     first = None
     if start is not None:
         depth = len(start.widths)

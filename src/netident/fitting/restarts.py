@@ -19,7 +19,7 @@ from netident.activations import Activation, get_activation
 from netident.fitting.assessment import Assessment
 from netident.fitting.chain import Chain, base_of
 from netident.fitting.descent import WORK_UNIT, Descent, effort_share
-from netident.fitting.rows import Rows
+from netident.fitting.rows import StandardRows
 from netident.fitting.search import GrowFitPrune
 from netident.numerics.device import open_device
 from netident.parallel import Progress, silent, spread
@@ -63,7 +63,7 @@ def one_thread() -> AbstractContextManager[object]:
 
 
 def _search(
-    rows: Rows,
+    rows: StandardRows,
     effort: float,
     deadline: float,
     device: str | None,
@@ -99,7 +99,7 @@ class Restarts:
     stopped: What ended the search early, as the start of a sentence.
     """
 
-    rows: Rows
+    rows: StandardRows
     assess: Callable[[Chain, int], Assessment]
     rng: np.random.Generator
     effort: float

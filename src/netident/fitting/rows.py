@@ -13,7 +13,7 @@ from netident.fitting.thresholds import EXACT
 
 
 @dataclass(frozen=True, eq=False)
-class Rows:
+class StandardRows:
     """Shuffled rows in standard units.
 
     Attributes:
@@ -25,19 +25,23 @@ class Rows:
     floor: Floats
 
     @staticmethod
-    def of(units: Units, inputs: Floats, targets: Floats, noise: ArrayLike | None = None) -> Rows:
+    def of(
+        units: Units, inputs: Floats, targets: Floats, noise: ArrayLike | None = None
+    ) -> StandardRows:
         stated = 0.0 if noise is None else np.asarray(noise) / units.output_scale
         # Outputs far from zero carry the rounding of their offset.
         rounding = EXACT + 1e-15 * np.abs(units.output_mean) / units.output_scale
-        return Rows(units.inputs(inputs), units.targets(targets), np.maximum(stated, rounding))
+        return StandardRows(
+            units.inputs(inputs), units.targets(targets), np.maximum(stated, rounding)
+        )
 
     def __len__(self) -> int:
         return len(self.inputs)
 
-    def first(self, count: int) -> Rows:
-        return Rows(self.inputs[:count], self.targets[:count], self.floor)
+    def first(self, count: int) -> StandardRows:
+        return StandardRows(self.inputs[:count], self.targets[:count], self.floor)
 
-    def informative(self, chain: Chain, count: int, rng: np.random.Generator) -> Rows:
+    def informative(self, chain: Chain, count: int, rng: np.random.Generator) -> StandardRows:
         """A sample that favours rows on which a neuron that is seldom active is so.
 
         The choice does not look at the targets, so their noise does not bias it.
@@ -49,7 +53,7 @@ class Rows:
             slopes = g.derivative(z) ** 2 + 1e-12
             worth += (slopes / slopes.sum(axis=0)).max(axis=1, initial=0)
         chosen = np.argpartition(rng.exponential(size=len(self)) / worth, count)[:count]
-        return Rows(self.inputs[chosen], self.targets[chosen], self.floor)
+        return StandardRows(self.inputs[chosen], self.targets[chosen], self.floor)
 
     def misfit(self, chain: Chain) -> Floats:
         """Each output's root mean square residual."""

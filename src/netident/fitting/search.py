@@ -18,7 +18,7 @@ from netident.fitting.chain import Chain
 from netident.fitting.descent import Descent
 from netident.fitting.objective import PenalisedLoss
 from netident.fitting.residuals import pattern_score
-from netident.fitting.rows import Rows
+from netident.fitting.rows import StandardRows
 from netident.fitting.thresholds import CRAMPED_VALUES, EXACT, PATTERN_LIMIT
 from netident.numerics.device import Device
 from netident.parallel import Progress, silent
@@ -64,7 +64,7 @@ class GrowFitPrune:
         best: The best chain so far, for a caller who interrupts the search.
     """
 
-    rows: Rows
+    rows: StandardRows
     descent: Descent
     rng: np.random.Generator
     device: Device = field(default_factory=Device)
@@ -138,7 +138,9 @@ class GrowFitPrune:
         following = StageStart(chain, penalty, n_rows, variance, roomy, at_noise)
         return found, following, collapsed and self._is_noise(found)
 
-    def polish(self, chain: Chain, rows: Rows, steps: int = 100, hasty: bool = False) -> Chain:
+    def polish(
+        self, chain: Chain, rows: StandardRows, steps: int = 100, hasty: bool = False
+    ) -> Chain:
         """Least squares with no penalty, and with each output weighted by its own noise."""
         weights, last = rows.weights(chain), len(chain.widths)
         weighted = chain.with_matrices(last, chain.matrices[-1] * weights[:, None])
@@ -149,7 +151,7 @@ class GrowFitPrune:
         )
         return fitted.with_matrices(last, fitted.matrices[-1] / weights[:, None])
 
-    def trim(self, chain: Chain, rows: Rows, thorough: bool = False) -> Chain:
+    def trim(self, chain: Chain, rows: StandardRows, thorough: bool = False) -> Chain:
         """Remove neurons for as long as a refit shows that they did not earn their place."""
         for layer in range(len(chain.widths)):
             rank = 0
@@ -170,7 +172,7 @@ class GrowFitPrune:
                     break
         return chain
 
-    def _reorient(self, chain: Chain, rows: Rows) -> Chain:
+    def _reorient(self, chain: Chain, rows: StandardRows) -> Chain:
         for layer, activation in enumerate(chain.activations):
             if activation.reflection and activation.reflection.slope:
                 # The first allowance suits residuals that are misfit, and the second noise.
@@ -193,7 +195,7 @@ class GrowFitPrune:
                 break
         return grown
 
-    def _sparsify(self, chain: Chain, rows: Rows, penalty: float) -> Chain:
+    def _sparsify(self, chain: Chain, rows: StandardRows, penalty: float) -> Chain:
         self.descent.damping = max(30 * penalty, 1e-9)
         for _ in range(_ROUNDS):
             objective = PenalisedLoss(chain, rows.inputs, rows.targets, penalty, self.device)

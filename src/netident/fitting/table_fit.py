@@ -16,7 +16,7 @@ from netident.fitting.assessment import Assessment, Checked
 from netident.fitting.chain import Chain, Units
 from netident.fitting.restarts import INTERRUPTED, Restarts, one_thread
 from netident.fitting.result import Fit
-from netident.fitting.rows import Rows
+from netident.fitting.rows import StandardRows
 from netident.fitting.sample import LEAST_HELD_OUT, checked_noise, checked_table, hold_out
 from netident.fitting.uncertainty import canonical, identified_neurons, presented, standard_errors
 from netident.network import Network
@@ -79,7 +79,7 @@ def fit(
         return _without_search(inputs, targets)
     with one_thread(), Heartbeat(progress) as report:
         units = Units.of(inputs[fitted], targets[fitted])
-        rows = Rows.of(units, inputs[fitted], targets[fitted], stated)
+        rows = StandardRows.of(units, inputs[fitted], targets[fitted], stated)
         seed = int(random.integers(1 << 62))
 
         def assess(chain: Chain, count: int) -> Assessment:

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from netident.errors import InputError
-from netident.formats.tracing import Tracer, Value, operations
+from netident.formats.tracing import Traced, Tracer, operations
 
 _PLAIN = {
     **{name: name for name in ("linear", "tanh", "sigmoid", "softplus", "softsign", "silu")},
@@ -18,11 +18,11 @@ _PLAIN = {
 def relu(
     tracer: Tracer,
     name: str,
-    x: Value,
+    x: Traced,
     negative_slope: float = 0.0,
     max_value: Any = None,
     threshold: Any = 0.0,
-) -> Value:
+) -> Traced:
     if threshold:
         raise InputError("a ReLU with a threshold jumps, and cannot be represented.")
     if max_value is None:
@@ -31,7 +31,7 @@ def relu(
     return capped - tracer.activate(-x, "relu", name) * negative_slope if negative_slope else capped
 
 
-def by_name(tracer: Tracer, name: str, *, keras_ops: bool) -> dict[str, Callable[..., Value]]:
+def by_name(tracer: Tracer, name: str, *, keras_ops: bool) -> dict[str, Callable[..., Traced]]:
     """Under the argument names of Keras and of TensorFlow.
 
     Args:
@@ -39,7 +39,7 @@ def by_name(tracer: Tracer, name: str, *, keras_ops: bool) -> dict[str, Callable
             approximate one.
     """
 
-    def activate(x: Value, activation: str) -> Value:
+    def activate(x: Traced, activation: str) -> Traced:
         return tracer.activate(x, activation, name)
 
     return {

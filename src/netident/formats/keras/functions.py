@@ -14,7 +14,7 @@ from netident.errors import InputError
 from netident.formats.keras import activations
 from netident.formats.keras.description import Description, LayerCall, name_of
 from netident.formats.keras.layers import IDLE_AT_INFERENCE, average_pool
-from netident.formats.tracing import MixedSamplesError, Signal, Tracer, Value, operations
+from netident.formats.tracing import MixedSamplesError, Signal, Traced, Tracer, operations
 from netident.formats.tracing.signal import as_floats, concatenate, rearrange
 
 _WRAPPERS = ("TFOpLambda", "SlicingOpLambda")
@@ -48,7 +48,7 @@ def is_function(layer: Description) -> bool:
     )
 
 
-def apply_function(layer: Description, call: LayerCall, tracer: Tracer) -> Value | list[Value]:
+def apply_function(layer: Description, call: LayerCall, tracer: Tracer) -> Traced | list[Traced]:
     options = {key: value for key, value in call.keywords.items() if value is not None}
     wrapped = layer["class_name"] in _WRAPPERS
     if wrapped:
@@ -71,16 +71,16 @@ def apply_function(layer: Description, call: LayerCall, tracer: Tracer) -> Value
     return known(*call.arguments, **given)
 
 
-def _arithmetic(tracer: Tracer, name: str) -> Mapping[str, Callable[..., Value]]:
+def _arithmetic(tracer: Tracer, name: str) -> Mapping[str, Callable[..., Traced]]:
     """Under the argument names of both libraries. Any other argument is a `TypeError`."""
 
     def clip(
-        x: Value,
+        x: Traced,
         x_min: Any = None,
         x_max: Any = None,
         clip_value_min: Any = None,
         clip_value_max: Any = None,
-    ) -> Value:
+    ) -> Traced:
         low = next(bound for bound in (x_min, clip_value_min, -np.inf) if bound is not None)
         high = next(bound for bound in (x_max, clip_value_max, np.inf) if bound is not None)
         if not np.all(as_floats(low) <= as_floats(high)):
@@ -102,21 +102,21 @@ def _arithmetic(tracer: Tracer, name: str) -> Mapping[str, Callable[..., Value]]
     }
 
 
-def _operand(value: Any) -> Value:
+def _operand(value: Any) -> Traced:
     return value if isinstance(value, Signal) else as_floats(value)
 
 
-def _total(x: Value, axis: Any, keep: bool, *, mean: bool) -> Value:
+def _total(x: Traced, axis: Any, keep: bool, *, mean: bool) -> Traced:
     return operations.total(x, np.ravel(axis).tolist(), keep=keep, mean=mean)
 
 
-def _check_within_samples(x: Value, axes: Iterable[int]) -> None:
+def _check_within_samples(x: Traced, axes: Iterable[int]) -> None:
     """A step that names positions or a size of the batch may suit the two samples traced."""
     if any(operations.runs_over_samples(x, axis) for axis in axes):
         raise MixedSamplesError
 
 
-def _slice(x: Value, slice_spec: Any) -> Value:
+def _slice(x: Traced, slice_spec: Any) -> Traced:
     index = tuple(slice_spec) if isinstance(slice_spec, list) else (slice_spec,)
     if not all(part is None or part is ... or type(part) in (int, slice) for part in index):
         raise InputError("only slices and single positions can be read.")
@@ -129,7 +129,7 @@ def _slice(x: Value, slice_spec: Any) -> Value:
     return rearrange(x, lambda array: array[index])
 
 
-def _reshape(x: Value, shape: Any = None, newshape: Any = None) -> Value:
+def _reshape(x: Traced, shape: Any = None, newshape: Any = None) -> Traced:
     sizes = np.ravel(shape or newshape).tolist()
     result = operations.reshape(x, sizes)
     _check_within_samples(result, (axis for axis, size in enumerate(sizes) if size != -1))
@@ -137,8 +137,8 @@ def _reshape(x: Value, shape: Any = None, newshape: Any = None) -> Value:
 
 
 def _split(
-    x: Value, axis: int = 0, indices_or_sections: Any = None, num_or_size_splits: Any = None
-) -> list[Value]:
+    x: Traced, axis: int = 0, indices_or_sections: Any = None, num_or_size_splits: Any = None
+) -> list[Traced]:
     """Keras lists where to cut, and TensorFlow how long the parts are."""
     _check_within_samples(x, [axis])
     size, cuts = x.shape[axis], indices_or_sections or num_or_size_splits
@@ -151,15 +151,15 @@ def _split(
     return operations.split(x, cuts, axis)
 
 
-def _transpose(x: Value, axes: Any = None, perm: Any = None, conjugate: bool = False) -> Value:
+def _transpose(x: Traced, axes: Any = None, perm: Any = None, conjugate: bool = False) -> Traced:
     return rearrange(x, lambda array: array.transpose(axes or perm))
 
 
-def _expand_dims(x: Value, axis: Any) -> Value:
+def _expand_dims(x: Traced, axis: Any) -> Traced:
     return rearrange(x, lambda array: np.expand_dims(array, axis))
 
 
-_MOVES: Mapping[str, Callable[..., Value | list[Value]]] = {
+_MOVES: Mapping[str, Callable[..., Traced | list[Traced]]] = {
     "identity": lambda x: x,
     "getitem": _slice,
     "reshape": _reshape,

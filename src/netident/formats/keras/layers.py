@@ -14,7 +14,7 @@ from netident.formats.keras import activations
 from netident.formats.keras.description import is_built_in, type_of
 from netident.formats.keras.settings import foreign_trait
 from netident.formats.precision import shortest_decimal
-from netident.formats.tracing import Tracer, Value, operations
+from netident.formats.tracing import Traced, Tracer, operations
 from netident.formats.tracing.affine import converted
 from netident.formats.tracing.signal import as_floats, concatenate, rearrange
 
@@ -32,11 +32,11 @@ class LayerUse:
     name: str
     config: Mapping[str, Any]
     weights: Sequence[np.ndarray]
-    values: Sequence[Value]
+    values: Sequence[Traced]
     tracer: Tracer
 
     @property
-    def x(self) -> Value:
+    def x(self) -> Traced:
         (only,) = self.values
         return only
 
@@ -76,7 +76,7 @@ class LayerUse:
         return np.asarray(numbers).reshape(shape if np.size(numbers) > 1 else ())
 
 
-def apply_layer(layer: Mapping[str, Any], use: LayerUse) -> Value:
+def apply_layer(layer: Mapping[str, Any], use: LayerUse) -> Traced:
     kind = layer["class_name"]
     if kind not in _LAYERS or not is_built_in(layer):
         raise InputError(
@@ -89,7 +89,7 @@ def apply_layer(layer: Mapping[str, Any], use: LayerUse) -> Value:
     return _LAYERS[kind](use)
 
 
-def _activate(use: LayerUse, x: Value) -> Value:
+def _activate(use: LayerUse, x: Traced) -> Traced:
     activation: Any = use.config.get("activation") or "linear"
     if isinstance(activation, dict) and isinstance(activation.get("config"), dict):
         inner = replace(use, config=activation["config"], weights=(), values=[x])
@@ -115,12 +115,12 @@ def _kernel_and_bias(use: LayerUse) -> list[Any]:
     return [kernel, bias]
 
 
-def _dense(use: LayerUse) -> Value:
+def _dense(use: LayerUse) -> Traced:
     kernel, bias = _kernel_and_bias(use)
     return _activate(use, operations.matmul(use.x, kernel, use.name) + bias)
 
 
-def _convolution(use: LayerUse) -> Value:
+def _convolution(use: LayerUse) -> Traced:
     kernel, bias = _kernel_and_bias(use)
     x = use.x if use.channels_first else operations.move_axis(use.x, -1, 1)
     taps, strides, dilations = kernel.shape[:-2], use.config["strides"], use.config["dilation_rate"]
@@ -143,8 +143,8 @@ def _convolution(use: LayerUse) -> Value:
 
 
 def average_pool(
-    x: Value, pool_size: Any, strides: Any = None, padding: Any = "valid", data_format: Any = None
-) -> Value:
+    x: Traced, pool_size: Any, strides: Any = None, padding: Any = "valid", data_format: Any = None
+) -> Traced:
     first, rank = data_format == "channels_first", x.ndim - 2
     x = x if first else operations.move_axis(x, -1, 1)
     taps, steps = (np.broadcast_to(n, rank).tolist() for n in (pool_size, strides or pool_size))
@@ -156,13 +156,13 @@ def average_pool(
     return result if first else operations.move_axis(result, 1, -1)
 
 
-def _pooling(use: LayerUse) -> Value:
+def _pooling(use: LayerUse) -> Traced:
     return average_pool(
         use.x, *map(use.config.get, ("pool_size", "strides", "padding", "data_format"))
     )
 
 
-def _global_pooling(use: LayerUse) -> Value:
+def _global_pooling(use: LayerUse) -> Traced:
     return operations.total(use.x, use.space, keep=use.config.get("keepdims", False), mean=True)
 
 
@@ -172,12 +172,12 @@ def _margins(use: LayerUse, key: str) -> list[tuple[int, int]]:
     return [tuple(pairs.get(axis, (0, 0))) for axis in range(use.x.ndim)]
 
 
-def _cropping(use: LayerUse) -> Value:
+def _cropping(use: LayerUse) -> Traced:
     kept = tuple(slice(before, -after or None) for before, after in _margins(use, "cropping"))
     return rearrange(use.x, lambda array: array[kept])
 
 
-def _batch_normalization(use: LayerUse) -> Value:
+def _batch_normalization(use: LayerUse) -> Traced:
     scaled, centred = use.config.get("scale", True), use.config.get("center", True)
     stored = use.take(None if scaled else 1.0, None if centred else 0.0, None, None)
     channels = math.prod(use.x.shape[axis] for axis in np.ravel(use.config["axis"]))
@@ -187,7 +187,7 @@ def _batch_normalization(use: LayerUse) -> Value:
     return operations.normalise(use.x, mean, variance, use.config["epsilon"], gain, bias)
 
 
-def _normalization(use: LayerUse) -> Value:
+def _normalization(use: LayerUse) -> Traced:
     adapted = use.config.get("mean") is None
     statistics = (
         use.take(None, None, None)[:2] if adapted else (use.config["mean"], use.config["variance"])
@@ -197,18 +197,18 @@ def _normalization(use: LayerUse) -> Value:
     return use.x * deviation + mean if use.config.get("invert") else (use.x - mean) / deviation
 
 
-def _relu(use: LayerUse) -> Value:
+def _relu(use: LayerUse) -> Traced:
     slope, cap = use.parameter("negative_slope"), use.config.get("max_value")
     return activations.relu(use.tracer, use.name, use.x, slope, cap, use.config.get("threshold"))
 
 
-def _flatten(use: LayerUse) -> Value:
+def _flatten(use: LayerUse) -> Traced:
     x = operations.move_axis(use.x, 1, -1) if use.channels_first else use.x
     return operations.reshape(x, (x.shape[0], -1))
 
 
-def _merge(combine: Callable[[Any, Any], Any]) -> Callable[[LayerUse], Value]:
-    def merge(use: LayerUse) -> Value:
+def _merge(combine: Callable[[Any, Any], Any]) -> Callable[[LayerUse], Traced]:
+    def merge(use: LayerUse) -> Traced:
         if len({value.ndim for value in use.values if not isinstance(value, np.ndarray)}) > 1:
             raise InputError("it merges tensors of different ranks.")
         return functools.reduce(combine, use.values)
@@ -216,8 +216,8 @@ def _merge(combine: Callable[[Any, Any], Any]) -> Callable[[LayerUse], Value]:
     return merge
 
 
-def _extreme(sign: float) -> Callable[[LayerUse], Value]:
-    def merge(use: LayerUse) -> Value:
+def _extreme(sign: float) -> Callable[[LayerUse], Traced]:
+    def merge(use: LayerUse) -> Traced:
         larger = functools.partial(operations.maximum, use.tracer, name=use.name)
         return _merge(larger)(replace(use, values=[x * sign for x in use.values])) * sign
 
@@ -225,12 +225,12 @@ def _extreme(sign: float) -> Callable[[LayerUse], Value]:
 
 
 def _in_each_rank(
-    kind: str, apply: Callable[[LayerUse], Value]
-) -> dict[str, Callable[[LayerUse], Value]]:
+    kind: str, apply: Callable[[LayerUse], Traced]
+) -> dict[str, Callable[[LayerUse], Traced]]:
     return {f"{kind}{rank}D": apply for rank in (1, 2, 3)}
 
 
-_LAYERS: dict[str, Callable[[LayerUse], Value]] = {
+_LAYERS: dict[str, Callable[[LayerUse], Traced]] = {
     **dict.fromkeys(IDLE_AT_INFERENCE, lambda use: use.x),
     **_in_each_rank("Conv", _convolution),
     **_in_each_rank("AveragePooling", _pooling),

@@ -50,7 +50,7 @@ from netident.formats.limits import (
     in_proportion_to,
     read_member,
 )
-from netident.formats.tracing import Signal, Tracer, Value, operations
+from netident.formats.tracing import Signal, Traced, Tracer, operations
 from netident.network import Network
 from netident.parallel import Progress
 from netident.scope import Scope
@@ -184,7 +184,7 @@ class ModelWalk:
             given = self._conform(values[0], declared[0])
         return {inputs[:2]: given}
 
-    def _conform(self, value: Value, declared: Input) -> Value:
+    def _conform(self, value: Traced, declared: Input) -> Traced:
         """Keras adds or drops a last axis of size 1, to give a model the rank that it expects."""
         value = self._cast(value, declared.dtype)
         rank = len(declared.shape) if declared.shape else value.ndim
@@ -194,7 +194,7 @@ class ModelWalk:
             return operations.reshape(value, (*value.shape, 1))
         return value
 
-    def _cast(self, value: Value, dtype: str | None) -> Value:
+    def _cast(self, value: Traced, dtype: str | None) -> Traced:
         return self._tracer.cast(value, dtype) if dtype and isinstance(value, Signal) else value
 
     def _layer(self, layer: Description, weights: Weights, call: LayerCall, depth: int) -> Any:

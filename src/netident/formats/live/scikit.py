@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from netident.errors import InputError, import_extra
-from netident.formats.tracing import Signal, Tracer, Value, operations
+from netident.formats.tracing import Signal, Traced, Tracer, operations
 from netident.formats.tracing.signal import concatenate
 from netident.network import Network
 from netident.scope import Scope
@@ -35,7 +35,7 @@ def from_sklearn(model: Any) -> Network:
 
 def _read(transformers: list[Any], mlp: Any) -> Network:
     tracer = Tracer([[(*transformers, mlp)[0].n_features_in_]])
-    x: Value = tracer.inputs[0]
+    x: Traced = tracer.inputs[0]
     for transformer in transformers:
         x = _transform(transformer, x, tracer)
     for index, (weights, bias) in enumerate(zip(mlp.coefs_, mlp.intercepts_, strict=True)):
@@ -62,7 +62,7 @@ def _steps(model: Any) -> Iterator[Any]:
             yield from _steps(step)
 
 
-def _transform(step: Any, x: Value, tracer: Tracer) -> Value:
+def _transform(step: Any, x: Traced, tracer: Tracer) -> Traced:
     from sklearn.decomposition import PCA
     from sklearn.preprocessing import MaxAbsScaler, MinMaxScaler, RobustScaler, StandardScaler
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from netident.formats.tracing import Signal, Tracer, Value, gates
+from netident.formats.tracing import Signal, Traced, Tracer, gates
 from netident.formats.tracing.signal import as_floats
 
 _OPERATORS = {name.lower(): name for name in gates.ELEMENTWISE - {"Where", "Greater", "Softplus"}}
@@ -16,7 +16,7 @@ class KnownOperand(NamedTuple):
     """A computed tensor. It has no value if it is only part of a spelling, as `x**3` is."""
 
     key: str
-    value: Value | None
+    value: Traced | None
 
 
 @dataclass(eq=False)

@@ -29,7 +29,7 @@ from netident.formats.live.torch_shadow import (
     written_by,
 )
 from netident.formats.live.torch_spellings import KnownOperand, Spellings
-from netident.formats.tracing import NotAffineError, Signal, Tracer, Value, operations
+from netident.formats.tracing import NotAffineError, Signal, Traced, Tracer, operations
 from netident.formats.tracing.signal import concatenate, rearrange
 
 _UNKNOWN = "it is neither affine nor an activation that netident knows."
@@ -60,7 +60,7 @@ class DenseTracing(ShadowMode):
         self._spellings = Spellings(tracer)
         self._scratch: set[int] = set()
         # Number 0 is the constant 0, which operators such as `tril` write of their own accord.
-        self._values: list[Value | _RefusalError] = [np.zeros(1)]
+        self._values: list[Traced | _RefusalError] = [np.zeros(1)]
         self._starts = [0, 1]
         for tensor, signal in zip(inputs, tracer.inputs, strict=True):
             self.store(tensor, self._numbered(signal, signal.shape))
@@ -69,7 +69,7 @@ class DenseTracing(ShadowMode):
     def where(self) -> str:
         return f'The module "{self.modules[-1]}"' if self.modules[-1] else "The model"
 
-    def read(self, tensor: Any) -> Value:
+    def read(self, tensor: Any) -> Traced:
         if not self.is_computed(tensor):
             return as_array(tensor)
         return self._finished(self.twin(tensor))
@@ -179,14 +179,14 @@ class DenseTracing(ShadowMode):
     def _compute(
         self,
         name: str,
-        function: Callable[..., Value] | None,
+        function: Callable[..., Traced] | None,
         arguments: Any,
         keywords: dict[str, Any],
         shape: Sequence[int],
     ) -> Any:
         keywords = {key: item for key, item in keywords.items() if key != "out"}
         step = self._spellings.add_step(name, map(self._operand, arguments), keywords)
-        value: Value | _RefusalError | None
+        value: Traced | _RefusalError | None
         try:
             if function is None:
                 raise NotAffineError(_UNKNOWN)
@@ -213,14 +213,14 @@ class DenseTracing(ShadowMode):
         except _RefusalError:
             return KnownOperand(_key(numbers), None)
 
-    def _numbered(self, value: Value | _RefusalError, shape: Sequence[int]) -> Any:
+    def _numbered(self, value: Traced | _RefusalError, shape: Sequence[int]) -> Any:
         if not isinstance(value, _RefusalError):
             value = rearrange(value, lambda array: np.broadcast_to(array, shape).ravel())
         self._values.append(value)
         self._starts.append(self._starts[-1] + int(np.prod(shape)))
         return torch.from_numpy(np.arange(*self._starts[-2:], dtype=np.float64)).reshape(shape)
 
-    def _finished(self, twin: Any) -> Value:
+    def _finished(self, twin: Any) -> Traced:
         """The value whose entries have these numbers."""
         numbers = twin.numpy().astype(np.intp).ravel()
         owners = np.searchsorted(self._starts, numbers, "right") - 1

@@ -16,7 +16,7 @@ from netident.formats.tracing.signal import (
     MixedSamplesError,
     NotAffineError,
     Signal,
-    Value,
+    Traced,
     as_floats,
     concatenate,
     rearrange,
@@ -30,7 +30,7 @@ SOFTPLUS_THRESHOLD = 20
 SELU_ALPHA, SELU_GAIN = 1.6732632423543772, 1.0507009873554805
 
 
-def runs_over_samples(value: Value, axis: int) -> bool:
+def runs_over_samples(value: Traced, axis: int) -> bool:
     """Whether entries of different samples lie along this axis."""
     if not isinstance(value, Signal) or not value.size:
         return False
@@ -38,20 +38,20 @@ def runs_over_samples(value: Value, axis: int) -> bool:
     return bool(((value.samples != last) & (value.samples != NO_SAMPLE)).any())
 
 
-def reshape(value: Value, shape: Sequence[int]) -> Value:
+def reshape(value: Traced, shape: Sequence[int]) -> Traced:
     return rearrange(value, lambda array: array.reshape(shape))
 
 
-def move_axis(value: Value, source: Any, destination: Any) -> Value:
+def move_axis(value: Traced, source: Any, destination: Any) -> Traced:
     return rearrange(value, lambda array: np.moveaxis(array, source, destination))
 
 
-def split(value: Value, cuts: Sequence[int], axis: int) -> list[Value]:
+def split(value: Traced, cuts: Sequence[int], axis: int) -> list[Traced]:
     parts = np.split(np.arange(value.shape[axis]), cuts)
     return [rearrange(value, partial(np.take, indices=part, axis=axis)) for part in parts]
 
 
-def matmul(a: Value, b: Value, name: str) -> Value:
+def matmul(a: Traced, b: Traced, name: str) -> Traced:
     """`a @ b`, with the weights on either side."""
     if isinstance(a, Signal) and isinstance(b, Signal):
         raise NotAffineError("it multiplies two computed values.")
@@ -73,7 +73,7 @@ def matmul(a: Value, b: Value, name: str) -> Value:
     return product if a.ndim == 1 else move_axis(product, -1, -2)
 
 
-def total(value: Value, axes: Sequence[int], *, keep: bool, mean: bool) -> Value:
+def total(value: Traced, axes: Sequence[int], *, keep: bool, mean: bool) -> Traced:
     """The sum or the mean over some axes."""
     moved = move_axis(value, axes, range(-len(axes), 0))
     outer = moved.shape[: value.ndim - len(axes)]
@@ -84,7 +84,12 @@ def total(value: Value, axes: Sequence[int], *, keep: bool, mean: bool) -> Value
 
 
 def normalise(
-    x: Value, mean: ArrayLike, variance: ArrayLike, epsilon: float, gain: ArrayLike, bias: ArrayLike
+    x: Traced,
+    mean: ArrayLike,
+    variance: ArrayLike,
+    epsilon: float,
+    gain: ArrayLike,
+    bias: ArrayLike,
 ) -> Signal:
     """Batch normalisation at inference. The statistics must broadcast against `x`."""
     stored = Stored.of(variance)
@@ -97,7 +102,7 @@ def per_channel(values: Any, ndim: int) -> NDArray[Any]:
     return np.reshape(values, np.shape(values) + (1,) * (ndim - 1 - np.ndim(values)))
 
 
-def pad(value: Value, widths: Sequence[tuple[int, int]], fill: float = 0.0) -> Value:
+def pad(value: Traced, widths: Sequence[tuple[int, int]], fill: float = 0.0) -> Traced:
     sizes = [size + sum(pair) for size, pair in zip(value.shape, widths, strict=False)]
     if sizes != list(value.shape[: len(sizes)]):
         check_size((*sizes, *value.shape[len(sizes) :]), MAX_ENTRIES, "its result")
@@ -121,7 +126,7 @@ def same_padding(
 
 
 def _check_within_samples(
-    x: Value, taps: Sequence[int], strides: Sequence[int], padding: Sequence[tuple[int, int]]
+    x: Traced, taps: Sequence[int], strides: Sequence[int], padding: Sequence[tuple[int, int]]
 ) -> None:
     """On a short axis a window may meet one sample and padding, and so seem to keep them apart."""
     for axis, settings in enumerate(zip(taps, strides, map(tuple, padding), strict=True), 2):
@@ -130,8 +135,8 @@ def _check_within_samples(
 
 
 def _windows(
-    x: Value, taps: Sequence[int], strides: Sequence[int], dilations: Sequence[int]
-) -> Value:
+    x: Traced, taps: Sequence[int], strides: Sequence[int], dilations: Sequence[int]
+) -> Traced:
     """From (batch, channels, *space) to (batch, channels, *positions, *taps)."""
     if not len(taps) == len(strides) == x.ndim - 2 or min(*taps, *strides, *dilations) < 1:
         raise ValueError(f"a window of {list(taps)} in steps of {list(strides)} misfits {x.shape}")
@@ -147,7 +152,7 @@ def _windows(
 
 
 def convolve(
-    x: Value,
+    x: Traced,
     kernel: NDArray[Any],
     name: str,
     *,
@@ -155,7 +160,7 @@ def convolve(
     dilations: Sequence[int],
     padding: Sequence[tuple[int, int]],
     groups: int = 1,
-) -> Value:
+) -> Traced:
     """Convolve (batch, channels, *space) with (filters, channels / groups, *taps)."""
     if x.ndim != kernel.ndim or x.shape[1] != kernel.shape[1] * groups:
         raise ValueError(f"a kernel of shape {kernel.shape} does not fit values of {x.shape}")
@@ -171,7 +176,7 @@ def convolve(
 
 
 def average_pool(
-    x: Value,
+    x: Traced,
     taps: Sequence[int],
     *,
     strides: Sequence[int],
@@ -179,7 +184,7 @@ def average_pool(
     dilations: Sequence[int] | None = None,
     count_padding: bool = False,
     ceil: bool = False,
-) -> Value:
+) -> Traced:
     """The mean of each window of (batch, channels, *space). For global pooling, use `total`.
 
     Args:
@@ -197,7 +202,7 @@ def average_pool(
         overhang = -room % stride
         overhangs.append((0, overhang if ceil and room + overhang < before + size else 0))
 
-    def sums(value: Value, fill: float) -> Value:
+    def sums(value: Traced, fill: float) -> Traced:
         padded = pad(pad(value, [(0, 0), (0, 0), *padding], fill), overhangs)
         windows = _windows(padded, taps, strides, dilations)
         return total(windows, range(x.ndim, windows.ndim), keep=False, mean=False)
@@ -209,7 +214,7 @@ def average_pool(
     return sums(x, 0.0) / counts
 
 
-def maximum(tracer: Tracer, a: Value, b: Value, name: str) -> Value:
+def maximum(tracer: Tracer, a: Traced, b: Traced, name: str) -> Traced:
     if not isinstance(a, Signal):
         a, b = b, a
     if not isinstance(b, Signal) and (as_floats(b) < -_DISTANT).any():
@@ -220,7 +225,7 @@ def maximum(tracer: Tracer, a: Value, b: Value, name: str) -> Value:
     return tracer.activate(a - b, "relu", name) + b
 
 
-def clip(tracer: Tracer, x: Value, low: ArrayLike, high: ArrayLike, name: str) -> Value:
+def clip(tracer: Tracer, x: Traced, low: ArrayLike, high: ArrayLike, name: str) -> Traced:
     low, high = as_floats(low), as_floats(high)
     if low.size == high.size == 1 and -np.inf < low.item() < high.item() < np.inf:
         if low == -high:
@@ -230,7 +235,7 @@ def clip(tracer: Tracer, x: Value, low: ArrayLike, high: ArrayLike, name: str) -
     return -maximum(tracer, -maximum(tracer, x, low, name), -high, name)
 
 
-def parametric_relu(tracer: Tracer, x: Value, slopes: ArrayLike, name: str) -> Value:
+def parametric_relu(tracer: Tracer, x: Traced, slopes: ArrayLike, name: str) -> Traced:
     slopes = as_floats(slopes)
     if (slopes == slopes.flat[0]).all():
         return tracer.activate(x, f"leaky_relu({slopes.item(0)!r})", name)
@@ -239,16 +244,16 @@ def parametric_relu(tracer: Tracer, x: Value, slopes: ArrayLike, name: str) -> V
     return above - below * slopes
 
 
-def stretched(tracer: Tracer, x: Value, activation: str, gain: float, name: str) -> Value:
+def stretched(tracer: Tracer, x: Traced, activation: str, gain: float, name: str) -> Traced:
     """`activation(gain * x) / gain`."""
     return tracer.activate(x * gain, activation, name) / gain
 
 
-def celu(tracer: Tracer, x: Value, alpha: float, name: str) -> Value:
+def celu(tracer: Tracer, x: Traced, alpha: float, name: str) -> Traced:
     if not alpha > 0:  # Stretching an ELU by a negative number would swap its two sides.
         raise NotAffineError(f"a CELU is only known for a positive alpha, not {alpha:g}.")
     return stretched(tracer, x, "elu", 1 / alpha, name)
 
 
-def selu(tracer: Tracer, x: Value, name: str) -> Value:
+def selu(tracer: Tracer, x: Traced, name: str) -> Traced:
     return tracer.activate(x, f"elu({SELU_ALPHA!r})", name) * SELU_GAIN

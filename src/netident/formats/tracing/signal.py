@@ -45,7 +45,7 @@ class Signal:
     __array_ufunc__ = None  # Makes `array + signal` come here.
 
     @staticmethod
-    def of(value: Value | Stored | float) -> Signal:
+    def of(value: Traced | Stored | float) -> Signal:
         if isinstance(value, Signal):
             return value
         numbers, rows = _distinct_numbers(value)
@@ -63,13 +63,13 @@ class Signal:
     def size(self) -> int:
         return self.rows.size
 
-    def __add__(self, other: Value | Stored | float) -> Signal:
+    def __add__(self, other: Traced | Stored | float) -> Signal:
         other = Signal.of(other)
         mine, theirs, rows = _distinct_pairs(self.rows, other.rows)
         samples = _common_sample(np.stack(np.broadcast_arrays(self.samples, other.samples), -1))
         return Signal(self.table.take(mine).plus(other.table.take(theirs)), rows, samples)
 
-    def __mul__(self, other: Value | Stored | float) -> Signal:
+    def __mul__(self, other: Traced | Stored | float) -> Signal:
         if isinstance(other, Signal):
             raise NotAffineError("it multiplies two computed values.")
         gains, which = _distinct_numbers(other)
@@ -77,7 +77,7 @@ class Signal:
         table = self.table.take(mine).scaled(replace(gains, numbers=gains.numbers[theirs]))
         return Signal(table, rows, np.broadcast_to(self.samples, rows.shape))
 
-    def __truediv__(self, other: Value | Stored | float) -> Signal:
+    def __truediv__(self, other: Traced | Stored | float) -> Signal:
         if isinstance(other, Signal):
             raise NotAffineError("it divides by a computed value.")
         divisor = Stored.of(other)
@@ -85,16 +85,16 @@ class Signal:
         precision = replace(divisor.precision, absolute=0.0)
         return self * Stored(1 / divisor.numbers, precision)
 
-    def __rtruediv__(self, other: Value | float) -> Signal:
+    def __rtruediv__(self, other: Traced | float) -> Signal:
         return Signal.of(other) / self
 
     def __neg__(self) -> Signal:
         return self * -1.0
 
-    def __sub__(self, other: Value | Stored | float) -> Signal:
+    def __sub__(self, other: Traced | Stored | float) -> Signal:
         return self + -Signal.of(other)
 
-    def __rsub__(self, other: Value | float) -> Signal:
+    def __rsub__(self, other: Traced | float) -> Signal:
         return -self + other
 
     __radd__, __rmul__ = __add__, __mul__
@@ -128,10 +128,10 @@ class Signal:
         return self.table.take(self.rows.ravel()[first]), rows
 
 
-Value: TypeAlias = Signal | NDArray[Any]
+Traced: TypeAlias = Signal | NDArray[Any]
 
 
-def rearrange(value: Value, move: Callable[[NDArray[Any]], Any]) -> Value:
+def rearrange(value: Traced, move: Callable[[NDArray[Any]], Any]) -> Traced:
     """Apply a NumPy function that only moves, copies or drops entries."""
     if not isinstance(value, Signal):
         return np.asarray(move(value))
@@ -140,7 +140,7 @@ def rearrange(value: Value, move: Callable[[NDArray[Any]], Any]) -> Value:
     return Signal(value.table, rows, np.asarray(move(value.samples)))
 
 
-def concatenate(values: Sequence[Value], axis: int) -> Value:
+def concatenate(values: Sequence[Traced], axis: int) -> Traced:
     check_size([sum(value.size for value in values)], MAX_ENTRIES, "its result")
     constants = [value for value in values if not isinstance(value, Signal)]
     if len(constants) == len(values):

@@ -23,7 +23,7 @@ from netident.formats.tracing.signal import (
     MixedSamplesError,
     NotAffineError,
     Signal,
-    Value,
+    Traced,
 )
 from netident.formats.tracing.table import Picks, dense
 from netident.network import FLOAT32, FLOAT64, INPUT, Head, Layer, Network, Precision
@@ -99,7 +99,7 @@ class Tracer:
                 table = table.rounded_to(target)
         return replace(signal, table=table.cast_to(target))
 
-    def activate(self, value: Value, activation: ActivationLike, name: str = "") -> Signal:
+    def activate(self, value: Traced, activation: ActivationLike, name: str = "") -> Signal:
         """Add a layer. It takes the name of its weights, or `name` if it has none."""
         signal = Signal.of(value)
         if get_activation(activation).is_identity:
@@ -112,7 +112,7 @@ class Tracer:
         values = values.read_with(ReadError.of(table.dtype, get_activation(activation)))
         return Signal(values, rows, signal.samples)
 
-    def as_factor_of(self, value: Value, weights: Value) -> Value:
+    def as_factor_of(self, value: Traced, weights: Traced) -> Traced:
         """By default, onnxruntime runs a product with dequantised weights as MatMulNBits, which
         first rounds the other factor to 8 bits. Values that are on such a grid are left alone.
         """
@@ -139,7 +139,7 @@ class Tracer:
                 return signal
         return self.activate(signal, quantiser(grid), name)
 
-    def softmax(self, value: Value, axes: Sequence[int], head: Head, name: str) -> Signal:
+    def softmax(self, value: Traced, axes: Sequence[int], head: Head, name: str) -> Signal:
         signal = Signal.of(value)
         table, rows = signal.distinct()
         if self._head is not None:
@@ -153,7 +153,7 @@ class Tracer:
         self._head = table, head, name
         return Signal(Affine.of_source(_SOURCES[head], count, table.dtype), rows, signal.samples)
 
-    def log_of_softmax(self, value: Value) -> Signal:
+    def log_of_softmax(self, value: Traced) -> Signal:
         """Stands for a new head. The plain softmax can no longer be an output."""
         signal = Signal.of(value)
         is_plain = signal.table.whole_source() == _SOURCES["softmax"] and not self._head_grid
@@ -171,7 +171,7 @@ class Tracer:
         axes = (a for a in range(signal.ndim) if (np.diff(samples, axis=a) > 0).any())
         return tuple(axes) or (0,)
 
-    def of_one_sample(self, value: Value) -> Affine:
+    def of_one_sample(self, value: Traced) -> Affine:
         """The functions in an output, which must be the same for every sample of the batch."""
         signal = Signal.of(value)
         axes = self.batch_axes(signal)
@@ -191,7 +191,7 @@ class Tracer:
             raise MixedSamplesError
         return signal.table.take(rows[0])
 
-    def finish(self, outputs: Sequence[Value]) -> Network:
+    def finish(self, outputs: Sequence[Traced]) -> Network:
         output = Affine.stack([self.of_one_sample(value) for value in outputs])
         if not len(output):
             raise InputError("the model's output is empty.")

@@ -8,7 +8,7 @@ import numpy as np
 from netident.errors import InputError
 from netident.formats.onnx.nodes import ACTIVATION
 from netident.formats.onnx.operators.call import OPERATORS, DenseCall, handles
-from netident.formats.tracing import NotAffineError, Signal, Value, operations
+from netident.formats.tracing import NotAffineError, Signal, Traced, operations
 from netident.formats.tracing.signal import as_floats
 
 _SOFTPLUS_THRESHOLD_IN_FLOAT64 = 34
@@ -59,14 +59,14 @@ def _bound(call: DenseCall, bound: Any) -> Any:
 
 
 @handles("Clip")
-def _clip(call: DenseCall) -> Value:
+def _clip(call: DenseCall) -> Traced:
     bounds = call.constant(1, "min", -np.inf), call.constant(2, "max", np.inf)
     low, high = (call.as_written(_bound(call, bound).item()) for bound in bounds)
     return operations.clip(call.tracer, call.x, low, high, call.name)
 
 
 @handles("PRelu")
-def _parametric_relu(call: DenseCall) -> Value:
+def _parametric_relu(call: DenseCall) -> Traced:
     slopes = call.constant(1)
     if call.opset < 7 and slopes.ndim == 1:
         slopes = operations.per_channel(slopes, call.x.ndim)
@@ -74,7 +74,7 @@ def _parametric_relu(call: DenseCall) -> Value:
 
 
 @handles("Max", "Min")
-def _extreme(call: DenseCall) -> Value:
+def _extreme(call: DenseCall) -> Traced:
     sign = 1.0 if call.node.operator == "Max" else -1.0
     larger = functools.partial(operations.maximum, call.tracer, name=call.name)
     values = sorted(
@@ -84,7 +84,7 @@ def _extreme(call: DenseCall) -> Value:
 
 
 @handles("Greater")
-def _greater(call: DenseCall) -> Value:
+def _greater(call: DenseCall) -> Traced:
     """Only of use as the switch in PyTorch's softplus, where it must not show in the result."""
     threshold = call.constant(1)
     if threshold.dtype == np.float64 and (threshold < _SOFTPLUS_THRESHOLD_IN_FLOAT64).any():
@@ -96,7 +96,7 @@ def _greater(call: DenseCall) -> Value:
 
 
 @handles("Softmax", "LogSoftmax")
-def _softmax(call: DenseCall) -> Value:
+def _softmax(call: DenseCall) -> Traced:
     axis = range(call.x.ndim)[call.get("axis", -1 if call.opset >= 13 or call.x.ndim < 2 else 1)]
     axes = [axis] if call.opset >= 13 else list(range(axis, call.x.ndim))
     if call.node.operator == "Softmax":

@@ -8,7 +8,7 @@ import numpy as np
 
 from netident.errors import InputError
 from netident.formats.onnx.operators.call import OPERATORS, DenseCall, handles
-from netident.formats.tracing import Signal, Value, operations
+from netident.formats.tracing import Signal, Traced, operations
 from netident.formats.tracing.signal import rearrange
 
 
@@ -22,12 +22,12 @@ _BINARY = {"Add": operator.add, "Sub": operator.sub, "Mul": operator.mul, "Div":
 
 
 @handles(*_BINARY)
-def _binary(call: DenseCall) -> Value:
+def _binary(call: DenseCall) -> Traced:
     return _BINARY[call.node.operator](*call.operands())
 
 
 @handles("Sum", "Mean")
-def _sum(call: DenseCall) -> Value:
+def _sum(call: DenseCall) -> Traced:
     total = functools.reduce(operator.add, call.operands())
     return total / len(call.values) if call.node.operator == "Mean" else total
 
@@ -36,13 +36,13 @@ OPERATORS["Neg"] = lambda call: -call.x
 
 
 @handles("MatMul")
-def _matmul(call: DenseCall) -> Value:
+def _matmul(call: DenseCall) -> Traced:
     a, b = call.values
     return operations.matmul(call.tracer.as_factor_of(a, b), b, call.layer_name)
 
 
 @handles("Gemm")
-def _gemm(call: DenseCall) -> Value:
+def _gemm(call: DenseCall) -> Traced:
     a, b = call.values[:2]
     c = call.values[2] if len(call.values) > 2 else None
     if call.opset < 29:  # Only matrices were allowed, but early exporters had Caffe2 flatten more.
@@ -64,7 +64,7 @@ def _gemm(call: DenseCall) -> Value:
 
 
 @handles("BatchNormalization")
-def _batch_normalization(call: DenseCall) -> Value:
+def _batch_normalization(call: DenseCall) -> Traced:
     if call.get("training_mode") or any(call.node.outputs[1:]):
         raise InputError("it is in training mode. Export the model in evaluation mode.")
     x, statistics = call.x, [call.constant(position) for position in range(1, 5)]
@@ -79,7 +79,7 @@ def _batch_normalization(call: DenseCall) -> Value:
 
 
 @handles("ai.onnx.ml.Scaler")
-def _scaler(call: DenseCall) -> Value:
+def _scaler(call: DenseCall) -> Traced:
     offset, scale = (
         np.asarray(call.get(*pair), np.float32) for pair in (("offset", 0), ("scale", 1))
     )
@@ -91,7 +91,7 @@ def _scaler(call: DenseCall) -> Value:
 
 
 @handles("ReduceSum", "ReduceMean", "ReduceProd", "GlobalAveragePool")
-def _reduce(call: DenseCall) -> Value:
+def _reduce(call: DenseCall) -> Traced:
     name, keep = call.node.operator, bool(call.get("keepdims", 1))
     axes = list(range(2, call.x.ndim)) if name == "GlobalAveragePool" else call.reduced_axes()
     if not axes:

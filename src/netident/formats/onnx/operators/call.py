@@ -13,7 +13,7 @@ from netident.formats.limits import MAX_CONSTANTS, MAX_ENTRIES, check_size
 from netident.formats.onnx.arguments import Arguments
 from netident.formats.onnx.nodes import OnnxNode
 from netident.formats.precision import shortest_decimal
-from netident.formats.tracing import NotAffineError, Signal, Tracer, Value
+from netident.formats.tracing import NotAffineError, Signal, Traced, Tracer
 from netident.formats.tracing.operations import reshape
 
 _WEIGHT_SUFFIX = re.compile(
@@ -37,7 +37,7 @@ class DenseCall(Arguments):
     double: bool
 
     @property
-    def x(self) -> Value:
+    def x(self) -> Traced:
         return self.values[0]
 
     @property
@@ -85,7 +85,7 @@ class DenseCall(Arguments):
     def parameter(self, attribute: str, default: float) -> float:
         return self.as_written(self.get(attribute, float(np.float32(default))))
 
-    def activate(self, activation: Any) -> Value:
+    def activate(self, activation: Any) -> Traced:
         if not isinstance(self.x, Signal):
             return get_activation(activation)(self.x).astype(self.x.dtype)
         return self.tracer.activate(self.x, activation, self.name)

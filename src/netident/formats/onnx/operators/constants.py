@@ -9,7 +9,7 @@ import onnx
 
 from netident.errors import InputError
 from netident.formats.onnx.operators.call import OPERATORS, DenseCall, handles
-from netident.formats.tracing import Signal, Value
+from netident.formats.tracing import Signal, Traced
 from netident.formats.tracing.affine import converted
 from netident.network import FLOAT64
 
@@ -26,7 +26,7 @@ ON_CONSTANTS: dict[str, Callable[..., Any]] = {
 
 
 @handles("Cast", "CastLike")
-def _cast(call: DenseCall) -> Value:
+def _cast(call: DenseCall) -> Traced:
     if call.node.operator == "Cast":
         dtype = onnx.helper.tensor_dtype_to_np_dtype(call.get("to"))
     elif isinstance(like := call.values[1], Signal):
@@ -53,13 +53,13 @@ def _constant(call: DenseCall) -> Any:
 
 
 @handles("ConstantOfShape")
-def _constant_of_shape(call: DenseCall) -> Value:
+def _constant_of_shape(call: DenseCall) -> Traced:
     call.check_result(call.integers(0))
     return np.full(call.integers(0), call.get("value", np.zeros(1, np.float32)).ravel()[0])
 
 
 @handles("Range")
-def _range(call: DenseCall) -> Value:
+def _range(call: DenseCall) -> Traced:
     start, stop, step = (call.constant(position).item() for position in range(3))
     call.check_result([(stop - start) // step])
     return np.arange(start, stop, step, dtype=call.constant(0).dtype)

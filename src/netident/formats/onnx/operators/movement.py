@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from netident.errors import InputError
 from netident.formats.onnx.arguments import RESHAPING
 from netident.formats.onnx.operators.call import OPERATORS, DenseCall, handles
-from netident.formats.tracing import Value, operations
+from netident.formats.tracing import Traced, operations
 from netident.formats.tracing.signal import concatenate, rearrange
 
 
@@ -59,19 +59,19 @@ OPERATORS["Identity"] = lambda call: call.x
 
 
 @handles("Concat")
-def _concat(call: DenseCall) -> Value:
+def _concat(call: DenseCall) -> Traced:
     call.check_result([sum(value.size for value in call.values)])
     return concatenate(call.values, call.get("axis", 1))
 
 
 @handles("Split")
-def _split(call: DenseCall) -> list[Value]:
+def _split(call: DenseCall) -> list[Traced]:
     cuts = np.cumsum(call.split_sizes(len(call.node.outputs)))[:-1]
     return operations.split(call.x, cuts.tolist(), call.get("axis", 0))
 
 
 @handles("Pad")
-def _pad(call: DenseCall) -> Value:
+def _pad(call: DenseCall) -> Traced:
     widths, mode = call.pad_widths(), call.get("mode", "constant")
     kept = tuple(slice(max(-before, 0), min(after, 0) or None) for before, after in widths)
     x = rearrange(call.x, lambda array: array[kept])
@@ -86,7 +86,7 @@ def _pad(call: DenseCall) -> Value:
 
 
 @handles("Dropout")
-def _dropout(call: DenseCall) -> Value:
+def _dropout(call: DenseCall) -> Traced:
     if call.constant(2, default=False) and call.constant(1, default=0.5):
         raise InputError("it is in training mode. Export the model in evaluation mode.")
     return call.x

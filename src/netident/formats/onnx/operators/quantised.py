@@ -14,7 +14,7 @@ from netident.activations import Grid, dynamic_quantiser
 from netident.formats.onnx import levels
 from netident.formats.onnx.compounds import WHOLE_SUMS
 from netident.formats.onnx.operators.call import DenseCall, handles
-from netident.formats.tracing import NotAffineError, Signal, Value
+from netident.formats.tracing import NotAffineError, Signal, Traced
 from netident.formats.tracing.affine import Stored, as_floats, computed
 from netident.network import FLOAT64
 
@@ -71,7 +71,7 @@ def as_numbers(x: Any) -> Any:
 
 
 @handles("QuantizeLinear")
-def _quantise(call: DenseCall) -> Value:
+def _quantise(call: DenseCall) -> Traced:
     x, scale, zero = call.x, call.constant(1), call.constant(2)
     dtype = levels.output_type(call.node.attributes, np.uint8 if zero is None else zero.dtype)
     zero = 0 if zero is None else zero
@@ -92,7 +92,7 @@ def _quantise(call: DenseCall) -> Value:
 
 
 @handles("DequantizeLinear")
-def _dequantise(call: DenseCall) -> Value:
+def _dequantise(call: DenseCall) -> Traced:
     x, attributes = call.x, call.node.attributes
     if isinstance(x, Dynamic):
         return _dequantise_dynamic(call, x)
@@ -137,7 +137,7 @@ def _factor(scale: Dynamic) -> np.ndarray:
 
 
 @handles(WHOLE_SUMS)
-def _whole_sums(call: DenseCall) -> Value:
+def _whole_sums(call: DenseCall) -> Traced:
     if not isinstance(x := call.x, Signal):
         return x.astype(np.int32)
     return Levels(x.table, x.rows, x.samples, 1.0, 0, np.dtype(np.int32))

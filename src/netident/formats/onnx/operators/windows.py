@@ -5,7 +5,7 @@ from typing import Any
 
 from netident.errors import InputError
 from netident.formats.onnx.operators.call import DenseCall, handles
-from netident.formats.tracing import Value, operations
+from netident.formats.tracing import Traced, operations
 
 
 def _window(call: DenseCall, taps: Sequence[int]) -> dict[str, Any]:
@@ -29,7 +29,7 @@ def _check_same_is_clear(
 
 
 @handles("Conv")
-def _conv(call: DenseCall) -> Value:
+def _conv(call: DenseCall) -> Traced:
     kernel, bias = call.constant(1), call.constant(2)
     taps = kernel.shape[2:]
     if tuple(call.get("kernel_shape", taps)) != taps:
@@ -43,7 +43,7 @@ def _conv(call: DenseCall) -> Value:
 
 
 @handles("AveragePool")
-def _average_pool(call: DenseCall) -> Value:
+def _average_pool(call: DenseCall) -> Traced:
     taps = call.get("kernel_shape")
     settings = {**_window(call, taps), "count_padding": bool(call.get("count_include_pad"))}
     result = operations.average_pool(call.x, taps, **settings, ceil=bool(call.get("ceil_mode")))
