@@ -211,6 +211,30 @@ def test_float32_answers_will_do(layout):
     assert not wrongly_identified(result, truth)
 
 
+def test_a_blend_of_nearly_parallel_neurons_is_not_identified():
+    identified = 0
+    for seed in range(5):
+        weights, biases = arrays(random_network((20, 10, 8, 1), rng=seed))
+        # With these outgoing weights, the pair looks like one neuron that lies far outside it.
+        weights[0][1], biases[0][1] = (x[0] + 1e-3 * x[1] for x in (weights[0], biases[0]))
+        weights[1][:, 1] = -0.7 * weights[1][:, 0]
+        truth = Network.from_layers(weights, biases, "relu")
+        result = recover(black_box(truth, np.float32), 20, max_queries=20_000)
+        assert not wrongly_identified(result, truth)
+        identified += sum(map(np.sum, result.identified))
+    assert identified
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_all_five_layers_of_a_leaky_network_are_identified(seed):
+    truth = random_network((8, 6, 6, 6, 6, 6, 3), "leaky_relu(0.1)", rng=seed)
+    result = recover(truth, 8, max_queries=100_000)
+    assert result.success
+    assert far_error(result.network, truth) < 1e-6
+    assert [marks.sum() for marks in result.identified] == [6] * 5
+    assert not wrongly_identified(result, truth)
+
+
 def test_a_small_difference_inside_a_thin_strip_is_not_missed():
     # One second-layer neuron is on at 1 input in 5,000, in a strip that runs out to infinity.
     truth = random_network((5, 8, 8, 8, 1), rng=90020)

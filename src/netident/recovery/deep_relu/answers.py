@@ -16,6 +16,8 @@ NOISE_ALLOWED = 1e5, 3.0
 """In standard deviations. Exact answers are reproduced through several layers of traced weights."""
 DEPENDENT = 1e-11
 """Features that differ by less than this share are the same but for the errors of tracing."""
+WIDEST_RANGE = 1e-5
+"""Of the features' lengths that is levelled out. Shorter ones may be nothing but those errors."""
 
 
 def with_ones(points: Floats) -> Floats:
@@ -64,8 +66,12 @@ class Answers(NamedTuple):
     def regress(self, features: Floats) -> Floats:
         """The (features, outputs) weights with the least misfit."""
         weights = 1 / self.tolerances[:, None]
-        solution = np.linalg.lstsq(features * weights, self.values * weights, rcond=DEPENDENT)[0]
-        return np.asarray(solution, dtype=np.float64)
+        columns = features * weights
+        # An open bend can make one feature huge, beside which all the others would be negligible.
+        lengths = np.linalg.norm(columns, axis=0)
+        lengths = np.maximum(lengths, max(np.median(lengths), WIDEST_RANGE * lengths.max()))
+        solution = np.linalg.lstsq(columns / lengths, self.values * weights, rcond=DEPENDENT)[0]
+        return np.asarray(solution / lengths[:, None], dtype=np.float64)
 
     def solve(self, features: Floats) -> tuple[Floats, Floats, float]:
         """Like `regress`, but without the directions that the points do not determine.

@@ -5,7 +5,9 @@ import numpy as np
 from netident.activations import Activation
 from netident.arrays import Floats
 from netident.network import INPUT, Layer, Network
+from netident.recovery.aiming_form import AimingForm
 from netident.recovery.deep_relu.answers import Answers, with_ones
+from netident.recovery.deep_relu.layering import Layering
 from netident.recovery.deep_relu.partial_network import PartialNetwork
 from netident.recovery.deep_relu.view import View
 
@@ -38,6 +40,19 @@ def with_skips(
         kind = activation if depth < len(levels) else "identity"
         layers.append(Layer(f"fc{depth + 1}", weights, block[:, dimension], kind))
     return Network(dimension, tuple(layers))
+
+
+def as_traced(layering: Layering, partial: PartialNetwork) -> PartialNetwork:
+    """The neurons with the weights that their layers gave them, facing as they were traced."""
+    form = AimingForm.of(layering.network)
+    for level, members in zip(form.hinges.levels, layering.members, strict=True):
+        form = form.turned(level.start + np.flatnonzero(layering.signs[members] < 0))
+    neurons = [
+        partial.neurons[index]._replace(level=level)
+        for level, members in enumerate(layering.members)
+        for index in members
+    ]
+    return PartialNetwork(partial.dimension, neurons).with_weights(form.hinges.weights)
 
 
 def as_chain(network: Network) -> Network:

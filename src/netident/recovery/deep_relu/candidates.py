@@ -13,10 +13,11 @@ from netident.network import Network
 from netident.oracle import BudgetSpent
 from netident.recovery.candidate import Candidate
 from netident.recovery.deep_relu.answers import Answers
-from netident.recovery.deep_relu.assembly import lift, with_skips
+from netident.recovery.deep_relu.assembly import as_traced, lift, with_skips
 from netident.recovery.deep_relu.collecting import MAX_NEURONS, Collector
-from netident.recovery.deep_relu.finishing import Finisher
+from netident.recovery.deep_relu.finishing import KNEE, LAYERING_SLACK, NEAR, Finisher
 from netident.recovery.deep_relu.layering import Layering, layered
+from netident.recovery.deep_relu.loose_weights import with_loose_weights_fitted
 from netident.recovery.deep_relu.measuring import Segment, loudest_noise, restrict_to_span, scan
 from netident.recovery.deep_relu.surface import scatter
 from netident.recovery.deep_relu.view import WALL_MARGIN, View, size
@@ -38,6 +39,10 @@ MOST_CORRECTIONS = 2
 """In a round. Its segments mostly show the same fault, and each correction outdates the readout."""
 STALLED = 2
 """Idle rounds, after which finishing is tried from further off."""
+NEARLY_WHOLE = 1e6
+"""A misfit, in tolerances, of 1% of the spread. A missing neuron mostly leaves more."""
+LOOSE_FITS = 4
+"""In a round. After each, the earlier answers that are still missed show the next sliver."""
 NOISE_MARGIN = 2.0
 """On the noise that was measured at a few sites."""
 MOST_LOUDER = 100.0
@@ -134,7 +139,7 @@ class _SpanTooSmallError(Exception):
 
 class _DeepSearch:
     def __init__(self, search: Search, view: View, first: Segment) -> None:
-        self.search, self.rejections = search, 0
+        self.search, self.rejections, self._layered_up_to = search, 0, 0
         self.view = view = replace(
             view, spacing=view.spacing * (view.dimension / search.n_inputs) ** 0.5
         )
@@ -185,8 +190,11 @@ class _DeepSearch:
                 collector.study(segment)
             self._ask_around(segments, known)
             rough, before = self._assemble(), collector.partial
-            corrections = 0
-            for segment in segments:
+            if self.search.exact and before.depth > 1:
+                rough = self._with_better_weights(rough, idle)
+            suspects = segments if collector.partial is before else []
+            corrections, before = 0, collector.partial
+            for segment in suspects:
                 corrections += corrections < MOST_CORRECTIONS and collector.correct(segment, rough)
             rough = rough if collector.partial is before else self._assemble()
             found = finisher.candidate(
@@ -203,6 +211,29 @@ class _DeepSearch:
                 yield found._replace(network=self.search.best)
                 self._take_rejection(network, rough)
             segments = self._segments_through_misfit(network, idle)
+
+    def _with_better_weights(self, rough: Network, idle: int) -> Network:
+        """Settle what the kinks leave loose: from the layers' structure, then from the values."""
+        collector = self.collector
+        if idle and self.answers.worst(rough) > NEAR and collector.next_key > self._layered_up_to:
+            self._layered_up_to, partial = collector.next_key, collector.partial
+            plain = layered(self.view, partial, self.answers.loosened(LAYERING_SLACK))
+            if self.answers.loss(plain.network, KNEE) < self.answers.loss(rough, KNEE) / 2:
+                collector.take_over(as_traced(plain, partial))
+                rough = self._assemble()
+        for _ in range(LOOSE_FITS):
+            if (misfit := self.answers.worst(rough)) < NEAR:
+                self.finisher.take_missed(rough, max(1.0, 2 * misfit))
+            if not 1 < self.answers.worst(rough) < (np.inf if idle else NEARLY_WHOLE):
+                break
+            fitted = with_loose_weights_fitted(
+                collector.partial, self.answers, rough, self.view.rng
+            )
+            if fitted is None:
+                break
+            collector.take_over(fitted)
+            rough = self._assemble()
+        return rough
 
     def _rounds(self) -> Iterator[int]:
         """The number of idle rounds before each one, for as long as going on is worthwhile."""

@@ -13,6 +13,7 @@ from netident.recovery.deep_relu.components import other_part
 from netident.recovery.deep_relu.evidence import Evidence, Posterior, fit_afresh
 from netident.recovery.deep_relu.measuring import Segment, measure_facets, scan
 from netident.recovery.deep_relu.open_bends import predicts_absent_kinks, spurious_crossings
+from netident.recovery.deep_relu.orienting import oriented
 from netident.recovery.deep_relu.partial_network import PartialNetwork, TracedNeuron
 from netident.recovery.deep_relu.screening import (
     NEVER,
@@ -72,6 +73,7 @@ class Collector:
         self.view, self.on_change = view, on_change
         self.partial, self.pending = PartialNetwork(view.dimension), list[PendingSurface]()
         self.next_key, self.detours, self.lenient = 0, 0, False
+        self.activation, self._tried = view.search.activation, set[int]()
 
     def study(self, segment: Segment) -> None:
         """Follow up the kinks of a segment, and pending surfaces that new neurons may explain."""
@@ -108,6 +110,16 @@ class Collector:
             index = int(suspects[min(self.view.rng.geometric(LOWEST_FIRST), len(suspects)) - 1])
             self._extend(index, self._around(places[neurons == index]))
         return len(suspects) > 0
+
+    def take_over(self, partial: PartialNetwork) -> None:
+        """Go on from the same neurons with better weights."""
+        # Where a neuron was wrong, its readers' surfaces may have been traced as new neurons.
+        for neuron in reversed(partial.neurons):
+            if neuron.key in partial.keys and is_copy(self.view, partial, neuron):
+                rest, (_, *readers) = partial.split(partial.index(neuron.key))
+                partial = self._with_readers(rest, readers)
+        self._adopt(partial)
+        self._drop_explained()
 
     def sharpen(self) -> None:
         """Measure every neuron to the last digits that the answers have, and all from now on."""
@@ -220,6 +232,21 @@ class Collector:
         self._drop_copy_of(neuron.key)
         if neuron.level >= INHERITS_ERRORS:
             self.sharpen()
+            self._orient()
+
+    def _orient(self) -> None:
+        """Orient each level whose readers have doubled since the last try, and refit those."""
+        for level in range(1, self.partial.depth if self.view.search.exact else 0):
+            partial = self.partial
+            readers = set(partial.keys[partial.level_of == level])
+            unknown = np.isnan(partial.linear_shares[partial.level_of == level - 1])
+            if not unknown.any() or 2 * len(readers - self._tried) < max(len(readers), 1):
+                continue
+            self._tried |= readers
+            if found := oriented(self.view, partial, level, self.activation):
+                lower, self.activation = found
+                later = partial.neurons[len(lower) :]
+                self._adopt(self._with_readers(PartialNetwork(partial.dimension, lower), later))
 
     def _follow(self, surface: PendingSurface) -> None:
         """Look for the cause of a deviation: a known neuron that is wrong there, or a new one."""

@@ -62,11 +62,13 @@ class Base(NamedTuple):
 
     Attributes:
         errors: How far each is off, over the size of the point.
+        linear_shares: As in `Evidence`.
         axes: Orthonormal rows that span the first layer's, if that leaves out most directions.
     """
 
     hinges: Hinges
     errors: Floats
+    linear_shares: Floats
     axes: Floats | None = None
 
 
@@ -80,6 +82,9 @@ class Evidence:
         slack: What its kinks have proved to need, if that is more than the view's.
         patchy: Whether it is known to end, where the few neurons that read it are off.
         refuted: Groups of points near which earlier values of its open bends were wrong.
+        resolved: Whether it has been shown to be the surface of one true neuron.
+        linear_share: The neuron's output is a multiple of `relu(z) + linear_share * z`. That is 0
+            for a ReLU, -1 if the facet's normal points the other way, and NaN until readers tell.
     """
 
     facet: Facet
@@ -88,6 +93,8 @@ class Evidence:
     patchy: bool = False
     slack: float = 0.0
     refuted: tuple[Floats, ...] = ()
+    resolved: bool = False
+    linear_share: float = np.nan
 
     @staticmethod
     def of(facet: Facet, *, patchy: bool = False) -> Evidence:
@@ -209,15 +216,21 @@ class Posterior:
         `relu(z)` and `z`.
         """
         levels = self.base.hinges.levels if self.noise < CHAIN_NOISE else []
-        for depth in range(1, min(CHAIN_LEVELS + 1, len(levels))):
-            if chain := self._within(slice(levels[-depth].start, levels[-1].stop)):
+        for level in reversed(levels[-CHAIN_LEVELS:]):
+            read = slice(level.start, levels[-1].stop)
+            # With the first level, and no neuron oriented, that would be all coefficients.
+            narrower = read.start or not np.isnan(self.base.linear_shares[read]).all()
+            if narrower and (chain := self.within(read)):
                 return chain
         return self
 
-    def _within(self, read: slice) -> Posterior | None:
-        weights, units = self.base.hinges.weights, np.eye(len(self.coefficients))
-        rows = np.vstack([units[self.first - 1], units[self.first :][read], weights[read]])
-        conversion = self._row_of(units)
+    def within(self, read: slice) -> Posterior | None:
+        """The neuron as a function of these neurons' outputs alone, if its kinks bear that out."""
+        weights, units = self.base.hinges.weights[read], np.eye(len(self.coefficients))
+        shares = self.base.linear_shares[read]
+        outputs = units[self.first :][read] + np.nan_to_num(shares)[:, None] * weights
+        rows = np.vstack([units[self.first - 1], outputs, weights[np.isnan(shares)]])
+        conversion = self.row_of(units)
         span, strengths, _ = np.linalg.svd(np.linalg.solve(conversion.T, rows.T), False)
         span = span[:, strengths > SPAN_MARGIN * self.noise * strengths[0]]
         chain = copy(self)
@@ -249,16 +262,16 @@ class Posterior:
 
     def row(self, bends: Floats | None = None) -> Floats:
         """The neuron's weights on the base's features, optionally with other bends."""
-        return self._row_of(
+        return self.row_of(
             np.append(self.coefficients[: self.first], self.bends if bends is None else bends)
         )
 
     def bends_of(self, row: Floats) -> Floats:
         """The inverse of `row`."""
-        conversion = self._row_of(np.eye(len(row)))
+        conversion = self.row_of(np.eye(len(row)))
         return np.asarray(np.linalg.solve(conversion.T, row)[self.first :], dtype=np.float64)
 
-    def _row_of(self, coefficients: Floats) -> Floats:
+    def row_of(self, coefficients: Floats) -> Floats:
         row, bends = coefficients.copy(), coefficients[..., self.first :]
         row[..., self.first - 1] -= row[..., : self.first - 1] @ self.evidence.facet.point
         # relu(-z) is relu(z) - z.

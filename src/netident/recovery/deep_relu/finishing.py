@@ -16,7 +16,13 @@ from netident.recovery.deep_relu.answers import Answers
 from netident.recovery.deep_relu.assembly import as_chain, with_skips
 from netident.recovery.deep_relu.layering import Layering, layered
 from netident.recovery.deep_relu.partial_network import PartialNetwork
-from netident.recovery.deep_relu.polishing import SMALL, needs_polish, polished, with_faint_neuron
+from netident.recovery.deep_relu.polishing import (
+    EQUATIONS,
+    SMALL,
+    needs_polish,
+    polished,
+    with_faint_neuron,
+)
 from netident.recovery.deep_relu.surface import scatter
 from netident.recovery.deep_relu.view import View, size
 
@@ -39,8 +45,6 @@ FAINT_GAIN = 0.7
 """A fitted neuron stays if it brings the misfit down to this share. Noise gives less."""
 REFITS = 8
 """Of one network to the earlier answers that it misses. Each takes in a region of its own."""
-EQUATIONS = 3
-"""For each parameter that is polished, since a weight shows only where its neurons are on."""
 MOST_MISSED = 100
 """Earlier answers taken in at a time: enough for the weights of a few neurons."""
 NEARBY = 300
@@ -53,6 +57,9 @@ KNEE = 1.0
 """With coarse answers, a greater misfit is likely due to a missing neuron, and counts less."""
 LAYERING_SLACK = 10.0
 """Loosens the answers for layers without skips, whose errors polishing will remove."""
+REJECTED, STRICTEST = 2.0, 0.1
+"""Far away the check can be stricter than these tolerances. They then shrink, at most to the second
+share, until the rejected network has the first misfit and is not offered again."""
 PLAIN_REJECTIONS = 2
 """Times that layers without skips may fail where the traced neurons are right. After that their
 open weights are not worth another check."""
@@ -97,7 +104,7 @@ class Finisher:
         self.view, self.answers, self.exact = view, answers, view.search.exact
         self.layering: Layering | None = None
         self.fitted: _Form | None = None
-        self._layered_keys, self._plain_rejections = set[int](), 0
+        self._layered_keys, self._plain_rejections = list[int](), 0
         self._ceiling, self._limit = np.inf, 1.0
         self._missed = answers.points[:0]
 
@@ -119,15 +126,17 @@ class Finisher:
             self.fitted = self._refined(self.fitted, partial, widen=thorough)
             if self.answers.worst(self.fitted.network) < limit:
                 return self.fitted.candidate
-            if not thorough and set(partial.keys) <= self._layered_keys:
+            if not thorough and set(partial.keys) <= set(self._layered_keys):
                 return None
         near = NEAR if self.exact or rough.n_parameters > SMALL else ROUGHLY_NEAR
         if not self.answers.worst(rough) < (self._reach(rough) if thorough else near):
             return None
-        if self.exact and self._take_missed(rough, max(1.0, 2 * self.answers.worst(rough))):
+        if self.exact and self.take_missed(rough, max(1.0, 2 * self.answers.worst(rough))):
             return None
         for form in self._forms(partial):
             reach = self._reach(form.network) if stalled or not self.exact else LOST_DIGITS
+            if self.exact and form.network.n_parameters > SMALL and not form.network.is_chain:
+                reach = limit  # Polishing takes seconds here, and skips leave it ill conditioned.
             if self.answers.worst(form.network) < reach:
                 final = self._refined(form, partial, widen=thorough and not self.exact)
                 if not self.exact:
@@ -142,6 +151,8 @@ class Finisher:
     def take_rejection(self, failures: Floats, rejected: Network, rough: Network) -> None:
         """Ask at the points where a candidate failed the check."""
         there = Answers.ask(self.view, failures)
+        if self.exact and (worst := there.worst(rejected)) < REJECTED:
+            there = there.loosened(max(worst / REJECTED, STRICTEST))
         self.answers = self.answers.joined(there)
         self._plain_rejections += self.exact and there.worst(rough) < 1
         if not self.exact:
@@ -158,17 +169,20 @@ class Finisher:
         return OPEN_WEIGHT if network.n_parameters <= SMALL else LOST_DIGITS
 
     def _forms(self, partial: PartialNetwork) -> Iterator[_Form]:
-        self.layering = plain = layered(self.view, partial, self.answers.loosened(LAYERING_SLACK))
-        self._layered_keys = set(partial.keys)
+        plain, keys = self.layering, partial.keys.tolist()
+        wanted = self._plain_rejections < PLAIN_REJECTIONS or not partial.count
+        if plain is None or wanted or keys != self._layered_keys:
+            plain = layered(self.view, partial, self.answers.loosened(LAYERING_SLACK))
+            self.layering, self._layered_keys = plain, keys
         bounds = [plain.doubts[members] for members in plain.members]
-        if self._plain_rejections < PLAIN_REJECTIONS or not partial.count:
+        if wanted:
             yield _Form(plain.network, bounds, plain.network)
         if partial.count:
             activation = plain.network.layers[0].activation
             network = with_skips(partial, self.answers, activation, plain.signs)
             yield _Form(network, [plain.doubts[partial.hinges.levels[0]]], network)
 
-    def _take_missed(self, network: Network, limit: float) -> bool:
+    def take_missed(self, network: Network, limit: float) -> bool:
         """Take in the worst of the answers from tracing that a network misses, if there are any.
 
         They cost nothing, and reach every corner into which a surface was followed.
@@ -183,7 +197,7 @@ class Finisher:
         network = form.network
         if self.exact:
             network = self._polished(network, partial)
-            self._take_missed(network, max(1.0, self.answers.worst(network)))
+            self.take_missed(network, max(1.0, self.answers.worst(network)))
             return form._replace(network=network)
         for _ in range(REFITS):
             network = self._polished(network, partial)
@@ -192,7 +206,7 @@ class Finisher:
             if worst > LENIENT:
                 break
             count, limit = len(self.answers.points), max(1.0, 2 * worst)
-            if not self._take_missed(network, limit) and len(self._missed):
+            if not self.take_missed(network, limit) and len(self._missed):
                 self._ask_near(self._missed)
             new = self.answers.take(slice(count, None))
             missed = new.points[new.misfit(network(new.points)) > limit]

@@ -162,7 +162,8 @@ class _Layers:
             # which are only known to be zero if their surfaces cross its own.
             skipping = members[[np.isinf(x.doubt) for x in solved]]
             incomplete[members] |= self.near_sides[np.ix_(members, skipping)].any(axis=1)
-            own = [np.inf if x.loose.size else x.doubt for x in solved]
+            resolved = [partial.neurons[k].evidence.resolved for k in members]
+            own = np.where(resolved, [np.inf if x.loose.size else x.doubt for x in solved], np.inf)
             own += self._inherited(weights, doubts[places[-1]]) if places else np.zeros(len(own))
             doubts[members] = np.where(orientation.sure & ~incomplete[members], own, np.inf)
             places.append(members)

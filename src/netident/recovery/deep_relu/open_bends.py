@@ -32,6 +32,9 @@ OVERSHOOT, LEAST_PUSH = 1.5, 0.05
 """A bend is changed by more than the points found need, for those in between."""
 LARGEST_BEND = 100.0
 """Times the prior. More would cost the neuron's readers their digits."""
+MODEST_BEND = 5.0
+"""Times the largest measured bend. Where the surface all but touches a neuron, no bend removes the
+last zeros, so the limit is raised only each time that the function has shown one to matter."""
 OFF_SURFACE = 1e-9
 """Over the size of the point: a value that is clearly not zero."""
 ABSENCE_TESTS, ABSENCES = 8, 2
@@ -75,6 +78,9 @@ def without_spurious_zeros(fit: Posterior, hints: Floats, start: Floats) -> Floa
     """
     view, hinges, anchors = fit.view, fit.base.hinges, fit.evidence.points
     bends, signs = np.where(fit.open, start, fit.bends), np.zeros(hinges.count)
+    measured = np.abs(fit.bends[fit.doubts < 1]).max(initial=1.0)
+    modest = MODEST_BEND * measured * 2.0 ** len(fit.evidence.refuted)
+    limits = np.minimum(LARGEST_BEND * fit.prior, modest)
     for _ in range(ROUNDS if fit.open.any() else 0):
         starts = np.vstack([*fit.evidence.refuted, hints, scatter(view, anchors, STARTS)])
         spurious = spurious_zeros(fit, bends, starts).points
@@ -97,9 +103,7 @@ def without_spurious_zeros(fit: Posterior, hints: Floats, start: Floats) -> Floa
         )
         # A point may owe its sign to another bend, which this round puts right too.
         bends += signs * np.minimum(pushes, 1 + 2 * np.abs(bends))
-        bends[fit.open] = np.clip(bends, -LARGEST_BEND * fit.prior, LARGEST_BEND * fit.prior)[
-            fit.open
-        ]
+        bends = np.where(fit.open, np.clip(bends, -limits, limits), bends)
     return bends
 
 

@@ -46,6 +46,7 @@ class PartialNetwork:
         self.keys = np.array([x.key for x in self.neurons], dtype=np.intp)
         self.level_of = np.array([x.level for x in self.neurons], dtype=np.intp)
         self.errors = np.array([x.error for x in self.neurons])
+        self.linear_shares = np.array([x.evidence.linear_share for x in self.neurons])
         self.depth = int(self.level_of.max(initial=-1)) + 1
         self._places = np.zeros(self.keys.max(initial=0) + 1, dtype=np.intp)
         self._places[self.keys] = np.arange(self.count)
@@ -72,7 +73,8 @@ class PartialNetwork:
     def base(self, level: int | None = None) -> Base:
         """The neurons below a level, or all."""
         hinges = self.hinges if level is None else self.hinges.below(level)
-        return Base(hinges, self.errors[: hinges.count], self._axes if hinges.count else None)
+        errors, shares = self.errors[: hinges.count], self.linear_shares[: hinges.count]
+        return Base(hinges, errors, shares, self._axes if hinges.count else None)
 
     @cached_property
     def _axes(self) -> Floats | None:
@@ -99,6 +101,15 @@ class PartialNetwork:
             weights = np.vstack([np.pad(self.hinges.weights, [(0, 0), (0, 1)]), wider.row(neuron)])
             wider.hinges = Hinges(self.dimension, weights, wider.level_of)
         return wider
+
+    def with_weights(self, weights: Floats) -> PartialNetwork:
+        """With other rows of `hinges`, which read lower levels only."""
+        affine, bends = np.split(weights, [self.dimension + 1], axis=1)
+        neurons = (
+            x._replace(affine=own, reads=self.keys[row != 0], weights=row[row != 0])
+            for x, own, row in zip(self.neurons, affine, bends, strict=True)
+        )
+        return PartialNetwork(self.dimension, neurons)
 
     def up_to(self, level: int) -> PartialNetwork:
         """Without the neurons of higher levels."""

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from netident.arrays import Floats, row_batches
+from netident.arrays import DEFAULT_SEED, Floats, generator, row_batches
 from netident.network import Layer, Network
 from netident.network.parameters import flatten, parameter_jacobian, unflatten
 from netident.recovery.deep_relu.answers import Answers, with_ones
@@ -17,6 +17,8 @@ MAX_PARAMETERS = 4500
 """A step costs their cube: 3e11 multiplications at this size."""
 SMALL = 1500
 """Up to this many parameters, a step takes a fraction of a second."""
+EQUATIONS = 3
+"""For each parameter that is polished, since a weight shows only where its neurons are on."""
 DAMPINGS = 1e-13, 1e-11, 1e-9, 1e-7, 1e-5, 1e-3, 1e-1
 """Tried in turn. Even the least settles each neuron's scale, which the function leaves free."""
 STEPS = 4, 20
@@ -75,12 +77,16 @@ def _step(network: Network, answers: Answers, knee: float, least: int) -> tuple[
     weights = 1 / (answers.tolerances * np.sqrt(np.maximum(answers.misfit(predictions) / knee, 1)))
     residuals = (answers.values - predictions) * weights[:, None]
     gram, pull = np.zeros((count, count)), np.zeros(count)
+    mixtures = _mixtures(residuals, count) if np.isinf(knee) else None
     for batch in row_batches(len(residuals), count * network.n_outputs):
         jacobian = parameter_jacobian(network, answers.points[batch])
         jacobian *= weights[batch, None, None]
+        left = residuals[batch, :, None]
+        if mixtures is not None:
+            jacobian, left = mixtures[batch] @ jacobian, mixtures[batch] @ left
         jacobian = jacobian.reshape(-1, count)
         gram += jacobian.T @ jacobian
-        pull += residuals[batch].ravel() @ jacobian
+        pull += left.ravel() @ jacobian
     scales = gram.diagonal() + np.median(gram.diagonal())
     best = before, network, least
     for index in range(least, len(DAMPINGS)):
@@ -99,6 +105,17 @@ def _step(network: Network, answers: Answers, knee: float, least: int) -> tuple[
         if before - loss > step @ pull / 2:
             break
     return best[1:]
+
+
+def _mixtures(residuals: Floats, parameters: int) -> Floats | None:
+    """For each point, a few random mixtures of the outputs, if all would be far more than needed.
+
+    Exact answers have no noise for further equations to average out.
+    """
+    points, outputs = residuals.shape
+    if 2 * (kept := -(-EQUATIONS * parameters // points)) > outputs:
+        return None
+    return generator(DEFAULT_SEED).normal(size=(points, kept, outputs)) / np.sqrt(kept)
 
 
 def with_faint_neuron(network: Network, answers: Answers, rng: np.random.Generator) -> Network:

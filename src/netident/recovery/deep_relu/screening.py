@@ -75,7 +75,7 @@ class PendingSurface:
 
 
 def next_levels(partial: PartialNetwork, pending: list[PendingSurface]) -> Ints:
-    """For each lead, the lowest level that allows for a neuron that could explain its failure."""
+    """For each surface, the lowest level that allows for a neuron which may explain its failure."""
     levels, keys = (
         np.array([[getattr(x, name)] for x in pending]) for name in ("level", "next_key")
     )

@@ -30,6 +30,8 @@ SAME_SLOPE = 10.0
 """Times what is negligible: the difference between tilts of one activation."""
 SLOPE_SPREAD = 3.0
 """Times the range of those tilts: how far the slope may be rounded."""
+SLOPE_ROUNDING = 1e-12
+"""The least doubt about a slope, when its tilts happen to agree in every digit."""
 
 
 class Orientation(NamedTuple):
@@ -145,6 +147,6 @@ def _activation(tilts: Floats, noise: float) -> Activation:
     if tilt < _negligible(noise) or len(agreeing) <= max(1, len(tilts) / 2):
         return get_activation("relu")
     slope = float((tilt - 1) / (tilt + 1))
-    doubt = 1e-12 + SLOPE_SPREAD * np.ptp(agreeing)
+    doubt = SLOPE_ROUNDING + SLOPE_SPREAD * np.ptp(agreeing)
     plain = next(x for digits in range(14) if abs((x := round(slope, digits)) - slope) <= doubt)
     return get_activation(f"leaky_relu({plain!r})" if plain else "relu")

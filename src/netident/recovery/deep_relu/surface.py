@@ -27,6 +27,8 @@ IN_BOX = 3
 """Shortens the moves, most of which would otherwise end on a wall."""
 RESCALED = 0.4
 """The share of starts that move along their ray. Far out a surface is nearly a cone."""
+RUNAWAY = 10
+"""A point that has grown this much, and is past the horizon, is not going to arrive."""
 
 
 class SurfacePoints(NamedTuple):
@@ -53,7 +55,7 @@ def project(
         The points that arrived, and the indices of their starts.
     """
     points, moving = view.confine(starts), np.arange(len(starts))
-    limits = np.maximum(10 * size(points), HORIZON)
+    limits = np.maximum(RUNAWAY * size(points), HORIZON)
     rows = np.broadcast_to(rows, (len(points), rows.shape[-1]))
     arrivals, indices = [], []
     for _ in range(NEWTON_STEPS):

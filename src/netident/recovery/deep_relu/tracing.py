@@ -7,6 +7,7 @@ was predicted. Every length follows from the posterior and the noise, so that fa
 near-parallel ones and float32 answers differ only in the number of rounds.
 """
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -31,6 +32,7 @@ from netident.recovery.deep_relu.evidence import (
     refit,
 )
 from netident.recovery.deep_relu.partial_network import PartialNetwork
+from netident.recovery.deep_relu.resolving import is_resolved
 from netident.recovery.deep_relu.surface import SurfacePoints, project, scatter
 from netident.recovery.deep_relu.view import View, size
 from netident.recovery.extremes import dots
@@ -87,6 +89,8 @@ SHORTENING = 5.0, 2.0
 """Of the brackets beyond a neuron, after each failure. Coarse answers have less room."""
 REAL_GAIN = 3.0
 """Times the goal for a doubt. A kink that was less sure than this has taught something."""
+COSINE_ROUNDING = 1e-14
+"""Of a cosine in some hundred dimensions."""
 
 
 class Deviation(NamedTuple):
@@ -174,7 +178,11 @@ class _SurfaceTracer:
             settled = sharpened < SPOT_CHECKS and self.hits >= enough
             if (idle >= patience and settled) or idle > MOST_IDLE:
                 break
-        return TraceResult(self.fit, self.hits, self._error(pool, len(unseen)))
+        error = self._error(pool, len(unseen))
+        if error is not None and not self.evidence.resolved:
+            resolved = is_resolved(self.fit, self.known.hinges, pool.points[::-1])
+            self.fit.evidence = replace(self.evidence, resolved=resolved)
+        return TraceResult(self.fit, self.hits, error)
 
     def _error(self, pool: SurfacePoints, unseen: int) -> float | None:
         """How far the surface is off, if enough of it has been tested to call it whole."""
@@ -205,7 +213,7 @@ class _SurfaceTracer:
 
     def _twin(self, pool: SurfacePoints) -> int | None:
         """A known neuron that is zero, with the same normal, on part of this surface."""
-        hinges, errors, _ = self.known
+        hinges, errors, *_ = self.known
         pool = pool.take(slice(-POOL, None))
         spreads = self.fit.design(pool.points, pool.values) @ self.fit.root
         doubts = np.hypot(norm(spreads, axis=1) / size(pool.points), self.fit.noise)
@@ -226,12 +234,8 @@ class _SurfaceTracer:
                 pool.normals[at],
             )
             cosines = dots(theirs, ours) / (norm(theirs, axis=1) * norm(ours, axis=1) + 1e-300)
-            if (
-                np.sum(
-                    1 - np.abs(cosines) < 1e-14 + (on_normal * (doubts[at] + errors[index])) ** 2
-                )
-                >= 2
-            ):
+            angles = on_normal * (doubts[at] + errors[index])
+            if np.sum(1 - np.abs(cosines) < COSINE_ROUNDING + angles**2) >= 2:
                 return int(index)
         return None
 
