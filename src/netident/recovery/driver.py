@@ -44,6 +44,10 @@ _NEAR_MISS = 0.1
 """A failed candidate with a greater error than this is not worth a mention."""
 _NOTABLE_NOISE = 1e-12
 """More than float64 rounding explains, and so worth a mention."""
+_RESCALING_ERROR = 1e-12
+"""An identity skip is set and not measured, so only the change of coordinates can blur it."""
+_MOST_LAYERS = 64
+"""Far beyond any method's reach, so a greater depth is a slip."""
 
 
 def recover(
@@ -85,7 +89,7 @@ def recover(
         Interrupted: On Ctrl-C. It is a `KeyboardInterrupt` that holds what was found.
     """
     n_inputs = _count("n_inputs", n_inputs, 1, MAX_INPUTS)
-    depth = None if depth is None else _count("depth", depth, 1, 64)
+    depth = None if depth is None else _count("depth", depth, 1, _MOST_LAYERS)
     if width is not None:
         width, depth = _count("width", width, 0, 1 << 30), depth or 1
         if depth != 1:
@@ -327,7 +331,7 @@ def _account(
     if (
         skip is not None
         and skip.shape == skip.T.shape
-        and np.allclose(skip, np.eye(len(skip)), 0, 1e-12)
+        and np.allclose(skip, np.eye(len(skip)), 0, _RESCALING_ERROR)
     ):
         yield "It is a residual block: its skip connection adds the input."
     elif isinstance(network, Network) and not network.is_chain:

@@ -9,6 +9,13 @@ from netident.arrays import Floats
 from netident.network import Head, Layer, Network
 from netident.network.network import apply_head
 
+_RANGE_ROUNDINGS = 100
+"""For each output: what exp, a sum and a division lose, with a wide margin."""
+_UNKNOWN = 1e9
+"""The noise of a logit whose probability has underflowed."""
+_SATURATED = 70
+"""`undo` clips at 1e-30, which is about the exponential of minus this."""
+
 
 @dataclass(frozen=True)
 class OutputMap:
@@ -38,7 +45,7 @@ def _softmax(head: Head, rounding: float) -> OutputMap:
 
     def noise(logits: Floats) -> Floats:
         underflows = apply_head(logits, "log_softmax") < np.log(smallest) + 1
-        return np.where(underflows & (head == "softmax"), 1e9, 0.0)
+        return np.where(underflows & (head == "softmax"), _UNKNOWN, 0.0)
 
     return OutputMap(head, undo, noise, lambda network: replace(network, head=head))
 
@@ -51,7 +58,7 @@ def _squashing(name: str, low: float, gain: float, rounding: float) -> OutputMap
         return np.log(above / below) / gain
 
     def noise(logits: Floats) -> Floats:
-        return rounding * np.cosh(np.minimum(np.abs(gain * logits), 70))
+        return rounding * np.cosh(np.minimum(np.abs(gain * logits), _SATURATED))
 
     def attach(network: Network) -> Network:
         last = network.output
@@ -63,7 +70,7 @@ def _squashing(name: str, low: float, gain: float, rounding: float) -> OutputMap
 
 def possible_heads(values: Floats, rounding: float) -> list[OutputMap]:
     """The maps whose range holds all of `values`, which are good to `rounding`."""
-    slack = 100 * rounding * values.shape[1]
+    slack = _RANGE_ROUNDINGS * rounding * values.shape[1]
     if not np.ptp(values, axis=0).any():
         return []
     if values.shape[1] > 1:

@@ -35,6 +35,13 @@ _DISTINCT = 300.0
 """Tolerances. The direction of such a bend is known so well that no other matches it by chance."""
 _BALANCE_AT_KINK = 64.0
 """Like `_BALANCE`, beside a kink whose direction vouches for the gap as well."""
+_CURVED_SIGMAS = 8
+"""Of one answer. The mean of three second differences has less noise than that answer."""
+_PARALLEL_ODDS = 100
+"""At most one pair of unrelated bends in this many may be parallel, if direction is to be
+evidence."""
+_SHARP_BEND = 1e6
+"""Tolerances. A curve with such a bend still bends clearly over a far shorter step."""
 
 
 class CurvedError(Exception):
@@ -92,7 +99,11 @@ def count_curved(search: Search, sites: Floats, steps: Floats) -> int:
     bends = np.diff(values.reshape(len(sites), 5, search.n_outputs), 2, axis=1)
     mean = _norms(bends.mean(axis=1))
     scatter = np.linalg.norm(bends - bends.mean(axis=1, keepdims=True), axis=2).max(axis=1)
-    return int(np.sum((mean > 8 * np.sqrt(search.n_outputs) * noise[::5]) & (scatter < mean / 2)))
+    return int(
+        np.sum(
+            (mean > _CURVED_SIGMAS * np.sqrt(search.n_outputs) * noise[::5]) & (scatter < mean / 2)
+        )
+    )
 
 
 def _norms(vectors: Floats) -> Floats:
@@ -150,7 +161,7 @@ class _LineState:
         lone = np.zeros(len(self.real), dtype=bool)
         if self.bends.shape[1] > 1 and len(self.sizes) > 2:
             distinct, parallel = self._parallel(2)
-            if distinct.sum() >= 4 + 100 * parallel.sum():
+            if distinct.sum() >= 4 + _PARALLEL_ODDS * parallel.sum():
                 same_way = np.einsum("ij,ij->i", self.bends[:-1], self.bends[1:]) > 0
                 lone[1:-1] = self._parallel(1)[1] & same_way
         return lone
@@ -222,9 +233,9 @@ class _LineState:
     def curvature_probes(self, rng: np.random.Generator) -> tuple[Ints, Floats, Floats]:
         """The line, position and step for a much closer look at three clear bends."""
         line, t, *_ = self.samples
-        clear = 1 + rng.permutation(np.flatnonzero(self.sizes > 1e6))[:3]
+        clear = 1 + rng.permutation(np.flatnonzero(self.sizes > _SHARP_BEND))[:3]
         gaps = np.minimum(t[clear] - t[clear - 1], t[clear + 1] - t[clear])
-        return line[clear], t[clear], gaps * np.sqrt(300 / self.sizes[clear - 1])
+        return line[clear], t[clear], gaps * np.sqrt(_DISTINCT / self.sizes[clear - 1])
 
     def _overlong(self) -> Bools:
         """Gaps that continue a neighbour but are too long for it to vouch for them."""

@@ -29,6 +29,9 @@ _EXACT = 1e-10
 
 Found = TypeVar("Found", bound=Network | GatedBlock)
 
+_HIDDEN_BRANCH = 1e-6
+"""What a bounded branch and the rounding of float32 leave, over the horizon."""
+
 
 def radii(points: Floats) -> Floats:
     """The root mean square of each row, which is near 1 for a standard normal point."""
@@ -226,7 +229,9 @@ class Search:
         if (skip := self.identity) is None or self.box is not None:
             return False
         points = self.sample(2)
-        return np.allclose(self(self.horizon * points) / self.horizon, points @ skip.T, atol=1e-6)
+        return np.allclose(
+            self(self.horizon * points) / self.horizon, points @ skip.T, atol=_HIDDEN_BRANCH
+        )
 
     def restore(self, network: Found) -> Found:
         """Turn a candidate into a network of the caller's own inputs and outputs."""

@@ -46,6 +46,21 @@ _BOUNDED = 100.0
 """Times the spread. What neither settles nor grows past this at the horizon oscillates."""
 _SMOOTH_IN_BOX = 1e-11
 """In a box a small smooth network imitates any smooth function, a sine too, to eight digits."""
+_REPEAT_ROUNDINGS = 16
+"""Two answers may differ by this many roundings, since a sum's order can change with the batch."""
+_SATURATING = 1e6
+"""A radius at which any output map is saturated, unless the logits are bounded."""
+_AT_LIMIT = 1e-6
+"""This close to 0 or ±1, far answers are those of a saturated sigmoid or tanh."""
+_FAR_LOSS = 30
+"""A further factor on that loss, which bounded logits are allowed since far queries serve them so
+well."""
+_WIDEST_CUBE = 16
+"""Times the function's own scale, where the search for an unsaturated cube starts."""
+_LEAST_ZOOM = 256.0
+"""A function whose kinks all lie within the inverse of this is looked at on its own scale."""
+_PAST_ALL_BENDS = 2.0**22
+"""A radius at which a bend of unit width is a speck, and float64 still resolves a period."""
 
 
 class Far(Enum):
@@ -88,7 +103,7 @@ def output_maps(search: Search) -> tuple[list[OutputMap], Floats]:
     drift = np.abs(search(points[:4]) - values[:4]).max(axis=0)
     rounding = rounding_of(values)
     unsteady = drift > np.maximum(
-        3 * MAX_NOISE * values.std(axis=0), 16 * rounding * abs(values[0])
+        3 * MAX_NOISE * values.std(axis=0), _REPEAT_ROUNDINGS * rounding * abs(values[0])
     )
     if unsteady.any():
         raise OracleError(
@@ -99,9 +114,9 @@ def output_maps(search: Search) -> tuple[list[OutputMap], Floats]:
     search.rounding = rounding
     heads = possible_heads(values, rounding)
     if heads and search.box is None:
-        far = search(1e6 * points[:4])
+        far = search(_SATURATING * points[:4])
         heads = possible_heads(np.vstack([values, far]), rounding)
-        if np.abs(far - far.round()).max() < 1e-6:
+        if np.abs(far - far.round()).max() < _AT_LIMIT:
             return [*heads, PLAIN], values
     if heads and heads[0].name.endswith("softmax"):
         return [*heads, PLAIN], values
@@ -145,8 +160,10 @@ def survey(search: Search) -> Survey:
     if (boosts > 1).any():
         _level_outputs(search)
         unit = _nonlinear_radius(search, unit * _NEARBY_RADII)
-    if search.head is not PLAIN and _saturates(search, 1e6 * search.sample(8), slack=30):
-        _confine(search, 16 * max(unit, 1.0))
+    if search.head is not PLAIN and _saturates(
+        search, _SATURATING * search.sample(8), slack=_FAR_LOSS
+    ):
+        _confine(search, _WIDEST_CUBE * max(unit, 1.0))
         return Survey(search, _is_curved(search), Far.UNSEEN, shallow=True)
 
     unzoomed = replace(search)
@@ -154,7 +171,7 @@ def survey(search: Search) -> Survey:
     curved = _is_curved(search)
     if not curved and unit < 1:
         # Kinks have no scale of their own, so go out until the constant term costs no digits.
-        outward = max(256.0, np.abs(search(np.zeros((1, search.n_inputs)))).max())
+        outward = max(_LEAST_ZOOM, np.abs(search(np.zeros((1, search.n_inputs)))).max())
         if outward * unit >= 1:
             search = unzoomed
         else:
@@ -279,7 +296,7 @@ def _is_curved(search: Search) -> bool:
 
 def keeps_bending(search: Search) -> bool:
     """Whether it is curved almost everywhere far away, where the bends of a network are sparse."""
-    return search.exact and search.box is None and _evenly_bent(search, 2.0**22, 0.02) >= 4
+    return search.exact and search.box is None and _evenly_bent(search, _PAST_ALL_BENDS, 0.02) >= 4
 
 
 def _evenly_bent(search: Search, radius: float, spacing: float) -> int:

@@ -32,6 +32,9 @@ _SPOT_CHECKS, _MOST_REFITTED = 30, 2_000
 # Between these errors a peeled network is nearly right, and worth a fit.
 _SHARP, _NEAR = 1e-10, 1e-3
 
+_FAR, _BOUNDED = 2.0**30, 2.0**15
+"""At the first radius, steps stay far below the second number and kinks grow far above it."""
+
 
 def deep_smooth_candidates(search: Search) -> Iterator[Candidate]:
     """Networks that match the rows they were tried on. The work is bounded."""
@@ -88,7 +91,7 @@ def _possible_activations(search: Search) -> list[Activation]:
     if search.box is not None:
         return smooth
     points = search.sample(4)
-    bounded = radii(search(2.0**30 * points)).max() < 2.0**15
+    bounded = radii(search(_FAR * points)).max() < _BOUNDED
     return [g for g in smooth if g.is_step == bounded]
 
 

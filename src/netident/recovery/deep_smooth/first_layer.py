@@ -21,6 +21,10 @@ _EDGE_SHARE = 0.1
 """Of a step's height: a stretch this short is nearly straight, and gives a first scale."""
 _NEWTON_STEPS = 5
 """Each doubles the digits, from about one."""
+_DEPENDENT = 1e-6
+"""Prising apart rows that are closer than this would send a site out of all bounds."""
+_ON_EDGE, _IN_SATURATION = 0.3, 5
+"""How far a step may move a preactivation: of the group that is read, and of any other neuron."""
 
 
 def saturated(g: Activation, heights: Floats) -> Floats:
@@ -74,7 +78,7 @@ class FirstLayer:
         """
         signs = self.search.rng.choice([-1.0, 1.0], (_SITES, len(rows)))
         signs[:, group] = 0
-        points = signs @ np.linalg.pinv(rows, rcond=1e-6).T
+        points = signs @ np.linalg.pinv(rows, rcond=_DEPENDENT).T
         points -= points @ rows[group].T @ np.linalg.pinv(rows[group]).T
         heights = points @ rows.T
         margins = np.delete(np.abs(heights), group, axis=1).min(axis=1)
@@ -96,7 +100,10 @@ class FirstLayer:
         site = 1.3 * clearance * self._site(weights, group)
         base = site + centring
         # Each step stays on the group's edges, and brings no other neuron out of saturation.
-        pace = np.maximum(np.abs(weights[group]).max(axis=0) / 0.3, np.abs(weights).max(axis=0) / 5)
+        pace = np.maximum(
+            np.abs(weights[group]).max(axis=0) / _ON_EDGE,
+            np.abs(weights).max(axis=0) / _IN_SATURATION,
+        )
         steps = (base + 1 / np.maximum(pace, 1e-3 * pace.max())) - base
         points = np.vstack([base, base + site, base + np.diag(steps)])
         values = np.vstack([search(points[:2]), search.stepped(base[None], steps[None])[0]])

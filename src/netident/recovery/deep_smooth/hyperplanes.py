@@ -8,7 +8,7 @@ import numpy as np
 
 from netident.arrays import Bools, Floats
 from netident.recovery.circles import bisect_steps, on_circle
-from netident.recovery.deep_smooth.normals import MAX_WIDTH, unit_rows
+from netident.recovery.deep_smooth.normals import MAX_WIDTH, STEP_SIGMAS, unit_rows
 from netident.recovery.search import Search, radii
 
 _RESOLUTION = 2.0**-44
@@ -17,6 +17,8 @@ _TILT = 1e-4
 """Of the room around a step, which a step met at a glancing angle multiplies."""
 _WINDOW = 1e-5
 """Wider than a rough normal's error, and narrower than nearly every cell."""
+_FLAT = 1e-14
+"""Bisected unit points lie on one hyperplane to some dozens of roundings."""
 
 
 def exact_normals(search: Search) -> Floats | None:
@@ -26,7 +28,7 @@ def exact_normals(search: Search) -> Floats | None:
     steps = bisect_steps(
         lambda angles: search(search.horizon * on_circle(frame[:2], angles)),
         np.linspace(0, np.pi, 8 * MAX_WIDTH),
-        tolerance=1e3 * search.noise,
+        tolerance=STEP_SIGMAS * search.noise,
         resolution=lambda _: _RESOLUTION,
         most=2 * MAX_WIDTH,
     )
@@ -59,7 +61,7 @@ def _sharpened(search: Search, normals: Floats) -> Floats:
             chosen = own[usable & (np.arange(len(own)) != left_out)]
             if len(chosen) > size:
                 _, strengths, axes = np.linalg.svd(chosen)
-                if strengths[-1] < 1e-14:
+                if strengths[-1] < _FLAT:
                     rows.append(axes[-1])
                     break
     return np.reshape(rows, (-1, size))
@@ -73,7 +75,7 @@ def _locate(
     def values(t: Floats) -> Floats:
         return search(search.horizon * (points + t[:, None] * directions))
 
-    low, high, tolerance = -room, room, 1e3 * search.noise
+    low, high, tolerance = -room, room, STEP_SIGMAS * search.noise
     first = values(low)
     seen = radii(values(high) - first) > tolerance
     while (high - low).max(initial=0) > 2.0**-52:

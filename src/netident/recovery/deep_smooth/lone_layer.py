@@ -34,6 +34,10 @@ _LONGEST_STEP = 0.3
 """In the bias, or as a share of the rate: Newton's method is trusted that far."""
 _SMOOTH = 1e-8
 """Of the step's height: the most that the last orders may hold, if the edge is that of tanh."""
+_DEPENDENT = 1e-6
+"""A direction that the normals span this weakly is their error, and is not stretched."""
+_ABOVE_NOISE = 10
+"""Times the last orders, which hold only noise: an order that can be used."""
 
 
 class _Edge(NamedTuple):
@@ -66,7 +70,7 @@ class _EdgeReader:
         self.search, self.normals = search, normals
         # In these coordinates the normals are evenly spread, and so random sites differ most.
         _, strengths, axes = np.linalg.svd(normals, full_matrices=False)
-        self.whitening = (axes / strengths[:, None])[strengths > 1e-6 * strengths[0]]
+        self.whitening = (axes / strengths[:, None])[strengths > _DEPENDENT * strengths[0]]
         self.edges = [self._rough(k) for k in range(len(normals))]
         self.smooth = np.zeros(len(normals), dtype=bool)
 
@@ -151,7 +155,9 @@ class _EdgeReader:
             return
         profiles = self._profiles(k, sites, nodes)
         sizes = radii(profiles.reshape(-1, _NODES).T)
-        orders = slice(1, min(int(np.argmin(sizes[1:] > 10 * sizes[-2:].min())) + 1, _NODES - 3))
+        orders = slice(
+            1, min(int(np.argmin(sizes[1:] > _ABOVE_NOISE * sizes[-2:].min())) + 1, _NODES - 3)
+        )
         if orders.stop <= _LEAST_ORDERS:
             return
         to_orders = np.linalg.inv(chebyshev.chebvander(nodes, _NODES - 1)).T

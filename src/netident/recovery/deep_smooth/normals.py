@@ -29,6 +29,8 @@ _SAME_NEURON = 3e-3
 """An angle of 30 times `DIRECTION_ERROR`, within which two readings are one neuron."""
 _MAX_CIRCLES, _MAX_BISECTIONS = 6, 60
 """One circle shows nearly all steps, and float64 allows no more halvings."""
+STEP_SIGMAS = 1e3
+"""The least height of a step. Exact answers can afford so wide a margin on their noise."""
 
 
 class Edges(NamedTuple):
@@ -106,7 +108,7 @@ def _unknown_steps(search: Search, plane: Floats, known: Floats) -> Floats | Non
     steps = bisect_steps(
         lambda angles: search(search.horizon * on_circle(plane, angles)),
         np.sort(np.r_[np.linspace(0, np.pi, 17), crossings - margins, crossings + margins]),
-        tolerance=1e3 * search.noise,
+        tolerance=STEP_SIGMAS * search.noise,
         resolution=lambda _: _RESOLUTION,
         most=MAX_WIDTH,
         wanted=lambda angles: (np.abs(angles[:, None] - crossings) > margins).all(axis=1),

@@ -15,6 +15,9 @@ from netident.recovery.search import Search
 
 Draw: TypeAlias = Callable[[int], tuple[Floats, Floats]]
 """Gives at most this many new rows of inputs, and their values."""
+_NOISE_MARGIN, _CONVERGED = 100, 1e-12
+"""An exact match leaves this many times the noise at the worst row, or what a fit in float64
+does."""
 
 
 class FitRound(NamedTuple):
@@ -63,7 +66,9 @@ class Students:
     ) -> Iterator[Network]:
         """Each student that matches held-out rows to the search's tolerance."""
         starts = {(start.hidden[0].activation, len(start.widths)): start} if start else {}
-        at_noise = min(max(100 * self.search.noise, 1e-12), self.search.tolerance / 2)
+        at_noise = min(
+            max(_NOISE_MARGIN * self.search.noise, _CONVERGED), self.search.tolerance / 2
+        )
         if self.search.approximate:
             at_noise = self.search.tolerance / 2
         inputs, values = self.draw(self.first_rows + _HELD_OUT)

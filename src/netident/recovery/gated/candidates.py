@@ -29,6 +29,16 @@ _FEW_GATES = 64
 _NO_PRODUCT = "It grows like a product or a square, but is no gated block."
 _NEAR_MISS = 1e4
 """Times the tolerance. Within this, the block is right and its digits are not."""
+_BIAS_SIGMAS = 30
+"""A term of first degree below this is the rounding of six far answers, and the block has no
+biases."""
+_CLEAR_GAIN = 0.9
+"""A step that leaves more than this share of the misfit counts as idle."""
+_BOLDER, _WARIER = 0.3, 10
+"""Factors on the damping after a good step and a bad one, as in Levenberg-Marquardt."""
+_HEADROOM = 10
+"""A misfit this far below the tolerance passes at the worst point too, so no other gate is
+tried."""
 
 
 def gated_candidates(search: Search) -> Iterator[GatedBlock]:
@@ -95,7 +105,7 @@ class _Near:
         # Adding the opposite ray takes out any skip connection.
         features = np.stack([np.sign(heights) * values, np.abs(heights)], axis=1)
         shifts, lifts = regress(features, outgoing, (ahead + behind)[..., None])[..., 0]
-        blur = 30 * search.noise_growth * radius.max()
+        blur = _BIAS_SIGMAS * search.noise_growth * radius.max()
         if radii((ahead + behind).ravel()) < blur:
             shifts, lifts = 0 * shifts, 0 * lifts
         linear = ahead - ((heights > 0) * (shifts * values + lifts * heights)) @ outgoing
@@ -152,8 +162,8 @@ class _Near:
             trial = rates / np.sqrt(np.clip(1 - 2 * step[0, :, 0], 0.4, 4))
             after = self._misfit(g, trial)
             idle, caution = (
-                (idle + 1) * (after > 0.9 * misfit),
-                caution * (0.3 if after < misfit else 10),
+                (idle + 1) * (after > _CLEAR_GAIN * misfit),
+                caution * (_BOLDER if after < misfit else _WARIER),
             )
             if after < misfit:
                 rates, misfit = trial, after
@@ -167,7 +177,7 @@ class _Near:
         for g in [search.activation] if search.activation else map(get_activation, GATES):
             search.progress(f"Fitting the scales of {len(self.shifts)} gates of {g}")
             fits.append((*self._rates(g), g))
-            if fits[-1][1] < search.tolerance / 10:
+            if fits[-1][1] < search.tolerance / _HEADROOM:
                 break
         rates, misfit, g = min(fits, key=lambda fit: fit[1])
         gates, ups, outgoing = self.distant

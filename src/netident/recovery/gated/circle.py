@@ -21,6 +21,10 @@ _CLOSE_LOOK = 2e-8
 """How far either side of a switch to ask: far above the noise, and below any likely gap."""
 _TELLING_OUTPUTS = 4
 """From here on, two neurons in one gap show by their different outgoing weights."""
+_NEARLY_LONGEST = 0.7
+"""Of its neighbours. Between a half and one, so that equal gaps are halved together."""
+_LEAST_GAP = 1e-11
+"""Radians. Across a shorter gap, a switch is lost in the rounding."""
 
 
 class Switches(NamedTuple):
@@ -104,7 +108,11 @@ class _Arcs:
                 close_looks = np.r_[at[below] - _CLOSE_LOOK, at[above] + _CLOSE_LOOK]
         # Halving the longest gaps first keeps the samples of a narrow arc evenly spread.
         beside = np.r_[0, gaps * open_gaps, 0]
-        split = open_gaps & (gaps > 0.7 * np.maximum(beside[:-2], beside[2:])) & (gaps > 1e-11)
+        split = (
+            open_gaps
+            & (gaps > _NEARLY_LONGEST * np.maximum(beside[:-2], beside[2:]))
+            & (gaps > _LEAST_GAP)
+        )
         return np.r_[t[:-1][split] + gaps[split] / 2, close_looks]
 
 

@@ -15,6 +15,15 @@ _ATTEMPTS = 4
 """Of a step that crossed a gate, each at a quarter of the length."""
 _CHECK_LENGTH = 0.5
 """Of a step: the check must cross no gate itself."""
+_USABLE_OUTPUT = 1e-3
+"""Of the strongest mixture of outputs. Telling gates apart by a weaker one costs too many
+digits."""
+_LEAST_WEIGHT = 1e-5
+"""Of an arc. Normal equations square it, and must keep some digits."""
+_WEIGHT_RANGE = 30
+"""Between the Jacobians' weights, since even a rough one is needed to tell its gates apart."""
+_CROSSED_SIGMAS = 6
+"""Of one answer. The check is a difference of two, less a mixture of others."""
 
 
 class FarBlock(NamedTuple):
@@ -47,7 +56,7 @@ def find_far_block(far: Search) -> FarBlock:
     far.progress(f"Measuring the {len(switches.angles)} gates of a circle")
     outgoing = switches.slopes / np.linalg.norm(switches.slopes, axis=1, keepdims=True)
     strengths = np.linalg.svd(outgoing, compute_uv=False)
-    sites = _site_angles(switches.angles, int(np.sum(strengths > 1e-3 * strengths[0])))
+    sites = _site_angles(switches.angles, int(np.sum(strengths > _USABLE_OUTPUT * strengths[0])))
     room = np.abs(np.sin(sites[:, None] - switches.angles)).min(axis=1)
     measured = _Measured(sites, *_jacobians(far, on_circle(plane, sites), room))
     distant = _solve(measured, switches, outgoing)
@@ -71,7 +80,7 @@ def _up_slopes(switches: Switches, outgoing: Floats) -> Floats:
     level, so all are fitted at once.
     """
     weights = 1 / switches.level_errors
-    weights = np.maximum(weights / weights.max(), 1e-5)
+    weights = np.maximum(weights / weights.max(), _LEAST_WEIGHT)
     later = np.tri(len(weights), len(outgoing), -1) / 2
     features, levels = (
         (x - weights**2 @ x / np.sum(weights**2)) * weights[:, None]
@@ -104,7 +113,7 @@ def _solve(measured: _Measured, switches: Switches, outgoing: Floats) -> FarBloc
     up += _up_slopes(switches, outgoing) * gate
     # relu(z) is (|z| + z) / 2. The second halves add up to one quadratic form, whichever way the
     # gates face, and its Jacobian is linear on the plane. Projecting that out leaves the first.
-    weights = errors.min() / np.clip(errors, 0, 30 * errors.min())
+    weights = errors.min() / np.clip(errors, 0, _WEIGHT_RANGE * errors.min())
     shared = np.linalg.qr(np.c_[np.cos(sites), np.sin(sites)] * weights[:, None])[0]
     keep = (np.eye(len(sites)) - shared @ shared.T) * weights
     features = np.stack([np.sign(gate) * up, np.abs(gate)], axis=1) / 2
@@ -126,7 +135,10 @@ def _jacobians(far: Search, points: Floats, room: Floats) -> tuple[Floats, Float
         jacobians[index] = _differences(far, point, pending, step)
         shares = far.rng.choice([-1.0, 1.0], size) * _CHECK_LENGTH / np.sqrt(size)
         ahead, behind = far(point + np.outer([step, -step], shares))
-        if radii(ahead - behind - 2 * step * jacobians[index] @ shares) < 6 * far.noise:
+        if (
+            radii(ahead - behind - 2 * step * jacobians[index] @ shares)
+            < _CROSSED_SIGMAS * far.noise
+        ):
             continue
         # Some input's step has crossed a gate. The others keep their longer, more precise steps.
         for _ in range(_ATTEMPTS):

@@ -6,6 +6,10 @@ from netident.arrays import Floats
 
 _REFINEMENTS = 3
 """Pairs of passes. Each pass wins back about half of the digits that are still lost."""
+_RIDGE = 1e-14
+"""Of the diagonal: just above the rounding of a Gram matrix, so that Cholesky succeeds."""
+_SETTLED = 1e-7
+"""After a correction this small, the next would be its square, which is rounding."""
 
 
 def regress(features: Floats, outgoing: Floats, targets: Floats, damping: float = 0.0) -> Floats:
@@ -25,7 +29,7 @@ def regress(features: Floats, outgoing: Floats, targets: Floats, damping: float 
     flat = features.reshape(count, -1)
     gram = flat.T @ flat
     gram.reshape(kinds, width, kinds, width)[:] *= (outgoing @ outgoing.T)[:, None]
-    gram[np.diag_indices_from(gram)] += 1e-14 * width**0.5 * gram.diagonal() + damping + 1e-200
+    gram[np.diag_indices_from(gram)] += _RIDGE * width**0.5 * gram.diagonal() + damping + 1e-200
     factor = np.linalg.cholesky(gram), True
     x, left, size = np.zeros((kinds, width, targets.shape[2])), targets, np.inf
     # Normal equations square the condition number, and further passes win the digits back.
@@ -36,7 +40,9 @@ def regress(features: Floats, outgoing: Floats, targets: Floats, damping: float 
         if damping:
             break
         before, size = size, float(np.abs(step).max(initial=0))
-        if (size < 1e-7 * np.abs(x).max(initial=1e-300) and before < np.inf) or size > before / 4:
+        if (
+            size < _SETTLED * np.abs(x).max(initial=1e-300) and before < np.inf
+        ) or size > before / 4:
             break
         left = targets - np.tensordot(
             np.einsum("nkm,kmc->nmc", features, x), outgoing, (1, 0)

@@ -19,6 +19,11 @@ _SLIGHT = 5e-3
 """Of the usual kink. A second look would know the neuron of a clearer one less well."""
 _LEAST_OUTPUTS = 4 * _MOST_REPAIRED
 """With fewer, the outgoing rows do not pick those neurons out from the errors of the rest."""
+_SIGMAS = 30
+"""A second look that differs by more has met another gate. Errors within this of `SHARP` may
+stay."""
+_HEADROOM = 5
+"""From the worst of the spot checks to the tolerance, for the worse points of the final check."""
 
 
 def sharpened_outgoing(
@@ -56,9 +61,11 @@ def sharpened_outgoing(
         better = np.sqrt(20) * far.noise * radii(points) ** 2 < relative_errors[pending] * radii(
             change
         )
-        better &= np.linalg.norm(units - outgoing[pending], axis=1) < 30 * relative_errors[pending]
+        better &= (
+            np.linalg.norm(units - outgoing[pending], axis=1) < _SIGMAS * relative_errors[pending]
+        )
         outgoing[pending[better]] = units[better]
-        pending = pending[~better & (relative_errors[pending] > 30 * SHARP)]
+        pending = pending[~better & (relative_errors[pending] > _SIGMAS * SHARP)]
     return outgoing
 
 
@@ -99,7 +106,7 @@ def repaired_rows(
     ratios = turns / np.maximum(np.linalg.norm(outgoing, axis=1), 1e-300)
     worst = np.argsort(ratios)[:_MOST_REPAIRED]
     worst = worst[ratios[worst] < _SLIGHT * np.median(ratios)]
-    if np.abs(left).max() < far.tolerance / 5:
+    if np.abs(left).max() < far.tolerance / _HEADROOM:
         return gates, ups
     far.progress(f"Measuring {len(worst)} neurons again")
     # Each neuron is on at one point of each pair, which gives 1.5 equations for each weight.

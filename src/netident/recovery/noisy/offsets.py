@@ -12,6 +12,8 @@ _STEPS, _LEAST_GAIN = 10, 1.3
 """Gauss-Newton is quadratic here, so a step that gains less has reached the other errors."""
 _SLACK = 30.0
 """An offset's prior, over its normal's error: it was extrapolated from steps that much shorter."""
+_UNEXPLAINED = 10
+"""One part in this many of the misfit is taken to be noise, which damps the first steps."""
 
 
 def settle_offsets(
@@ -37,7 +39,9 @@ def settle_offsets(
     for _ in range(_STEPS):
         active, misfit = heights + offsets > 0, float(radii(left.ravel()))
         centred = active - active.mean(axis=0)
-        gram = (centred.T @ centred) * overlaps + np.diag((max(noise, misfit / 10) / priors) ** 2)
+        gram = (centred.T @ centred) * overlaps + np.diag(
+            (max(noise, misfit / _UNEXPLAINED) / priors) ** 2
+        )
         trial = offsets + np.linalg.solve(gram, np.sum(centred * (left @ outgoing.T), axis=0))
         after = left_by(trial)
         if (gain := misfit / max(float(radii(after[0].ravel())), 1e-300)) > 1:

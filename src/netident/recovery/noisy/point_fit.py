@@ -39,6 +39,12 @@ _GUESSES, _WORST_PER_INPUT = 1000, 8
 """Hyperplanes tried for a new neuron, and points to choose from, of which many lie on its ridge."""
 _SEARCH_ANGLES = (0.1, 0.03)
 """By which the best guesses are varied, until they are within `_TRUSTED_TURN`."""
+MOST_WORST = 64
+"""Points that the fit misses by most, or at which a check failed. More repeat the same faults."""
+_RIDGE = 1e-12
+"""Of the diagonal: above the rounding of a Gram matrix, so that Cholesky succeeds."""
+_SYSTEMATIC = 30
+"""One part in this many of an excess misfit is taken to pull all points the same way."""
 
 
 class _State(NamedTuple):
@@ -100,7 +106,7 @@ class PointFit:
             state, factor = grown, its_factor
         count = len(state.planes)
         self.misfit = state.misfit
-        self.worst = self.points[np.argsort(-radii(state.residuals))[:64]]
+        self.worst = self.points[np.argsort(-radii(state.residuals))[:MOST_WORST]]
         outgoing = state.readout[:count]
         if len(factor) != state.planes.size:
             factor = self._curvature(state)
@@ -178,7 +184,7 @@ class PointFit:
         np.maximum(features[: len(planes)], 0, out=features[: len(planes)])
         features[len(planes) :] = self.inputs.T
         gram = features @ features.T
-        gram[np.diag_indices_from(gram)] += 1e-12 * gram.diagonal() + 1e-30
+        gram[np.diag_indices_from(gram)] += _RIDGE * gram.diagonal() + 1e-30
         factor = np.asarray(np.linalg.cholesky(gram), dtype=np.float64)
         readout, residuals = np.zeros((len(gram), self.targets.shape[1])), self.targets
         for _ in range(2):  # The second pass restores the digits that the Gram matrix lost.
@@ -260,6 +266,6 @@ class PointFit:
         variances[:, -1] /= 1 + state.planes[:, -1] ** 2
         # What is left may be a faint neuron rather than noise, and then it does not average out.
         level = max(state.misfit, 1.0) * (
-            1.0 + (state.misfit > _AT_NOISE) * np.sqrt(len(self.points)) / 30
+            1.0 + (state.misfit > _AT_NOISE) * np.sqrt(len(self.points)) / _SYSTEMATIC
         )
         return level * np.sqrt(variances.sum(axis=1))

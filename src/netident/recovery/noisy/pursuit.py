@@ -14,6 +14,12 @@ _LEAST_SHARE = 0.2
 """Of the strongest term. Weaker ones wait until the fit has taken that one in."""
 _LEAST_AGREEMENT = 0.5
 """A step across a kink leaves a term too, but at one site, and not on one side of a hyperplane."""
+_SURE_SHARE = 0.05
+"""Of the energy. Such a term is tried even where the Jacobians are so few that noise could give
+it."""
+_ROUGHNESS = 10
+"""A new term is taken to be known to one part in this many, which leaves the fit free to move
+it."""
 
 
 def pursue(search: Search, sites: Floats, residuals: Floats, weights: Floats) -> Neurons:
@@ -26,7 +32,7 @@ def pursue(search: Search, sites: Floats, residuals: Floats, weights: Floats) ->
     residuals = residuals * weights[:, None, None].astype(kind)
     # The strongest term of pure noise has about a third of this share of its energy.
     chance = 3 * (np.sqrt(n_outputs) + np.sqrt(size) + np.sqrt(count)) ** 2 / residuals.size
-    least = np.sqrt(min(chance, 0.05)) * np.linalg.norm(residuals[..., :-1])
+    least = np.sqrt(min(chance, _SURE_SHARE)) * np.linalg.norm(residuals[..., :-1])
     found, misses = Neurons.none(size - 1, n_outputs), 0
     for _ in range(_MOST_TERMS):
         search.oracle.check_time()
@@ -46,7 +52,9 @@ def pursue(search: Search, sites: Floats, residuals: Floats, weights: Floats) ->
             least, misses = max(least, _LEAST_SHARE * strength), 0
             row = plane[None].astype(np.float64) / strength
             out = outgoing[None].astype(np.float64) * strength / np.linalg.norm(states)
-            found += Neurons(row[:, :-1], row[:, -1], out, radii(out) / 10, np.zeros(1, dtype=bool))
+            found += Neurons(
+                row[:, :-1], row[:, -1], out, radii(out) / _ROUGHNESS, np.zeros(1, dtype=bool)
+            )
         elif (misses := misses + 1) >= _MOST_MISSES:
             break
         residuals -= (free[:, None] * outgoing)[..., None] * (free @ (outgoing @ residuals))

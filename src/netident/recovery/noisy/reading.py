@@ -24,6 +24,14 @@ _BENT = 3.5
 """Times the noise: about 3 sigmas of a second difference. A false alarm only shortens a step."""
 _ALIKE, _WIDEST_TWINS = 3.0, 0.5
 """Two readings are one neuron within this many sigmas, and at most this angle."""
+_LARGE_WEIGHT = 16
+"""Times the usual weight. Trained rows have a few this large, and a step along one must not
+cross."""
+_NOISE_EDGE = 1.5
+"""Times the greatest singular value of pure noise, which is only estimated."""
+_ROOM_PER_KINK = 8
+"""Inputs and outputs for each kink of a group, so that its outgoing weights are nearly
+orthogonal."""
 
 
 def explained(pieces: Pieces, neurons: Neurons) -> tuple[Bools, Bools]:
@@ -61,7 +69,7 @@ def read_kinks(search: Search, pieces: Pieces, wanted: Bools) -> Neurons:
         )
     else:
         # A weight is about 1 / sqrt(n_inputs) of its row, so one input can take a longer step.
-        steps = room[:, None] * np.sqrt(search.n_inputs) / 16
+        steps = room[:, None] * np.sqrt(search.n_inputs) / _LARGE_WEIGHT
         *_, matrices, errors = measure_jacobians(search, points, steps)
 
     jumps, direction = pieces.jumps, pieces.direction
@@ -90,7 +98,7 @@ def _duals(change: Floats, jumps: Floats, blur: float) -> tuple[Floats, Floats]:
         return jumps / max(np.sum(jumps**2), 1e-300), jumps
     # The change spans the outgoing weights of all its neurons, also of those that the line missed.
     squares, axes = np.linalg.eigh(change @ change.T)
-    floor = 1.5 * blur * (1 + np.sqrt(len(change) / change.shape[1]))
+    floor = _NOISE_EDGE * blur * (1 + np.sqrt(len(change) / change.shape[1]))
     axes = axes[:, -max(len(jumps), int(np.sum(squares > floor**2))) :]
     inside = jumps @ axes
     return np.linalg.pinv(inside).T @ axes.T, inside @ axes.T
@@ -98,7 +106,9 @@ def _duals(change: Floats, jumps: Floats, blur: float) -> tuple[Floats, Floats]:
 
 def _groups(wanted: Bools, quality: Floats, search: Search) -> list[tuple[int, int]]:
     """Runs of kinks that end in wide pieces, and are few against both inputs and outputs."""
-    capacity = int(np.clip(min(search.n_inputs, search.n_outputs) // 8, 1, _MOST_IN_GROUP))
+    capacity = int(
+        np.clip(min(search.n_inputs, search.n_outputs) // _ROOM_PER_KINK, 1, _MOST_IN_GROUP)
+    )
     groups, start = [], 0
     while start < len(wanted):
         least, most = start + (capacity + 1) // 2, min(start + capacity, len(wanted))

@@ -9,7 +9,7 @@ from netident.arrays import Floats
 from netident.recovery.candidate import Candidate
 from netident.recovery.lines import CurvedError, Pieces
 from netident.recovery.noisy.offsets import settle_offsets
-from netident.recovery.noisy.point_fit import MOST_WEIGHTS, PointFit
+from netident.recovery.noisy.point_fit import MOST_WEIGHTS, MOST_WORST, PointFit
 from netident.recovery.noisy.reading import explained, merged, read_kinks
 from netident.recovery.noisy.scanning import ScanLine, scan
 from netident.recovery.noisy.site_fit import AT_NOISE, SiteFit
@@ -52,6 +52,11 @@ _DEEPER_SHARE, _LEAST_CROSSED = 0.25, 4
 """One layer shows most known neurons again on a new line. A deeper network shows few."""
 _FIXED_NOISE = 8.0
 """Noise that is this many times its growth comes from rounding to decimals."""
+_LEFT_TO_FIT, _LEFT_TO_LINES = 0.1, 0.01
+"""A line that adds less than this share of neurons is the last: with many outputs, and with few."""
+_LOCAL_MISFIT = 30
+"""A fit's errors are nearly straight along a line, so one part in this many counts as noise
+there."""
 
 
 class _DeeperError(Exception):
@@ -127,7 +132,7 @@ class _NoisyLayer:
         search = self.search
         # A line in a box misses many hyperplanes altogether.
         most, patience = (_MOST_LINES, 1) if search.box is None else (4 * _MOST_LINES, 4)
-        little = 0.1 if search.n_outputs >= _MANY_OUTPUTS else 0.01
+        little = _LEFT_TO_FIT if search.n_outputs >= _MANY_OUTPUTS else _LEFT_TO_LINES
         self._read(search, pieces)
         # On a line with few kinks, all clearly seen, two have hardly coincided.
         clear = np.sum(self.neurons.relative_errors < _GOOD) == len(pieces.kinks) <= _FEW_KINKS
@@ -181,7 +186,7 @@ class _NoisyLayer:
     def _look_again(self, *, raw: bool, stalled: bool) -> None:
         search, fitted, misfit = self.search, self.neurons, self.fit.misfit
         if isinstance(self.fit, PointFit):
-            self.fit.add(self.failures[:64])
+            self.fit.add(self.failures[:MOST_WORST])
         # More sites are the cheaper cure for a slight excess, and with many outputs for any.
         sites_suffice = misfit < AT_NOISE or search.n_outputs >= _MANY_OUTPUTS
         if isinstance(self.fit, SiteFit) and search.box is None and sites_suffice and not stalled:
@@ -191,7 +196,7 @@ class _NoisyLayer:
             : 3 if search.box is None else 6
         ]
         # What the fit leaves has far fewer kinks than the function, so faint ones stand clear.
-        view = search.residual(fitted.with_rest(self.rest), search.noise * misfit / 30)
+        view = search.residual(fitted.with_rest(self.rest), search.noise * misfit / _LOCAL_MISFIT)
         for line in [self.line(point) for point in suspects] or [self.line(None)]:
             if raw:
                 self._read(search, scan(search, line))

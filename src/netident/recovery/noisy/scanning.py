@@ -19,6 +19,14 @@ _STENCILS = 24
 """Places at which the noise is measured, to about 15%."""
 _BLURRED = 2.5
 """A side that stands out from its neighbours by fewer tolerances is the rounding of one corner."""
+_STENCIL_SPACING = 100
+"""Times the noise: enough for the roundings of three answers to be unrelated."""
+_LEAST_LEVEL = 0.8
+"""Of the first estimate. A level that is low by chance would turn noise into kinks."""
+_LEVEL_MARGIN = 1.35
+"""Over two standard deviations of that level's estimate."""
+_LEAST_ROUNDINGS = 16
+"""In a gap. Within fewer, the rounding of the inputs looks like kinks."""
 
 
 class ScanLine(NamedTuple):
@@ -61,11 +69,11 @@ def scan(search: Search, line: ScanLine) -> Pieces:
     widest = np.arctan(line.length)
     # Rounding varies from place to place, and the first look measured it at four places only.
     spots = np.tan(0.9 * widest * search.rng.uniform(-1, 1, _STENCILS))
-    spacing = 100 * search.noise * np.hypot(1, spots) / max(radii(line.direction), 1.0)
+    spacing = _STENCIL_SPACING * search.noise * np.hypot(1, spots) / max(radii(line.direction), 1.0)
     stencils = (ask(spots + share * np.minimum(spacing, 1e-3)) for share in (-1.0, 0.13, 1.0))
-    level = max(float(radii(np.sort(_sag(*stencils))[:-3])), 0.8)
+    level = max(float(radii(np.sort(_sag(*stencils))[:-3])), _LEAST_LEVEL)
     # The mean square over many outputs varies little.
-    limit = level * (1.35 + 4 / np.sqrt(search.n_outputs))
+    limit = level * (_LEVEL_MARGIN + 4 / np.sqrt(search.n_outputs))
 
     shares = np.linspace(-1, 1, _GRID) + search.rng.uniform(-0.5, 0.5, _GRID) / _GRID
     parts = [ask(np.r_[-line.length, np.tan(widest * shares[1:-1]), line.length])]
@@ -75,7 +83,7 @@ def scan(search: Search, line: ScanLine) -> Pieces:
             raise CurvedError
         parts.append(middle := ask(halfway(left.t, right.t)))
         bent = _sag(left, middle, right) > limit
-        bent &= angle_between(left.t, right.t) > 16 * max(search.rounding, 1e-13)
+        bent &= angle_between(left.t, right.t) > _LEAST_ROUNDINGS * max(search.rounding, 1e-13)
         left, middle, right = left.take(bent), middle.take(bent), right.take(bent)
         left, right = _joined(left, middle), _joined(middle, right)
     samples = _joined(*parts)

@@ -48,6 +48,23 @@ below the second number. Sites for a rougher one would not be where they were me
 _MISREAD, _FALSE = 0.2, 0.3
 """A neuron whose size is off by more than the first was two kinks read as one. One that is left
 with less than the second share was none."""
+_RIDGE = 1e-12
+"""Of the diagonal: above the rounding of a Gram matrix, so that Cholesky succeeds."""
+_RARE_DOUBT = 40
+"""A neuron that few sites show is known to one part in this many at best, so the fit may move
+it."""
+_CANCELLED = 0.4
+"""A kink that is absent leaves -1 times itself, and one that is there 0. This is nearer to -1."""
+_KEPT_MISFIT = 10
+"""Times `AT_NOISE`. A worse fit cannot tell the clean sites from the others."""
+_HARMLESS = 30
+"""A neuron with an error this far below the tolerance needs no sites of its own."""
+_FLOAT32_SUMS = 1e-6
+"""The relative error of a sum over all neurons in float32, with a margin of ten."""
+_STATE_SIGMAS, _LEAST_BLUR = 10, 0.02
+"""A site within this many errors of a hyperplane, or this distance, may lie on either side."""
+_MISREAD_DOUBT = 8
+"""Such a neuron is then taken to be known to one part in this many."""
 
 
 def independent_outputs(neurons: Neurons) -> float:
@@ -78,7 +95,7 @@ class Equations:
 
     def factor(self, known: Floats, damping: Floats | float) -> Floats:
         gram = (known @ known.T) * self.gram
-        gram[np.diag_indices_from(gram)] += damping + 1e-12 * gram.diagonal() + 1e-30
+        gram[np.diag_indices_from(gram)] += damping + _RIDGE * gram.diagonal() + 1e-30
         return np.linalg.cholesky(gram)
 
     def solve(self, factor: Floats, known: Floats, maps: Floats) -> Floats:
@@ -126,7 +143,7 @@ class SiteFit:
             self._cover(neurons)
             # The few sites that show such a neuron would pass for faulty if it were not there.
             rare = _seldom_switch(neurons.heights(self.sites.points) > 0)
-            errors = np.maximum(neurons.errors, rare * neurons.sizes / 40)
+            errors = np.maximum(neurons.errors, rare * neurons.sizes / _RARE_DOUBT)
             neurons = self._rescaled(replace(neurons, errors=errors))
         neurons, residuals, rest = self._alternate(neurons, _SWEEPS)
         for _ in range(_PURSUITS):
@@ -153,7 +170,7 @@ class SiteFit:
         gone = radii(np.diff(left, 2, axis=0)[0] + own.outgoing) < own.sizes / 2
         # The other neurons' errors can hide a faint one, but not along its own outgoing weights.
         along = np.mean(np.diff(left, 2, axis=0)[0] * own.outgoing, axis=1) / own.sizes**2
-        gone |= (search.n_outputs >= TELLING_OUTPUTS) & (np.abs(along + 1) < 0.4)
+        gone |= (search.n_outputs >= TELLING_OUTPUTS) & (np.abs(along + 1) < _CANCELLED)
         return neurons[~np.isin(np.arange(len(neurons)), rare[gone])]
 
     def _shows_states(self, neurons: Neurons) -> bool:
@@ -179,14 +196,14 @@ class SiteFit:
         clean = self.scatter < 3 * np.maximum(
             self.sites.errors, np.min(self.scatter, initial=np.inf)
         )
-        clean &= self.misfit < 10 * AT_NOISE
+        clean &= self.misfit < _KEPT_MISFIT * AT_NOISE
         self.sites = Sites(*(field[clean] for field in self.sites))
         count = max(count - clean.sum(), count // 2)
         self._measure(neurons, wide_cells(search, neurons, count, self.reach))
         # Distant neurons, and those nearly parallel to another, switch at few sites on their own.
         equations = Equations(neurons.heights(self.sites.points) > 0, self.sites.errors)
         errors = standard_errors(equations.factor(neurons.outgoing, 0.0)) * neurons.sizes
-        loose = errors > max(_LOOSE * np.median([*errors, 0]), search.tolerance / 30)
+        loose = errors > max(_LOOSE * np.median([*errors, 0]), search.tolerance / _HARMLESS)
         if search.n_outputs > 1 and len(neurons) > 1:
             # Two that switch alike can also trade outgoing for incoming weights.
             spreads = np.sqrt(equations.gram.diagonal()) + 1e-150
@@ -208,7 +225,9 @@ class SiteFit:
         active = neurons.heights(sites.points) > 0
         # float32 is twice as fast, and will do where the sites are far rougher than its rounding.
         kind: Any = (
-            np.float32 if sites.errors.min() > 1e-6 * np.linalg.norm(neurons.sizes) else np.float64
+            np.float32
+            if sites.errors.min() > _FLOAT32_SUMS * np.linalg.norm(neurons.sizes)
+            else np.float64
         )
         residuals, outgoing, planes = (
             x.astype(kind) for x in (sites.maps, neurons.outgoing, planes)
@@ -235,7 +254,9 @@ class SiteFit:
         """Where a site may be on either side of a hyperplane, its Jacobian decides. In place."""
         planes, mean = np.c_[neurons.normals, neurons.offsets], residuals.mean(axis=0)
         for point, on, residual in zip(self.sites.points, active, residuals, strict=True):
-            blur = np.maximum(10 * neurons.relative_errors, 0.02) * np.hypot(1, radii(point))
+            blur = np.maximum(_STATE_SIGMAS * neurons.relative_errors, _LEAST_BLUR) * np.hypot(
+                1, radii(point)
+            )
             unsure = np.flatnonzero(np.abs(neurons.heights(point)) < blur)
             outgoing = neurons.outgoing[unsure].astype(residual.dtype)
             shares = np.sum(outgoing @ (residual - mean)[:, :-1] * planes[unsure, :-1], axis=1)
@@ -264,7 +285,8 @@ class SiteFit:
         gram[np.diag_indices_from(gram)] += 1e-9 * gram.diagonal() + 1.0
         scales = 1 + cho_solve((np.linalg.cholesky(gram), True), pulls, check_finite=False)
         errors = np.maximum(
-            neurons.errors, np.where(np.abs(scales - 1) > _MISREAD, neurons.sizes / 8, 0)
+            neurons.errors,
+            np.where(np.abs(scales - 1) > _MISREAD, neurons.sizes / _MISREAD_DOUBT, 0),
         )
         outgoing = neurons.outgoing * np.where(np.abs(scales - 1) > _MISREAD, scales, 1)[:, None]
         return replace(neurons, outgoing=outgoing, errors=errors)[np.abs(scales) > _FALSE]

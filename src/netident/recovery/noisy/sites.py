@@ -15,6 +15,8 @@ from netident.recovery.shallow.neurons import Neurons
 _PUSHES, _HELD, _RELAXATION, _MOMENTUM = 40, 0.7, 0.7, 0.8
 _WALL = 0.95
 """Leaves room in a box for a step towards either side."""
+_DAMPING = 0.05
+"""Hyperplanes within about the root of this angle are pushed away together."""
 
 
 class Sites(NamedTuple):
@@ -46,7 +48,7 @@ def wide_cells(search: Search, neurons: Neurons, count: int, radius: float) -> F
     if not len(neurons):
         return points[:count]
     normals, lengths = neurons.normals, radii(points)
-    inverse = damped_inverse(normals, 0.05)
+    inverse = damped_inverse(normals, _DAMPING)
     crowding = _RELAXATION * max(1.0, len(normals) / search.n_inputs)
     # A point can be held at a distance from about as many hyperplanes as it has coordinates.
     held = min(len(normals) - 1, max(1, int(_HELD * search.n_inputs)))

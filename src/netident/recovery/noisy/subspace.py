@@ -18,6 +18,10 @@ _LARGEST_WEIGHT = 6.5
 """Times the root mean square of its row. A larger one costs a Jacobian's second attempt."""
 _POOL, _TOP_UPS = 8, 4
 """Wide cells tried for each one used, and rounds of sites for neurons that are still loose."""
+_LOOSE = 5
+"""Times the usual error of a site."""
+_SPARE_SITES, _USABLE_OUTPUTS = 1.08, 0.8
+"""A square system would be badly conditioned, so there are more sites, and fewer outputs count."""
 
 
 @dataclass(kw_only=True)
@@ -73,7 +77,9 @@ class Subspace(Search):
 
     def _design(self, neurons: Neurons, reach: float) -> Floats:
         """Few sites that tell all neurons apart. Far ones, where the biases matter little."""
-        count = 3 + int(1.08 * len(neurons) / max(0.8 * independent_outputs(neurons), 1))
+        count = 3 + int(
+            _SPARE_SITES * len(neurons) / max(_USABLE_OUTPUTS * independent_outputs(neurons), 1)
+        )
         pool = wide_cells(self, neurons, _POOL * count, 8 * reach)
         states = np.c_[np.sign(neurons.heights(pool)), np.ones(len(pool))]
         points = pool[_most_informative(states * clearances(neurons, pool)[:, None], count)]
@@ -82,7 +88,7 @@ class Subspace(Search):
             factor = Equations(neurons.heights(points) > 0, errors).factor(neurons.outgoing, 0.0)
             spreads = standard_errors(factor) * neurons.sizes
             # A pair of sites to itself would do about this well.
-            loose = np.flatnonzero(spreads > 5 * np.median(errors))
+            loose = np.flatnonzero(spreads > _LOOSE * np.median(errors))
             if not len(loose):
                 break
             loose = loose[np.argsort(-spreads[loose])[: 1 + len(loose) // 4]]

@@ -41,6 +41,8 @@ _SPREAD_POINTS = 256
 """These give each output's spread to about 5%."""
 _WEDGE = 10.0
 """The gap in a wedge is half of the size times the angle to either wall, times a random length."""
+_ON_PLANE = 1e-6
+"""A point that the box lets reach its hyperplane gets far closer than this."""
 
 
 class Audit(NamedTuple):
@@ -184,5 +186,5 @@ def _displacements(search: Search, planes: Floats, points: Floats, gaps: Floats)
     # Across a small corner, a tilted hyperplane is off by only that much.
     depths = np.abs(planes[:, :-1]).sum(axis=1) - np.abs(planes[:, -1])
     # A hyperplane that leaves the box was not seen to be there.
-    missed = np.abs(np.sum(planes[:, :-1] * points, axis=1) + planes[:, -1]) > 1e-6
+    missed = np.abs(np.sum(planes[:, :-1] * points, axis=1) + planes[:, -1]) > _ON_PLANE
     return np.where(missed, np.inf, gaps / np.clip(depths, 1e-9, 1))

@@ -35,6 +35,15 @@ _MAX_CANDIDATES = 3
 """Each reads all bends again."""
 _LIKELY = 0.9
 """An activation stays in the running if it fits this share of the bends that the best one fits."""
+_LONG_LINE, _SHORT_LINE = 2048.0, 64.0
+"""Half lengths across a bend, for exact answers and for coarse ones, whose noise grows with it."""
+_RISE_SIGMAS = 20
+"""For a sum of four answers, from a rough estimate of the noise."""
+_OVER, _LEAST_UNIT = 0.01, 1e4
+"""A bend is over where its gap is below the first. A closer look must keep four digits over the
+noise."""
+_SHAPE_SIGMAS, _RATE_ERROR = 6, 1e-8
+"""What the right activation may leave: of the noise, and of the fit of its rate."""
 
 
 class _BendSamples(NamedTuple):
@@ -59,7 +68,7 @@ def bend_candidates(search: Search) -> Iterator[Candidate]:
     for _, (outline, separate, *_) in zip(range(_MAX_CANDIDATES), outlines(afar), strict=False):
         search.best = outline
         search.progress(f"Reading the bends of {outline.widths[0]} neurons")
-        length = 2048.0 if search.exact else 64.0
+        length = _LONG_LINE if search.exact else _SHORT_LINE
         bends = _look_inside(search, outline, length)
         # A wide bend reaches into the other neurons' lines, and past the ends of its own.
         if search.exact and (needed := _length_to_clear(bends, activations)) > length:
@@ -93,7 +102,7 @@ def _look_inside(search: Search, outline: Network, half_length: float) -> _BendS
         half_lengths[pending] *= 8 if attempt else 1
         outer[pending], noise[pending] = heights(pending, np.outer(half_lengths[pending], _OUTSIDE))
         rise = outer[:, 3] - outer[:, 2] - outer[:, 1] + outer[:, 0]
-        slack = 20 * noise + search.tolerance * half_lengths / sizes
+        slack = _RISE_SIGMAS * noise + search.tolerance * half_lengths / sizes
         # Until the full change of slope shows, the bend reaches past the line's ends.
         pending = np.flatnonzero(np.abs(rise - half_lengths / 2) > slack)
     left, right = (np.diff(outer, axis=1)[:, side] / (half_lengths / 2) for side in (0, 2))
@@ -107,7 +116,9 @@ def _look_inside(search: Search, outline: Network, half_length: float) -> _BendS
         inner = heights(pending, t[pending])[0] - (at_zero[:, None] + left[:, None] * t)[pending]
         excess[pending] = inner / (turns * units)[pending, None] - np.maximum(_INSIDE, 0)
         # A sharp bend is over before the outer two offsets.
-        pending = np.flatnonzero((np.abs(excess[:, 1:]).max(axis=1) < 0.01) & (units > 1e4 * noise))
+        pending = np.flatnonzero(
+            (np.abs(excess[:, 1:]).max(axis=1) < _OVER) & (units > _LEAST_UNIT * noise)
+        )
     bases = points * half_lengths[:, None]
     return _BendSamples(bases, half_lengths, knees, units, excess, 3 * noise / units)
 
@@ -135,7 +146,7 @@ def _fit_rates(g: Activation, bends: _BendSamples) -> tuple[Floats, Floats]:
         pull = np.sum(slope * (bends.excess - _excess(g, rates)), axis=1)
         rates = rates * np.exp(np.clip(pull / (np.sum(slope**2, axis=1) + 1e-30), -0.1, 0.1))
     misfit = np.abs(bends.excess - _excess(g, rates)).max(axis=1)
-    return rates / bends.units, misfit / (6 * bends.noise + 1e-8 / np.abs(rates))
+    return rates / bends.units, misfit / (_SHAPE_SIGMAS * bends.noise + _RATE_ERROR / np.abs(rates))
 
 
 def _length_to_clear(bends: _BendSamples, activations: list[Activation]) -> float:

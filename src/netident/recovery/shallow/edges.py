@@ -25,6 +25,21 @@ _ALONE_SIGMAS = 40.0
 """For the shape of one neuron. Its rate and bias come from two points, which magnifies noise."""
 _USABLE = 0.1
 """A normal with a greater relative error is left for another circle."""
+_FLAT = 1e-7
+"""Of the steepest slope. Newton's method would leap from a flatter place."""
+_HEIGHT_MARGIN = 10
+"""On that for a step's height, which the circle measured among many others."""
+_STEEP = 0.35
+"""Within this share of halfway up, a step is steep enough to be inverted well."""
+_ON_EDGE = 0.48
+"""And within this, it is not yet saturated."""
+_INVERSION_ERROR = 1e-10
+"""Of a step's height: what inverting the activation near its ends loses in float64."""
+_AIMED_STEP, _BLIND_STEP = 0.3, 0.1
+"""In the preactivation, so that a step stays on the edge: when the rate is known, and when it is
+not."""
+_OFFSET_SIGMAS = 8
+"""Within which two readings of an offset agree."""
 
 
 class Ridge(NamedTuple):
@@ -59,7 +74,7 @@ def invert(
 ) -> Floats:
     """Newton's method from the steepest point of a step, from where it cannot overshoot."""
     t = np.full(targets.shape, start)
-    floor = 1e-7 * np.abs(slope(t[:1] if t.ndim else t)).max(initial=1e-300)
+    floor = _FLAT * np.abs(slope(t[:1] if t.ndim else t)).max(initial=1e-300)
     for _ in range(25):
         slopes = slope(t)
         change = np.divide(targets - curve(t), slopes, np.zeros_like(t), where=abs(slopes) > floor)
@@ -115,7 +130,7 @@ class _StepReader:
             ends = self._values(pending, np.outer(self.half_lengths[pending], [-1, -0.7, 0.7, 1]))
             rise = ends[:, 3] - ends[:, 0]
             level = radii(ends[:, [0, 3]] - ends[:, [1, 2]]).max(axis=1) <= tolerance
-            level &= radii(rise - self.heights[pending]) <= 10 * tolerance
+            level &= radii(rise - self.heights[pending]) <= _HEIGHT_MARGIN * tolerance
             level &= radii(rise) > tolerance
             self.floors[pending] = ends[:, 0]
             self.heights[pending[level]] = rise[level]
@@ -138,7 +153,7 @@ class _StepReader:
             values = self._values(lines[pending], t[pending, None])
             shares[pending] = self._shares(lines[pending], values)[:, 0]
             low, high = np.where(shares < 0.5, t, low), np.where(shares < 0.5, high, t)
-            pending = pending[np.abs(shares[pending] - 0.5) > 0.35]
+            pending = pending[np.abs(shares[pending] - 0.5) > _STEEP]
             if not len(pending):
                 break
         # Close in until a second point lies on the edge too, which gives the rate.
@@ -148,7 +163,7 @@ class _StepReader:
             reach[pending] /= 8
             values = self._values(lines[pending], (t + reach)[pending, None])
             second[pending] = self._shares(lines[pending], values)[:, 0]
-            pending = pending[np.abs(second[pending] - 0.5) > 0.48]
+            pending = pending[np.abs(second[pending] - 0.5) > _ON_EDGE]
         z = self._argument(np.column_stack([shares, second]))
         rates = np.maximum((z[:, 1] - z[:, 0]) / reach, 1 / self.half_lengths[lines])
         marks = t[:, None] + (self._argument(_CHECK_SHARES) - z[:, :1]) / rates[:, None]
@@ -164,7 +179,7 @@ class _StepReader:
         sideways = values - self.floors[lines, None] - found[..., None] * self.heights[lines, None]
         misfit = np.abs(predicted - measured).max(axis=1) * radii(outgoing) + radii(sideways).max(1)
         noise = self._noise(lines, rates)
-        alone = misfit <= _ALONE_SIGMAS * noise + 1e-10 * radii(outgoing)
+        alone = misfit <= _ALONE_SIGMAS * noise + _INVERSION_ERROR * radii(outgoing)
 
         centres = np.zeros(len(self.bases))
         centres[lines] = (self.middle - biases) / rates
@@ -224,7 +239,9 @@ class _StepReader:
 
         # A tangent of unit length is the normal itself, so the rate is known and not a guess.
         aimed = np.linalg.norm(self.tangents[lines], axis=1) < 1 + 1e-9
-        steps = np.where(aimed, 0.3 / rates, 0.1 / np.maximum(rates, np.median(rates)))
+        steps = np.where(
+            aimed, _AIMED_STEP / rates, _BLIND_STEP / np.maximum(rates, np.median(rates))
+        )
         steps *= np.sqrt(search.n_inputs) / [len(shape.rates) for shape in shapes]
         noise = self._noise(lines, rates) / gains
         _, at, normals, errors = measure_jacobians(
@@ -239,7 +256,9 @@ class _StepReader:
         )
         # That longer move can cross a distant neuron's edge, which the cruder figure reveals.
         crude = at[:, 0] - np.sum(normals[:, 0] * points, axis=1)
-        offsets = np.where(np.abs(offsets - crude) < 8 * errors * radii(points), offsets, crude)
+        offsets = np.where(
+            np.abs(offsets - crude) < _OFFSET_SIGMAS * errors * radii(points), offsets, crude
+        )
         relative_errors = errors / np.maximum(np.linalg.norm(normals[:, 0], axis=1), 1e-300)
         return [
             Ridge(shape, normals[k, 0], offsets[k], errors[k] * gains[k])

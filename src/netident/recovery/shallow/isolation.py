@@ -10,6 +10,12 @@ _ROUNDS = 8
 """Further ones widen the margins little."""
 _WALL = 0.999
 """Keeps a point just inside a box."""
+_DAMPING = 1e-3
+"""Hyperplanes within about the root of this angle are pushed away together."""
+_ON_PLANE = 1e-9
+"""A point that the box lets reach its hyperplane gets this close."""
+_SAFE_SHARE = 0.7
+"""Of the way to the nearest hyperplane, whose weights are only roughly known."""
 
 
 def damped_inverse(normals: Floats, damping: float) -> Floats:
@@ -32,7 +38,7 @@ def isolate(
     """
     count, size = normals.shape
     own, rows = normals[chosen], np.arange(len(chosen))
-    inverse = damped_inverse(normals, 1e-3)
+    inverse = damped_inverse(normals, _DAMPING)
     crowding = max(1.0, count / size)
     goal = 1.0 if count <= size else 0.5 / crowding
 
@@ -49,7 +55,7 @@ def isolate(
         heights = points @ normals.T + offsets
         distances = np.abs(heights)
         distances[rows, chosen] = np.inf
-        margins = np.where(missed < 1e-9, distances.min(axis=1, initial=np.inf), 0.0)
+        margins = np.where(missed < _ON_PLANE, distances.min(axis=1, initial=np.inf), 0.0)
         scores = np.minimum(margins, 1.0) / np.maximum(radii(points), 1.0)
         better = scores > best_scores
         best[better], best_margins[better] = points[better], margins[better]
@@ -79,7 +85,7 @@ def safe_steps(search: Search, neurons: Neurons, points: Floats) -> Floats:
     blur = 3 * np.outer(np.hypot(1, radii(points)), neurons.relative_errors)
     distances = np.maximum(distances - blur, distances / 3)
     steps = np.array(
-        [0.7 / (rates / row[:, None]).max(axis=0, initial=1e-300) for row in distances]
+        [_SAFE_SHARE / (rates / row[:, None]).max(axis=0, initial=1e-300) for row in distances]
     )
     longest = np.sqrt(search.n_inputs) * np.maximum(radii(points), 1.0)[:, None]
     return np.clip(steps, 1e-14 * longest, longest)

@@ -19,6 +19,18 @@ _LEAST_ROWS, _MOST_PARTS = 300, 6
 """Queries in a part, and parts: few, since each is a call of the function."""
 _INDEPENDENCE = 0.05
 """The least sine between a kink's outgoing weights and those of the others in its group."""
+_STEP_MARGIN = 40
+"""On the shortest step that meets the goal, since weak neurons and groups magnify the noise."""
+_JACOBIAN_SIGMAS = 10
+"""A second Jacobian that differs by more was taken in another cell."""
+_SLOPE_SIGMAS = 8
+"""And likewise a second slope."""
+_SAFE_SHARE = 0.8
+"""Of the way to the nearest hyperplane, which is only roughly known."""
+_GROUP_SHARE = 0.55
+"""Of the outputs. Random columns that fill half of a square are still well conditioned."""
+_LEAST_FILL = 0.75
+"""Of a group. It may end this early, to end in a wide piece."""
 
 
 def read_line(
@@ -66,7 +78,9 @@ class _JumpReader:
         # A weight is about 1 / sqrt(n_inputs) of its row, so one input can take a longer step.
         stretch = 0.1 * max(1.0, np.sqrt(search.n_inputs) / 4) * radii(pieces.direction)
         # A step longer than the goal calls for only risks crossing a hyperplane.
-        enough = 40 * search.noise * np.sqrt(search.n_inputs * len(clearances)) / goal(search)
+        enough = (
+            _STEP_MARGIN * search.noise * np.sqrt(search.n_inputs * len(clearances)) / goal(search)
+        )
         longest = stretch * clearances
         self.steps = np.clip(search.n_outputs * enough * distances, longest / 8, longest)
         self.parts: list[Jacobians] = []
@@ -124,14 +138,16 @@ class _JumpReader:
             points = points[[np.flatnonzero(narrow == piece)[0] for piece in self.cuts[cuts]]]
             again = measure_jacobians(search, points, safe_steps(search, neurons, points))
             shift = radii(np.linalg.norm(again.matrices - self.jacobians.matrices[cuts], axis=2))
-            trusted = (again.errors < errors[cuts]) & (shift < 10 * errors[cuts])
+            trusted = (again.errors < errors[cuts]) & (shift < _JACOBIAN_SIGMAS * errors[cuts])
             for old, new in zip(self.jacobians, again, strict=True):
                 old[cuts[trusted]] = new[trusted]
 
     def _measure_slopes(self, neurons: Neurons, narrow: Ints, points: Floats) -> None:
         search, direction = self.search, self.pieces.direction
         rates = np.abs(neurons.normals @ direction)
-        reach = 0.8 * np.min(np.abs(neurons.heights(points)) / np.maximum(rates, 1e-300), axis=1)
+        reach = _SAFE_SHARE * np.min(
+            np.abs(neurons.heights(points)) / np.maximum(rates, 1e-300), axis=1
+        )
         if search.box is not None:
             room = (1 - np.abs(points)) / np.maximum(np.abs(direction), 1e-300)
             reach = np.minimum(reach, room.min(axis=1))
@@ -141,7 +157,9 @@ class _JumpReader:
         slopes = np.subtract(*np.split(values, 2)[::-1]) / (2 * reach[:, None])
         errors, before = np.hypot(*np.split(noise, 2)) / (2 * reach), self.slope_errors[narrow]
         trusted = errors < before
-        trusted[trusted] = radii((slopes - self.slopes[narrow])[trusted]) < 8 * before[trusted]
+        trusted[trusted] = (
+            radii((slopes - self.slopes[narrow])[trusted]) < _SLOPE_SIGMAS * before[trusted]
+        )
         self.slopes[narrow[trusted]] = slopes[trusted]
         self.slope_errors[narrow[trusted]] = errors[trusted]
 
@@ -164,7 +182,7 @@ def _groups(pieces: Pieces, wanted: Bools, quality: Floats) -> list[tuple[int, i
     jumps = pieces.jumps
     units = jumps / np.maximum(np.linalg.norm(jumps, axis=1), 1e-300)[:, None]
     # Near-square groups are badly conditioned, the more so the larger they are.
-    capacity = min(jumps.shape[1], 4 + int(0.55 * jumps.shape[1]))
+    capacity = min(jumps.shape[1], 4 + int(_GROUP_SHARE * jumps.shape[1]))
     groups = []
     edges = np.flatnonzero(np.diff(wanted, prepend=False, append=False)).tolist()
     for start, stop in list(pairwise(edges))[::2]:
@@ -172,7 +190,7 @@ def _groups(pieces: Pieces, wanted: Bools, quality: Floats) -> list[tuple[int, i
             triangle = np.asarray(np.linalg.qr(units[start : min(stop, start + capacity)].T, "r"))
             independent = np.append(np.abs(triangle.diagonal()) > _INDEPENDENCE, False)
             most = max(1, int(np.argmin(independent)))
-            least = most if start + most == stop else max(1, int(0.75 * most))
+            least = most if start + most == stop else max(1, int(_LEAST_FILL * most))
             end = start + least + int(np.argmax(quality[start + least : start + most + 1]))
             groups.append((start, end))
             start = end

@@ -41,6 +41,14 @@ _MOST_GRID = 4096
 """A given width saves rounds of halving, and a wrong one must not cost more than this."""
 _ROUGH = 0.1
 """A neuron whose error is this share of its size cannot be steered around."""
+_ROOM_FOR_LINES = 0.8
+"""Neurons for each input. With more, few directions run parallel to them all."""
+_CONVINCING = 30
+"""A second reading that is right to one part in this many overrules the first."""
+_REAL = 0.25
+"""A neuron that is no larger than four times its error, measured alone, is not there."""
+_NEAREST, _FURTHEST = 0.3, 100
+"""Radii of a failure that a line is laid through. Others show on any line, with more digits."""
 
 
 def kink_candidates(search: Search) -> Iterator[Candidate]:
@@ -144,7 +152,9 @@ class _Rounds:
         errors of the known neurons do not show as they would in a residual.
         """
         search, idle = self.search, 0
-        for _ in range(_MAX_CLEAR_LINES if len(self.neurons) < 0.8 * search.n_inputs else 0):
+        for _ in range(
+            _MAX_CLEAR_LINES if len(self.neurons) < _ROOM_FOR_LINES * search.n_inputs else 0
+        ):
             good = self.neurons[self.neurons.relative_errors < _ROUGH]
             origin, direction = search.sample(2)
             heights = good.heights(origin)
@@ -183,10 +193,12 @@ class _Rounds:
         again, jacobians = measure_again(search, self.neurons, np.flatnonzero(chosen))
         self.anchor = _most_telling(self.anchor, jacobians)
         disagrees = suspected | (np.abs(again.sizes - before.sizes) > before.sizes / 2)
-        replaced = (again.errors < before.errors) | disagrees & (again.errors < before.sizes / 30)
+        replaced = (again.errors < before.errors) | disagrees & (
+            again.errors < before.sizes / _CONVINCING
+        )
         result = before[~replaced & (not suspected)] + again[replaced]
         result = replace(result, measured_alone=np.ones(len(result), dtype=bool))
-        self.neurons = self.neurons[~chosen].joined(result[result.relative_errors < 0.25])
+        self.neurons = self.neurons[~chosen].joined(result[result.relative_errors < _REAL])
 
 
 def _most_telling(*offered: Jacobians) -> Jacobians:
@@ -205,7 +217,7 @@ def choose_line(search: Search, failure: Floats | None) -> tuple[Floats, Floats,
     """A random line, through the last candidate's failure where that helps."""
     origin, direction = search.sample(2)[:, None]
     if search.box is None:
-        if failure is not None and 0.3 < radii(failure) < 100:
+        if failure is not None and _NEAREST < radii(failure) < _FURTHEST:
             origin, direction = failure[None], direction * radii(failure)
         length = min(1e12, 1 / search.noise)
         return origin, direction, -length, length

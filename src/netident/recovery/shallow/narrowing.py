@@ -21,6 +21,13 @@ _MAX_EXPLICIT = 1 << 22
 """Entries of the matrix of all neurons' linear terms: 32 MB."""
 _SECONDS = 5.0
 """For a subset sum. Without a solution the layer only gets a few more neurons."""
+_MEASURING_MARGIN = 100
+"""On the tolerance: a linear term within this may be the errors of many neurons added up."""
+_WEAK_DIRECTION = 0.03
+"""Of the mean slope. Correcting along a weaker one would move the neurons more than their
+errors."""
+_LEAST_LEAK, _MOST_LEAK = 1e-6, 0.999
+"""Outside these, a slope is a ReLU's or a linear function's, but for the errors of measurement."""
 
 
 def plain_forms(candidate: Candidate, search: Search, *, bounded: bool) -> Iterator[Candidate]:
@@ -87,7 +94,9 @@ def plain_forms(candidate: Candidate, search: Search, *, bounded: bool) -> Itera
     wide = narrowest(rows, hidden.bias, scaled, remainder, h, tolerance=tolerance)
     plain = one_layer(wide.weights, wide.biases, h, wide.outgoing, constant + wide.constant)
     # Extra neurons are needed only if no error of measurement could have made the remainder.
-    lenient = narrowest(rows, hidden.bias, scaled, remainder, h, tolerance=100 * tolerance)
+    lenient = narrowest(
+        rows, hidden.bias, scaled, remainder, h, tolerance=_MEASURING_MARGIN * tolerance
+    )
     bounds = tuple(np.append(layer, np.full(wide.extra, np.inf)) for layer in bounds)
     yield Candidate(plain, separate and lenient.minimal and lenient.extra == wide.extra, bounds)
 
@@ -101,7 +110,7 @@ def _spread_over(
     """
     quartiles = np.outer(np.linalg.norm(rows, axis=1), [-1.15, -0.32, 0.32, 1.15])
     mean = outgoing * g.derivative(quartiles + biases[:, None]).mean(axis=1)
-    return np.linalg.lstsq(mean, linear, rcond=0.03)[0]
+    return np.linalg.lstsq(mean, linear, rcond=_WEAK_DIRECTION)[0]
 
 
 def _leaks(rows: Floats, outgoing: Floats, linear: Floats, tolerance: float) -> list[float]:
@@ -128,4 +137,4 @@ def _leaks(rows: Floats, outgoing: Floats, linear: Floats, tolerance: float) -> 
     signed = (outgoing * signs) @ rows
     ratio = abs(np.vdot(odd, signed)) / (np.vdot(signed, signed) + 1e-300)
     slope = float((ratio - 1) / (ratio + 1))
-    return list(dict.fromkeys([round(slope, 3), slope])) if 1e-6 < slope < 0.999 else []
+    return list(dict.fromkeys([round(slope, 3), slope])) if _LEAST_LEAK < slope < _MOST_LEAK else []

@@ -21,6 +21,9 @@ _GOAL, _GOAL_IN_NOISE = 4e-10, 100.0
 """A total error that leaves the worst point nine digits, or as many as the noise allows."""
 _HEADROOM, _STRICT_HEADROOM = 6.0, 30.0
 """From the expected error to the tolerance: for the worst point, and after a failed check."""
+_NEAR_GOAL, _SPARE_QUERIES = 1.5, 20
+"""Digits beyond what the check needs are sought to this factor of the goal, for one query in
+twenty."""
 
 
 @dataclass(frozen=True)
@@ -159,5 +162,7 @@ def worth_measuring_again(search: Search, errors: Floats, cost: int, *, strict: 
     """The worst neurons: as many as the check needs, and more while that adds few queries."""
     chosen = np.zeros(len(errors), dtype=bool)
     chosen[worst(errors, search.tolerance / (_STRICT_HEADROOM if strict else _HEADROOM))] = True
-    chosen[worst(errors, 1.5 * goal(search))[: search.oracle.queries // 20 // cost]] = True
+    chosen[
+        worst(errors, _NEAR_GOAL * goal(search))[: search.oracle.queries // _SPARE_QUERIES // cost]
+    ] = True
     return chosen

@@ -30,6 +30,17 @@ _RIDGE = 1e-10
 """Of a column's length: below the digits that a result needs."""
 _AT_NOISE = 4.0
 """Standard deviations. The estimate of the noise can be off by half of this."""
+_HEADROOM = 100
+"""A fit that stops short of the noise must stay this far below the tolerance, as many may add
+up."""
+_BOLDER, _WARIER = 0.4, 5.0
+"""Factors on the damping after a good step and a bad one."""
+_STUCK = 1e5
+"""With this damping, a step no longer moves the shape."""
+_LEAST_GAIN = 1.0003
+"""Close neurons part slowly, so even very small gains are followed."""
+_BELOW_NOISE = 0.3
+"""Standard deviations. A closer fit would only follow the noise."""
 
 
 class Profile(NamedTuple):
@@ -69,7 +80,9 @@ def fit_profile(
         history.append(fits[0].misfit)
         if count > 4 and history[-1] > history[-4] / 2:
             break
-    return fits[0].pruned() if fits[0].misfit <= weights.max() * search.tolerance / 100 else None
+    return (
+        fits[0].pruned() if fits[0].misfit <= weights.max() * search.tolerance / _HEADROOM else None
+    )
 
 
 def _sample(
@@ -157,8 +170,10 @@ class _ProfileFit:
             shapes[better], residual[better] = trial[better], left[better]
             jacobian[better] = derivative[better]
             gain, misfits = misfits / np.maximum(radii(residual), 1e-30), radii(residual) + 1e-30
-            damping *= np.where(better, 0.4, 5.0)
-            if ((damping > 1e5) | (better & (gain < 1.0003))).all() or misfits.min() < 0.3:
+            damping *= np.where(better, _BOLDER, _WARIER)
+            if (
+                (damping > _STUCK) | (better & (gain < _LEAST_GAIN))
+            ).all() or misfits.min() < _BELOW_NOISE:
                 break
         order = np.argsort(misfits)
         return shapes[order], misfits[order]

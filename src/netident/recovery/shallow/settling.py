@@ -15,6 +15,10 @@ _LEAST_GAIN, _WORTHWHILE = 0.7, 100
 """A step must cut the misfit to this share, and leave a second-order error of over a hundredth."""
 _LONGEST_STEP = 0.5
 """In a bias or the logarithm of a scale: a bend is nearly linear over that."""
+_EXACT_BIAS, _NOISY_BIAS = 0.01, 1.0
+"""How far off a bias may be, when it was read from exact answers and from coarse ones."""
+_MISFIT_OVER_NOISE = 100
+"""The errors of the directions, which stay as they are, leave about this much."""
 
 
 def settle(search: Search, network: Network) -> Network:
@@ -40,7 +44,7 @@ def settle(search: Search, network: Network) -> Network:
         return values - (g.value(heights * scales + biases) / scales**power) @ outgoing.T
 
     # How far off a bias may be, which holds in place those that the points say little about.
-    prior = 0.01 if search.exact else 1.0
+    prior = _EXACT_BIAS if search.exact else _NOISY_BIAS
     scales, biases = np.ones(hidden.width), hidden.bias
     residual = centred(misfit(scales, biases))
     overlaps = np.tile(outgoing.T @ outgoing, (2, 2))
@@ -51,7 +55,7 @@ def settle(search: Search, network: Network) -> Network:
         columns = centred(np.hstack([by_scale, slopes]) / np.tile(scales**power, 2))
         gram = (columns.T @ columns) * overlaps
         gram[np.diag_indices_from(gram)] *= 1 + 1e-12
-        gram[np.diag_indices_from(gram)] += (100 * search.noise / prior) ** 2
+        gram[np.diag_indices_from(gram)] += (_MISFIT_OVER_NOISE * search.noise / prior) ** 2
         pulls = np.sum(columns * np.tile(residual @ outgoing, 2), axis=0)
         factor = cho_factor(gram.T, overwrite_a=True, check_finite=False)
         stretch, shift = np.split(

@@ -27,6 +27,12 @@ _MAX_STEPS = 20_000
 """The widest layer that is tried."""
 _EXACT_SIGMAS, _NOISY_SIGMAS = 50.0, 10.0
 """The least height of a step. Exact answers can afford a wider margin on their noise."""
+_QUERIES_PER_EDGE = 30
+"""For a step's plateaus and shape, besides one for each input."""
+_SHARED_GAP = 2.0**-11
+"""Over the square of their number: two steps then share a gap on one circle in thousands."""
+_MISPLACED_SIGMAS, _MISPLACED_ANGLE = 100, 1e-3
+"""How far from its reading a known step may lie: in its errors, and in any case."""
 
 
 def step_candidates(search: Search, g: Activation) -> Iterator[Candidate]:
@@ -84,7 +90,7 @@ def _read_if_promising(search: Search, crossings: StepCrossings, g: Activation) 
     found: list[Ridge] = []
     for part in np.split(order, [_PILOTS]):
         # On a tight budget, some of the steps are worth more than none.
-        part = part[: max(1, search.affordable(search.n_inputs + 30))]
+        part = part[: max(1, search.affordable(search.n_inputs + _QUERIES_PER_EDGE))]
         if len(part):
             ridges = read_steps(search, StepCrossings(*(field[part] for field in crossings)), g)
             found += [ridge for ridge in ridges if ridge is not None]
@@ -113,7 +119,7 @@ def _find_steps(search: Search, known: list[Ridge], grid: int) -> StepCrossings 
 
     def fine_enough(count: int) -> float:
         """So that no two steps are likely to share a gap."""
-        return max(2.0**-11 / (4 + count + len(known)) ** 2, 30 * search.noise)
+        return max(_SHARED_GAP / (4 + count + len(known)) ** 2, 30 * search.noise)
 
     start = np.linspace(0, np.pi, grid)
     steps = bisect_steps(
@@ -130,7 +136,9 @@ def _find_steps(search: Search, known: list[Ridge], grid: int) -> StepCrossings 
     for ridge in known:
         near = np.abs(on_circle(plane, found) @ ridge.normal) / np.linalg.norm(ridge.normal)
         unlike = np.minimum(radii(rises - ridge.height), radii(rises + ridge.height))
-        clear &= (unlike > 3 * tolerance) | (near > 100 * ridge.error / radii(ridge.height) + 1e-3)
+        clear &= (unlike > 3 * tolerance) | (
+            near > _MISPLACED_SIGMAS * ridge.error / radii(ridge.height) + _MISPLACED_ANGLE
+        )
     found, length = found[clear], _clearance(search)
     bases = on_circle(plane, found) * (2 * length / room[clear])[:, None]
     return StepCrossings(
@@ -143,7 +151,7 @@ def _sharpen(search: Search, ridges: list[Ridge], g: Activation, *, strict: bool
     errors = np.array([ridge.error for ridge in ridges])
     if strict and ridges:
         errors[errors < np.median(errors)] = 0
-    cost = search.n_inputs + 30
+    cost = search.n_inputs + _QUERIES_PER_EDGE
     chosen = np.flatnonzero(worth_measuring_again(search, errors, cost, strict=strict))
     if not len(chosen):
         return ridges
