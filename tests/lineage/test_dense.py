@@ -4,6 +4,8 @@ from itertools import combinations
 
 import numpy as np
 import pytest
+from scipy.fft import dct
+from scipy.linalg import hadamard
 
 import netident as ni
 from netident.lineage import trace_lineage
@@ -130,6 +132,73 @@ def test_units_that_crowd_a_few_inputs_match_only_by_chance(inputs, widths):
     a = random_network((inputs, *widths, 1), "tanh", rng=inputs)
     b = random_network((inputs, *widths[::-1], 1), "tanh", rng=9)
     assert trace_lineage(a, b).evidence < 0.6
+
+
+def with_fixed(first, seed, sizes=(40, 3)):
+    """These matrices, followed by layers of its own."""
+    own = parts(random_network((len(first[-1]), *sizes), rng=seed))[0]
+    return ni.Network.from_layers([*first, *own], [None] * (len(first) + len(own)), "relu")
+
+
+STANDARD = {
+    "cosine transform": [dct(np.eye(64), norm="ortho").T],
+    "two Hadamard transforms": [hadamard(64)] * 2,
+    "differences": [np.diff(np.eye(41), axis=0)],
+    "band filters": [np.maximum(0, 2 - np.abs(np.arange(49) - np.linspace(1, 47, 32)[:, None]))],
+}
+
+
+@pytest.mark.parametrize("sizes", [(40, 3), (3,)], ids=str)
+@pytest.mark.parametrize("name", STANDARD)
+def test_a_standard_transform_is_no_evidence_and_hides_no_copy(name, sizes):
+    a, b = (with_fixed(STANDARD[name], seed, sizes) for seed in (1, 2))
+    assert trace_lineage(a, b).evidence == 0
+    assert trace_lineage(a, shuffle(a)).relation == "related"
+
+
+@pytest.mark.parametrize("change", [np.sign, lambda w: w * (np.abs(w) > 1)])
+def test_binary_and_pruned_weights_are_no_standard_transform(change):
+    shared = [change(np.random.default_rng(0).normal(size=(48, 64)))]
+    assert trace_lineage(with_fixed(shared, 1), with_fixed(shared, 2)).relation == "related"
+
+
+@pytest.mark.parametrize("spread", [0.02, 0.2, 0.6])
+def test_two_starts_at_the_identity_show_no_evidence(spread):
+    def started(seed):
+        own = spread / 8 * np.random.default_rng(seed).normal(size=(2, 64, 64))
+        return with_fixed([*(np.eye(64) + own)], seed, (3,))
+
+    assert trace_lineage(started(1), started(2)).evidence == 0
+
+
+@pytest.mark.parametrize("inputs", [1, 2])
+def test_a_noisy_copy_with_few_inputs_is_found_by_its_weights(inputs):
+    a = random_network((inputs, 64, 64, 1), "tanh")
+    lineage = trace_lineage(a, flip(shuffle(noisy(a, 0.3))))
+    assert lineage.relation == "related"
+    assert lineage.layers[1].source == a.layers[1].name
+
+
+@pytest.mark.parametrize("middle", [hadamard(32) / 6, np.eye(32)], ids=["Hadamard", "identity"])
+def test_a_standard_matrix_between_unrelated_layers_is_no_evidence(middle):
+    def network(seed):
+        first = np.random.default_rng(seed).normal(size=(32, 2))
+        return with_fixed([first, middle, middle], seed, (1,))
+
+    assert trace_lineage(network(1), network(2)).evidence == 0
+
+
+def test_a_head_that_is_trained_anew_has_no_source():
+    a, b = (noisy(trained(), 0.1, [2], seed) for seed in (1, 2))  # As two fits of a head differ.
+    assert [x.source for x in trace_lineage(a, b).layers] == ["fc1", "fc2", None]
+
+
+def test_a_time_limit_leaves_out_later_layers_and_says_so():
+    a, lines = random_network((30, *[40] * 6, 2)), []
+    lineage = trace_lineage(a, shuffle(a), timeout=1e-9, progress=lines.append)
+    assert (lineage.relation, len(lineage.layers)) == ("related", 2)
+    assert "time limit left only the first 2 layers" in lineage.reason
+    assert lines
 
 
 def test_outputs_are_no_evidence_since_the_task_sets_them():

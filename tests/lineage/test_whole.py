@@ -77,6 +77,36 @@ def test_shared_first_filters_alone_are_no_evidence():
     assert "first filters" in lineage.reason
 
 
+def residual(width=32):
+    block = runs.Residual(width).eval().requires_grad_(False)
+    block[-1].weight *= 0.3  # As after a start at zero, the branch adds little.
+    return block
+
+
+@pytest.mark.parametrize("after", [residual, lambda: torch.nn.Conv2d(32, 32, 1, groups=32)])
+def test_shared_first_filters_that_later_layers_pass_on_are_no_evidence(after):
+    torch.manual_seed(0)
+    stem, relu = torch.nn.Conv2d(3, 32, 5), torch.nn.ReLU()
+    a, b = (
+        torch.nn.Sequential(stem, relu, after(), relu, after(), relu, torch.nn.Conv2d(32, 3, 1))
+        for _ in "ab"
+    )
+    assert lineage_of(a, b, torch.randn(2, 3, 12, 12)).evidence == 0
+
+
+def test_a_residual_sum_comes_from_the_block_whose_branch_it_has():
+    torch.manual_seed(0)
+    stem, _, relu, *head = runs.resnet(32, 0)
+    one, two, new = residual(), residual(), residual()
+
+    def sources(*blocks):
+        a, b = (torch.nn.Sequential(stem, relu, *x, *head) for x in ((one, two), blocks))
+        return [x.source for x in lineage_of(a, b, runs.example_for(runs.resnet)).layers[1:-1]]
+
+    assert sources(one, new, two) == ["2.0", "2", None, None, "3.0", "3"]
+    assert sources(two, one) == ["3.0", "3", "2.0", None]
+
+
 def test_weights_that_are_used_again_count_once():
     class Looped(torch.nn.Linear):
         def forward(self, x):

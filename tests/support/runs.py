@@ -113,7 +113,10 @@ RECIPES = [
 ]
 CONVERGENT = [
     Recipe("digits", (16,), "relu", 1e-2, 8000),
+    Recipe("digits", (16,), "relu", 1e-2, 25000),
     Recipe("digits", (32,), "relu", 1e-2, 8000),
+    Recipe("digits", (12, 12), "relu", 1e-2, 8000),
+    Recipe("clusters", (20, 20), "relu", 1.5e-2, 8000),
     Recipe("digits", (24,), "tanh", 1e-2, 8000),
     Recipe("clusters", (48,), "relu", 2e-2, 8000),
     Recipe("digits", (48,), "relu", 1e-3, 8000, sparsity=0.03),

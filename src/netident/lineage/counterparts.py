@@ -15,6 +15,12 @@ _MOST_CLONES = 4
 """Copies of one unit that a widened layer may hold."""
 _RESOLUTION = 1e-6
 """Distances between units below this are the rounding of float32 weights."""
+_WIDE = 1024
+"""Wider layers are compared in float32, which takes half as long and resolves distances of 1e-3."""
+_FEWEST_FOLLOWED = 6
+"""Following fewer given values cannot single out enough units for a layer to count."""
+_SMOOTH = 0.02
+"""Of a unit's deviation. A steep curve through 512 samples seems to scatter by about 0.005."""
 
 
 class LayerMatch(NamedTuple):
@@ -23,7 +29,8 @@ class LayerMatch(NamedTuple):
     Attributes:
         ratios: For each unit, its distance from the nearest unit of the other layer over that of
             the runner-up, taken from whichever of the two units gives more. 1 if they are not
-            each other's nearest.
+            each other's nearest. It is no less than what separates the two once both are
+            freed of a given value.
         controls: What the ratios would be by chance, among units that lie as densely.
         distance: The root mean square of the sine of the angle to that nearest unit.
     """
@@ -41,10 +48,17 @@ def resemblance(
     return np.array([np.abs(some @ layer.T).max(axis=1).mean() for layer in layers])
 
 
-def match_layers(a: np.ndarray, b: np.ndarray, rng: np.random.Generator) -> LayerMatch:
+def match_layers(
+    a: np.ndarray, b: np.ndarray, given: np.ndarray, rng: np.random.Generator
+) -> LayerMatch:
+    """
+    Args:
+        given: Values on the same samples that a unit can follow without any weights of A.
+    """
     narrow, wide = (np.asarray(x, np.float64) for x in sorted((b, a), key=len))
     chosen = rng.permutation(len(narrow))[:EXAMINED]
-    light = _whitened(narrow, wide)
+    dtype = np.float32 if len(narrow) > _WIDE and a.itemsize == b.itemsize == 4 else np.float64
+    light = _whitened(narrow.astype(dtype, copy=False), wide.astype(dtype, copy=False))
     clones = _MOST_CLONES if len(wide) > len(narrow) else 1
     partners, outward = _nearest(light[0][chosen], light[1], 2 * clones + 1)
     returns, inward = _nearest(light[1][partners], light[0], 2)
@@ -57,7 +71,32 @@ def match_layers(a: np.ndarray, b: np.ndarray, rng: np.random.Generator) -> Laye
     cosines = np.einsum("ij,ij->i", narrow[chosen], wide[partners])
     residuals = narrow[chosen] - cosines[:, None] * wide[partners]
     distance = np.linalg.norm(residuals) / len(chosen) ** 0.5
+    ratios = np.maximum(ratios, _beside_given(narrow[chosen], wide[partners], given))
     return LayerMatch(ratios, controls, float(distance))
+
+
+def _beside_given(units: Floats, partners: Floats, given: np.ndarray) -> Floats:
+    """Each pair's distance over that of uncorrelated units, once both have lost any function of
+    the given value that they follow most. 1 if nothing else is left of them.
+    """
+    followed = np.abs(units.astype(given.dtype) @ given.T).argmax(axis=1) if len(given) else []
+    if len(set(followed)) < _FEWEST_FOLLOWED:
+        return np.zeros(len(units))
+    # Between samples at which that value is all but the same, no function of it changes.
+    order = given[followed].argsort(axis=1)
+    gaps, ours, theirs = (
+        np.diff(np.take_along_axis(x, order, axis=1)) for x in (given[followed], units, partners)
+    )
+    is_close = gaps <= np.median(gaps, axis=1, keepdims=True)
+    ours, theirs = ours * is_close, theirs * is_close
+    sizes = np.linalg.norm([ours, theirs], axis=2)
+    is_smooth = sizes.min(axis=0) < _SMOOTH
+    cosines = np.einsum("ij,ij->i", ours, theirs) / np.where(is_smooth, np.inf, sizes.prod(axis=0))
+    return _chord(np.abs(cosines)) / 2**0.5
+
+
+def _chord(cosines: Floats) -> Floats:
+    return np.sqrt(np.maximum(2 - 2 * cosines, _RESOLUTION**2))
 
 
 def _whitened(narrow: Floats, wide: Floats) -> tuple[Floats, Floats]:
@@ -68,7 +107,8 @@ def _whitened(narrow: Floats, wide: Floats) -> tuple[Floats, Floats]:
     gram = units.T @ units
     # The mean eigenvalue as a ridge leaves the weak directions, which noise fills, as they are.
     ridge = np.trace(gram) / len(gram)
-    units = units @ np.linalg.inv(np.linalg.cholesky(gram + ridge * np.eye(len(gram)))).T
+    gram[np.diag_indices_from(gram)] += ridge
+    units = units @ np.linalg.inv(np.linalg.cholesky(gram)).T
     units /= np.linalg.norm(units, axis=1, keepdims=True)
     return units[: len(narrow)], units[len(narrow) :]
 
@@ -84,5 +124,5 @@ def _nearest(queries: Floats, keys: Floats, count: int) -> tuple[np.ndarray, Flo
         scores = np.abs(queries[batch] @ keys.T)
         indices.append(scores.argmax(axis=1))
         cosines.append(np.sort(np.partition(scores, -taken, axis=1)[:, -taken:])[:, ::-1])
-    distances = np.sqrt(np.maximum(2 - 2 * np.vstack(cosines), _RESOLUTION**2))
+    distances = _chord(np.vstack(cosines))
     return np.concatenate(indices), np.pad(distances, ((0, 0), (0, count - taken)), "edge")

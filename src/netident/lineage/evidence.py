@@ -59,7 +59,7 @@ NEAR_COPIES = GRADES[:1]
 _FAINT = Grade(0.95, 0.25, 128, layers=2)
 """Enough to trace one more layer, once the relation is shown."""
 _SAME = 1e-3
-"""Two layers this close are the same one, whether or not their units can be told apart."""
+"""Layers this close differ only by rounding, which may be that of float16."""
 FEWEST_SHARED = int(GRADES[0].surplus / (1 - GRADES[0].share)) + 1
 
 
@@ -94,9 +94,21 @@ def weigh(
     return max(found, key=lambda evidence: evidence.strength)
 
 
+def strength(match: LayerMatch) -> float:
+    """What one layer shows by itself, as a multiple of what is needed."""
+    return max(grade.beyond(match) / grade.surplus for grade in GRADES)
+
+
+def is_same(match: LayerMatch) -> bool:
+    return match.distance < _SAME
+
+
 def is_traced(match: LayerMatch) -> bool:
     """Whether, in two related models, one of these layers came from the other."""
-    return match.distance < _SAME or any(grade.beyond(match) for grade in (*GRADES, _FAINT))
+    # With one input, any two wide layers lie this close, but their units have no clear partners.
+    size = len(match.ratios)
+    is_clear = size < _FEWEST_UNITS or GRADES[0].shared(match) >= _CHANCE_MARGIN * size
+    return (is_same(match) and is_clear) or any(x.beyond(match) for x in (*GRADES, _FAINT))
 
 
 def loosely_shared(match: LayerMatch) -> float:

@@ -1,5 +1,8 @@
 """Recording every unit's input while a model runs on random inputs."""
 
+import math
+import time
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -7,19 +10,31 @@ import numpy as np
 
 from netident.lineage.layers import LayerSite
 from netident.model import Interpreter, Op, Program, Tensors, Weight, kernels
+from netident.model.program import kind_of
+from netident.model.quantisation import is_quantiser
 
 _CONSTANT = 64
 """A unit that varies by fewer roundoffs of its own size than this shows only rounding."""
+_MOST_INPUTS = 1 << 14
+"""At one position. No dense layer that netident aligns is wide enough to pass on more."""
+FEWEST_LAYERS = 2
+"""Recorded however short the time, since the first alone may be no evidence."""
 
 
 class Recording(NamedTuple):
     """
     Attributes:
         units: A row for each unit that varies, over the samples: centred, and of length one.
+        inputs: The same for the model's real inputs, as far as they have the layer's positions.
     """
 
     site: LayerSite
     units: np.ndarray
+    inputs: np.ndarray
+
+
+class _OutOfTimeError(Exception):
+    pass
 
 
 class UnitSampler(Interpreter):
@@ -35,18 +50,44 @@ class UnitSampler(Interpreter):
         super().__init__(program)
         self._sites, self._dtype, self._samples = {x.node: x for x in sites}, dtype, samples
         self._parts: dict[int, list[np.ndarray]] = {x.node: [] for x in sites}
-        read = {node for site in sites for node in site.reads}
-        self._ends = [site.node for site in sites if site.node not in read]
-        self._seed = 0
+        self._inputs: dict[object, list[np.ndarray]] = defaultdict(list)
+        self._seed, self._deadline, self._first = 0, math.inf, sites[0].node
 
-    def feed(self, inputs: Tensors, seed: int) -> None:
-        """Run on a stack of inputs. Two models fed one seed keep the same positions."""
-        self._seed = seed
-        self.run(inputs, self._ends)
+    def feed(self, inputs: Tensors, seed: int, deadline: float = math.inf) -> None:
+        """Run on a stack of inputs. Two models fed one seed keep the same positions.
+
+        Layers that it has not reached by the deadline are given up, for later stacks too.
+        """
+        self._seed, self._deadline = seed, deadline
+        read = {node for site in self._sites.values() for node in site.reads}
+        try:
+            self.run(inputs, self._sites.keys() - read)
+        except _OutOfTimeError:
+            self._sites = {node: x for node, x in self._sites.items() if self._parts[node]}
+        real = [x for x in inputs.values() if kind_of(x.dtype) == "float"]
+        for key, site in {self._grid(x): x for x in self._sites.values()}.items():
+            views = [self._on_grid(site, x) for x in real]
+            if rows := [self._sampled(site, x) for x in views if x is not None]:
+                self._inputs[key].append(np.vstack(rows, dtype=self._dtype))
+
+    def _grid(self, site: LayerSite) -> tuple[int, ...]:
+        """A layer's shape, with -1 for its first axis of channels and 1 for the others."""
+        shape, channels = self.program.nodes[site.node].shape, site.layout.channels
+        return tuple((1, -1)[k == channels[0]] if k in channels else n for k, n in enumerate(shape))
+
+    def _on_grid(self, site: LayerSite, value: np.ndarray) -> np.ndarray | None:
+        """An input in the shape of a layer but for its channels, or None if it has no such."""
+        grid = self._grid(site)
+        width, rest = divmod(value[0].size, site.positions)
+        if rest or width > _MOST_INPUTS or -1 not in grid:
+            return None
+        return value.reshape(len(value), *grid)
 
     def recordings(self) -> list[Recording]:
+        inputs = {key: _standardised(np.hstack(parts)) for key, parts in self._inputs.items()}
+        units = {node: _standardised(np.hstack(self._parts.pop(node))) for node in self._sites}
         return [
-            Recording(site, _standardised(np.hstack(self._parts.pop(node))))
+            Recording(site, units[node], inputs.get(self._grid(site), units[node][:0]))
             for node, site in self._sites.items()
         ]
 
@@ -61,7 +102,12 @@ class UnitSampler(Interpreter):
 
     def evaluate(self, index: int, operands: Sequence[np.ndarray]) -> np.ndarray:
         node = self.program.nodes[index]
-        if node.op is Op.CONV:
+        if is_quantiser(node):
+            # Its rounding is noise, and its range fits only the data that it was calibrated on.
+            # But after a layer, a range that starts at zero stands for a ReLU.
+            is_relu = index > self._first and not node.detail.value(np.array([-1.0])).any()
+            value = np.maximum(operands[0], 0) if is_relu else operands[0]
+        elif node.op is Op.CONV:
             x, kernel = (self.wide(*pair) for pair in zip(node.operands, operands, strict=True))
             value = kernels.convolve(x.astype(self._dtype, copy=False), kernel, node.detail)
         else:
@@ -70,6 +116,9 @@ class UnitSampler(Interpreter):
             value = value.astype(self._dtype, copy=False)
         if (site := self._sites.get(index)) is not None:
             self._parts[index].append(self._sampled(site, value))
+            is_late = time.time() > self._deadline
+            if is_late and sum(map(bool, self._parts.values())) >= FEWEST_LAYERS:
+                raise _OutOfTimeError
         return value
 
     def _sampled(self, site: LayerSite, value: np.ndarray) -> np.ndarray:

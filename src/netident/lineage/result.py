@@ -108,9 +108,8 @@ class Lineage(Drawable):
         rows = [("layer of B", "came from", "shared", "distance")]
         for layer in self.layers[:_LISTED_LAYERS]:
             source = one_line(layer.source or "not shown")
-            rows.append(
-                (one_line(layer.name), source, f"{layer.share:.0%}", f"{layer.distance:.3f}")
-            )
+            figures = (f"{layer.share:.0%}", f"{layer.distance:.3f}") if layer.closest else "--"
+            rows.append((one_line(layer.name), source, figures[0], figures[1]))
         first, second = (max(len(row[k]) for row in rows) for k in (0, 1))
         lines = [f"  {a:{first}}  {b:{second}}  {c:>6}  {d:>8}" for a, b, c, d in rows]
         if rest := self.layers[_LISTED_LAYERS:]:

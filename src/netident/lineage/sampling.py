@@ -1,6 +1,7 @@
 """Running two models on the same random inputs."""
 
 import math
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple
@@ -24,23 +25,28 @@ _ECHO = 0.2
 """Far above chance, and below what an autoencoder keeps of inputs unlike its data."""
 _AFFORDABLE = 2.0
 """Estimated seconds. Within them a model runs on enough inputs even for a layer after pooling."""
+_FOR_OUTPUTS = 64
+"""Inputs that do for an output layer, which is traced but is no evidence."""
 
 
 class Recordings(NamedTuple):
     """
     Attributes:
         is_autoencoder: Whether both have one hidden layer, and an output that follows the input.
+        is_complete: False if the time limit left some layers out.
     """
 
     of_a: list[Recording]
     of_b: list[Recording]
     is_autoencoder: bool
+    is_complete: bool = True
 
 
 def record_both(
     models: tuple[Model, Model],
     example: Tensors | None,
     rng: np.random.Generator,
+    deadline: float,
     progress: Progress,
 ) -> Recordings:
     progress("Tracing both models")
@@ -57,15 +63,17 @@ def record_both(
     found, is_autoencoder = [], True
     for side, program in enumerate(programs):
         recorder = UnitSampler(program, sites[side], _real_type(models[side]), samples)
+        # A, B and the matching get a third of the time each. The first batch settles the depth.
+        share = (deadline - time.time()) / (3 - side) / len(batches)
         for batch, seed in zip(batches, seeds, strict=True):
             progress(f"Running {'AB'[side]} on random inputs: {batch.start} of {count}")
             random = np.random.default_rng(seed)
             points = [domain.draw(domain.sizes, random) for _ in range(batch.start, batch.stop)]
             inputs = domain.feed(side, stacked(points))
-            recorder.feed(inputs, seed)
+            recorder.feed(inputs, seed, math.inf if batch.start else time.time() + share)
         found.append(recorder.recordings())
         is_autoencoder &= _is_autoencoder(program, sites[side], inputs)
-    return Recordings(found[0], found[1], is_autoencoder)
+    return Recordings(found[0], found[1], is_autoencoder, sum(map(len, found)) == len(every))
 
 
 def _is_autoencoder(program: Program, sites: Sequence[LayerSite], inputs: Tensors) -> bool:
@@ -102,7 +110,10 @@ def _domain(models: tuple[Model, Model], example: Tensors | None) -> tuple[Domai
 
 def _input_count(programs: Sequence[Program], sites: Sequence[LayerSite]) -> int:
     positions = sorted(site.positions for site in sites)
-    needed, wanted = (-(-SAMPLES // n) for n in (positions[len(positions) // 2], positions[0]))
+    needed = -(-SAMPLES // positions[len(positions) // 2])
+    wanted = max(
+        min(-(-SAMPLES // x.positions), _FOR_OUTPUTS if x.is_output else SAMPLES) for x in sites
+    )
     affordable = int(_AFFORDABLE / max(map(seconds, programs)))
     return max(needed, min(wanted, affordable))
 
