@@ -162,7 +162,8 @@ class Flow(Unifier):
                 self.contexts += [x[:-1]] * (index in self._weighted)
                 return self._unscaled(x)
             case Op.CUMSUM:
-                return _with(x, node.detail, freeze(x[node.detail]))
+                k = node.detail
+                return _with(x, k, *_slid_over(node, [x[k]], [node.shape[k]]))
             case Op.ARGSORT:
                 return [*x[:-1], freeze(x[-1], f"{_place(node)} ranks them and uses the numbers")]
             case Op.LOOKUP:
@@ -187,8 +188,7 @@ class Flow(Unifier):
                 return [*x[:k], *taken, *x[k + 1 :]]
             case Op.WINDOWS:
                 kept = len(x) - len(node.detail.size)
-                freeze([factor for axis in x[kept:] for factor in axis])
-                return [*x[:kept], *map(frozen_axis, node.shape[kept:])]
+                return [*x[:kept], *_slid_over(node, x[kept:], node.shape[kept:])]
             case Op.PAD:
                 return self._padded(node, x)
             case Op.CONCAT:
@@ -235,13 +235,13 @@ class Flow(Unifier):
         self.contractions.append(Use(node, operands, first))
 
     def _convolved(self, index: int, node: Node, x: list[Axis], kernel: list[Axis]) -> list[Axis]:
-        freeze([factor for axis in (*x[2:], *kernel[2:]) for factor in axis])
+        freeze([factor for axis in kernel[2:] for factor in axis])
         channels, (filters, depth) = (self._nodes[k].shape[:2] for k in node.operands)
         groups, inputs = self.split(x[1], depth)
         own_groups, outputs = self.split(kernel[0], filters * depth // channels[1])
         self._contract(index, node.operands, inputs, kernel[1])
         (groups,) = self._multiplied([groups], [own_groups])
-        return [x[0], (*groups, *outputs), *map(frozen_axis, node.shape[2:])]
+        return [x[0], (*groups, *outputs), *_slid_over(node, x[2:], node.shape[2:])]
 
     def _activated(self, function: Function, axis: Axis) -> Axis:
         if is_frozen(axis):
@@ -272,6 +272,14 @@ class Flow(Unifier):
 
 def _with(axes: list[Axis], place: int, axis: Axis) -> list[Axis]:
     return [*axes[:place], axis, *axes[place + 1 :]]
+
+
+def _slid_over(node: Node, axes: Sequence[Axis], sizes: Sequence[int]) -> list[Axis]:
+    """Windows usually slide over positions. If they slide over channels, that is worth saying."""
+    factors = [factor for axis in axes for factor in axis]
+    reason = INHERENT if is_frozen(factors) else f"{_place(node)} mixes each with its neighbours"
+    freeze(factors, reason)
+    return [frozen_axis(n, reason) for n in sizes]
 
 
 def _place(node: Node) -> str:

@@ -19,6 +19,7 @@ from netident.model.coupling.factors import (
     Occurrence,
     freeze,
     leaves,
+    size_of,
     stretches,
 )
 from netident.model.coupling.flow import Flow
@@ -46,11 +47,23 @@ def couple(
         is_cut = any(x.parts for axis in axes for x in axis)
         if is_cut and math.prod(len(stretches(axis)) for axis in axes) > _MOST_BLOCKS:
             freeze([x for axis in axes for x in axis], "they are cut into too many parts")
-    sizes = {n: name for name, shape in (unread or {}).items() if len(shape) > 1 for n in shape[:2]}
-    for axis in (axis for node in flow.stored.values() for axis in flow.axes[node]):
-        for x in (x for x in leaves(axis) if x.size in sizes):
-            freeze([x], f"{sizes[x.size]} may read them, and is not used at this input")
+    _keep_for_unread(flow, unread or {})
     return Coupling(flow)
+
+
+def _keep_for_unread(flow: Flow, unread: Mapping[str, Sequence[int]]) -> None:
+    """Only their sizes hint at the channels that such tensors belong to."""
+    axes = [axis for node in flow.stored.values() for axis in flow.axes[node]]
+    shapes = {name: [n for n in shape if n > 1][:2] for name, shape in unread.items()}
+    sizes = {n: name for name, shape in shapes.items() for n in shape}
+    made = {*map(size_of, axes), *(shape[0] for shape in shapes.values() if shape)}
+    # A matrix that fits nothing may read several copies of some channels, flattened or joined.
+    misfits = {x[1]: name for name, x in shapes.items() if len(x) == 2 and x[1] not in made}
+    for axis in axes:
+        joined = next((name for n, name in misfits.items() if n % size_of(axis) == 0), None)
+        for x in leaves(axis):
+            if name := sizes.get(x.size, joined if x.size == size_of(axis) else None):
+                freeze([x], f"{name} may read them, and is not used at this input")
 
 
 class Coupling:
