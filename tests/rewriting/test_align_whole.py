@@ -178,6 +178,68 @@ def test_a_time_limit_gives_a_checked_result_and_says_so():
     assert lines
 
 
+def test_the_search_between_strangers_has_a_limit_by_default(monkeypatch):
+    monkeypatch.setattr("netident.rewriting.aligning.options._LONG_SEARCH", 1e-9)
+    a, b, example = ZOO["lenet"].build(0), ZOO["lenet"].build(1), ZOO["lenet"].example()
+    assert "Raise the timeout" in str(ni.align(a, b, example=example))
+    assert not ni.align(a, b, example=example, timeout=np.inf).notes
+    assert not ni.align(a, rearranged(a, ZOO["lenet"]), example=example).notes
+
+
+class WithTrainingHead(torch.nn.Module):
+    def __init__(self, extra):
+        super().__init__()
+        self.first, self.last = torch.nn.Conv2d(3, 16, 3), torch.nn.Conv2d(16, 2, 1)
+        self.extra = torch.nn.Parameter(torch.randn(extra))
+
+    def forward(self, x):
+        hidden = self.first(x).relu()
+        if not self.training:
+            return self.last(hidden)
+        return (
+            hidden.flatten(1) @ self.extra.T if self.extra.ndim == 2 else hidden * self.extra
+        ).sum()
+
+
+@pytest.mark.parametrize("extra", [(5, 64), (16, 1, 1), (1, 16, 1, 1)], ids=str)
+def test_what_only_training_reads_still_fits(extra):
+    torch.manual_seed(0)
+    a, b, x = WithTrainingHead(extra), WithTrainingHead(extra), torch.randn(2, 3, 4, 4)
+    found = ni.align(a, b, example=x)
+    assert torch.allclose(found.model.train()(x), b.train()(x))
+    assert "extra may read them" in found.notes[0]
+
+
+def test_a_window_over_the_channels_is_named():
+    def build():
+        nn = torch.nn
+        return nn.Sequential(nn.Conv2d(3, 16, 3), nn.LocalResponseNorm(3), nn.Conv2d(16, 2, 1))
+
+    found = ni.align(build(), build(), example=torch.randn(2, 3, 6, 6))
+    assert found.notes == (
+        "Channels of 0.weight keep their order: 1 mixes each with its neighbours.",
+    )
+
+
+@pytest.mark.parametrize("suffix", [".pt", ".safetensors"])
+def test_a_state_dict_in_memory_comes_back_as_one(suffix, tmp_path):
+    def build():
+        nn = torch.nn
+        module = nn.Sequential(nn.Linear(6, 20), nn.BatchNorm1d(20), nn.ReLU(), nn.Linear(20, 3))
+        module(torch.randn(9, 6))
+        return module.eval()
+
+    torch.manual_seed(0)
+    a, b, c, x = build(), build(), build(), torch.randn(5, 6)
+    found = ni.align(a.state_dict(), b.state_dict(), activation="relu", layers="0+1,3")
+    c.load_state_dict(found.model)
+    assert torch.allclose(c(x), b(x), atol=1e-5)
+    assert not torch.equal(c[0].weight, b[0].weight)
+    found.save(path := tmp_path / f"c{suffix}")
+    with open_tensors(path) as stored:
+        assert all(np.array_equal(stored[key], w) for key, w in c.state_dict().items())
+
+
 def test_added_tokens_do_not_stop_a_copy_but_another_vocabulary_stops_a_stranger():
     a, b = ZOO["bert"].build(), ZOO["bert"].build(1, vocab_size=300)
     assert "B has 300" in ni.align(a, b).obstacle

@@ -13,9 +13,12 @@ import numpy as np
 from netident.alignment.arrangement import Arrangement
 from netident.arrays import Floats
 
-_SWEEPS = 8
-_SHARPNESS = 1.5, 8.0
+SWEEPS = 8
+"""Over all layers, forwards and backwards in turn. Each costs as much as one of descent."""
+SHARPNESS = 1.5, 8.0
+"""In units of the scores' own spread: a broad assignment at first, and a nearly hard one last."""
 _SINKHORN_STEPS = 8
+"""The shares only weigh evidence, so their sums need not be exact."""
 FAINTEST = 2.0**-30
 """Smaller factors can give subnormal products, which are very slow."""
 
@@ -43,8 +46,8 @@ def soft_scores(a: Arrangement, b: Arrangement, flips: Callable[[int], bool]) ->
 
     # What each layer has heard from its neighbours, besides its own fixed scores.
     heard: dict[int, dict[int, Floats]] = {layer: {} for layer in hidden}
-    visits = [0, *([*hidden[1:], *hidden[-2::-1]] * (_SWEEPS // 2))]
-    for step, sharpness in enumerate(np.geomspace(*_SHARPNESS, len(visits) - 1).tolist()):
+    visits = [0, *([*hidden[1:], *hidden[-2::-1]] * (SWEEPS // 2))]
+    for step, sharpness in enumerate(np.geomspace(*SHARPNESS, len(visits) - 1).tolist()):
         layer, following = visits[step], visits[step + 1]
         total = sum(heard[layer].values(), scores[layer])
         shares = soft_assignment(total, sharpness, flips(layer))

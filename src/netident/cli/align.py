@@ -51,7 +51,8 @@ def run(
         rescale: Move positive factors from one layer to the next where that is a symmetry.
         pad: For dense networks: where B is narrower, add zero neurons so that partners share their
             positions.
-        timeout: Seconds for the search, which then gives its best. The check runs to its end.
+        timeout: Seconds for the lineage and the search, which then give their best. By default
+            only the search between unlike whole models has a limit, of 60. The check has none.
     """
     given = None if example is None else read_example(example)
     inputs = None if data is None else open_data(rows.of(data))

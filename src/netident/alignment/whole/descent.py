@@ -13,8 +13,10 @@ from netident.alignment.whole.matching import Matching
 from netident.arrays import Floats, Ints
 from netident.model.coupling import Block, Group
 from netident.model.coupling.blocks import as_rows
+from netident.parallel import Progress, silent
 
 _MOST_SWEEPS = 50
+"""A guard against a long tail of slight gains. Descent usually ends within ten."""
 _SLIGHT = 1e-6
 """A relative gain that float32's sums cannot tell from none."""
 _APART = 0.2
@@ -24,7 +26,12 @@ _ROUNDED = 1e-10
 
 
 def descend(
-    matching: Matching, deadline: float, blocks: Iterable[Block], *, is_near: bool = False
+    matching: Matching,
+    deadline: float,
+    blocks: Iterable[Block],
+    *,
+    is_near: bool = False,
+    progress: Progress = silent,
 ) -> Matching:
     """
     Args:
@@ -39,9 +46,12 @@ def descend(
         return {roots[group] for block in blocks for group in block.groups if group}
 
     stale = touching(blocks)
-    for group in [x for x in matching.groups if roots[x] is x] * _MOST_SWEEPS:
+    turns = [x for x in matching.groups if roots[x] is x]
+    for step, group in enumerate(turns * _MOST_SWEEPS):
         if not stale or time.time() > deadline:
             break
+        if not step % len(turns):
+            progress(f"Improving the order: {len(stale)} of {len(turns)} groups may still gain")
         if group not in stale:
             continue
         trial, own = matching.copy(), matching.paired(group)

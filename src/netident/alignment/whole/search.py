@@ -1,6 +1,7 @@
 """Matching by weights: the quick pass for a copy, and failing that the long search."""
 
 import math
+import time
 from collections.abc import Iterable
 
 import numpy as np
@@ -17,24 +18,32 @@ _NEAR = 0.8
 """The mean cosine of a copy's matrices with the original's, however far it was fine-tuned.
 Independent runs stay well under it unless their layers have only a few channels."""
 _POLISHING_SWEEPS = 3
+"""Of fitting each scale in turn, when the first fits are close already."""
 _FEW_COLUMNS = 16
+"""Weights for each channel. With fewer, its bias and gain are much of what tells it apart."""
+_ANNEALING_SHARE = 2 / 3
+"""Of the time left. Hardening the assignments and descending from them take the rest."""
 
 
-def match_weights(fresh: Matching, deadline: float, progress: Progress) -> Matching:
+def match_as_a_copy(fresh: Matching, deadline: float, progress: Progress) -> Matching | None:
+    """None if B proves to be no copy of A, not even a fine-tuned one."""
     progress("Matching channels from the inputs on")
     matching = fresh.copy()
     match_forward(matching)
     inexact = [x for x in matching.ours if any(x.groups) and not matching.is_exact(x)]
     if not inexact:
         return matching
-    if _mean_cosine(matching, inexact) >= _NEAR:
-        progress("Settling the channels that look alike")
-        return _refined(matching, deadline, inexact)
-    progress("Searching for the closest order")
+    if _mean_cosine(matching, inexact) < _NEAR:
+        return None
+    progress("Settling the channels that look alike")
+    return _refined(matching, deadline, inexact)
+
+
+def search(fresh: Matching, deadline: float, progress: Progress) -> Matching:
     matching = fresh.copy()
     matching.ours = {x: values for x, values in fresh.ours.items() if _is_scored(fresh, x)}
-    anneal(matching, deadline)
-    matching = descend(matching, deadline, matching.ours)
+    anneal(matching, _ANNEALING_SHARE * (deadline - time.time()), progress)
+    matching = descend(matching, deadline, matching.ours, progress=progress)
     matching.ours = fresh.ours
     return matching
 

@@ -28,7 +28,10 @@ _LISTED_GROUPS = 12
 
 
 def unproved(check: Comparison | WholeComparison) -> str:
-    return f"The result could not be shown to be the same function.\n{check.message}"
+    return (
+        "The result could not be shown to be the same function. Below, A is the model as it came, "
+        f"and B the result.\n{check.message}"
+    )
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -23,6 +23,7 @@ from netident.rewriting.aligning.options import AlignOptions
 from netident.rewriting.aligning.result import ModelAlignment
 from netident.rewriting.aligning.whole import align_whole
 from netident.rewriting.editable import Editable, Rewritten, by_port, editable_of, has_a_graph
+from netident.rewriting.state import StateDict, StateSide
 from netident.rewriting.stored import open_stored, read_back
 from netident.routing.routes import ModelPair
 from netident.routing.sides import Side
@@ -45,8 +46,8 @@ def align(
 ) -> ModelAlignment:
     """Say how `b` is related to `a`, and rearrange it to sit closest, with its function unchanged.
 
-    Each is a `Network`, the path of a model file or of a Hugging Face folder, or a torch module.
-    Neither is changed. The result's `model` has been compared with `b`.
+    Each is a `Network`, the path of a model file or of a Hugging Face folder, a torch module, or
+    a state dict of dense layers. Neither is changed. The result has been compared with `b`.
 
     Args:
         example: An input that gives shapes and types, as for `compare`. Files need none.
@@ -55,8 +56,9 @@ def align(
         rescale: Move positive factors from one layer to the next where that is a symmetry.
         pad: For dense networks: where `b` is narrower, add zero neurons, so that partners share
             their positions. `model` is then a `Network`.
-        activation, layers: For files of weights only, as for `load`.
-        timeout: Seconds for the search, which then gives its best. The check runs to its end.
+        activation, layers: For weights without a graph, as for `load`.
+        timeout: Seconds for the lineage and the search, which then give their best. By default
+            only the search between unlike whole models has a limit, of 60. The check has none.
     """
     read = partial(formats.load, activation=activation, layers=layers)
     options = AlignOptions(
@@ -66,8 +68,11 @@ def align(
         timeout,
         progress,
     )
-    sides = Side.of(a, read, "A"), Side.of(b, read, "B")
-    return Aligner(sides, options, example, activation, layers, as_network=pad).run()
+    first, second = (
+        StateSide(x.source, x.kind, x.name, read, activation, layers) if x.kind == "state" else x
+        for x in (Side.of(a, read, "A"), Side.of(b, read, "B"))
+    )
+    return Aligner((first, second), options, example, activation, layers, as_network=pad).run()
 
 
 @dataclass(eq=False)
@@ -113,6 +118,8 @@ class Aligner:
             return editable_of(side, model, self._pair.example) if has_a_graph(side) else None
         if self.as_network or any(x.left_out for x in networks[index].scope if side.kind != "onnx"):
             return None
+        if isinstance(side, StateSide):
+            return StateDict(side)
         if not has_a_graph(side):
             return open_stored(side, activation=self.activation, layers=self.layers)
         model = self._models[index] if side.kind == "module" else side.model(None, ())
@@ -149,7 +156,7 @@ class Aligner:
         if is_unrolled and has_a_graph(self.sides[0]):
             return self._as_models(self._traced_models())
         # Networks never change, so their lineage can wait until it is asked for.
-        trace = partial(trace_lineage, a, b)
+        trace = partial(trace_lineage, a, b, timeout=self.options.lineage_timeout)
         try:
             check_alignable(a, b)
         except InputError as error:
@@ -184,6 +191,8 @@ class Aligner:
 
     def _read_back(self, rewritten: Rewritten) -> Network:
         side = self.sides[1]
+        if isinstance(side, StateSide):
+            return replace(side, source=rewritten.model).network
         if side.kind != "module":
             read = partial(formats.load, activation=self.activation, layers=self.layers)
             return read_back(side.source, rewritten.write, read)
@@ -193,7 +202,13 @@ class Aligner:
 
     def _traced_models(self) -> Callable[[], Lineage]:
         example = by_port(self.sides[0], self._models[0], self._pair.example)
-        lineage = trace_lineage(*self._models, example=example, progress=self.options.progress)
+        options = self.options.started()
+        lineage = trace_lineage(
+            *self._models,
+            example=example,
+            timeout=options.lineage_timeout,
+            progress=options.progress,
+        )
         return lambda: lineage  # Found at once, since the user may go on to change a model.
 
     def _as_models(self, trace: Callable[[], Lineage]) -> ModelAlignment:

@@ -9,7 +9,7 @@ import numpy as np
 from netident.alignment.whole.activations import match_activations
 from netident.alignment.whole.matching import Matching
 from netident.alignment.whole.pairing import pair_weights
-from netident.alignment.whole.search import finished_as_a_copy, match_weights
+from netident.alignment.whole.search import finished_as_a_copy, match_as_a_copy, search
 from netident.arrays import Floats
 from netident.comparison import Verdict
 from netident.comparison.data.running import Runner
@@ -62,11 +62,14 @@ def align_whole(
         return ModelAlignment(_trace=trace, obstacle=obstacle)
     matching = Matching(coupling, partners, options.moves)
     with np.errstate(all="ignore"):
-        if batches is None:
-            matching = match_weights(matching, options.deadline, options.progress)
-        else:
+        if batches is not None:
             match_activations(matching, program, partners, batches)
             matching = finished_as_a_copy(matching, options.deadline)
+        elif (copy := match_as_a_copy(matching, options.deadline, options.progress)) is not None:
+            matching = copy
+        else:
+            options = options.for_a_long_search()
+            matching = search(matching, options.deadline, options.progress)
     notes = *options.notes_on_time(), *_notes(coupling.left_alone, matching, partners)
 
     rewritten, check = _checked(b, matching, options)
