@@ -13,8 +13,10 @@ _PUBLISHED = {
     "MiniLM": "sentence-transformers/all-MiniLM-L6-v2",
     "SmolLM2": "HuggingFaceTB/SmolLM2-135M-Instruct",
 }
-_SEEDS = range(6, 12)
-"""The search was tuned on the six before these."""
+_FIRST_SEED = 6
+"""The search was tuned on the seeds before it."""
+_RUNS = {"ResNet": (6, 8), "Transformer": (6, 8), "ResNet20": (3, 8), "WideResNet20": (3, 4)}
+"""How many are trained, and for how many epochs."""
 _DATA_ROWS = 512
 
 
@@ -37,7 +39,8 @@ def shuffled(name, folder):
 def independent(kind, method, _):
     """Each run is aligned to the one before it."""
     runs = require("benchmarks.independent_runs")
-    models = [runs.trained(getattr(runs, kind), seed) for seed in _SEEDS]
+    count, epochs = _RUNS[kind]
+    models = [runs.trained(getattr(runs, kind), _FIRST_SEED + k, epochs) for k in range(count)]
     training, _, X, y = runs.digits()
     align = {
         "weights": lambda a, b: ni.align(a, b, example=X[:1]).model,
@@ -58,8 +61,14 @@ def cases():
         yield Case(
             f"align {label}, shuffled", partial(shuffled, name), targets, repeats=1, slow=True
         )
-    for kind in ("ResNet", "Transformer"):
+    for kind, (count, _) in _RUNS.items():
         rivals = {"Git Re-Basin": partial(independent, kind, "Git Re-Basin")}
         for method in ("weights", "data"):
-            name = f"align {len(_SEEDS)} pairs of independent {kind}s, by {method}"
-            yield Case(name, partial(independent, kind, method), rivals=rivals, repeats=1)
+            name = f"align {count} pairs of independent {kind}s, by {method}"
+            yield Case(
+                name,
+                partial(independent, kind, method),
+                rivals=rivals,
+                repeats=1,
+                slow=kind.endswith("20"),
+            )

@@ -40,15 +40,28 @@ class Residual(nn.Module):
 
 
 class ResNet(nn.Module):
-    def __init__(self, width=16):
+    def __init__(self, width=16, depth=1):
         super().__init__()
         self.stem = _normalised(1, width, 3)
-        sizes = (width, width, 1), (width, 2 * width, 2), (2 * width, 4 * width, 2)
+        stages = (width, width, 1), (width, 2 * width, 2), (2 * width, 4 * width, 2)
+        sizes = [x for stage in stages for x in (stage, *[(stage[1], stage[1], 1)] * (depth - 1))]
         self.blocks = nn.Sequential(*(Residual(*x) for x in sizes))
         self.head = nn.Linear(4 * width, 10)
 
     def forward(self, x):
         return self.head(self.blocks(self.stem(x).relu()).mean((2, 3)))
+
+
+class ResNet20(ResNet):
+    def __init__(self):
+        super().__init__(16, 3)
+
+
+class WideResNet20(ResNet):
+    """Four times as wide. Git Re-Basin's paper has ResNet-20 at up to 32 times."""
+
+    def __init__(self):
+        super().__init__(64, 3)
 
 
 class Transformer(nn.Module):
