@@ -14,10 +14,13 @@ from netident.network import BIAS, INPUT
 _OPPOSITE = 0.999
 """Only neurons this nearly opposite are flipped at the cost of a linear remainder."""
 _MAX_SWEEPS = 100
+"""A guard against a long tail of slight gains."""
 _SCALE_SWEEPS = 4
+"""Each layer's scales are solved exactly, and its neighbours' then move them only a little."""
 _GAINS = 1e-150, 1e150
 """Within these, products with squared weights cannot overflow."""
 _RESTARTS, _RESTART_PAIRS = 16, 1 << 14
+"""At most this many starts, and so many pairs of neurons in all, which take milliseconds."""
 
 
 @dataclass(frozen=True)

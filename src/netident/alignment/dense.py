@@ -35,11 +35,13 @@ MAX_WIDTH = 16_384
 _MILD_EXPONENT = 20
 """Scales within this power of two take no usable network near the limits of float32."""
 _MAX_WEIGHT = 1e60
+"""Scores multiply four weights, and must stay within float64."""
 _COPY = 1e-6
 """Below this distance there is nothing left for a longer search to find."""
-
 _NEAR_COPY = 1e-3
+"""Balancing stops at steps of 2e-4, so below this distance its own error would show."""
 _QUICK_WIDTH, _QUICK_WORK = 4096, 1 << 34
+"""Neurons in a layer, and multiplications in all, that take about a second."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from netident.arrays import Floats, row_batches
+from netident.numerics.nearest import nearest_rows
 
 EXAMINED = 512
 """Units of a layer, drawn at random. They give a share to within 0.02, at any width."""
@@ -79,7 +80,9 @@ def _beside_given(units: Floats, partners: Floats, given: np.ndarray) -> Floats:
     """Each pair's distance over that of uncorrelated units, once both have lost any function of
     the given value that they follow most. 1 if nothing else is left of them.
     """
-    followed = np.abs(units.astype(given.dtype) @ given.T).argmax(axis=1) if len(given) else []
+    if not len(given):
+        return np.zeros(len(units))
+    followed = nearest_rows(units.astype(given.dtype), given, flips=True)
     if len(set(followed)) < _FEWEST_FOLLOWED:
         return np.zeros(len(units))
     # Between samples at which that value is all but the same, no function of it changes.

@@ -56,11 +56,13 @@ GRADES = (
     Grade(0.9, 0.5, 100, layers=2),
 )
 NEAR_COPIES = GRADES[:1]
+"""What is asked of models whose task leads any run to much the same units."""
 _FAINT = Grade(0.95, 0.25, 128, layers=2)
 """Enough to trace one more layer, once the relation is shown."""
 _SAME = 1e-3
 """Layers this close differ only by rounding, which may be that of float16."""
 FEWEST_SHARED = int(GRADES[0].surplus / (1 - GRADES[0].share)) + 1
+"""With fewer hidden units, not even a copy reaches any grade."""
 
 
 class LineageEvidence(NamedTuple):

@@ -11,9 +11,9 @@ import numpy as np
 
 from netident.errors import InputError, import_extra
 from netident.files import atomic_path, check_destination
-from netident.formats import Tensors, examples
+from netident.formats import examples
 from netident.formats.checkpoint import chain
-from netident.formats.checkpoint.tensors import TORCH_SUFFIXES
+from netident.formats.checkpoint.tensors import TORCH_SUFFIXES, Checkpoint
 from netident.formats.failures import reading
 from netident.formats.stored_network import Activations, StoredNetwork, chain_wiring
 from netident.model import Program, Weight
@@ -32,9 +32,9 @@ class StateSide(Side):
     layers: str | Sequence[str] | None = None
 
     @cached_property
-    def stored(self) -> Tensors:
+    def stored(self) -> Checkpoint:
         with self.tensors()() as tensors:
-            return Tensors(tensors.path, tensors.entries, ordered=True)
+            return Checkpoint(tensors.path, tensors.entries, ordered=True)
 
     @cached_property
     def is_more_than_a_chain(self) -> bool:

@@ -13,7 +13,7 @@ from netident.alignment.whole.assigning import PairScores, arrange_by, pooled
 from netident.alignment.whole.descent import flipped_axes
 from netident.alignment.whole.matching import Matching
 from netident.arrays import Floats
-from netident.model.coupling import Block, Group
+from netident.model.coupling import Group, TensorBlock
 from netident.model.coupling.blocks import as_rows
 from netident.parallel import Progress
 
@@ -56,14 +56,14 @@ class _SoftMatching:
         }
         self._stale = set(groups)
 
-    def _places(self, block: Block) -> dict[Group, list[int]]:
+    def _places(self, block: TensorBlock) -> dict[Group, list[int]]:
         """Empty if two groups share an axis, so that they cannot be mixed one after the other."""
         own = [x for x in block.groups if x and x in self._groups]
         places = {group: block.places(group)[0] for group in own}
         axes = [k for group in own for k in places[group]]
         return places if len(set(axes)) == len(axes) else {}
 
-    def _mixed(self, values: Floats, block: Block, group: Group, axes: list[int]) -> Floats:
+    def _mixed(self, values: Floats, block: TensorBlock, group: Group, axes: list[int]) -> Floats:
         """With each channel of B replaced by the mean of those that may take its place."""
         is_signed = (block, axes[-1]) in self._flipped[group]
         if group not in self._shares:

@@ -9,12 +9,12 @@ import numpy as np
 from netident.alignment.assignment import assign
 from netident.alignment.whole.matching import Matching
 from netident.arrays import Floats, Ints
-from netident.model.coupling import Block, Group
+from netident.model.coupling import Group, TensorBlock
 
 _EXACT_PAIRS = 1 << 10
 """Pairs of heads whose best inner order is found exactly. Beyond, a bound on it stands in."""
 
-Scorer: TypeAlias = Callable[[Group, Sequence[Block], int], Floats | None]
+Scorer: TypeAlias = Callable[[Group, Sequence[TensorBlock], int], Floats | None]
 """From these blocks, a score for each channel of A with each of B, or None if they give none.
 
 The number says how many batches the channels fall into, one for each index of the parents that
@@ -48,7 +48,7 @@ def best_order(matching: Matching, group: Group, scorer: Scorer) -> Ints | None:
 
 
 def _scores(
-    matching: Matching, group: Group, blocks: Sequence[Block], batches: int, scorer: Scorer
+    matching: Matching, group: Group, blocks: Sequence[TensorBlock], batches: int, scorer: Scorer
 ) -> Floats | None:
     parts = []
     for child in sorted(matching.children[group], key=lambda x: (x.pinned is not None, -x.size)):
@@ -83,7 +83,7 @@ def family(matching: Matching, group: Group) -> Iterator[Group]:
 def arrange_by(matching: Matching, scores: Mapping[Group, PairScores]) -> None:
     """Order and flip every group by scores that were taken before anything moved."""
 
-    def scorer(group: Group, _: Sequence[Block], batches: int) -> Floats | None:
+    def scorer(group: Group, _: Sequence[TensorBlock], batches: int) -> Floats | None:
         if group not in scores:
             return None
         rows = np.arange(group.count).reshape(batches, -1, 1)

@@ -11,7 +11,7 @@ from netident.alignment.whole import scales
 from netident.alignment.whole.assigning import PairScores, best_order, family, products
 from netident.alignment.whole.matching import Matching
 from netident.arrays import Floats, Ints
-from netident.model.coupling import Block, Group
+from netident.model.coupling import Group, TensorBlock
 from netident.model.coupling.blocks import as_rows
 from netident.parallel import Progress, silent
 
@@ -28,7 +28,7 @@ _ROUNDED = 1e-10
 def descend(
     matching: Matching,
     deadline: float,
-    blocks: Iterable[Block],
+    blocks: Iterable[TensorBlock],
     *,
     is_near: bool = False,
     progress: Progress = silent,
@@ -42,7 +42,7 @@ def descend(
     for group in matching.groups:
         roots |= dict.fromkeys(matching.children[group], roots[group])
 
-    def touching(blocks: Iterable[Block]) -> set[Group]:
+    def touching(blocks: Iterable[TensorBlock]) -> set[Group]:
         return {roots[group] for block in blocks for group in block.groups if group}
 
     stale = touching(blocks)
@@ -79,7 +79,7 @@ def _reassign(matching: Matching, root: Group, is_near: bool) -> bool:
     return has_changed
 
 
-def flipped_axes(matching: Matching, group: Group) -> set[tuple[Block, int]]:
+def flipped_axes(matching: Matching, group: Group) -> set[tuple[TensorBlock, int]]:
     flip = matching.free_signs[group]
     return {(power.block, power.axis) for power in flip.powers} if flip else set()
 
@@ -87,7 +87,7 @@ def flipped_axes(matching: Matching, group: Group) -> set[tuple[Block, int]]:
 def _inner_products(
     matching: Matching,
     group: Group,
-    blocks: Sequence[Block],
+    blocks: Sequence[TensorBlock],
     batches: int,
     channels: Ints | None = None,
 ) -> PairScores | None:
@@ -105,7 +105,7 @@ def _inner_products(
 
 
 def best_products(
-    matching: Matching, group: Group, blocks: Sequence[Block], batches: int
+    matching: Matching, group: Group, blocks: Sequence[TensorBlock], batches: int
 ) -> Floats | None:
     scores = _inner_products(matching, group, blocks, batches)
     return scores and scores.best

@@ -15,7 +15,7 @@ from netident.alignment.whole import scales
 from netident.alignment.whole.assigning import best_order, products
 from netident.alignment.whole.matching import Matching
 from netident.arrays import Floats
-from netident.model.coupling import Block, Group, Scaling
+from netident.model.coupling import Group, Scaling, TensorBlock
 from netident.model.coupling.blocks import as_rows
 
 _COLUMNS = 128
@@ -66,19 +66,19 @@ class _MatchingPass:
             map(self._has_rows, self._matching.children[group])
         )
 
-    def _shows(self, scaling: Scaling, block: Block) -> bool:
+    def _shows(self, scaling: Scaling, block: TensorBlock) -> bool:
         """Whether nothing else that is still open bears on the block's signs, or on its norms."""
         others = (x for x, _ in self._matching.powers[block] if x.is_sign == scaling.is_sign)
         return all(x is scaling or x not in self._pending for x in (*block.groups, *others))
 
-    def _is_clear(self, group: Group, block: Block) -> bool:
+    def _is_clear(self, group: Group, block: TensorBlock) -> bool:
         """Whether only the group's own order and scalings, and its parents' order, are open."""
         own = group, *group.parents
         scalings = (x for x, _ in self._matching.powers[block] if x.group is not group)
         others = *(x for x in block.groups if x not in own), *scalings
         return block.groups.count(group) == 1 and not any(x in self._pending for x in others)
 
-    def _cosines(self, group: Group, blocks: Sequence[Block], batches: int) -> Floats | None:
+    def _cosines(self, group: Group, blocks: Sequence[TensorBlock], batches: int) -> Floats | None:
         # Blocks that every open scaling changes alike make up one direction.
         classes: dict[frozenset[tuple[Scaling, float]], list[Floats]] = defaultdict(list)
         columns = 0
@@ -106,7 +106,7 @@ class _MatchingPass:
             scores.append(products(ours, theirs, batches))
         return sum(scores[1:], scores[0]) if scores else None
 
-    def _sample(self, group: Group, block: Block) -> Floats:
+    def _sample(self, group: Group, block: TensorBlock) -> Floats:
         """A's rows and B's, in units of A's typical entry."""
         (axes,) = block.places(group)
         part, excess = (

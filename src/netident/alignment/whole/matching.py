@@ -13,7 +13,7 @@ import numpy as np
 from netident.alignment.assignment import Moves
 from netident.arrays import Floats, Ints
 from netident.model import Weight
-from netident.model.coupling import Block, Coupling, Group, Scaling
+from netident.model.coupling import Coupling, Group, Scaling, TensorBlock
 from netident.model.coupling.blocks import Power, reordered
 
 _KEPT_WIDE = 1 << 24
@@ -45,7 +45,7 @@ class Matching:
             group: [x for x in group.scalings if (moves.flip if x.is_sign else moves.rescale)]
             for group in self.groups
         }
-        self.powers: dict[Block, list[tuple[Scaling, Power]]] = defaultdict(list)
+        self.powers: dict[TensorBlock, list[tuple[Scaling, Power]]] = defaultdict(list)
         for scaling in (x for own in self.scalings.values() for x in own):
             for power in scaling.powers:
                 self.powers[power.block].append((scaling, power))
@@ -58,7 +58,7 @@ class Matching:
             for group, nested in self._nested.items()
         }
         self._is_small = sum(x.size for x in self.ours.values()) <= _KEPT_WIDE
-        self._wide: dict[Block, tuple[Floats, Floats]] = {}
+        self._wide: dict[TensorBlock, tuple[Floats, Floats]] = {}
         self.free_signs = {x: self._widest_free_sign(x) for x in self.groups}
 
     def _widest_free_sign(self, group: Group) -> Scaling | None:
@@ -81,10 +81,10 @@ class Matching:
         twin.origins, twin.factors = dict(self.origins), dict(self.factors)
         return twin
 
-    def paired(self, group: Group) -> list[Block]:
+    def paired(self, group: Group) -> list[TensorBlock]:
         return [block for block in group.blocks if block in self.ours]
 
-    def values(self, block: Block, part: tuple[slice, ...] = ()) -> tuple[Floats, Floats]:
+    def values(self, block: TensorBlock, part: tuple[slice, ...] = ()) -> tuple[Floats, Floats]:
         """A's and B's, as they stand, in float32 unless they are stored wider."""
         if block in self._wide:
             ours, theirs = self._wide[block]
@@ -99,7 +99,7 @@ class Matching:
             self._wide[block] = ours, theirs
         return ours, theirs
 
-    def is_exact(self, block: Block) -> bool:
+    def is_exact(self, block: TensorBlock) -> bool:
         """Whether reordering alone has made it A's."""
         ours, theirs = self.ours[block], self._theirs[block]
         if ours.dtype != theirs.dtype or any(x in self.factors for x, _ in self.powers[block]):
@@ -107,12 +107,12 @@ class Matching:
         bits = f"u{ours.itemsize}"
         return np.array_equal(ours.view(bits), theirs.view(bits))
 
-    def squares(self, block: Block) -> Floats:
+    def squares(self, block: TensorBlock) -> Floats:
         """The squared norms of A's values, of B's, and of their difference."""
         ours, theirs = self.values(block)
         return np.array([np.vdot(x, x) for x in (ours, theirs, ours - theirs)], dtype=np.float64)
 
-    def squared_distance(self, blocks: Iterable[Block]) -> float:
+    def squared_distance(self, blocks: Iterable[TensorBlock]) -> float:
         gaps = (np.subtract(*self.values(block)) for block in blocks)
         return sum(float(np.vdot(gap, gap)) for gap in gaps)
 

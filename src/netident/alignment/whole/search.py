@@ -11,7 +11,7 @@ from netident.alignment.whole.annealing import anneal
 from netident.alignment.whole.descent import descend
 from netident.alignment.whole.forward import match_forward
 from netident.alignment.whole.matching import Matching
-from netident.model.coupling import Block, Group
+from netident.model.coupling import Group, TensorBlock
 from netident.parallel import Progress
 
 _NEAR = 0.8
@@ -48,16 +48,16 @@ def search(fresh: Matching, deadline: float, progress: Progress) -> Matching:
     return matching
 
 
-def _is_matrix(block: Block) -> bool:
+def _is_matrix(block: TensorBlock) -> bool:
     return any(group.count < math.prod(block.shape) for group in _innermost(block))
 
 
-def _innermost(block: Block) -> list[Group]:
+def _innermost(block: TensorBlock) -> list[Group]:
     groups = [group for group in block.groups if group]
     return [x for x in groups if not any(x in other.parents for other in groups)]
 
 
-def _is_scored(matching: Matching, block: Block) -> bool:
+def _is_scored(matching: Matching, block: TensorBlock) -> bool:
     """Vectors count only where there is little else. A norm's statistics are large enough to
     decide the order, and say next to nothing about what a channel does.
     """
@@ -81,7 +81,7 @@ def finished_as_a_copy(ordered: Matching, deadline: float) -> Matching:
     return _refined(matching, deadline, matching.ours)
 
 
-def _mean_cosine(matching: Matching, inexact: list[Block]) -> float:
+def _mean_cosine(matching: Matching, inexact: list[TensorBlock]) -> float:
     """Over the matrices. Gains agree in any order, and one shared table must not decide."""
     apart = []
     for block in filter(_is_matrix, inexact):
@@ -90,7 +90,7 @@ def _mean_cosine(matching: Matching, inexact: list[Block]) -> float:
     return 1 - np.nan_to_num(apart, nan=1).sum() / max(1, sum(map(_is_matrix, matching.ours)))
 
 
-def _refined(matching: Matching, deadline: float, blocks: Iterable[Block]) -> Matching:
+def _refined(matching: Matching, deadline: float, blocks: Iterable[TensorBlock]) -> Matching:
     """Each choice was made by the first tensor that showed it. Now all have a say."""
     matching = descend(matching, deadline, blocks, is_near=True)
     for scaling in [x for x in matching.factors if x.is_sign]:

@@ -14,7 +14,7 @@ from netident.model.coupling.factors import Stretch
 from netident.model.weights import Weight
 
 
-class Reader(NamedTuple):
+class ChannelReader(NamedTuple):
     """A node that sums over a group's channels, or takes their maximum or softmax."""
 
     node: int
@@ -24,7 +24,7 @@ class Reader(NamedTuple):
 class Power(NamedTuple):
     """An axis of a block, and the power of a channel's scale that multiplies it."""
 
-    block: Block
+    block: TensorBlock
     axis: int
     exponent: float
 
@@ -70,8 +70,8 @@ class Group:
     size: int
     pinned: str | None
     parents: tuple[Group, ...] = field(default=(), repr=False)
-    blocks: list[Block] = field(default_factory=list, repr=False)
-    readers: list[Reader] = field(default_factory=list, repr=False)
+    blocks: list[TensorBlock] = field(default_factory=list, repr=False)
+    readers: list[ChannelReader] = field(default_factory=list, repr=False)
     units: list[int] = field(default_factory=list, repr=False)
     scalings: list[Scaling] = field(default_factory=list, repr=False)
 
@@ -85,7 +85,7 @@ class Group:
 
 
 @dataclass(frozen=True, eq=False)
-class Block:
+class TensorBlock:
     """A part of a tensor, seen with one array axis for each of its factors.
 
     A fused projection is three blocks, each with the axes (heads, channels, inputs).

@@ -20,7 +20,7 @@ from netident.model.coupling.factors import (
     stretches,
 )
 
-Form: TypeAlias = dict[Occurrence, float]
+ExponentForm: TypeAlias = dict[Occurrence, float]
 """A linear combination of exponents."""
 
 _NEGLIGIBLE = 1e-9
@@ -35,9 +35,9 @@ class Exponents:
 
     def __init__(self, ranks: Mapping[Occurrence, int], *, of_signs: bool) -> None:
         self._ranks, self._of_signs = ranks, of_signs
-        self._solved: dict[Occurrence, Form] = {}
+        self._solved: dict[Occurrence, ExponentForm] = {}
 
-    def of(self, x: Occurrence) -> Form:
+    def of(self, x: Occurrence) -> ExponentForm:
         """In terms of the free exponents."""
         stack = [x] if x in self._solved else []
         while stack:
@@ -49,15 +49,15 @@ class Exponents:
                 self._solved[stack.pop()] = self._substituted(form) if inner else form
         return self._solved.get(x, {x: 1.0})
 
-    def _substituted(self, form: Form) -> Form:
-        total: Form = defaultdict(float)
+    def _substituted(self, form: ExponentForm) -> ExponentForm:
+        total: ExponentForm = defaultdict(float)
         for x, times in form.items():
             for y, share in self._solved.get(x, {x: 1.0}).items():
                 total[y] += times * share
         reduced = ((x, n % 2 if self._of_signs else n) for x, n in total.items())
         return {x: n for x, n in reduced if abs(n) > _NEGLIGIBLE}
 
-    def require_zero(self, form: Form) -> None:
+    def require_zero(self, form: ExponentForm) -> None:
         for x in form:
             self.of(x)
         if form := self._substituted(form):
@@ -86,7 +86,7 @@ def solve(
     return scales, signs
 
 
-def _forms(terms: Sequence[tuple[float, Axis]]) -> Iterator[Form]:
+def _forms(terms: Sequence[tuple[float, Axis]]) -> Iterator[ExponentForm]:
     """One for each factor, and each way in which the axes' stretches overlap."""
     layouts = [stretches(axis) for _, axis in terms]
     overlaps: Iterable[Sequence[int]] = [[0] * len(terms)]
@@ -97,7 +97,7 @@ def _forms(terms: Sequence[tuple[float, Axis]]) -> Iterator[Form]:
                 row[stretch.indices] = number
         overlaps = dict.fromkeys(zip(*owners.tolist(), strict=True))
     for overlap in overlaps:
-        forms: dict[Factor, Form] = defaultdict(lambda: defaultdict(float))
+        forms: dict[Factor, ExponentForm] = defaultdict(lambda: defaultdict(float))
         for (times, _), layout, number in zip(terms, layouts, overlap, strict=True):
             leaves = [x for x in layout[number].leaves if not x.factor.is_frozen]
             is_ambiguous = len({x.factor for x in leaves}) < len(leaves)

@@ -10,7 +10,15 @@ import numpy as np
 
 from netident.arrays import Floats, Ints
 from netident.display import listed, one_line
-from netident.model.coupling.blocks import Block, Group, Power, Reader, Scaling, as_rows, reordered
+from netident.model.coupling.blocks import (
+    ChannelReader,
+    Group,
+    Power,
+    Scaling,
+    TensorBlock,
+    as_rows,
+    reordered,
+)
 from netident.model.coupling.exponents import Exponents, solve
 from netident.model.coupling.factors import (
     INHERENT,
@@ -103,7 +111,7 @@ class Coupling:
                 group.blocks.append(block)
         for node, operands, axis in flow.contractions:
             for group in dict.fromkeys(group for _, group in self._in(axis)):
-                group.readers.append(Reader(node, operands))
+                group.readers.append(ChannelReader(node, operands))
         for node, _, axis in flow.units:
             for group in dict.fromkeys(group for _, group in self._in(axis)):
                 group.units.append(node)
@@ -132,21 +140,23 @@ class Coupling:
             group.parents = tuple(sorted(own, key=lambda x: (len(parents[x]), ranks[x])))
         return tuple(dict.fromkeys(x for group in ranks for x in (*group.parents, group)))
 
-    def _blocks(self, axes: Sequence[Axis], weight: Weight | None) -> list[Block]:
+    def _blocks(self, axes: Sequence[Axis], weight: Weight | None) -> list[TensorBlock]:
         return [
-            Block(weight, parts, tuple(self._groups.get(x.factor) for y in parts for x in y.leaves))
+            TensorBlock(
+                weight, parts, tuple(self._groups.get(x.factor) for y in parts for x in y.leaves)
+            )
             for parts in product(*map(stretches, axes))
         ]
 
     def has_blocks(self, node: int) -> bool:
         return node in self._flow.axes
 
-    def blocks_of(self, node: int, weight: Weight | None = None) -> list[Block]:
+    def blocks_of(self, node: int, weight: Weight | None = None) -> list[TensorBlock]:
         """Of any node but a view that only other views read."""
         return self._blocks(self._flow.axes[node], weight)
 
     def _add_scalings(self) -> None:
-        places: dict[Occurrence, list[tuple[Block, int]]] = defaultdict(list)
+        places: dict[Occurrence, list[tuple[TensorBlock, int]]] = defaultdict(list)
         for block in (block for blocks in self.blocks.values() for block in blocks):
             for k, x in enumerate(x for stretch in block.stretches for x in stretch.leaves):
                 if block.groups[k] is not None:
@@ -159,7 +169,10 @@ class Coupling:
             parent.scalings = []
 
     def _add_solutions(
-        self, exponents: Exponents, places: Mapping[Occurrence, list[tuple[Block, int]]], sign: bool
+        self,
+        exponents: Exponents,
+        places: Mapping[Occurrence, list[tuple[TensorBlock, int]]],
+        sign: bool,
     ) -> None:
         changed: dict[Occurrence, dict[Occurrence, float]] = defaultdict(dict)
         for x in places:
@@ -200,7 +213,7 @@ class Coupling:
             factors: Each of its group's shape.
             tensors: As for `selected`.
         """
-        multipliers: dict[Block, list[Floats]] = defaultdict(list)
+        multipliers: dict[TensorBlock, list[Floats]] = defaultdict(list)
         for scaling, numbers in factors.items():
             for power in scaling.powers:
                 multipliers[power.block].append(power.of(numbers))
@@ -253,7 +266,7 @@ def _completed(index: Ints, size: int) -> Ints:
     return np.argsort(ranks, -1, kind="stable")
 
 
-def _mark(dropped: list[np.ndarray], block: Block, axis: int, kept: int) -> None:
+def _mark(dropped: list[np.ndarray], block: TensorBlock, axis: int, kept: int) -> None:
     """Mark the tensor's indices at which this axis of the block is `kept` or more."""
     for mask, stretch in zip(dropped, block.stretches, strict=True):
         if 0 <= axis < len(stretch.leaves):

@@ -25,7 +25,7 @@ from netident.model.coupling.factors import (
 from netident.model.program import Node, Op, Shape
 
 
-class Step(NamedTuple):
+class ViewStep(NamedTuple):
     size: int
     stride: int
 
@@ -35,11 +35,11 @@ class StridedView(NamedTuple):
 
     base: int
     offset: int
-    axes: tuple[tuple[Step, ...], ...]
+    axes: tuple[tuple[ViewStep, ...], ...]
 
 
 def whole_view(base: int, shape: Shape) -> StridedView:
-    steps = (Step(n, math.prod(shape[k + 1 :])) for k, n in enumerate(shape))
+    steps = (ViewStep(n, math.prod(shape[k + 1 :])) for k, n in enumerate(shape))
     return StridedView(base, 0, tuple((step,) if step.size > 1 else () for step in steps))
 
 
@@ -53,7 +53,7 @@ def followed(view: StridedView, node: Node) -> StridedView | None:
             return view._replace(axes=tuple(axes[k] for k in node.detail))
         case Op.BROADCAST:
             pairs = zip(((),) * (len(node.shape) - len(axes)) + axes, node.shape, strict=True)
-            return view._replace(axes=tuple(x or (Step(n, 0),) * (n > 1) for x, n in pairs))
+            return view._replace(axes=tuple(x or (ViewStep(n, 0),) * (n > 1) for x, n in pairs))
         case Op.SLICE:
             return _sliced(view, *node.detail)
         case Op.TAKE if node.detail[1].size == 1:
@@ -64,40 +64,40 @@ def followed(view: StridedView, node: Node) -> StridedView | None:
 
 
 def _reshaped(view: StridedView, shape: Shape) -> StridedView | None:
-    steps: list[Step] = []
+    steps: list[ViewStep] = []
     for step in (step for axis in view.axes for step in axis):
         if steps and steps[-1].stride == step.size * step.stride:
-            step = Step(steps.pop().size * step.size, step.stride)
+            step = ViewStep(steps.pop().size * step.size, step.stride)
         steps.append(step)
     axes = []
     for size in reversed(shape):
-        own, left = list[Step](), size
+        own, left = list[ViewStep](), size
         while left > 1:
             last = steps.pop()
             if left % last.size and last.size % left:
                 return None
             if last.size > left:
-                steps.append(Step(last.size // left, last.stride * left))
-            own.insert(0, Step(min(left, last.size), last.stride))
+                steps.append(ViewStep(last.size // left, last.stride * left))
+            own.insert(0, ViewStep(min(left, last.size), last.stride))
             left //= own[0].size
         axes.append(tuple(own))
     return view._replace(axes=tuple(reversed(axes)))
 
 
 def _sliced(view: StridedView, axis: int, kept: range) -> StridedView | None:
-    (size, stride), *inner = view.axes[axis] or [Step(1, 0)]
+    (size, stride), *inner = view.axes[axis] or [ViewStep(1, 0)]
     row = math.prod(step.size for step in inner)
 
-    def with_steps(first: int, *steps: Step) -> StridedView:
+    def with_steps(first: int, *steps: ViewStep) -> StridedView:
         axes = *view.axes[:axis], tuple(x for x in steps if x.size > 1), *view.axes[axis + 1 :]
         return StridedView(view.base, view.offset + first * stride, axes)
 
     if not inner:
         fits = len(kept) == 1 or 0 < kept.step * len(kept) <= size
-        return with_steps(kept[0], Step(len(kept), stride * kept.step)) if fits else None
+        return with_steps(kept[0], ViewStep(len(kept), stride * kept.step)) if fits else None
     first, start = divmod(kept[0], row)
     if kept.step == 1 and start == 0 and len(kept) % row == 0:
-        return with_steps(first, Step(len(kept) // row, stride), *inner)
+        return with_steps(first, ViewStep(len(kept) // row, stride), *inner)
     if kept[-1] // row != first:
         return None
     within = range(start, kept.stop - first * row, kept.step)
@@ -108,7 +108,7 @@ def axes_of_view(unifier: Unifier, view: StridedView, base: Sequence[Axis]) -> l
     """Refine the base's factors until the view is made of whole ones."""
     steps = sorted({x for axis in view.axes for x in axis if x.stride}, key=lambda x: -x.stride)
     rest, offset = tuple(x for axis in base for x in axis), view.offset
-    found: dict[Step, Axis] = {}
+    found: dict[ViewStep, Axis] = {}
     for place, step in enumerate(steps):
         span = step.size * step.stride
         reach = 1 + sum((x.size - 1) * x.stride for x in steps[place + 1 :])
@@ -130,7 +130,7 @@ def axes_of_view(unifier: Unifier, view: StridedView, base: Sequence[Axis]) -> l
     else:
         unifier.cut(rest, offset, offset + 1)
 
-    def of_step(step: Step) -> Axis:
+    def of_step(step: ViewStep) -> Axis:
         return found[step] if step.stride else repeated_axis(unifier, step.size)
 
     return [tuple(x for step in axis for x in of_step(step)) for axis in view.axes]

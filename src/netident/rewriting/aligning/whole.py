@@ -18,7 +18,7 @@ from netident.display import listed
 from netident.formats.data import count_rows, take_rows
 from netident.lineage import Lineage, Relation
 from netident.model import Op, Program, Tensors, Weight
-from netident.model.coupling import Block, Group
+from netident.model.coupling import Group, TensorBlock
 from netident.rewriting.aligning.options import AlignOptions
 from netident.rewriting.aligning.result import (
     AlignedGroup,
@@ -31,6 +31,7 @@ from netident.rewriting.editable import Editable, Rewritten
 _COMPUTED_AT_ONCE = 1 << 26
 """Entries of all the tensors of a pass over data. About a tenth of them is held, in float64."""
 _MOST_ROWS = 256
+"""Of a batch. More are no faster, and the last batch is filled up to this size."""
 _MOST_CHANNELS = 1 << 15
 """Every pair of them is scored, which takes 4 GB in float32."""
 _LISTED_NOTES = 4
@@ -119,7 +120,7 @@ def _has_passed(check: WholeComparison | None) -> bool:
 
 
 @np.errstate(all="ignore")
-def _gaps(matching: Matching) -> tuple[dict[Block, Floats], float]:
+def _gaps(matching: Matching) -> tuple[dict[TensorBlock, Floats], float]:
     """`Matching.squares` of each block, and the largest difference. An exact copy needs neither."""
     if all(map(matching.is_exact, matching.ours)):
         return {}, 0.0
@@ -132,7 +133,9 @@ def _distance(squares: Iterable[Floats]) -> float:
     return math.sqrt(gap / (ours + theirs)) if gap else 0.0
 
 
-def _described(matching: Matching, group: Group, squares: Mapping[Block, Floats]) -> AlignedGroup:
+def _described(
+    matching: Matching, group: Group, squares: Mapping[TensorBlock, Floats]
+) -> AlignedGroup:
     def changed(is_sign: bool) -> int:
         used = (x for x in group.scalings if x.is_sign == is_sign and x in matching.factors)
         return int(np.any([matching.factors[x] != 1 for x in used], axis=0).sum())
