@@ -1,24 +1,15 @@
-"""Each way in which random points could give a wrong verdict, on models that need no torch."""
+"""Each way in which random points could miss a difference, on models that need no torch."""
 
-import json
-from dataclasses import replace
-
-import ml_dtypes
 import numpy as np
 import pytest
 
-import netident as ni
 from netident.comparison import Verdict
-from netident.comparison.whole import WholeProof, compare_whole, load_proof
-from netident.errors import InputError
+from netident.comparison.whole import compare_whole
 from netident.model import InputPort, elementwise, layers
-from netident.model.dense import DenseModel
 from tests.support.programs import (
     BATCH,
     PLACES,
-    WIDTH,
     Written,
-    cast,
     changed,
     encoder,
     encoder_tensors,
@@ -28,126 +19,13 @@ from tests.support.programs import (
     moved,
     tensors_of,
 )
+from tests.support.verdicts import assert_different, assert_equivalent, assert_not_equivalent
 
 SEEDS = pytest.mark.parametrize("seed", range(3))
-NARROW = pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
-
-
-def assert_equivalent(a, b, **options):
-    found = compare_whole(a, b, **options)
-    assert found.verdict is Verdict.EQUIVALENT, found
-    return found
-
-
-def assert_different(a, b, **options):
-    found = compare_whole(a, b, **options)
-    assert found.verdict is Verdict.DIFFERENT, found
-    first, second = (model.run(found.witness)[found.output] for model in (a, b))
-    assert np.abs(first - second).max() >= 0.999 * found.gap > 0
-    return found
-
-
-def assert_not_equivalent(a, b, **options):
-    for pair in ((a, b), (b, a)):
-        found = compare_whole(*pair, timeout=0.5, **options)
-        assert found.verdict is not Verdict.EQUIVALENT, found
-    return found
 
 
 def first_input(b, x):
     return b.slice(x, 1, 0, 1)
-
-
-@SEEDS
-def test_shuffled_and_rescaled_neurons_are_equivalent(seed):
-    tensors = mlp_tensors(seed)
-    found = assert_equivalent(mlp(tensors), mlp(moved(tensors, "fc1", "fc2", seed)), rng=seed)
-    assert "randomised test" in found.message.splitlines()[0]
-    assert found.sensitivity < 1e-4
-    assert {shapes["x"][0] for shapes in found.shapes} == {1, 2}
-
-
-@SEEDS
-@NARROW
-def test_a_disguise_that_was_then_rounded_is_equivalent(seed, dtype):
-    tensors = mlp_tensors(seed)
-    copy = cast(moved(tensors, "fc1", "fc2", seed), dtype)
-    assert assert_equivalent(mlp(tensors), mlp(copy), rng=seed).sensitivity > 1e-4
-
-
-@NARROW
-def test_a_plain_16_bit_copy_is_held_to_float32(dtype):
-    tensors = encoder_tensors()
-    copy = cast(moved(tensors, "up", "down", scaled=False), dtype)
-    found = assert_equivalent(encoder(tensors), encoder(copy))
-    assert max(stage.allowed for stage in found.profile) < 1e-4
-    assert found.sensitivity == ml_dtypes.finfo(dtype).eps / 2
-
-
-@SEEDS
-def test_split_flipped_and_unread_neurons_are_equivalent(seed):
-    w = mlp_tensors(seed)
-    extra = np.random.default_rng(seed).normal(size=(6, 1)).astype(np.float32)
-    wider = w | {
-        "fc1.weight": np.hstack([w["fc1.weight"], 3 * w["fc1.weight"][:, :1], extra]),
-        "fc1.bias": np.hstack([w["fc1.bias"], 3 * w["fc1.bias"][:1], np.float32(1)]),
-        "fc2.weight": -np.vstack(
-            [
-                w["fc2.weight"][:1] / 4,
-                w["fc2.weight"][1:],
-                w["fc2.weight"][:1] / 4,
-                0 * w["fc2.weight"][:1],
-            ]
-        ),
-        "fc2.bias": -w["fc2.bias"],
-        "fc3.weight": -w["fc3.weight"],
-    }
-    assert_equivalent(mlp(w), mlp(wider), rng=seed)
-    assert_equivalent(mlp(wider), mlp(w), rng=seed)
-
-
-@pytest.mark.parametrize(
-    ("first", "second"),
-    [
-        (elementwise.silu, lambda b, x: x * (b.unit("tanh", x * -0.5) * -0.5 + 0.5)),
-        (elementwise.relu, lambda b, x: x + b.unit("relu", -x)),
-        (
-            elementwise.hard_sigmoid,
-            lambda b, x: elementwise.minimum(b, elementwise.relu(b, x + 3), 6) / 6,
-        ),
-        (
-            lambda b, x: elementwise.leaky_relu(b, x, 0.1),
-            lambda b, x: b.where(elementwise.greater(b, 0, x), x * 0.1, x),
-        ),
-        (
-            lambda b, x: b.softmax(x),
-            lambda b, x: (e := b.unit("exp", x - b.max(x, -1, True))) / b.sum(e, -1, True),
-        ),
-        (
-            lambda b, x: x / b.power(x * x + 1, 0.5),
-            lambda b, x: x * b.power(x * x * 4 + 4, -0.5) * 2,
-        ),
-    ],
-)
-def test_two_spellings_of_one_function_are_equivalent(first, second):
-    assert_equivalent(mlp(mlp_tensors(), first), mlp(mlp_tensors(), second))
-
-
-def test_units_may_lie_along_any_axis_and_in_any_grouping():
-    tensors = tensors_of({"conv": (6, 3, 3, 3), "mix": (6, 4)}, 0)
-
-    def first(b, w, x):
-        hidden = elementwise.relu(b, layers.conv(b, x, w["conv"]))
-        return {"y": b.moveaxis(hidden, 1, -1) @ w["mix"]}
-
-    def second(b, w, x):
-        halves = (b.slice(w["conv"], 0, *ends) for ends in [(2, 6), (0, 2)])
-        turned = (b.transpose(layers.conv(b, x, half), (3, 2, 0, 1)) for half in halves)
-        hidden = b.concat([elementwise.relu(b, each) for each in turned][::-1], -1)
-        return {"y": b.transpose(hidden, (2, 1, 0, 3)) @ w["mix"]}
-
-    ports = [InputPort("x", (BATCH, 3, 6, 7), "float32")]
-    assert_equivalent(Written(first, tensors, ports), Written(second, tensors, ports))
 
 
 @SEEDS
@@ -165,49 +43,12 @@ def test_a_neuron_that_rarely_fires_gets_an_aimed_witness(seed):
 
 
 @SEEDS
-@pytest.mark.parametrize("scaled", [False, True])
-def test_16_bit_noise_does_not_hide_one_weight(seed, scaled):
-    tensors = mlp_tensors(seed)
-    copy = moved(changed(tensors, "fc2.weight", (3, 4), 0.02), "fc1", "fc2", seed, scaled=scaled)
-    found = assert_not_equivalent(mlp(tensors), mlp(cast(copy, ml_dtypes.bfloat16)), rng=seed)
-    assert found.first_difference.a == "fc2"
-
-
-def test_a_copy_computed_from_16_bit_weights_gets_no_allowance_for_them():
-    narrow = cast(mlp_tensors(), ml_dtypes.bfloat16)
-    wide = moved(cast(narrow, np.float32), "fc1", "fc2")
-    assert assert_equivalent(mlp(narrow), mlp(wide)).sensitivity < 1e-4
-    assert_not_equivalent(mlp(narrow), mlp(changed(wide, "fc2.bias", 2, 2e-4)))
-    assert_not_equivalent(mlp(narrow), mlp(changed(wide, "fc1.bias", 2, 2e-4)))
-
-
-@SEEDS
 def test_a_changed_token_is_in_the_witness(seed):
     tensors = encoder_tensors(seed)
     copy = changed(tensors, "words.weight", (77, 3), 0.02)
     found = assert_different(encoder(tensors), encoder(copy), rng=seed)
     assert 77 in found.witness["ids"]
     assert "token 77" in found.first_difference.cause
-
-
-def test_a_changed_token_shows_in_a_rotated_16_bit_table():
-    tensors = encoder_tensors()
-    rotation = np.linalg.qr(np.random.default_rng(0).normal(size=(WIDTH, WIDTH)))[0]
-
-    def model(table, matrix):
-        def forward(b, w, ids):
-            return {"y": b.unit("tanh", b.take(w["table"], ids) @ w["matrix"])}
-
-        own = cast({"table": table, "matrix": matrix}, ml_dtypes.bfloat16)
-        return Written(forward, own, [InputPort("ids", (BATCH, 5), "int64")])
-
-    table, matrix = tensors["words.weight"], tensors["up.weight"]
-    assert_equivalent(model(table, matrix), model(table @ rotation, rotation.T @ matrix))
-    other = table * np.where(np.arange(len(table)) == 11, 1.05, 1)[:, None]
-    found = assert_not_equivalent(
-        model(table, matrix), model(other @ rotation, rotation.T @ matrix)
-    )
-    assert "token 11" in found.first_difference.cause
 
 
 def test_the_last_position_is_reached():
@@ -346,88 +187,6 @@ def test_a_program_that_is_not_its_runtime_is_not_trusted():
     assert "runtime" in found.message
 
 
-def test_exact_and_atol_change_what_counts():
-    a, b = mlp(mlp_tensors()), mlp(cast(mlp_tensors(), np.float16))
-    assert_different(a, b, exact=True)
-    assert_different(a, b, atol=1e-6)
-    assert "No bound is proved" in assert_equivalent(a, b, atol=1).message.splitlines()[0]
-    assert_equivalent(a, mlp(moved(mlp_tensors(), "fc1", "fc2", scaled=False)), exact=True)
-
-
-def test_ports_pair_by_shape_and_the_rest_are_named():
-    tensors = mlp_tensors()
-
-    def forward(b, w, rows):
-        hidden = b.unit("tanh", linear(b, w, "fc2", elementwise.relu(b, linear(b, w, "fc1", rows))))
-        return {"hidden": hidden, "scores": linear(b, w, "fc3", hidden)}
-
-    other = Written(forward, tensors, [InputPort("rows", (BATCH, 6), "float32")])
-    found = assert_equivalent(mlp(tensors), other)
-    assert found.unpaired == ("hidden of B",)
-    assert "hidden of B" in found.message.splitlines()[0]
-    other.inputs = [InputPort("rows", (BATCH, 7), "float32")]
-    with pytest.raises(InputError, match="do not fit"):
-        compare_whole(mlp(tensors), other)
-
-
-@pytest.mark.parametrize(
-    "activation", ["relu", "leaky_relu(0.2)", "sigmoid", "gelu", "elu", "isru", "clipped_relu"]
-)
-def test_a_network_is_a_whole_model(activation):
-    w = mlp_tensors()
-    matrices, biases = ([w[f"fc{k}.{x}"].T for k in (1, 2, 3)] for x in ("weight", "bias"))
-    network = ni.Network.from_layers(matrices, biases, activation, head="softmax")
-    assert_equivalent(DenseModel(network), DenseModel(network))
-
-
-def test_a_proof_replays_and_holds_for_nothing_else(tmp_path):
-    tensors, path = encoder_tensors(), tmp_path / "proof.json"
-    a, b = encoder(tensors), encoder(moved(tensors, "up", "down", scaled=False))
-    found = assert_equivalent(a, b)
-    found.proof.save(path)
-    proof, other = load_proof(path), encoder(changed(tensors, "words.weight", (80, 0), 0.1))
-    assert proof.check(a, b) == found.sensitivity
-    assert not proof.holds_for(a, other)
-    narrowed = proof.values | {"ids": proof.values["ids"]._replace(second=5)}
-    assert not replace(proof, values=narrowed).holds_for(a, other)
-    wider = (*proof.shapes, {"ids": (9, 9), "mask": (9, 9)})
-    assert not replace(proof, shapes=wider).holds_for(a, b)
-    json.dumps(found.as_dict(), allow_nan=False)
-    for damage in ({"version": 2}, {"shapes": []}, {"seed": -1}, {"values": {"ids": ["x", 0, 1]}}):
-        (tmp_path / "bad.json").write_text(json.dumps(json.loads(path.read_text()) | damage))
-        with pytest.raises(InputError, match="not a proof"):
-            WholeProof.load(tmp_path / "bad.json")
-
-
-def test_a_dense_proof_opens_through_the_same_function(tmp_path):
-    network = ni.Network.from_layers([np.eye(2), np.ones((1, 2))], None, "relu")
-    ni.compare(network, network).proof.save(tmp_path / "dense.json")
-    assert load_proof(tmp_path / "dense.json").holds_for(network, network)
-
-
-def test_a_device_gives_the_same_verdicts():
-    pytest.importorskip("torch")
-    tensors = encoder_tensors()
-    assert_equivalent(encoder(tensors), encoder(tensors), device="cpu")
-    assert_different(encoder(tensors), encoder(changed(tensors, "up.bias", 0, 1)), device="cpu")
-    with pytest.raises(InputError, match="device"):
-        compare_whole(encoder(tensors), encoder(tensors), device="nowhere")
-
-
-def test_wide_layers_are_matched():
-    tensors = tensors_of(
-        {"fc1.weight": (6, 9000), "fc1.bias": (9000,), "fc2.weight": (9000, 2), "fc2.bias": (2,)}, 0
-    )
-
-    def forward(b, w, x):
-        return {"y": linear(b, w, "fc2", elementwise.relu(b, linear(b, w, "fc1", x)))}
-
-    ports = [InputPort("x", (3, 6), "float32")]
-    assert_equivalent(
-        Written(forward, tensors, ports), Written(forward, moved(tensors, "fc1", "fc2"), ports)
-    )
-
-
 def test_padding_on_the_left_is_tried():
     def model(uses_first):
         def forward(b, w, x, mask):
@@ -439,31 +198,6 @@ def test_padding_on_the_left_is_tried():
 
     assert_equivalent(model(True), model(True))
     assert not assert_different(model(True), model(False)).witness["mask"][:, 0].all()
-
-
-@pytest.mark.parametrize(("last", "is_exact"), [(200, True), (299, False)])
-def test_whole_numbers_that_16_bits_cannot_hold_are_a_difference(last, is_exact):
-    def model(dtype):
-        def forward(b, w, steps):
-            return {"y": b.unit("sin", elementwise.cast(b, steps, dtype) * w["w"])}
-
-        return Written(
-            forward, tensors_of({"w": (4,)}, 0), [InputPort("steps", (9, 1), "int64", (0, last))]
-        )
-
-    (assert_equivalent if is_exact else assert_not_equivalent)(model("float32"), model("bfloat16"))
-
-
-def test_outputs_of_one_shape_and_other_names_pair_by_their_order():
-    def model(names, order):
-        def forward(b, w, x):
-            both = x @ w["w"], b.unit("tanh", x @ w["w"])
-            return {name: both[k] for name, k in zip(names, order, strict=True)}
-
-        return Written(forward, tensors_of({"w": (3, 4)}, 0), [InputPort("x", (2, 3), "float32")])
-
-    assert "by their order" in assert_equivalent(model("ab", (0, 1)), model("cd", (0, 1))).message
-    assert compare_whole(model("ab", (0, 1)), model("cd", (1, 0))).verdict is Verdict.DIFFERENT
 
 
 def test_a_tap_that_meets_only_padding_is_still_compared():
