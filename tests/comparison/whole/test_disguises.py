@@ -69,6 +69,10 @@ def test_split_flipped_and_unread_neurons_are_equivalent(seed):
             lambda b, x: (e := b.unit("exp", x - b.max(x, -1, True))) / b.sum(e, -1, True),
         ),
         (
+            lambda b, x: b.softmax(x * 3),
+            lambda b, x: b.softmax((x - b.max(x, None, True)) * 3),
+        ),
+        (
             lambda b, x: x / b.power(x * x + 1, 0.5),
             lambda b, x: x * b.power(x * x * 4 + 4, -0.5) * 2,
         ),
@@ -76,6 +80,14 @@ def test_split_flipped_and_unread_neurons_are_equivalent(seed):
 )
 def test_two_spellings_of_one_function_are_equivalent(first, second):
     assert_equivalent(mlp(mlp_tensors(), first), mlp(mlp_tensors(), second))
+
+
+def test_attention_over_equal_rows_is_that_row():
+    def attended(b, x):
+        return b.reshape(b.softmax(b.reshape(x, (-1, 1, 6))) @ np.full((6, 1), 0.3), (-1, 1))
+
+    constant = mlp(mlp_tensors(), extra=lambda b, x: 0.3)
+    assert_equivalent(mlp(mlp_tensors(), extra=attended), constant)
 
 
 def test_units_may_lie_along_any_axis_and_in_any_grouping():

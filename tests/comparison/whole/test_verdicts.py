@@ -137,6 +137,78 @@ def test_an_exponential_with_a_tiny_weight_is_compared_where_it_is_huge():
     assert_not_equivalent(model(1e-30), model(2e-30))
 
 
+def test_a_pole_with_a_tiny_weight_is_not_taken_for_a_norm():
+    def model(size):
+        def extra(b, x):
+            return first_input(b, x) * b.power(b.slice(x, 1, 1, 2), -1) * size
+
+        return mlp(mlp_tensors(), extra=extra)
+
+    assert_not_equivalent(model(1e-20), model(2e-20))
+
+
+def test_a_tiny_weight_on_an_exponential_shows_through_a_softmax():
+    def model(size):
+        def extra(b, x):
+            return first_input(b, b.softmax(x + b.unit("exp", x) * size))
+
+        return mlp(mlp_tensors(), extra=extra)
+
+    assert_equivalent(model(1e-20), model(1e-20))
+    assert_not_equivalent(model(1e-20), model(2e-20))
+
+
+def test_a_faint_product_of_two_inputs_is_compared_where_it_is_large():
+    def model(size):
+        return mlp(mlp_tensors(), extra=lambda b, x: first_input(b, x * x) * size)
+
+    assert_not_equivalent(model(1e-11), model(2e-11))
+
+
+FAINT = {
+    "maximum": lambda b, x: b.max(x, 1, True),
+    "shares": lambda b, x: first_input(b, b.softmax(x) * x),
+    "attention": lambda b, x: b.sum(
+        b.softmax(b.reshape(x, (-1, 1, 6))) @ b.reshape(x, (-1, 6, 1)), 1
+    ),
+}
+
+
+@pytest.mark.parametrize("name", FAINT)
+def test_a_faint_unit_without_a_partner_counts_beside_terms_of_its_degree(name):
+    def gated(b, x):
+        return first_input(b, b.unit("tanh", x) * x)
+
+    faint = mlp(mlp_tensors(), extra=lambda b, x: gated(b, x) + FAINT[name](b, x) * 1e-14)
+    assert_not_equivalent(mlp(mlp_tensors(), extra=gated), faint)
+
+
+def test_a_maximum_that_shifts_part_of_a_softmax_row_counts():
+    def model(shifts):
+        return mlp(mlp_tensors(), lambda b, x: b.softmax(x + shifts(b, x)))
+
+    uneven = model(lambda b, x: b.max(x, 1, True) * (1e-14 * np.arange(x.shape[1])))
+    assert_not_equivalent(model(lambda b, x: 0.0), uneven)
+
+
+def test_a_softmax_whose_runtime_overflows_is_not_equivalent():
+    def model(softmax):
+        written = Written(
+            lambda b, w, x: {"y": b.softmax(x)}, {}, [InputPort("x", (BATCH, 6), "float32")]
+        )
+        written.run = lambda inputs: {"y": softmax(inputs["x"])}
+        return written
+
+    def naive(x):
+        return np.exp(x) / np.exp(x).sum(axis=1, keepdims=True)
+
+    def stable(x):
+        return naive(x - x.max(axis=1, keepdims=True))
+
+    assert "finite only in B" in assert_not_equivalent(model(stable), model(naive)).message
+    assert_equivalent(model(naive), model(naive))
+
+
 def test_both_branches_of_a_guard_are_compared():
     def model(size):
         def extra(b, x):

@@ -61,6 +61,18 @@ def test_a_proof_is_checked_on_the_modules_themselves():
     assert not proof.holds_for(original, faulty)
 
 
+def test_a_softmax_spelled_without_its_maximum_is_not_equivalent():
+    import torch
+
+    class Naive(torch.nn.Module):
+        def forward(self, x):
+            return x.exp() / x.exp().sum(-1, keepdim=True)
+
+    found = ni.compare(torch.nn.Softmax(-1), Naive(), example=torch.randn(2, 5))
+    assert found.verdict is ni.Verdict.UNDECIDED
+    assert "finite only in A" in found.message
+
+
 def test_the_verdict_leaves_out_inputs_that_overflow():
     original, _, corrected, example = PORTS[0](0)
-    assert "overflows its own types" in ni.compare(original, corrected, example=example).message
+    assert "overflows or underflows" in ni.compare(original, corrected, example=example).message

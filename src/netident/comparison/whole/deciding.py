@@ -206,7 +206,7 @@ def _equivalent_message(opening: Opening, finding: Examination, atol: float | No
     return (
         f"EQUIVALENT {rounding}, by a randomised test of every unit.{sampled}{_scope(opening)}\n"
         f"It covers {listed(inputs, separator='; ')}. It does not cover inputs at which a model "
-        "overflows its own types.\n"
+        "overflows or underflows its own types.\n"
         f"It would have seen a change of {finding.sensitivity:.1g} (relative) in the input of a "
         "typical unit of any layer."
     )

@@ -12,7 +12,7 @@ def may_be_undefined(program: Program, index: int) -> bool:
     if node.op is not Op.UNIT:
         return node.op is Op.OPAQUE
     if node.detail.name == "exp":
-        return not _is_never_positive(program, node.operands[0])
+        return not is_never_positive(program, node.operands[0])
     if node.detail.is_singular:
         return not _is_positive(program, node.operands[0], strictly=True)
     return bool(node.detail.name.startswith("power"))
@@ -40,7 +40,7 @@ def _is_positive(program: Program, index: int, *, strictly: bool) -> bool:
     )
 
 
-def _is_never_positive(program: Program, index: int) -> bool:
+def is_never_positive(program: Program, index: int) -> bool:
     """Whether it is a positive multiple of `x - relu(x)`."""
     nodes = program.nodes
     node = nodes[index]
@@ -49,7 +49,7 @@ def _is_never_positive(program: Program, index: int) -> bool:
     first, second = node.operands
     if node.op is Op.MUL:
         is_scaled = not nodes[second].varies and _is_positive(program, second, strictly=False)
-        return is_scaled and _is_never_positive(program, first)
+        return is_scaled and is_never_positive(program, first)
     if nodes[second].op is not Op.MUL:
         return False
     unit, factor = nodes[second].operands

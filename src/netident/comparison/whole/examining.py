@@ -29,10 +29,16 @@ _LONG = 300
 _SCALES = (30.0, 1 / 30)
 """Of real inputs: large ones bring out terms of high degree, and small ones biases and epsilons."""
 _HUGE = 1e4
+"""Of real inputs, where there are products: each degree then gains four digits on the one below."""
+_SPIKES = (1e35, 1e28, 1e21, 1e14, 1e7)
+"""Values for exponentials and poles, from the top of float32 down. A softmax shows a change only
+between its rounding and its saturation, which are eight digits apart."""
 _PER_NODE = 5e-5
 """Seconds. It counts where a loop is unrolled, and the program grows with the input."""
 _FEW = 0.01
+"""The share of a tensor's entries that a change may have, and still be lost in a unit's noise."""
 _MORE_TRIES = 12
+"""Further trials for branches and rows: every pairing of three masks and three scales, and more."""
 
 
 @dataclass
@@ -93,7 +99,7 @@ class _Examiner:
         outlines = [own.setup.outline for own in main.run.passes]
         del main
         if any(outline.explosive for outline in outlines):
-            self.check(Trial(sizes, is_loud=True), may_overflow=True)
+            self.try_spikes(any(map(_spikes_reach_a_softmax, outlines)))
         if (
             self.domain.has("real")
             and self.cost < CHEAP
@@ -137,8 +143,8 @@ class _Examiner:
                 return outcome
             if outcome.failure is None:
                 raise _NotShownError(f"values at {name} are not finite at random points")
-        # Huge values saturate a softmax and make norms alike, so they test only the arguments.
-        if trial.is_loud and (outcome.failure is None or "softmax" in outcome.failure.site.kind):
+        # Huge values make norms alike, so they test only the arguments.
+        if trial.spike and outcome.failure is None:
             return outcome
         is_blind = outcome.failure is not None and any(own.was_blind for own in run.passes)
         if is_blind and outcome.failure and "softmax" in outcome.failure.site.kind:
@@ -172,6 +178,13 @@ class _Examiner:
         if trial.scale == 1:
             finding.sensitivity = max(finding.sensitivity, run.sensitivity())
         return outcome
+
+    def try_spikes(self, may_saturate: bool) -> None:
+        """The largest shows every tiny weight, unless it overflows or saturates a softmax."""
+        for spike in _SPIKES:
+            outcome = self.check(Trial(self.domain.sizes, spike=spike), may_overflow=True)
+            if not (may_saturate or any(own.not_finite for own in outcome.run.passes)):
+                return
 
     def note_branches(self, side: int, own: Pass, guards: Sequence[Guard]) -> None:
         for index, seen in own.outcomes.items():
@@ -371,10 +384,15 @@ def _holds_levels(weight: Weight) -> bool:
     return dtype.itemsize == 1 and dtype.kind != "b"
 
 
+def _spikes_reach_a_softmax(outline: Outline) -> bool:
+    softmaxes = (k for k in outline.free if outline.program.nodes[k].op is Op.SOFTMAX)
+    return not outline.explosive.isdisjoint(outline.program.ancestors(softmaxes))
+
+
 def _is_plain_polynomial(outline: Outline) -> bool:
-    """Whether it has high terms that huge inputs would bring out, and no softmax to saturate."""
+    """Whether it has products that huge inputs would bring out, and no softmax to saturate."""
     has_rows = any(outline.program.nodes[k].op in (Op.SOFTMAX, Op.RANK) for k in outline.free)
-    return not has_rows and max(degree.growth for degree in outline.degrees) > 2
+    return not has_rows and max(degree.growth for degree in outline.degrees) > 1
 
 
 def _lengths_in_settings(a: Mapping[str, object], b: Mapping[str, object]) -> list[int]:

@@ -10,8 +10,9 @@ from netident.arrays import Bools, Floats, Ints
 from netident.comparison.whole import sites
 from netident.comparison.whole.defined import may_be_undefined
 from netident.comparison.whole.noise import FLOAT64_FLOOR, MARGIN, Storage, jitter_unit
-from netident.comparison.whole.passes import Pass, Rerun, Setup, Shake, Site, keeps_its_sum
+from netident.comparison.whole.passes import Pass, Rerun, Setup, Shake, Site
 from netident.comparison.whole.pool import Pool
+from netident.comparison.whole.shifts import only_shifts_softmaxes
 from netident.comparison.whole.sites import Layout, UnitSymmetry
 from netident.model import Op
 
@@ -22,9 +23,8 @@ _HOPELESS, _MARGINAL = 30.0, 3.0
 """No further draw raises the noise by the first factor, nor by the second once there are three."""
 _CONDITIONING = 8.0
 """The worse-conditioned model counts as at most this many times worse, as for dense networks."""
-_HARD, _FIRM = 1e30, 1e4
-"""How far a unit without a partner is shaken: so far that only a weight of zero hides it, or for
-a maximum or a softmax, which may cancel, no further than float64 can follow."""
+_HARD = 1e30
+"""How far a unit without a partner is shaken: so far that only a weight of zero hides it."""
 _FLUSHED = 2.0**10
 """A unit within this many times a type's smallest number may be zero in the other model."""
 _UNROUNDED = 0.01
@@ -306,8 +306,9 @@ class Lockstep:
                 return True  # The other entries of a row depend on these.
             if site in some and may_be_undefined(own.program, site.node):
                 return True  # Even a weight of zero passes on a NaN.
-            may_cancel = node.op is Op.MAX or keeps_its_sum(node, site.layout)
-            sizes = np.full(len(site.size), _FIRM if may_cancel else _HARD)
+            if node.op is Op.MAX and only_shifts_softmaxes(own.program, site.node):
+                continue
+            sizes = np.full(len(site.size), _HARD)
             sizes[(labels[site] >= 0) | (site.size < smallest)] = 1
             # Later bad units pass the shaking on, or they would screen the earlier ones.
             once = np.nextafter(self.allowed[site], np.inf) * (site not in some)

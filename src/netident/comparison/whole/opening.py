@@ -64,5 +64,6 @@ def conclude(opening: Opening) -> Examination:
     if finding.reason is None:
         finding.outcome = None
         pair.progress("Checking our reading of each model against its own runtime")
-        finding.reason = WitnessJudge(pair, None).misread(point, native)
+        referee = WitnessJudge(pair, None)
+        finding.reason = referee.misread(point, native) or referee.lone_overflow(point)
     return finding

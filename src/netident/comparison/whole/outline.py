@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from netident.comparison.whole.defined import is_never_positive
 from netident.model import Node, Op, Program
 from netident.model.axes import channel_axes, weighted
 from netident.model.functions import WHOLE_IN_16_BITS
@@ -21,6 +22,7 @@ _MOST_SWITCHES = 6
 """A product of more zeros and ones than this is zero at nearly every random point."""
 _MOST_GROWTH = 12
 """Terms of a higher degree than this can be negligible at one point and dominant near it."""
+_STEPS_OF_A_NORM = frozenset({Op.ADD, Op.MUL, Op.SUM, Op.RESHAPE, Op.TRANSPOSE, Op.BROADCAST})
 
 
 class Degree(NamedTuple):
@@ -67,21 +69,38 @@ class Outline:
     def explosive(self) -> set[int]:
         """The free units that can be huge at ordinary inputs, and so can have tiny weights.
 
-        A power that divides another computed value is taken to normalise it.
+        ELU's exponential cannot, nor can a power that divides what it was computed from.
         """
         nodes = self.program.nodes
         norms = {
-            self._normaliser(x)
+            power
             for node in nodes
             if node.op is Op.MUL and all(self.varies[x] for x in node.operands)
-            for x in node.operands
+            for factor, other in (node.operands, node.operands[::-1])
+            if (power := self._normaliser(factor)) is not None
+            and self._sources(other) <= self._sources(nodes[power].operands[0])
         }
-        functions = {k: nodes[k].detail for k in self.free if nodes[k].op is Op.UNIT}
+        functions = {k: nodes[k].detail for k in self.free - norms if nodes[k].op is Op.UNIT}
         return {
             index
             for index, own in functions.items()
-            if (own.name == "exp" or not 0 <= (own.homogeneity or 0) <= 1) and index not in norms
+            if not 0 <= (own.homogeneity or 0) <= 1
+            or (own.name == "exp" and not is_never_positive(self.program, nodes[index].operands[0]))
         }
+
+    def _sources(self, index: int) -> set[int]:
+        """The nearest nodes that it is made from by the steps of a norm, none of which selects."""
+        found, stack, ends = {index}, [index], set()
+        while stack:
+            node = self.program.nodes[current := stack.pop()]
+            is_root = node.op is Op.UNIT and (node.detail.homogeneity or 0) > 0
+            if node.op in _STEPS_OF_A_NORM or is_root:
+                new = {x for x in node.operands if self.varies[x]} - found
+                found |= new
+                stack += new
+            else:
+                ends.add(current)
+        return ends
 
     def _varies(self, index: int, node: Node) -> bool:
         if not node.varies or not math.prod(node.shape):

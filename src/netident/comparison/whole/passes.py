@@ -30,8 +30,6 @@ _CONSTANT = 2.0**-44
 """A unit whose argument varies by less than this share of itself is constant."""
 _WHOLE = 2.0**-40
 """How closely arguments that are whole numbers must agree."""
-_LOUD = 1e35
-"""Near the top of float32, which an exponential or a pole can reach from ordinary inputs."""
 _DENSE_RANK = 8
 _LAYOUTS_TRIED, _SITES_WITHOUT_PARTNER = 24, 4
 """Limits on the search for another order of axes, which unrelated models would go through."""
@@ -79,7 +77,7 @@ class Setup(NamedTuple):
     """One model's part in a trial.
 
     Attributes:
-        is_loud: Whether units that can explode do so, each at one place.
+        spike: If not zero, each unit that can be huge takes this value at one place.
         may_be_blind: Whether a softmax may have rows with every entry masked. Runtimes fill
             those in different ways, so here they give zeros.
     """
@@ -91,7 +89,7 @@ class Setup(NamedTuple):
     widen: Widen
     multiply: kernels.Multiply
     tick: Callable[[float], None]
-    is_loud: bool = False
+    spike: float = 0.0
     may_be_blind: bool = False
 
 
@@ -275,10 +273,9 @@ class Pass(_FreeRun):
             first = first_clones(sketch, digest, site.symmetry, self._clone_limits(site, 0))
         kept, partners = np.unique(first, return_inverse=True)
         values = sites.free_values(node, operands, site.layout, self._rng)
-        if self.setup.is_loud and site.node in self.setup.outline.explosive:
-            values[
-                np.arange(len(values)), self._rng.integers(values.shape[1], size=len(values))
-            ] = _LOUD
+        if self.setup.spike and site.node in self.setup.outline.explosive:
+            places = self._rng.integers(values.shape[1], size=len(values))
+            values[np.arange(len(values)), places] = self.setup.spike
         values = values if level is None else values - level
         values = self.pool.keep(values if len(kept) == len(values) else values[new[kept]])
         group = FreshUnits(
@@ -313,12 +310,6 @@ def _raised(values: Floats, level: Floats | None, site: Site) -> Floats:
     return values if level is None else values + level * ~site.constant[:, None]
 
 
-def keeps_its_sum(node: Node, layout: Layout) -> bool:
-    """Whether a unit is made of whole rows of a softmax, which are shaken so as to sum to one."""
-    is_softmax = node.op is Op.SOFTMAX and not node.detail
-    return is_softmax and layout.positions[-1:] == (len(node.shape) - 1,)
-
-
 class Shake(NamedTuple):
     """How to move the values of a site's units. The arrays have an entry for each.
 
@@ -346,6 +337,29 @@ class Rerun(_FreeRun):
         super().__init__(first.setup, first.seed, widen)
         self.first, self.shakes = first, shakes or {}
         self.moved: dict[int, Floats] = {}
+        self._unshaken: dict[int, Floats] = {}
+
+    def evaluate(self, index: int, operands: Sequence[np.ndarray]) -> np.ndarray:
+        node = self.program.nodes[index]
+        if not node.operands or (shares := self._unshaken.get(node.operands[0])) is None:
+            return super().evaluate(index, operands)
+        if node.op is Op.MATMUL:
+            return self._weighted_mean(node, shares, *operands)
+        if node.op in (Op.RESHAPE, Op.BROADCAST) and node.shape[-1:] == shares.shape[-1:]:
+            self._unshaken[index] = kernels.apply(node, [shares])
+        return super().evaluate(index, operands)
+
+    def _weighted_mean(
+        self, node: Node, shares: Floats, shaken: Floats, rows: np.ndarray
+    ) -> Floats:
+        """A softmax's shares sum to one, so they matter only as far as the averaged rows differ.
+
+        Taking the first row off keeps that exact, however hard the shares were shaken.
+        """
+        rows = self.wide(node.operands[1], rows)
+        shares = shares * shaken.any(axis=-1, keepdims=True)  # Zero where it attends to nothing.
+        change = kernels.apply(node, [shaken - shares, rows - rows[..., :1, :]])
+        return kernels.apply(node, [shares, rows]) + change
 
     def unit(self, index: int, node: Node, operands: Sequence[Floats]) -> Floats:
         site = self.first.sites[index]
@@ -357,6 +371,8 @@ class Rerun(_FreeRun):
         scale = np.where(site.constant, 1.0, scale * site.scale)
         values = self.assemble(site, node, operands, rows, scale)
         if index in self.shakes:
+            if node.op is Op.SOFTMAX and not node.detail:
+                self._unshaken[index] = site.layout.tensor(values.copy(), node.shape)
             self._shake(site, node, values, self.shakes[index])
         return site.layout.tensor(_raised(values, level, site), node.shape)
 
@@ -379,8 +395,5 @@ class Rerun(_FreeRun):
             size = np.abs(group.values[partners]).max(axis=1) * np.abs(site.scale[rows]) ** (
                 homogeneity or 0
             )
-            if keeps_its_sum(node, site.layout):
-                shares = noise.reshape(len(rows), values.shape[1] // node.shape[-1], node.shape[-1])
-                shares -= shares.mean(axis=2, keepdims=True)
             size *= np.where(site.scale[rows] < 0, reflection.sign if reflection else 1, 1)
             values[rows] += (sizes[rows] * size)[:, None] * noise

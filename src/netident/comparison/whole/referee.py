@@ -6,10 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 from netident.arrays import Floats
-from netident.comparison.whole.noise import FLOAT32_FLOOR, FLOAT64_FLOOR, MARGIN, Storage
+from netident.comparison.whole.noise import FLOAT32_FLOOR, FLOAT64_FLOOR, MARGIN, Storage, is_coarse
 from netident.comparison.whole.passes import Widen
 from netident.comparison.whole.trials import Pair
-from netident.errors import MismatchError
+from netident.errors import InputError, MismatchError
 from netident.model import Interpreter, Node, Op, Program, Tensors, Weight
 from netident.model.interpreter import one_draw
 from netident.model.kernels import Multiply
@@ -22,6 +22,8 @@ _FAITHFUL = 2.0**6
 """Times its type's rounding: how far a runtime may be from our reading without a second look."""
 _WORSE_CONDITIONED = 8.0
 """How many times as far as its original a quantised copy's rounding counts as moving an output."""
+_LARGE_INPUTS = (1000.0, 30.0)
+"""Times the usual deviation. An exponential leaves float32 at 88, and nothing else comes near."""
 
 
 class ModelWitness(NamedTuple):
@@ -232,6 +234,34 @@ class WitnessJudge:
                         f"{'AB'[side]}'s own runtime gives an output {name} that is {error:.2g} "
                         "from netident's reading of it, so the model is random or was misread"
                     )
+        return None
+
+    def lone_overflow(self, point: Tensors) -> str | None:
+        """Where one runtime fails on large inputs, as `exp(x) / sum(exp(x))` does, but not both.
+
+        Sixteen-bit arithmetic overflows on them whatever the spelling, so it is not tried.
+        """
+        domain, rng = self.pair.domain, np.random.default_rng(self.pair.seed)
+        types = (self.pair.lower(side, point).arithmetic for side in (0, 1))
+        if not domain.has("real") or any(map(is_coarse, types)):
+            return None
+        for scale in _LARGE_INPUTS:
+            try:
+                feeds = domain.draw(domain.sizes, rng, scale=scale)
+                outputs = [m.run(domain.feed(k, feeds)) for k, m in enumerate(self.pair.models)]
+            except InputError:  # A model may refuse an unusual input.
+                continue
+            a, b = (
+                all(np.isfinite(own[name]).all() for name in self._names(k).values())
+                for k, own in enumerate(outputs)
+            )
+            if a != b:
+                return (
+                    f"the models match in exact arithmetic, but on an input {scale:,.0f} times "
+                    f"the usual size the outputs are finite only in {'AB'[b]}"
+                )
+            if a:
+                break
         return None
 
 

@@ -38,7 +38,7 @@ class Trial:
         scale: Multiplies the deviation of real inputs.
         start: The first draw, where it has to be a certain input.
         is_main: Whether it should be thorough whatever that costs.
-        is_loud: Whether exponentials and poles take huge values.
+        spike: If not zero, a huge value that each exponential and pole takes at one place.
     """
 
     sizes: Sizes
@@ -46,7 +46,7 @@ class Trial:
     scale: float = 1.0
     start: Tensors | None = field(default=None, repr=False)
     is_main: bool = False
-    is_loud: bool = False
+    spike: float = 0.0
 
 
 class TrialResult(NamedTuple):
@@ -217,7 +217,7 @@ class Pair:
                 storages[side].widen,
                 self.multiply,
                 lambda share, side=side: self._report(side, share),  # type: ignore[misc]
-                trial.is_loud,
+                trial.spike,
                 trial.pattern == "left",
             )
             for side in (0, 1)
