@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import count, cycle, islice
-from typing import NamedTuple
 
 import numpy as np
 
@@ -15,14 +14,23 @@ from netident.comparison.whole.trials import CHEAP, Pair, TrialResult, seconds
 from netident.model import Interpreter, Op, Program, Tensors
 from netident.model.gradients import gradient
 from netident.model.interpreter import one_draw
+from netident.network import Box
+from netident.network.ascent import ascend
 
 _SCALES = (1.0, 4.0, 1.0, 0.1, 30.0, 1.0, 0.003, 1000.0)
-_STEPS = 24
+"""Of random inputs, in turn: often the usual one, and then further from it on either side."""
+_RADII = (0.5, 2.0, 8.0, 32.0, 128.0, 1024.0)
+"""Of the boxes that the ascent tries, in deviations of an input. Large inputs round worse."""
+_STRIDES = (1.0, 0.5, 0.25)
+"""In radii. The first goes to a corner, and the others follow the kinks that it crossed."""
+_GENERATIONS, _OFFSPRING = 24, 32
+"""Enough to try each place of a short sequence with dozens of tokens."""
 _TARGETS = 24
-_BROOD = 32
+"""Sets of quiet units to aim at: all that the three or four nearest layers give."""
 _HEIGHTS = (0.0, 1e-3, 0.05, 1.0)
 """Aimed at in turn, as shares of a unit's usual size. A bump lies just past its first kink."""
 _FURTHEST = 1e12
+"""A longer Newton step comes from a slope that is only rounding."""
 
 
 def special_tokens(*programs: Program) -> list[int]:
@@ -72,7 +80,7 @@ def towards_units(
     pair: Pair, outcome: TrialResult, failure: Failure, rng: np.random.Generator
 ) -> Iterator[Tensors]:
     """Inputs that switch on the units that failed, or quiet ones that those read."""
-    approach = _climb if pair.domain.has("real") else _breed
+    approach = _climb if pair.domain.has("real") else _evolve
     side, run = failure.side, outcome.run
     own = run.passes[side]
     if failure.site.kind != OUTPUT:
@@ -117,46 +125,61 @@ def _quiet_units(
         yield from np.array_split(quiet[3:], min(4, len(quiet) - 3))
 
 
-class _Slope(NamedTuple):
-    """Of the sum of some units' arguments, each at its highest place."""
+class _Target:
+    """Some units' arguments, as a function of a model's real inputs laid end to end."""
 
-    heights: Floats
-    norm: float
-    direction: dict[str, Floats]
+    def __init__(
+        self,
+        pair: Pair,
+        outcome: TrialResult,
+        side: int,
+        site: Site,
+        rows: Ints,
+        sign: int,
+        rng: np.random.Generator,
+    ) -> None:
+        self._domain, self._outcome, self._side = pair.domain, outcome, side
+        self._site, self._rows, self._sign = site, rows, sign
+        self._first = pair.domain.draw(outcome.trial.sizes, rng)
+        self._reals = [x for x in pair.domain.variables if x.values.role == "real"]
+        sizes = [self._first[x.name].size for x in self._reals]
+        self._ends = np.cumsum(sizes)[:-1]
+        self.start = np.concatenate([self._first[x.name].ravel() for x in self._reals])
+        self.deviations = np.repeat([x.values.second for x in self._reals], sizes)
 
+    def point(self, flat: Floats) -> Tensors:
+        return self._first | {
+            x.name: x.representable(part.reshape(self._first[x.name].shape))
+            for x, part in zip(self._reals, np.split(flat, self._ends), strict=True)
+        }
 
-def _slope(
-    pair: Pair,
-    outcome: TrialResult,
-    side: int,
-    site: Site,
-    point: Tensors,
-    rows: Ints,
-    sign: int,
-    target: float | None,
-) -> _Slope:
-    """With a target, each unit is taken at the place where it is nearest to that."""
-    feed = one_draw(pair.domain.feed(side, point))
-    interpreter, values, end = _arguments(outcome, side, site, feed)
-    arguments = sign * site.layout.rows(values[end])
-    at = (arguments if target is None else -np.abs(arguments - target))[rows].argmax(axis=1)
-    heights, seed = arguments[rows, at], np.zeros(arguments.shape)
-    seed[rows, at] = sign * ((heights <= 0) | (heights > 0).all())
-    shape = interpreter.program.nodes[end].shape
-    slopes, direction = gradient(interpreter, values, end, site.layout.tensor(seed, shape)), {}
-    for x in pair.domain.variables:
-        if x.values.role == "real" and (port := x.ports[side]) is not None and port.name in slopes:
-            own = slopes[port.name][0]
-            direction[x.name] = own.transpose(np.argsort(x.order)) if side and x.order else own
-    norm = float(np.sqrt(sum(np.square(g).sum() for g in direction.values())))
-    return _Slope(heights, norm if np.isfinite(norm) else 0.0, direction)
+    def measure(self, flat: Floats, level: float | None = None) -> tuple[Floats, Floats]:
+        """Each argument where it is highest, or nearest to `level`, and a gradient of their sum.
 
+        While some are below zero, the gradient is of those alone.
+        """
+        side, site, rows, sign = self._side, self._site, self._rows, self._sign
+        feed = one_draw(self._domain.feed(side, self.point(flat)))
+        interpreter, values, end = _arguments(self._outcome, side, site, feed)
+        arguments = sign * site.layout.rows(values[end])
+        at = (arguments if level is None else -np.abs(arguments - level))[rows].argmax(axis=1)
+        heights, seed = arguments[rows, at], np.zeros(arguments.shape)
+        seed[rows, at] = sign * ((heights <= 0) | (heights > 0).all())
+        shape = interpreter.program.nodes[end].shape
+        slopes, parts = gradient(interpreter, values, end, site.layout.tensor(seed, shape)), []
+        for x in self._reals:
+            own = np.zeros(self._first[x.name].shape)
+            if (port := x.ports[side]) is not None and port.name in slopes:
+                own = slopes[port.name][0]
+                own = own.transpose(np.argsort(x.order)) if side and x.order else own
+            parts.append(own.ravel())
+        return heights, np.concatenate(parts)
 
-def _moved(pair: Pair, point: Tensors, slope: _Slope, length: float) -> Tensors:
-    ahead = {name: point[name] + length * g / slope.norm for name, g in slope.direction.items()}
-    return {
-        x.name: x.representable(ahead.get(x.name, point[x.name])) for x in pair.domain.variables
-    }
+    def heights(self, points: Floats, _: Ints) -> tuple[Floats, Floats]:
+        """For `ascend`, at one point. It is above zero once all the arguments are."""
+        heights, slope = self.measure(points[0])
+        height = heights.min() if (heights > 0).all() else np.minimum(heights, 0).sum()
+        return np.array([height]), slope[None]
 
 
 def _climb(
@@ -168,34 +191,35 @@ def _climb(
     sign: int,
     rng: np.random.Generator,
 ) -> Iterator[Tensors]:
-    """Take the units' arguments to zero and past it: by Newton's method, then by longer steps."""
+    """Take the units' arguments to zero by Newton's method, and past it by gradient ascent."""
     program = outcome.run.passes[side].program
-    if program.nodes[site.node].op is not Op.UNIT:
+    if (node := program.nodes[site.node]).op is not Op.UNIT:
         return
-    start, is_cheap = pair.domain.draw(outcome.trial.sizes, rng), seconds(program) < CHEAP
-    # A sum of squares has a double root at a pole.
-    order = 2 if program.nodes[site.node].detail.is_singular else 1
-    point: Tensors = start
+    target, is_cheap = _Target(pair, outcome, side, site, rows, sign, rng), seconds(program) < CHEAP
+    flat = target.start
     for share in _HEIGHTS if len(rows) == 1 and is_cheap else ():
-        target = share * float(site.size[rows[0]]) / max(1, site.length / SKETCH) ** 0.5
+        level = share * float(site.size[rows[0]]) / max(1, site.length / SKETCH) ** 0.5
+        # A sum of squares has a double root at a pole.
+        order = 2 if node.detail.is_singular and not share else 1
         for _ in range(3):
-            slope = _slope(pair, outcome, side, site, point, rows, sign, target)
-            if slope.norm and abs(length := (target - slope.heights[0]) / slope.norm) < _FURTHEST:
-                point = _moved(pair, point, slope, length * (1 if share else order))
-        yield point
-    point, fired, steps = start, 0, _STEPS if is_cheap else _STEPS // 3
-    spread = max(x.values.second for x in pair.domain.variables if x.values.role == "real")
-    for step in range(steps):
-        slope = _slope(pair, outcome, side, site, point, rows, sign, None)
-        if step and (slope.heights > 0).any():
-            yield point
-        fired += bool((slope.heights > 0).all())
-        if fired == 3 or not slope.norm:
+            (height,), slope = target.measure(flat, level)
+            norm = np.linalg.norm(slope)
+            if abs(level - height) < _FURTHEST * norm < np.inf:
+                flat = flat + order * (level - height) * slope / norm**2
+        yield target.point(flat)
+    fired = 0
+    for radius in _RADII:
+        reach = radius * target.deviations
+        box = Box(target.start - reach, target.start + reach)
+        strides = _STRIDES if is_cheap else _STRIDES[:1]
+        (flat,), (height,) = ascend(target.heights, target.start[None], box, strides)
+        yield target.point(flat)
+        # A unit that is barely on may not show yet, so the ascent goes on a little.
+        if (fired := fired + (height > 0)) == 2:
             return
-        point = _moved(pair, point, slope, 2 * spread * 1.5 ** (step * _STEPS / steps / 2))
 
 
-def _breed(
+def _evolve(
     pair: Pair,
     outcome: TrialResult,
     side: int,
@@ -207,21 +231,21 @@ def _breed(
     """Tokens have no gradient: change a few at a time, and keep what raises the units most."""
     program, domain, sizes = outcome.run.passes[side].program, pair.domain, outcome.trial.sizes
     node = program.nodes[site.node]
-    if node.op is not Op.UNIT or len(rows) > 1 or seconds(program) * _BROOD > 10 * CHEAP:
+    if node.op is not Op.UNIT or len(rows) > 1 or seconds(program) * _OFFSPRING > 10 * CHEAP:
         return
     best, highest = domain.draw(sizes, rng), -np.inf
-    for _ in range(_STEPS):
-        brood = [
+    for _ in range(_GENERATIONS):
+        offspring = [
             {
                 name: np.where(rng.random(x.shape) < 1.5 / max(1, x.size), x, best[name])
                 for name, x in domain.draw(sizes, rng).items()
             }
-            for _ in range(_BROOD)
+            for _ in range(_OFFSPRING)
         ]
-        values = Interpreter(program).run(domain.feed(side, stacked(brood)), node.operands)
-        heights = (sign * site.layout.rows(values[node.operands[0]])[rows]).reshape(_BROOD, -1)
+        values = Interpreter(program).run(domain.feed(side, stacked(offspring)), node.operands)
+        heights = (sign * site.layout.rows(values[node.operands[0]])[rows]).reshape(_OFFSPRING, -1)
         if heights.max() > highest:
-            best, highest = brood[heights.max(axis=1).argmax()], heights.max()
+            best, highest = offspring[heights.max(axis=1).argmax()], heights.max()
             if highest > 0:
                 yield best
                 return
