@@ -32,6 +32,7 @@ from netident.routing.summary import ComparisonSummary
 from netident.scope import Scope, merged, qualified
 
 _PROBES = 16
+"""Inputs and outputs in a fingerprint, which only chooses the pairs that are compared."""
 _PROOF_ROOM = 16
 """A proof lets a weight move at most this many times as far as storing it does."""
 

@@ -15,6 +15,7 @@ from netident.numerics.error_free import common_factor, two_sum
 from netident.numerics.float64 import UNIT
 
 _DENSE_KEYS, _COLUMN_KEYS = 4, 12
+"""Projections and single weights that sort out strangers before whole rows are compared."""
 _WIDEST_WINDOW = 256
 """In typical windows. One row that is mostly rounding noise must not widen every search."""
 

@@ -10,6 +10,7 @@ from netident.arrays import Floats
 from netident.model import Interpreter, Op, Program
 
 _LINE = np.linspace(-16, 16, 129)
+"""Past the bends of every known activation, and finer than the distance between two."""
 _OPERATIONS = {Op.ADD: np.add, Op.MUL: np.multiply}
 _CLOSE = 1e-6
 """Constants are stored in float32. GELU's two forms differ by 5e-4."""

@@ -20,6 +20,7 @@ from netident.network.storage import BFLOAT16, FLOAT16, Precision
 _MOSTLY = 0.9
 """Share of its lines that make a tensor a copy. One that was rescaled keeps hardly any."""
 _MIXER = np.uint32(0x9E3779B1)
+"""Odd, so that multiplying by it loses no bits: 2**32 over the golden ratio."""
 
 
 class Prints(NamedTuple):

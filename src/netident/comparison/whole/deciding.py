@@ -25,6 +25,7 @@ from netident.model.quantisation import is_quantiser
 from netident.parallel import Progress, silent
 
 _SAMPLES, _SAMPLES_FOR_ATOL = 150, 8
+"""Random inputs for a witness, and for `atol` where the models match and all gaps are alike."""
 _SAMPLING_SECONDS = 5.0
 """Estimated. Inputs that are not aimed seldom find what the first few did not."""
 _ATOL_MARGIN = 10.0

@@ -25,6 +25,7 @@ _ALIGNED = 0.995
 _ROUGHLY = 0.9
 """That of a channel whose own weights were changed."""
 _FEWEST_POSITIONS = 8
+"""With fewer values than this, unrelated channels of a wide layer are aligned by chance."""
 _KEPT = 48
 """Numbers kept of each channel, and entries from which each scale is estimated."""
 _ROUNDINGS = 3.0

@@ -21,6 +21,7 @@ FLOAT32_FLOOR = converted_unit(FLOAT32) / 2
 """What constants such as the square root of two lose in float32, with no weight involved."""
 
 _SIGNS = 1 << 19
+"""Random signs are drawn once and read from random offsets, which is faster than drawing."""
 
 
 def is_coarse(precision: Precision) -> bool:

@@ -31,6 +31,7 @@ _CONSTANT = 2.0**-44
 _WHOLE = 2.0**-40
 """How closely arguments that are whole numbers must agree."""
 _DENSE_RANK = 8
+"""Mixtures of a table's rows. One would show any change; several keep a small one from luck."""
 _LAYOUTS_TRIED, _SITES_WITHOUT_PARTNER = 24, 4
 """Limits on the search for another order of axes, which unrelated models would go through."""
 

@@ -16,6 +16,7 @@ from netident.model.kernels import Multiply
 from netident.model.quantisation import is_quantiser
 
 _DRAWS = 3
+"""Of jitter. Each costs a pass of both models, and `_HEADROOM` covers what three miss."""
 _HEADROOM = 1.5
 """Over the largest effect of jitter that is already `MARGIN` times the rounding."""
 _FAITHFUL = 2.0**6

@@ -17,6 +17,7 @@ SKETCH = 256
 MASKED = 5000.0
 """A score this far below its row's largest is masked out. Models subtract 10,000 or more."""
 _MINUS_INFINITY = -1e30
+"""Models mask with an infinity, or with the least number of float32 or bfloat16."""
 _LARGEST_VALUE = 1e4
 """Caps the free value of an exponential, which would drown everything added to it."""
 

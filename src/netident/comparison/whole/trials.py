@@ -26,6 +26,7 @@ from netident.parallel import Progress
 CHEAP = 0.1
 """Estimated seconds of a pass that is worth running whether or not it is needed."""
 _MOST_DRAWS = 8
+"""Of a cheap model's inputs, run as one. More only lengthen each unit's argument."""
 _POSITIONS = {"least": 3, "fine": 6, "coarse": 16, "crowded": 48}
 """Entries in a unit's argument that tell it from its neighbours."""
 

@@ -15,6 +15,7 @@ from netident.structure.reducing.rewrites import Pairs, absorb, fold, mismatch
 from netident.structure.steps import MergeNear, RemoveFlat
 
 _ROUNDS = 16
+"""Each round spends part of what is left of `atol`, so later ones find little."""
 
 
 class Neighbours(NamedTuple):

@@ -36,6 +36,7 @@ _SEARCH_SECONDS = 2.0
 _MILD_SCALE = 2.0**10
 """Rescaling by less than this takes no usable network near the limits of float32."""
 _CHECK_POINTS = 24
+"""The bound is proved, so the check is for faults in the code, which show at any input."""
 _LISTED_STEPS = 20
 
 

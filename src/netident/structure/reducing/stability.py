@@ -26,9 +26,12 @@ GRAZE = 2.0**-40
 """Bounds carry a margin for rounding, so one may cross a breakpoint by this share of its size."""
 
 _SAMPLES = 512
+"""Inputs, and as many corners. A neuron seen to switch at one needs no attempt at a proof."""
 _ASCENT_STEPS = 24
+"""With strides that shrink by 0.85, the last is a fortieth of the box's radius."""
 _MAX_SPLIT_INPUTS = 12
 _MAX_SPLITS = 2048
+"""That halves each of 11 inputs once, so in more dimensions splitting gains nothing."""
 
 
 class ActivationPieces(NamedTuple):

@@ -17,6 +17,8 @@ from netident.structure.theory.theorems import is_relu_like, is_tanh_like
 
 _MAX_RATIOS = 1 << 22
 _QUICK_RATIOS = 1 << 17
+"""Up to the first all ratios are tested, and up to the second the closest is also named.
+Each takes a continued fraction, and `inspect` should stay within seconds."""
 
 
 @dataclass(frozen=True)

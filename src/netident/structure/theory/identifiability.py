@@ -25,6 +25,7 @@ from netident.structure.theory.theorems import (
 )
 
 _MAX_FLIP_SEARCH = 36
+"""Only meeting in the middle refutes at this size, and its time doubles with every two neurons."""
 
 
 @dataclass(frozen=True)

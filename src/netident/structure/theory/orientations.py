@@ -13,7 +13,9 @@ from netident.numerics.float64 import UNIT, sum_error
 from netident.numerics.subset_sums import SubsetSearch, subset_sum
 
 _MAX_EXPLICIT = 1 << 22
+"""Entries of a subset-sum system that is written out: 32 MB."""
 _SPARE_EQUATIONS = 16
+"""Beyond one for each unknown, which keeps a random system well conditioned."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -28,9 +28,13 @@ from netident.structure.theory.theorems import has_independent_kinks
 _MAX_WORK = 3e9
 """Rough operations that the search by levels may spend, so that its answer repeats."""
 _ATTEMPT_OVERHEAD = 2e6
+"""What the calls of one attempt cost whatever its size, in the same units."""
 _MAX_ENUMERATED = 1 << 20
+"""Entries of all the remainders that are tried at once: 8 MB."""
 _WORST_CONDITION = 1e6
+"""Normals worse than this leave float64 under ten digits, and are ranked exactly instead."""
 _GUESSED_RANKS = (1, 2, 4)
+"""Each pair of neurons supplies one rank. A guess only ever finds a narrower layer."""
 
 
 class Plan(NamedTuple):
