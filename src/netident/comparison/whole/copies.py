@@ -120,7 +120,14 @@ class Copies:
                 self._narrow(prints[side], prints[1 - side], storages[side])
             for side, own in enumerate(prints):
                 others = Inventory(list(prints[1 - side].values()))
-                storages[side].copied.update(x for x, each in own.items() if others.holds(each))
+                sizes = {math.prod(x.shape) for x in prints[1 - side]}
+                # Where lines were taken out, those that took them over were rounded anew.
+                storages[side].copied.update(
+                    x
+                    for x, each in own.items()
+                    if others.holds(each)
+                    and (math.prod(x.shape) in sizes or not others.missing(each)[0])
+                )
 
     @cached_property
     def missing(self) -> list[dict[Weight, float]]:

@@ -159,7 +159,12 @@ class _FreeRun(Interpreter):
         if (stirred := np.flatnonzero(site.stir)).size and node.kind == "float":
             rng = np.random.default_rng([self.seed, site.node])
             share = site.stir[stirred, None] * np.abs(values[stirred]).max(axis=1, keepdims=True)
-            values[stirred] += share * rng.uniform(-0.5, 0.5, values[stirred].shape)
+            noise = rng.uniform(-0.5, 0.5, values[stirred].shape)
+            is_softmax = node.op is Op.SOFTMAX and not node.detail
+            if is_softmax and site.layout.positions[-1:] == (len(node.shape) - 1,):
+                shares = noise.reshape(len(noise), -1, node.shape[-1])
+                shares -= shares.mean(axis=2, keepdims=True)  # Each row still sums to one.
+            values[stirred] += share * noise
         return values
 
 

@@ -164,14 +164,13 @@ class Pair:
         _ = self.copies
         coarse = self._attempt(trial, True)
         self.is_coarse = True
-        # A wide model may have been computed from a narrow one's numbers, with no rounding.
+        # One model's matrices may have been computed or cut from the other's, with no rounding.
         rounded = [
             any(len(x.shape) > 1 and is_coarse(storage.precision(x)) for x in own)
             for storage, own in zip(self._coarse, self.weights, strict=True)
         ]
         if sum(rounded) == 1 and not coarse.run.shows_rounding():
-            for storage in self._coarse:
-                storage.coarse = False
+            self._coarse[rounded.index(True)].coarse = False
             return self._attempt(trial, True)
         return coarse
 
