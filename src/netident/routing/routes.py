@@ -28,6 +28,7 @@ from netident.errors import InputError, MissingExtraError
 from netident.formats import examples, open_tensors
 from netident.formats.checkpoint.config import NoArchitectureError, read_config
 from netident.formats.checkpoint.tensors import IN_A_FOLDER
+from netident.formats.failures import OtherPathError
 from netident.network import BoxLike, Network
 from netident.parallel import Progress, silent
 from netident.routing.files import blame_header
@@ -138,6 +139,7 @@ class ModelPair:
 
     def __post_init__(self) -> None:
         self.example = None if self.example is None else examples.tidied(self.example)
+        self._other_path: tuple[str, int | None] | None = None
 
     def compare(
         self,
@@ -236,6 +238,8 @@ class ModelPair:
                 else:
                     found[index] = side.network
             except InputError as error:
+                if isinstance(error, OtherPathError):
+                    self._other_path = side.name, error.batch
                 if self.dense_only and side.kind == "module":
                     raise InputError(
                         f"A box or a part needs dense networks, and {side.name} is none. {error}"
@@ -319,7 +323,12 @@ class ModelPair:
 
         names = [[port.name for port in model.inputs] for model in models]
         arrays = None if self.example is None else self._by_input(names)
-        result = compare_whole(*models, example=arrays, **options)
+        # The dense reader may have seen a module take another path, which no usual trial would.
+        name, batch = self._other_path or (None, None)
+        result = compare_whole(*models, example=arrays, batches=[batch] if batch else [], **options)
+        if name is not None and batch is None:
+            note = f"{name} gives other values in another mode of gradients, which is not covered."
+            result = replace(result, notes=(*result.notes, note))
         witness = result.witness
         if witness is not None and arrays is not None and arrays.keys() == witness.keys():
             witness = examples.in_form_of(self.example, [witness[name] for name in arrays])

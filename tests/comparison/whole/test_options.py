@@ -32,3 +32,11 @@ def test_a_device_gives_the_same_verdicts():
     assert_different(encoder(tensors), encoder(changed(tensors, "up.bias", 0, 1)), device="cpu")
     with pytest.raises(InputError, match="device"):
         compare_whole(encoder(tensors), encoder(tensors), device="nowhere")
+
+
+def test_exact_tells_apart_the_copies_of_a_neuron_that_only_rounding_separates():
+    w = mlp_tensors()
+    scales = np.linspace(0.3, 3, 12, dtype=np.float32)
+    w["fc1.weight"][:, :12] = w["fc1.weight"][:, :1] * scales
+    w["fc1.bias"][:12] = w["fc1.bias"][0] * scales
+    assert_equivalent(mlp(w), mlp(moved(w, "fc1", "fc2", scaled=False)), exact=True)

@@ -285,3 +285,14 @@ def test_a_tap_that_meets_only_padding_is_still_compared():
     )
     assert_equivalent(a, a)
     assert assert_not_equivalent(a, b).first_difference.weights_b == ("kernel",)
+
+
+def test_a_number_in_one_graph_that_may_cut_the_batch_is_passed():
+    def model(most):
+        def forward(b, w, x):
+            return {"y": b.unit("tanh", x + b.sum(b.slice(x, 0, 0, most), 0))}
+
+        settings = {f"possible window {most}": most} if most else {}
+        return Written(forward, {}, [InputPort("x", (BATCH, 3), "float32")], settings=settings)
+
+    assert len(assert_different(model(None), model(500)).witness["x"]) > 500

@@ -76,3 +76,18 @@ def test_a_softmax_spelled_without_its_maximum_is_not_equivalent():
 def test_the_verdict_leaves_out_inputs_that_overflow():
     original, _, corrected, example = PORTS[0](0)
     assert "overflows or underflows" in ni.compare(original, corrected, example=example).message
+
+
+def test_a_batch_at_which_a_dense_module_takes_another_path_is_tried():
+    import torch
+
+    class Chunked(torch.nn.Sequential):
+        def forward(self, x):
+            return super().forward(x) * (2 if len(x) > 64 else 1)
+
+    layers = torch.nn.Linear(3, 4), torch.nn.ReLU(), torch.nn.Linear(4, 2)
+    plain, chunked, x = torch.nn.Sequential(*layers), Chunked(*layers), torch.randn(2, 3)
+    found = ni.compare(plain, chunked, example=x)
+    assert found.verdict is ni.Verdict.DIFFERENT
+    assert len(found.witness) > 64
+    assert ni.compare(chunked, chunked, example=x).proof.holds_for(chunked, chunked)

@@ -6,8 +6,8 @@ from itertools import count, cycle, islice
 import numpy as np
 
 from netident.arrays import Floats, Ints
-from netident.comparison.whole.domain import PATTERNS, Sizes, stacked
-from netident.comparison.whole.judging import OUTPUT, Failure
+from netident.comparison.whole.domain import PATTERNS, AxisSizes, stacked
+from netident.comparison.whole.judging import OUTPUT, UnmatchedUnits
 from netident.comparison.whole.passes import Site
 from netident.comparison.whole.sites import SKETCH
 from netident.comparison.whole.trials import CHEAP, Pair, TrialResult, seconds
@@ -51,7 +51,7 @@ def special_tokens(*programs: Program) -> list[int]:
 
 
 def holding(
-    pair: Pair, sizes: Sizes, tokens: Sequence[int], rng: np.random.Generator
+    pair: Pair, sizes: AxisSizes, tokens: Sequence[int], rng: np.random.Generator
 ) -> Iterator[Tensors]:
     """Inputs with each token once, then with runs of them."""
     for length in (1, 1, 2, 3, 4):
@@ -71,13 +71,15 @@ def holding(
             yield point
 
 
-def at_random(pair: Pair, sizes: Sequence[Sizes], rng: np.random.Generator) -> Iterator[Tensors]:
+def at_random(
+    pair: Pair, sizes: Sequence[AxisSizes], rng: np.random.Generator
+) -> Iterator[Tensors]:
     for turn, scale, own in zip(count(), cycle(_SCALES), cycle(sizes)):
         yield pair.domain.draw(own, rng, PATTERNS[turn // 2 % 3], scale)
 
 
 def towards_units(
-    pair: Pair, outcome: TrialResult, failure: Failure, rng: np.random.Generator
+    pair: Pair, outcome: TrialResult, failure: UnmatchedUnits, rng: np.random.Generator
 ) -> Iterator[Tensors]:
     """Inputs that switch on the units that failed, or quiet ones that those read."""
     approach = _climb if pair.domain.has("real") else _evolve

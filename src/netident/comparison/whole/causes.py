@@ -9,7 +9,7 @@ from netident.comparison.whole import sites
 from netident.comparison.whole.activations import changed_activation
 from netident.comparison.whole.coverage import are_equal
 from netident.comparison.whole.examining import differing_settings
-from netident.comparison.whole.judging import OUTPUT, Failure, Lockstep
+from netident.comparison.whole.judging import OUTPUT, Lockstep, UnmatchedUnits
 from netident.comparison.whole.partners import offsets
 from netident.comparison.whole.passes import Site
 from netident.comparison.whole.pool import nearest
@@ -21,7 +21,7 @@ _IGNORED_SETTINGS = ("name_or_path", "version", "dtype", "drop", "architectures"
 
 
 def likely_cause(
-    pair: Pair, run: Lockstep, failure: Failure, stages: Sequence[Sequence[Weight]]
+    pair: Pair, run: Lockstep, failure: UnmatchedUnits, stages: Sequence[Sequence[Weight]]
 ) -> str | None:
     """
     Args:
@@ -31,7 +31,7 @@ def likely_cause(
 
 
 def _causes(
-    pair: Pair, run: Lockstep, failure: Failure, stages: Sequence[Sequence[Weight]]
+    pair: Pair, run: Lockstep, failure: UnmatchedUnits, stages: Sequence[Sequence[Weight]]
 ) -> Iterator[str]:
     side, site, _, partner = failure
     if partner is not None:
@@ -65,7 +65,7 @@ def _causes(
         yield from _transposes(run, a, b)
 
 
-def _shifts(run: Lockstep, failure: Failure, has_same_weights: bool) -> Iterator[str]:
+def _shifts(run: Lockstep, failure: UnmatchedUnits, has_same_weights: bool) -> Iterator[str]:
     """Whether the failing units would match, but for a constant added to each."""
     _, site, rows, partner = failure
     if partner is None or partner.kind != site.kind or partner.length != site.length:
@@ -146,7 +146,7 @@ def _paddings(run: Lockstep, a: Site, b: Site) -> Iterator[str]:
 
 
 def _rearrangements(
-    run: Lockstep, failure: Failure, stages: Sequence[Sequence[Weight]]
+    run: Lockstep, failure: UnmatchedUnits, stages: Sequence[Sequence[Weight]]
 ) -> Iterator[str]:
     """The same numbers in another order, where nothing around them was reordered to suit."""
     for b in (x for x in stages[1] if len(x.shape) > 1):
@@ -175,7 +175,7 @@ def _order(x: np.ndarray, y: np.ndarray) -> np.ndarray | None:
     return np.array(order) if sorted(order) == list(range(len(x))) else None
 
 
-def _named_order(order: np.ndarray, failure: Failure, weight: Weight) -> str | None:
+def _named_order(order: np.ndarray, failure: UnmatchedUnits, weight: Weight) -> str | None:
     count, is_attention = len(order), failure.site.kind.startswith("softmax")
     divisors = [n for n in range(2, count + 1) if count % n == 0]
 

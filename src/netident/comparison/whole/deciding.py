@@ -1,7 +1,7 @@
 """`compare_whole`: a randomised test of two whole models, or an input at which they differ."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from itertools import chain, islice
 
@@ -45,6 +45,7 @@ def compare_whole(
     rng: Seed = DEFAULT_SEED,
     progress: Progress = silent,
     device: str | None = None,
+    batches: Collection[int] = (),
 ) -> WholeComparison:
     """Test whether two whole models are one function, up to the rounding of their weights.
 
@@ -54,10 +55,12 @@ def compare_whole(
         exact: Take the stored weights as exact.
         timeout: Seconds for the search for a witness. The test always runs to its end.
         device: A torch device for the large products.
+        batches: Further sizes of batch to try.
     """
     check_options(atol, exact, timeout)
     seed = int(generator(rng).integers(1 << 31))
     opening = open_pair((a, b), example, exact, seed, device, progress)
+    opening.pair.batches = batches
     pair, finding = opening.pair, conclude(opening)
     referee, random = WitnessJudge(pair, atol), np.random.default_rng(seed)
     first, tokens = explain(pair, finding)

@@ -13,7 +13,7 @@ from netident.model.ranges import Range
 
 Pattern: TypeAlias = Literal["full", "padded", "holes", "left"]
 PATTERNS: tuple[Pattern, ...] = ("full", "padded", "holes")
-Sizes: TypeAlias = Mapping[str, int]
+AxisSizes: TypeAlias = Mapping[str, int]
 
 _PADDING = 3
 """Positions at most. A row with nothing to attend to has no agreed value, and more would give
@@ -53,7 +53,7 @@ class Variable:
     def is_right_padded(self) -> bool:
         return any(port.is_right_padded for port in self.ports if port is not None)
 
-    def shape_at(self, sizes: Sizes) -> tuple[int, ...]:
+    def shape_at(self, sizes: AxisSizes) -> tuple[int, ...]:
         return tuple(sizes[n] if isinstance(n, str) else n for n in self.shape)
 
     def representable(self, x: np.ndarray) -> np.ndarray:
@@ -63,7 +63,7 @@ class Variable:
         return x.astype(np.float64)
 
     def draw(
-        self, sizes: Sizes, rng: np.random.Generator, pattern: Pattern, scale: float
+        self, sizes: AxisSizes, rng: np.random.Generator, pattern: Pattern, scale: float
     ) -> np.ndarray:
         shape, (role, first, second) = self.shape_at(sizes), self.values
         if role == "real":
@@ -89,7 +89,7 @@ class Variable:
     def _is_mirrored(self, pattern: Pattern) -> bool:
         return pattern == "left" and self.values.role == "mask" and not self.is_right_padded
 
-    def bounds(self, sizes: Sizes, pattern: Pattern) -> Range | None:
+    def bounds(self, sizes: AxisSizes, pattern: Pattern) -> Range | None:
         shape, (role, first, second) = (1, *self.shape_at(sizes)), self.values
         if role == "real":
             return None
@@ -120,7 +120,7 @@ class Domain:
 
     variables: tuple[Variable, ...]
     axes: Mapping[str, FreeAxis]
-    sizes: Sizes
+    sizes: AxisSizes
     remarks: tuple[str, ...] = ()
 
     @property
@@ -140,14 +140,18 @@ class Domain:
         changed = (replace(x, values=values.get(x.name, x.values)) for x in self.variables)
         return replace(self, variables=tuple(changed))
 
-    def shapes(self, sizes: Sizes) -> dict[str, tuple[int, ...]]:
+    def shapes(self, sizes: AxisSizes) -> dict[str, tuple[int, ...]]:
         return {x.name: x.shape_at(sizes) for x in self.variables}
 
-    def entries(self, sizes: Sizes) -> int:
+    def entries(self, sizes: AxisSizes) -> int:
         return max(math.prod(shape) for shape in self.shapes(sizes).values())
 
     def draw(
-        self, sizes: Sizes, rng: np.random.Generator, pattern: Pattern = "full", scale: float = 1.0
+        self,
+        sizes: AxisSizes,
+        rng: np.random.Generator,
+        pattern: Pattern = "full",
+        scale: float = 1.0,
     ) -> dict[str, np.ndarray]:
         """One input, in float64 and by the variables' names."""
         return {x.name: x.draw(sizes, rng, pattern, scale) for x in self.variables}
@@ -160,7 +164,7 @@ class Domain:
             if (port := x.ports[side]) is not None
         }
 
-    def bounds(self, side: int, sizes: Sizes, pattern: Pattern = "full") -> dict[str, Range]:
+    def bounds(self, side: int, sizes: AxisSizes, pattern: Pattern = "full") -> dict[str, Range]:
         found = ((x, x.ports[side], x.bounds(sizes, pattern)) for x in self.variables)
         return {
             port.name: (x.for_side(side, ends[0]), x.for_side(side, ends[1]))

@@ -11,8 +11,8 @@ import numpy as np
 from netident.comparison.whole import entries
 from netident.comparison.whole.aiming import special_tokens
 from netident.comparison.whole.coverage import Coverage, are_equal, partial_lengths
-from netident.comparison.whole.domain import PATTERNS, Sizes
-from netident.comparison.whole.judging import Failure, Stage
+from netident.comparison.whole.domain import PATTERNS, AxisSizes
+from netident.comparison.whole.judging import Stage, UnmatchedUnits
 from netident.comparison.whole.noise import is_coarse
 from netident.comparison.whole.outline import Outline
 from netident.comparison.whole.partners import objections
@@ -52,10 +52,10 @@ class Examination:
 
     reason: str | None = None
     outcome: TrialResult | None = None
-    failure: Failure | None = None
+    failure: UnmatchedUnits | None = None
     suspects: entries.Outliers | entries.OddRows | None = None
     cause: str | None = None
-    sizes: list[Sizes] = field(default_factory=list)
+    sizes: list[AxisSizes] = field(default_factory=list)
     sensitivity: float = 0.0
     profile: tuple[Stage, ...] = ()
     notes: list[str] = field(default_factory=list)
@@ -120,6 +120,7 @@ class _Examiner:
             self.lengthen(axis)
             self.look_further(axis)
         self.reach_the_rest()
+        self.try_large_batches()
         unread = {x.name for x, _ in self.unread()}
         partial = [x.name for x, read in self.coverage[0].read.items() if read is not None]
         if equal := [name for name in partial if name not in unread]:
@@ -238,8 +239,8 @@ class _Examiner:
         return not refusing
 
     def try_first(
-        self, choices: "Iterator[Sizes] | list[Sizes]", pattern: str = "full"
-    ) -> Sizes | None:
+        self, choices: "Iterator[AxisSizes] | list[AxisSizes]", pattern: str = "full"
+    ) -> AxisSizes | None:
         """Check the first of these sizes that both models take."""
         for sizes in choices:
             if sizes in self.finding.sizes:
@@ -251,7 +252,7 @@ class _Examiner:
                 return sizes
         return None
 
-    def other_sizes(self) -> Iterator[Sizes]:
+    def other_sizes(self) -> Iterator[AxisSizes]:
         sizes, lengths = self.domain.sizes, self.domain.length_axes
         batch = {name: 3 if sizes[name] == 2 else 2 for name in self.domain.batch_axes}
         longer = [{x: sizes[x] + more for x in lengths} for more in (5, 8)]
@@ -309,6 +310,13 @@ class _Examiner:
         is_short = reached < max(needs.values(), default=0) and (not tables or self.unread())
         if is_short and found and self.takes(Trial({**found, axis: reached + 1})):
             raise _NotShownError(f"no input was found that exercises {listed(list(needs))}")
+
+    def try_large_batches(self) -> None:
+        """Those that were asked for, and one past a number that can only be a size of batch."""
+        hinted = _lengths_in_settings(*(x.settings for x in self.pair.models))
+        cheap = [n + 8 for n in hinted if n * self.cost < _WORTHWHILE]
+        for n in {*self.pair.batches, *sorted(cheap)[-1:] * (not self.domain.length_axes)}:
+            self.try_first([{**self.domain.sizes, **dict.fromkeys(self.domain.batch_axes, n)}])
 
     def look_further(self, axis: str) -> None:
         """Trace a much longer input, and run it if it reads weights that no trial has."""

@@ -10,7 +10,7 @@ from netident.comparison.whole import entries
 from netident.comparison.whole.causes import likely_cause
 from netident.comparison.whole.coverage import are_equal
 from netident.comparison.whole.examining import Examination
-from netident.comparison.whole.judging import OUTPUT, Failure, Lockstep
+from netident.comparison.whole.judging import OUTPUT, Lockstep, UnmatchedUnits
 from netident.comparison.whole.passes import Pass, Site
 from netident.comparison.whole.trials import Pair
 from netident.display import listed, one_line
@@ -145,10 +145,10 @@ def explain(pair: Pair, finding: Examination) -> tuple[FirstDifference | None, l
     return FirstDifference(*layers, *names, weights_a, weights_b, cause), tokens  # type: ignore[call-arg,arg-type]
 
 
-def _is_before(found: entries.OddRows | entries.Outliers, failure: Failure) -> bool:
+def _is_before(found: entries.OddRows | entries.Outliers, failure: UnmatchedUnits) -> bool:
     return found.nodes[failure.side] <= failure.site.node
 
 
-def _has_no_partner(run: Lockstep, failure: Failure) -> bool:
+def _has_no_partner(run: Lockstep, failure: UnmatchedUnits) -> bool:
     is_close = failure.site.mismatch <= run.allowed[failure.site]
     return failure.site.kind != OUTPUT and bool(np.all(is_close[failure.rows]))

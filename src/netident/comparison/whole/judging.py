@@ -42,7 +42,7 @@ class Stage(NamedTuple):
     allowed: float
 
 
-class Failure(NamedTuple):
+class UnmatchedUnits(NamedTuple):
     """The first units that matter and have no partner, or the first output that differs."""
 
     side: int
@@ -80,7 +80,7 @@ class Lockstep:
             sum(math.prod(s.outline.program.nodes[k].shape) for k in s.outline.free) for s in setups
         ]
         self.leader = int(widths[1] < widths[0])
-        pool, passes = Pool(seed), {}
+        pool, passes = Pool(seed, is_exact=floor == FLOAT64_FLOOR), {}
         for side in (self.leader, 1 - self.leader):
             clones = max(floor, 2 * self._units[side]), floor
             passes[side] = Pass(setups[side], pool, clones, leads=side == self.leader)
@@ -198,11 +198,11 @@ class Lockstep:
                     self._noise[site] = np.maximum.reduce([self._noise[site], moved, usual])
             self._allow()
 
-    def first_mismatch(self) -> Failure | None:
+    def first_mismatch(self) -> UnmatchedUnits | None:
         """Whether or not it matters."""
         for site in self.sites[1 - self.leader]:
             if (rows := np.flatnonzero(site.mismatch > self.allowed[site])).size:
-                return Failure(1 - self.leader, site, rows, None)
+                return UnmatchedUnits(1 - self.leader, site, rows, None)
         return None
 
     def _first_excess(self) -> float:
@@ -235,7 +235,7 @@ class Lockstep:
                     labels[site][rows[has_clones]] = starts[group] + partners[has_clones]
         return bad, labels
 
-    def failure(self) -> Failure | None:
+    def failure(self) -> UnmatchedUnits | None:
         """None if the outputs agree, and nothing reads the units that have no partner."""
         bad, labels = self._bad_units()
         found = []
@@ -253,7 +253,7 @@ class Lockstep:
                     low = count
             if low < len(suspects):
                 site = suspects[low]
-                found.append(Failure(side, site, np.flatnonzero(bad[site]), None))
+                found.append(UnmatchedUnits(side, site, np.flatnonzero(bad[site]), None))
         if not found:
             return None
         first = min(found, key=lambda x: self._depth(x, bad))
@@ -271,13 +271,13 @@ class Lockstep:
         ]
         return first._replace(partner=max(linked, key=lambda x: x[:2])[2] if linked else None)
 
-    def _depth(self, failure: Failure, bad: Mapping[Site, Bools]) -> tuple[bool, int, bool]:
+    def _depth(self, failure: UnmatchedUnits, bad: Mapping[Site, Bools]) -> tuple[bool, int, bool]:
         """By how many sound sites come before it, which is comparable between the models."""
         own = self.sites[failure.side]
         sound = sum(not bad[x].any() for x in own[: own.index(failure.site)])
         return failure.site.kind == OUTPUT, sound, not self._surplus(failure)
 
-    def _surplus(self, failure: Failure) -> bool:
+    def _surplus(self, failure: UnmatchedUnits) -> bool:
         """Whether its model has more sites of its kind than the other does."""
         counts = [sum(x.kind == failure.site.kind for x in own) for own in self.sites]
         return counts[failure.side] > counts[1 - failure.side]

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from netident.comparison.whole.judging import OUTPUT, Failure, Lockstep
+from netident.comparison.whole.judging import OUTPUT, Lockstep, UnmatchedUnits
 from netident.comparison.whole.outline import Degree, Outline
 from netident.comparison.whole.passes import Site
 from netident.model import Interpreter, Op
@@ -20,7 +20,7 @@ _NEGLIGIBLE = 1e-9
 
 
 class Objection(NamedTuple):
-    failure: Failure
+    failure: UnmatchedUnits
     reason: str
 
 
@@ -79,7 +79,7 @@ def _other_offsets(run: Lockstep) -> Iterator[Objection]:
             # A difference that the values would have shown is only another spelling.
             if slack < abs(own - theirs) < 10 * run.allowed[site][rows].max():
                 reason = f"an epsilon, {pair[0]:.3g} in A against {pair[1]:.3g} in B"
-                yield Objection(Failure(side, site, rows, other), reason)
+                yield Objection(UnmatchedUnits(side, site, rows, other), reason)
 
 
 def _higher_degrees(run: Lockstep) -> Iterator[Objection]:
@@ -99,5 +99,5 @@ def _higher_degrees(run: Lockstep) -> Iterator[Objection]:
             others = [x for place in meetings(side, site) for x in met[1 - side, place]]
             theirs = zip(*(_degree(run, 1 - side, x) for x in others), strict=True)
             if any(x > max(ys) for x, ys in zip(_degree(run, side, site), theirs, strict=False)):
-                failure = Failure(side, site, np.arange(len(site.size)), others[0])
+                failure = UnmatchedUnits(side, site, np.arange(len(site.size)), others[0])
                 yield Objection(failure, f"{'AB'[side]} has a term of a higher degree there")

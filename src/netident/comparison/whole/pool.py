@@ -22,6 +22,8 @@ _WINDOW = 1024
 _OUT_OF_ORDER = 4.0
 """A partner elsewhere must be this much nearer than one in the site that comes next. One huge
 activation makes successive norms alike, and noise would otherwise choose between them."""
+_TIED = 1e-6
+"""Its square is a few thousand roundings of float64, which is all that an inner product keeps."""
 _IN_MEMORY = 1 << 30
 """Bytes of free values. Further ones go to a scratch file."""
 
@@ -83,8 +85,12 @@ class _Shelf:
 
 
 class Pool:
-    def __init__(self, seed: int) -> None:
-        self.seed = seed
+    def __init__(self, seed: int, *, is_exact: bool) -> None:
+        """
+        Args:
+            is_exact: Whether units that differ by a rounding of float32 are different units.
+        """
+        self.seed, self._is_exact = seed, is_exact
         self.shelves: dict[tuple[str, int], _Shelf] = defaultdict(_Shelf)
         self._held = 0
         self._projection = np.random.default_rng(seed).normal(size=(SKETCH, _DIGEST))
@@ -126,6 +132,8 @@ class Pool:
         def search(number: int, rows: Ints) -> bool:
             group = shelf.groups[number]
             found = nearest(digest[rows], group.digest, symmetry)
+            if self._is_exact:
+                found = _untied(digest[rows], group.digest, found)
             own, theirs = (sketch[rows], digest[rows]), (group.sketch[found], group.digest[found])
             distance = _distance(own, theirs, symmetry, limits)
             distance *= 1 if number == shelf.expected else _OUT_OF_ORDER
@@ -157,6 +165,15 @@ def nearest(own: Floats, others: Floats, symmetry: UnitSymmetry, *, earlier: boo
     flips = symmetry.reflection is not None
     among: Literal["earlier", "all"] = "earlier" if earlier else "all"
     return nearest_rows(own, others, flips=flips, among=among, window=_WINDOW)
+
+
+def _untied(own: Floats, others: Floats, found: Ints) -> Ints:
+    """Inner products cannot rank distances under `_TIED`, so there the differences are formed."""
+    own = np.copysign(1, np.einsum("ij,ij->i", own, others[found]))[:, None] * own
+    nearness = np.abs(own - others[found]).max(axis=1)
+    for row in np.flatnonzero((nearness > _TIED**2) & (nearness < _TIED)):
+        found[row] = np.abs(others - own[row]).max(axis=1).argmin()
+    return found
 
 
 def _distance(

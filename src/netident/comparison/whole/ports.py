@@ -14,7 +14,7 @@ from netident.model.interpreter import one_draw
 from netident.model.program import MOVES, kind_of
 
 _GUESSES = (12, 32, 64, 224)
-"""Sizes tried in turn for free axes of which nothing is known."""
+"""AxisSizes tried in turn for free axes of which nothing is known."""
 _POSITIONS = 63
 """The last position id that is tried, where no table and no example gives one."""
 

@@ -57,6 +57,9 @@ class WholeProof:
             )
         except InputError:
             return None
+        # The test chooses batches of up to three by itself.
+        firsts = {shape[0] for own in self.shapes for shape in own.values() if len(shape) > 1}
+        opening.pair.batches = [n for n in firsts if n > 3]
         finding = conclude(opening)
         covered = [opening.pair.domain.shapes(sizes) for sizes in finding.sizes]
         holds = finding.reason is None and all(dict(x) in covered for x in self.shapes)

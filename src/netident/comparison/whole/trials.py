@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -11,8 +11,8 @@ import numpy as np
 
 from netident.comparison.whole import sites
 from netident.comparison.whole.copies import Copies
-from netident.comparison.whole.domain import PATTERNS, Domain, Pattern, Sizes, stacked
-from netident.comparison.whole.judging import Failure, Lockstep
+from netident.comparison.whole.domain import PATTERNS, AxisSizes, Domain, Pattern, stacked
+from netident.comparison.whole.judging import Lockstep, UnmatchedUnits
 from netident.comparison.whole.noise import FLOAT32_FLOOR, FLOAT64_FLOOR, Storage, is_coarse
 from netident.comparison.whole.outline import Outline
 from netident.comparison.whole.passes import Setup
@@ -42,7 +42,7 @@ class Trial:
         spike: If not zero, a huge value that each exponential and pole takes at one place.
     """
 
-    sizes: Sizes
+    sizes: AxisSizes
     pattern: Pattern = "full"
     scale: float = 1.0
     start: Tensors | None = field(default=None, repr=False)
@@ -53,7 +53,7 @@ class Trial:
 class TrialResult(NamedTuple):
     trial: Trial
     run: Lockstep
-    failure: Failure | None
+    failure: UnmatchedUnits | None
     guards: tuple[list[Guard], list[Guard]]
 
 
@@ -77,6 +77,7 @@ class Pair:
     """Two models, ready for trials.
 
     Attributes:
+        batches: Sizes of batch at which something suggests that a model takes another path.
         outputs: B's name for each output of A that is compared.
         is_coarse: Whether 16-bit rounding is allowed for. The first trial settles that.
     """
@@ -94,6 +95,7 @@ class Pair:
         self.models, self.domain, self.exact, self.seed = models, domain, exact, seed
         self.multiply, self.progress = multiply, progress
         self.outputs: Mapping[str, str] = {}
+        self.batches: Collection[int] = ()
         self.is_coarse = False
         self._fine = [Storage(exact=exact, coarse=False) for _ in models]
         self._coarse = [Storage() for _ in models]
