@@ -61,6 +61,8 @@ def update_layers(module: Any, groups: Mapping[str, int]) -> None:
     for name, part in named_parts(unwrapped(module)):
         stored = dict((*part.named_parameters(recurse=False), *part.named_buffers(recurse=False)))
         shape = next((stored[x].shape for x in ("weight", "running_mean") if x in stored), None)
+        if isinstance(part, nn.RNNBase) and "weight_ih_l0" in stored:
+            part.input_size = stored["weight_ih_l0"].shape[1]
         if not shape:
             continue
         if isinstance(part, nn.Linear):

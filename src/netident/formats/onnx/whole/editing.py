@@ -15,7 +15,8 @@ from netident.formats.onnx.whole.stored import Store
 from netident.model import Weight
 
 _PAGE = 4096
-"""Runtimes map external tensors that start on a page, and copy the others."""
+"""Runtimes map external tensors that start on a page. Those that did still do, and no others are
+padded, since that would make the file larger."""
 _DATA_FIELDS = "float_data", "int32_data", "int64_data", "double_data", "uint64_data", "raw_data"
 
 
@@ -47,9 +48,16 @@ class EditedOnnx:
         self.proto = proto or read_proto(source)
         store = Store(source if isinstance(source, Path) else None)
         self._external: list[np.ndarray] = []
+        self._offsets: list[int] = []
+        self._end = 0
         for name, tensor in named_tensors(self.proto):
             if uses_external_data(tensor):
                 self._external.append(arrays[name] if name in arrays else store.array(tensor))
+                old = next((int(x.value) for x in tensor.external_data if x.key == "offset"), 0)
+                self._offsets.append(
+                    self._end + (-self._end % _PAGE if old and not old % _PAGE else 0)
+                )
+                self._end = self._offsets[-1] + self._external[-1].nbytes
             elif name in arrays:
                 _fill(tensor, arrays[name])
             if name in arrays:
@@ -62,7 +70,7 @@ class EditedOnnx:
     @property
     def size(self) -> int:
         """In bytes, external data included."""
-        return int(self.proto.ByteSize()) + sum(array.nbytes for array in self._external)
+        return int(self.proto.ByteSize()) + self._end
 
     def _copy(self) -> tuple[onnx.ModelProto, list[tuple[onnx.TensorProto, np.ndarray]]]:
         proto = read_proto(self.proto)
@@ -85,8 +93,8 @@ class EditedOnnx:
         with atomic_path(path) as scratch:
             if external:
                 with atomic_path(data) as blob, blob.open("wb") as file:
-                    for tensor, array in external:
-                        file.write(bytes(-file.tell() % _PAGE))
+                    for (tensor, array), offset in zip(external, self._offsets, strict=True):
+                        file.write(bytes(offset - file.tell()))
                         entries = {"location": data.name, "offset": file.tell()}
                         entries["length"] = file.write(numpy_helper.from_array(array).raw_data)
                         tensor.ClearField("external_data")

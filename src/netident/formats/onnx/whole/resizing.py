@@ -12,11 +12,12 @@ from onnx import helper, numpy_helper
 from netident.arrays import Bools
 from netident.formats.onnx.whole.stored import Store
 
-Kept: TypeAlias = Callable[[str], list[Bools] | None]
+KeptIndices: TypeAlias = Callable[[str], list[Bools] | None]
 """For a tensor's name, which indices stay along each of its axes. None if that is not known."""
 
 _PASSING = {"Identity": 0, "Cast": 0, "Unsqueeze": 0, "Reshape": 0, "Where": 2}
 """The input through which a list of sizes passes. Exporters use `Where` to replace each -1."""
+_ENTRYWISE = "Add", "Sub", "Mul", "Div", "Where"
 _COUNTS = {"Conv": "group", "ConvTranspose": "group", "GroupNormalization": "num_groups"}
 _HEADS = ("num_heads", "q_num_heads", "kv_num_heads")
 
@@ -117,13 +118,13 @@ def forget_shapes(graph: onnx.GraphProto, names: Container[str]) -> None:
             del graph.value_info[place]
 
 
-def resize(graph: onnx.GraphProto, kept: Kept, store: Store) -> None:
+def resize(graph: onnx.GraphProto, kept: KeptIndices, store: Store) -> None:
     """Update shapes, slices, group counts and recorded sizes, but not the stored tensors."""
     _Resizing(graph, kept, store).run()
 
 
 class _Resizing:
-    def __init__(self, graph: onnx.GraphProto, kept: Kept, store: Store) -> None:
+    def __init__(self, graph: onnx.GraphProto, kept: KeptIndices, store: Store) -> None:
         self._graph, self._kept, self._store = graph, kept, store
         self._names, self._before = _Names(graph), _uses(graph)
         self._makers = {name: node for node in graph.node for name in node.output}
@@ -146,6 +147,8 @@ class _Resizing:
                 self._split(node)
             elif node.op_type == "Slice":
                 self._slice(node, source)
+            elif node.op_type in _ENTRYWISE:
+                self._refill(node, result)
             else:
                 self._counts(node, source)
         if self._added:
@@ -163,6 +166,15 @@ class _Resizing:
         while orphans := set(self._before) - set(uses := _uses(self._graph)):
             _drop(self._graph, orphans)
             self._before = uses
+
+    def _refill(self, node: onnx.NodeProto, result: list[Bools]) -> None:
+        """An operand that is filled with one number, as T5's zero bias is, states its shape."""
+        for place, name in enumerate(node.input):
+            if (maker := self._makers.get(name)) is None or maker.op_type != "ConstantOfShape":
+                continue
+            sizes = {k - len(result): int(x.sum()) for k, x in enumerate(result) if not x.all()}
+            shape = self._with_sizes(maker.input[0], sizes, any_sign=False)
+            node.input[place] = self._copy(maker, [shape])
 
     def _split(self, node: onnx.NodeProto) -> None:
         axis = next((x.i for x in node.attribute if x.name == "axis"), 0)
@@ -262,6 +274,10 @@ class _Resizing:
                 if own := {k + after: n for k, n in sizes.items() if -length <= k + after < 0}:
                     inputs[place] = self._with_sizes(inputs[place], own, any_sign)
                 after += length
+        return self._copy(node, inputs)
+
+    def _copy(self, node: onnx.NodeProto, inputs: list[str]) -> str:
+        """The output of this node on other inputs. Other readers may still need the old one."""
         if inputs == list(node.input):
             return node.output[0]
         copy = helper.make_node(node.op_type, inputs, [self._names.like("size")])
