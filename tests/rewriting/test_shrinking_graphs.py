@@ -199,10 +199,7 @@ def test_exports_shrink_and_keep_their_free_axes(name, how, dynamo, tmp_path):
         key: np.repeat(x.numpy()[..., ::-1], 1 if dynamo else 3, 0) for key, x in example.items()
     }
     assert_same(model, tmp_path / "small.onnx", feeds)
-    found = sum(layer.redundant for layer in result.layers)
-    if name == "t5" and found == total - 2 and "did not confirm" in str(result):
-        pytest.xfail("The check does not confirm two duplicate heads under a free batch")
-    assert found == total
+    assert sum(layer.redundant for layer in result.layers) == total
 
 
 def test_both_results_are_drawn(tmp_path):

@@ -348,3 +348,37 @@ def test_a_randomly_wired_network_keeps_its_function_at_other_sizes(seed):
     assert all(x.stays for x in result.layers if x.removed < x.redundant)
     for shape in ((3, 3, 9, 7), (1, 3, 2, 2)):
         assert_same(module, result.model, 3 * torch.randn(shape, generator=rng), 1e-5)
+
+
+@pytest.mark.parametrize("pruned", [3, 40])
+def test_constants_of_a_16_bit_model_move_into_weights_that_are_rounded_anew(pruned):
+    module = network(
+        *(nn.Conv2d(3, 100, 1), nn.Tanh(), nn.Conv2d(100, 100, 3, padding=1), nn.Tanh()),
+        nn.Conv2d(100, 4, 1),
+    ).half()
+    module[0].weight[:pruned], module[2].weight[:pruned] = 0, 0
+    images = IMAGES[:, :, :6, :6].half()
+    result = ni.reduce(module, example=images)
+    assert [x.removed for x in result.layers] == [pruned - 1, pruned]
+    assert_same(module, result.model, images, 1e-2)
+
+
+def test_a_head_with_constant_values_moves_into_the_bias():
+    module = ZOO["bert"].build()
+    attention = module.encoder.layer[0].attention.self
+    attention.value.weight[: attention.attention_head_size] = 0
+    result = ni.reduce(module, example=ZOO["bert"].example())
+    assert result.removed == 1
+    assert_same(module, result.model, fresh_input(ZOO["bert"]))
+
+
+def test_a_constant_is_not_folded_where_padding_appears_only_at_odd_sizes():
+    class Padding(nn.Module):
+        def forward(self, x):
+            return nn.functional.pad(x, (0, x.shape[-1] % 2))
+
+    module = network(nn.Conv1d(3, 6, 1), nn.Tanh(), Padding(), nn.Conv1d(6, 2, 2, stride=2))
+    module[0].weight[:3] = 0
+    result = ni.reduce(module, example=torch.randn(1, 3, 16))
+    assert result.removed == 2
+    assert_same(module, result.model, torch.randn(2, 3, 7))

@@ -1,9 +1,9 @@
 """`netident reduce`."""
 
-import tempfile
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, cast
 
 from cyclopts import Parameter
 
@@ -19,22 +19,28 @@ from netident.cli.options import (
     check_casts,
     parse_box,
 )
-from netident.cli.report import Report, show_progress
+from netident.cli.report import Exit, Report, show_progress
 from netident.cli.subjects import open_subject, whole_data
 from netident.cli.writing import Writer, check_dtype, check_format_like
 from netident.errors import InputError
 from netident.files import atomic_path
 from netident.formats.checkpoint.tensors import TORCH_SUFFIXES
-from netident.formats.footprint import files_of_model
+from netident.formats.dispatch import KERAS_SUFFIXES
 from netident.formats.offsets import has_folded_offset
 from netident.formats.precision import fits_float32, rounded
 from netident.network import FLOAT32, Network
-from netident.parallel import Progress
-from netident.rewriting.shrinking.routes import reduce_model
+from netident.rewriting.shrinking.routes import reduce, reduce_model
+from netident.rewriting.shrinking.storage import (
+    copy_file,
+    files_with_data,
+    unchanged,
+    why_larger,
+    widest_type,
+)
 from netident.rewriting.shrinking.subject import Subject
-from netident.structure import Reduction, reduce
+from netident.structure import Reduction
 from netident.structure.reducing.gaps import storage_bound
-from netident.structure.reducing.reduction import DEFAULT_TIMEOUT, check_against, describe_bound
+from netident.structure.reducing.reduction import check_against, describe_bound
 from netident.structure.steps import as_record
 
 if TYPE_CHECKING:
@@ -66,8 +72,8 @@ def run(
 
     Args:
         model: A model file, a Hugging Face folder, or a torch module as file.py:name.
-        output: Where to write it. A whole model keeps its format, and a dense network can go into
-            any .onnx, .safetensors, .npz or .nnet file. Without it, only report.
+        output: Where to write it. In the model's own format it is never larger. A dense network
+            can also go into any .onnx, .safetensors, .npz or .nnet file. Without it, only report.
         exact: Do not merge neurons that differ by the rounding of the stored weights.
         atol: With --box, also merge near-clones while outputs provably move by less than this.
         skips: With --box, remove every always-on neuron, by adding skips past its layer.
@@ -79,63 +85,82 @@ def run(
     subject = open_subject(model, example, read)
     needs_a_network = any((box, atol is not None, skips, canonical, dtype))
     options: dict[str, Any] = {"exact": exact, "timeout": timeout, "rng": seed}
-    with show_progress() as progress:
-        if not needs_a_network and (editable := _in_its_own_form(subject, output, read, progress)):
-            return _reduce_whole(editable, output, full, progress=progress, **options)
-    formats.check_model_path(output)
+    is_whole = not needs_a_network and _is_cut_in_place(subject, output, read)
+    if is_whole and (editable := _open(subject, read)):
+        return _reduce_whole(editable, output, full, options)
     network = subject.network
+    formats.check_model_path(output)
     check_format_like(output, network)
     if output is not None:
         check_casts(network)
+    dense: dict[str, Any] = {
+        "box": parse_box(box, network.n_inputs),
+        "skips": skips,
+        "canonical": canonical,
+    }
     with connect(scheduler) as executor, show_progress() as progress:
-        result = reduce(
-            network,
-            exact=exact,
-            box=parse_box(box, network.n_inputs),
-            atol=atol,
-            skips=skips,
-            canonical=canonical,
-            timeout=DEFAULT_TIMEOUT if timeout is None else timeout,
-            rng=seed,
-            executor=executor,
-            progress=progress,
-        )
+        within = partial(reduce, network, executor=executor, progress=progress, **dense, **options)
+        result = cast(Reduction, within(atol=atol))
+        if output is not None and atol is not None and (spare := _spare(result, dtype, atol)):
+            result = cast(Reduction, within(atol=spare))
     if not read.picks_a_part:
         result = replace(result, stored_parameters=subject.stored_parameters)
     text, data = result.describe(None) if full else str(result), _data(result) | {"output": output}
     if output is None:
         return Report(text + "\nAdd -o FILE to write it." * (result.network is not network), data)
-    files, keeps_format = Writer(), output.suffix.lower() == model.suffix.lower()
-    is_plain = not (needs_a_network or exact or read.picks_a_part)
-    if is_plain and keeps_format and subject.side.kind == "onnx" and _would_grow(result, model):
-        with show_progress() as progress:
-            editable = subject.open(progress)
-            if result.steps:
-                return _reduce_whole(editable, output, full, progress=progress, **options)
-        is_written = files.file(output, editable.rewritten({}).save, ", unchanged")
-        return files.report(text, data | ({"file_bound": 0.0} if is_written else {"output": None}))
+
+    files, excess = Writer(), None
+    if dtype is None and output.suffix.lower() == model.suffix.lower():
+        # A canonical form was asked for in our own spelling, which may take a few more bytes.
+        is_as_wide = canonical and result.parameters <= result.original_parameters
+        excess = why_larger(
+            _as_stored(result, None, exact, atol)[0], model, in_bytes=not is_as_wide
+        )
+    if excess is None:
+        return _write_network(result, output, text, data, (dtype, exact, atol), seed)
+    is_entire = not any(scope.left_out for scope in network.scope)
+    if is_entire and not (canonical or (result.steps and needs_a_network)):
+        editable = _open(subject, read)
+        if editable is not None and result.steps:
+            note = f"\nThe dense method would leave {result.network.layout}, but {excess}"
+            return _reduce_whole(editable, output, full, options, note)
+        if not result.steps and (editable is not None or files_with_data(model) == [model]):
+            copy = partial(copy_file, model) if editable is None else unchanged(editable).save
+            is_written = files.file(output, copy, ", unchanged")
+            return files.report(
+                text, data | ({"file_bound": 0.0} if is_written else {"output": None})
+            )
+    failure = {"output": None, "error": f"{output} was not written: {excess}"}
+    return Report(text, data | failure, Exit.ERROR)
+
+
+def _write_network(
+    result: Reduction,
+    output: Path,
+    text: str,
+    data: dict[str, Any],
+    storing: tuple[str | None, bool, float | None],
+    seed: int,
+) -> Report:
+    """
+    Args:
+        storing: The type, `exact` and `atol`, as `_as_stored` takes them.
+    """
 
     def write(path: Path) -> None:
         nonlocal text
-        is_grown = result.parameters > result.original_parameters and subject.is_unrolled
-        if is_grown and keeps_format and not (skips or dtype):
-            raise InputError(
-                "these options unroll it into dense layers, which makes it larger. To write it "
-                "all the same, add --dtype float32."
-            )
-        stored, bound = _as_stored(result, dtype, exact, atol)
+        stored, bound = _as_stored(result, *storing)
         with atomic_path(path) as scratch:
-            formats.save(stored, scratch, dtype=dtype)
+            formats.save(stored, scratch, dtype=storing[0])
             written = formats.load(scratch)
-            observed = check_against(network, written, bound, result.box, generator(seed))
+            observed = check_against(result.original, written, bound, result.box, generator(seed))
         data["file_bound"] = bound
         if bound != result.bound:
             rounding = describe_bound(bound, observed, result.box)
             text += f"\nThe file's weights are rounded to float32. {rounding}"
 
-    if not files.file(
-        output, write, ", after reading it back and checking it against the original"
-    ):
+    files, note = Writer(), ", after reading it back and checking it against the original"
+    if not files.file(output, write, note):
         data["output"] = None
         files.rescue(output, result.network)
     return files.report(text, data)
@@ -153,59 +178,70 @@ def _data(result: Reduction) -> dict[str, Any]:
     }
 
 
-def _would_grow(result: Reduction, source: Path) -> bool:
-    """Our ONNX gives every layer a bias, and may spell out what the original said in brief."""
-    parts = (x for x in files_of_model(source) if x.name != "config.json")
-    size = sum(x.stat().st_size for x in (source, *parts))
-    with tempfile.TemporaryDirectory() as folder:
-        formats.save(_as_stored(result, None, False, None)[0], trial := Path(folder, "trial.onnx"))
-        return trial.stat().st_size > size
-
-
-def _in_its_own_form(
-    subject: Subject, output: Path | None, read: ReadOptions, progress: Progress
-) -> "Editable | None":
-    """The model, unless its dense layers are asked for, or would be written in the same form."""
+def _is_cut_in_place(subject: Subject, output: Path | None, read: ReadOptions) -> bool:
+    """Unless its dense layers are asked for, or would be written in the same form."""
     side, suffix = subject.side, output and output.suffix.lower()
+    if subject.is_keras:
+        return suffix in KERAS_SUFFIXES and read.until is None
     if side.kind == "weights" and side.source.is_file():
         own = side.source.suffix.lower()
-        is_torch = own in TORCH_SUFFIXES and suffix in TORCH_SUFFIXES
+        if own in TORCH_SUFFIXES and suffix in TORCH_SUFFIXES:
+            return True
         # Our own files fold BatchNorm, and hold no 16-bit numbers.
-        is_whole = not any(scope.left_out for scope in subject.network.scope)
-        would_change = is_whole and ("+" in (read.layers or "") or subject.is_stored_in_16_bits)
-        if not (is_torch or (would_change and suffix in (None, own))):
-            return None
-        from netident.rewriting.stored import open_stored
-
-        return open_stored(side, activation=read.activation, layers=read.layers)
+        is_entire = not any(scope.left_out for scope in subject.network.scope)
+        would_change = "+" in (read.layers or "") or widest_type(side.source) == 2
+        return is_entire and would_change and suffix in (None, own)
     is_converted = side.kind == "onnx" and suffix in _DENSE_FORMATS and subject.has_a_network
-    if read.picks_a_part or is_converted or subject.keeps_its_form_as_network:
-        return None
-    return subject.open(progress)
+    return not (read.picks_a_part or is_converted or subject.keeps_its_form_as_network)
 
 
-def _reduce_whole(editable: "Editable", output: Path | None, full: bool, **options: Any) -> Report:
+def _open(subject: Subject, read: ReadOptions) -> "Editable | None":
+    with show_progress() as progress:
+        return subject.open(progress, read.activation, read.layers)
+
+
+def _reduce_whole(
+    editable: "Editable", output: Path | None, full: bool, options: dict[str, Any], note: str = ""
+) -> Report:
     if output is not None:
         editable.check_destination(output)
-    result = reduce_model(editable, **options)
+    with show_progress() as progress:
+        result = reduce_model(editable, progress=progress, **options)
     text, files = result.describe(None) if full else str(result), Writer()
     is_written = files.file(output, result.save, "" if result.removed else ", unchanged")
     text += "\nAdd -o to write it." * (output is None and result.removed > 0)
-    return files.report(text, {**whole_data(result), "output": output if is_written else None})
+    return files.report(
+        text + note, {**whole_data(result), "output": output if is_written else None}
+    )
+
+
+def _is_for_float32(original: Network, dtype: str | None, exact: bool) -> bool:
+    narrow = original.precision.relative >= FLOAT32.relative and fits_float32(original)
+    is_kept = dtype is None and narrow and not exact and not has_folded_offset(original)
+    return dtype == "float32" or is_kept
+
+
+def _in_float32(result: Reduction) -> tuple[Network, float]:
+    stored = rounded(result.network, "float32")
+    return stored, result.bound + storage_bound(result.network, stored, result.box)
+
+
+def _spare(result: Reduction, dtype: str | None, atol: float) -> float | None:
+    """A smaller `atol` that leaves room for rounding the result, if this one left none."""
+    if not _is_for_float32(result.original, dtype, False):
+        return None
+    bound = _in_float32(result)[1]
+    spare = atol - 2 * (bound - result.bound)  # Other steps round by about as much.
+    return spare if bound > atol and spare > 0 else None
 
 
 def _as_stored(
     result: Reduction, dtype: str | None, exact: bool, atol: float | None
 ) -> tuple[Network, float]:
     """The network to write, and its bound. A float32 model stays one where the options allow."""
-    original = result.original
-    narrow = original.precision.relative >= FLOAT32.relative and fits_float32(original)
     check_dtype(result.network, dtype)
-    if dtype == "float32" or (
-        dtype is None and narrow and not exact and not has_folded_offset(original)
-    ):
-        stored = rounded(result.network, "float32")
-        bound = result.bound + storage_bound(result.network, stored, result.box)
+    if _is_for_float32(result.original, dtype, exact):
+        stored, bound = _in_float32(result)
         if atol is None or bound <= atol:
             return stored, bound
         if dtype is not None:

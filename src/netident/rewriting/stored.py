@@ -22,7 +22,7 @@ from netident.model import Program, Weight
 from netident.model.dense import DenseModel
 from netident.network import Network
 from netident.rewriting.editable import Editable, Edits, Rewritten
-from netident.routing.sides import Reader, Side
+from netident.routing.sides import ReadNetwork, Side
 
 
 def open_stored(
@@ -50,7 +50,7 @@ def open_stored(
 class StoredFile(Editable):
     """`Rewritten.model` is a dictionary of all the file's tensors."""
 
-    def __init__(self, side: Side, model: StoredNetwork, read: Reader) -> None:
+    def __init__(self, side: Side, model: StoredNetwork, read: ReadNetwork) -> None:
         super().__init__(side, model, None)
         self._read = read
 
@@ -82,7 +82,12 @@ class StoredFile(Editable):
     def _write(self, arrays: Mapping[str, np.ndarray], path: Path) -> None:
         rewrite = rewrite_tensors
         if self.side.source.suffix.lower() in KERAS_SUFFIXES:
-            from netident.formats.keras.stored import rewrite_keras as rewrite
+            from netident.formats.keras.resizing import resize_keras
+            from netident.formats.keras.stored import rewrite_keras
+
+            shapes = {weight.name: weight.shape for weight in self.model.weights}
+            is_resized = any(x.shape != shapes[name] for name, x in arrays.items())
+            rewrite = resize_keras if is_resized else rewrite_keras
         with atomic_path(path) as scratch:
             rewrite(self.side.source, scratch, arrays)
 
@@ -96,7 +101,7 @@ class StoredFile(Editable):
             )
 
 
-def read_back(source: Path, write: Callable[[Path], None], read: Reader) -> Network:
+def read_back(source: Path, write: Callable[[Path], None], read: ReadNetwork) -> Network:
     """What a file holds that is written in place of this one."""
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         if (config := source.with_name("config.json")).is_file():  # It may name the activation.

@@ -27,7 +27,7 @@ from netident.network import Network
 from netident.network.intervals import forward_error
 from netident.parallel import Progress, silent, spread
 from netident.routing.routes import ModelPair
-from netident.routing.sides import Reader, Side
+from netident.routing.sides import ReadNetwork, Side
 from netident.routing.summary import ComparisonSummary
 from netident.scope import Scope, merged, qualified
 
@@ -85,7 +85,7 @@ def group_files(
     paths: Iterable[PathLike | Side],
     *,
     example: Any = None,
-    read: Reader = formats.load,
+    read: ReadNetwork = formats.load,
     exact: bool = False,
     timeout: float = DEFAULT_TIMEOUT,
     rng: Seed = DEFAULT_SEED,
@@ -178,7 +178,7 @@ class _Sorter:
     def __init__(
         self,
         files: Sequence[Path],
-        read: Reader,
+        read: ReadNetwork,
         executor: Executor | None,
         progress: Progress,
         **options: Any,
@@ -274,7 +274,7 @@ def _needs_own_test(member: _Fingerprint, references: Sequence[_Fingerprint]) ->
     return is_finer and all(member.units != other.units for other in references)
 
 
-def _first_look(read: Reader, seed: int, path: Path) -> _Fingerprint:
+def _first_look(read: ReadNetwork, seed: int, path: Path) -> _Fingerprint:
     network = read(path)
     points = np.random.default_rng(seed).normal(size=(_PROBES, network.n_inputs))
     points *= np.geomspace(0.1, 10, _PROBES)[:, None]
@@ -282,7 +282,7 @@ def _first_look(read: Reader, seed: int, path: Path) -> _Fingerprint:
     return _fingerprint(network, points, outputs)
 
 
-def _look(read: Reader, points: Floats, outputs: Ints, path: Path) -> _Fingerprint:
+def _look(read: ReadNetwork, points: Floats, outputs: Ints, path: Path) -> _Fingerprint:
     return _fingerprint(read(path), points, outputs)
 
 
@@ -299,5 +299,5 @@ def _fingerprint(network: Network, points: Floats, outputs: Ints) -> _Fingerprin
     return _Fingerprint((network.n_inputs, network.n_outputs), units, readings, network.scope)
 
 
-def _compare(read: Reader, paths: tuple[Path, Path], **options: Any) -> ComparisonSummary:
+def _compare(read: ReadNetwork, paths: tuple[Path, Path], **options: Any) -> ComparisonSummary:
     return ComparisonSummary.of(compare(read(paths[0]), read(paths[1]), **options))

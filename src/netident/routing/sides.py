@@ -29,8 +29,8 @@ if TYPE_CHECKING:
     from netident.comparison.weights.diffing import Opener
     from netident.model import InputPort, Model
 
-Reader: TypeAlias = Callable[[Path], Network]
-Kind: TypeAlias = Literal["network", "module", "onnx", "folder", "weights", "state", "file"]
+ReadNetwork: TypeAlias = Callable[[Path], Network]
+SideKind: TypeAlias = Literal["network", "module", "onnx", "folder", "weights", "state", "file"]
 """A "folder" has a Hugging Face configuration. A "file" can only be read as a network.
 A "state" is weights in memory."""
 
@@ -48,12 +48,12 @@ class Side:
     """
 
     source: Any
-    kind: Kind
+    kind: SideKind
     name: str
-    read: Reader
+    read: ReadNetwork
 
     @staticmethod
-    def of(source: Any, read: Reader, label: str) -> Side:
+    def of(source: Any, read: ReadNetwork, label: str) -> Side:
         if isinstance(source, Side):
             return source
         if isinstance(source, str | os.PathLike):
@@ -181,18 +181,18 @@ class Side:
         return lambda: nullcontext(Checkpoint(Path(self.name), entries))
 
 
-def with_advice(side: Side, error: InputError) -> InputError:
-    """A Keras model that is no dense network can still be compared, by way of ONNX."""
+def with_advice(side: Side, error: InputError, verb: str = "compare") -> InputError:
+    """A Keras model that is no dense network can still be used, by way of ONNX."""
     is_keras = side.path is not None and side.path.suffix.lower() in (".h5", ".hdf5", ".keras")
     if not is_keras or "ONNX" in str(error) or "damaged" in str(error) or "--act" in str(error):
         return error
     return InputError(
-        f"{error} To compare a Keras model that is more than dense layers, export it to ONNX: "
+        f"{error} To {verb} a Keras model that is more than dense layers, export it to ONNX: "
         'model.export("model.onnx", format="onnx").'
     )
 
 
-def _kind_of_path(path: Path) -> Kind:
+def _kind_of_path(path: Path) -> SideKind:
     if path.is_dir():
         return "folder" if read_config(path / "config.json") else "weights"
     with reading(path):

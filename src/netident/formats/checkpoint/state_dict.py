@@ -189,9 +189,13 @@ def _is_tensor(item: Any) -> bool:
     )
 
 
+def is_optimiser_state(item: Any) -> bool:
+    return isinstance(item, dict) and "param_groups" in item
+
+
 def _children(item: dict | list, name: str) -> Iterator[tuple[str, Any]]:
     for key, child in item.items() if isinstance(item, dict) else enumerate(item):
-        if not (isinstance(child, dict) and "param_groups" in child):
+        if not is_optimiser_state(child):
             yield f"{name}.{key}" if name else str(key), child
 
 

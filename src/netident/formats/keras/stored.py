@@ -71,7 +71,7 @@ class _KerasLowering(ModelWalk):
         if is_model(layer):
             return self.model(layer, weights, given, depth + 1, None)
         b, kind, config = self._b, layer["class_name"], layer["config"]
-        xs, own = list(leaves(given)), iter(map(self._stored, weights.arrays()))
+        xs, own = list(leaves(given)), iter([self._stored(x) for x in weights.arrays()])
         x, b.name = xs[0], name_of(layer)
 
         def optional(key: str) -> Value | None:

@@ -12,10 +12,11 @@ from netident.arrays import Bools, Floats, Ints
 from netident.model import Op, Program, Tensors, kernels
 from netident.model.coupling import Coupling, Group
 from netident.model.coupling.blocks import as_rows
-from netident.rewriting.shrinking.linear import Linear, Wiring
+from netident.rewriting.shrinking.linear import Dataflow, Linear
 from netident.rewriting.shrinking.values import fixed_values, generic_values
 
-_NUMBERED = re.compile(r"^(onnx::\w+_|val_)\d+")
+_UNNAMED = re.compile(r"^((onnx::\w+_|val_)\d+|(layers|model_weights)/\S+)")
+"""Exporters number the weights that they transposed or folded, and Keras has paths of its own."""
 
 
 class Placement(NamedTuple):
@@ -41,7 +42,7 @@ class Channels:
     def __init__(
         self, program: Program, coupling: Coupling, inputs: Tensors, rng: np.random.Generator
     ) -> None:
-        self.program, self.coupling, self.wiring = program, coupling, Wiring(program)
+        self.program, self.coupling, self.wiring = program, coupling, Dataflow(program)
         self._inputs, self._rng = inputs, rng
         self.inputs_of: dict[Group, list[Placement]] = defaultdict(list)
         self.outputs_of: dict[Group, list[Placement]] = defaultdict(list)
@@ -68,9 +69,8 @@ class Channels:
                     )
                     self.mixed.setdefault(group, f"{node.name or 'the model'} {job}")
         for group, (first, *_) in self.outputs_of.items():
-            # Exporters number the weights that they transposed or folded, but name the nodes.
-            if numbered := _NUMBERED.match(group.name):
-                group.name = program.nodes[first.layer.node].name + group.name[numbered.end() :]
+            if unnamed := _UNNAMED.match(group.name):
+                group.name = program.nodes[first.layer.node].name + group.name[unnamed.end() :]
         self.groups = sorted(self.inputs_of, key=lambda group: len(group.parents))
 
     def _along(self, node: int, axis: int) -> Iterator[tuple[Group, Ints]]:

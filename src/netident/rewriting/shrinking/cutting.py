@@ -1,8 +1,10 @@
 """Taking channels out of a model, as far as its format can say so."""
 
 import math
+import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import TypeAlias
 
 import numpy as np
@@ -11,6 +13,7 @@ from netident.model import Program, Weight
 from netident.model.coupling import Group
 from netident.rewriting.editable import Editable, Rewritten
 from netident.rewriting.shrinking.channels import Channels
+from netident.rewriting.shrinking.storage import bytes_of
 
 Counts: TypeAlias = Mapping[Group, int]
 """How many channels go from each group, or from each head that it lies in."""
@@ -66,7 +69,7 @@ class Cutter(ABC):
 class TensorCutter(Cutter):
     """For a file of tensors alone, whose shapes are all that it says about widths."""
 
-    refusal = "the file could not be read back without them"
+    refusal = "the file states their number elsewhere, or holds objects that cannot be written back"
 
     def __init__(self, editable: Editable, rng: np.random.Generator) -> None:
         super().__init__(editable, editable, editable.program, rng)
@@ -77,3 +80,14 @@ class TensorCutter(Cutter):
     def parameters(self, cut: Rewritten | None) -> int:
         tensors = self.original.model.weights if cut is None else cut.model.values()
         return sum(math.prod(x.shape) for x in tensors if x.shape)
+
+    def is_larger(self, cut: Rewritten) -> bool:
+        source = self.original.side.source
+        with tempfile.TemporaryDirectory() as folder:
+            cut.write(path := Path(folder, source.name))
+            return bytes_of(path) > bytes_of(source)
+
+    def finish(self, cut: Rewritten, counts: Counts) -> list[str]:
+        if self.original.side.source.suffix.lower() in (".safetensors", ".npz"):
+            return []
+        return ["Any state of an optimiser is left out, since it has the old shapes."]

@@ -14,6 +14,7 @@ from netident.formats.onnx.whole.stored import Store
 from netident.model import Op
 from netident.rewriting.editable import Editable, Rewritten, editable_of, rewritten_onnx
 from netident.rewriting.shrinking.cutting import Arrays, Counts, Cutter
+from netident.rewriting.shrinking.storage import bytes_of
 
 
 class OnnxCutter(Cutter):
@@ -22,7 +23,7 @@ class OnnxCutter(Cutter):
     def __init__(self, editable: Editable, rng: np.random.Generator) -> None:
         side, model = editable.side, editable.model
         self._proto = read_proto(side.source)
-        self._size = EditedOnnx(side.source, {}, self._proto).size
+        self._size = self._proto.ByteSize() if side.path is None else bytes_of(side.path)
         self._parameters = stored_parameters(self._proto)
         self._copies, prepared = resizing.unshare_vectors(self._proto.graph), editable
         if self._copies:

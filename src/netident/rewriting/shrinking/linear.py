@@ -82,7 +82,7 @@ class _Substituted(Interpreter):
         return self.run({}, [index])[index][0]
 
 
-class Wiring:
+class Dataflow:
     """What reads each node of a program, which is the same whatever its weights become."""
 
     def __init__(self, program: Program) -> None:
@@ -124,10 +124,10 @@ class Wiring:
         return found
 
 
-class Edits:
+class WeightEdits:
     """New values for stored tensors, of the same shapes and in float64."""
 
-    def __init__(self, wiring: Wiring) -> None:
+    def __init__(self, wiring: Dataflow) -> None:
         self.wiring, self.tensors = wiring, dict[Weight, Floats]()
 
     def matrix(self, layer: Linear) -> np.ndarray:

@@ -71,6 +71,7 @@ class ModuleCutter(Cutter):
             if works():
                 self._learnt.add(names(attributes))
                 return True
+        self._attributes.pop(group, None)
         return False
 
     def parameters(self, cut: Rewritten | None) -> int:
@@ -87,9 +88,10 @@ class ModuleCutter(Cutter):
             if found.counts == counts:
                 self._configuration.widths.update(module.config, found.changes)
             else:
+                advice = " For one that it can, save the original as a folder and reduce that."
                 notes.append(
                     "No configuration states the new widths, so from_pretrained cannot load this "
-                    "model. For one that it can, save the original as a folder and reduce that."
+                    f"model.{advice * bool(found.counts)}"
                 )
         return notes
 

@@ -1,6 +1,5 @@
 """Removing a whole model's redundant channels, and keeping only what `compare` confirms."""
 
-import math
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import cached_property, partial
@@ -11,20 +10,20 @@ import numpy as np
 from netident.comparison import Verdict
 from netident.comparison.whole import WholeComparison
 from netident.display import count, listed, one_line
-from netident.errors import InputError
-from netident.model import Op, Tensors
+from netident.model import Op
 from netident.model.coupling import Group
 from netident.parallel import Progress
 from netident.rewriting.editable import Editable, Rewritten
 from netident.rewriting.shrinking.cutting import Counts, Cutter, TensorCutter
-from netident.rewriting.shrinking.redundancy import Kind, Removal, find_removal, masked_channels
+from netident.rewriting.shrinking.redundancy import (
+    Redundancy,
+    Removal,
+    find_removal,
+    masked_channels,
+)
 from netident.rewriting.shrinking.results import LayerChannels, WholeReduction
-
-_MARGIN = 32
-"""Added to each side of an image for a second trial. Networks halve an image up to five times."""
-
-_OTHER_SIZE = 32.0
-"""How many times the gap at the example's size, or one rounding, a larger image may give."""
+from netident.rewriting.shrinking.sizes import ReferenceRuns
+from netident.rewriting.shrinking.storage import unchanged
 
 _LAST = "a layer needs one channel"
 _SUPPLIES = "one constant channel has to supply what no bias can, as at a padded border"
@@ -56,7 +55,7 @@ def reduce_whole(
 
 
 def _cutter_for(editable: Editable, rng: np.random.Generator) -> Cutter:
-    if editable.side.kind == "weights":
+    if editable.side.kind in ("weights", "file"):
         return TensorCutter(editable, rng)
     if editable.side.kind == "onnx":
         from netident.rewriting.shrinking.graphs import OnnxCutter
@@ -113,7 +112,7 @@ class _Reducer:
             check=best.check,
             notes=(*self.notes, *self._unexamined()),
             scope=tuple(getattr(self.original.model, "scope", ())),
-            _rewritten=best.cut or self.original.rewritten({}),
+            _rewritten=best.cut or unchanged(self.original),
         )
 
     def _settled(
@@ -136,40 +135,19 @@ class _Reducer:
                 return _Attempt(limits, removal)
             is_stale = True
 
-    def _cut(self, attempt: _Attempt) -> _Attempt:
-        """With the model, if it runs and gives about the original's outputs."""
+    def _rewritten(self, attempt: _Attempt) -> Rewritten:
         indices = {group: attempt.removal.indices(group) for group in attempt.counts}
         arrays = self.channels.coupling.selected(indices, attempt.removal.tensors)
-        cut = self.cutter.cut(arrays, attempt.counts)
-        try:
-            with cut.open() as model:
-                first, *others = (_gap(model.run(x), outputs) for x, outputs in self._trials)
-        except InputError:
-            return attempt._replace(cut=None)
-        # A deep model may lose half its digits, and `compare` judges that at the example's size.
-        unit = self.channels.program.arithmetic.relative
-        runs = first <= 4 * math.sqrt(unit) and all(
-            x <= _OTHER_SIZE * max(first, unit) for x in others
-        )
-        return attempt._replace(cut=cut if runs else None)
+        return self.cutter.cut(arrays, attempt.counts)
+
+    def _cut(self, attempt: _Attempt) -> _Attempt:
+        """With the model, if it runs and gives about the original's outputs."""
+        cut = self._rewritten(attempt)
+        return attempt._replace(cut=cut if self._runs.agree_with(cut) else None)
 
     @cached_property
-    def _trials(self) -> list[tuple[Tensors, Tensors]]:
-        """`compare` keeps a module's images at one size, but a border's share depends on that."""
-        inputs, run = self.original.inputs, self.original.model.run
-        trials = [(inputs, run(inputs))]
-        larger = {
-            name: np.pad(x, [(0, 0)] * 2 + [(0, _MARGIN)] * (x.ndim - 2), "wrap")
-            if x.ndim == 4
-            else x
-            for name, x in inputs.items()
-        }
-        if any(x.ndim == 4 for x in inputs.values()):
-            try:
-                trials.append((larger, run(larger)))
-            except InputError:
-                return trials
-        return trials
+    def _runs(self) -> ReferenceRuns:
+        return ReferenceRuns(self.original, self.channels.program.arithmetic.relative)
 
     def _running(self, attempt: _Attempt, rounded: Collection[Group]) -> _Attempt:
         """Without the groups whose number the model's own code or graph depends on."""
@@ -181,15 +159,38 @@ class _Reducer:
             if time.monotonic() > self.deadline:
                 self.reasons |= dict.fromkeys(groups, _LATE)
                 continue
-            alone = self._settled(groups, rounded)
-            works = partial(self._works, alone)
-            if works() or self.cutter.repair(groups[0], works):
+            if self._can_run(groups, rounded):
                 usable += groups
-            elif alone.removal.rounded:  # The fault may lie with the new weights, not the sizes.
-                usable += groups if self._works(self._settled(groups, ())) else ()
-            self.reasons |= {x: self.cutter.refusal for x in groups if x not in usable}
+            else:
+                self.reasons |= dict.fromkeys(groups, self.cutter.refusal)
         attempt = self._settled(usable, rounded)
         return self._cut(attempt) if attempt.counts else attempt
+
+    def _can_run(self, groups: Sequence[Group], rounded: Collection[Group]) -> bool:
+        alone = self._settled(groups, rounded)
+        works = partial(self._works, alone)
+        if works():
+            return True
+        # The fault may lie with the new weights, and not with the sizes.
+        if self._unfolding(groups, lambda: self._works(self._settled(groups, rounded))):
+            return True
+        if self.cutter.repair(groups[0], works):
+            return True
+        return bool(alone.removal.rounded) and self._runs.can_run(self._rewritten(alone))
+
+    def _unfolding(self, groups: Collection[Group], passes: Callable[[], bool]) -> bool:
+        """Keep one constant channel in each of these groups, if that passes.
+
+        What a constant adds can depend on the input's size, as under a sum over positions, or on
+        its mask, as for a head that can attend to nothing. No bias does that.
+        """
+        folded = {x for x in groups if x in self.found.folded} - self.unfolded
+        self.unfolded |= folded
+        if folded and passes():
+            self.reasons |= dict.fromkeys(folded, _SUPPLIES)
+            return True
+        self.unfolded -= folded
+        return False
 
     def _works(self, attempt: _Attempt) -> bool:
         return time.monotonic() <= self.deadline and (
@@ -212,15 +213,20 @@ class _Reducer:
             return attempt
         if checked := self._checked(attempt):
             return checked
-        # A constant head gives zero where a position can attend to nothing, and no bias does that.
-        outer = {parent for group in self.channels.coupling.groups for parent in group.parents}
-        if heads := {x for x in outer & attempt.removal.rounded if attempt.removal.constants[x]}:
-            self.unfolded = heads
-            self.reasons |= dict.fromkeys(heads, _SUPPLIES)
-            again = self._settled(attempt.counts, rounded)
-            if again.counts and (checked := self._checked(self._cut(again))):
-                return checked
         best, sets = self._settled((), ()), self.cutter.together(attempt.counts)
+
+        def passes(groups: Collection[Group], merging: Collection[Group]) -> bool:
+            nonlocal best
+            trial = self._settled(groups, merging)
+            if trial.counts == best.counts:
+                return True
+            found = self._checked(self._cut(trial))
+            best = found or best
+            return found is not None
+
+        heads = {parent for group in self.channels.coupling.groups for parent in group.parents}
+        if self._unfolding(heads & set(attempt.counts), lambda: passes(attempt.counts, rounded)):
+            return best
         if time.monotonic() < self.deadline:
             itself = self._compare(self.original.rewritten({}))
             if itself.verdict is not Verdict.EQUIVALENT:
@@ -230,16 +236,6 @@ class _Reducer:
                 return best
         taken: list[Group] = []
         merged: list[Group] = []
-
-        def passes(groups: Sequence[Group], merging: Sequence[Group]) -> bool:
-            nonlocal best
-            trial = self._settled(groups, merging)
-            if trial.counts == best.counts:
-                return True
-            found = self._checked(self._cut(trial))
-            best = found or best
-            return found is not None
-
         # First what changes no number, and then what is folded or merged.
         self._grow(taken, sets, lambda more: passes([*taken, *more], ()))
         later = [own for own in sets if set(own) & set(rounded) and own[0] in taken]
@@ -258,22 +254,26 @@ class _Reducer:
             self.doubted.update(groups)
         elif not groups or passes(groups):
             accepted += groups
-        elif len(sets) == 1:
-            self.reasons |= dict.fromkeys(groups, _UNCONFIRMED)
-            self.doubted.update(groups)
-        else:
+        elif len(sets) > 1:
             self._grow(accepted, sets[: len(sets) // 2], passes)
             self._grow(accepted, sets[len(sets) // 2 :], passes)
+        elif self._unfolding(groups, lambda: passes(groups)):
+            accepted += groups
+        else:
+            self.reasons |= dict.fromkeys(groups, _UNCONFIRMED)
+            self.doubted.update(groups)
 
     def _layer(self, group: Group, best: _Attempt) -> LayerChannels:
         found, outer = self.found, self.found.within_kept(group)
-        kinds = np.where(outer, found.kinds[group], Kind.NEEDED)
-        dead = np.flatnonzero(kinds == Kind.DEAD).tolist()
-        constant = sorted(x for x in found.constants[group] if outer[x] and kinds[x] != Kind.DEAD)
+        kinds = np.where(outer, found.kinds[group], Redundancy.NEEDED)
+        dead = np.flatnonzero(kinds == Redundancy.DEAD).tolist()
+        constant = sorted(
+            x for x in found.constants[group] if outer[x] and kinds[x] != Redundancy.DEAD
+        )
         duplicates = sorted(found.originals[group].items())
         # The findings rest on one trace and on random values, so they wait for the check.
         if group in self.doubted:
-            taken = best.removal.kinds[group] != Kind.NEEDED
+            taken = best.removal.kinds[group] != Redundancy.NEEDED
             dead, constant, duplicates = (
                 [x for x in dead if taken[x]],
                 [x for x in constant if taken[x]],
@@ -346,17 +346,3 @@ class _Reducer:
 
 def _totals(removal: Removal) -> dict[Group, int]:
     return {x: n for x in removal.kinds if (n := int(removal.counts(x).max(initial=0)))}
-
-
-def _gap(first: Tensors, second: Tensors) -> float:
-    """The largest relative distance of an output. Whole numbers are left to `compare`."""
-
-    def gap(x: np.ndarray, y: np.ndarray) -> float:
-        if x.shape != y.shape or y.dtype.kind in "biu":
-            return 0.0 if x.shape == y.shape else math.inf
-        x, y = (np.nan_to_num(z.astype(np.float64), posinf=0, neginf=0) for z in (x, y))
-        return float(np.linalg.norm(x - y) / (np.linalg.norm(y) or 1.0))
-
-    if first.keys() != second.keys():
-        return math.inf
-    return max(gap(x, second[name]) for name, x in first.items())

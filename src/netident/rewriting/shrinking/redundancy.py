@@ -12,7 +12,7 @@ from netident.model import Weight
 from netident.model.coupling import Group
 from netident.network import FLOAT32
 from netident.rewriting.shrinking.channels import Channels, Placement
-from netident.rewriting.shrinking.linear import Edits, Linear
+from netident.rewriting.shrinking.linear import Linear, WeightEdits
 from netident.structure.clones import Symmetry, find_clones
 
 _SKETCH = 12
@@ -26,7 +26,7 @@ _GLIMPSE = 8
 """Rows of a matrix in which nearly every column already shows that it is not zero."""
 
 
-class Kind(IntEnum):
+class Redundancy(IntEnum):
     NEEDED = 0
     DEAD = 1
     CONSTANT = 2
@@ -42,6 +42,7 @@ class Removal:
         originals: For each duplicate, the channel that stands in for it.
         constants: Also those that have to stay, to supply what the others did.
         rounded: The groups whose removal changes some numbers.
+        folded: Those of them whose constants moved into a bias.
         unwritable: Those with constants that stay, because their readers cannot be changed.
     """
 
@@ -50,6 +51,7 @@ class Removal:
     originals: dict[Group, dict[int, int]] = field(default_factory=dict)
     constants: dict[Group, set[int]] = field(default_factory=dict)
     rounded: set[Group] = field(default_factory=set)
+    folded: set[Group] = field(default_factory=set)
     unwritable: set[Group] = field(default_factory=set)
 
     def within_kept(self, group: Group, *, varying: bool = False) -> Bools:
@@ -60,19 +62,19 @@ class Removal:
             if set(own) <= set(group.parents):
                 order = np.argsort([group.parents.index(x) for x in own])
                 shape = [x.size if x in own else 1 for x in group.parents]
-                stays = self.kinds[parent] == Kind.NEEDED
+                stays = self.kinds[parent] == Redundancy.NEEDED
                 stays[list(self.constants[parent]) * varying] = False
                 kept &= stays.reshape(parent.shape).transpose(order).reshape(*shape, 1)
         return kept.ravel()
 
     def counts(self, group: Group) -> Ints:
         """How many go from each head or group that stays."""
-        gone = (self.kinds[group] != Kind.NEEDED).reshape(-1, group.size).sum(axis=1)
+        gone = (self.kinds[group] != Redundancy.NEEDED).reshape(-1, group.size).sum(axis=1)
         return gone[self.within_kept(group)[:: group.size]]
 
     def indices(self, group: Group) -> Ints:
         """The channels that stay, where `counts` are all the same."""
-        is_gone = (self.kinds[group] != Kind.NEEDED).reshape(group.shape)
+        is_gone = (self.kinds[group] != Redundancy.NEEDED).reshape(group.shape)
         order = np.argsort(is_gone, axis=-1, kind="stable")
         return order[..., : group.size - int(self.counts(group).min())]
 
@@ -114,21 +116,21 @@ def masked_channels(channels: Channels, group: Group) -> int:
 
 class _RedundancyFinder:
     def __init__(self, channels: Channels, limits: Mapping[Group, int]) -> None:
-        self.channels, self.limits, self.edits = channels, limits, Edits(channels.wiring)
+        self.channels, self.limits, self.edits = channels, limits, WeightEdits(channels.wiring)
         self.removal = Removal(self.edits.tensors)
         for group in channels.groups:
             self.removal.kinds[group] = np.zeros(group.count, dtype=np.intp)
             self.removal.originals[group], self.removal.constants[group] = {}, set()
 
     def _open(self, group: Group) -> Bools:
-        return (self.removal.kinds[group] == Kind.NEEDED) & self.removal.within_kept(
+        return (self.removal.kinds[group] == Redundancy.NEEDED) & self.removal.within_kept(
             group, varying=True
         )
 
-    def _take(self, group: Group, wanted: Ints, kind: Kind) -> Bools:
+    def _take(self, group: Group, wanted: Ints, kind: Redundancy) -> Bools:
         """Mark as many of these channels as the limit allows, and say which."""
         kinds, rows = self.removal.kinds[group], wanted // group.size
-        room = self.limits[group] - (kinds != Kind.NEEDED).reshape(-1, group.size).sum(axis=1)
+        room = self.limits[group] - (kinds != Redundancy.NEEDED).reshape(-1, group.size).sum(axis=1)
         order = np.argsort(rows, kind="stable")
         turns = np.empty(len(rows), dtype=np.intp)
         turns[order] = np.arange(len(rows)) - np.searchsorted(rows[order], rows[order])
@@ -140,7 +142,7 @@ class _RedundancyFinder:
         stays = np.ones(size, dtype=bool)
         for group, positions in groups:
             if group in self.removal.kinds:
-                stays[positions[self.removal.kinds[group] != Kind.NEEDED]] = False
+                stays[positions[self.removal.kinds[group] != Redundancy.NEEDED]] = False
         return stays
 
     def _live_outputs(self, layer: Linear) -> Bools:
@@ -161,7 +163,7 @@ class _RedundancyFinder:
         for place in self.channels.inputs_of[group]:
             if unread.any():
                 unread &= ~self.is_read(place)
-        self._take(group, np.flatnonzero(unread), Kind.DEAD)
+        self._take(group, np.flatnonzero(unread), Redundancy.DEAD)
 
     def drop_constants(self, group: Group, may_round: bool, may_fold: bool) -> None:
         """Zeros just go. Other constants move into a bias where they can, and else into one of
@@ -179,7 +181,7 @@ class _RedundancyFinder:
             for x, is_read in zip(places, read, strict=True)
         ]
         is_zero = ~np.any([x.any(axis=(1, 2)) for x in values], axis=0)
-        self._take(group, found[is_zero], Kind.CONSTANT)
+        self._take(group, found[is_zero], Redundancy.CONSTANT)
         if not may_round or is_zero.all():
             return
         found = found[~is_zero]
@@ -193,10 +195,11 @@ class _RedundancyFinder:
             _proportional(patterns, found // group.size) if patterns else np.full(len(found), -1)
         )
         going = np.flatnonzero(keepers != np.arange(len(found)))
-        going = going[self._take(group, found[going], Kind.CONSTANT)]
+        going = going[self._take(group, found[going], Redundancy.CONSTANT)]
         for (place, own), can_fold in zip(uses, folds, strict=True) if len(going) else ():
             self.removal.rounded.add(group)
             if can_fold:
+                self.removal.folded.add(group)
                 self._fold(place, found[going], own[going])
             else:
                 scales = _ratios(own[going], own[keepers[going]])
@@ -252,7 +255,7 @@ class _RedundancyFinder:
         found, classes, values = found[varies], classes[varies], [x[varies] for x in values]
         keepers = _proportional(values, classes, tolerance)
         going = np.flatnonzero(keepers != np.arange(len(found)))
-        going = going[self._take(group, found[going], Kind.DUPLICATE)]
+        going = going[self._take(group, found[going], Redundancy.DUPLICATE)]
         copies, originals = found[going], found[keepers[going]]
         self.removal.originals[group].update(zip(copies.tolist(), originals.tolist(), strict=True))
         for place, own in zip(places, values, strict=True) if len(going) else ():

@@ -38,8 +38,9 @@ def reduce(
 ) -> Reduction | WholeReduction:
     """Remove every neuron or channel that can be shown to be redundant.
 
-    A `Network` gives a network, with a proved bound on the gap. A torch module, an ONNX model or
-    a Hugging Face folder comes back in its own architecture, once `compare` has checked it.
+    A `Network` gives a network, with a proved bound on the gap. A torch module, an ONNX model, a
+    Keras file or a Hugging Face folder comes back in its own architecture, once `compare` has
+    checked it.
 
     Args:
         example: An input that gives shapes and types: an array, a tuple, or a dictionary by input
@@ -58,9 +59,9 @@ def reduce(
     if not isinstance(model, Network):
         subject = _subject(model, example)
         needs_a_network = box is not None or atol is not None or skips or canonical
-        if subject.can_be_rewritten and not needs_a_network:
-            options: dict[str, Any] = {"timeout": timeout, "rng": rng, "progress": progress}
-            return reduce_model(subject.open(progress), exact=exact, **options)
+        is_whole = not needs_a_network and (subject.can_be_rewritten or subject.is_keras)
+        if is_whole and (editable := subject.open(progress)):
+            return reduce_model(editable, exact=exact, timeout=timeout, rng=rng, progress=progress)
         model, stored = subject.network, subject.stored_parameters
     result = structure.reduce(
         model,
@@ -106,15 +107,13 @@ def inspect(
     """
     if not isinstance(model, Network):
         subject = _subject(model, example)
-        if subject.is_more_than_dense:
+        if subject.is_more_than_dense and (editable := subject.open(progress)):
             from netident.rewriting.shrinking.results import WholeInspection
 
-            options: dict[str, Any] = {"timeout": timeout, "progress": progress}
-            return WholeInspection(
-                reduction=reduce_model(
-                    subject.open(progress), exact=False, rng=DEFAULT_SEED, **options
-                )
+            reduction = reduce_model(
+                editable, exact=False, timeout=timeout, rng=DEFAULT_SEED, progress=progress
             )
+            return WholeInspection(reduction=reduction)
         model = subject.network
     timeout = DEFAULT_TIMEOUT if timeout is None else timeout
     return structure.inspect(model, near=near, timeout=timeout, progress=progress)

@@ -7,14 +7,17 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from netident import formats
 from netident.errors import InputError
+from netident.formats.dispatch import KERAS_SUFFIXES
 from netident.formats.examples import tidied
 from netident.formats.failures import reading
 from netident.formats.offsets import has_folded_offset
 from netident.network import Network
 from netident.parallel import Progress
-from netident.routing.sides import Reader, Side
+from netident.routing.sides import ReadNetwork, Side, with_advice
 
 if TYPE_CHECKING:
     import onnx
@@ -28,7 +31,7 @@ class Subject:
     example: Any
 
     @staticmethod
-    def of(source: Any, example: Any, read: Reader = formats.load, name: str = "") -> Subject:
+    def of(source: Any, example: Any, read: ReadNetwork = formats.load, name: str = "") -> Subject:
         label = name or (
             "the ONNX model" if hasattr(source, "ir_version") else type(source).__name__
         )
@@ -41,11 +44,34 @@ class Subject:
             side.kind == "folder" and side.is_more_than_a_chain
         )
 
-    def open(self, progress: Progress) -> Editable:
+    @property
+    def is_keras(self) -> bool:
+        return self.side.kind == "file" and self.side.source.suffix.lower() in KERAS_SUFFIXES
+
+    def open(
+        self, progress: Progress, activation: Any = None, layers: Any = None
+    ) -> Editable | None:
+        """None for what is only ever a network: our own files, .nnet, and shards.
+
+        The options are those of `load`, for a file of weights only.
+        """
         from netident.rewriting.editable import open_editable
+        from netident.rewriting.stored import open_stored
 
         progress(f"Opening {self.side.name}")
-        return open_editable(self.side, self.example)
+        if self.can_be_rewritten:
+            return open_editable(self.side, self.example)
+        try:
+            stored = open_stored(self.side, activation=activation, layers=layers)
+            if stored is not None:  # This shows whether each of its layers can be rewritten.
+                stored.model.lower({"input": np.zeros((1, self.network.n_inputs))})
+            return stored
+        except InputError as error:
+            # Reading only a part, as the reader suggests, gives no file of the same kind.
+            cause = error.__cause__ if "--until" in str(error) else None
+            raise with_advice(
+                self.side, cause if isinstance(cause, InputError) else error, "reduce"
+            ) from error
 
     @cached_property
     def network(self) -> Network:
@@ -55,7 +81,15 @@ class Subject:
             raise InputError(
                 "A state dict does not say how its tensors are wired. Pass the module."
             )
-        return self.side.network
+        try:
+            return self.side.network
+        except InputError as error:
+            if self.side.kind not in ("weights", "folder") or not self.side.is_more_than_a_chain:
+                raise
+            raise InputError(
+                f"{error} For the whole model, load these weights into its torch module and pass "
+                "that, as file.py:name on the command line."
+            ) from error
 
     @cached_property
     def _proto(self) -> onnx.ModelProto | None:
@@ -71,18 +105,17 @@ class Subject:
         """What the model really holds, if reading it as dense layers may change that."""
         if self.side.kind == "module":
             return sum(x.numel() for x in self.side.source.parameters())
+        if self.is_keras:
+            from netident.formats.keras.reader import open_keras
+
+            return sum(
+                x.size for x in open_keras(self.side.source).contents.tensors.values() if x.ndim
+            )
         if self._proto is None:
             return None
         from netident.formats.onnx.contents import stored_parameters
 
         return stored_parameters(self._proto)
-
-    @property
-    def is_stored_in_16_bits(self) -> bool:
-        """Of a file of tensors. Its first matrix tells."""
-        with formats.open_tensors(self.side.source) as stored:
-            first = next((name for name, shape in stored.shapes.items() if len(shape) == 2), None)
-            return first is not None and stored.whole(first).itemsize == 2
 
     @property
     def is_unrolled(self) -> bool:
