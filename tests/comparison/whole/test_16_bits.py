@@ -89,3 +89,16 @@ def test_whole_numbers_that_16_bits_cannot_hold_are_a_difference(last, is_exact)
         )
 
     (assert_equivalent if is_exact else assert_not_equivalent)(model("float32"), model("bfloat16"))
+
+
+@SEEDS
+@NARROW
+def test_removing_a_neuron_does_not_hide_a_changed_weight(seed, dtype):
+    w = mlp_tensors(seed)
+    w["fc2.weight"][-1] = 0
+    cut = w | {name: w[name][..., :-1] for name in ("fc1.weight", "fc1.bias")}
+    cut["fc2.weight"] = w["fc2.weight"][:-1]
+    assert_equivalent(mlp(cast(w, dtype)), mlp(cast(cut, dtype)), rng=seed)
+    for name in ("fc1.weight", "fc2.weight"):
+        other = changed(cut, name, (3, 4), 0.05 * cut[name][3, 4])
+        assert_not_equivalent(mlp(cast(w, dtype)), mlp(cast(other, dtype)), rng=seed)
