@@ -19,6 +19,7 @@ from netident.network.intervals import Interval
 from netident.network.relaxation.tightening import linear_bounds
 
 MARGIN = 1e-5
+"""Added to each bound: well above the tolerances within which HiGHS calls a point feasible."""
 _SMALLEST_COEFFICIENT = 2e-9
 """HiGHS ignores smaller ones, so they are moved into the bounds of their row."""
 

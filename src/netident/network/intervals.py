@@ -18,6 +18,8 @@ from netident.numerics.float64 import TINY, UNIT, round_up, sum_error
 
 LIBRARY_ULPS = 64
 """Allowed for each smooth activation. NumPy's and SciPy's functions stay within a few."""
+LIBRARY_ROUNDING = 2.0**-40
+"""Far above what a few calls of those functions lose, and too small to loosen a bound."""
 HEAD_ROUNDING = 2.0**-44
 """Some hundred float64 roundings, for each exponential and logarithm of a softmax."""
 
@@ -66,7 +68,7 @@ def slope_range(activation: Activation, interval: Interval) -> Interval:
         *(np.clip(point, low, high) for point in (*activation.inflections, *beside)),
     ]
     slopes = activation.derivative(np.stack(points))
-    margin = 0.0 if activation.piecewise_linear else 2.0**-40 * activation.lipschitz
+    margin = 0.0 if activation.piecewise_linear else LIBRARY_ROUNDING * activation.lipschitz
     return Interval(slopes.min(axis=0) - margin, slopes.max(axis=0) + margin)
 
 

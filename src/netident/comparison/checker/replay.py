@@ -19,6 +19,7 @@ from netident.network.rounding import Rounding
 from netident.network.storage import BFLOAT16
 
 _SAMPLES = 32
+"""An output that was lost is lost nearly everywhere, so few inputs show it."""
 _LOST_SHARE = 2.0**-3
 """Thirty times bfloat16's rounding, which leaves room for terms that cancel in an output."""
 

@@ -41,6 +41,7 @@ _LARGEST_INPUT = 1e21
 """An input that only tiny weights read may be large, up to this size. Beyond it lie the weights
 that training has let decay, and that converters flush to zero."""
 _UNDERFLOW = 1e-280
+"""A sum of squares below this may have lost terms to underflow."""
 _MAX_EXPONENT = 800
 """Of a scale, so that its products with an identity's constants cannot underflow."""
 _OWN_ROUNDING = 16 * UNIT

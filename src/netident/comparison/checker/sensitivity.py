@@ -16,10 +16,13 @@ _COARSE = 2.0**-16
 """Above this unit the worst case, with every weight off in the worst direction, can exceed the
 outputs themselves. It would excuse a retrained network."""
 _DEVIATIONS = 4
+"""Independent errors pass this many standard deviations about once in 16,000 times."""
 _SMALL_FOR_A_SOFTMAX = 0.1
+"""A logit that moves less changes a softmax's slopes by under a quarter, so they still serve."""
 CONDITIONING = 8
 """A network's rounding counts as if it were at most this much worse conditioned than the other."""
 _SAMPLE_SIZES = np.append(0.0, np.logspace(-6, 3, 10))
+"""From where only the biases count to where only the weights do."""
 
 
 def fixed_points(n_inputs: int) -> Floats:

@@ -43,7 +43,8 @@ class Tolerance:
     @staticmethod
     def loose(relative: float) -> "Tolerance":
         """For claims that rest on their bound alone, which holds whatever was let through."""
-        return Tolerance(f"{relative:g}", max(relative, FLOAT64_NOISE), floor=0.1, stored=0.0)
+        floor = 0.1  # About a usual weight. A rough copy is no finer in its smaller ones.
+        return Tolerance(f"{relative:g}", max(relative, FLOAT64_NOISE), floor, stored=0.0)
 
     @staticmethod
     def between(a: Network, b: Network, *, exact: bool = False) -> "Tolerance":

@@ -24,6 +24,7 @@ _LARGEST_TENSOR = 1 << 21
 _MOST_ROWS = 4096
 """In a call. Beyond this, the overhead of a call no longer counts."""
 _PROBED_ROWS = 3
+"""Statistics over a batch of two can be symmetric, and so hide that rows are mixed."""
 _MASK = "attention_mask"
 
 

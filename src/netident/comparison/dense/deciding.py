@@ -36,6 +36,8 @@ _BEYOND_ANY_PROOF = 64
 """Times a witness's allowance: a proof's room is 8 times that, in a network 8 times as touchy."""
 _FAR_FROM_ROUNDING = 256
 """Times the weights' tolerance, in the outputs. Rounding does that only where much cancels."""
+_SAMPLES = 16
+"""They only set a scale, which a factor of two would not change."""
 _FINEST_LEVEL = 2.0**-34
 """Bounding in float64 cannot get much closer than this share of the outputs."""
 
@@ -211,7 +213,7 @@ def check_rule(rule: ClassRule | None, box: object, atol: float | None, exact: b
 
 
 def _is_far_from_rounding(checker: WitnessChecker, box: Box, rng: np.random.Generator) -> bool:
-    points = box.sample(16, rng)
+    points = box.sample(_SAMPLES, rng)
     with np.errstate(all="ignore"):
         ours, theirs = (network(points) for network in checker.networks)
         level = _FAR_FROM_ROUNDING * checker.tolerance.relative * np.abs(ours).max()
@@ -220,7 +222,7 @@ def _is_far_from_rounding(checker: WitnessChecker, box: Box, rng: np.random.Gene
 
 def _rounding_level(checker: WitnessChecker, box: Box, rng: np.random.Generator) -> float:
     """A gap that is rounding anywhere in the box, and small beside the outputs too."""
-    points, network = box.sample(16, rng), checker.networks[0]
+    points, network = box.sample(_SAMPLES, rng), checker.networks[0]
     with np.errstate(all="ignore"):
         outputs = np.abs(network(points))
         allowance = checker.allowances(points, outputs.argmax(axis=1)).min()

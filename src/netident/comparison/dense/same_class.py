@@ -21,6 +21,7 @@ from netident.comparison.verdict import Comparison, Verdict
 from netident.comparison.witnesses.classes import ClassSearch, ClassWitness
 from netident.comparison.witnesses.overflow import find_overflow
 from netident.network import Box, Network
+from netident.network.intervals import LIBRARY_ROUNDING
 from netident.network.rounding import FLOAT32_NOISE
 
 _FIRST_SAMPLES = 63
@@ -134,7 +135,7 @@ def least_lead(rule: ClassRule, bound: float) -> dict[str, Any]:
     """The record's field for the least lead that was proved to be enough."""
     if rule.confidence is None:
         return {"margin": max(bound, 0.0)}
-    return {"confidence": min(1.0, _probability(bound) * (1 + 2.0**-40))}
+    return {"confidence": min(1.0, _probability(bound) * (1 + LIBRARY_ROUNDING))}
 
 
 def _probability(lead: float) -> float:

@@ -23,6 +23,7 @@ from netident.numerics.nearest import nearest
 from netident.structure.clones import Symmetry, find_clones
 
 _NARROW = 256
+"""Up to this width, comparing all pairs is quicker than looking for clones."""
 _MARGIN = 256
 """How many times further apart than rounding two sketches must be, to rule out clones."""
 

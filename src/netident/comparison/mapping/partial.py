@@ -21,6 +21,7 @@ from netident.network import Layer, Network
 _LISTED_NEURONS = 4
 _LISTED_LAYERS = 6
 _CLOSE = 0.1
+"""Of the weights' size: more than 8-bit rounding moves them, and far less than retraining."""
 
 
 class Orphan(NamedTuple):

@@ -18,12 +18,15 @@ from netident.comparison.mapping.sketching import pair_by_sketches
 from netident.network import Box, Network
 
 _MAX_UNCLIPPED_WIDTH = 2048
+"""Writing a clip as ReLUs takes matrices of the square of its width."""
 _MAX_ALIGNED_WIDTH = 512
+"""Aligning solves assignments, whose time grows as the cube of the width."""
 _MOST_BLUR = 2.0**-7
 """A neuron that is blurred more than bfloat16 would has faded, and says nothing of the others."""
 _NEARLY = 2
 """The search's scales leave at most about twice the gaps that the best ones would."""
 _LOOSENESS = (1e-7, 1e-5, 1e-3)
+"""Tried in turn. A tight one keeps near clones apart, and a loose one finds rough copies."""
 
 
 def prove(

@@ -19,6 +19,7 @@ from netident.network.relaxation.joint import unrounded
 from netident.network.rounding import FLOAT32_NOISE
 
 _SAMPLES = 96
+"""Enough that unrelated neurons of a wide layer do not look alike by chance."""
 _FURTHEST = 64
 """In radii of the box: far enough for most neurons to switch, which tells them apart."""
 _FAR_CLOSER = 1e-4

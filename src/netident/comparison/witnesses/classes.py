@@ -20,6 +20,7 @@ from netident.comparison.witnesses.runtimes import (
 from netident.network import INPUT, Box, Network
 from netident.network.ascent import ascend
 from netident.network.derivatives import backpropagate
+from netident.network.intervals import LIBRARY_ROUNDING
 from netident.network.relaxation.points import enclosures
 
 _STARTS, _STEPS = 16, 8
@@ -28,8 +29,6 @@ _NEWTON_STEPS = 2
 """A ReLU network's boundary is flat between kinks, so one step lands near it and two on it."""
 _REPLAYS, _RUN_IN_FILES = 4, 16
 """Of each batch: the exact functions' witnesses, and near misses that a coarse runtime may tip."""
-_LEAD_ROUNDING = 2.0**-40
-"""Covers the logarithms in a lead, and in the confidence that it is held against."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -172,7 +171,7 @@ class ClassSearch:
                 lead = self.rule.lead(scores, own)
                 behind = scores - (scores[rows, own] - lead)[:, None]
                 seed[:] = -(
-                    np.exp(behind) if self.rule.confidence else 1.0 * (behind > -_LEAD_ROUNDING)
+                    np.exp(behind) if self.rule.confidence else 1.0 * (behind > -LIBRARY_ROUNDING)
                 )
                 seed[rows, own], height = 1.0, lead - self.rule.least_lead
             seed *= network.output.activation.derivative(sums[last]) * (
@@ -189,7 +188,7 @@ class ClassSearch:
         if rule.margin or rule.confidence:
             worst = self._against(a.network, "scores", point, ours)
             if not any(
-                rule.lead(x, own)[0] >= least + _LEAD_ROUNDING * (1 + np.abs(x).max())
+                rule.lead(x, own)[0] >= least + LIBRARY_ROUNDING * (1 + np.abs(x).max())
                 for x in worst
             ):
                 return None

@@ -8,6 +8,7 @@ import numpy as np
 from netident.network import INPUT, Box, Network
 
 _RADII = (1.0, 4.0, 32.0, 1e3, 1e6, 1e12)
+"""Closely spaced where real inputs lie. Further out a network is nearly homogeneous."""
 _MAX_NATURAL_INPUTS = 256
 
 

@@ -18,11 +18,13 @@ from netident.parallel import Progress
 ROUNDS = 4
 
 _BISECTIONS = 48
+"""They bring two points within a few float64 roundings of each other."""
 _MAX_ORPHANS = 24
 _STEPS = 24
 _WORK = 1 << 24
 """Multiplications in one pass over a first-round batch, which sets its size."""
 _MAX_PROGRAM_NEURONS = 1000
+"""Beyond this an integer program seldom finds a point within the usual timeout."""
 
 
 def try_fixed_inputs(checker: WitnessChecker, rng: np.random.Generator) -> None:

@@ -15,7 +15,7 @@ from netident.comparison.witnesses.runtimes import (
     may_differ_as_deployed,
     run_as_deployed,
 )
-from netident.network import Box, Network
+from netident.network import FLOAT32, Box, Network
 from netident.network.intervals import forward_error
 from netident.network.relaxation.points import enclosures
 from netident.numerics.float64 import TINY, UNIT
@@ -52,7 +52,9 @@ class GapWitness:
     @property
     def is_decisive(self) -> bool:
         """Whether the gap is so clear that any runtime will show it."""
-        return self.gap > _DECISIVE * max(self.allowance, 2.0**-24 * max(map(abs, self.values)))
+        return self.gap > _DECISIVE * max(
+            self.allowance, FLOAT32.relative * max(map(abs, self.values))
+        )
 
 
 class WitnessChecker:

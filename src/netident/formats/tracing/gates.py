@@ -26,6 +26,7 @@ ELEMENTWISE = {
     *("Erfc", "Add", "Sub", "Mul", "Div", "Neg", "Pow", "Identity", "Greater", "Where"),
 }
 _MAX_NODES, _MAX_DEGREE = 24, 4
+"""Room for GELU's tanh form, the longest spelling, with its cubic."""
 _ZERO, _ONE, _X = Polynomial([0.0]), Polynomial([1.0]), Polynomial([0.0, 1.0])
 
 

@@ -18,12 +18,11 @@ from netident.comparison.checker.box.objective import Objective, join, with_roun
 from netident.comparison.checker.steps import CloneStep
 from netident.comparison.classes import ClassRule
 from netident.comparison.scores import Scores
+from netident.network.intervals import LIBRARY_ROUNDING
 from netident.network.relaxation.relaxed import LinearForms, RelaxedNetwork
 
 _DOMINANT = 2.0**20
 """A multiplier so large that its own term decides the sign."""
-_LOG_ROUNDING = 2.0**-40
-"""Covers the entropy's logarithms, and the logarithm that turned a probability into a lead."""
 
 
 class Agreement(Objective):
@@ -78,7 +77,7 @@ class Agreement(Objective):
         if self.rule.confidence is not None:
             # -logsumexp(A[j]) is the least, over all weights, of sum(w * (log(w) - A[j])).
             entropy = weights * np.log(np.where(weights > 0, weights, 1.0))
-            constant = constant + entropy.sum(axis=1) + self.width * _LOG_ROUNDING
+            constant = constant + entropy.sum(axis=1) + self.width * LIBRARY_ROUNDING
         on_values = {self.a: self.sign * on_a[:, None], self.b: self.sign * on_b[:, None]}
         return LinearForms(on_values, {}, constant[:, None])
 
@@ -101,7 +100,7 @@ class Agreement(Objective):
         a, b = (self.sign * values[index][:, 0] for index in (self.a, self.b))
         costs = -a
         if self.rule.confidence is not None:
-            costs = costs + np.log(self._weights(cases, multipliers) + _LOG_ROUNDING)
+            costs = costs + np.log(self._weights(cases, multipliers) + LIBRARY_ROUNDING)
         overtaking = b[rows, rival] - b[rows, own] + self.tie
         shifting = costs - costs[rows, rival][:, None]
         return np.column_stack([shifting, overtaking, a[rows, own] - a[rows, rival]])

@@ -31,6 +31,7 @@ _MOST_CASES = 2048
 _MOST_TUNED = 24
 """Only the worst cases of a branch get optimised. The rest wait until they are the worst."""
 _NEURON_ITERATIONS = 8
+"""Few, since each takes a backward pass for every neuron that bends."""
 _MOST_TUNING_WORK = 1 << 29
 """In neurons times weights. Up to this, optimising every neuron's bounds takes a few seconds."""
 _COPY = 1e-3
