@@ -101,6 +101,22 @@ def tightness(name, of_activations, folder, seconds=TIGHTNESS_LIMIT, boxes=range
     return lambda: {f"box {number}": ratio(number) for number in boxes}
 
 
+def seconds_to_target(name, folder):
+    """For QDQ copies whose bound falls only once every level of the inputs has been tried."""
+    a = ni.load(shared(f"models/{FILES[name]}"))
+    b = with_quantised_activations(a, folder)
+
+    def seconds(number):
+        box = around(inputs_of(a.n_inputs)[number], RADII[name])
+        points = box.sample(100_000, np.random.default_rng(0))
+        gap = max(gap_found(a, b, box), np.abs(a(points) - b(points)).max())
+        start = time.process_time()
+        found = compare_on_the_cpu_clock(a, b, box=box, atol=3 * gap, timeout=120)
+        return time.process_time() - start if found.bound <= 3 * gap else np.inf
+
+    return lambda: {f"box {number}": seconds(number) for number in range(3)}
+
+
 def questions():
     """Each network without its softmax, which Marabou cannot bound. Two of its five boxes
     lie around the inputs that it is least sure of, so that a boundary crosses them.
@@ -169,5 +185,7 @@ def cases():
         target = {f"box {number}": 30 if "6x" in name else 3 for number in range(3)}
         title = f"Bound over gap: {name}, 8-bit {'QDQ' if of_activations else 'weights'}"
         yield Case(title, partial(tightness, name, of_activations), target, repeats=1, slow=True)
+    job, target = partial(seconds_to_target, "docking 2x256"), {f"box {k}": 30 for k in range(3)}
+    yield Case("Seconds to prove 3 times the gap: docking, QDQ", job, target, repeats=1, slow=True)
     targets = {"its share of ours": 0.5, "our share of its time": 0.5, "contradictions": 0}
     yield Case("Questions beside Marabou", beside_marabou, targets, repeats=1, slow=True)

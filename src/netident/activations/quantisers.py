@@ -15,6 +15,8 @@ from netident.arrays import Floats
 
 TIE_ROOM = 1 + 2.0**-10
 """Times half a step. A runtime scales in float32, so near a tie it may take either neighbour."""
+SHORT_OF_A_TIE = 0.49
+"""In steps from a level. A runtime still rounds such a value to that level."""
 _DYNAMIC_STEPS = 255
 """ONNX defines dynamic quantisation for uint8 only."""
 

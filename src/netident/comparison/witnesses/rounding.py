@@ -4,6 +4,7 @@ import time
 
 import numpy as np
 
+from netident.activations.quantisers import SHORT_OF_A_TIE
 from netident.arrays import Floats
 from netident.network import INPUT, Box, Network
 from netident.network.derivatives import pull_back
@@ -11,8 +12,6 @@ from netident.network.derivatives import pull_back
 _MUTANTS = 32
 _CHANGED = 2
 """Inputs in one mutant. Many would draw every later rounding afresh, and lose what was gained."""
-_SHORT_OF_A_TIE = 0.49
-"""In steps. A runtime must still round the input to the same level."""
 
 
 def exploit_rounding(
@@ -68,4 +67,4 @@ def _within_levels(network: Network, points: Floats, slopes: Floats) -> Floats:
         step, is_free = (high - low) / quantiser.dynamic_steps, (low < points) & (points < high)
         is_free &= (low < levels - step / 2) & (levels + step / 2 < high)
     is_free &= np.abs(levels - points) <= step
-    return np.where(is_free, levels + _SHORT_OF_A_TIE * step * np.sign(slopes), points)
+    return np.where(is_free, levels + SHORT_OF_A_TIE * step * np.sign(slopes), points)

@@ -120,10 +120,14 @@ def _quantisation(relaxed: RelaxedNetwork, index: int, sums: Interval) -> Floats
 
 
 def _float32_error(relaxed: RelaxedNetwork, index: int) -> Floats:
-    """Of a layer's sums in a runtime, with a few units for the values that it reads."""
     layer = relaxed.joint.layers[index]
     size = sum(times(relaxed.sizes[s], x.T) for s, x in layer.lengths.items()) + np.abs(layer.bias)
     terms = sum(1 if x.ndim == 1 else x.shape[1] for x in layer.weights.values())
+    return runtime_error(size, terms)
+
+
+def runtime_error(size: Floats, terms: int) -> Floats:
+    """A generous estimate for a float32 sum of these magnitudes, whose terms are inexact too."""
     return FLOAT32_NOISE * math.sqrt(terms) * size
 
 

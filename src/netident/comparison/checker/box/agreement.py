@@ -19,6 +19,7 @@ from netident.comparison.checker.steps import CloneStep
 from netident.comparison.classes import ClassRule
 from netident.comparison.scores import Scores
 from netident.network.intervals import LIBRARY_ROUNDING
+from netident.network.relaxation.levels import QuantisedChain
 from netident.network.relaxation.relaxed import LinearForms, RelaxedNetwork
 
 _DOMINANT = 2.0**20
@@ -39,6 +40,7 @@ class Agreement(Objective):
         networks = [with_rounded_outputs(x.network, x.original.head) for x in (a, b)]
         first, second = networks[:: -1 if swapped else 1]
         self.joint, self.rule = join(first, second, steps), rule
+        self.chain = QuantisedChain.of(second)
         self.a, self.b = self.joint.outputs[:: -1 if swapped else 1]
         self.width, self.sign = a.network.n_outputs, -1.0 if rule.lowest else 1.0
         self.tie, self.own_tie = b.tie, a.tie

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from netident.arrays import BLOCK_ELEMENTS, Bools, Floats, Ints, row_batches
+from netident.comparison.checker.box.cells import CellBounder
 from netident.comparison.checker.box.cuts import Cut, choose_cuts
 from netident.comparison.checker.box.objective import Objective
 from netident.network import INPUT, Box
@@ -216,6 +217,15 @@ class _BranchBatch:
                 return relaxed.values[INPUT].low[:0]
             values = optimiser.improve(measure=left < _MEASURED_ITERATIONS)
             multipliers = descent.move(multipliers, objective.gradient(values, cases, multipliers))
+        peaks = values[INPUT][:, 0]
+        if objective.chain is not None:
+            bounder = CellBounder(objective.chain, objective.goal)
+            for owner in np.unique(owners[levels > objective.goal]):
+                own = np.flatnonzero((owners == owner) & (levels > objective.goal))
+                alone = relaxed.take(own)
+                forms = objective.forms(alone, cases[own], multipliers[own])
+                if (found := bounder.bound(alone, forms, levels[own])) is not None:
+                    levels[own], peaks[own] = found
         rows = np.flatnonzero(self._settle(levels))
         cuts, tuning = choose_cuts(relaxed, optimiser), optimiser.tuning()
         for owner in np.unique(owners[rows]):
@@ -227,7 +237,7 @@ class _BranchBatch:
             self.children += self._divide(
                 parent, levels[own], [cuts[row] for row in own], tuning, own
             )
-        return values[INPUT][rows, 0]
+        return peaks[rows]
 
     def _tuning(self, owners: Ints) -> Tuning | None:
         known = [self.branches[owner].tuning for owner in owners]

@@ -20,6 +20,7 @@ from netident.network import Box, Network
 from netident.network.arithmetic import is_coarse
 from netident.network.intervals import HEAD_ROUNDING, Interval, head_bounds
 from netident.network.relaxation.joint import Partners
+from netident.network.relaxation.levels import QuantisedChain
 from netident.network.relaxation.planes import line_over_products
 from netident.network.relaxation.relaxed import LinearForms, RelaxedNetwork
 
@@ -42,7 +43,7 @@ class _PlainGap(Objective):
     ) -> None:
         self.goal, self.width = atol, first.n_outputs
         first, second = (with_rounded_outputs(x, None) for x in (first, second))
-        self.joint = join(first, second, steps)
+        self.joint, self.chain = join(first, second, steps), QuantisedChain.of(second)
 
     def concluded(self, worst: float) -> float:
         return max(worst, 0.0)

@@ -18,6 +18,7 @@ from netident.network.arithmetic import (
     is_coarse,
 )
 from netident.network.relaxation.joint import JointNetwork, Partners, unrounded
+from netident.network.relaxation.levels import QuantisedChain
 from netident.network.relaxation.relaxed import LinearForms, RelaxedNetwork
 from netident.network.rounding import FLOAT32_NOISE
 
@@ -28,11 +29,13 @@ class Objective(ABC):
     Attributes:
         goal: The claim holds if no case is above this.
         reads_outputs: Whether its forms depend on the bounds of the last layers.
+        chain: The second network again, if it can be bounded cell by cell.
     """
 
     joint: JointNetwork
     goal: float
     reads_outputs = False
+    chain: QuantisedChain | None = None
 
     @abstractmethod
     def cases(self, root: RelaxedNetwork) -> Ints:
