@@ -372,13 +372,14 @@ def test_a_head_with_constant_values_moves_into_the_bias():
     assert_same(module, result.model, fresh_input(ZOO["bert"]))
 
 
-def test_a_constant_is_not_folded_where_padding_appears_only_at_odd_sizes():
+@pytest.mark.parametrize(("added", "length"), [(lambda n: n % 2, 7), (lambda n: max(0, 6 - n), 2)])
+def test_a_constant_is_not_folded_where_padding_appears_only_at_other_sizes(added, length):
     class Padding(nn.Module):
         def forward(self, x):
-            return nn.functional.pad(x, (0, x.shape[-1] % 2))
+            return nn.functional.pad(x, (0, added(x.shape[-1])))
 
     module = network(nn.Conv1d(3, 6, 1), nn.Tanh(), Padding(), nn.Conv1d(6, 2, 2, stride=2))
     module[0].weight[:3] = 0
     result = ni.reduce(module, example=torch.randn(1, 3, 16))
     assert result.removed == 2
-    assert_same(module, result.model, torch.randn(2, 3, 7))
+    assert_same(module, result.model, torch.randn(2, 3, length))

@@ -54,12 +54,14 @@ class ReferenceRuns:
 
 
 def _other_sizes(inputs: Tensors) -> Iterator[Iterator[Tensors]]:
-    """For larger, odd and smaller images in turn: such inputs, of which one is enough."""
+    """For larger, odd, smaller and tiny images in turn: such inputs, of which one is enough."""
     changes = (
         [lambda n: n + _LARGER],
         # Each halving of a power of two plus one leaves a remainder.
         [lambda n: n + 1, lambda n: n + 3],
         [lambda n: min(n, _SMALLEST), lambda n: min(n, _LARGER + 1), lambda n: -(-n // 2)],
+        # Code may pad an input that is too short for its kernels.
+        [lambda n: 1, lambda n: min(n, 3)],
     )
     for choices in changes:
         others = (
