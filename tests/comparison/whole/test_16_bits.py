@@ -102,3 +102,13 @@ def test_removing_a_neuron_does_not_hide_a_changed_weight(seed, dtype):
     for name in ("fc1.weight", "fc2.weight"):
         other = changed(cut, name, (3, 4), 0.05 * cut[name][3, 4])
         assert_not_equivalent(mlp(cast(w, dtype)), mlp(cast(other, dtype)), rng=seed)
+
+
+def test_an_unread_neuron_that_resembles_another_earns_no_allowance_for_rounding():
+    w = cast(mlp_tensors(), np.float16)
+    wider = w | {
+        "fc1.weight": np.hstack([w["fc1.weight"], w["fc1.weight"][:, :1]]),
+        "fc1.bias": np.hstack([w["fc1.bias"], w["fc1.bias"][:1] + np.float16(0.1)]),
+        "fc2.weight": np.vstack([w["fc2.weight"], 0 * w["fc2.weight"][:1]]),
+    }
+    assert assert_equivalent(mlp(w), mlp(wider)).sensitivity < 1e-6

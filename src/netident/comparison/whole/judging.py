@@ -157,13 +157,13 @@ class Lockstep:
                 floor = FLOAT64_FLOOR if site.is_whole else self.floor
                 self.allowed[site] = floor * site.size + MARGIN * noise
 
-    def _excess(self) -> float:
-        every = (site for own in self.sites for site in own)
-        return max(float((x.mismatch / np.maximum(self.allowed[x], _TINY)).max()) for x in every)
+    def _beyond(self, site: Site) -> Bools:
+        """The units whose mismatch calls for more noise. No noise gives a stranger a partner."""
+        return (site.mismatch > self.allowed[site]) & ~(site.is_displaced | site.is_surplus)
 
     def fits(self) -> bool:
         """Whether every partner is within what is allowed so far."""
-        return self._excess() <= 1
+        return not any(self._beyond(site).any() for own in self.sites for site in own)
 
     def is_near(self) -> bool:
         """Whether the first mismatch is small enough for noise of the types in use to explain."""
@@ -201,7 +201,7 @@ class Lockstep:
     def first_mismatch(self) -> UnmatchedUnits | None:
         """Whether or not it matters."""
         for site in self.sites[1 - self.leader]:
-            if (rows := np.flatnonzero(site.mismatch > self.allowed[site])).size:
+            if (rows := np.flatnonzero(self._beyond(site))).size:
                 return UnmatchedUnits(1 - self.leader, site, rows, None)
         return None
 
@@ -244,9 +244,8 @@ class Lockstep:
             # The first `low` of them are harmless, and the first `high` are not.
             low, high = 0, len(suspects) + 1
             while high - low > 1:
-                count = (
-                    1 if not low else len(suspects) if high > len(suspects) else (low + high) // 2
-                )
+                # Usually all are harmless, or else the very first is not.
+                count = len(suspects) if high > len(suspects) else (low + high) // 2 if low else 1
                 if self._matter(side, suspects[:count], bad, labels):
                     high = count
                 else:

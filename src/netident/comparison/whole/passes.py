@@ -54,6 +54,7 @@ class Site:
         mismatch: What that leaves.
         stir: For clones within one model, how far their values are moved apart.
         is_displaced: Whether it only resembles its partner, and a later unit has that one too.
+        is_surplus: Whether it only resembles a partner that an earlier or a closer unit has.
     """
 
     node: int
@@ -71,7 +72,7 @@ class Site:
         self.size = np.abs(self.sketch).max(axis=1)
         self.scale = np.ones(len(self.sketch))
         self.mismatch, self.stir = np.zeros((2, len(self.sketch)))
-        self.is_displaced = np.zeros(len(self.sketch), dtype=bool)
+        self.is_displaced, self.is_surplus = np.zeros((2, len(self.sketch)), dtype=bool)
 
 
 class Setup(NamedTuple):
@@ -307,9 +308,11 @@ class Pass(_FreeRun):
             site.stir[rows] = stir
             for earlier, own, theirs in self._strangers[group]:
                 earlier.is_displaced[own[np.isin(theirs, partners)]] = True
-            is_far = relative[best] > max(_STRANGER, _ROUNDED_FAR * self.clones[0])
+            far = max(_STRANGER, _ROUNDED_FAR * self.clones[0])
+            is_far = relative[best] > far
             self._strangers[group].append((site, rows[best[is_far]], partners[best[is_far]]))
             np.maximum.at(worst, partners[best[~is_far]], relative[best[~is_far]])
+            site.is_surplus[rows] = (relative > far) & (worst[partners] >= 0)
 
 
 def _raised(values: Floats, level: Floats | None, site: Site) -> Floats:
