@@ -8,6 +8,7 @@ from netident.errors import InputError
 from netident.model import InputPort, elementwise
 from tests.support.programs import (
     BATCH,
+    LENGTH,
     Written,
     linear,
     mlp,
@@ -43,3 +44,19 @@ def test_outputs_of_one_shape_and_other_names_pair_by_their_order():
 
     assert "by their order" in assert_equivalent(model("ab", (0, 1)), model("cd", (0, 1))).message
     assert compare_whole(model("ab", (0, 1)), model("cd", (1, 0))).verdict is Verdict.DIFFERENT
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_outputs_whose_shapes_part_only_at_a_large_size_are_different(axis):
+    def model(most):
+        return Written(
+            lambda b, w, x: {"y": b.slice(x, axis, 0, most)},
+            {},
+            [InputPort("x", (BATCH, LENGTH, 3), "float32")],
+            settings={f"possible window {most}": most} if most else {},
+        )
+
+    found = compare_whole(model(None), model(500))
+    assert found.verdict is Verdict.DIFFERENT, found
+    assert found.witness["x"].shape[axis] > 500
+    assert found.as_dict()["gap"] is None

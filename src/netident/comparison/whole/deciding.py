@@ -1,5 +1,6 @@
 """`compare_whole`: a randomised test of two whole models, or an input at which they differ."""
 
+import math
 import time
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
@@ -17,7 +18,7 @@ from netident.comparison.whole.opening import Opening, conclude, open_pair
 from netident.comparison.whole.proof import WholeProof
 from netident.comparison.whole.referee import ModelWitness, WitnessJudge
 from netident.comparison.whole.result import WholeComparison
-from netident.comparison.whole.trials import Pair, seconds
+from netident.comparison.whole.trials import Pair, ShapesDifferError, seconds
 from netident.display import listed, one_line
 from netident.errors import InputError
 from netident.model import Model, Tensors
@@ -66,7 +67,7 @@ def compare_whole(
     first, tokens = explain(pair, finding)
     referee.score(opening.native)
     witness = None
-    if finding.reason is not None or atol is not None:
+    if finding.misfit is None and (finding.reason is not None or atol is not None):
         progress("Searching for an input that shows a difference")
         points = _candidates(opening, finding, tokens, random)
         witness = _search(referee, points, time.monotonic() + timeout)
@@ -90,6 +91,8 @@ def compare_whole(
     )
     if witness is not None:
         return _different(result, opening, witness, atol)
+    if finding.misfit is not None:
+        return _different_in_shape(result, opening, finding.misfit)
     if finding.reason is not None:
         return result
     if atol is not None and _ATOL_MARGIN * referee.largest_gap > atol:
@@ -190,6 +193,29 @@ def _different(
         witness=opening.pair.domain.feed(0, witness.point),
         output=witness.output,
         gap=witness.gap,
+    )
+
+
+def _different_in_shape(
+    result: WholeComparison, opening: Opening, misfit: ShapesDifferError
+) -> WholeComparison:
+    """Only if both runtimes bear it out."""
+    pair, names = opening.pair, (misfit.output, opening.pair.outputs[misfit.output])
+    feeds = [pair.domain.feed(side, misfit.point) for side in (0, 1)]
+    try:
+        a, b = (np.shape(pair.models[side].run(feeds[side])[names[side]]) for side in (0, 1))
+    except InputError:
+        return result
+    if math.prod(a) == math.prod(b):
+        return result
+    return replace(
+        result,
+        verdict=Verdict.DIFFERENT,
+        message=f"DIFFERENT: at the witness, {one_line(misfit.output)} has shape {a} in A and "
+        f"{b} in B.{_scope(opening)}",
+        witness=feeds[0],
+        output=misfit.output,
+        gap=math.inf,
     )
 
 

@@ -17,7 +17,14 @@ from netident.comparison.whole.noise import is_coarse
 from netident.comparison.whole.outline import Outline
 from netident.comparison.whole.partners import objections
 from netident.comparison.whole.passes import Pass
-from netident.comparison.whole.trials import CHEAP, Pair, Trial, TrialResult, seconds
+from netident.comparison.whole.trials import (
+    CHEAP,
+    Pair,
+    ShapesDifferError,
+    Trial,
+    TrialResult,
+    seconds,
+)
 from netident.display import listed
 from netident.errors import InputError
 from netident.model import Guard, Op, Weight
@@ -48,6 +55,7 @@ class Examination:
         reason: Why the models were not shown equivalent. None if they were.
         outcome: The last trial.
         cause: What a check has already shown about the failure.
+        misfit: Where the outputs' shapes differ, if they do.
     """
 
     reason: str | None = None
@@ -55,6 +63,7 @@ class Examination:
     failure: UnmatchedUnits | None = None
     suspects: entries.Outliers | entries.OddRows | None = None
     cause: str | None = None
+    misfit: ShapesDifferError | None = None
     sizes: list[AxisSizes] = field(default_factory=list)
     sensitivity: float = 0.0
     profile: tuple[Stage, ...] = ()
@@ -71,6 +80,8 @@ def examine(pair: Pair) -> Examination:
         examination.run()
     except _NotShownError as stop:
         examination.finding.reason = str(stop)
+    except ShapesDifferError as misfit:
+        examination.finding.reason, examination.finding.misfit = str(misfit), misfit
     return examination.finding
 
 
@@ -312,10 +323,11 @@ class _Examiner:
             raise _NotShownError(f"no input was found that exercises {listed(list(needs))}")
 
     def try_large_batches(self) -> None:
-        """Those that were asked for, and one past a number that can only be a size of batch."""
+        """Those that were asked for, and one past a number that may be a size of batch."""
         hinted = _lengths_in_settings(*(x.settings for x in self.pair.models))
-        cheap = [n + 8 for n in hinted if n * self.cost < _WORTHWHILE]
-        for n in {*self.pair.batches, *sorted(cheap)[-1:] * (not self.domain.length_axes)}:
+        budget = CHEAP if self.domain.length_axes else _WORTHWHILE  # There it is likelier a length.
+        cheap = sorted(n + 8 for n in hinted if seconds(self.program, n) < budget)
+        for n in {*self.pair.batches, *cheap[-1:]}:
             self.try_first([{**self.domain.sizes, **dict.fromkeys(self.domain.batch_axes, n)}])
 
     def look_further(self, axis: str) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 from netident.arrays import Floats
 from netident.comparison.whole.noise import FLOAT32_FLOOR, FLOAT64_FLOOR, MARGIN, Storage, is_coarse
 from netident.comparison.whole.passes import Widen
-from netident.comparison.whole.trials import Pair
+from netident.comparison.whole.trials import CHEAP, Pair, seconds
 from netident.errors import InputError, MismatchError
 from netident.model import Interpreter, Node, Op, Program, Tensors, Weight
 from netident.model.interpreter import one_draw
@@ -25,6 +25,8 @@ _WORSE_CONDITIONED = 8.0
 """How many times as far as its original a quantised copy's rounding counts as moving an output."""
 _LARGE_INPUTS = (1000.0, 30.0)
 """Times the usual deviation. An exponential leaves float32 at 88, and nothing else comes near."""
+_MORE_DRAWS = 24
+"""Of those, for a cheap model. They find an overflow at one input in five 99 times in 100."""
 
 
 class ModelWitness(NamedTuple):
@@ -243,27 +245,37 @@ class WitnessJudge:
         Sixteen-bit arithmetic overflows on them whatever the spelling, so it is not tried.
         """
         domain, rng = self.pair.domain, np.random.default_rng(self.pair.seed)
-        types = (self.pair.lower(side, point).arithmetic for side in (0, 1))
-        if not domain.has("real") or any(map(is_coarse, types)):
+        programs = [self.pair.lower(side, point) for side in (0, 1)]
+        if not domain.has("real") or any(is_coarse(x.arithmetic) for x in programs):
             return None
+        # Behind a norm, size does not matter, and only some inputs give a score that overflows.
+        has_softmax = any(node.op is Op.SOFTMAX for node in programs[0].nodes)
+        draws = 1 + has_softmax * min(_MORE_DRAWS, int(CHEAP / seconds(programs[0]) / 4))
         for scale in _LARGE_INPUTS:
-            try:
-                feeds = domain.draw(domain.sizes, rng, scale=scale)
-                outputs = [m.run(domain.feed(k, feeds)) for k, m in enumerate(self.pair.models)]
-            except InputError:  # A model may refuse an unusual input.
-                continue
-            a, b = (
-                all(np.isfinite(own[name]).all() for name in self._names(k).values())
-                for k, own in enumerate(outputs)
-            )
-            if a != b:
+            found = {
+                self._are_finite(domain.draw(domain.sizes, rng, scale=scale)) for _ in range(draws)
+            }
+            if lone := next((x for x in sorted(found) if x[0] != x[1]), None):
                 return (
                     f"the models match in exact arithmetic, but on an input {scale:,.0f} times "
-                    f"the usual size the outputs are finite only in {'AB'[b]}"
+                    f"the usual size the outputs are finite only in {'AB'[lone[1]]}"
                 )
-            if a:
+            if found == {(True, True)}:
                 break
         return None
+
+    def _are_finite(self, point: Tensors) -> tuple[bool, ...]:
+        """For each model, in its own runtime. An input that one refuses shows nothing."""
+        try:
+            outputs = [
+                m.run(self.pair.domain.feed(k, point)) for k, m in enumerate(self.pair.models)
+            ]
+        except InputError:
+            return False, False
+        return tuple(
+            all(np.isfinite(own[name]).all() for name in self._names(k).values())
+            for k, own in enumerate(outputs)
+        )
 
 
 def _has_steps(node: Node) -> bool:

@@ -23,7 +23,8 @@ class WholeComparison(HasVerdict, Drawable):
         exact: Always false, and `bound` always infinite: the test is randomised.
         witness: For DIFFERENT, the input, by A's names.
         output: For DIFFERENT, A's name for an output that differs at the witness.
-        gap: Its difference there. Otherwise the largest met on real inputs.
+        gap: Its difference there, infinite if the shapes differ. Otherwise the largest met on
+            real inputs.
         profile: The mismatch along the depth.
         shapes: Of the inputs, in each trial that passed.
         sensitivity: For EQUIVALENT, the relative change in a typical unit's argument that would
@@ -55,11 +56,12 @@ class WholeComparison(HasVerdict, Drawable):
 
     def as_dict(self) -> dict[str, Any]:
         """For JSON. The witness and the proof have files of their own."""
-        plain = ("message", "notes", "exact", "output", "gap", "shapes", "sensitivity", "unpaired")
+        plain = ("message", "notes", "exact", "output", "shapes", "sensitivity", "unpaired")
         first = self.first_difference
         return {
             "verdict": self.verdict.value,
             **{key: getattr(self, key) for key in plain},
+            "gap": self.gap if math.isfinite(self.gap) else None,
             "first_difference": None if first is None else asdict(first),
             "profile": [
                 x._asdict() | ({} if math.isfinite(x.mismatch) else {"mismatch": None})

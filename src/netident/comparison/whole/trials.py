@@ -57,6 +57,14 @@ class TrialResult(NamedTuple):
     guards: tuple[list[Guard], list[Guard]]
 
 
+class ShapesDifferError(Exception):
+    """At this input, the output of this name in A has another number of entries in B."""
+
+    def __init__(self, output: str, point: Tensors) -> None:
+        super().__init__(f"at some sizes, {output} does not have one shape in both")
+        self.output, self.point = output, point
+
+
 def seconds(program: Program, stretch: float = 1.0, length: int = 0) -> float:
     """A rough cost of one draw on one core, if every axis of this length were stretched."""
     total = 1e-4
@@ -198,6 +206,10 @@ class Pair:
         draws = self._draws(trial, outlines, (a, b), positions)
         names = [list(self.outputs), list(self.outputs.values())]
         ends = [[own.program.outputs[x] for x in names[k]] for k, own in enumerate(outlines)]
+        for name, *indices in zip(names[0], *ends, strict=True):
+            shapes = (own.program.nodes[k].shape for own, k in zip(outlines, indices, strict=True))
+            if len(set(map(math.prod, shapes))) > 1:
+                raise ShapesDifferError(name, trial.start)
         tests = [
             [x for x in g if x.node not in own.on_masks]
             for g, own in zip((a, b), outlines, strict=True)
