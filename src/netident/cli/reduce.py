@@ -1,9 +1,10 @@
 """`netident reduce`."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, cast
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, cast
 
 from cyclopts import Parameter
 
@@ -93,65 +94,84 @@ def run(
     check_format_like(output, network)
     if output is not None:
         check_casts(network)
-    dense: dict[str, Any] = {
-        "box": parse_box(box, network.n_inputs),
-        "skips": skips,
-        "canonical": canonical,
-    }
+    region, storing = parse_box(box, network.n_inputs), _Storing(dtype, exact, atol)
     with connect(scheduler) as executor, show_progress() as progress:
-        within = partial(reduce, network, executor=executor, progress=progress, **dense, **options)
-        result = cast(Reduction, within(atol=atol))
-        if output is not None and atol is not None and (spare := _spare(result, dtype, atol)):
-            result = cast(Reduction, within(atol=spare))
+        within = partial(reduce, network, box=region, skips=skips, canonical=canonical, **options)
+        result = cast(Reduction, within(atol=atol, executor=executor, progress=progress))
+        if output is not None and (spare := storing.spare_atol(result)):
+            result = cast(Reduction, within(atol=spare, executor=executor, progress=progress))
     if not read.picks_a_part:
         result = replace(result, stored_parameters=subject.stored_parameters)
     text, data = result.describe(None) if full else str(result), _data(result) | {"output": output}
     if output is None:
         return Report(text + "\nAdd -o FILE to write it." * (result.network is not network), data)
 
-    files, excess = Writer(), None
+    excess = None
     if dtype is None and output.suffix.lower() == model.suffix.lower():
         # A canonical form was asked for in our own spelling, which may take a few more bytes.
-        is_as_wide = canonical and result.parameters <= result.original_parameters
-        excess = why_larger(
-            _as_stored(result, None, exact, atol)[0], model, in_bytes=not is_as_wide
-        )
+        in_bytes = not canonical or result.parameters > result.original_parameters
+        excess = why_larger(storing.of(result)[0], model, in_bytes=in_bytes)
     if excess is None:
-        return _write_network(result, output, text, data, (dtype, exact, atol), seed)
-    is_entire = not any(scope.left_out for scope in network.scope)
-    if is_entire and not (canonical or (result.steps and needs_a_network)):
-        editable = _open(subject, read)
-        if editable is not None and result.steps:
-            note = f"\nThe dense method would leave {result.network.layout}, but {excess}"
-            return _reduce_whole(editable, output, full, options, note)
-        if not result.steps and (editable is not None or files_with_data(model) == [model]):
-            copy = partial(copy_file, model) if editable is None else unchanged(editable).save
+        return _write_network(result, output, storing, seed, text, data)
+    if not (canonical or any(scope.left_out for scope in network.scope)):
+        if not result.steps and (copy := _copier(subject, model, read)):
+            files = Writer()
             is_written = files.file(output, copy, ", unchanged")
             return files.report(
                 text, data | ({"file_bound": 0.0} if is_written else {"output": None})
             )
+        if not needs_a_network and (editable := _open(subject, read)):
+            note = f"\nThe dense method would leave {result.network.layout}, but {excess}"
+            return _reduce_whole(editable, output, full, options, note)
     failure = {"output": None, "error": f"{output} was not written: {excess}"}
     return Report(text, data | failure, Exit.ERROR)
 
 
-def _write_network(
-    result: Reduction,
-    output: Path,
-    text: str,
-    data: dict[str, Any],
-    storing: tuple[str | None, bool, float | None],
-    seed: int,
-) -> Report:
-    """
-    Args:
-        storing: The type, `exact` and `atol`, as `_as_stored` takes them.
-    """
+class _Storing(NamedTuple):
+    """The options that decide in which type a network is written."""
 
+    dtype: str | None
+    exact: bool
+    atol: float | None
+
+    def of(self, result: Reduction) -> tuple[Network, float]:
+        """The network to write, and its bound. A float32 model stays one where that is allowed."""
+        check_dtype(result.network, self.dtype)
+        if (narrow := self._in_float32(result)) is not None:
+            if self.atol is None or narrow[1] <= self.atol:
+                return narrow
+            if self.dtype is not None:
+                raise InputError(
+                    f"In float32 the proved bound is {narrow[1]:.2e}, above --atol. "
+                    "Leave out --dtype."
+                )
+        return result.network, result.bound
+
+    def spare_atol(self, result: Reduction) -> float | None:
+        """A smaller `atol` that leaves room for rounding the result, if this one left none."""
+        if self.atol is None or (narrow := self._in_float32(result)) is None:
+            return None
+        spare = self.atol - 2 * (narrow[1] - result.bound)  # Other steps round by about as much.
+        return spare if narrow[1] > self.atol and spare > 0 else None
+
+    def _in_float32(self, result: Reduction) -> tuple[Network, float] | None:
+        original = result.original
+        is_narrow = original.precision.relative >= FLOAT32.relative and fits_float32(original)
+        stays = is_narrow and not self.exact and not has_folded_offset(original)
+        if self.dtype != "float32" and not (self.dtype is None and stays):
+            return None
+        stored = rounded(result.network, "float32")
+        return stored, result.bound + storage_bound(result.network, stored, result.box)
+
+
+def _write_network(
+    result: Reduction, output: Path, storing: _Storing, seed: int, text: str, data: dict[str, Any]
+) -> Report:
     def write(path: Path) -> None:
         nonlocal text
-        stored, bound = _as_stored(result, *storing)
+        stored, bound = storing.of(result)
         with atomic_path(path) as scratch:
-            formats.save(stored, scratch, dtype=storing[0])
+            formats.save(stored, scratch, dtype=storing.dtype)
             written = formats.load(scratch)
             observed = check_against(result.original, written, bound, result.box, generator(seed))
         data["file_bound"] = bound
@@ -164,6 +184,14 @@ def _write_network(
         data["output"] = None
         files.rescue(output, result.network)
     return files.report(text, data)
+
+
+def _copier(subject: Subject, model: Path, read: ReadOptions) -> Callable[[Path], None] | None:
+    """What writes the model unchanged. None for shards, which one name cannot take."""
+    if files_with_data(model) == [model]:
+        return partial(copy_file, model)
+    editable = _open(subject, read)
+    return None if editable is None else unchanged(editable).save
 
 
 def _data(result: Reduction) -> dict[str, Any]:
@@ -213,39 +241,3 @@ def _reduce_whole(
     return files.report(
         text + note, {**whole_data(result), "output": output if is_written else None}
     )
-
-
-def _is_for_float32(original: Network, dtype: str | None, exact: bool) -> bool:
-    narrow = original.precision.relative >= FLOAT32.relative and fits_float32(original)
-    is_kept = dtype is None and narrow and not exact and not has_folded_offset(original)
-    return dtype == "float32" or is_kept
-
-
-def _in_float32(result: Reduction) -> tuple[Network, float]:
-    stored = rounded(result.network, "float32")
-    return stored, result.bound + storage_bound(result.network, stored, result.box)
-
-
-def _spare(result: Reduction, dtype: str | None, atol: float) -> float | None:
-    """A smaller `atol` that leaves room for rounding the result, if this one left none."""
-    if not _is_for_float32(result.original, dtype, False):
-        return None
-    bound = _in_float32(result)[1]
-    spare = atol - 2 * (bound - result.bound)  # Other steps round by about as much.
-    return spare if bound > atol and spare > 0 else None
-
-
-def _as_stored(
-    result: Reduction, dtype: str | None, exact: bool, atol: float | None
-) -> tuple[Network, float]:
-    """The network to write, and its bound. A float32 model stays one where the options allow."""
-    check_dtype(result.network, dtype)
-    if _is_for_float32(result.original, dtype, exact):
-        stored, bound = _in_float32(result)
-        if atol is None or bound <= atol:
-            return stored, bound
-        if dtype is not None:
-            raise InputError(
-                f"In float32 the proved bound is {bound:.2e}, above --atol. Leave out --dtype."
-            )
-    return result.network, result.bound
