@@ -1,10 +1,12 @@
-"""Run the benchmarks and print a Markdown table: `python -m benchmarks [WORD ...] [--slow]`."""
+"""Run the benchmarks and print Markdown tables: `python -m benchmarks [WORD ...] [--slow]`."""
 
 import argparse
 import pkgutil
 from pathlib import Path
 
 from benchmarks.harness import all_cases, measure_alone
+
+CLOCKS = ("seconds", "CPU seconds")
 
 
 def number(value):
@@ -20,30 +22,33 @@ def cell(name, figures, targets):
     return f"{number(figures[name])} ({verdict} {number(targets[name])})"
 
 
-def other_figures(figures, targets):
-    names = (name for name in figures if name not in ("seconds", "megabytes"))
-    return [f"{name} {cell(name, figures, targets)}" for name in names]
-
-
-def row(module, index, case):
+def columns(module, index, case, clock):
+    """The cells of a case by heading, or the reason for having none."""
     figures = measure_alone(module, index)
     if isinstance(figures, str):
-        return [case.name, "", "", figures]
-    notes = other_figures(figures, case.targets)
+        return {"not measured": figures}
+    seconds = figures[clock]
+    cells = {name: cell(name, figures, case.targets) for name in figures if name not in CLOCKS}
     for rival in case.rivals:
         theirs = measure_alone(module, index, rival)
-        if not isinstance(theirs, str):
-            ratio = f"{number(theirs['seconds'] / figures['seconds'])} times as long"
-            theirs = ", ".join([ratio, *other_figures(theirs, {})])
-        notes.append(f"{rival}: {theirs}")
-    usage = [cell(name, figures, case.targets) for name in ("seconds", "megabytes")]
-    return [case.name, *usage, "; ".join(notes)]
+        if isinstance(theirs, str):
+            cells[rival] = theirs
+            continue
+        cells[f"{rival}: time over ours"] = number(theirs[clock] / seconds)
+        others = (name for name in theirs if name not in (*CLOCKS, "megabytes"))
+        cells |= {f"{rival}: {name}": number(theirs[name]) for name in others}
+    return {clock: cell("seconds", {"seconds": seconds}, case.targets), **cells}
+
+
+def print_row(*cells):
+    print("| " + " | ".join(cells) + " |", flush=True)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("words", nargs="*", help="run the cases whose module and name hold all")
     parser.add_argument("--slow", action="store_true", help="include the cases that take minutes")
+    parser.add_argument("--cpu", action="store_true", help="processor time, for a busy machine")
     options = parser.parse_args()
     modules = [found.name for found in pkgutil.iter_modules([str(Path(__file__).parent)])]
     for module in (name for name in modules if not name.startswith("_")):
@@ -53,10 +58,17 @@ def main():
             if all(word in f"{module} {case.name}" for word in options.words)
             and (options.slow or not case.slow)
         ]
+        headings = None
         if chosen:
-            print(f"\n### {module}\n\n| Case | Seconds | Peak MB | Figures |\n|---|---|---|---|")
+            print(f"\n### {module}")
         for index, case in chosen:
-            print("| " + " | ".join(row(module, index, case)) + " |", flush=True)
+            cells = columns(module, index, case, CLOCKS[options.cpu])
+            if list(cells) != headings:
+                headings = list(cells)
+                print()
+                print_row("case", *headings)
+                print("|---" * (len(cells) + 1) + "|")
+            print_row(case.name, *cells.values())
 
 
 if __name__ == "__main__":

@@ -76,16 +76,22 @@ def measure(prepare, repeats, folder):
     """Run one job in this process and return its figures."""
     import resource
 
+    def usage():
+        return [resource.getrusage(x) for x in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN)]
+
+    def clocks():
+        return time.perf_counter(), sum(x.ru_utime + x.ru_stime for x in usage())
+
     job = prepare(folder)
-    seconds = []
+    runs = []
     for _ in range(repeats):
-        start = time.perf_counter()
+        start = clocks()
         figures = job() or {}
-        seconds.append(time.perf_counter() - start)
-    users = (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN)
-    kilobytes = max(resource.getrusage(user).ru_maxrss for user in users)
+        runs.append([after - before for before, after in zip(start, clocks(), strict=True)])
+    wall, processor = map(min, zip(*runs, strict=True))
+    kilobytes = max(x.ru_maxrss for x in usage())
     figures = {name: value() if callable(value) else value for name, value in figures.items()}
-    return {"seconds": min(seconds), "megabytes": kilobytes / 1024, **figures}
+    return {"seconds": wall, "CPU seconds": processor, "megabytes": kilobytes / 1024, **figures}
 
 
 def all_cases(module):
@@ -100,7 +106,8 @@ def measure_here(module, index, rival):
 
 def measure_alone(module, index, rival=None):
     """Figures, or the reason for having none. A new process keeps peak memory the case's own."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+    # A spawned process would inherit the runner's peak.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as pool:
         try:
             return pool.submit(measure_here, module, index, rival).result()
         except UnavailableError as error:
