@@ -103,17 +103,23 @@ def _chord(cosines: Floats) -> Floats:
 
 
 def _whitened(narrow: Floats, wide: Floats) -> tuple[Floats, Floats]:
-    """The units with what many of them share damped, so that what is each one's own decides."""
-    units = np.vstack([narrow, wide])
-    if len(units) < units.shape[1]:  # The same angles, in fewer coordinates.
-        units = np.asarray(np.linalg.qr(units.T, mode="r")).T
+    """Rows whose products are the cosines between the two layers' units, once what many of them
+    share is damped, so that what is each one's own decides.
+    """
+    units, cut = np.vstack([narrow, wide]), len(narrow)
+    if len(units) <= units.shape[1]:
+        # The same by the push-through identity, in the smaller space. The mean eigenvalue is 1.
+        eye = np.eye(len(units))
+        products = eye - np.linalg.inv(units @ units.T + eye)
+        lengths = np.sqrt(products.diagonal())
+        return products[:cut, cut:] / np.outer(lengths[:cut], lengths[cut:]), eye[cut:, cut:]
     gram = units.T @ units
     # The mean eigenvalue as a ridge leaves the weak directions, which noise fills, as they are.
     ridge = np.trace(gram) / len(gram)
     gram[np.diag_indices_from(gram)] += ridge
     units = units @ np.linalg.inv(np.linalg.cholesky(gram)).T
     units /= np.linalg.norm(units, axis=1, keepdims=True)
-    return units[: len(narrow)], units[len(narrow) :]
+    return units[:cut], units[cut:]
 
 
 def _nearest(queries: Floats, keys: Floats, count: int) -> tuple[np.ndarray, Floats]:

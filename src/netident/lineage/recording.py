@@ -9,7 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from netident.lineage.layers import LayerSite
-from netident.model import Interpreter, Op, Program, Tensors, Weight, kernels
+from netident.model import Program, Tensors
+from netident.model.narrow import NarrowInterpreter
 from netident.model.program import kind_of
 from netident.model.quantisation import is_quantiser
 
@@ -37,7 +38,7 @@ class _OutOfTimeError(Exception):
     pass
 
 
-class UnitSampler(Interpreter):
+class UnitSampler(NarrowInterpreter):
     """Runs a program in one real type, and keeps some values of each layer's units.
 
     Args:
@@ -47,8 +48,8 @@ class UnitSampler(Interpreter):
     def __init__(
         self, program: Program, sites: Sequence[LayerSite], dtype: type, samples: dict[int, int]
     ) -> None:
-        super().__init__(program)
-        self._sites, self._dtype, self._samples = {x.node: x for x in sites}, dtype, samples
+        super().__init__(program, dtype)
+        self._sites, self._samples = {x.node: x for x in sites}, samples
         self._parts: dict[int, list[np.ndarray]] = {x.node: [] for x in sites}
         self._inputs: dict[object, list[np.ndarray]] = defaultdict(list)
         self._seed, self._deadline, self._first = 0, math.inf, sites[0].node
@@ -68,7 +69,7 @@ class UnitSampler(Interpreter):
         for key, site in {self._grid(x): x for x in self._sites.values()}.items():
             views = [self._on_grid(site, x) for x in real]
             if rows := [self._sampled(site, x) for x in views if x is not None]:
-                self._inputs[key].append(np.vstack(rows, dtype=self._dtype))
+                self._inputs[key].append(np.vstack(rows, dtype=self.dtype))
 
     def _grid(self, site: LayerSite) -> tuple[int, ...]:
         """A layer's shape, with -1 for its first axis of channels and 1 for the others."""
@@ -91,15 +92,6 @@ class UnitSampler(Interpreter):
             for node, site in self._sites.items()
         ]
 
-    def widen(self, weight: Weight, block: np.ndarray) -> np.ndarray:
-        return block.astype(
-            self._dtype if block.dtype.kind not in "biu" else np.float64, copy=False
-        )
-
-    def times_matrix(self, left: np.ndarray, index: int, matrix: np.ndarray) -> np.ndarray:
-        rows: np.ndarray = left.reshape(-1, len(matrix)).astype(self._dtype, copy=False)
-        return (rows @ self.wide(index, matrix)).reshape(*left.shape[:-1], -1)
-
     def evaluate(self, index: int, operands: Sequence[np.ndarray]) -> np.ndarray:
         node = self.program.nodes[index]
         if is_quantiser(node):
@@ -107,13 +99,8 @@ class UnitSampler(Interpreter):
             # But after a layer, a range that starts at zero stands for a ReLU.
             is_relu = index > self._first and not node.detail.value(np.array([-1.0])).any()
             value = np.maximum(operands[0], 0) if is_relu else operands[0]
-        elif node.op is Op.CONV:
-            x, kernel = (self.wide(*pair) for pair in zip(node.operands, operands, strict=True))
-            value = kernels.convolve(x.astype(self._dtype, copy=False), kernel, node.detail)
         else:
             value = super().evaluate(index, operands)
-        if node.kind == "float" and index not in self.stored:
-            value = value.astype(self._dtype, copy=False)
         if (site := self._sites.get(index)) is not None:
             self._parts[index].append(self._sampled(site, value))
             is_late = time.time() > self._deadline

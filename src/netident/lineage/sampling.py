@@ -16,6 +16,7 @@ from netident.errors import InputError
 from netident.lineage.layers import LayerSite, find_layers
 from netident.lineage.recording import Recording, UnitSampler
 from netident.model import Interpreter, Model, Program, Tensors
+from netident.model.narrow import real_type
 from netident.parallel import Progress
 
 SAMPLES = 512
@@ -62,7 +63,7 @@ def record_both(
     seeds = rng.integers(1 << 31, size=len(batches)).tolist()
     found, is_autoencoder = [], True
     for side, program in enumerate(programs):
-        recorder = UnitSampler(program, sites[side], _real_type(models[side]), samples)
+        recorder = UnitSampler(program, sites[side], real_type(models[side]), samples)
         # A, B and the matching get a third of the time each. The first batch settles the depth.
         share = (deadline - time.time()) / (3 - side) / len(batches)
         for batch, seed in zip(batches, seeds, strict=True):
@@ -121,8 +122,3 @@ def _input_count(programs: Sequence[Program], sites: Sequence[LayerSite]) -> int
 def _largest_tensor(program: Program, sites: Sequence[LayerSite]) -> int:
     needed = (program.nodes[k] for k in program.ancestors(site.node for site in sites))
     return max(math.prod(node.shape) for node in needed if node.varies)
-
-
-def _real_type(model: Model) -> type:
-    """Float32 is twice as fast, but a float64 model may hold scales beyond its range."""
-    return np.float64 if any(port.dtype == "float64" for port in model.inputs) else np.float32

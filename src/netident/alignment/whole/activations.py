@@ -1,6 +1,6 @@
 """Matching by what the channels do on the user's data."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 
 import numpy as np
@@ -10,20 +10,19 @@ from netident.alignment.whole import scales
 from netident.alignment.whole.assigning import PairScores, arrange_by, best_order
 from netident.alignment.whole.descent import best_products
 from netident.alignment.whole.matching import Matching
-from netident.model import Interpreter, Op, Program, Tensors, Weight
+from netident.model import Op, Program, Tensors, Weight
 from netident.model.coupling import Coupling, Group
 from netident.model.interpreter import one_draw
+from netident.model.narrow import NarrowInterpreter
 
 
-class _WithWeights(Interpreter):
+def _with_weights(program: Program, partners: Mapping[Weight, Weight]) -> Program:
     """B's program with A's tensors, so that the nodes of the two correspond."""
-
-    def __init__(self, program: Program, partners: Mapping[Weight, Weight]) -> None:
-        nodes = tuple(
-            x._replace(detail=partners.get(x.detail, x.detail)) if x.op is Op.WEIGHT else x
-            for x in program.nodes
-        )
-        super().__init__(Program(nodes, program.inputs, program.outputs))
+    nodes = tuple(
+        x._replace(detail=partners.get(x.detail, x.detail)) if x.op is Op.WEIGHT else x
+        for x in program.nodes
+    )
+    return Program(nodes, program.inputs, program.outputs)
 
 
 def watched_nodes(program: Program, coupling: Coupling) -> Iterator[tuple[Group, int]]:
@@ -44,15 +43,16 @@ def match_activations(
     program: Program,
     partners: Mapping[Weight, Weight],
     batches: Iterable[Tensors],
+    dtype: type,
 ) -> None:
     """Pair the channels whose values correlate most."""
     coupling = matching.coupling
     watched = {key: Correlations() for key in watched_nodes(program, coupling)}
-    runners: Sequence[Interpreter] = _WithWeights(program, partners), Interpreter(program)
+    runners = [NarrowInterpreter(x, dtype) for x in (_with_weights(program, partners), program)]
     for batch in batches:
         values = [x.run(one_draw(batch), (node for _, node in watched)) for x in runners]
         for (group, node), sums in watched.items():
-            sums.add(*(coupling.rows(node, own[node], group) for own in values))
+            sums.add(*(coupling.rows(node, own[node], group).astype(np.float64) for own in values))
     totals: dict[Group, np.ndarray] = {}
     for (group, _), sums in watched.items():
         totals[group] = sums.matrix + totals.get(group, 0)

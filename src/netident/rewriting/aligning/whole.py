@@ -19,6 +19,7 @@ from netident.formats.data import count_rows, take_rows
 from netident.lineage import Lineage, Relation
 from netident.model import Op, Program, Tensors, Weight
 from netident.model.coupling import Group, TensorBlock
+from netident.model.narrow import real_type
 from netident.rewriting.aligning.options import AlignOptions
 from netident.rewriting.aligning.result import (
     AlignedGroup,
@@ -64,7 +65,7 @@ def align_whole(
     matching = Matching(coupling, partners, options.moves)
     with np.errstate(all="ignore"):
         if batches is not None:
-            match_activations(matching, program, partners, batches)
+            match_activations(matching, program, partners, batches, real_type(b.model))
             matching = finished_as_a_copy(matching, options.deadline)
         elif (copy := match_as_a_copy(matching, options.deadline, options.progress)) is not None:
             matching = copy
