@@ -1,6 +1,7 @@
 """`align` on modules, folders and ONNX graphs."""
 
 import copy
+from collections import OrderedDict
 
 import numpy as np
 import onnx
@@ -69,6 +70,20 @@ def test_a_fine_tuned_copy_is_left_as_it_is_and_found_again_in_disguise(name):
         largest_gap(tuned, ni.align(a, disguised(name, rescale=False), example=example).model) == 0
     )
     assert ni.align(a, disguised(name), example=example).distance <= 1.05 * found.distance
+
+
+def test_a_new_head_is_not_matched_to_an_old_one_of_the_same_shape():
+    def with_head(name, outputs):
+        head = {name: torch.nn.Linear(10, 12), "relu": torch.nn.ReLU()}
+        last = {f"{name}_out": torch.nn.Linear(12, outputs)}
+        return torch.nn.Sequential(OrderedDict({"body": body} | head | last))
+
+    layers = [x for _ in range(5) for x in (torch.nn.Conv1d(10, 10, 1), torch.nn.ReLU())]
+    body, example = torch.nn.Sequential(*layers, torch.nn.Flatten()), torch.randn(2, 10, 1)
+    a, b = with_head("tokens", 30), with_head("classes", 2)
+    found = ni.align(a, b, example=example)
+    assert largest_gap(b, found.model) == 0
+    assert "classes.weight" in found.notes[0]
 
 
 def test_dead_channels_are_told_apart_by_what_reads_them():

@@ -88,7 +88,8 @@ def trace_lineage(
     strength, reason = _verdict([*filter(None, pairs)], hidden, is_autoencoder)
     if is_related := strength >= 1:
         for index, pair in enumerate(pairs):
-            if pair and not pair.is_traced and time.time() < deadline:
+            is_open = pair and not pair.of_b.site.is_output and not pair.is_traced
+            if pair and is_open and time.time() < deadline:
                 pairs[index] = pair_up(pair.of_b, _CANDIDATES, pairs[index - 1] if index else None)
     if not is_complete:
         reason += (

@@ -28,8 +28,12 @@ def _by_name(
 ) -> dict[Weight, Weight]:
     """With this many words dropped from the names: a model with a head wraps the one without."""
 
+    def shortened(name: str, prefix: int) -> str:
+        rest = name.split(".", prefix)[-1]
+        return name if rest in ("weight", "bias") else rest  # Any two heads would have that name.
+
     def keyed(weights: Sequence[Weight], prefix: int) -> dict[object, Weight]:
-        keys = [(x.name.split(".", prefix)[-1], x.shape) for x in weights]
+        keys = [(shortened(x.name, prefix), x.shape) for x in weights]
         counts = Counter(keys)
         return {key: x for key, x in zip(keys, weights, strict=True) if counts[key] == 1}
 
