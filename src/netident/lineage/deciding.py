@@ -81,9 +81,10 @@ def trace_lineage(
             of_b, is_complete = of_b[: len(pairs)], False
             break
         pairs.append(pair_up(layer, _CANDIDATES if len(layer.units) <= _NARROW else 1))
-    if isinstance(a, Network) and isinstance(b, Network) and any(map(_may_be_crowded, pairs)):
+    networks = [x.network for x in (first, second) if isinstance(x, DenseModel)]
+    if len(networks) == 2 and any(map(_may_be_crowded, pairs)):
         progress("Matching the units by their weights")
-        _keep_stronger(pairs, of_a, match_by_weights(a, b, random, deadline))
+        _keep_stronger(pairs, of_a, match_by_weights(networks[0], networks[1], random, deadline))
     hidden = min(sum(len(x.units) for x in own if not x.site.is_output) for own in (of_a, of_b))
     strength, reason = _verdict([*filter(None, pairs)], hidden, is_autoencoder)
     if is_related := strength >= 1:
