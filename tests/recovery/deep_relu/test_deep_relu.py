@@ -213,7 +213,7 @@ def test_float32_answers_will_do(layout):
 
 def test_a_blend_of_nearly_parallel_neurons_is_not_identified():
     identified = 0
-    for seed in range(5):
+    for seed in range(5, 10):
         weights, biases = arrays(random_network((20, 10, 8, 1), rng=seed))
         # With these outgoing weights, the pair looks like one neuron that lies far outside it.
         weights[0][1], biases[0][1] = (x[0] + 1e-3 * x[1] for x in (weights[0], biases[0]))

@@ -18,6 +18,7 @@ from netident.recovery.deep_relu.layering import Layering, layered
 from netident.recovery.deep_relu.partial_network import PartialNetwork
 from netident.recovery.deep_relu.polishing import (
     EQUATIONS,
+    MAX_PARAMETERS,
     SMALL,
     needs_polish,
     polished,
@@ -238,7 +239,8 @@ class Finisher:
         return polished(network, self.answers, np.inf if self.exact else KNEE)
 
     def _with_faint_neurons(self, network: Network) -> Network:
-        for _ in range(MOST_FAINT if network.hidden and network.n_parameters < SMALL else 0):
+        affordable = network.hidden and network.n_parameters < MAX_PARAMETERS
+        for _ in range(MOST_FAINT if affordable else 0):
             misfit = self.answers.misfit(network(self.answers.points))
             if misfit.max() < self._limit:
                 break
