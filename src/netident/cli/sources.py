@@ -19,7 +19,7 @@ from cyclopts import Parameter
 from netident.arrays import Floats
 from netident.cli.options import ReadOptions
 from netident.errors import InputError
-from netident.oracle import Function
+from netident.oracle import BlackBox
 from netident.oracle.adapters import RuntimeFunction, as_function
 from netident.oracle.program import DEFAULT_TIME_LIMIT, LocalProgram
 
@@ -41,7 +41,7 @@ class SourceOptions:
 
 
 class OpenedSource(NamedTuple):
-    function: Function
+    function: BlackBox
     n_inputs: int | None
     """Known for model files only."""
 
@@ -55,7 +55,7 @@ class NamedFunction:
 
     def __init__(self, place: str, name: str, folder: Path) -> None:
         self._place, self._name, self._folder = place, name, folder
-        self._function: Function | None = None
+        self._function: BlackBox | None = None
 
     def __call__(self, rows: Floats) -> Any:
         if self._function is None:

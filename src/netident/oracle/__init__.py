@@ -1,5 +1,5 @@
 """Asking a function for values: counted, batched, checked and optionally logged."""
 
-from netident.oracle.counting import BudgetSpent, Function, Oracle, OutOfTime
+from netident.oracle.counting import BlackBox, BudgetSpent, Oracle, OutOfTime
 
-__all__ = ["BudgetSpent", "Function", "Oracle", "OutOfTime"]
+__all__ = ["BlackBox", "BudgetSpent", "Oracle", "OutOfTime"]

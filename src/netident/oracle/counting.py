@@ -21,7 +21,7 @@ from netident.parallel import Job
 if TYPE_CHECKING:
     from netident.oracle.log import QueryLog
 
-Function: TypeAlias = Callable[[Floats], Any]
+BlackBox: TypeAlias = Callable[[Floats], Any]
 
 BATCH_NUMBERS = 1 << 19
 """4 MB of inputs in one call, which any function should be able to take."""
@@ -43,7 +43,7 @@ class OutOfTime(BudgetSpent):
     """The deadline has passed."""
 
 
-def _answer(function: Function, rows: Floats) -> Floats:
+def _answer(function: BlackBox, rows: Floats) -> Floats:
     """Call `function`, possibly in another process, and insist on one finite row per input."""
     count = len(rows)
     try:
@@ -94,7 +94,7 @@ class Oracle:
 
     def __init__(
         self,
-        function: Function,
+        function: BlackBox,
         n_inputs: int,
         *,
         max_queries: int | None = None,

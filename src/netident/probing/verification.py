@@ -19,7 +19,7 @@ from netident.errors import InputError
 from netident.files import PathLike
 from netident.network import FLOAT32, Network
 from netident.network.storage import FLOAT16
-from netident.oracle import Function, Oracle
+from netident.oracle import BlackBox, Oracle
 from netident.parallel import Heartbeat, Progress, deadline_after, silent
 from netident.probing.probe_set import Probes, load_probes
 from netident.probing.reference import Schedule, evaluate
@@ -110,7 +110,7 @@ class Verification:
 
 def verify(
     probes: Probes | PathLike,
-    source: Network | Function | ArrayLike,
+    source: Network | BlackBox | ArrayLike,
     *,
     precision: str | None = None,
     atol: float | None = None,

@@ -16,7 +16,7 @@ from netident.files import PathLike
 from netident.network import INPUT, Box, BoxLike, Layer, Network, as_box
 from netident.network.gated import GatedBlock
 from netident.network.outcome import Interrupted, Recovery, Status, checked_tolerance
-from netident.oracle import BudgetSpent, Function, Oracle, OutOfTime
+from netident.oracle import BlackBox, BudgetSpent, Oracle, OutOfTime
 from netident.oracle.log import open_log
 from netident.parallel import Heartbeat, Progress, deadline_after, silent
 from netident.recovery.candidate import Candidate
@@ -51,7 +51,7 @@ _MOST_LAYERS = 64
 
 
 def recover(
-    function: Function,
+    function: BlackBox,
     n_inputs: int,
     *,
     activation: ActivationLike | None = None,

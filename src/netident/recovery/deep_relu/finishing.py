@@ -66,7 +66,7 @@ PLAIN_REJECTIONS = 2
 open weights are not worth another check."""
 
 
-class _Form(NamedTuple):
+class _Assembled(NamedTuple):
     """A network as it was built from traced neurons, its error bounds, and the same polished."""
 
     built: Network
@@ -104,7 +104,7 @@ class Finisher:
     def __init__(self, view: View, answers: Answers) -> None:
         self.view, self.answers, self.exact = view, answers, view.search.exact
         self.layering: Layering | None = None
-        self.fitted: _Form | None = None
+        self.fitted: _Assembled | None = None
         self._layered_keys, self._plain_rejections = list[int](), 0
         self._ceiling, self._limit = np.inf, 1.0
         self._missed = answers.points[:0]
@@ -169,7 +169,7 @@ class Finisher:
             return FAINT_NEURONS
         return OPEN_WEIGHT if network.n_parameters <= SMALL else LOST_DIGITS
 
-    def _forms(self, partial: PartialNetwork) -> Iterator[_Form]:
+    def _forms(self, partial: PartialNetwork) -> Iterator[_Assembled]:
         plain, keys = self.layering, partial.keys.tolist()
         wanted = self._plain_rejections < PLAIN_REJECTIONS or not partial.count
         if plain is None or wanted or keys != self._layered_keys:
@@ -177,11 +177,11 @@ class Finisher:
             self.layering, self._layered_keys = plain, keys
         bounds = [plain.doubts[members] for members in plain.members]
         if wanted:
-            yield _Form(plain.network, bounds, plain.network)
+            yield _Assembled(plain.network, bounds, plain.network)
         if partial.count:
             activation = plain.network.layers[0].activation
             network = with_skips(partial, self.answers, activation, plain.signs)
-            yield _Form(network, [plain.doubts[partial.hinges.levels[0]]], network)
+            yield _Assembled(network, [plain.doubts[partial.hinges.levels[0]]], network)
 
     def take_missed(self, network: Network, limit: float) -> bool:
         """Take in the worst of the answers from tracing that a network misses, if there are any.
@@ -194,7 +194,7 @@ class Finisher:
         self.answers = self.answers.joined(earlier.take(missed))
         return len(missed) > 0
 
-    def _refined(self, form: _Form, partial: PartialNetwork, *, widen: bool) -> _Form:
+    def _refined(self, form: _Assembled, partial: PartialNetwork, *, widen: bool) -> _Assembled:
         network = form.network
         if self.exact:
             network = self._polished(network, partial)

@@ -47,7 +47,7 @@ _HELD_OUT = 40
 _MOST_HEAD_START = 60.0
 """In units of effort, so that a wide input cannot make the first search endless."""
 
-Kind: TypeAlias = tuple[Activation, int]
+Architecture: TypeAlias = tuple[Activation, int]
 """An activation and a depth."""
 
 
@@ -59,7 +59,7 @@ class Students:
     draw: Draw
     first_rows: int
     rounds: Sequence[FitRound]
-    best: dict[Kind, tuple[float, Network]] = field(default_factory=dict)
+    best: dict[Architecture, tuple[float, Network]] = field(default_factory=dict)
 
     def matches(
         self, activations: Sequence[Activation], depths: Sequence[int], start: Network | None = None
@@ -95,7 +95,12 @@ class Students:
         return min(self.best.values(), key=lambda pair: pair[0])
 
     def _train(
-        self, kind: Kind, start: Network | None, inputs: Floats, values: Floats, effort: float
+        self,
+        kind: Architecture,
+        start: Network | None,
+        inputs: Floats,
+        values: Floats,
+        effort: float,
     ) -> Network:
         columns = inputs.shape[1] + values.shape[1]
         effort *= effort_share(columns)
@@ -117,7 +122,7 @@ class Students:
 
     def _kinds(
         self, activations: Sequence[Activation], depths: Sequence[int], number: int
-    ) -> list[Kind]:
+    ) -> list[Architecture]:
         """At first each activation; then more depths for the best; at last the two best kinds."""
         if not number:
             return [(g, depths[0]) for g in activations]
