@@ -6,7 +6,7 @@ import numpy as np
 
 import netident as ni
 from benchmarks.harness import Case, command, shared
-from benchmarks.training import COUNT, narrow_classifier, trained
+from benchmarks.training import COUNT, large_digits, narrow_classifier, train, trained
 from tests.support.deep import mixed_scales, wrongly_identified
 from tests.support.networks import random_network
 from tests.support.oracles import black_box
@@ -142,6 +142,25 @@ def held_out(indices, folder):
     return job
 
 
+def wide_classifier():
+    rng = np.random.default_rng(TRAINING_SEED)
+    return train("MLPClassifier", *large_digits(rng), (256,) * 4, 0, rng, epochs=20)
+
+
+def first_layer(folder):
+    truth = wide_classifier()
+
+    def job():
+        result = ni.recover(truth, truth.n_inputs, timeout=100)
+        return {
+            "queries": result.queries,
+            "not identified": truth.widths[0] - result.identified[0].sum(),
+            "wrongly identified": partial(wrongly_identified, result, truth),
+        }
+
+    return job
+
+
 def cases():
     for layout, (queries, seconds) in LIMITS.items():
         targets = {"queries": queries, "error": ERROR, "seconds": seconds}
@@ -178,6 +197,8 @@ def cases():
         targets = {"queries": 200_000, "error": 1e-7, "seconds": 60}
         job = partial(one, partial(narrow_classifier, seed), timeout=120)
         yield Case(f"recover trained 784-8x8-1, seed {seed}", job, targets, repeats=1, slow=True)
+    targets = {"seconds": 120, "megabytes": 1000, "not identified": 0, "wrongly identified": 0}
+    yield Case("first layer of trained 784-256x4-10", first_layer, targets, repeats=1, slow=True)
     targets = {"failed": COUNT // 10, "false claims": 0, "wrongly identified": 0}
     job = partial(held_out, range(COUNT))
     yield Case(f"{COUNT} of trained deep ReLU", job, targets, repeats=1, slow=True)
