@@ -338,6 +338,20 @@ def test_what_only_16_bit_arithmetic_shows_is_said(tmp_path):
     assert "should cancel" not in str(found)
 
 
+def test_a_probability_that_is_rounded_to_zero_does_not_make_a_model_sure(tmp_path):
+    ports, grid = "(float[n, 1] x) => (float[n, 2] y)", {"z": np.array(0, np.uint8)}
+    body = (
+        "h = MatMul(x, W) p = Softmax(h) q = QuantizeLinear(p, s, z) y = DequantizeLinear(q, s, z)"
+    )
+    a, b = (
+        write_model(tmp_path / f"{k}.onnx", ports, body, W=row, s=np.array(2**-8, "f4"), **grid)
+        for k, row in enumerate(np.float32([[[1, 0]], [[0, 1]]]))
+    )
+    assert deployed(a, [7.0])[0, 1] == 0
+    verdicts = [ni.compare(a, b, box=(7, 8), same_class=True, margin=x).verdict for x in (6, 9)]
+    assert verdicts == [Verdict.DIFFERENT, Verdict.EQUIVALENT]
+
+
 def test_a_loose_bound_on_the_values_is_no_overflow(tmp_path):
     """The second layer subtracts a ReLU from its own copy, which one pass does not see."""
     body = "h = MatMul(x, W) r = Relu(h) y = MatMul(r, V)"

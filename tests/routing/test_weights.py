@@ -99,3 +99,12 @@ def test_scalars_masks_and_nan(diff):
     b = a | {"step": np.array(4), "mask": np.array([0, -np.inf, 2]), "w": np.array([1, np.nan])}
     sizes = {change.a: change.relative for change in diff(a, b).changes}
     assert sizes == {"w": np.inf, "mask": 0.5, "step": 0.25}
+
+
+def test_a_diff_that_runs_out_of_time_passes_nothing(tmp_path, cli):
+    a, b = tmp_path / "a.npz", tmp_path / "b.npz"
+    for path in (a, b):
+        np.savez(path, **{f"conv{k}.weight": np.ones((2, 2, 3)) for k in range(40)})
+    assert cli("compare", a, b).code == 0
+    run = cli("compare", a, b, "--timeout", "0")
+    assert (run.code, "time ran out with 8 tensors left" in run.out) == (3, True)

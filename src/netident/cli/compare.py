@@ -144,7 +144,13 @@ def run(
         show_progress() as progress,
     ):
         result = pair.compare(
-            box=region, atol=atol, rule=rule, executor=executor, progress=progress, **options
+            diff_timeout=limit,
+            box=region,
+            atol=atol,
+            rule=rule,
+            executor=executor,
+            progress=progress,
+            **options,
         )
     return _report(result, pair, **outputs)
 

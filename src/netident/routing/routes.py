@@ -90,7 +90,7 @@ def compare(
         confidence: Ask that only where A gives its class at least this probability.
         lowest: The class is the one with the lowest score.
         timeout: Seconds for searching and bounding, by default 30. Matching the weights always
-            runs to its end. With `data` there is no limit unless this is given.
+            runs to its end. With `data`, and for a diff, there is no limit unless this is given.
         device: For whole models: a torch device, such as "cuda", for the large products.
         executor: Takes the branches of a box, and the tensors of a diff.
     """
@@ -104,6 +104,7 @@ def compare(
     if data is not None:
         options |= {"batch": batch, "skip_padding": skip_padding, "only": only}
         return pair.compare_on_data(data, timeout=timeout, **options)
+    options["diff_timeout"] = timeout
     timeout = DEFAULT_TIMEOUT if timeout is None else timeout
     return pair.compare(
         box=box, timeout=timeout, rng=rng, device=device, executor=executor, **options
@@ -148,6 +149,7 @@ class ModelPair:
         rule: ClassRule | None = None,
         device: str | None = None,
         executor: Executor | None = None,
+        diff_timeout: float | None = None,
         progress: Progress = silent,
         **options: Any,
     ) -> AnyComparison:
@@ -157,15 +159,17 @@ class ModelPair:
             )
             return dense if box is not None else self._with_next_question(dense)
         if self.lacks_a_graph:
-            return self._as_weights(executor, progress)
+            return self._as_weights(executor, progress, diff_timeout)
         try:
             models = self.models(progress)
         except NoArchitectureError as error:
-            return replace(self._as_weights(executor, progress), notes=(str(error),))
+            return replace(self._as_weights(executor, progress, diff_timeout), notes=(str(error),))
         except MissingExtraError as error:
             # transformers names the architecture in every folder that it writes.
             if all(side.kind == "folder" and not _names_its_class(side) for side in self.sides):
-                return replace(self._as_weights(executor, progress), notes=(str(error),))
+                return replace(
+                    self._as_weights(executor, progress, diff_timeout), notes=(str(error),)
+                )
             if (same := self._if_identical()) is None:
                 raise
             return same
@@ -343,11 +347,15 @@ class ModelPair:
             return dict(zip(names[0], arrays, strict=True))
         return examples.by_input(self.example, *names)
 
-    def _as_weights(self, executor: Executor | None, progress: Progress) -> CheckpointComparison:
+    def _as_weights(
+        self, executor: Executor | None, progress: Progress, timeout: float | None = None
+    ) -> CheckpointComparison:
         a, b = self.sides
         kinds = {a.kind, b.kind}
         if kinds <= {"weights", "folder"}:
-            result = compare_checkpoints(a.source, b.source, executor=executor, progress=progress)
+            result = compare_checkpoints(
+                a.source, b.source, timeout=timeout, executor=executor, progress=progress
+            )
             has_folders = all(_has_a_folder(side) for side in self.sides) and "weights" in kinds
             hint = "Each has a config.json beside it: name the two folders to run the models."
             return replace(result, notes=(hint,) * has_folders)
@@ -355,7 +363,9 @@ class ModelPair:
             # The reader says what the tensors hold besides a chain, and how to pick one.
             _ = a.network, b.network
         graph = (f"the graph, which only {'AB'[b.kind == 'onnx']} has",) * ("onnx" in kinds)
-        return compare_tensors((a.tensors(), b.tensors()), lambda *_: graph, progress=progress)
+        return compare_tensors(
+            (a.tensors(), b.tensors()), lambda *_: graph, timeout=timeout, progress=progress
+        )
 
     def _if_identical(self) -> CheckpointComparison | None:
         """Two folders with the same contents need no model."""

@@ -8,7 +8,7 @@ import math
 import time
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Executor
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, closing
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -19,7 +19,7 @@ from netident.comparison.verdict import HasVerdict
 from netident.comparison.weights.changes import Change, measure
 from netident.comparison.weights.pairing import TensorPair, added_prefix, pair_tensors
 from netident.comparison.weights.settings import differing_files, differing_settings
-from netident.display import listed
+from netident.display import count, listed
 from netident.errors import InputError
 from netident.files import PathLike
 from netident.formats import Checkpoint, open_tensors
@@ -50,6 +50,7 @@ class CheckpointComparison(HasVerdict):
         settings: The keys in `config.json` or in the files, and the files of code or adapters in
             their folders, on which the two disagree.
         notes: Why there is no graph, if one might be expected.
+        unread: Paired tensors that there was no time to compare.
     """
 
     identical: tuple[str, ...]
@@ -60,6 +61,7 @@ class CheckpointComparison(HasVerdict):
     only_in_b: tuple[str, ...]
     settings: tuple[str, ...]
     notes: tuple[str, ...] = ()
+    unread: tuple[str, ...] = ()
 
     @property
     def changed(self) -> tuple[str, ...]:
@@ -67,7 +69,7 @@ class CheckpointComparison(HasVerdict):
 
     @property
     def exact(self) -> bool:
-        differences = self.changes, self.only_in_a, self.only_in_b, self.settings
+        differences = self.changes, self.only_in_a, self.only_in_b, self.settings, self.unread
         return self.prefix is not None and not any(differences)
 
     @property
@@ -83,6 +85,9 @@ class CheckpointComparison(HasVerdict):
                 "EQUIVALENT when run by the same code, exactly: all tensors and settings are "
                 f"equal{wrapped}"
             )
+        if self.unread:
+            left = count(len(self.unread), "tensor")
+            return f"UNDECIDED: time ran out with {left} left. Raise --timeout."
         if self.only_in_a or self.only_in_b or any(x.kind not in _FAITHFUL for x in self.changes):
             finding = "their tensors differ"
         elif self.changes:
@@ -131,11 +136,17 @@ class CheckpointComparison(HasVerdict):
 
 
 def compare_checkpoints(
-    a: PathLike, b: PathLike, *, executor: Executor | None = None, progress: Progress = silent
+    a: PathLike,
+    b: PathLike,
+    *,
+    timeout: float | None = None,
+    executor: Executor | None = None,
+    progress: Progress = silent,
 ) -> CheckpointComparison:
     """Pair the tensors of two checkpoints, and measure each change. Neither model is run.
 
     Args:
+        timeout: Seconds, after which the tensors that are left go into `unread`.
         executor: Its workers must be able to read both files under the same paths.
     """
     paths = Path(a).absolute(), Path(b).absolute()
@@ -147,17 +158,19 @@ def compare_checkpoints(
             return keys + differing_files(first, second)
         return keys
 
-    return compare_tensors(openers, settings, executor=executor, progress=progress)
+    return compare_tensors(openers, settings, timeout=timeout, executor=executor, progress=progress)
 
 
 def compare_tensors(
     openers: tuple[Opener, Opener],
     settings: Callable[[Checkpoint, Checkpoint], tuple[str, ...]],
     *,
+    timeout: float | None = None,
     executor: Executor | None = None,
     progress: Progress = silent,
 ) -> CheckpointComparison:
     """`compare_checkpoints` for tensors from anywhere. `settings` names what else differs."""
+    deadline = math.inf if timeout is None else time.monotonic() + timeout
     with openers[0]() as first, openers[1]() as second:
         if not first or not second:
             raise InputError(f"{(second if first else first).path} holds no tensors.")
@@ -168,11 +181,14 @@ def compare_tensors(
     jobs = [pairs[k : k + size] for k in range(0, len(pairs), size)]
     measured: list[Change] = []
     shown = time.monotonic()
-    for some in spread(partial(_measure, openers), jobs, executor):
-        measured += some
-        if time.monotonic() > shown + 1:
-            shown = time.monotonic()
-            progress(f"Compared {len(measured)} of {len(pairs)} tensors")
+    with closing(spread(partial(_measure, openers), jobs, executor)) as results:
+        for some in results:
+            measured += some
+            if time.monotonic() >= deadline:
+                break
+            if time.monotonic() > shown + 1:
+                shown = time.monotonic()
+                progress(f"Compared {len(measured)} of {len(pairs)} tensors")
     changes = [x for x in measured if x.kind != "equal" or x.transposed]
     return CheckpointComparison(
         identical=tuple(x.a for x in measured if x.kind == "equal" and not x.transposed),
@@ -182,6 +198,7 @@ def compare_tensors(
         only_in_a=only_in_a,
         only_in_b=only_in_b,
         settings=differing,
+        unread=tuple(pair.a for pair in pairs[len(measured) :]),
     )
 
 

@@ -116,6 +116,8 @@ class ClassSearch:
         scores, named = rule.scores(ours[None], a.kind), rule.classes(theirs[None], b.kind)
         own = scores.argmax(axis=1)
         lead = float(rule.lead(scores, own)[0])
+        if str(rule) and a.kind == "probabilities":  # One that is rounded to zero inflates a lead.
+            lead = min(lead, float(rule.lead(self._scores(point[None])[0], own)[0]))
         is_finite = np.isfinite([*ours, *theirs]).all()
         if not (replayed and is_finite and own != named and lead >= rule.least_lead):
             return None
