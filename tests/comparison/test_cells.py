@@ -64,11 +64,12 @@ def test_the_outputs_at_each_level_are_enclosed(seed, activation, width):
 def test_no_gap_or_disputed_lead_is_above_its_bound(seed, activation, radius):
     a, b, rng = any_pair(seed, activation)
     box = as_box(np.add.outer([-radius, radius], rng.normal(size=a.n_inputs)), a.n_inputs)
-    for claim in ({"atol": 0.0}, {"rule": ClassRule()}):
+    sign = rng.choice([1, -1])
+    for claim in ({"atol": 0.0}, {"rule": ClassRule(lowest=bool(sign < 0))}):
         proof = pair_on_box(a, b, box, rng, **claim)
         rounds = list(itertools.islice(proof.rounds(a, b, math.inf), 4))
         points = box.clip(np.vstack([box.sample(5000, rng), *(x.suspects for x in rounds)]))
-        ours, theirs = a(points), b(points)
+        ours, theirs = sign * a(points), sign * b(points)
         leads = np.diff(np.sort(ours))[:, -1][ours.argmax(axis=1) != theirs.argmax(axis=1)]
         worst = np.abs(ours - theirs).max() if "atol" in claim else leads.max(initial=-np.inf)
         assert worst <= rounds[-1].bound
@@ -91,3 +92,6 @@ def test_the_bound_comes_near_the_gap_in_onnxruntime(form, tmp_path):
     gap = np.abs(ours - theirs).max()
     found = ni.compare(a, b, box=(-0.5, 0.5), atol=2 * gap, timeout=600)
     assert gap <= found.bound <= 2 * gap
+    lead = np.ptp(ours, axis=1)[ours.argmax(axis=1) != theirs.argmax(axis=1)].max()
+    found = ni.compare(a, b, box=(-0.5, 0.5), same_class=True, margin=2 * lead, timeout=600)
+    assert lead <= found.margin < 2 * lead

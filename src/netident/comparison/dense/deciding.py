@@ -3,6 +3,7 @@
 import math
 import time
 from concurrent.futures import Executor
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -139,7 +140,8 @@ def _compare_outputs(wording: Wording, exact: bool, resources: Resources) -> Com
         try_fixed_inputs(checker, rng)
     if _might_have_a_proof(checker):
         checker.witness = None
-    bound = sharpened(a, b, box, atol, bound)
+    if box is not None and atol is None:  # The report offers it as a tolerance that will pass.
+        bound = quick_bound(a, b, box, bound)
     if box is not None and checker.witness is not None and checker.witness.gap > bound:
         bound = math.inf  # Only a runtime can do that.
     return wording.unproved(
@@ -152,8 +154,20 @@ def _compare_outputs(wording: Wording, exact: bool, resources: Resources) -> Com
 
 
 def sharpened(a: Network, b: Network, box: Box | None, atol: float | None, bound: float) -> float:
-    """With a box and no `atol`, the bound is what the user reads, so it is worth some work."""
-    return bound if box is None or atol is not None or bound == 0 else quick_bound(a, b, box, bound)
+    """With a box and no `atol`, the bound is what the user reads, so it is worth some work.
+
+    Like the proof that it comes from, it is about exact arithmetic.
+    """
+    if box is None or atol is not None or bound == 0:
+        return bound
+    return quick_bound(_without_runtime(a), _without_runtime(b), box, bound)
+
+
+def _without_runtime(network: Network) -> Network:
+    if not network.runs_coarsely:
+        return network
+    layers = (replace(x, arithmetic=replace(x.arithmetic, runtime=None)) for x in network.layers)
+    return replace(network, layers=tuple(layers))
 
 
 def _might_have_a_proof(checker: WitnessChecker) -> bool:

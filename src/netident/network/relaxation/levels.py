@@ -97,7 +97,7 @@ class QuantisedChain:
                 np.maximum.at(high, owners, most)
             else:
                 low[rows], high[rows] = least, most
-        error = 2 * FLOAT32.rounding(last.size)
+        error = 2 * FLOAT32.rounding(last.size)  # Half of it is room for sums in float64.
         return Interval(low - error, high + error)
 
 

@@ -14,11 +14,12 @@ import numpy as np
 
 from netident.activations import TIE_ROOM
 from netident.arrays import Floats, Ints
+from netident.comparison.checker.box.cells import CellForms
 from netident.comparison.checker.box.objective import Objective, join, with_rounded_outputs
 from netident.comparison.checker.steps import CloneStep
 from netident.comparison.classes import ClassRule
 from netident.comparison.scores import Scores
-from netident.network.intervals import LIBRARY_ROUNDING
+from netident.network.intervals import LIBRARY_ROUNDING, Interval
 from netident.network.relaxation.levels import QuantisedChain
 from netident.network.relaxation.relaxed import LinearForms, RelaxedNetwork
 
@@ -82,6 +83,20 @@ class Agreement(Objective):
             constant = constant + entropy.sum(axis=1) + self.width * LIBRARY_ROUNDING
         on_values = {self.a: self.sign * on_a[:, None], self.b: self.sign * on_b[:, None]}
         return LinearForms(on_values, {}, constant[:, None])
+
+    def by_cells(self, relaxed: RelaxedNetwork, cases: Ints, multipliers: Floats) -> CellForms:
+        """On a cell B overtakes or does not, so that needs no multiplier."""
+        if self.b != self.joint.outputs[1]:
+            return super().by_cells(relaxed, cases, multipliers)
+        multipliers, (own, rival) = multipliers.copy(), np.divmod(cases, self.width)
+        multipliers[:, -2] = 0.0
+
+        def where_it_may_overtake(outputs: Interval) -> Floats:
+            low, high = np.sort(self.sign * np.array(outputs), axis=0)
+            return np.where(high[:, rival] + TIE_ROOM * self.tie < low[:, own], -np.inf, 0.0)
+
+        on_first = super().by_cells(relaxed, cases, multipliers).on_first
+        return CellForms(on_first, where_it_may_overtake)
 
     def first_multipliers(self, cases: Ints) -> list[Floats]:
         ends = [(1.0, 0.0), (_DOMINANT, 0.0), (0.0, 0.0)] + [(0.0, _DOMINANT)] * (

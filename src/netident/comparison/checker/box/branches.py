@@ -223,7 +223,7 @@ class _BranchBatch:
             for owner in np.unique(owners[levels > objective.goal]):
                 own = np.flatnonzero((owners == owner) & (levels > objective.goal))
                 alone = relaxed.take(own)
-                forms = objective.forms(alone, cases[own], multipliers[own])
+                forms = objective.by_cells(alone, cases[own], multipliers[own])
                 if (found := bounder.bound(alone, forms, levels[own])) is not None:
                     levels[own], peaks[own] = found
         rows = np.flatnonzero(self._settle(levels))

@@ -3,7 +3,8 @@
 The second network is constant on each. The first is bounded by its planes on the whole branch.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -24,6 +25,17 @@ _WORTHWHILE = 1 / 3
 """Of the bound that is known. In a deep network near ties add up, and cuts then gain more."""
 
 
+class CellForms(NamedTuple):
+    """Each case as the sum of two parts.
+
+    Attributes:
+        on_second: From bounds on the second network's outputs: its part, by cell and case.
+    """
+
+    on_first: LinearForms
+    on_second: Callable[[Interval], Floats]
+
+
 class CellBounder:
     """For the branches of one batch, which share a limit on the work."""
 
@@ -32,7 +44,7 @@ class CellBounder:
         self.room = min(_MOST_CELLS, _MOST_WORK // chain.work)
 
     def bound(
-        self, relaxed: RelaxedNetwork, forms: LinearForms, known: Floats
+        self, relaxed: RelaxedNetwork, forms: CellForms, known: Floats
     ) -> tuple[Floats, Floats] | None:
         """Bounds on the forms, and the inputs where they peak. None if that is too much work, or
         gains too little on `known`.
@@ -44,25 +56,21 @@ class CellBounder:
         room = self.room if known.max() > _NEARLY * self.goal else self.room * _SHARE_IF_NEARLY
         if not 0 < cells.counts.min() <= cells.counts.prod() <= room:
             return None
-        ours, theirs = relaxed.joint.outputs
-        inputs, rows = relaxed.values[INPUT], forms.on_values[theirs][:, 0]
-        on_first = LinearForms({ours: forms.on_values[ours]}, {}, forms.constant)
-        tops, on_sums = relaxed.maximum(on_first)
+        inputs, (tops, on_sums) = relaxed.values[INPUT], relaxed.maximum(forms.on_first)
         slopes = on_sums.get(INPUT, 0 * inputs.low[:, None])[:, 0]
         size = np.abs(tops[:, 0]) + np.abs(slopes) @ cells.size
-        size += np.abs(rows) @ relaxed.sizes[theirs][0]
-        tops = tops[:, 0] + LIBRARY_ROUNDING * (slopes.shape[1] + rows.shape[1]) * size
+        tops = tops[:, 0] + LIBRARY_ROUNDING * slopes.shape[1] * size
 
-        bounds, peaks = np.full(len(rows), -np.inf), inputs.low
+        bounds, peaks = np.full(len(known), -np.inf), inputs.low
         shares = 0.5 + SHORT_OF_A_TIE * np.sign(slopes)
         for levels, (starts, ends) in cells.in_batches():
             self.room -= len(levels)
             # The planes reach `tops` in a corner of the branch, and fall from there to each cell.
-            planes = tops + _highest(slopes, starts - inputs.low[0], ends - inputs.high[0])
-            heights = planes + _highest(rows, *self.chain.outputs(levels))
+            planes = tops + highest(slopes, starts - inputs.low[0], ends - inputs.high[0])
+            heights = planes + forms.on_second(self.chain.outputs(levels))
             worst = np.flatnonzero(heights.max(axis=1) > max(self.goal, bounds.max()))
             outputs = self.chain.outputs(levels[worst], splits_ties=True)
-            heights[worst] = planes[worst] + _highest(rows, *outputs)
+            heights[worst] = planes[worst] + forms.on_second(outputs)
             best, found = heights.argmax(axis=0), heights.max(axis=0)
             corners = starts[best] + shares * (ends[best] - starts[best])
             peaks = np.where((found > bounds)[:, None], corners, peaks)
@@ -72,7 +80,8 @@ class CellBounder:
         return np.minimum(bounds, known), peaks
 
 
-def _highest(slopes: Floats, low: Floats, high: Floats) -> Floats:
+def highest(slopes: Floats, low: Floats, high: Floats) -> Floats:
+    """Of linear functions, by box and function."""
     return high @ np.maximum(slopes, 0.0).T + low @ np.minimum(slopes, 0.0).T
 
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from netident.arrays import Floats, Ints
+from netident.comparison.checker.box.cells import CellForms, highest
 from netident.comparison.checker.identities import as_floats, relate
 from netident.comparison.checker.steps import CloneStep
 from netident.network import BIAS, Head, Layer, Network
@@ -52,6 +53,12 @@ class Objective(ABC):
     def cap(self, relaxed: RelaxedNetwork, cases: Ints) -> Floats:
         """Bounds that need no backward pass."""
         return np.full(len(cases), np.inf)
+
+    def by_cells(self, relaxed: RelaxedNetwork, cases: Ints, multipliers: Floats) -> CellForms:
+        forms, (ours, theirs) = self.forms(relaxed, cases, multipliers), self.joint.outputs
+        rows = forms.on_values[theirs][:, 0]
+        on_first = LinearForms({ours: forms.on_values[ours]}, {}, forms.constant)
+        return CellForms(on_first, lambda outputs: highest(rows, *outputs))
 
     def first_multipliers(self, cases: Ints) -> list[Floats]:
         """Choices that are worth a try in any box."""
