@@ -69,8 +69,9 @@ def test_a_softmax_spelled_without_its_maximum_is_not_equivalent():
             return x.exp() / x.exp().sum(-1, keepdim=True)
 
     found = ni.compare(torch.nn.Softmax(-1), Naive(), example=torch.randn(2, 5))
-    assert found.verdict is ni.Verdict.UNDECIDED
+    assert found.verdict is ni.Verdict.DIFFERENT
     assert "finite only in A" in found.message
+    assert Naive()(found.witness).isnan().any()
 
 
 def test_the_verdict_leaves_out_inputs_that_overflow():
@@ -91,3 +92,58 @@ def test_a_batch_at_which_a_dense_module_takes_another_path_is_tried():
     assert found.verdict is ni.Verdict.DIFFERENT
     assert len(found.witness) > 64
     assert ni.compare(chunked, chunked, example=x).proof.holds_for(chunked, chunked)
+
+
+def ending_in(last):
+    """A small CNN, and the same with a function of its outputs after it."""
+    import torch
+
+    class Extended(torch.nn.Sequential):
+        def forward(self, x):
+            return last(super().forward(x))
+
+    torch.manual_seed(0)
+    layers = torch.nn.Conv2d(3, 4, 3), torch.nn.ReLU(), torch.nn.Conv2d(4, 2, 3)
+    return torch.nn.Sequential(*layers), Extended(*layers), torch.randn(2, 3, 6, 6)
+
+
+@pytest.mark.parametrize(
+    "last",
+    [
+        lambda y: y + (len(y) == 65),
+        lambda y: y * (1.001 if y.shape[0] > 2**6 else 1),
+        lambda y: y + y[64:].sum(),
+    ],
+)
+def test_a_batch_at_which_a_convolutional_module_takes_another_path_is_tried(last):
+    plain, other, x = ending_in(last)
+    found = ni.compare(plain, other, example=x)
+    assert found.verdict is ni.Verdict.DIFFERENT
+    assert not plain(found.witness).allclose(other(found.witness), rtol=1e-4)
+
+
+def test_a_module_that_works_in_chunks_is_equivalent():
+    import torch
+
+    plain, chunked, x = ending_in(lambda y: torch.cat(y.split(64)) if len(y) > 64 else y)
+    assert ni.compare(plain, chunked, example=x).verdict is ni.Verdict.EQUIVALENT
+
+
+@pytest.mark.parametrize(
+    "last", [lambda y: y + 0 * (y - 50).sqrt(), lambda y: y * 1e30 * 1e30 / 1e30 / 1e30]
+)
+def test_a_number_in_only_one_runtime_is_a_difference(last):
+    plain, failing, x = ending_in(last)
+    found = ni.compare(plain, failing, example=x)
+    assert found.verdict is ni.Verdict.DIFFERENT
+    assert found.as_dict()["gap"] is None
+    assert plain(found.witness).isfinite().all()
+    assert not failing(found.witness).isfinite().all()
+
+
+def test_a_score_that_is_masked_with_infinity_or_a_huge_number_is_no_witness():
+    a, b = (
+        ending_in(lambda y, fill=fill: y.masked_fill(y.new_ones(2, 2).triu(1) > 0, fill))
+        for fill in (-float("inf"), -1e9)
+    )
+    assert ni.compare(a[1], b[1], example=a[2], timeout=1).verdict is not ni.Verdict.DIFFERENT

@@ -70,7 +70,9 @@ def compare_whole(
     if finding.misfit is None and (finding.reason is not None or atol is not None):
         progress("Searching for an input that shows a difference")
         points = _candidates(opening, finding, tokens, random)
-        witness = _search(referee, points, time.monotonic() + timeout)
+        witness = referee.lone_failure(opening.point, may_overflow=False) or _search(
+            referee, points, time.monotonic() + timeout
+        )
 
     domain = pair.domain
     shapes = tuple(domain.shapes(sizes) for sizes in finding.sizes)
@@ -90,7 +92,7 @@ def compare_whole(
         unpaired=(*unpaired, *opening.unpaired),
     )
     if witness is not None:
-        return _different(result, opening, witness, atol)
+        return _different(result, opening, finding, witness, atol)
     if finding.misfit is not None:
         return _different_in_shape(result, opening, finding.misfit)
     if finding.reason is not None:
@@ -122,6 +124,8 @@ def _candidates(
     opening: Opening, finding: Examination, tokens: Sequence[int], rng: np.random.Generator
 ) -> Iterator[Tensors]:
     pair, outcome = opening.pair, finding.outcome
+    if finding.overflow is not None:
+        return iter([finding.overflow])
     if outcome is None:
         ordinary = (pair.domain.draw(pair.domain.sizes, rng) for _ in range(_SAMPLES_FOR_ATOL))
         return chain([opening.point], ordinary)
@@ -150,6 +154,9 @@ def _search(
     for point in points:
         try:
             native = referee.native(point)
+            has_failed = any(np.isnan(x).any() for own in native for x in own.values())
+            if has_failed and (witness := referee.lone_failure(point, may_overflow=True)):
+                return witness
             score = referee.score(native)
             # Gaps like those that proved to be rounding are not worth another look.
             is_new = len(rejected) < 2 or score > 1.5 * np.median(rejected)
@@ -180,16 +187,24 @@ def _scope(opening: Opening) -> str:
 
 
 def _different(
-    result: WholeComparison, opening: Opening, witness: ModelWitness, atol: float | None
+    result: WholeComparison,
+    opening: Opening,
+    finding: Examination,
+    witness: ModelWitness,
+    atol: float | None,
 ) -> WholeComparison:
     place = f"{one_line(witness.output)}[{', '.join(map(str, witness.place))}]".removesuffix("[]")
     limit = f"rounding accounts for {witness.allowed:.2g}" if atol is None else f"atol is {atol:g}"
+    detail = f"The gap is {witness.gap:.3g}, where {limit}."
+    if math.isinf(witness.gap):
+        detail = f"Only {'AB'[math.isfinite(witness.values[1])]} gives a number there."
+        if witness.point is finding.overflow:
+            detail = f"Note that {finding.reason}."
     return replace(
         result,
         verdict=Verdict.DIFFERENT,
         message=f"DIFFERENT: at the witness, {place} is {witness.values[0]:.7g} in A and "
-        f"{witness.values[1]:.7g} in B.{_scope(opening)}\n"
-        f"The gap is {witness.gap:.3g}, where {limit}.",
+        f"{witness.values[1]:.7g} in B.{_scope(opening)}\n{detail}",
         witness=opening.pair.domain.feed(0, witness.point),
         output=witness.output,
         gap=witness.gap,

@@ -5,11 +5,13 @@ import sys
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import chain, islice
 
 import numpy as np
 
 from netident.comparison.whole import entries
 from netident.comparison.whole.aiming import special_tokens
+from netident.comparison.whole.batches import parting_batches
 from netident.comparison.whole.coverage import Coverage, are_equal, partial_lengths
 from netident.comparison.whole.domain import PATTERNS, AxisSizes
 from netident.comparison.whole.judging import Stage, UnmatchedUnits
@@ -27,7 +29,7 @@ from netident.comparison.whole.trials import (
 )
 from netident.display import listed
 from netident.errors import InputError
-from netident.model import Guard, Op, Weight
+from netident.model import Guard, Op, Tensors, Weight
 
 _WORTHWHILE, _AFFORDABLE = 1.5, 60.0
 """Estimated seconds of a pass that something hints at, and of one that the verdict needs."""
@@ -44,6 +46,8 @@ _PER_NODE = 5e-5
 """Seconds. It counts where a loop is unrolled, and the program grows with the input."""
 _FEW = 0.01
 """The share of a tensor's entries that a change may have, and still be lost in a unit's noise."""
+_PARTING_BATCHES = 3
+"""Trials of those. If that many pass, the models only round otherwise in large batches."""
 _MORE_TRIES = 12
 """Further trials for branches and rows: every pairing of three masks and three scales, and more."""
 
@@ -56,6 +60,7 @@ class Examination:
         outcome: The last trial.
         cause: What a check has already shown about the failure.
         misfit: Where the outputs' shapes differ, if they do.
+        overflow: A large input at which only one runtime fails, if that is the reason.
     """
 
     reason: str | None = None
@@ -64,6 +69,7 @@ class Examination:
     suspects: entries.Outliers | entries.OddRows | None = None
     cause: str | None = None
     misfit: ShapesDifferError | None = None
+    overflow: Tensors | None = None
     sizes: list[AxisSizes] = field(default_factory=list)
     sensitivity: float = 0.0
     profile: tuple[Stage, ...] = ()
@@ -323,11 +329,14 @@ class _Examiner:
             raise _NotShownError(f"no input was found that exercises {listed(list(needs))}")
 
     def try_large_batches(self) -> None:
-        """Those that were asked for, and one past a number that may be a size of batch."""
+        """Those that were asked for, one past a number that may be a size of batch, and those at
+        which the runtimes part.
+        """
         hinted = _lengths_in_settings(*(x.settings for x in self.pair.models))
         budget = CHEAP if self.domain.length_axes else _WORTHWHILE  # There it is likelier a length.
         cheap = sorted(n + 8 for n in hinted if seconds(self.program, n) < budget)
-        for n in {*self.pair.batches, *cheap[-1:]}:
+        parting = islice(parting_batches(self.pair), _PARTING_BATCHES)
+        for n in chain({*self.pair.batches, *cheap[-1:]}, parting):
             self.try_first([{**self.domain.sizes, **dict.fromkeys(self.domain.batch_axes, n)}])
 
     def look_further(self, axis: str) -> None:

@@ -65,5 +65,7 @@ def conclude(opening: Opening) -> Examination:
         finding.outcome = None
         pair.progress("Checking our reading of each model against its own runtime")
         referee = WitnessJudge(pair, None)
-        finding.reason = referee.misread(point, native) or referee.lone_overflow(point)
+        finding.reason = referee.misread(point, native)
+        if finding.reason is None and (overflow := referee.lone_overflow(point)):
+            finding.reason, finding.overflow = overflow
     return finding

@@ -1,5 +1,6 @@
 """The judge of DIFFERENT: a real input, replayed on both originals, with a gap beyond rounding."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -25,6 +26,8 @@ _WORSE_CONDITIONED = 8.0
 """How many times as far as its original a quantised copy's rounding counts as moving an output."""
 _LARGE_INPUTS = (1000.0, 30.0)
 """Times the usual deviation. An exponential leaves float32 at 88, and nothing else comes near."""
+_MASKED_OUT = 1e4
+"""A number this large may stand for infinity, as a masked score's does in 16 bits."""
 _MORE_DRAWS = 24
 """Of those, for a cheap model. They find an overflow at one input in five 99 times in 100."""
 
@@ -38,7 +41,8 @@ class ModelWitness(NamedTuple):
 
     @property
     def gap(self) -> float:
-        return abs(self.values[0] - self.values[1])
+        gap = abs(self.values[0] - self.values[1])
+        return math.inf if math.isnan(gap) else gap
 
 
 class _Widening(Interpreter):
@@ -239,8 +243,30 @@ class WitnessJudge:
                     )
         return None
 
-    def lone_overflow(self, point: Tensors) -> str | None:
-        """Where one runtime fails on large inputs, as `exp(x) / sum(exp(x))` does, but not both.
+    def lone_failure(self, point: Tensors, *, may_overflow: bool) -> ModelWitness | None:
+        """An entry that is NaN or infinite in one runtime, and an ordinary number in the other.
+
+        Args:
+            may_overflow: Whether the input is one that 16-bit arithmetic need not bear.
+        """
+        outputs = [m.run(self.pair.domain.feed(k, point)) for k, m in enumerate(self.pair.models)]
+        for name, other in self.pair.outputs.items():
+            a = np.asarray(outputs[0][name]).astype(np.float64)
+            both = a, np.asarray(outputs[1][other]).astype(np.float64).reshape(a.shape)
+            for side, (own, partner) in enumerate((both, both[::-1])):
+                limit = np.where(np.isnan(own), np.inf, _MASKED_OUT)
+                is_lone = ~np.isfinite(own) & (np.abs(partner) < limit)
+                if not is_lone.any():
+                    continue
+                if may_overflow and is_coarse(self.pair.lower(side, point).arithmetic):
+                    continue
+                place = tuple(map(int, np.unravel_index(is_lone.argmax(), a.shape)))
+                values = float(both[0][place]), float(both[1][place])
+                return ModelWitness(point, name, place, values, 0.0)
+        return None
+
+    def lone_overflow(self, point: Tensors) -> tuple[str, Tensors] | None:
+        """Why and where one runtime fails on large inputs, as `exp(x) / sum(exp(x))` does.
 
         Sixteen-bit arithmetic overflows on them whatever the spelling, so it is not tried.
         """
@@ -252,15 +278,14 @@ class WitnessJudge:
         has_softmax = any(node.op is Op.SOFTMAX for node in programs[0].nodes)
         draws = 1 + has_softmax * min(_MORE_DRAWS, int(CHEAP / seconds(programs[0]) / 4))
         for scale in _LARGE_INPUTS:
-            found = {
-                self._are_finite(domain.draw(domain.sizes, rng, scale=scale)) for _ in range(draws)
-            }
+            points = (domain.draw(domain.sizes, rng, scale=scale) for _ in range(draws))
+            found = {self._are_finite(x): x for x in points}
             if lone := next((x for x in sorted(found) if x[0] != x[1]), None):
                 return (
                     f"the models match in exact arithmetic, but on an input {scale:,.0f} times "
                     f"the usual size the outputs are finite only in {'AB'[lone[1]]}"
-                )
-            if found == {(True, True)}:
+                ), found[lone]
+            if found.keys() == {(True, True)}:
                 break
         return None
 

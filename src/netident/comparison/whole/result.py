@@ -23,8 +23,8 @@ class WholeComparison(HasVerdict, Drawable):
         exact: Always false, and `bound` always infinite: the test is randomised.
         witness: For DIFFERENT, the input, by A's names.
         output: For DIFFERENT, A's name for an output that differs at the witness.
-        gap: Its difference there, infinite if the shapes differ. Otherwise the largest met on
-            real inputs.
+        gap: Its difference there, infinite if the shapes differ or only one is a number.
+            Otherwise the largest met on real inputs.
         profile: The mismatch along the depth.
         shapes: Of the inputs, in each trial that passed.
         sensitivity: For EQUIVALENT, the relative change in a typical unit's argument that would

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.overrides import TorchFunctionMode
 
 from netident.errors import InputError
 from netident.formats.aten.memory import (
@@ -19,11 +20,12 @@ from netident.formats.aten.memory import (
     UntraceableError,
     numbers_of,
 )
-from netident.formats.aten.settings import settings_of, thresholds_of
+from netident.formats.aten.settings import is_pretrained_kind, settings_of, thresholds_of
 from netident.formats.aten.state import evaluating, followed, named_parts, own_name, unwrapped
 from netident.formats.aten.tracing import Tracing
 from netident.formats.examples import arrays_in, mapped
 from netident.formats.live.torch_arrays import as_tensor, torch_type
+from netident.formats.live.torch_batches import SIZES, OwnCode, call_name
 from netident.model import Builder, InputPort, Program, Tensors, Weight, interpret
 from netident.model.program import kind_of
 from netident.network.storage import PRECISIONS
@@ -110,6 +112,17 @@ class TorchModel:
         if not self._is_vetted:  # Only tracing can stop a module before it overwrites its tensors.
             self.lower(inputs)
         return self._run(inputs)
+
+    def hinted_batches(self, inputs: Tensors) -> list[int]:
+        """The sizes that its code may treat apart. That of transformers treats none so."""
+        if is_pretrained_kind(unwrapped(self.module)):
+            return []
+        code = OwnCode()
+        with self._calling(inputs):
+            arguments, keywords = self._arguments(inputs)
+            with _Watching(code):
+                self.module(*arguments, **keywords)
+        return code.batch_sizes()
 
     def lower(self, inputs: Tensors) -> Program:
         """Each step of a verb starts from the same first input, so its program is kept."""
@@ -248,6 +261,19 @@ class TorchModel:
             function = partial(output, name)
             results[name] = b.opaque(label, function, operands, array.shape, kind_of(array.dtype))
         return b.finish(results)
+
+
+class _Watching(TorchFunctionMode):
+    def __init__(self, code: OwnCode) -> None:
+        super().__init__()
+        self._code = code
+
+    def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, result = call_name(function), function(*args, **(kwargs or {}))
+        if args and isinstance(args[0], torch.nn.Parameter):
+            return result
+        self._code.see_call(name)
+        return self._code.watched(name, args[0].shape, result) if name in SIZES and args else result
 
 
 def _scripts_unseen(part: Any) -> bool:

@@ -23,6 +23,12 @@ _MOST_ITEMS = 32
 """A longer list is data, and no setting."""
 
 
+def call_name(function: Any) -> str:
+    """A property, such as `shape`, arrives as its descriptor's method."""
+    name = getattr(function, "__name__", "")
+    return getattr(function.__self__, "__name__", name) if name == "__get__" else name
+
+
 class OwnCode:
     """Watches the calls into PyTorch, for the functions outside it that make them.
 

@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from netident.activations import Activation
+from netident.formats.live.torch_batches import call_name
 from netident.formats.live.torch_modules import catalogued
 
 SHAPE_ONLY = {
@@ -138,9 +139,7 @@ class _ShadowedCalls(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is not catalogued:
-            name = getattr(function, "__name__", "")
-            # A property, such as `shape`, arrives as its descriptor's method.
-            name = getattr(function.__self__, "__name__", name) if name == "__get__" else name
+            name = call_name(function)
             self._mode.see_call(name, (args, kwargs))
             return self._mode.see_result(name, args, function(*args, **(kwargs or {})))
         with _disable_current_modes():  # It is one of our activations, and runs through NumPy.
