@@ -177,13 +177,14 @@ def with_its_quantised_copy(folder, body, **options):
 
 def assert_encloses_onnxruntime(path):
     """At the inputs where it is furthest from the function that the file states."""
-    network, points = ni.load(path), np.float64(quantising.inputs_for(path, 2000))
-    strays = np.abs(deployed(path, points) - network(points)).max(axis=1)
-    joint, worst = JointNetwork([network], as_run=True), points[np.argsort(-strays)[:20]]
+    network, given = ni.load(path), quantising.inputs_for(path, 2000)
+    points, outputs = (np.float64(x).reshape(len(x), -1) for x in (given, deployed(path, given)))
+    rows = np.argsort(-np.abs(outputs - network(points)).max(axis=1))[:20]
+    joint, worst = JointNetwork([network], as_run=True), points[rows]
     with np.errstate(all="ignore"):
         relaxed = relax(joint, joint.unbounded(worst, worst), all_of=lambda _: True)
     low, high = relaxed.values[joint.outputs[0]]
-    assert (np.abs(deployed(path, worst) - (low + high) / 2) <= (high - low) / 2 + 1e-5).all()
+    assert (np.abs(outputs[rows] - (low + high) / 2) <= (high - low) / 2 + 1e-5).all()
 
 
 @pytest.mark.parametrize("middle", ["g = Gemm(r, U, d)", "m = MatMul(r, U) g = Add(m, d)"])
@@ -200,6 +201,70 @@ def test_bounds_cover_what_onnxruntime_rounds_between_quantisers(middle, options
     body = f"h = Gemm(x, W, b) r = Relu(h) {middle} s = Relu(g) y = Gemm(s, V, c)"
     _, b = with_its_quantised_copy(tmp_path, body, **options)
     assert_encloses_onnxruntime(b)
+
+
+@pytest.mark.parametrize("product", ["Gemm", "Conv"])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"extra_options": {"QDQDisableWeightAdjustForInt32Bias": True}},
+        {"extra_options": {"QuantizeBias": False}},
+    ],
+    ids=["a whole bias", "a real bias"],
+)
+def test_bounds_cover_a_sum_that_wraps_around_in_32_bits(product, options, tmp_path):
+    """A channel with tiny weights gets so fine a step that its bias fills int32."""
+    end, weights = (product == "Conv") * (1, 1), np.random.default_rng(0).normal(size=(3, 4))
+    weights[0] = 1e-5, -1e-5, 0, 0
+    ports = ["float" + str(["n", k, *end]).replace("'", "") for k in (4, 3)]
+    a = write_model(
+        tmp_path / "a.onnx",
+        "({} x) => ({} y)".format(*ports),
+        "y = Conv(x, W, b)" if end else "y = Gemm<transB=1>(x, W, b)",
+        W=weights.reshape(3, 4, *end),
+        b=[-9.0, 0.5, 0.5],
+    )
+    options = {"form": "qdq", "per_channel": True, "weights": "QUInt8", **options}
+    assert_encloses_onnxruntime(quantising.quantise(quantising.with_plain_opsets(a), **options))
+
+
+@pytest.mark.parametrize("product", ["QLinearConv", "com.microsoft.QGemm"])
+def test_bounds_cover_a_fused_sum_that_wraps_around(product, tmp_path):
+    end, last = ((1, 1), "t, z, b") if "Conv" in product else ((), "b, t, z")
+    body = f"q = QuantizeLinear(x, s, z) p = {product}(q, s, z, W, u, z, {last}) "
+    numbers = {k: np.array(x, np.float32) for k, x in {"s": 0.02, "u": 1e-7, "t": 0.05}.items()}
+    path = write_model(
+        tmp_path / "b.onnx",
+        "(float[n, 2{0}] x) => (float[n, 2{0}] y)".format(", 1" * len(end)),
+        body + "y = DequantizeLinear(p, t, z)",
+        W=np.uint8([[90, 140], [170, 100]]).reshape(2, 2, *end),
+        b=np.int32([2**31 - 1, 7]),
+        z=np.array(128, np.uint8),
+        **numbers,
+    )
+    assert_encloses_onnxruntime(path)
+
+
+def test_bounds_cover_a_bias_whose_scale_onnxruntime_ignores(tmp_path):
+    """The quantiser moves `beta` into that scale."""
+    body = "h = Gemm<beta=2.0>(x, W, b) r = Relu(h) y = Gemm(r, V, c)"
+    assert_encloses_onnxruntime(with_its_quantised_copy(tmp_path, body)[1])
+
+
+@pytest.mark.parametrize("form", quantising.FORMS)
+@pytest.mark.parametrize("kind", ["gemm", "conv"])
+def test_ordinary_biases_cost_a_bound_nothing(kind, form, tmp_path):
+    a = quantising.float_model(tmp_path / "a.onnx", kind)
+    assert not ni.load(quantising.quantise(a, form, per_channel=True)).runs_coarsely
+
+
+def test_a_grid_as_fine_as_the_error_of_a_float32_sigmoid(tmp_path):
+    body = (
+        "h = Sub(x, far) r = Sigmoid(h) q = QuantizeLinear(r, s, z) y = DequantizeLinear(q, t, z)"
+    )
+    numbers = {"s": np.array(1e-7, np.float32), "t": np.array(1, np.float32), "far": [13.0]}
+    ports, zero = "(float[n, 3] x) => (float[n, 3] y)", np.array(0, np.uint8)
+    assert_encloses_onnxruntime(write_model(tmp_path / "b.onnx", ports, body, z=zero, **numbers))
 
 
 def test_float32_can_tip_a_tie_between_levels_of_16_bits(tmp_path):
@@ -229,6 +294,8 @@ def test_a_runtime_that_does_something_else_refutes_the_bound(asked, tmp_path, m
     found = ni.compare(a, b, box=box, **asked)
     assert (found.verdict, found.bound) == (Verdict.DIFFERENT, np.inf)
     assert "They agree" not in str(found)
+    found = ni.compare(a, b, box=box, atol=1e6, timeout=0)
+    assert (found.verdict, found.bound) == (Verdict.UNDECIDED, np.inf)
 
 
 @pytest.mark.parametrize(

@@ -115,7 +115,7 @@ def _compare_outputs(wording: Wording, exact: bool, resources: Resources) -> Com
         run = BoxRun(pair_on_box(a, b, box, rng, atol=goal), a, b, resources)
         if checker.runs_files:  # A runtime may do what no bound has allowed for.
             try_fixed_inputs(checker, rng)
-        if run.advance() and run.is_proved and atol is not None and checker.witness is None:
+        if run.advance() and atol is not None and _stands(run, checker):
             return wording.equivalent(run.claim, run.bound)
     is_bounded = run is not None and run.bound < math.inf
     if atol is not None and may_match and not (checker.is_quantised or (is_coarse and is_bounded)):
@@ -133,7 +133,7 @@ def _compare_outputs(wording: Wording, exact: bool, resources: Resources) -> Com
         if atol is None:  # Our own rounding may have put the goal above what is a difference.
             search.run(until=1)
         run.finish(search, lambda bound: f"The gap on the box is at most {rounded_up(bound)}")
-        if run.is_proved and checker.witness is None:
+        if _stands(run, checker):
             return wording.equivalent(run.claim, run.bound)
         bound = min(bound, run.bound)
     if checker.witness is None:
@@ -142,8 +142,8 @@ def _compare_outputs(wording: Wording, exact: bool, resources: Resources) -> Com
         checker.witness = None
     if box is not None and atol is None:  # The report offers it as a tolerance that will pass.
         bound = quick_bound(a, b, box, bound)
-    if box is not None and checker.witness is not None and checker.witness.gap > bound:
-        bound = math.inf  # Only a runtime can do that.
+    if box is not None and checker.refutes(bound):
+        bound = math.inf
     return wording.unproved(
         checker,
         mapping(),
@@ -151,6 +151,10 @@ def _compare_outputs(wording: Wording, exact: bool, resources: Resources) -> Com
         weights_match=proved is not None if tries_weights else None,
         overflows=overflows,
     )
+
+
+def _stands(run: BoxRun, checker: WitnessChecker) -> bool:
+    return run.is_proved and checker.witness is None and not checker.refutes(run.bound)
 
 
 def sharpened(a: Network, b: Network, box: Box | None, atol: float | None, bound: float) -> float:

@@ -28,6 +28,8 @@ _DECISIVE = 100
 """Times the allowance, or float32's rounding of an output: no order of summing hides such a gap."""
 _FLOAT32_IN_OUTPUTS = 2.0**-16
 """Of the largest output: above what float32 explains, and below one level of 16 bits."""
+_CLEARLY_OVER = 1.01
+"""Times a bound. Where outputs are small beside their terms, float32 alone can pass a tight one."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,7 +90,12 @@ class WitnessChecker:
         is_sharp = box is not None and atol is not None
         self.runs_files = is_sharp and may_differ_as_deployed(self.networks, runtimes)
         self.witness: GapWitness | None = None
-        self.largest_gap = 0.0
+        self.largest_gap = self._gap_in_files = 0.0
+
+    def refutes(self, bound: float) -> bool:
+        """Whether a runtime has done something that this bound on the box did not allow for."""
+        is_over = self.witness is not None and self.witness.gap > bound
+        return is_over or self._gap_in_files > _CLEARLY_OVER * bound
 
     @property
     def is_satisfied(self) -> bool:
@@ -149,8 +156,9 @@ class WitnessChecker:
                 return None
             gaps = np.nan_to_num(np.abs(ours - theirs), posinf=0.0)
             self.largest_gap, k = max(self.largest_gap, float(gaps.max())), int(gaps.argmax())
-            allowance = (self.atol or 0.0) + _FLOAT32_IN_OUTPUTS * float(np.abs(ours).max())
-            if gaps[k] > allowance:
+            noise = _FLOAT32_IN_OUTPUTS * float(np.abs(ours).max())
+            self._gap_in_files = max(self._gap_in_files, float(gaps[k]) - noise)
+            if gaps[k] > (allowance := (self.atol or 0.0) + noise):
                 found.append(GapWitness(point, k, (ours[k], theirs[k]), allowance, replayed))
         return found
 

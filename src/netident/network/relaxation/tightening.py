@@ -21,6 +21,8 @@ Maximiser: TypeAlias = Callable[[RelaxedNetwork, LinearForms], Floats]
 
 _OWN_ERROR = 2.0**-20
 """Far above what float64 loses in adding up errors, all of which are positive."""
+_SMOOTH_ERROR = 2.0**-22
+"""A float32 runtime's sigmoid or GELU is off by a few units at 1, however small its value."""
 _LOOSE_PARTNER = 0.02
 """A neuron whose gap spans more than this share of its range is also bounded by itself."""
 
@@ -98,6 +100,7 @@ def _by_intervals(relaxed: RelaxedNetwork, index: int) -> None:
     if runtime is not None:
         noise += runtime.error(np.abs(centre) + radius + noise, sizes)
     if layer.activation.is_quantiser:
+        noise += _of_smooth_sources(relaxed.joint, index) if relaxed.joint.as_run else 0.0
         noise += _quantisation(
             relaxed, index, Interval(centre - radius - noise, centre + radius + noise)
         )
@@ -117,6 +120,16 @@ def _quantisation(relaxed: RelaxedNetwork, index: int, sums: Interval) -> Floats
         top = sums.high.max(axis=1, keepdims=True, initial=0.0)
         step = (top - sums.low.min(axis=1, keepdims=True, initial=0.0)) / activation.dynamic_steps
     return np.minimum(room * step / 2, room**4 * sums.magnitude)
+
+
+def _of_smooth_sources(joint: JointNetwork, index: int) -> Floats:
+    """Far out in a sigmoid's tail, a grid can be as fine as a runtime's error in that sigmoid."""
+    lengths, total = joint.layers[index].lengths, np.zeros(len(joint.layers[index].bias))
+    for source in lengths.keys() - {INPUT}:
+        own = joint.layers[source].activation
+        if not (own.piecewise_linear or own.is_quantiser):
+            total += times(np.full(lengths[source].shape[-1], _SMOOTH_ERROR), lengths[source].T)
+    return total
 
 
 def _float32_error(relaxed: RelaxedNetwork, index: int) -> Floats:

@@ -13,6 +13,7 @@ import onnx
 from netident.activations import Grid, dynamic_quantiser
 from netident.formats.onnx import levels
 from netident.formats.onnx.compounds import WHOLE_SUMS
+from netident.formats.onnx.integer_sums import END
 from netident.formats.onnx.operators.call import DenseCall, handles
 from netident.formats.tracing import NotAffineError, Signal, Traced
 from netident.formats.tracing.affine import Stored, as_floats, computed
@@ -164,8 +165,13 @@ def on_quantised(call: DenseCall, evaluate: Callable[[DenseCall], Any]) -> Any:
         return _on_dynamic(call, coded, plainly)
     if name == "Cast":
         return plainly([as_numbers(first)])
-    # Sums of 8-bit products come nowhere near the end of int32.
-    if name in _EXACT_ON_LEVELS or (name == "Add" and first.dtype == np.int32):
+    # Sums of 8-bit products come nowhere near the end of int32, but a bias may.
+    is_sum = name == "Add" and first.dtype == np.int32
+    if is_sum and any(
+        isinstance(x, np.ndarray) and (abs(as_floats(x)) > END / 2).any() for x in call.values
+    ):
+        raise NotAffineError("its bias is so large that the sum may leave the range of int32.")
+    if name in _EXACT_ON_LEVELS or is_sum:
         return _like(first, plainly(map(as_numbers, call.values)), step=1.0, zero=0)
     raise NotAffineError("it computes on quantised values without dequantising them.")
 
