@@ -60,6 +60,26 @@ def test_a_neuron_that_is_on_at_3_inputs_in_300_000_is_noticed(layout, bounded, 
     assert not passes(candidate, function, bounded=bounded)
 
 
+@pytest.mark.parametrize("bounded", [False, True])
+@pytest.mark.parametrize("shares", [(0.5, 0.5), (2.0, -1.0)])
+@pytest.mark.parametrize("layer", range(2))
+def test_two_nearly_parallel_neurons_do_not_pass_for_one(layer, shares, bounded):
+    candidate, rng = random_network((6, 7, 7, 1), rng=layer), np.random.default_rng(0)
+    heights = candidate.trace(rng.uniform(-1, 1, (500, 6)))[0][layer]
+    neuron = np.argmin(np.abs(np.mean(heights > 0, axis=0) - 0.5))
+    weights = [x.weights[k - 1] for k, x in enumerate(candidate.layers)]
+    biases = [x.bias for x in candidate.layers]
+    # The pair gives the same as the neuron, except between their surfaces.
+    order, apart = [*range(7), neuron], 3e-5 * np.array([shares[1], -shares[0]])
+    weights[layer], biases[layer] = weights[layer][order], biases[layer][order]
+    biases[layer][[neuron, -1]] += apart
+    weights[layer + 1] = weights[layer + 1][:, order]
+    weights[layer + 1][:, [neuron, -1]] *= shares
+    truth, inputs = ni.Network.from_layers(weights, biases, "relu"), rng.normal(size=(200, 6))
+    assert np.median(np.abs(truth(inputs) - candidate(inputs))) < 1e-14
+    assert not passes(candidate, truth, bounded=bounded)
+
+
 @pytest.mark.parametrize("seed", range(3))
 def test_a_weight_that_matters_in_a_thin_wedge_only_is_noticed(seed):
     rng = np.random.default_rng(seed)

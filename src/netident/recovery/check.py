@@ -118,7 +118,7 @@ class Check:
         return f"{shown}. Not excluded: {rest} query reached."
 
     def _passes(self, network: Network | GatedBlock, batch: _Batch) -> bool:
-        gaps = np.abs(network(self.search.to_inputs(batch.points)) - batch.values)
+        gaps = self._gaps(network, batch)
         if batch.ordinary:
             spread = self._spread(batch.values)
             self.error = max(self.error, float((gaps / spread).max()))
@@ -127,6 +127,9 @@ class Check:
         failures = failures.astype(np.float64)
         self.search.failures, self.search.failure = failures, next(iter(failures), None)
         return not len(failures)
+
+    def _gaps(self, network: Network | GatedBlock, batch: _Batch) -> Floats:
+        return np.abs(network(self.search.to_inputs(batch.points)) - batch.values)
 
     def _ask(self, points: Floats, allow: Callable[[Floats], Floats]) -> _Batch:
         """Never from the query log, which may be that of another function."""
@@ -175,6 +178,7 @@ class Check:
         if deep and isinstance(candidate, Network):
             for points in self._against_rivals(candidate):
                 yield self._at_any_scale(network, points, usual, 1)
+            yield from self._in_wedges(candidate, usual)
         if (search.input_scale != 1).any():
             normal = search.rng.standard_normal((3 * share, search.n_inputs))
             floor = np.minimum(100 * self._noise, usual.allowed)
@@ -210,6 +214,26 @@ class Check:
         yield from rivals.batches(self.search.affordable(3))
         self.rivals = rivals.drawn
 
+    def _in_wedges(self, candidate: Network, usual: _Batch) -> Iterator[_Batch]:
+        """A few points on each surface of a deep candidate, and more where it is nearly wrong."""
+        from netident.recovery.deep_relu.wedge_sites import STAGES, WedgeSites
+
+        sites = WedgeSites(self.search, candidate, usual.allowed)
+        suspects = np.arange(len(sites.rows))
+        for count, share in STAGES:
+            points, owners = sites.draw(suspects, count, share)
+            if not len(points):
+                return
+            batch = self._in_proportion(points, usual)
+            strict = batch._replace(allowed=share * batch.allowed)
+            yield strict if count == STAGES[-1][0] else batch
+            suspects = np.unique(
+                owners[(self._gaps(sites.network, batch) > strict.allowed).any(axis=1)]
+            )
+
+    def _in_proportion(self, points: Floats, usual: _Batch) -> _Batch:
+        return self._ask(points, lambda _: usual.allowed * np.maximum(1, radii(points))[:, None])
+
     def _steepness(self, network: Network | GatedBlock, points: Floats) -> Floats:
         """How far the outputs move when far points move by the tolerance, as on a step's edge."""
         search = self.search
@@ -228,6 +252,8 @@ class Check:
         yield usual
         for points in self._aimed_in_box(candidate):
             yield self._ask(points, lambda _: usual.allowed)
+        if _has_rivals(candidate) and len(candidate.hidden) > 1:
+            yield from self._in_wedges(candidate, usual)
 
     def _aimed_in_box(self, candidate: Network) -> Iterator[Floats]:
         search, free = self.search, self._free_inputs
