@@ -383,3 +383,29 @@ def test_a_constant_is_not_folded_where_padding_appears_only_at_other_sizes(adde
     result = ni.reduce(module, example=torch.randn(1, 3, 16))
     assert result.removed == 2
     assert_same(module, result.model, torch.randn(2, 3, length))
+
+
+def test_sixteen_bits_hide_no_border_that_appears_only_at_other_sizes():
+    class Padding(nn.Module):
+        def forward(self, x):
+            return nn.functional.pad(x, (0, x.shape[-1] % 2))
+
+    module = network(nn.Conv2d(3, 6, 1), nn.ReLU(), Padding(), nn.Conv2d(6, 2, (1, 2), 2))
+    module[0].weight[:2], module[0].bias[:2] = 0, 1
+    module[3].weight[:, :2], module[3].bias[:] = 0.1, 4
+    result = ni.reduce(module.bfloat16(), example=torch.randn(1, 3, 4, 16).bfloat16())
+    assert result.removed == 1
+    assert_same(module, result.model, torch.randn(2, 3, 4, 7).bfloat16(), 1e-2)
+
+
+@pytest.mark.parametrize("side", [8, 256])  # Large images are tested in one draw at first.
+def test_a_masked_channel_that_is_off_even_at_the_border_goes(side):
+    module = network(
+        *(nn.Conv2d(1, 4, 1), nn.ReLU6(), nn.Conv2d(4, 4, 3, padding=1, groups=4), nn.ReLU6()),
+        nn.Conv2d(4, 1, 1),
+    )
+    module[0].weight[:2], module[0].bias[:2] = 0, 1
+    module[2].weight[:2], module[2].bias[:2] = -0.3, -0.1
+    result = ni.reduce(module, example=torch.randn(1, 1, side, side))
+    assert result.removed == 2
+    assert_same(module, result.model, torch.randn(2, 1, 5, 9))

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias, cast
@@ -22,7 +23,7 @@ from netident.errors import InputError
 from netident.files import PathLike, atomic_folder, check_destination, check_new_folder
 from netident.formats import examples
 from netident.formats.footprint import check_not_part_of
-from netident.model import Model, Program, Tensors, Weight
+from netident.model import InputPort, Model, Program, Tensors, Weight
 from netident.model.coupling import Coupling, couple
 from netident.parallel import Progress, silent
 from netident.routing.sides import Side
@@ -82,15 +83,21 @@ class Rewritten:
         return self.make()
 
     def check(
-        self, *, exact: bool = False, timeout: float = DEFAULT_TIMEOUT, progress: Progress = silent
+        self,
+        *,
+        example: Tensors | None = None,
+        exact: bool = False,
+        timeout: float = DEFAULT_TIMEOUT,
+        progress: Progress = silent,
     ) -> WholeComparison:
-        """Compare it with the original."""
+        """Compare it with the original, by default at the user's example."""
         with self.open() as model:
             old = self.original
+            a, b = (x if example is None else _taking(x, example) for x in (old.model, model))
             return compare_whole(
-                old.model,
-                model,
-                example=old.example,
+                a,
+                b,
+                example=example or old.example,
                 exact=exact,
                 timeout=timeout,
                 progress=progress,
@@ -99,6 +106,18 @@ class Rewritten:
     def save(self, path: PathLike) -> None:
         self.original.check_destination(Path(path))
         self.write(Path(path))
+
+
+def _taking(model: Model, inputs: Tensors) -> Model:
+    """A module's fixed sizes are only those of its example, so others can take their place."""
+
+    def resized(port: InputPort) -> InputPort:
+        sizes = zip(port.shape, inputs[port.name].shape, strict=True)
+        return replace(port, shape=tuple(n if isinstance(x, int) else x for x, n in sizes))
+
+    other: Any = copy.copy(model)
+    other.inputs = list(map(resized, model.inputs))
+    return other
 
 
 class Editable(ABC):

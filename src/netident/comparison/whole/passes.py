@@ -82,6 +82,8 @@ class Setup(NamedTuple):
         spike: If not zero, each unit that can be huge takes this value at one place.
         may_be_blind: Whether a softmax may have rows with every entry masked. Runtimes fill
             those in different ways, so here they give zeros.
+        is_continuous: Whether every input and free value is a random real number. Then what is
+            the same in all draws depends on none of them.
     """
 
     side: int
@@ -93,6 +95,7 @@ class Setup(NamedTuple):
     tick: Callable[[float], None]
     spike: float = 0.0
     may_be_blind: bool = False
+    is_continuous: bool = False
 
 
 class _FreeRun(Interpreter):
@@ -178,6 +181,12 @@ def _levelled(node: Node, layout: Layout, key: Floats) -> tuple[Floats, Floats |
     return rows - level, level
 
 
+def _same_in_all_draws(key: Floats, layout: Layout) -> Bools:
+    """For each unit. A constant channel that has met zero padding differs by position."""
+    gaps = np.abs(key[1:] - key[0]).max(axis=0, keepdims=True)
+    return np.all(layout.rows(gaps <= _CONSTANT * np.abs(key[:1])), axis=1)
+
+
 class Pass(_FreeRun):
     """Each unit takes the value of an earlier one with the same argument, or else a new one.
 
@@ -251,6 +260,8 @@ class Pass(_FreeRun):
             limit = _CONSTANT * np.abs(rows[:, 0] if level is None else level[:, 0])
             constant = np.ptp(sample, axis=1) <= limit
             constant[constant] = np.ptp(rows[constant], axis=1) <= limit[constant]
+            if self.setup.is_continuous and len(key) > 1 and node.op in (Op.UNIT, Op.MAX):
+                constant |= _same_in_all_draws(key, layout)
         kind, symmetry = sites.kind_of(node, operand), sites.symmetry_of(node)
         site = Site(
             index, node.name, kind, layout, symmetry, rows.shape[1], sketch, constant, is_whole

@@ -117,6 +117,11 @@ def argument(node: Node, operands: Sequence[Floats]) -> Floats:
     return x
 
 
+def is_discrete(node: Node) -> bool:
+    is_rounding = node.op is Op.UNIT and node.detail.name in ("floor", "round", "trunc")
+    return node.kind != "float" or is_rounding
+
+
 def free_values(
     node: Node, operands: Sequence[Floats], layout: Layout, rng: np.random.Generator
 ) -> Floats:
@@ -132,7 +137,7 @@ def free_values(
     if node.op is Op.RANK:
         return layout.rows(kernels.ranks(noise))
     function = node.detail if node.op is Op.UNIT else None
-    if node.kind != "float" or (function and function.name in ("floor", "round", "trunc")):
+    if is_discrete(node):
         moved = noise < 0.5
         if operands[0].size > len(true):  # The true values alone reach the last rows of a table.
             moved[0] &= len(true) == 1

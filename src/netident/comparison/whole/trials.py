@@ -65,6 +65,13 @@ class ShapesDifferError(Exception):
         self.output, self.point = output, point
 
 
+def _may_hide_constants(run: Lockstep) -> bool:
+    """Constant channels make later ones fixed, but it takes two draws to show which."""
+    setup = run.passes[0].setup
+    has_constants = any(x.constant.any() for own in run.passes for x in own.sites.values())
+    return setup.is_continuous and has_constants and max(map(len, setup.inputs.values())) == 1
+
+
 def seconds(program: Program, stretch: float = 1.0, length: int = 0) -> float:
     """A rough cost of one draw on one core, if every axis of this length were stretched."""
     total = 1e-4
@@ -108,6 +115,7 @@ class Pair:
         self._fine = [Storage(exact=exact, coarse=False) for _ in models]
         self._coarse = [Storage() for _ in models]
         self._programs: list[dict[object, Program]] = [{}, {}]
+        self._draws_at_least = 1
         self._count, self._last_report = 0, time.monotonic()
 
     def lower(self, side: int, point: Tensors) -> Program:
@@ -192,6 +200,9 @@ class Pair:
             cost = seconds(outcome.run.passes[0].program) * crowded / failure.site.length
             if cost < 30 * CHEAP and not (only_if_near and not outcome.run.is_near()):
                 return self._once(trial, coarse, crowded, only_if_near)
+        if failure is not None and self._draws_at_least == 1 and _may_hide_constants(outcome.run):
+            self._draws_at_least = 2
+            return self._attempt(trial, coarse, only_if_near=only_if_near)
         return outcome
 
     def _once(self, trial: Trial, coarse: bool, positions: int, only_if_near: bool) -> TrialResult:
@@ -222,6 +233,9 @@ class Pair:
                 ends[side].append(guard.node)
                 names[side].append(guard.name)
         storages = self._coarse if coarse else self._fine
+        is_continuous = all(x.values.role == "real" for x in self.domain.variables) and not any(
+            sites.is_discrete(own.program.nodes[k]) for own in outlines for k in own.free
+        )
         setups = [
             Setup(
                 side,
@@ -233,6 +247,7 @@ class Pair:
                 lambda share, side=side: self._report(side, share),  # type: ignore[misc]
                 trial.spike,
                 trial.pattern == "left",
+                is_continuous,
             )
             for side in (0, 1)
         ]
@@ -259,6 +274,7 @@ class Pair:
             read = outline.program.ancestors(x.node for x in guards[side])
             steering |= {(side, nodes[k].detail) for k in read if nodes[k].op is Op.INPUT}
         count = min(_MOST_DRAWS, int(CHEAP / seconds(outlines[0].program)))
+        count = max(count, self._draws_at_least)
         has_switches = self.domain.has("mask") or any(
             x.program.nodes[k].kind != "float" for x in outlines for k in x.free
         )

@@ -10,7 +10,7 @@ import numpy as np
 from netident.comparison import Verdict
 from netident.comparison.whole import WholeComparison
 from netident.display import count, listed, one_line
-from netident.model import Op
+from netident.model import Op, Tensors
 from netident.model.coupling import Group
 from netident.parallel import Progress
 from netident.rewriting.editable import Editable, Rewritten
@@ -26,7 +26,7 @@ from netident.rewriting.shrinking.sizes import ReferenceRuns
 from netident.rewriting.shrinking.storage import unchanged
 
 _LAST = "a layer needs one channel"
-_SUPPLIES = "one constant channel has to supply what no bias can, as at a padded border"
+_SUPPLIES = "it takes a constant channel to supply what no bias can, as at a padded border"
 _UNEVEN = "every head or group of a layer must keep the same number"
 _UNCONFIRMED = "the check did not confirm that the function stays the same without them"
 _ROUNDS = "removing them would change weights, which exact forbids"
@@ -39,6 +39,7 @@ class _Attempt(NamedTuple):
     counts: Counts
     removal: Removal
     cut: Rewritten | None = None
+    doubts: Sequence[Tensors] = ()
     check: WholeComparison | None = None
 
 
@@ -143,7 +144,9 @@ class _Reducer:
     def _cut(self, attempt: _Attempt) -> _Attempt:
         """With the model, if it runs and gives about the original's outputs."""
         cut = self._rewritten(attempt)
-        return attempt._replace(cut=cut if self._runs.agree_with(cut) else None)
+        if (doubts := self._runs.doubts_about(cut)) is None:
+            return attempt._replace(cut=None)
+        return attempt._replace(cut=cut, doubts=doubts)
 
     @cached_property
     def _runs(self) -> ReferenceRuns:
@@ -197,15 +200,18 @@ class _Reducer:
             not attempt.counts or self._cut(attempt).cut is not None
         )
 
-    def _compare(self, cut: Rewritten) -> WholeComparison:
+    def _compare(self, cut: Rewritten, example: Tensors | None = None) -> WholeComparison:
         # Only EQUIVALENT counts here, so no time goes into looking for a witness.
-        return cut.check(exact=self.exact, timeout=0, progress=self.progress)
+        return cut.check(example=example, exact=self.exact, timeout=0, progress=self.progress)
 
     def _checked(self, attempt: _Attempt) -> _Attempt | None:
         if attempt.cut is None:
             return None
-        check = self._compare(attempt.cut)
-        return attempt._replace(check=check) if check.verdict is Verdict.EQUIVALENT else None
+        # The example's own size comes last, since its comparison is the one that is reported.
+        for example in (*attempt.doubts[::-1], None):
+            if (check := self._compare(attempt.cut, example)).verdict is not Verdict.EQUIVALENT:
+                return None
+        return attempt._replace(check=check)
 
     def _confirmed(self, attempt: _Attempt, rounded: Collection[Group]) -> _Attempt:
         """All of it if `compare` agrees, and else as much as halving finds within the time."""

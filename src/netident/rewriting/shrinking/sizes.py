@@ -12,6 +12,7 @@ import numpy as np
 
 from netident.errors import InputError
 from netident.model import Tensors
+from netident.network import FLOAT32
 from netident.rewriting.editable import Editable, Rewritten
 
 _LARGER = 32
@@ -19,7 +20,8 @@ _LARGER = 32
 _SMALLEST = 9
 """Odd, and about the least that a few unpadded layers take."""
 _GAP_AT_OTHER_SIZES = 32.0
-"""How many times the gap at the example's size, or one rounding, another size may give."""
+"""How many times the gap at the example's size, or one rounding, another size may give and need
+no comparison of its own."""
 
 
 class ReferenceRuns:
@@ -28,10 +30,12 @@ class ReferenceRuns:
     def __init__(self, original: Editable, roundoff: float) -> None:
         inputs, run, self._roundoff = original.inputs, original.model.run, roundoff
         self._runs = [(inputs, run(inputs))]
-        for choices in _other_sizes(inputs):
+        self._larger: Tensors | None = None
+        for turn, choices in enumerate(_other_sizes(inputs)):
             for other in choices:
                 with suppress(InputError):
                     self._runs.append((other, run(other)))
+                    self._larger = self._larger if turn else other
                     break
 
     def can_run(self, cut: Rewritten) -> bool:
@@ -41,16 +45,29 @@ class ReferenceRuns:
             return math.isfinite(_gap(model.run(inputs), outputs))
         return False
 
-    def agree_with(self, cut: Rewritten) -> bool:
+    def doubts_about(self, cut: Rewritten) -> list[Tensors] | None:
+        """The inputs of other sizes at which outputs alone cannot clear it. None if one refutes it.
+
+        Sixteen bits round by as much as a border may change, so there any gap is a doubt. Only the
+        larger input is spared: it costs the most, and its borders count the least.
+        """
         try:
             with cut.open() as model:
-                gaps = (_gap(model.run(inputs), outputs) for inputs, outputs in self._runs)
-                # A deep model may lose half its digits. `compare` judges that at this size.
-                if (first := next(gaps)) > 4 * math.sqrt(self._roundoff):
-                    return False
-                return all(x <= _GAP_AT_OTHER_SIZES * max(first, self._roundoff) for x in gaps)
+                gaps = []
+                for inputs, outputs in self._runs:
+                    gaps.append(_gap(model.run(inputs), outputs))
+                    # A deep model may lose half its digits.
+                    if gaps[-1] > 4 * math.sqrt(self._roundoff):
+                        return None
         except InputError:
-            return False
+            return None
+        clear = _GAP_AT_OTHER_SIZES * max(gaps[0], self._roundoff)
+        is_coarse, others = self._roundoff > FLOAT32.relative, [x for x, _ in self._runs[1:]]
+        return [
+            inputs
+            for inputs, gap in zip(others, gaps[1:], strict=True)
+            if gap > clear or (is_coarse and gap > 0 and inputs is not self._larger)
+        ]
 
 
 def _other_sizes(inputs: Tensors) -> Iterator[Iterator[Tensors]]:
