@@ -94,8 +94,8 @@ def test_a_copy_that_fails_the_check_is_not_written(cli, model, monkeypatch):
     stranger = replace(
         store(random_network((3, 6, 5, 2), rng=9)), signature=ni.load(model).signature
     )
-    monkeypatch.setattr("netident.cli.reduce.rounded", lambda *_: stranger)
-    monkeypatch.setattr("netident.cli.reduce.storage_bound", lambda *_: 0.0)
+    monkeypatch.setattr("netident.cli.storing.rounded", lambda *_: stranger)
+    monkeypatch.setattr("netident.cli.storing.storage_bound", lambda *_: 0.0)
     run = cli("reduce", model, "-o", model.with_name("out.onnx"))
     assert (run.code, list(model.parent.iterdir())) == (2, [model])
 

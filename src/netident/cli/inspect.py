@@ -35,8 +35,7 @@ def run(
     """
     subject = open_subject(model, example, read)
     with show_progress() as progress:
-        source = subject.network if read.picks_a_part else subject
-        result = inspect(source, near=near, timeout=timeout, progress=progress)
+        result = inspect(subject, near=near, timeout=timeout, progress=progress)
     data = _data(result) if isinstance(result, Inspection) else whole_data(result)
     files = Writer()
     files.plot(plot, result)

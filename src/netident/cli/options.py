@@ -62,10 +62,6 @@ class ReadOptions:
     raw: Annotated[bool, Parameter(negative="")] = False
     until: str | None = None
 
-    @property
-    def picks_a_part(self) -> bool:
-        return self.layers is not None or self.until is not None
-
     def load(self, path: PathLike) -> Network:
         network = formats.load(
             path,

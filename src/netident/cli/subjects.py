@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,7 +17,8 @@ if TYPE_CHECKING:
 
 def open_subject(model: Path, example: Path | None, read: ReadOptions) -> Subject:
     given = None if example is None else read_example(example)
-    return Subject.of(open_models([model])[0], given, read.load, str(model))
+    subject = Subject.of(open_models([model])[0], given, read.load, str(model))
+    return replace(subject, activation=read.activation, layers=read.layers, until=read.until)
 
 
 def whole_data(result: WholeInspection | WholeReduction) -> dict[str, Any]:

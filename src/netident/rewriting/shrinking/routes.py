@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from concurrent.futures import Executor
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from netident import structure
 from netident.arrays import DEFAULT_SEED, Seed, generator
@@ -55,27 +55,37 @@ def reduce(
         timeout: Seconds for the searches: by default 10, or 120 for a whole model.
         executor: Runs the integer programs.
     """
-    stored = None
+    options: dict[str, Any] = {"exact": exact, "timeout": timeout, "rng": rng, "progress": progress}
+    dense = DenseOptions(box, atol, skips, canonical)
     if not isinstance(model, Network):
-        subject = _subject(model, example)
-        needs_a_network = box is not None or atol is not None or skips or canonical
-        is_whole = not needs_a_network and (subject.can_be_rewritten or subject.is_keras)
-        if is_whole and (editable := subject.open(progress)):
-            return reduce_model(editable, exact=exact, timeout=timeout, rng=rng, progress=progress)
-        model, stored = subject.network, subject.stored_parameters
-    result = structure.reduce(
-        model,
-        exact=exact,
-        box=box,
-        atol=atol,
-        skips=skips,
-        canonical=canonical,
-        timeout=DEFAULT_TIMEOUT if timeout is None else timeout,
-        rng=rng,
-        executor=executor,
-        progress=progress,
-    )
-    return replace(result, stored_parameters=stored)
+        model = _subject(model, example)
+        is_whole = not dense.are_given and (model.can_be_rewritten or model.is_keras)
+        if is_whole and (editable := model.open(progress)):
+            return reduce_model(editable, **options)
+    return reduce_dense(model, dense, executor=executor, **options)
+
+
+class DenseOptions(NamedTuple):
+    """The options of `reduce` that only the dense method can honour."""
+
+    box: BoxLike | None
+    atol: float | None
+    skips: bool
+    canonical: bool
+
+    @property
+    def are_given(self) -> bool:
+        return self.box is not None or self.atol is not None or self.skips or self.canonical
+
+
+def reduce_dense(
+    model: Network | Subject, dense: DenseOptions, *, timeout: float | None, **options: Any
+) -> Reduction:
+    options |= dense._asdict() | {"timeout": DEFAULT_TIMEOUT if timeout is None else timeout}
+    if isinstance(model, Network):
+        return structure.reduce(model, **options)
+    result = structure.reduce(model.network, **options)
+    return replace(result, stored_parameters=None if model.is_part else model.stored_parameters)
 
 
 def reduce_model(
@@ -107,7 +117,8 @@ def inspect(
     """
     if not isinstance(model, Network):
         subject = _subject(model, example)
-        if subject.is_more_than_dense and (editable := subject.open(progress)):
+        is_whole = not subject.is_part and subject.is_more_than_dense
+        if is_whole and (editable := subject.open(progress)):
             from netident.rewriting.shrinking.results import WholeInspection
 
             reduction = reduce_model(

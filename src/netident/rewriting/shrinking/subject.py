@@ -11,12 +11,14 @@ import numpy as np
 
 from netident import formats
 from netident.errors import InputError
+from netident.formats.checkpoint.tensors import TORCH_SUFFIXES
 from netident.formats.dispatch import KERAS_SUFFIXES
 from netident.formats.examples import tidied
 from netident.formats.failures import reading
 from netident.formats.offsets import has_folded_offset
 from netident.network import Network
 from netident.parallel import Progress
+from netident.rewriting.shrinking.storage import widest_type
 from netident.routing.sides import ReadNetwork, Side, with_advice
 
 if TYPE_CHECKING:
@@ -24,11 +26,21 @@ if TYPE_CHECKING:
 
     from netident.rewriting.editable import Editable
 
+_DENSE_FORMATS = (".safetensors", ".npz", ".nnet")
+
 
 @dataclass(frozen=True, eq=False)
 class Subject:
+    """
+    Attributes:
+        activation, layers, until: The options of `load` that `side` is read with.
+    """
+
     side: Side
     example: Any
+    activation: Any = None
+    layers: str | None = None
+    until: str | None = None
 
     @staticmethod
     def of(source: Any, example: Any, read: ReadNetwork = formats.load, name: str = "") -> Subject:
@@ -36,6 +48,10 @@ class Subject:
             "the ONNX model" if hasattr(source, "ir_version") else type(source).__name__
         )
         return Subject(Side.of(source, read, label), None if example is None else tidied(example))
+
+    @property
+    def is_part(self) -> bool:
+        return self.layers is not None or self.until is not None
 
     @property
     def can_be_rewritten(self) -> bool:
@@ -48,13 +64,8 @@ class Subject:
     def is_keras(self) -> bool:
         return self.side.kind == "file" and self.side.source.suffix.lower() in KERAS_SUFFIXES
 
-    def open(
-        self, progress: Progress, activation: Any = None, layers: Any = None
-    ) -> Editable | None:
-        """None for what is only ever a network: our own files, .nnet, and shards.
-
-        The options are those of `load`, for a file of weights only.
-        """
+    def open(self, progress: Progress) -> Editable | None:
+        """None for what is only ever a network: our own files, .nnet, and shards."""
         from netident.rewriting.editable import open_editable
         from netident.rewriting.stored import open_stored
 
@@ -62,7 +73,7 @@ class Subject:
         if self.can_be_rewritten:
             return open_editable(self.side, self.example)
         try:
-            stored = open_stored(self.side, activation=activation, layers=layers)
+            stored = open_stored(self.side, activation=self.activation, layers=self.layers)
             if stored is not None:  # This shows whether each of its layers can be rewritten.
                 stored.model.lower({"input": np.zeros((1, self.network.n_inputs))})
             return stored
@@ -142,8 +153,26 @@ class Subject:
         except InputError:
             return False
 
+    def is_cut_in_place(self, suffix: str | None) -> bool:
+        """For an output of this suffix: unless its dense layers are asked for, or would be written
+        in the same form.
+        """
+        side = self.side
+        if self.is_keras:
+            return suffix in KERAS_SUFFIXES and self.until is None
+        if side.kind == "weights" and side.source.is_file():
+            own = side.source.suffix.lower()
+            if own in TORCH_SUFFIXES and suffix in TORCH_SUFFIXES:
+                return True
+            # Our own files fold BatchNorm, and hold no 16-bit numbers.
+            is_entire = not any(scope.left_out for scope in self.network.scope)
+            would_change = "+" in (self.layers or "") or widest_type(side.source) == 2
+            return is_entire and would_change and suffix in (None, own)
+        is_converted = side.kind == "onnx" and suffix in _DENSE_FORMATS and self.has_a_network
+        return not (self.is_part or is_converted or self._keeps_its_form_as_network)
+
     @property
-    def keeps_its_form_as_network(self) -> bool:
+    def _keeps_its_form_as_network(self) -> bool:
         """Whether writing its dense layers gives back its own architecture and types."""
         if self.is_more_than_dense or self._proto is None:
             return not self.is_more_than_dense
