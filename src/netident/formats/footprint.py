@@ -38,7 +38,12 @@ def files_of_model(path: Path, *, existing: bool = True) -> Iterator[Path]:
                 import onnx
 
                 model = onnx.load(path, format="protobuf", load_external_data=False)
-                yield from (path.parent / name for name in set(_external_files(model)))
+                yield from onnx_files(path, model) - {path}
+
+
+def onnx_files(path: Path, model: Any) -> set[Path]:
+    """The file that this `ModelProto` was read from, and those of its external data."""
+    return {path, *(path.parent / name for name in _external_files(model))}
 
 
 def check_not_part_of(output: Path, source: Path, parts: Iterable[Path] | None = None) -> None:

@@ -30,6 +30,7 @@ from netident.routing.sides import Side
 
 if TYPE_CHECKING:
     from netident.formats.aten.model import TorchModel
+    from netident.formats.onnx.whole import OnnxModel
     from netident.formats.onnx.whole.editing import EditedOnnx
 
 Edits: TypeAlias = Mapping[Weight, np.ndarray]
@@ -273,10 +274,9 @@ class _Folder(_Module):
 class _Onnx(Editable):
     @cached_property
     def saved(self) -> list[Weight]:
-        from netident.formats.onnx.contents import read_proto
         from netident.formats.onnx.whole.editing import saved_weights
 
-        return saved_weights(read_proto(self.side.source), self.model.weights)
+        return saved_weights(cast("OnnxModel", self.model).proto, self.model.weights)
 
     def _unread(self, program: Program) -> dict[str, tuple[int, ...]]:
         """A graph holds all its steps, so only a branch can read what the program does not."""

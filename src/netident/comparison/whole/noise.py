@@ -6,7 +6,7 @@ from functools import cache
 
 import numpy as np
 
-from netident.arrays import Floats, row_batches
+from netident.arrays import CACHE_ELEMENTS, Floats, row_batches
 from netident.comparison.whole.passes import Widen
 from netident.model import Weight
 from netident.network.rounding import converted_unit
@@ -78,7 +78,8 @@ class Storage:
         """Masks and the like hold only eighths. Jitter would keep `1 - mask` from being zero."""
         if weight not in self._typed:
             numbers = weight.read()
-            parts = slice(64), *row_batches(numbers.size, 1)
+            # A pruned tensor may start with zeros, and its first real number settles it.
+            parts = slice(64), *row_batches(numbers.size, 1, CACHE_ELEMENTS)
             self._typed[weight] = all(_only_eighths(numbers.flat[part]) for part in parts)
         return self._typed[weight]
 
@@ -118,4 +119,5 @@ class Storage:
 
 def _only_eighths(numbers: np.ndarray) -> bool:
     with np.errstate(invalid="ignore"):
-        return not (numbers.astype(np.float64) * 8 % 1 > 0).any()
+        eighths = numbers.astype(np.float64) * 8
+        return not (np.abs(eighths - np.rint(eighths)) > 0).any()

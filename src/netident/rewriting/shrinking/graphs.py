@@ -7,6 +7,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from netident.arrays import Bools
+from netident.formats.footprint import onnx_files
 from netident.formats.onnx.contents import read_proto, stored_parameters
 from netident.formats.onnx.whole import OnnxModel, resizing
 from netident.formats.onnx.whole.editing import EditedOnnx
@@ -14,7 +15,6 @@ from netident.formats.onnx.whole.stored import Store
 from netident.model import Op
 from netident.rewriting.editable import Editable, Rewritten, editable_of, rewritten_onnx
 from netident.rewriting.shrinking.cutting import Arrays, Counts, Cutter
-from netident.rewriting.shrinking.storage import bytes_of
 
 
 class OnnxCutter(Cutter):
@@ -22,15 +22,20 @@ class OnnxCutter(Cutter):
 
     def __init__(self, editable: Editable, rng: np.random.Generator) -> None:
         side, model = editable.side, editable.model
-        self._proto = read_proto(side.source)
-        self._size = self._proto.ByteSize() if side.path is None else bytes_of(side.path)
+        assert isinstance(model, OnnxModel)
+        self._proto = read_proto(model.proto)
+        if side.path is None:
+            self._size = self._proto.ByteSize()
+        else:
+            self._size = sum(
+                x.stat().st_size for x in onnx_files(side.path, model.proto) if x.is_file()
+            )
         self._parameters = stored_parameters(self._proto)
         self._copies, prepared = resizing.unshare_vectors(self._proto.graph), editable
         if self._copies:
             model = OnnxModel(side.source, side.name, equal=self._proto)
             prepared = editable_of(replace(side, source=self._proto), model, None)
             prepared.example = editable.example
-        assert isinstance(model, OnnxModel)
         program, self._nodes = model.lower_all(prepared.inputs)
         super().__init__(editable, prepared, program, rng)
         self._edited = WeakKeyDictionary[Rewritten, tuple[int, int]]()

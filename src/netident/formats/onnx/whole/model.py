@@ -41,6 +41,7 @@ class OnnxModel:
     """
     Attributes:
         scope: The outputs that are not tensors of numbers, which are left out.
+        proto: As it was read, without external data. It must not be changed.
     """
 
     def __init__(
@@ -64,7 +65,7 @@ class OnnxModel:
         self.thresholds: Mapping[str, int] = {}
         self._runners: dict[object, Any] = {}
         with reading(Path(self.name)):
-            proto = equal or (
+            self.proto = proto = equal or (
                 self._source if isinstance(self._source, onnx.ModelProto) else _load(self._source)
             )
             flat = flattened_with_gelu(proto)
