@@ -104,9 +104,18 @@ def test_an_overflow_is_a_difference(seed, sizes, box, tmp_path):
         found = compare(a, b, box=box, **options)
         assert (found.verdict, found.gap) == (Verdict.DIFFERENT, np.inf)
         assert not np.isfinite(run(path, found.witness)[0, found.output])
-    small = compare(a, b, box=(0, 1e-4))
+    small = compare(a, b, box=(0, 0.1 / sizes[0]))
     assert small.verdict is Verdict.EQUIVALENT
     assert small.proof.check(a, b, box=box) is None
+
+
+def test_a_box_on_which_float16_underflows(tmp_path):
+    weights = np.random.default_rng(0).normal(size=(5, 8))
+    a, b = in_half(tmp_path / "b.onnx", 1e-3 * weights[:4], weights[4:].T)
+    assert not run(tmp_path / "b.onnx", np.full(4, 1e-6)).any()
+    found = compare(a, b, box=(0, 1e-6), timeout=0)
+    assert found.verdict is Verdict.UNDECIDED
+    assert "underflow" in str(found)
 
 
 def test_an_overflow_that_folding_hides_gives_no_equivalence(tmp_path):

@@ -365,11 +365,28 @@ def test_an_overflow_in_the_inside_of_the_box(tmp_path):
 
 @pytest.mark.parametrize(
     "middle",
-    ["s = Add(z, big) u = Sub(s, big)", "s = Mul(z, e) t = Mul(s, e) q = Div(t, e) u = Div(q, e)"],
-    ids=["cancels", "underflows"],
+    [
+        "s = Add(z, big) u = Sub(s, big)",
+        "p = Relu(z) s = Add(p, big) t = Relu(s) u = Sub(t, big)",
+        "s = Mul(z, e) t = Mul(s, e) q = Div(t, e) u = Div(q, e)",
+        "s = Mul(z, one) t = Mul(s, one) q = Div(t, one) u = Div(q, one)",
+        "s = MatMul(z, E) t = MatMul(s, E) q = MatMul(t, F) u = MatMul(q, F)",
+        "s = Mul(z, e) p = Relu(s) t = Mul(p, e) m = Relu(t) q = Div(m, e) k = Relu(q) "
+        "u = Div(k, e)",
+        "s = Div(z, e) t = Div(s, e) q = Mul(t, e) u = Mul(q, e)",
+    ],
+    ids=["offset", "offset neurons", "tiny", "one tiny", "tiny products", "tiny neurons", "huge"],
 )
-def test_folding_does_not_hide_a_step_that_float32_cannot_take(middle, tmp_path):
-    numbers = {"big": np.float32([1e9])} if "big" in middle else {"e": np.float32([1e-30])}
+def test_no_proof_hides_a_step_that_float32_cannot_take(middle, tmp_path):
+    tiny, eye = 2.0**-100, np.eye(8)
+    known = {
+        "big": [2.0**30],
+        "e": [tiny],
+        "one": [tiny, *[1.0] * 7],
+        "E": eye * tiny,
+        "F": eye / tiny,
+    }
+    numbers = {name: x for name, x in known.items() if f" {name})" in middle}
     ports, shapes = "(float[n, 4] x) => (float[n, 3] y)", {"W": (4, 8), "V": (8, 3)}
     a, b = (
         write_model(tmp_path / f"{k}.onnx", ports, f"{x} r = Relu(u) y = MatMul(r, V)", rng=0, **y)
@@ -377,9 +394,10 @@ def test_folding_does_not_hide_a_step_that_float32_cannot_take(middle, tmp_path)
             [("u = MatMul(x, W)", shapes), (f"z = MatMul(x, W) {middle}", shapes | numbers)]
         )
     )
-    assert ni.compare(a, b, timeout=0).verdict is not Verdict.EQUIVALENT
+    for asked in ({}, {"box": (-1, 1)}, {"box": (-1, 1), "same_class": True}):
+        assert ni.compare(a, b, timeout=0, **asked).verdict is not Verdict.EQUIVALENT
     found = ni.compare(a, b, box=(-1, 1), atol=0.05)
-    assert np.abs(deployed(a, found.witness) - deployed(b, found.witness)).max() > 0.05
+    assert not np.abs(deployed(a, found.witness) - deployed(b, found.witness)).max() <= 0.05
 
 
 def test_a_large_mean_that_was_folded_into_a_bias(tmp_path, cli):

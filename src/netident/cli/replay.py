@@ -12,7 +12,7 @@ import numpy as np
 from netident.cli.options import parse_box
 from netident.cli.report import Exit, Report, show_progress
 from netident.comparison import Proof, Verdict
-from netident.comparison.checker.cancellation import with_lost_digits
+from netident.comparison.checker.lost_digits import with_lost_digits
 from netident.comparison.checker.replay import run_alike
 from netident.comparison.checker.tolerance import Tolerance
 from netident.comparison.classes import ClassRule

@@ -17,8 +17,8 @@ from netident.comparison.checker.box.agreement import Agreement
 from netident.comparison.checker.box.branching import MAX_WORK, BoxBound, branch_and_bound, work_of
 from netident.comparison.checker.box.gaps import gap_objective
 from netident.comparison.checker.box.objective import Objective
-from netident.comparison.checker.cancellation import with_lost_digits
 from netident.comparison.checker.documents import read_document, write_document
+from netident.comparison.checker.lost_digits import part_when_run, with_lost_digits
 from netident.comparison.checker.overflow import may_overflow
 from netident.comparison.checker.replay import (
     are_identical,
@@ -102,9 +102,9 @@ class Proof:
             with closing(self.rounds(a, b, time.monotonic() + timeout, executor)) as rounds:
                 return next((x.bound for x in rounds if self.is_met_by(x.bound)), None)
         bound = self._on_all_inputs(a, b, region)
-        return (
-            None if bound is None or may_overflow(a, region) or may_overflow(b, region) else bound
-        )
+        if bound is None or may_overflow(a, region) or may_overflow(b, region):
+            return None
+        return None if part_when_run(a, b, region) else bound
 
     def _on_all_inputs(self, a: Network, b: Network, box: Box | None) -> float | None:
         if a.is_quantised or b.is_quantised:  # No identity holds between staircases.

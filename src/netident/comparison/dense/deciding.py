@@ -10,7 +10,7 @@ import numpy as np
 
 from netident.alignment.dense import check_interfaces
 from netident.arrays import DEFAULT_SEED, Seed, generator
-from netident.comparison.checker.cancellation import with_lost_digits
+from netident.comparison.checker.lost_digits import with_lost_digits
 from netident.comparison.checker.overflow import may_overflow
 from netident.comparison.checker.replay import run_alike
 from netident.comparison.checker.sensitivity import Allowance

@@ -10,6 +10,7 @@ from functools import partial
 import numpy as np
 
 from netident.arrays import DEFAULT_SEED, generator
+from netident.comparison.checker.lost_digits import part_when_run
 from netident.comparison.checker.proof import Proof
 from netident.comparison.checker.tolerance import Tolerance
 from netident.comparison.dense.citation import cite_theorem
@@ -279,7 +280,13 @@ class Wording:
         message += growth
         if bound < math.inf:
             message += f", and none is over {rounded_up(bound)}{growth or ' on the box'}"
-        notes += self._on_16_bits()
+        if sixteen := self._on_16_bits():
+            notes += sixteen
+        elif not checker.is_quantised and part_when_run(self.a, self.b, self.box):
+            notes.append(
+                "Run in their own types they are far apart, because a layer's values underflow or "
+                "are swamped by an offset. --data measures that."
+            )
         if self.box is None and self.atol is not None and weights_match:
             notes.append("The bound is much sharper on a given range of inputs: add --box.")
         return result(

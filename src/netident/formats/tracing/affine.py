@@ -161,16 +161,30 @@ class Affine:
         table, sizes = self.table.scaled(gains.numbers), np.abs(gains.numbers)
         if (sizes == 1).all():
             return replace(self, table=table)
-        own = self._spelled_out(self.plain)
+        own = self._ahead_of(sizes)._spelled_out(self.plain)
         # Exporters write 0.5 or 2 for the number itself, not for a rounded one.
         is_exact = np.isin(np.frexp(sizes)[0], (0, 0.5)).all()
         slack, precision = own.slack.scaled(sizes), FLOAT64 if is_exact else gains.precision
         if not is_exact:
             slack = slack.plus(abs(self.table).scaled(gains.slack + _sum_error(0) * sizes))
-        result = own._after(table, slack, self.casts.scaled(sizes), precision)
-        if self.dtype == FLOAT32 and sizes.max(initial=0.0) < 1 and 0 < table.largest < _UNDERFLOW:
-            result = result.rounded_to(FLOAT32)
+        result = own._after(table, slack, own.casts.scaled(sizes), precision)
         return replace(result, runtime=self.runtime and self.runtime.scaled(sizes)).as_result()
+
+    def _ahead_of(self, factors: Floats) -> Affine:
+        """Folding in these factors must not hide that the values have left float32's range."""
+        if self.dtype != FLOAT32 or self.table.whole_source() is not None:
+            return self
+        sizes = np.abs(self.table.offset)
+        for term in self.table.terms.values():
+            own = term.scale[:, None] if isinstance(term, Picks) else term
+            sizes = np.maximum(sizes, np.abs(own).max(axis=1, initial=0.0))
+        if sizes.max(initial=0.0) > _EXTREME:
+            self = replace(self, held=(*self.held, (self.table, FLOAT32)))
+        is_lost = (sizes > 0) & (sizes < _UNDERFLOW)
+        # Faded neurons do underflow, and a norm then scales them by up to a thousand.
+        least_gain = 1.0 if sizes.max(initial=0.0) < _UNDERFLOW else _EXTREME
+        is_revived = is_lost.any() and np.abs(factors).max(initial=0.0) > least_gain
+        return self.rounded_to(FLOAT32) if is_revived else self
 
     def plus(self, other: Affine) -> Affine:
         """Where a large offset is taken away again, the digits that it cost stay lost."""
@@ -208,7 +222,8 @@ class Affine:
             if not (matrix.is_computed or source in self.slack.terms or source in self.plain)
             and only_selects(term)
         ]
-        own, folded = self._spelled_out(self.plain), abs(self.table.without(kept))
+        own = self._ahead_of(matrix.numbers)._spelled_out(self.plain)
+        folded = abs(self.table.without(kept))
         slack = casts = AffineRows.zeros(len(matrix.numbers))
         if not (folded.is_zero and own.slack.is_zero and own.casts.is_zero):
             sizes = np.abs(matrix.numbers)
@@ -338,6 +353,8 @@ class Affine:
 
 _UNDERFLOW = float(np.finfo(np.float32).tiny)
 """Below this float32 loses digits, which a later factor cannot bring back."""
+_EXTREME = 2.0**20
+"""No trained weight is so large. A step with one is kept, so that its overflow can be seen."""
 _TABLES = ("table", "slack", "casts")
 
 
