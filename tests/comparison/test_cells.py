@@ -75,6 +75,20 @@ def test_no_gap_or_disputed_lead_is_above_its_bound(seed, activation, radius):
         assert worst <= rounds[-1].bound
 
 
+def test_a_box_alone_spends_only_a_moment_on_cells(monkeypatch):
+    rng, counts, outputs = np.random.default_rng(0), [], QuantisedChain.outputs
+    a = random_network((5, 30, 30, 30, 30, 3), "relu", rng)
+
+    def counted(chain, levels, **options):
+        counts.append(len(levels))
+        return outputs(chain, levels, **options)
+
+    monkeypatch.setattr(QuantisedChain, "outputs", counted)
+    found = ni.compare(a, rounding_everything(a, rng), box=(-0.3, 0.3), timeout=0)
+    assert found.gap <= found.bound < math.inf
+    assert 0 < sum(counts) < 1_000_000
+
+
 @pytest.mark.parametrize("form", ["qdq", "qoperator"])
 def test_the_bound_comes_near_the_gap_in_onnxruntime(form, tmp_path):
     """With every rounding taken to go the worst way, it would be five times as large."""

@@ -30,7 +30,8 @@ _MOMENT = 1 << 32
 """In neurons times weights, summed over the branches: under a second."""
 _MOST_FOR_ONE_BOUND = 1 << 35
 """A few seconds. The first bound gains a factor of thousands, so it is worth more than a moment."""
-_MOST_BRANCHES_IN_A_MOMENT = 256
+_MOST_BRANCHES_IN_A_MOMENT, _CELL_WORK_IN_A_MOMENT = 256, 0.5
+"""For small networks, whose time goes to overhead or to cells."""
 _NEAR_ENOUGH = 2
 """Times the sampled gap: a bound that is printed in two digits need not be tighter."""
 
@@ -116,6 +117,6 @@ def quick_bound(a: Network, b: Network, box: Box, known: float) -> float:
     rounds: Iterator[BoxBound] = pair_on_box(a, b, box, rng, atol=goal).rounds(a, b, math.inf)
     for latest in rounds:
         known = min(known, latest.bound)
-        if latest.branches >= branches:
+        if latest.branches >= branches or latest.cell_work >= _CELL_WORK_IN_A_MOMENT:
             break
     return known

@@ -93,8 +93,10 @@ class QuantisedChain:
                 ends = product.places(*table.values(*entries))
             least, most = last.values(*last.entries(*ends))
             if splits_ties:
-                np.minimum.at(low, owners, least)
-                np.maximum.at(high, owners, most)
+                # Flat and in one type, these run several times as fast.
+                places_in_rows = (owners[:, None] * low.shape[1] + np.arange(low.shape[1])).ravel()
+                np.minimum.at(low.ravel(), places_in_rows, least.ravel().astype(np.float64))
+                np.maximum.at(high.ravel(), places_in_rows, most.ravel().astype(np.float64))
             else:
                 low[rows], high[rows] = least, most
         error = 2 * FLOAT32.rounding(last.size)  # Half of it is room for sums in float64.

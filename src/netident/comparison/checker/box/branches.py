@@ -86,11 +86,16 @@ class Branch:
 
 
 class BatchResult(NamedTuple):
-    """`settled` is the worst bound among the cases that no child holds."""
+    """
+    Attributes:
+        settled: The worst bound among the cases that no child holds.
+        cell_work: As a share of what one batch may spend on cells.
+    """
 
     children: list[Branch]
     settled: float
     suspects: Floats
+    cell_work: float
 
 
 def bound_branches(objective: Objective, branches: Sequence[Branch]) -> BatchResult:
@@ -112,7 +117,7 @@ class _BranchBatch:
                 self.cuts[place, cut.side, cut.column : cut.column + 1] = True
         self.relaxed = self._relax(bounds)
         self.children: list[Branch] = []
-        self.settled = -math.inf
+        self.settled, self.cell_work = -math.inf, 0.0
 
     def _relax(self, bounds: Floats) -> RelaxedNetwork:
         objective, joint = self.objective, self.objective.joint
@@ -137,7 +142,7 @@ class _BranchBatch:
             suspects.append(
                 self._optimise(owners[rows], cases[rows], levels[rows], multipliers[rows])
             )
-        return BatchResult(self.children, self.settled, np.vstack(suspects))
+        return BatchResult(self.children, self.settled, np.vstack(suspects), self.cell_work)
 
     def _child(self, owner: int, bound: float, cases: Ints) -> Branch:
         bounds, cuts = self.relaxed.bounds[owner].copy(), self.cuts[owner].copy()
@@ -226,6 +231,7 @@ class _BranchBatch:
                 forms = objective.by_cells(alone, cases[own], multipliers[own])
                 if (found := bounder.bound(alone, forms, levels[own])) is not None:
                     levels[own], peaks[own] = found
+            self.cell_work = bounder.used
         rows = np.flatnonzero(self._settle(levels))
         cuts, tuning = choose_cuts(relaxed, optimiser), optimiser.tuning()
         for owner in np.unique(owners[rows]):

@@ -34,11 +34,13 @@ class BoxBound(NamedTuple):
         bound: Proved for every case in the whole box.
         suspects: Inputs at which the relaxations of the open branches peak.
         branches: Bounded so far.
+        cell_work: Done so far on the cells of a quantised network. One unit takes about a second.
     """
 
     bound: float
     suspects: Floats
     branches: int
+    cell_work: float
 
 
 def work_of(*networks: Network) -> int:
@@ -60,7 +62,7 @@ def branch_and_bound(
     sizes = {effort: min(max(size, 1), _MOST_IN_A_BATCH) for effort, size in sizes.items()}
     capacity = _MAX_OPEN_NUMBERS // (joint.size + 2 * joint.n_neurons)
     heap = [(-math.inf, next(order), Branch.root(joint, box))]
-    settled, stuck, count = -math.inf, False, 0
+    settled, stuck, count, cell_work = -math.inf, False, 0, 0.0
     with closing(Job(partial(bound_branches, objective), executor)) as job:
         while 0 < len(heap) <= capacity and not stuck:
             taken, room = [], 1.0 if executor is None else _BATCHES_IN_FLIGHT
@@ -69,13 +71,13 @@ def branch_and_bound(
                 room -= 1 / sizes[taken[-1].effort]
             suspects, count = [], count + len(taken)
             for result in job.map(_batches(taken, sizes)):
-                settled = max(settled, result.settled)
+                settled, cell_work = max(settled, result.settled), cell_work + result.cell_work
                 suspects.append(result.suspects)
                 for branch in result.children:
                     heapq.heappush(heap, (-branch.bound, next(order), branch))
             bound = max(settled, -heap[0][0]) if heap else settled
             stuck = settled > objective.goal and bound == settled
-            yield BoxBound(objective.concluded(bound), np.vstack(suspects), count)
+            yield BoxBound(objective.concluded(bound), np.vstack(suspects), count, cell_work)
 
 
 def _batches(branches: list[Branch], sizes: Mapping[Effort, int]) -> Iterator[list[Branch]]:

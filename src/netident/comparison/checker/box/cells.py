@@ -21,6 +21,8 @@ _FIRST_CELLS, _CELLS_AT_ONCE = 1 << 8, 1 << 13
 """A few show that it is no use. After that, more at once save overhead."""
 _NEARLY, _SHARE_IF_NEARLY = 1.25, 1 / 32
 """A bound within this factor of its goal may get there by a few cuts, which cost far less."""
+_COST_OF_SPLITTING = 8
+"""In cells, for one whose near ties are followed apart."""
 _WORTHWHILE = 1 / 3
 """Of the bound that is known. In a deep network near ties add up, and cuts then gain more."""
 
@@ -41,7 +43,12 @@ class CellBounder:
 
     def __init__(self, chain: QuantisedChain, goal: float) -> None:
         self.chain, self.goal = chain, goal
-        self.room = min(_MOST_CELLS, _MOST_WORK // chain.work)
+        self.room = self._whole_room = max(1, min(_MOST_CELLS, _MOST_WORK // chain.work))
+
+    @property
+    def used(self) -> float:
+        """The share of the limit so far. The last branch may take it past 1."""
+        return 1 - self.room / self._whole_room
 
     def bound(
         self, relaxed: RelaxedNetwork, forms: CellForms, known: Floats
@@ -64,11 +71,11 @@ class CellBounder:
         bounds, peaks = np.full(len(known), -np.inf), inputs.low
         shares = 0.5 + SHORT_OF_A_TIE * np.sign(slopes)
         for levels, (starts, ends) in cells.in_batches():
-            self.room -= len(levels)
             # The planes reach `tops` in a corner of the branch, and fall from there to each cell.
             planes = tops + highest(slopes, starts - inputs.low[0], ends - inputs.high[0])
             heights = planes + forms.on_second(self.chain.outputs(levels))
             worst = np.flatnonzero(heights.max(axis=1) > max(self.goal, bounds.max()))
+            self.room -= len(levels) + _COST_OF_SPLITTING * len(worst)
             outputs = self.chain.outputs(levels[worst], splits_ties=True)
             heights[worst] = planes[worst] + forms.on_second(outputs)
             best, found = heights.argmax(axis=0), heights.max(axis=0)
