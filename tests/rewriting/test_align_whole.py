@@ -2,6 +2,7 @@
 
 import copy
 from collections import OrderedDict
+from itertools import pairwise
 
 import numpy as np
 import onnx
@@ -70,6 +71,16 @@ def test_a_fine_tuned_copy_is_left_as_it_is_and_found_again_in_disguise(name):
         largest_gap(tuned, ni.align(a, disguised(name, rescale=False), example=example).model) == 0
     )
     assert ni.align(a, disguised(name), example=example).distance <= 1.05 * found.distance
+
+
+def test_a_wide_copy_that_is_more_noise_than_weights_is_still_put_back():
+    torch.manual_seed(0)
+    nn, widths = torch.nn, (12, 160, 192, 160, 10)
+    steps = (x for m, n in pairwise(widths) for x in (nn.Conv1d(m, n, 3, padding=1), nn.ReLU()))
+    a, example = nn.Sequential(*steps).requires_grad_(False), torch.randn(1, 12, 4)
+    noisy = open_editable(jittered(a, 1.2), example)
+    b = noisy.rewritten(random_edits(noisy.coupling, rescale=False)).model
+    assert largest_gap(noisy.side.source, ni.align(a, b, example=example).model) == 0
 
 
 def test_a_new_head_is_not_matched_to_an_old_one_of_the_same_shape():

@@ -19,6 +19,8 @@ _SCALE_SWEEPS = 4
 """Each layer's scales are solved exactly, and its neighbours' then move them only a little."""
 _GAINS = 1e-150, 1e150
 """Within these, products with squared weights cannot overflow."""
+_SOLVED_AT_ONCE = 32
+"""Rows of an assignment that takes no longer than preparing it would."""
 _RESTARTS, _RESTART_PAIRS = 16, 1 << 14
 """At most this many starts, and so many pairs of neurons in all, which take milliseconds."""
 
@@ -42,11 +44,26 @@ def assign(scores: Floats) -> Ints:
     if not scores.size:
         return np.arange(0)
     favourites = scores.argmax(axis=1)
-    if len(np.unique(favourites)) == len(favourites):
+    if np.bincount(favourites).max() == 1:
         return favourites
     from scipy.optimize import linear_sum_assignment
 
+    if len(scores) > _SOLVED_AT_ONCE:  # It takes far longer where all rows prefer the same columns.
+        scores = centred(scores.astype(np.float64))
     return linear_sum_assignment(scores, maximize=True)[1]
+
+
+def finite(scores: Floats) -> Floats:
+    """`np.nan_to_num` in place, without its five passes where there is nothing to replace."""
+    return scores if np.isfinite(scores).all() else np.nan_to_num(scores, copy=False)
+
+
+def centred(scores: Floats) -> Floats:
+    """Without the constants in its rows and columns, which change no assignment."""
+    weights = np.full(len(scores), 1 / len(scores), scores.dtype)
+    scores = scores - weights @ scores
+    scores -= (scores @ weights)[:, None]
+    return scores
 
 
 def match_forward(a: Arrangement, b: Arrangement, moves: Moves) -> Arrangement:

@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from netident.alignment.assignment import assign
+from netident.alignment.assignment import assign, finite
 from netident.alignment.whole.matching import Matching
 from netident.arrays import Floats, Ints
 from netident.model.coupling import Group, TensorBlock
@@ -44,7 +44,7 @@ def best_order(matching: Matching, group: Group, scorer: Scorer) -> Ints | None:
     scores = _scores(matching, group, matching.paired(group), group.count // group.size, scorer)
     if scores is None:
         return None
-    return np.reshape([assign(x) for x in np.nan_to_num(scores, copy=False)], group.shape)
+    return np.reshape([assign(x) for x in finite(scores)], group.shape)
 
 
 def _scores(
@@ -69,8 +69,9 @@ def pooled(scores: Floats, group: Group, *, exactly: bool = True) -> Floats:
         return np.trace(pairs, axis1=-2, axis2=-1)
     if not exactly or math.prod(pairs.shape[:3]) > _EXACT_PAIRS:
         return (pairs.max(-1).sum(-1) + pairs.max(-2).sum(-1)) / 2
-    each = np.nan_to_num(pairs.reshape(-1, group.size, group.size))
-    return np.reshape([x[np.arange(group.size), assign(x)].sum() for x in each], pairs.shape[:3])
+    each = finite(pairs.reshape(-1, group.size, group.size))
+    orders = np.array([assign(x) for x in each])
+    return np.take_along_axis(each, orders[..., None], -1).sum((1, 2)).reshape(pairs.shape[:3])
 
 
 def family(matching: Matching, group: Group) -> Iterator[Group]:

@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from netident.alignment.assignment import assign
+from netident.alignment.assignment import assign, finite
 from netident.alignment.whole import scales
 from netident.alignment.whole.assigning import PairScores, best_order, family, products
 from netident.alignment.whole.matching import Matching
@@ -19,6 +19,9 @@ _MOST_SWEEPS = 50
 """A guard against a long tail of slight gains. Descent usually ends within ten."""
 _SLIGHT = 1e-6
 """A relative gain that float32's sums cannot tell from none."""
+_WORTH_A_SWEEP = 0.02
+"""A relative gain after which a group's neighbours get another turn. Between independent runs the
+gains are smaller, and lower no loss barrier. A distant copy that is being found gains more."""
 _APART = 0.2
 """One less the cosine. Rows of a fine-tuned copy are closer, and unrelated ones are not."""
 _ROUNDED = 1e-10
@@ -55,11 +58,12 @@ def descend(
         if group not in stale:
             continue
         trial, own = matching.copy(), matching.paired(group)
-        if _reassign(trial, group, is_near) and (
-            trial.squared_distance(own) < (1 - _SLIGHT) * matching.squared_distance(own)
-        ):
-            matching = trial
-            stale |= touching(own)
+        if _reassign(trial, group, is_near):
+            before, after = (x.squared_distance(own) for x in (matching, trial))
+            if after < (1 - _SLIGHT) * before:
+                matching = trial
+                if is_near or after < (1 - _WORTH_A_SWEEP) * before:
+                    stale |= touching(own)
         stale.discard(group)
     return matching
 
@@ -128,5 +132,5 @@ def _among_doubtful(matching: Matching, group: Group) -> Ints | None:
     scores = _inner_products(matching, group, matching.paired(group), 1, channels)
     assert scores is not None
     order = np.arange(group.size)
-    order[channels] = channels[assign(np.nan_to_num(scores.best[0]))]
+    order[channels] = channels[assign(finite(scores.best[0]))]
     return order

@@ -6,11 +6,12 @@ their columns and by direction alone.
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from netident.alignment.annealing import FAINTEST
+from netident.alignment.assignment import finite
 from netident.alignment.whole import scales
 from netident.alignment.whole.assigning import best_order, products
 from netident.alignment.whole.matching import Matching
@@ -26,8 +27,9 @@ _TELLING = 8
 """Columns from which on a direction counts in full. Among many channels, fewer agree by chance."""
 
 
-def match_forward(matching: Matching, *, reorder: bool = True) -> None:
-    _MatchingPass(matching, reorder).run()
+def match_forward(matching: Matching, *, reorder: bool = True) -> Iterator[TensorBlock]:
+    """Yields each block that has a group as soon as no later step will change it."""
+    return _MatchingPass(matching, reorder).run()
 
 
 class _MatchingPass:
@@ -43,7 +45,8 @@ class _MatchingPass:
                     steps[scaling] = own[0]
         self._pending = dict.fromkeys(sorted(steps, key=steps.__getitem__))
 
-    def run(self) -> None:
+    def run(self) -> Iterator[TensorBlock]:
+        yield from filter(self._is_settled, (x for x in self._matching.ours if any(x.groups)))
         while self._pending:
             # Where every step waits for another, the first goes by what there is.
             step = next((x for x in self._pending if self._is_ready(x)), next(iter(self._pending)))
@@ -53,6 +56,13 @@ class _MatchingPass:
             elif (order := best_order(self._matching, step, self._cosines)) is not None:
                 self._matching.reorder(step, order)
             del self._pending[step]
+            blocks = [x.block for x in step.powers] if isinstance(step, Scaling) else step.blocks
+            paired = (x for x in dict.fromkeys(blocks) if x in self._matching.ours)
+            yield from filter(self._is_settled, paired)
+
+    def _is_settled(self, block: TensorBlock) -> bool:
+        scalings = (x for x, _ in self._matching.powers[block])
+        return not any(x in self._pending for x in (*block.groups, *scalings))
 
     def _is_ready(self, step: Group | Scaling) -> bool:
         if isinstance(step, Scaling):
@@ -117,7 +127,7 @@ class _MatchingPass:
             step = max(1, min(block.shape[k], int(excess)))
             part[k], excess = slice(None, None, step), excess / step
         values = self._matching.values(block, tuple(part))
-        rows = np.nan_to_num(np.array([as_rows(x, axes) for x in values], np.float64), copy=False)
+        rows = finite(np.array([as_rows(x, axes) for x in values], np.float64))
         return rows / (np.abs(rows[0]).mean() or 1.0)
 
 

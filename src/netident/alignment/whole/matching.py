@@ -94,7 +94,11 @@ class Matching:
         for scaling, power in self.powers[block]:
             if scaling in self.factors:
                 multiplier = power.of(self.factors[scaling]).astype(dtype)
-                theirs = theirs * np.broadcast_to(multiplier, block.shape)[part]
+                sliced = (
+                    x if n > 1 else slice(None)
+                    for x, n in zip(part, multiplier.shape, strict=False)
+                )
+                theirs = theirs * multiplier[*sliced]
         if self._is_small and not part:
             self._wide[block] = ours, theirs
         return ours, theirs

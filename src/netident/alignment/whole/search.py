@@ -29,19 +29,17 @@ def match_as_a_copy(fresh: Matching, deadline: float, progress: Progress) -> Mat
     """None if B proves to be no copy of A, not even a fine-tuned one."""
     progress("Matching channels from the inputs on")
     matching = fresh.copy()
-    match_forward(matching)
-    inexact = [x for x in matching.ours if any(x.groups) and not matching.is_exact(x)]
+    if (inexact := _inexact_blocks(matching, match_forward(matching))) is None:
+        return None
     if not inexact:
         return matching
-    if _mean_cosine(matching, inexact) < _NEAR:
-        return None
     progress("Settling the channels that look alike")
     return _refined(matching, deadline, inexact)
 
 
 def search(fresh: Matching, deadline: float, progress: Progress) -> Matching:
     matching = fresh.copy()
-    matching.ours = {x: values for x, values in fresh.ours.items() if _is_scored(fresh, x)}
+    matching.ours = {x: fresh.ours[x] for x in _scored_blocks(fresh)}
     anneal(matching, _ANNEALING_SHARE * (deadline - time.time()), progress)
     matching = descend(matching, deadline, matching.ours, progress=progress)
     matching.ours = fresh.ours
@@ -57,17 +55,17 @@ def _innermost(block: TensorBlock) -> list[Group]:
     return [x for x in groups if not any(x in other.parents for other in groups)]
 
 
-def _is_scored(matching: Matching, block: TensorBlock) -> bool:
+def _scored_blocks(matching: Matching) -> list[TensorBlock]:
     """Vectors count only where there is little else. A norm's statistics are large enough to
     decide the order, and say next to nothing about what a channel does.
     """
-
-    def columns(group: Group) -> int:
-        return (
-            sum(math.prod(x.shape) for x in matching.paired(group) if _is_matrix(x)) // group.count
-        )
-
-    return _is_matrix(block) or any(columns(x) < _FEW_COLUMNS for x in _innermost(block))
+    sizes = {x: math.prod(x.shape) for x in matching.ours if _is_matrix(x)}
+    thin = {
+        group
+        for group in matching.groups
+        if sum(sizes.get(x, 0) for x in group.blocks) < _FEW_COLUMNS * group.count
+    }
+    return [x for x in matching.ours if x in sizes or not thin.isdisjoint(_innermost(x))]
 
 
 def finished_as_a_copy(ordered: Matching, deadline: float) -> Matching:
@@ -75,19 +73,25 @@ def finished_as_a_copy(ordered: Matching, deadline: float) -> Matching:
     channels that the data never moved.
     """
     matching = ordered.copy()
-    match_forward(matching, reorder=False)
-    if _mean_cosine(matching, [x for x in matching.ours if any(x.groups)]) < _NEAR:
+    if _inexact_blocks(matching, match_forward(matching, reorder=False)) is None:
         return ordered
     return _refined(matching, deadline, matching.ours)
 
 
-def _mean_cosine(matching: Matching, inexact: list[TensorBlock]) -> float:
-    """Over the matrices. Gains agree in any order, and one shared table must not decide."""
-    apart = []
-    for block in filter(_is_matrix, inexact):
-        ours, theirs, gap = matching.squares(block)
-        apart.append(gap / (ours + theirs) if gap else 0.0)
-    return 1 - np.nan_to_num(apart, nan=1).sum() / max(1, sum(map(_is_matrix, matching.ours)))
+def _inexact_blocks(matching: Matching, settled: Iterable[TensorBlock]) -> list[TensorBlock] | None:
+    """None as soon as the mean cosine can no longer reach `_NEAR`.
+
+    Only matrices count, each alike: gains agree in any order, and one shared table must not decide.
+    """
+    allowed, inexact = (1 - _NEAR) * sum(map(_is_matrix, matching.ours)), []
+    for block in (x for x in settled if not matching.is_exact(x)):
+        inexact.append(block)
+        if _is_matrix(block):
+            ours, theirs, gap = matching.squares(block)
+            allowed -= gap and np.fmin(gap / (ours + theirs), 2)
+            if allowed < 0:
+                return None
+    return inexact
 
 
 def _refined(matching: Matching, deadline: float, blocks: Iterable[TensorBlock]) -> Matching:

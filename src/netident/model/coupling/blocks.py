@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -100,7 +101,7 @@ class TensorBlock:
     stretches: tuple[Stretch, ...] = field(repr=False)
     groups: tuple[Group | None, ...]
 
-    @property
+    @cached_property
     def shape(self) -> tuple[int, ...]:
         return tuple(x.size for stretch in self.stretches for x in stretch.leaves)
 
@@ -131,6 +132,10 @@ def reordered(values: np.ndarray, axes: Sequence[int], order: Ints) -> np.ndarra
     """With the last of these axes in an order that depends on the others."""
     if len(axes) == 1:
         return values.take(order, axes[0])
+    if list(axes) == list(range(first := axes[0], first + len(axes))):  # Far quicker than below.
+        starts = np.arange(0, order.size, order.shape[-1]).reshape(*order.shape[:-1], 1)
+        flat = values.reshape(*values.shape[:first], order.size, *values.shape[axes[-1] + 1 :])
+        return flat.take(starts + order, first)
     front = range(len(axes))
     parents = np.indices(order.shape, sparse=True)[:-1]
     return np.moveaxis(np.moveaxis(values, axes, front)[*parents, order], front, axes)
@@ -138,11 +143,13 @@ def reordered(values: np.ndarray, axes: Sequence[int], order: Ints) -> np.ndarra
 
 def spread(numbers: np.ndarray, axes: Sequence[int], rank: int) -> np.ndarray:
     """One number for each channel, shaped to multiply a block."""
-    padded = numbers.reshape(numbers.shape + (1,) * (rank - numbers.ndim))
-    return np.moveaxis(padded, range(len(axes)), axes)
+    sizes = dict(zip(axes, numbers.shape, strict=True))
+    in_order = numbers.transpose(sorted(range(len(axes)), key=axes.__getitem__))
+    return in_order.reshape([sizes.get(k, 1) for k in range(rank)])
 
 
 def as_rows(values: np.ndarray, axes: Sequence[int]) -> np.ndarray:
     """One row for each channel."""
     count = math.prod(values.shape[k] for k in axes)
-    return np.moveaxis(values, axes, range(len(axes))).reshape(count, -1)
+    rest = (k for k in range(values.ndim) if k not in axes)
+    return values.transpose(*axes, *rest).reshape(count, -1)
