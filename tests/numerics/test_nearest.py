@@ -1,6 +1,10 @@
 import numpy as np
 import pytest
+from scipy.spatial.distance import cdist
 
+from netident.activations import Reflection
+from netident.comparison.whole import pool
+from netident.comparison.whole.sites import UnitSymmetry
 from netident.numerics.nearest import nearest, nearest_rows
 
 
@@ -38,3 +42,14 @@ def test_sorting_finds_every_close_partner(flips):
     assert (nearest_rows(rows, others, flips=flips, window=50) == order).all()
     assert (nearest_rows(rows, others, flips=flips, reach=np.full(2000, 1e-4)) == order).all()
     assert (nearest(signs * rows, others, 1e-4) == order).all()
+
+
+@pytest.mark.parametrize("flips", [False, True])
+def test_units_of_a_wide_site_find_their_nearest_whether_it_is_close_or_not(flips):
+    rng = np.random.default_rng(0)
+    others = rng.normal(size=(900, 24)) / 5
+    rows = rng.permutation(others) * rng.choice([-1, 1], (900, 1))
+    rows += rng.normal(size=rows.shape) * 10.0 ** rng.uniform(-8, 0, (900, 1))
+    distances = np.min([cdist(rows, sign * others) for sign in (1, -1)[: 1 + flips]], axis=0)
+    symmetry = UnitSymmetry(None, Reflection(1.0) if flips else None)
+    assert (pool.nearest(rows, others, symmetry) == distances.argmin(axis=1)).all()

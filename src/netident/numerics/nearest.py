@@ -41,6 +41,8 @@ def nearest_rows(
     squares = np.einsum("ij,ij->i", others, others)
     found = np.zeros(len(rows), dtype=np.intp) if among == "all" else np.arange(len(rows))
     for own, candidates in _blocks(rows, others, flips, reach, window):
+        if among == "earlier" and isinstance(candidates, slice):
+            candidates = slice(own.max())
         numbers = np.arange(len(others))[candidates]
         if not len(numbers):
             continue
@@ -54,10 +56,11 @@ def nearest_rows(
         if among == "all":
             found[own] = numbers[scores.argmax(axis=1)]
             continue
-        barred = (np.equal if among == "rest" else np.greater_equal)(numbers, own[:, None])
-        np.putmask(scores, barred, -np.inf)
-        best = scores.argmax(axis=1)
-        found[own] = np.where(barred[np.arange(len(own)), best], own, numbers[best])
+        bars = np.equal if among == "rest" else np.greater_equal
+        free = own.min() if isinstance(candidates, slice) else 0  # No row bars those before it.
+        np.copyto(scores[:, free:], -np.inf, where=bars(numbers[free:], own[:, None]))
+        best = numbers[scores.argmax(axis=1)]
+        found[own] = np.where(bars(best, own), own, best)
     return found
 
 

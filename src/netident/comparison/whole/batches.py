@@ -38,8 +38,7 @@ def parting_batches(pair: Pair) -> Iterator[int]:
     if not watched or not domain.batch_axes:
         return
     rng = np.random.default_rng(pair.seed)
-    usual = domain.draw(domain.sizes, rng)
-    programs = [pair.lower(side, usual) for side in (0, 1)]
+    programs = pair.usual
     per_row = seconds(programs[0]) / max(domain.sizes[x] for x in domain.batch_axes)
     if (most := min(_MOST_ROWS, int(_SECONDS / per_row))) <= _ROWS:
         return

@@ -18,7 +18,7 @@ from netident.comparison.whole.opening import Opening, conclude, open_pair
 from netident.comparison.whole.proof import WholeProof
 from netident.comparison.whole.referee import ModelWitness, WitnessJudge
 from netident.comparison.whole.result import WholeComparison
-from netident.comparison.whole.trials import Pair, ShapesDifferError, seconds
+from netident.comparison.whole.trials import ShapesDifferError, seconds
 from netident.display import listed, one_line
 from netident.errors import InputError
 from netident.model import Model, Tensors
@@ -114,7 +114,7 @@ def compare_whole(
         result,
         verdict=Verdict.EQUIVALENT,
         message=_equivalent_message(opening, finding, atol),
-        notes=(*result.notes, *_limits(pair, referee)),
+        notes=(*result.notes, *_limits(opening, referee)),
         proof=WholeProof(seed=seed, shapes=shapes, values=values, exact=exact),
         sensitivity=finding.sensitivity,
     )
@@ -257,8 +257,8 @@ def _equivalent_message(opening: Opening, finding: Examination, atol: float | No
     )
 
 
-def _limits(pair: Pair, referee: WitnessJudge) -> Iterator[str]:
-    point = pair.domain.draw(pair.domain.sizes, np.random.default_rng(0))
+def _limits(opening: Opening, referee: WitnessJudge) -> Iterator[str]:
+    pair, point = opening.pair, opening.point
     for side in (0, 1):
         if (arithmetic := pair.lower(side, point).arithmetic).name in ("float16", "bfloat16"):
             yield (

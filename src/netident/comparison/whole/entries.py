@@ -5,7 +5,6 @@ values do show which rows and columns correspond, however they were shuffled, sp
 """
 
 import math
-import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -184,9 +183,13 @@ def _rounding(weight: Weight, numbers: Floats) -> Floats:
 
 
 def _ratios(y: Floats, x: Floats, axes: tuple[int, int]) -> Floats:
-    with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
-        ratios = np.where((x != 0) & (y != 0), y / x, np.nan)
-        return np.nan_to_num(np.nanmedian(ratios, axis=axes), nan=1.0)
+    """Their medians where neither is zero, or 1. `np.nanmedian` takes five times as long."""
+    with np.errstate(all="ignore"):
+        ratios = np.moveaxis(np.where((x != 0) & (y != 0), y / x, np.nan), axes, (1, 2))
+        ranked = np.sort(ratios.reshape(len(ratios), -1))
+        counts = np.count_nonzero(~np.isnan(ranked), axis=1)[:, None]
+        middle = np.take_along_axis(ranked, (counts - [0, 1]) // 2, axis=1)
+        return np.nan_to_num(middle.mean(axis=1), nan=1.0)
 
 
 class EmbeddingTable(NamedTuple):

@@ -108,7 +108,7 @@ class _Examiner:
     def run(self) -> None:
         sizes = self.domain.sizes
         main = self.check(Trial(sizes, is_main=True))
-        self.program = main.run.passes[0].program
+        self.program, self.program_of_b = (own.program for own in main.run.passes)
         self.cost = seconds(self.program)
         self.overhead = _PER_NODE * len(self.program.nodes)
         if main.run.needed_noise or entries.has_idle_taps(self.program):
@@ -383,9 +383,7 @@ class _Examiner:
         """Try further inputs until every branch has been taken and every reachable row read."""
         rng = np.random.default_rng(self.pair.seed)
         shapes = sorted(self.finding.sizes, key=self.domain.entries)
-        tokens = special_tokens(
-            self.program, self.pair.lower(1, self.pair.point(Trial(self.domain.sizes)))
-        )
+        tokens = special_tokens(self.program, self.program_of_b)
         if self.has_guards and self.domain.has("mask"):
             self.check(Trial(self.domain.sizes, "padded"))
         is_open = (x.values.role == "mask" and not x.is_right_padded for x in self.domain.variables)

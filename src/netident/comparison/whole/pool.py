@@ -4,6 +4,7 @@ import tempfile
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -19,6 +20,10 @@ _PROBES = 12
 """Units of a site that are looked for everywhere, to learn where the others' partners are."""
 _WINDOW = 1024
 """In a wide site, units are sorted by one coordinate, and a partner is sought this far away."""
+_WORTH_SORTING, _MOST_UNWINDOWED = 512, 8192
+"""Between these widths a site is sorted, and partners are first sought within `_USUAL_GAP`."""
+_USUAL_GAP = 1e-4
+"""Between the digests of partners in float32, with room to spare."""
 _OUT_OF_ORDER = 4.0
 """A partner elsewhere must be this much nearer than one in the site that comes next. One huge
 activation makes successive norms alike, and noise would otherwise choose between them."""
@@ -160,11 +165,32 @@ class Pool:
             yield shelf.groups[number], rows, chosen[1, rows]
 
 
-def nearest(own: Floats, others: Floats, symmetry: UnitSymmetry, *, earlier: bool = False) -> Ints:
-    """For each row, the nearest of the others. With `earlier`, of those before it, or itself."""
+def nearest(
+    own: Floats,
+    others: Floats,
+    symmetry: UnitSymmetry,
+    *,
+    earlier: bool = False,
+    reach: Floats | None = None,
+) -> Ints:
+    """For each row, the nearest of the others. With `earlier`, of those before it, or itself.
+
+    Args:
+        reach: For each row, a distance beyond which any other will do.
+    """
     flips = symmetry.reflection is not None
     among: Literal["earlier", "all"] = "earlier" if earlier else "all"
-    return nearest_rows(own, others, flips=flips, among=among, window=_WINDOW)
+    search = partial(nearest_rows, others=others, flips=flips, among=among)
+    if len(own) < _WORTH_SORTING or len(others) > _MOST_UNWINDOWED or (earlier and reach is None):
+        return search(own, window=_WINDOW)
+    if reach is not None:
+        return search(own, reach=reach)
+    found = search(own, reach=np.full(len(own), _USUAL_GAP))
+    signs = np.copysign(1, np.einsum("ij,ij->i", own, others[found]))[:, None] if flips else 1
+    far = ~(np.linalg.norm(own - signs * others[found], axis=1) <= _USUAL_GAP)
+    if far.any():
+        found[far] = search(own[far], window=_WINDOW)
+    return found
 
 
 def _untied(own: Floats, others: Floats, found: Ints) -> Ints:
@@ -192,7 +218,8 @@ def _distance(
 
 def first_clones(sketch: Floats, digest: Floats, symmetry: UnitSymmetry, limits: Limits) -> Ints:
     """For each row, the first row that it is a clone of, which may be itself."""
-    found = nearest(digest, digest, symmetry, earlier=True)
+    reach = limits.varying * np.linalg.norm(digest, axis=1)
+    found = nearest(digest, digest, symmetry, earlier=True, reach=reach)
     distance = _distance((sketch, digest), (sketch[found], digest[found]), symmetry, limits)
     found = np.where(np.isfinite(distance), found, np.arange(len(sketch)))
     while (found != found[found]).any():

@@ -94,6 +94,7 @@ class Pair:
     Attributes:
         batches: Sizes of batch at which something suggests that a model takes another path.
         outputs: B's name for each output of A that is compared.
+        usual: Both programs at the usual sizes.
         is_coarse: Whether 16-bit rounding is allowed for. The first trial settles that.
     """
 
@@ -111,6 +112,7 @@ class Pair:
         self.multiply, self.progress = multiply, progress
         self.outputs: Mapping[str, str] = {}
         self.batches: Collection[int] = ()
+        self.usual: Sequence[Program] = ()
         self.is_coarse = False
         self._fine = [Storage(exact=exact, coarse=False) for _ in models]
         self._coarse = [Storage() for _ in models]
@@ -132,7 +134,8 @@ class Pair:
         return program
 
     def remember(self, programs: Sequence[Program]) -> None:
-        """Take programs that were already lowered."""
+        """Take the programs at the usual sizes, which were lowered already."""
+        self.usual = programs
         for known, program in zip(self._programs, programs, strict=True):
             if not program.guards:
                 known[frozenset((x, program.nodes[k].shape) for x, k in program.inputs.items())] = (
