@@ -83,6 +83,13 @@ def test_a_wide_copy_that_is_more_noise_than_weights_is_still_put_back():
     assert largest_gap(noisy.side.source, ni.align(a, b, example=example).model) == 0
 
 
+def test_the_lineage_is_that_of_the_models_as_they_were_given():
+    a, b = ZOO["lenet"].build(0), ZOO["lenet"].build(1)
+    found = ni.align(a, b, example=ZOO["lenet"].example())
+    b.load_state_dict(a.state_dict())
+    assert found.relation == "no evidence"
+
+
 def test_a_new_head_is_not_matched_to_an_old_one_of_the_same_shape():
     def with_head(name, outputs):
         head = {name: torch.nn.Linear(10, 12), "relu": torch.nn.ReLU()}

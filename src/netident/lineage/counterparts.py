@@ -127,11 +127,13 @@ def _nearest(queries: Floats, keys: Floats, count: int) -> tuple[np.ndarray, Flo
 
     Where the keys run out, the last distance repeats.
     """
-    indices, cosines = [], []
-    taken = min(count, len(keys))
+    indices, cosines = np.empty((len(queries), count), np.intp), np.empty((len(queries), count))
     for batch in row_batches(len(queries), len(keys)):
         scores = np.abs(queries[batch] @ keys.T)
-        indices.append(scores.argmax(axis=1))
-        cosines.append(np.sort(np.partition(scores, -taken, axis=1)[:, -taken:])[:, ::-1])
-    distances = _chord(np.vstack(cosines))
-    return np.concatenate(indices), np.pad(distances, ((0, 0), (0, count - taken)), "edge")
+        rows = np.arange(len(scores))
+        for rank in range(count):  # So few passes are quicker than a partition.
+            best = indices[batch, rank] = scores.argmax(axis=1)
+            cosines[batch, rank] = scores[rows, best]
+            if rank + 1 < len(keys):
+                scores[rows, best] = -1
+    return indices[:, 0], _chord(cosines)

@@ -12,7 +12,7 @@ from netident.lineage import evidence
 from netident.lineage.counterparts import LayerMatch, match_layers, resemblance
 from netident.lineage.recording import FEWEST_LAYERS, Recording
 from netident.lineage.result import LayerOrigin, Lineage, Relation
-from netident.lineage.sampling import SAMPLES, record_both
+from netident.lineage.sampling import SAMPLES, TracedPair, record_both
 from netident.lineage.weights import match_by_weights
 from netident.model import Model, Tensors
 from netident.model.dense import DenseModel
@@ -62,13 +62,25 @@ def trace_lineage(
     Raises:
         MismatchError: If the two do not take the same inputs. Their outputs may differ.
     """
-    random, deadline = generator(rng), deadline_after(timeout)
+    random = generator(rng)
     if isinstance(a, Network) and isinstance(b, Network) and example is None:
         example = {"input": random.standard_normal((SAMPLES, a.n_inputs))}
     first, second = (
         DenseModel(x, name) if isinstance(x, Network) else x for x, name in ((a, "A"), (b, "B"))
     )
-    recorded = record_both((first, second), example, random, deadline, progress)
+    traced = TracedPair.of((first, second), example)
+    return lineage_of_traced(traced, rng=random, timeout=timeout, progress=progress)
+
+
+def lineage_of_traced(
+    traced: TracedPair,
+    *,
+    rng: Seed = DEFAULT_SEED,
+    timeout: float | None = None,
+    progress: Progress = silent,
+) -> Lineage:
+    random, deadline, networks = generator(rng), deadline_after(timeout), traced.networks
+    recorded = record_both(traced, random, deadline, progress)
     of_a, of_b, is_autoencoder, is_complete = recorded
 
     def pair_up(layer: Recording, tries: int, before: LayerPair | None = None) -> LayerPair | None:
@@ -81,7 +93,6 @@ def trace_lineage(
             of_b, is_complete = of_b[: len(pairs)], False
             break
         pairs.append(pair_up(layer, _CANDIDATES if len(layer.units) <= _NARROW else 1))
-    networks = [x.network for x in (first, second) if isinstance(x, DenseModel)]
     if len(networks) == 2 and any(map(_may_be_crowded, pairs)):
         progress("Matching the units by their weights")
         _keep_stronger(pairs, of_a, match_by_weights(networks[0], networks[1], random, deadline))

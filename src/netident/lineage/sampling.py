@@ -15,8 +15,10 @@ from netident.comparison.whole.trials import seconds
 from netident.errors import InputError
 from netident.lineage.layers import LayerSite, find_layers
 from netident.lineage.recording import Recording, UnitSampler
-from netident.model import Interpreter, Model, Program, Tensors
+from netident.model import Interpreter, Model, Program, Tensors, Weight
+from netident.model.dense import DenseModel
 from netident.model.narrow import real_type
+from netident.network import Network
 from netident.parallel import Progress
 
 SAMPLES = 512
@@ -43,15 +45,38 @@ class Recordings(NamedTuple):
     is_complete: bool = True
 
 
+class TracedPair(NamedTuple):
+    """Two models as programs for the inputs that both take.
+
+    Attributes:
+        types: What each is run in.
+        networks: Those of the two that are dense.
+    """
+
+    domain: Domain
+    programs: list[Program]
+    types: list[type]
+    networks: list[Network]
+
+    @staticmethod
+    def of(models: tuple[Model, Model], example: Tensors | None) -> "TracedPair":
+        networks = [x.network for x in models if isinstance(x, DenseModel)]
+        return TracedPair(*_domain(models, example), [*map(real_type, models)], networks)
+
+    @property
+    def size(self) -> int:
+        return sum(math.prod(x.shape) for program in self.programs for x in program.weights)
+
+    def with_copied_weights(self) -> "TracedPair":
+        """It stays as it is, whatever then happens to the models or their files."""
+        copies = {x: Weight.of(x.name, x.read().copy()) for y in self.programs for x in y.weights}
+        return self._replace(programs=[x.with_weights(copies) for x in self.programs])
+
+
 def record_both(
-    models: tuple[Model, Model],
-    example: Tensors | None,
-    rng: np.random.Generator,
-    deadline: float,
-    progress: Progress,
+    pair: TracedPair, rng: np.random.Generator, deadline: float, progress: Progress
 ) -> Recordings:
-    progress("Tracing both models")
-    domain, programs = _domain(models, example)
+    domain, programs, types, _ = pair
     sites = [find_layers(program) for program in programs]
     if not all(sites):
         return Recordings([], [], False)
@@ -63,7 +88,7 @@ def record_both(
     seeds = rng.integers(1 << 31, size=len(batches)).tolist()
     found, is_autoencoder = [], True
     for side, program in enumerate(programs):
-        recorder = UnitSampler(program, sites[side], real_type(models[side]), samples)
+        recorder = UnitSampler(program, sites[side], types[side], samples)
         # A, B and the matching get a third of the time each. The first batch settles the depth.
         share = (deadline - time.time()) / (3 - side) / len(batches)
         for batch, seed in zip(batches, seeds, strict=True):

@@ -1,7 +1,7 @@
 """A whole model at fixed shapes: a flat list of nodes over a small closed set of primitives."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 from functools import cached_property
 from typing import Any, Literal, NamedTuple, TypeAlias
@@ -101,6 +101,14 @@ class Program:
     @cached_property
     def weights(self) -> tuple[Weight, ...]:
         return tuple(node.detail for node in self.nodes if node.op is Op.WEIGHT)
+
+    def with_weights(self, others: Mapping[Weight, Weight]) -> "Program":
+        """With these weights, of the same shapes, in place of its own."""
+        nodes = (
+            x._replace(detail=others.get(x.detail, x.detail)) if x.op is Op.WEIGHT else x
+            for x in self.nodes
+        )
+        return replace(self, nodes=tuple(nodes))
 
     def ancestors(self, ends: Iterable[int]) -> list[int]:
         """These nodes and all that they read, in running order."""

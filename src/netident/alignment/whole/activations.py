@@ -16,15 +16,6 @@ from netident.model.interpreter import one_draw
 from netident.model.narrow import NarrowInterpreter
 
 
-def _with_weights(program: Program, partners: Mapping[Weight, Weight]) -> Program:
-    """B's program with A's tensors, so that the nodes of the two correspond."""
-    nodes = tuple(
-        x._replace(detail=partners.get(x.detail, x.detail)) if x.op is Op.WEIGHT else x
-        for x in program.nodes
-    )
-    return Program(nodes, program.inputs, program.outputs)
-
-
 def watched_nodes(program: Program, coupling: Coupling) -> Iterator[tuple[Group, int]]:
     """What the next layer reads of each innermost group. Norms read the same thing again."""
     parents = {parent for group in coupling.groups if not group.pinned for parent in group.parents}
@@ -48,7 +39,8 @@ def match_activations(
     """Pair the channels whose values correlate most."""
     coupling = matching.coupling
     watched = {key: Correlations() for key in watched_nodes(program, coupling)}
-    runners = [NarrowInterpreter(x, dtype) for x in (_with_weights(program, partners), program)]
+    # A's tensors run in B's program, so that the nodes of the two correspond.
+    runners = [NarrowInterpreter(x, dtype) for x in (program.with_weights(partners), program)]
     for batch in batches:
         values = [x.run(one_draw(batch), (node for _, node in watched)) for x in runners]
         for (group, node), sums in watched.items():

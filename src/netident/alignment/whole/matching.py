@@ -6,12 +6,12 @@ import copy
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from netident.alignment.assignment import Moves
-from netident.arrays import Floats, Ints
+from netident.arrays import BLOCK_ELEMENTS, Floats, Ints, row_batches
 from netident.model import Weight
 from netident.model.coupling import Coupling, Group, Scaling, TensorBlock
 from netident.model.coupling.blocks import Power, reordered
@@ -20,6 +20,16 @@ _KEPT_WIDE = 1 << 24
 """Weights. Up to this many are also kept in the type that products are taken in."""
 _ONE_SIGN = 0.9
 """A vector with this share of its entries on one side of zero is a norm's gain."""
+
+
+class Gap(NamedTuple):
+    """
+    Attributes:
+        squares: The squared norms of A's values, of B's, and of their difference.
+    """
+
+    squares: Floats
+    largest: float
 
 
 class Matching:
@@ -111,10 +121,15 @@ class Matching:
         bits = f"u{ours.itemsize}"
         return np.array_equal(ours.view(bits), theirs.view(bits))
 
-    def squares(self, block: TensorBlock) -> Floats:
-        """The squared norms of A's values, of B's, and of their difference."""
-        ours, theirs = self.values(block)
-        return np.array([np.vdot(x, x) for x in (ours, theirs, ours - theirs)], dtype=np.float64)
+    def gap(self, block: TensorBlock) -> Gap:
+        squares, largest = np.zeros(3), 0.0
+        height, *rest = block.shape or (1,)
+        for rows in row_batches(height, math.prod(rest), BLOCK_ELEMENTS):
+            ours, theirs = self.values(block, (rows,) if rows.stop - rows.start < height else ())
+            gaps = ours - theirs
+            squares += [np.vdot(x, x) for x in (ours, theirs, gaps)]
+            largest = max(largest, float(gaps.max()), -float(gaps.min()))
+        return Gap(squares, largest)
 
     def squared_distance(self, blocks: Iterable[TensorBlock]) -> float:
         gaps = (np.subtract(*self.values(block)) for block in blocks)

@@ -87,7 +87,7 @@ def _inexact_blocks(matching: Matching, settled: Iterable[TensorBlock]) -> list[
     for block in (x for x in settled if not matching.is_exact(x)):
         inexact.append(block)
         if _is_matrix(block):
-            ours, theirs, gap = matching.squares(block)
+            ours, theirs, gap = matching.gap(block).squares
             allowed -= gap and np.fmin(gap / (ours + theirs), 2)
             if allowed < 0:
                 return None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ from netident.alignment.dense import check_alignable
 from netident.errors import InputError, MismatchError
 from netident.formats.data import open_data
 from netident.formats.stored_network import Activations
-from netident.lineage import Lineage, trace_lineage
+from netident.lineage import Lineage, TracedPair, lineage_of_traced, trace_lineage
 from netident.model import Model, Op
 from netident.network import Network
 from netident.parallel import Progress, silent
@@ -28,6 +28,9 @@ from netident.rewriting.stored import open_stored, read_back
 from netident.routing.routes import ModelPair
 from netident.routing.sides import Side
 from netident.scope import merged
+
+_MOST_COPIED = 1 << 26
+"""Weights of both models, or 256 MB, that a result may hold for a lineage not yet asked for."""
 
 
 def align(
@@ -202,14 +205,20 @@ class Aligner:
 
     def _traced_models(self) -> Callable[[], Lineage]:
         example = by_port(self.sides[0], self._models[0], self._pair.example)
-        options = self.options.started()
-        lineage = trace_lineage(
-            *self._models,
-            example=example,
+        self.options.progress("Tracing both models")
+        traced, options = TracedPair.of(self._models, example), self.options.started()
+        # The user may go on to change a model, so only a copy can wait until it is asked for.
+        can_wait = traced.size <= _MOST_COPIED and options.timeout is None
+        trace = partial(
+            lineage_of_traced,
+            traced.with_copied_weights() if can_wait else traced,
             timeout=options.lineage_timeout,
             progress=options.progress,
         )
-        return lambda: lineage  # Found at once, since the user may go on to change a model.
+        if can_wait:
+            return cache(trace)
+        lineage = trace()
+        return lambda: lineage
 
     def _as_models(self, trace: Callable[[], Lineage]) -> ModelAlignment:
         a, b = self._editable(0), self.editable

@@ -122,11 +122,11 @@ def _has_passed(check: WholeComparison | None) -> bool:
 
 @np.errstate(all="ignore")
 def _gaps(matching: Matching) -> tuple[dict[TensorBlock, Floats], float]:
-    """`Matching.squares` of each block, and the largest difference. An exact copy needs neither."""
+    """`Gap.squares` of each block, and the largest difference. An exact copy needs neither."""
     if all(map(matching.is_exact, matching.ours)):
         return {}, 0.0
-    largest = max(np.abs(np.subtract(*matching.values(x))).max() for x in matching.ours)
-    return {x: matching.squares(x) for x in matching.ours}, float(largest)
+    gaps = {x: matching.gap(x) for x in matching.ours}
+    return {x: gap.squares for x, gap in gaps.items()}, max(x.largest for x in gaps.values())
 
 
 def _distance(squares: Iterable[Floats]) -> float:
