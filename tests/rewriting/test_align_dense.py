@@ -155,3 +155,28 @@ def test_a_layer_that_a_head_for_training_reads_keeps_its_order():
     assert torch.equal(found.model[0].weight, b[0].weight)
     assert not torch.equal(found.model[3].weight, b[3].weight)
     assert "for_training" in str(found)
+
+
+def with_batch_norm(activation, seed):
+    torch = pytest.importorskip("torch")
+    torch.manual_seed(seed)
+    nn = torch.nn
+    module = nn.Sequential(
+        nn.Linear(6, 20), nn.BatchNorm1d(20), getattr(nn, activation)(), nn.Linear(20, 3)
+    )
+    module.requires_grad_(False)(example := torch.randn(9, 6))
+    return module.eval(), example
+
+
+def test_a_scale_on_a_batch_norm_is_undone():
+    (a, example), (b, _) = with_batch_norm("ReLU", 0), with_batch_norm("ReLU", 0)
+    b[1].weight *= 3
+    b[3].weight /= 3
+    assert np.allclose(ni.align(a, b, example=example).model[1].weight, 1)
+
+
+def test_a_neuron_is_not_flipped_by_its_gain():
+    (a, example), (b, _) = with_batch_norm("Tanh", 0), with_batch_norm("Tanh", 1)
+    found = ni.align(a, b, example=example)
+    assert (found.scales[0] < 0).any()
+    assert (found.model[1].weight > 0).all()

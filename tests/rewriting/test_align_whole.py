@@ -279,3 +279,13 @@ def test_added_tokens_do_not_stop_a_copy_but_another_vocabulary_stops_a_stranger
     b = rearranged(a, ZOO["bert"])
     b.resize_token_embeddings(300, mean_resizing=False)
     assert ni.align(a, b).distance < 1e-6
+
+
+def test_no_scale_is_moved_that_a_spectral_norm_would_undo_in_training():
+    torch.manual_seed(0)
+    nn, x = torch.nn, torch.randn(2, 3, 5)
+    middle = nn.utils.spectral_norm(nn.Conv1d(12, 12, 1))
+    b = nn.Sequential(nn.Conv1d(3, 12, 1), nn.ReLU(), middle, nn.ReLU(), nn.Conv1d(12, 2, 1))
+    editable = open_editable(b.requires_grad_(False), x)
+    moved = editable.rewritten(random_edits(editable.coupling)).model
+    assert torch.allclose(moved.train()(x), b.train()(x), atol=1e-5)

@@ -81,9 +81,7 @@ class Matching:
             return bool(max((values > 0).mean(), (values < 0).mean()) >= _ONE_SIGN)
 
         free = (x for x in self.scalings[group] if x.is_sign and not any(map(is_gain, x.powers)))
-        return max(
-            free, key=lambda x: sum(math.prod(y.block.shape) for y in x.powers), default=None
-        )
+        return max(free, key=lambda x: x.size, default=None)
 
     def copy(self) -> Matching:
         twin = copy.copy(self)

@@ -55,6 +55,11 @@ class Scaling:
     powers: tuple[Power, ...]
     units: dict[int, float]
 
+    @property
+    def size(self) -> int:
+        """The weights that it changes."""
+        return sum(math.prod(power.block.shape) for power in self.powers)
+
 
 @dataclass(eq=False)
 class Group:

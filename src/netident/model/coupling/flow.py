@@ -24,6 +24,9 @@ from netident.model.functions import Function
 from netident.model.program import VIEWS, Node, Op, Program
 from netident.model.weights import Weight
 
+_SINGULAR_VECTORS = ("weight_u", "weight_v", "._u", "._v")
+"""Torch's spectral norm finds these anew in training, and would undo a scale on one side."""
+
 
 class Use(NamedTuple):
     """An axis of some operands, at the node that reads them."""
@@ -97,6 +100,8 @@ class Flow(Unifier):
                 # Training goes on multiplying by a pruning mask, which must stay zeros and ones.
                 if node.kind != "float" or node.detail.name.endswith("_mask"):
                     self._unscaled(self.axes[index])
+                elif node.detail.name.endswith(_SINGULAR_VECTORS):
+                    self._unscaled(self.axes[index], "scales")
             else:
                 self.axes[index] = self._fixed_numbers(index, node)
         return self.axes[index]

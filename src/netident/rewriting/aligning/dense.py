@@ -20,7 +20,8 @@ from netident.lineage import Lineage
 from netident.model import Weight
 from netident.model.coupling import Coupling, Group, Scaling
 from netident.model.dense import DenseModel
-from netident.network import FLOAT32, Network
+from netident.network import Network
+from netident.network.arithmetic import is_coarse
 from netident.network.moves import PADDING, tensors_of
 from netident.rewriting.aligning.options import AlignOptions
 from netident.rewriting.aligning.result import DenseAlignment, unproved
@@ -85,7 +86,10 @@ class DenseAligner:
         """None if B's tensors cannot hold any of the arrangements."""
         precision = self._b.precision
         # Rescaling in 16 bits would round every weight again.
-        for alignment in self._alignments(rescale=precision.relative <= FLOAT32.relative):
+        is_fine = not any(
+            is_coarse(x.precision) for x in editable.coupling.blocks if len(x.shape) > 1
+        )
+        for alignment in self._alignments(rescale=is_fine):
             for found, edits in _candidates(alignment, editable.coupling, groups):
                 network = read_back(rewritten := editable.rewritten(edits))
                 if _distance(network, found.network) > _ROUNDINGS * precision.relative:
@@ -140,9 +144,11 @@ def _with_scales(found: Alignment, scales: Sequence[Floats]) -> Alignment:
 
 
 def _scaling(group: Group, *, is_sign: bool) -> Scaling | None:
-    """The one nearest to the activation that multiplies its argument."""
-    own = (x for x in reversed(group.scalings) if x.is_sign == is_sign)
-    return next((x for x in own if x.units.get(group.units[0])), None)
+    """One that multiplies the activation's argument: the scale nearest to it, or the sign that
+    changes most. Negating only a norm's gain would put zero between A's and B's.
+    """
+    own = [x for x in group.scalings[::-1] if x.is_sign == is_sign and x.units.get(group.units[0])]
+    return max(own, key=lambda x: is_sign and x.size, default=None)
 
 
 def _on_axes(
