@@ -153,8 +153,9 @@ def assert_twin(found, network, points):
     assert gap > 1e-7
 
 
-def test_a_twin_of_a_deep_network():
-    network, points = random_network((5, *[16] * 60, 1)), normal(30, 5)
+@pytest.mark.parametrize("seed", range(3))
+def test_a_twin_of_a_network_so_deep_that_its_input_fades(seed):
+    network, points = random_network((5, *[16] * 80, 1), rng=seed), normal(30, 5)
     assert_twin(ni.twin(network, points), network, points)
 
 

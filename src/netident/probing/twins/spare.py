@@ -18,6 +18,10 @@ _MOST_TRIED = 16
 """Neurons in all layers together, since each try costs passes through the whole network."""
 _CLEARANCE = 0.05
 """The share of the way from the last point to the witness at which the kink is put."""
+_FADED = 1e-6
+"""Values that vary by a smaller share of their size leave a kink no room above proved rounding."""
+_FAINT = 1e-3
+"""Of the outputs' size. A smaller gap convinces few, so larger outgoing weights are tried."""
 
 
 def with_idle_neuron(task: Task) -> TwinCandidate | None:
@@ -43,10 +47,17 @@ def with_moved_kink(task: Task) -> Iterator[TwinCandidate]:
             yield found
 
 
+def _likeliest_layers(task: Task) -> list[tuple[int, Layer]]:
+    """Late ones have the shortest way to the outputs, unless the input has faded before them."""
+    preactivations, _ = task.network.trace(task.lookouts(task.network))
+    varies = [(np.ptp(z, axis=0) > _FADED * np.abs(z).max(axis=0)).any() for z in preactivations]
+    return sorted(enumerate(task.network.hidden), key=lambda x: (varies[x[0]], x[0]), reverse=True)
+
+
 def _moved_kinks(task: Task) -> Iterator[Network]:
     network = task.network
     preactivations, _ = network.trace(task.points)
-    for index, layer in reversed(list(enumerate(network.hidden))):
+    for index, layer in _likeliest_layers(task):
         activation = layer.activation
         if not (activation.homogeneous and activation.is_kink):
             continue
@@ -90,8 +101,7 @@ def _idle_neurons(task: Task) -> Iterator[tuple[Network, int, int]]:
     """Networks that agree on the points and do not read the given neuron."""
     network = task.network
     _, values = network.trace(task.points)
-    # A late neuron has the shortest way to the outputs.
-    for index, layer in reversed(list(enumerate(network.hidden))):
+    for index, layer in _likeliest_layers(task):
         if _resting_level(layer.activation) is None:
             continue
         idle = np.ptp(values[index], axis=0) == 0
@@ -137,13 +147,19 @@ def _plant(task: Task, network: Network, index: int, neuron: int) -> TwinCandida
         size = 2 * np.abs(preactivations[reader]).max() or 1.0
         outgoing[reader] = size * task.rng.uniform(0.5, 1) * (-1.0) ** np.arange(len(column))
     resting = layer.activation.tails[0].intercept
-    for sign in (1, -1):
-        columns = {reader: sign * column for reader, column in outgoing.items()}
+
+    def read_with(factor: float) -> TwinCandidate | None:
+        columns = {reader: factor * column for reader, column in outgoing.items()}
         shifts = {reader: -resting * column for reader, column in columns.items()}
         planted = _rewire(network, index, neuron, row, columns, shifts)
         found = task.widest_gap(planted, places[tried[best]])
-        if task.is_twin(found):
-            return found
+        return found if task.is_twin(found) else None
+
+    for sign in (1, -1):
+        if found := read_with(sign):
+            fading = found.gap / (np.abs(task.outputs).max() or 1.0)
+            louder = read_with(sign / fading) if fading < _FAINT else None
+            return louder if louder and louder.gap > found.gap else found
     return None
 
 
