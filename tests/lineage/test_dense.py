@@ -171,6 +171,20 @@ def test_two_starts_at_the_identity_show_no_evidence(spread):
     assert trace_lineage(started(1), started(2)).evidence == 0
 
 
+@pytest.mark.parametrize("gain", [0.5, 2, 8])
+@pytest.mark.parametrize("outputs", [1, 3])
+def test_units_that_add_the_same_learned_signal_to_an_input_each_show_no_evidence(gain, outputs):
+    def trained_from_the_identity(seed):
+        task, own = np.random.default_rng(0), np.random.default_rng(seed)
+        pulls = task.normal(size=(64, outputs)) + 0.3 * own.normal(size=(64, outputs))
+        learned = gain * pulls @ task.normal(size=(outputs, 64)) + 0.1 * own.normal(size=(64, 64))
+        return with_fixed([np.eye(64) + learned / 8], seed, (3,))
+
+    a, b = trained_from_the_identity(1), trained_from_the_identity(2)
+    assert trace_lineage(a, shuffle(b)).evidence == 0
+    assert trace_lineage(a, shuffle(a)).relation == "related"
+
+
 @pytest.mark.parametrize("inputs", [1, 2])
 def test_a_noisy_copy_with_few_inputs_is_found_by_its_weights(inputs):
     a = random_network((inputs, 64, 64, 1), "tanh")

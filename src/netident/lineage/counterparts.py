@@ -20,6 +20,10 @@ _WIDE = 1024
 """Wider layers are compared in float32, which takes half as long and resolves distances of 1e-3."""
 _FEWEST_FOLLOWED = 6
 """Following fewer given values cannot single out enough units for a layer to count."""
+_TRIED_FOR_TIES = 128
+"""Units of a layer. They give a share to within 0.05."""
+_DOMINANT = 1.5
+"""Times the next largest. Of a dense unit's weights on 30 inputs, the largest is so once in 15."""
 _SMOOTH = 0.02
 """Of a unit's deviation. A steep curve through 512 samples seems to scatter by about 0.005."""
 
@@ -34,11 +38,13 @@ class LayerMatch(NamedTuple):
             freed of a given value.
         controls: What the ratios would be by chance, among units that lie as densely.
         distance: The root mean square of the sine of the angle to that nearest unit.
+        tied: The larger `tied_share` of the two layers.
     """
 
     ratios: Floats
     controls: Floats
     distance: float
+    tied: float = 0.0
 
 
 def resemblance(
@@ -74,6 +80,21 @@ def match_layers(
     distance = np.linalg.norm(residuals) / len(chosen) ** 0.5
     ratios = np.maximum(ratios, _beside_given(narrow[chosen], wide[partners], given))
     return LayerMatch(ratios, controls, float(distance))
+
+
+def tied_share(units: np.ndarray, anchors: np.ndarray) -> float:
+    """The share of units that each follow one of these values, which any run has, above all others.
+
+    Skips and starts at the identity give such units. They find their counterparts by that value,
+    and the task then makes the rest of them alike too.
+    """
+    if len(anchors) < _FEWEST_FOLLOWED or not len(units):
+        return 0.0
+    some = units[:: -(-len(units) // _TRIED_FOR_TIES)]
+    # As in `_whitened`, what many units share must not hide what is each one's own.
+    pulls = np.abs(np.linalg.inv(some @ some.T + np.eye(len(some))) @ (some @ anchors.T))
+    runner_up, strongest = np.partition(pulls, -2, axis=1)[:, -2:].T
+    return len(set(pulls.argmax(axis=1)[strongest > _DOMINANT * runner_up])) / len(some)
 
 
 def _beside_given(units: Floats, partners: Floats, given: np.ndarray) -> Floats:

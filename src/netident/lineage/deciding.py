@@ -9,7 +9,7 @@ import numpy as np
 from netident.arrays import DEFAULT_SEED, Seed, generator
 from netident.display import count
 from netident.lineage import evidence
-from netident.lineage.counterparts import LayerMatch, match_layers, resemblance
+from netident.lineage.counterparts import LayerMatch, match_layers, resemblance, tied_share
 from netident.lineage.recording import FEWEST_LAYERS, Recording
 from netident.lineage.result import LayerOrigin, Lineage, Relation
 from netident.lineage.sampling import SAMPLES, TracedPair, record_both
@@ -85,7 +85,11 @@ def lineage_of_traced(
 
     def pair_up(layer: Recording, tries: int, before: LayerPair | None = None) -> LayerPair | None:
         progress(f"Looking for the source of {layer.site.name}")
-        return _closest(layer, of_a, _given(layer, recorded.of_b), tries, before, random)
+        pair = _closest(layer, of_a, _given(layer, recorded.of_b), tries, before, random)
+        if pair is None:
+            return None
+        tied = max(_tied(pair.of_a, of_a), _tied(layer, recorded.of_b))
+        return pair._replace(match=pair.match._replace(tied=tied))
 
     pairs: list[LayerPair | None] = []
     for layer in of_b:
@@ -149,6 +153,14 @@ def _given(layer: Recording, model: Sequence[Recording]) -> np.ndarray:
     others = (x for x in model if x.site.is_output or x.site.node in passed)
     rows = (x.units for x in others if x.site.positions == site.positions)
     return layer.inputs[:0] if site.is_output else np.vstack([layer.inputs, *rows])
+
+
+def _tied(layer: Recording, model: Sequence[Recording]) -> float:
+    """To the inputs, or to earlier filters that may be standard ones."""
+    site = layer.site
+    fixed = (x for x in model if x.site.may_be_fixed and x.site.node < site.node)
+    rows = (x.units for x in fixed if x.site.positions == site.positions)
+    return tied_share(layer.units, np.vstack([layer.inputs, *rows]))
 
 
 def _closest(

@@ -32,8 +32,8 @@ class Grade(NamedTuple):
 
     def beyond(self, match: LayerMatch) -> float:
         """The layer's surplus, or 0 if that is small enough to be luck."""
-        size = len(match.ratios)
-        by_chance = float((match.controls < self.ratio).mean())
+        size, tied = len(match.ratios), 0.0 if is_same(match) else match.tied
+        by_chance = max(float((match.controls < self.ratio).mean()), tied)
         surplus = self.shared(match) - max(self.share, by_chance + _CHANCE_MARGIN) * size
         needed = self.surplus / 2 if self.layers > 1 else min(self.surplus / 2, size / 4)
         return surplus if size >= _FEWEST_UNITS and surplus >= needed else 0.0
@@ -110,7 +110,8 @@ def is_traced(match: LayerMatch) -> bool:
     # With one input, any two wide layers lie this close, but their units have no clear partners.
     size = len(match.ratios)
     is_clear = size < _FEWEST_UNITS or GRADES[0].shared(match) >= _CHANCE_MARGIN * size
-    return (is_same(match) and is_clear) or any(x.beyond(match) for x in (*GRADES, _FAINT))
+    untied = match._replace(tied=0.0)  # Ties only matter for whether the models are related.
+    return (is_same(match) and is_clear) or any(x.beyond(untied) for x in (*GRADES, _FAINT))
 
 
 def loosely_shared(match: LayerMatch) -> float:

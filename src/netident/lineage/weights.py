@@ -12,7 +12,7 @@ from netident.alignment import dense
 from netident.alignment.arrangement import Arrangement
 from netident.alignment.assignment import Moves, balance
 from netident.errors import InputError
-from netident.lineage.counterparts import LayerMatch, match_layers
+from netident.lineage.counterparts import LayerMatch, match_layers, tied_share
 from netident.lineage.transforms import is_standard_transform
 from netident.network import Network
 from netident.network.moves import PADDING, with_tensors
@@ -41,7 +41,9 @@ def match_by_weights(
         stored = (x.layers[index].weights[index - 1] for x in (a, b))
         if len(ours) and len(theirs) and not any(map(is_standard_transform, stored)):
             # Some order pairs any rows that are little more than one weight each.
-            match = match_layers(ours, theirs, np.eye(len(columns)), rng)
+            single = np.eye(len(columns))
+            tied = max(tied_share(x, single) for x in (ours, theirs))
+            match = match_layers(ours, theirs, single, rng)._replace(tied=tied)
             yield a.layers[index].name, b.layers[index].name, match
 
 
