@@ -71,11 +71,16 @@ def compare_on_the_cpu_clock(*models, **options):
         return ni.compare(*models, **options)
 
 
-def with_quantised_activations(network, folder):
-    """By onnxruntime's static quantiser, calibrated on a thousand inputs."""
+def copy_of(network, form, folder):
+    """Activations are quantised by onnxruntime, which for QDQ calibrates on a thousand inputs."""
+    if form == "weights":
+        return quantised(network)
     tools = require("onnxruntime.quantization")
-    original, copy = folder / "float.onnx", folder / "qdq.onnx"
+    original, copy = folder / "float.onnx", folder / "copy.onnx"
     ni.save(replace(network, signature=None), original, dtype="float32")
+    if form == "dynamic":
+        tools.quantize_dynamic(original, copy)
+        return ni.load(copy)
     name = ni.load(original).signature.inputs[0].name
     batches = iter([{name: inputs_of(network.n_inputs)[-1000:].astype(np.float32)}])
     reader = SimpleNamespace(get_next=partial(next, batches, None))
@@ -83,10 +88,10 @@ def with_quantised_activations(network, folder):
     return ni.load(copy)
 
 
-def tightness(name, of_activations, folder, seconds=TIGHTNESS_LIMIT, boxes=range(3)):
+def tightness(name, form, folder, seconds=TIGHTNESS_LIMIT, boxes=range(3)):
     """With the gap found as the tolerance, or any larger one that `compare` finds itself."""
     a = ni.load(shared(f"models/{FILES[name]}"))
-    b = with_quantised_activations(a, folder) if of_activations else quantised(a)
+    b = copy_of(a, form, folder)
 
     def ratio(number):
         box = around(inputs_of(a.n_inputs)[number], RADII[name])
@@ -104,7 +109,7 @@ def tightness(name, of_activations, folder, seconds=TIGHTNESS_LIMIT, boxes=range
 def seconds_to_target(name, folder):
     """For QDQ copies whose bound falls only once every level of the inputs has been tried."""
     a = ni.load(shared(f"models/{FILES[name]}"))
-    b = with_quantised_activations(a, folder)
+    b = copy_of(a, "QDQ", folder)
 
     def seconds(number):
         box = around(inputs_of(a.n_inputs)[number], RADII[name])
@@ -181,10 +186,10 @@ def beside_marabou(folder):
 
 
 def cases():
-    for name, of_activations in product(FILES, (False, True)):
+    for name, form in product(FILES, ("weights", "QDQ", "dynamic")):
         target = {f"box {number}": 30 if "6x" in name else 3 for number in range(3)}
-        title = f"Bound over gap: {name}, 8-bit {'QDQ' if of_activations else 'weights'}"
-        yield Case(title, partial(tightness, name, of_activations), target, repeats=1, slow=True)
+        title = f"Bound over gap: {name}, 8-bit {form}"
+        yield Case(title, partial(tightness, name, form), target, repeats=1, slow=True)
     job, target = partial(seconds_to_target, "docking 2x256"), {f"box {k}": 30 for k in range(3)}
     yield Case("Seconds to prove 3 times the gap: docking, QDQ", job, target, repeats=1, slow=True)
     targets = {"its share of ours": 0.5, "our share of its time": 0.5, "contradictions": 0}
