@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
 import numpy as np
@@ -117,7 +119,7 @@ class Recorder:
         indices, shape = tuple(x.index for x in operands), tuple(map(int, shape))
         key = op, indices, _hashable(detail), shape, kind
         if key not in self._shared:
-            if len(self.nodes) >= MAX_NODES or np.prod(shape, dtype=float) > MAX_ENTRIES:
+            if len(self.nodes) >= MAX_NODES or math.prod(shape) > MAX_ENTRIES:
                 raise TooLargeError(
                     f"{self.name} is past the limits of {MAX_NODES:,} operations and "
                     f"{MAX_ENTRIES:,} entries in one tensor."
@@ -154,8 +156,8 @@ class Recorder:
 
     def computes_in(self, dtype: Any) -> None:
         """Note a type that the deployed model computes in. The program itself never rounds."""
-        name = str(getattr(dtype, "__name__", dtype)).removeprefix("torch.")
-        self.arithmetic = Precision.coarsest(self.arithmetic, PRECISIONS.get(name, FLOAT64))
+        own = PRECISIONS.get(_type_name(dtype), FLOAT64)
+        self.arithmetic = Precision.coarsest(self.arithmetic, own)
 
     def known(self, x: Operand) -> Floats | None:
         """The numbers of a value that depends on no input."""
@@ -213,8 +215,13 @@ class Recorder:
         )
 
 
+@cache  # NumPy takes as long to spell a type as we do to record a node.
+def _type_name(dtype: Any) -> str:
+    return str(getattr(dtype, "__name__", dtype)).removeprefix("torch.")
+
+
 def _kind(dtype: Any) -> Kind:
-    name = str(getattr(dtype, "__name__", dtype)).removeprefix("torch.")
+    name = _type_name(dtype)
     return "float" if "float" in name else kind_of(name)
 
 

@@ -1,5 +1,6 @@
 """A torch module behind the protocol of whole models."""
 
+import copy
 import math
 import re
 import warnings
@@ -82,6 +83,12 @@ class TorchModel:
         model = TorchModel(unwrapped(module), self._call, in_order=self._in_order, name=name)
         model.surroundings = self.surroundings
         model._is_vetted, model._checked = self._is_vetted, set(self._checked)
+        return model
+
+    def with_call_of(self, other: "TorchModel") -> "TorchModel":
+        """With other sizes and ranges for the same inputs. What was traced is not traced again."""
+        model = copy.copy(self)
+        model.inputs, model._call = other.inputs, other._call
         return model
 
     @property

@@ -68,7 +68,7 @@ def open_module(
         return model_of(ports)
     model = model_of(ports)
     ports = _with_ranges(model, ports, arrays)
-    return model_of(_with_free_axes(model.run, ports, arrays, known))
+    return model.with_call_of(model_of(_with_free_axes(model.run, ports, arrays, known)))
 
 
 class _ForwardParameters:
