@@ -153,6 +153,11 @@ def read(fit: Posterior, brackets: Brackets) -> Readings:
     return Readings(hit, missed, kinks.absent, places, errors, surprises)
 
 
+def crossable_bends(fit: Posterior) -> Floats:
+    """The doubt about each bend at which a bracket clear of its neuron still holds the kink."""
+    return min(DOUBT_IN_STEPS) * widest_step(fit.view) / (CLEAR * fit.base.errors + 1e-300)
+
+
 def aim(fit: Posterior, points: Floats, targets: Ints) -> tuple[Floats, Ints]:
     """For each target, points that are nearer to its surface than to most other targets'."""
     tries = int(np.clip(CROSSING_STARTS // len(targets), *STARTS_PER_NEURON))

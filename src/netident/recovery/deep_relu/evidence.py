@@ -45,6 +45,8 @@ REFINEMENTS = 3
 """Of a solution. The weights of the equations span so many digits that one solve loses some."""
 LEAST_FREEDOM = 1e-6
 """Of a residual. A kink that alone decides a bend has none, and rounding must not blame it."""
+UNCONFIRMED = 1e-3
+"""With less freedom, the other kinks predict this one thirty times worse than it was measured."""
 CHAIN_NOISE = 1e-7
 """With noisier kinks, the span of a level cannot be told from its errors."""
 CHAIN_LEVELS = 2
@@ -163,8 +165,16 @@ class Posterior:
 
     def outlier(self) -> int:
         """The kink that the others contradict most. The facet's own is never chosen."""
-        freedom = np.maximum(1 - np.sum((self._rows @ self.root) ** 2, axis=1), LEAST_FREEDOM)
-        return 1 + int(np.argmax((np.abs(self._rows @ self.coefficients) / np.sqrt(freedom))[1:]))
+        residuals = np.abs(self._rows @ self.coefficients) / np.sqrt(self._freedom())
+        return 1 + int(np.argmax(residuals[1:]))
+
+    def unconfirmed(self) -> Ints:
+        """The kinks that would be fitted wherever they lay, except the facet's own."""
+        return 1 + np.flatnonzero(self._freedom()[1:] < UNCONFIRMED)
+
+    def _freedom(self) -> Floats:
+        """Of each kink's residual: one minus its leverage."""
+        return np.maximum(1 - np.sum((self._rows @ self.root) ** 2, axis=1), LEAST_FREEDOM)
 
     def _solve(self, rows: Floats, span: Floats | None = None) -> None:
         """Optionally with the coefficients confined to the span of some orthonormal columns."""

@@ -124,7 +124,10 @@ class Finisher:
         """
         limit = self._limit = min(self._ceiling, LENIENT if stalled else 1.0)
         if self.fitted is not None:
-            self.fitted = self._refined(self.fitted, partial, widen=thorough)
+            # A fit that misses most answers lacks a neuron, which more steps do not make up for.
+            misfit = self.answers.misfit(self.fitted.network(self.answers.points))
+            if thorough or np.median(misfit) < 1:
+                self.fitted = self._refined(self.fitted, partial, widen=thorough)
             if self.answers.worst(self.fitted.network) < limit:
                 return self.fitted.candidate
             if not thorough and set(partial.keys) <= set(self._layered_keys):
@@ -152,7 +155,7 @@ class Finisher:
     def take_rejection(self, failures: Floats, rejected: Network, rough: Network) -> None:
         """Ask at the points where a candidate failed the check."""
         there = Answers.ask(self.view, failures)
-        if self.exact and (worst := there.worst(rejected)) < REJECTED:
+        if (worst := there.worst(rejected)) < REJECTED:
             there = there.loosened(max(worst / REJECTED, STRICTEST))
         self.answers = self.answers.joined(there)
         self._plain_rejections += self.exact and there.worst(rough) < 1

@@ -4,11 +4,12 @@ With coarse answers, a neuron of the last layer can be too faint to trace and st
 leaves unexplained is plain enough once the others are fitted, so it is fitted too.
 """
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
 
-from netident.arrays import DEFAULT_SEED, Floats, generator, row_batches
+from netident.arrays import DEFAULT_SEED, Bools, Floats, generator, row_batches
 from netident.network import Layer, Network
 from netident.network.parameters import flatten, parameter_jacobian, unflatten
 from netident.recovery.deep_relu.answers import Answers, with_ones
@@ -21,6 +22,9 @@ EQUATIONS = 3
 """For each parameter that is polished, since a weight shows only where its neurons are on."""
 DAMPINGS = 1e-13, 1e-11, 1e-9, 1e-7, 1e-5, 1e-3, 1e-1
 """Tried in turn. Even the least settles each neuron's scale, which the function leaves free."""
+GRAM_ROUNDING = 1e-5
+"""With coarse answers, a large network's normal equations are summed in float32, which halves the
+time. This share on their diagonal keeps them positive definite."""
 STEPS = 4, 20
 """At most, for a large network and for a small one."""
 CLEAR_GAIN = 0.9
@@ -78,6 +82,7 @@ def _step(network: Network, answers: Answers, knee: float, least: int) -> tuple[
     residuals = (answers.values - predictions) * weights[:, None]
     gram, pull = np.zeros((count, count)), np.zeros(count)
     mixtures = _mixtures(residuals, count) if np.isinf(knee) else None
+    single = np.isfinite(knee) and count > SMALL
     for batch in row_batches(len(residuals), count * network.n_outputs):
         jacobian = parameter_jacobian(network, answers.points[batch])
         jacobian *= weights[batch, None, None]
@@ -85,8 +90,10 @@ def _step(network: Network, answers: Answers, knee: float, least: int) -> tuple[
         if mixtures is not None:
             jacobian, left = mixtures[batch] @ jacobian, mixtures[batch] @ left
         jacobian = jacobian.reshape(-1, count)
-        gram += jacobian.T @ jacobian
         pull += left.ravel() @ jacobian
+        jacobian = jacobian.astype(np.float32) if single else jacobian
+        gram += jacobian.T @ jacobian
+    gram.flat[:: count + 1] *= 1 + single * GRAM_ROUNDING
     scales = gram.diagonal() + np.median(gram.diagonal())
     best = before, network, least
     for index in range(least, len(DAMPINGS)):
@@ -130,7 +137,7 @@ def with_faint_neuron(network: Network, answers: Answers, rng: np.random.Generat
     residuals -= known @ (known.T @ residuals)
     mixture = np.linalg.svd(residuals, full_matrices=False)[2][0]
     target = residuals @ mixture
-    fits = (_fit_hinge(read, known, target, rng) for _ in range(STARTS))
+    fits = (_fit_hinge(read, known, target, *start) for start in _starts(read, target, rng))
     row, sign, _ = min(fits, key=lambda fit: fit[2])
     # It faces the way in which its linear part is explained too.
     raw = (answers.values - network(answers.points)) * weights @ mixture
@@ -150,24 +157,25 @@ def _left_over(columns: Floats, target: Floats) -> float:
     return float(np.linalg.norm(target - columns @ np.linalg.lstsq(columns, target)[0]))
 
 
+def _starts(
+    read: Floats, target: Floats, rng: np.random.Generator
+) -> Iterator[tuple[Bools, float]]:
+    """Where a faint neuron may be on, and its sign: the points that are like one of the worst."""
+    units = read / np.linalg.norm(read, axis=1, keepdims=True)
+    for centre in rng.choice(np.argsort(np.abs(target))[-WORST_POINTS:], STARTS):
+        likeness, share = units @ units[centre], 10 ** rng.uniform(*START_DIGITS)
+        yield likeness >= np.quantile(likeness, 1 - share), float(np.sign(target[centre]))
+
+
 def _fit_hinge(
-    read: Floats, known: Floats, target: Floats, rng: np.random.Generator
+    read: Floats, known: Floats, target: Floats, active: Bools, sign: float
 ) -> tuple[Floats, float, float]:
     """`sign * relu(read @ row)` for the target, beyond the span of `known`; and its loss."""
-    # Start on the points that are like one of the worst.
-    units = read / np.linalg.norm(read, axis=1, keepdims=True)
-    centre = rng.choice(np.argsort(np.abs(target))[-WORST_POINTS:])
-    likeness = units @ units[centre]
-    active = likeness >= np.quantile(likeness, 1 - 10 ** rng.uniform(*START_DIGITS))
-    sign, best = float(np.sign(target[centre])), (read[0], 1.0, np.inf)
+    best = read[0], 1.0, np.inf
     for _ in range(HINGE_STEPS):
         columns = read * active[:, None]
-        row = (
-            sign
-            * np.linalg.lstsq(columns - known @ (known.T @ columns), target, rcond=ILL_DETERMINED)[
-                0
-            ]
-        )
+        columns -= known @ (known.T @ columns)
+        row = sign * np.linalg.lstsq(columns, target, rcond=ILL_DETERMINED)[0]
         left = target - sign * np.maximum(read @ row, 0)
         loss = float(left @ left - np.sum((known.T @ left) ** 2))
         best = min(best, (row, sign, loss), key=lambda fit: fit[2])

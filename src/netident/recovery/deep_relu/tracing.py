@@ -20,6 +20,7 @@ from netident.recovery.deep_relu.brackets import (
     aim,
     bracket,
     brackets_beyond,
+    crossable_bends,
     read,
     widest_step,
 )
@@ -49,6 +50,8 @@ PATIENCE = 2
 """Rounds without a crossing, after which the open bends count as out of the surface's reach."""
 MOST_IDLE = 4 * PATIENCE
 """Such rounds, after which a surface that is still too little tested is not going to be."""
+RETRIES = 1
+"""Of crossings whose kinks were dropped. What fails twice is left open."""
 LEVERAGE = 4.0
 """A surface is measured until no prediction is less sure than this many single kinks."""
 ROUGH_GOAL = 3e-9
@@ -135,6 +138,9 @@ class _SurfaceTracer:
         self.suspects = hints[:0]
         self.hits, self.misses = 0, list[Floats]()
         self.surprises, self.caution = list[float](), np.ones(len(self.prior))
+        if not self.view.search.exact:
+            # An ill-known neuron can only be crossed by far, and so only if its bend is slight.
+            self.prior[fit.open] = np.minimum(self.prior, crossable_bends(fit))[fit.open]
 
     @property
     def refuted(self) -> bool:
@@ -142,7 +148,7 @@ class _SurfaceTracer:
         return len(self.misses) > spare
 
     def run(self) -> TraceResult:
-        idle, outliers, finishing = 0, 0, False
+        idle, outliers, retries, finishing = 0, 0, 0, False
         enough = ENOUGH_HITS * (1 if self.view.search.exact else 2)
         for _ in range(MAX_ROUNDS):
             fit = self.fit
@@ -177,12 +183,22 @@ class _SurfaceTracer:
             patience = PATIENCE if fit.open.any() else 1
             settled = sharpened < SPOT_CHECKS and self.hits >= enough
             if (idle >= patience and settled) or idle > MOST_IDLE:
-                break
+                if not self._drop_unconfirmed() or (retries := retries + 1) > RETRIES:
+                    break
+                idle = 0
         error = self._error(pool, len(unseen))
         if error is not None and not self.evidence.resolved:
             resolved = is_resolved(self.fit, self.known.hinges, pool.points[::-1])
             self.fit.evidence = replace(self.evidence, resolved=resolved)
         return TraceResult(self.fit, self.hits, error)
+
+    def _drop_unconfirmed(self) -> bool:
+        """Long brackets may hold another neuron's kink, which must not decide a bend alone."""
+        if self.view.search.exact or not len(lone := self.fit.unconfirmed()):
+            return False
+        self.fit = refit(self.fit, self.evidence.without(lone), self.prior)
+        self.evidence, self.caution = self.fit.evidence, np.ones(len(self.prior))
+        return True
 
     def _error(self, pool: SurfacePoints, unseen: int) -> float | None:
         """How far the surface is off, if enough of it has been tested to call it whole."""
