@@ -189,6 +189,9 @@ class Restarts:
             # Once the rows are explained only a smaller network can win, and that is soon found.
             effort = 0.25 if self._explained else 0.7
             yield [SearchPlan(activation, depths[0], effort) for activation in some]
+        if not self._explained and others and self.found[0].attempt.activation.is_kink:
+            # A steep GELU or ELU imitates ReLU, and so leads where that met a local minimum.
+            yield [SearchPlan(others[0], depths[0], 0.7)] * 2
         if not self._explained and len(depths) > 1:
             # One search in five ends in a local minimum, which a further layer would only patch.
             yield [SearchPlan(self.found[0].attempt.activation, depths[0], 0.5)] * 2
