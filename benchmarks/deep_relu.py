@@ -22,7 +22,7 @@ LIMITS = {
 }
 NARROW = (2, 8, 8, 1), (3, 8, 8, 1), (5, 8, 8, 8, 1), (10, 8, 8, 8, 8, 1)
 """Layouts whose neurons often switch on slivers only."""
-NARROW_SEEDS = range(310_000, 310_125)
+NARROW_SEEDS = range(900_000, 900_125)
 TRAINING_SEED = 1
 """The method was tuned on the networks of seed 0."""
 # Name: file, box, whether answers are float32, queries and seconds.

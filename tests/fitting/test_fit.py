@@ -5,6 +5,7 @@ import pytest
 
 import netident as ni
 from netident.fitting import polish
+from netident.fitting.search import GrowFitPrune
 from netident.network.parameters import flatten, unflatten
 from tests.support.networks import random_graph, random_network
 from tests.support.oracles import relative_error
@@ -41,6 +42,22 @@ def test_the_activation_and_the_depth_are_worked_out():
     truth = random_network((4, 3, 1), "relu", 1)
     assert str(ni.fit(*sample_table(truth, 4, 300, 1e-3), effort=0.3).network) == "4-3-1 (relu)"
     assert str(ni.fit(*sample_table(lambda x: x @ [1, 2, 3], 3, 50)).network) == "3-1 (affine)"
+
+
+def test_relu_is_searched_again_when_an_imitation_leads(monkeypatch):
+    run, starved = GrowFitPrune.run, []
+
+    def first_relu_search_stalls(search, activation, depth, start):
+        if activation.name == "relu" and not starved:
+            starved.append(depth)
+            search.descent.work = 0
+        return run(search, activation, depth, start)
+
+    monkeypatch.setattr(GrowFitPrune, "run", first_relu_search_stalls)
+    truth = random_network((4, 3, 1), "relu", 1)
+    result = ni.fit(*sample_table(truth, 4, 600, 1e-3), effort=0.3)
+    assert starved
+    assert (result.success, str(result.network)) == (True, "4-3-1 (relu)")
 
 
 @pytest.mark.parametrize("activation", ["tanh", "relu"])
