@@ -147,3 +147,9 @@ def test_a_score_that_is_masked_with_infinity_or_a_huge_number_is_no_witness():
         for fill in (-float("inf"), -1e9)
     )
     assert ni.compare(a[1], b[1], example=a[2], timeout=1).verdict is not ni.Verdict.DIFFERENT
+
+
+@pytest.mark.parametrize("seed", [2029, 2032])
+def test_the_bends_of_a_clip_are_not_moved_apart_on_huge_inputs(seed, tmp_path):
+    found = compare_disguised("squeeze-excite", "exported", seed, tmp_path)
+    assert found.verdict is ni.Verdict.EQUIVALENT, found

@@ -122,7 +122,8 @@ class _Examiner:
             and self.cost < CHEAP
             and all(map(_is_plain_polynomial, outlines))
         ):
-            self.check(Trial(sizes, scale=_HUGE), may_overflow=True)
+            # Here the two bends of a clip pass for clones. Real ones were tested above.
+            self.check(Trial(sizes, scale=_HUGE, stirs=False), may_overflow=True)
         # Without guards, the first trial had every other kind of mask.
         is_left = self.cost > CHEAP and not self.has_guards and self.domain.has("mask")
         self.try_first(

@@ -84,6 +84,7 @@ class Setup(NamedTuple):
             those in different ways, so here they give zeros.
         is_continuous: Whether every input and free value is a random real number. Then what is
             the same in all draws depends on none of them.
+        stirs: Whether clones are moved apart.
     """
 
     side: int
@@ -96,6 +97,7 @@ class Setup(NamedTuple):
     spike: float = 0.0
     may_be_blind: bool = False
     is_continuous: bool = False
+    stirs: bool = True
 
 
 class _FreeRun(Interpreter):
@@ -316,7 +318,7 @@ class Pass(_FreeRun):
             best = order[np.unique(partners[order], return_index=True)[1]]
             stir = np.maximum(relative, worst[partners])
             stir[best[worst[partners[best]] < 0]] = 0
-            site.stir[rows] = stir
+            site.stir[rows] = stir * self.setup.stirs
             for earlier, own, theirs in self._strangers[group]:
                 earlier.is_displaced[own[np.isin(theirs, partners)]] = True
             far = max(_STRANGER, _ROUNDED_FAR * self.clones[0])

@@ -40,6 +40,7 @@ class Trial:
         start: The first draw, where it has to be a certain input.
         is_main: Whether it should be thorough whatever that costs.
         spike: If not zero, a huge value that each exponential and pole takes at one place.
+        stirs: Whether clones are moved apart.
     """
 
     sizes: AxisSizes
@@ -48,6 +49,7 @@ class Trial:
     start: Tensors | None = field(default=None, repr=False)
     is_main: bool = False
     spike: float = 0.0
+    stirs: bool = True
 
 
 class TrialResult(NamedTuple):
@@ -251,6 +253,7 @@ class Pair:
                 trial.spike,
                 trial.pattern == "left",
                 is_continuous,
+                trial.stirs,
             )
             for side in (0, 1)
         ]
