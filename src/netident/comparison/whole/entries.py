@@ -120,14 +120,17 @@ def _has_clones(channels: Floats) -> np.ndarray:
 
 def outliers(a: Sequence[StoredProduct], b: Sequence[StoredProduct]) -> Iterator[Outliers]:
     """In B's running order."""
+    # Every pair of layers is screened, and a cosine needs no more than float32.
+    channels = [np.ascontiguousarray(x.outputs.T, np.float32) for x in a]
     for second in b:
-        probes = second.outputs[:: max(1, len(second.outputs) // 16)]
-        for first in (x for x in a if x.positions == second.positions):
-            if first.matrix.shape[2] != second.matrix.shape[2]:
-                continue
-            if np.abs(probes @ first.outputs.T).max() > _ALIGNED and (
-                found := _compare(first, second)
+        probes = second.outputs[:: max(1, len(second.outputs) // 16)].astype(np.float32)
+        for first, own in zip(a, channels, strict=True):
+            if (first.positions, first.matrix.shape[2]) != (
+                second.positions,
+                second.matrix.shape[2],
             ):
+                continue
+            if np.abs(probes @ own).max() > _ALIGNED and (found := _compare(first, second)):
                 yield found
 
 
