@@ -1,5 +1,7 @@
 """`reduce`, `inspect` and the minimal width solver."""
 
+import subprocess
+import sys
 import time
 from functools import partial
 
@@ -52,6 +54,22 @@ def with_onnxslim(layout, folder):
 def from_the_command_line(verb, layout, folder):
     path, _ = planted_file(folder, layout)
     return command(verb, path, *(["-o", folder / "out.onnx"] if verb == "reduce" else []))
+
+
+def onnxslim_command(layout, folder):
+    require("onnxslim")
+    tokens = [
+        sys.executable,
+        "-m",
+        "onnxslim",
+        planted_file(folder, layout)[0],
+        folder / "out.onnx",
+    ]
+
+    def job():
+        subprocess.run(tokens, capture_output=True, check=True)
+
+    return job
 
 
 def ten_times_the_width(width, folder):
@@ -173,8 +191,10 @@ def cases():
         rivals = {"onnxslim": partial(with_onnxslim, layout)}
         yield Case(f"load and reduce {name}", partial(load_and_reduce, layout), targets, rivals)
         yield Case(f"inspect {name}", partial(inspect, layout))
-        for verb in ("reduce", "inspect"):
-            yield Case(f"netident {verb}, {name}", partial(from_the_command_line, verb, layout))
+        commands = {"onnxslim": partial(onnxslim_command, layout)}
+        for verb, rivals in (("reduce", commands), ("inspect", {})):
+            job = partial(from_the_command_line, verb, layout)
+            yield Case(f"netident {verb}, {name}", job, rivals=rivals)
     for width in (1000, 10_000):
         name = f"reduce 100-{10 * width}-10 against 100-{width}-10"
         yield Case(name, partial(ten_times_the_width, width), {"time_ratio": 15}, repeats=1)
