@@ -14,6 +14,8 @@ from tests.support.oracles import relative_error
 from tests.support.tables import sample_table, standard_scores
 
 FIRST_SEED = 600_000
+TRAINED_SEEDS = range(610_000, 610_020)
+"""The order of the searches was tuned on other seeds."""
 
 
 def table(layout, n_rows, noise=0.0, seed=0, activation="tanh", bias=0.5):
@@ -94,7 +96,7 @@ def campaign(layout, n_rows, noise, count):
 def trained_tables(_):
     """Noisy tables of trained 6-6-1 controllers. Neither depth nor activation is given."""
     tables = []
-    for seed in range(FIRST_SEED, FIRST_SEED + 20):
+    for seed in TRAINED_SEEDS:
         rng = np.random.default_rng(seed)
         truth = train("MLPRegressor", *control_task(6, rng), (6,), 0, rng)
         inputs = rng.uniform(-2, 2, (2000, 6))
