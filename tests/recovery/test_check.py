@@ -7,6 +7,7 @@ import netident as ni
 from netident.network import Box
 from netident.oracle import Oracle
 from netident.recovery.check import Check
+from netident.recovery.corners import into_box
 from netident.recovery.hinges import Hinges
 from netident.recovery.search import Search
 from tests.support.networks import random_graph, random_network
@@ -161,3 +162,15 @@ def test_the_flat_form_has_the_values_and_the_slopes_of_the_network(activation):
     assert local == pytest.approx(network(points + 1e-7)[:, 0], abs=1e-12)
     local = np.einsum("nkd,nd->nk", hinges.pieces(values), moved)
     assert local == pytest.approx(hinges.evaluate(points + 1e-7)[0], abs=1e-12)
+
+
+@pytest.mark.parametrize("activation", ["relu", "leaky_relu(0.1)"])
+def test_far_points_are_brought_into_the_box_with_their_first_layer_in_proportion(activation):
+    network = random_network((60, 8, 5, 1), activation, rng=0)
+    far = 1000 * np.random.default_rng(0).normal(size=(200, 60))
+    near = into_box(network, far)
+    wanted, got = (network.trace(x)[1][0] for x in (far, near))
+    lengths = np.linalg.norm(wanted, axis=1) * np.linalg.norm(got, axis=1)
+    assert np.abs(near).max() <= 1
+    assert np.quantile(np.sum(wanted * got, axis=1) / (lengths + 1e-300), 0.1) > 0.999
+    assert np.median(np.linalg.norm(got, axis=1)) > 1

@@ -16,6 +16,7 @@ from netident.recovery.corners import (
     ENOUGH_HITS,
     UNIFORM_SHARE,
     draw_corners,
+    into_box,
     numbered_corners,
     rarest_share,
 )
@@ -265,7 +266,23 @@ class Check:
             count = min(2 * count, 512)
         if _has_rivals(candidate) and (len(candidate.hidden) > 1 or (few and search.depth != 1)):
             yield from self._against_rivals(candidate)
+        if _has_rivals(candidate) and len(candidate.hidden) > 1 and not few:
+            yield from self._between_corners(candidate)
         yield from self._more_corners(candidate)
+
+    def _between_corners(self, candidate: Network) -> Iterator[Floats]:
+        """A later neuron may act only where most of a narrow first layer is just off.
+
+        Ascent among many inputs stalls before that. So aim as if there were no box, where the
+        first layer's values serve as coordinates, and bring those points into the box.
+        """
+        from netident.recovery.rivals import MOST_FOR_VERTICES, Rivals
+
+        if candidate.widths[0] <= MOST_FOR_VERTICES:
+            rivals = Rivals(candidate, self.search.rng, bounded=False)
+            rivals.confirm(self.batches[0].points)
+            for points in rivals.batches(min(BOX_POINTS, self.search.affordable(3))):
+                yield into_box(candidate, points)
 
     def _draw(self, candidate: Network, count: int) -> Floats:
         self.drawn += count

@@ -19,6 +19,11 @@ UNIFORM_SHARE = 0.25
 """Of the corners drawn, at least this share is uniformly random."""
 _TRIALS = 20_000
 """Enough to measure a share of 1e-3 to a quarter of itself."""
+_GROWTHS = 1 + np.geomspace(0.3, 1e-3, 100)
+"""Each projection asks for this much more than the last gave. Otherwise the outputs shrink until
+the later biases alone decide."""
+_MOMENTUM = 0.85
+"""Most inputs end on a wall, so a plain projection gains little."""
 
 
 def draw_corners(candidate: Network, count: int, rng: np.random.Generator) -> Floats:
@@ -56,6 +61,27 @@ def numbered_corners(free: Ints, n_inputs: int, numbers: Ints) -> Floats:
     corners = np.zeros((len(numbers), n_inputs))
     corners[:, free] = 2.0 * (numbers[:, None] >> np.arange(len(free)) & 1) - 1
     return corners
+
+
+def into_box(candidate: Network, points: Floats) -> Floats:
+    """Points of the cube at which the first layer has the same outputs, scaled down if need be.
+
+    They are found by projecting in turn on the cube and on the multiples of those outputs.
+    """
+    layer = candidate.layers[0]
+    rows, bias = layer.weights[INPUT], layer.bias
+    inverse, goals = np.linalg.pinv(rows).T, layer.activation(points @ rows.T + bias)
+    slope = layer.activation.tails[0].slope
+    lengths = np.sum(goals**2, axis=1, keepdims=True) + 1e-300
+    points = before = np.clip(points, -1, 1)
+    for growth in _GROWTHS:
+        ahead = points + _MOMENTUM * (points - before)
+        values = ahead @ rows.T + bias
+        shares = np.sum(layer.activation(values) * goals, axis=1, keepdims=True) / lengths
+        wanted = np.clip(growth * shares, 0, 1) * goals
+        wanted = np.where(goals == 0, np.minimum(values, 0), wanted / np.where(goals < 0, slope, 1))
+        before, points = points, np.clip(ahead + (wanted - values) @ inverse, -1, 1)
+    return points
 
 
 def _directions(candidate: Network) -> Floats:
