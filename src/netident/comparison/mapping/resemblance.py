@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from netident.activations import Activation
-from netident.arrays import Floats, Ints, row_batches
+from netident.arrays import Floats, Ints
 from netident.comparison.checker.box.branching import MAX_WORK, work_of
 from netident.comparison.checker.identities import relate, standardise
 from netident.comparison.checker.proof import Proof
@@ -17,6 +17,7 @@ from netident.comparison.mapping.partial import aligned_steps
 from netident.network import Box, Network
 from netident.network.relaxation.joint import unrounded
 from netident.network.rounding import FLOAT32_NOISE
+from netident.numerics.nearest import nearest_rows
 
 _SAMPLES = 96
 """Enough that unrelated neurons of a wide layer do not look alike by chance."""
@@ -148,14 +149,7 @@ def _residuals(rows: Floats, fits: Floats) -> Floats:
 
 def _closest(rows: Floats, keys: Floats, own: Activation) -> tuple[Ints, Floats]:
     """For each row, the key and the factor on it that leave the least residual."""
-    squares = np.vecdot(keys, keys) + np.finfo(np.float64).tiny
-    found = np.empty(len(rows), dtype=np.intp)
-    for batch in row_batches(len(rows), len(keys)):
-        products = rows[batch] @ keys.T
-        gains = products if own.reflection is None else np.abs(products)
-        found[batch] = (
-            gains / np.sqrt(squares) if own.homogeneous else gains - squares / 2
-        ).argmax(axis=1)
+    found = nearest_rows(rows, keys, flips=own.reflection is not None, scales=own.homogeneous)
     return found, _factors(rows, keys[found], own)
 
 
