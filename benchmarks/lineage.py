@@ -40,12 +40,12 @@ def disguised(name, folder):
     return folder
 
 
-def published(a, b, blocks, disguise, folder):
+def published(a, b, blocks, disguise, folder, *, rearrange=True):
     a, b = folder_of(a), disguised(b, folder) if disguise else folder_of(b)
     require("transformers").PreTrainedModel  # noqa: B018 (importing it is not timed)
 
     def job():
-        lineage = ni.align(a, b).lineage
+        lineage = ni.align(a, b, rearrange=rearrange).lineage
         if (lineage.relation == "related") != (blocks is not None):
             raise RuntimeError(str(lineage))
         found = [(x.source, lineage.layers_of_a[k]) for x, k in zip(lineage.layers, blocks or ())]  # noqa: B905 (heads follow the blocks)
@@ -109,6 +109,7 @@ def cases():
             name = f"{a.split('/')[1]} and {b.split('/')[1]}{', disguised' * disguise}"
             limits = {"seconds": 20, "wrong sources": 0}
             job = partial(published, a, b, blocks, disguise)
-            yield Case(name, job, limits, repeats=1, slow=disguise or a != MINILM)
+            alone = {"the lineage alone": partial(job, rearrange=False)} if a == CASED else {}
+            yield Case(name, job, limits, alone, repeats=1, slow=disguise or a != MINILM)
     for name, job in (("dense networks", dense_runs), ("CNNs and transformers", whole_runs)):
         yield Case(f"independent {name}", job, {"called related": 0}, repeats=1, slow=True)

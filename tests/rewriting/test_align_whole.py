@@ -163,6 +163,17 @@ def test_another_depth_gives_the_relation_and_no_model(tmp_path, cli):
     assert not (tmp_path / "c").exists()
 
 
+def test_the_lineage_can_be_had_alone(tmp_path, cli):
+    a, b = tmp_path / "a", tmp_path / "b"
+    ZOO["bert"].build().save_pretrained(a)
+    disguised("bert").save_pretrained(b)
+    result = cli("align", a, b, "--no-rearrange", "--json")
+    assert (result.code, result.json["relation"], result.json["check"]) == (0, "related", None)
+    assert "nothing for -o" in cli("align", a, b, "--no-rearrange", "-o", tmp_path / "c").err
+    network = ni.Network.from_layers([np.eye(3), np.ones((1, 3))], [None] * 2, "relu")
+    assert ni.align(network, network, rearrange=False).model is None
+
+
 def test_a_result_that_fails_its_check_is_never_given_out(monkeypatch, tmp_path):
     edits = Matching.edits
     monkeypatch.setattr(Matching, "edits", lambda self: dict(list(edits(self).items())[1:]))

@@ -29,6 +29,7 @@ def run(
     flip: bool = True,
     rescale: bool = True,
     pad: Annotated[bool, Parameter(negative="")] = False,
+    rearrange: bool = True,
     timeout: float | None = None,
     dtype: Dtype = None,
     plot: Plot = None,
@@ -51,6 +52,7 @@ def run(
         rescale: Move positive factors from one layer to the next where that is a symmetry.
         pad: For dense networks: where B is narrower, add zero neurons so that partners share their
             positions.
+        rearrange: Without it, give only the lineage, which is much quicker for large models.
         timeout: Seconds for the lineage and the search, which then give their best. By default
             only the search between unlike whole models has a limit, of 60. The check has none.
     """
@@ -59,7 +61,7 @@ def run(
     sources = zip(open_models([a, b]), (a, b), strict=True)
     first, second = (Side.of(source, read.load, str(path)) for source, path in sources)
     with show_progress() as progress:
-        options = AlignOptions(Moves(flip, rescale), pad, inputs, timeout, progress)
+        options = AlignOptions(Moves(flip, rescale), pad, inputs, timeout, progress, rearrange)
         as_network = pad or dtype is not None or read.until is not None
         aligner = Aligner((first, second), options, given, read.activation, read.layers, as_network)
         if output is not None:

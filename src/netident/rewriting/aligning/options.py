@@ -21,6 +21,7 @@ class AlignOptions:
     data: Data | None
     timeout: float | None
     progress: Progress
+    rearrange: bool = True
 
     def __post_init__(self) -> None:
         deadline_after(self.timeout)  # Refuses a bad one before any model is opened.
@@ -37,7 +38,7 @@ class AlignOptions:
     @property
     def lineage_timeout(self) -> float | None:
         """The search gets the other half."""
-        return self.timeout and self.timeout / 2
+        return self.timeout / 2 if self.timeout and self.rearrange else self.timeout
 
     def for_a_long_search(self) -> "AlignOptions":
         return self if self.timeout else replace(self, timeout=_LONG_SEARCH)

@@ -31,6 +31,7 @@ from netident.scope import merged
 
 _MOST_COPIED = 1 << 26
 """Weights of both models, or 256 MB, that a result may hold for a lineage not yet asked for."""
+_NOT_ASKED = "Only the lineage was asked for."
 
 
 def align(
@@ -42,6 +43,7 @@ def align(
     flip: bool = True,
     rescale: bool = True,
     pad: bool = False,
+    rearrange: bool = True,
     activation: Activations = None,
     layers: str | Sequence[str] | None = None,
     timeout: float | None = None,
@@ -59,6 +61,7 @@ def align(
         rescale: Move positive factors from one layer to the next where that is a symmetry.
         pad: For dense networks: where `b` is narrower, add zero neurons, so that partners share
             their positions. `model` is then a `Network`.
+        rearrange: If false, give only the lineage, which is much quicker for large models.
         activation, layers: For weights without a graph, as for `load`.
         timeout: Seconds for the lineage and the search, which then give their best. By default
             only the search between unlike whole models has a limit, of 60. The check has none.
@@ -70,6 +73,7 @@ def align(
         None if data is None else open_data(data),
         timeout,
         progress,
+        rearrange,
     )
     first, second = (
         StateSide(x.source, x.kind, x.name, read, activation, layers) if x.kind == "state" else x
@@ -134,6 +138,8 @@ class Aligner:
 
     def check_destination(self, path: Path) -> None:
         """Refuse a name before the work. Another kind of file than B's asks for a `Network`."""
+        if not self.options.rearrange:
+            raise InputError("--no-rearrange leaves nothing for -o to write. Give one of them.")
         if self.editable and (self._pair.networks is None or self.editable.is_own_kind(path)):
             self.editable.check_destination(path)
         else:
@@ -160,6 +166,8 @@ class Aligner:
             return self._as_models(self._traced_models())
         # Networks never change, so their lineage can wait until it is asked for.
         trace = partial(trace_lineage, a, b, timeout=self.options.lineage_timeout)
+        if not self.options.rearrange:
+            return ModelAlignment(_trace=trace, obstacle=_NOT_ASKED, scope=scope)
         try:
             check_alignable(a, b)
         except InputError as error:
@@ -221,8 +229,9 @@ class Aligner:
         return lambda: lineage
 
     def _as_models(self, trace: Callable[[], Lineage]) -> ModelAlignment:
-        a, b = self._editable(0), self.editable
-        if a is None or b is None:
+        if not self.options.rearrange:
+            found = ModelAlignment(_trace=trace, obstacle=_NOT_ASKED)
+        elif (a := self._editable(0)) is None or (b := self.editable) is None:
             obstacle = (
                 "One of the two is read as a dense network, and one is quantised or is more than "
                 "dense layers. Give both as ONNX files, or both as torch modules."
