@@ -40,3 +40,24 @@ def test_exact_tells_apart_the_copies_of_a_neuron_that_only_rounding_separates()
     w["fc1.weight"][:, :12] = w["fc1.weight"][:, :1] * scales
     w["fc1.bias"][:12] = w["fc1.bias"][0] * scales
     assert_equivalent(mlp(w), mlp(moved(w, "fc1", "fc2", scaled=False)), exact=True)
+
+
+@pytest.mark.parametrize(
+    ("mean", "deviation", "tensor"),
+    [(0, 1e-9, "fc1.weight"), (0, 1e9, "fc1.bias"), (1e9, 100, "fc1.bias")],
+)
+def test_the_size_of_the_example_hides_no_change(mean, deviation, tensor):
+    w, x = mlp_tensors(), np.random.default_rng(0).normal(mean, deviation, (2, 6))
+    example, other = {"x": x.astype(np.float32)}, mlp(changed(w, tensor, 0, 0.5))
+    assert_different(mlp(w), other, example=example)
+    copy = mlp(moved(w, "fc1", "fc2", scaled=False))
+    assert not assert_equivalent(mlp(w), copy, example=example).proof.holds_for(mlp(w), other)
+
+
+@pytest.mark.parametrize("given", [False, True])
+def test_a_feature_in_large_units_hides_no_change(given):
+    w, units = mlp_tensors(), np.float32([1, 1, 1e9, 1, 1, 1])
+    w["fc1.weight"] /= units[:, None]
+    example = {"x": np.float32([[1], [-1]]) * units} if given else None
+    assert_different(mlp(w), mlp(changed(w, "fc1.weight", 2, 1e-9)), example=example)
+    assert_equivalent(mlp(w), mlp(moved(w, "fc1", "fc2")), example=example)

@@ -14,6 +14,8 @@ from netident.model.ranges import Range
 Pattern: TypeAlias = Literal["full", "padded", "holes", "left"]
 PATTERNS: tuple[Pattern, ...] = ("full", "padded", "holes")
 AxisSizes: TypeAlias = Mapping[str, int]
+Magnitudes: TypeAlias = Mapping[str, tuple[float, float | np.ndarray]]
+"""For real inputs by name: the mean, and the deviation of all entries or of each."""
 
 _PADDING = 3
 """Positions at most. A row with nothing to attend to has no agreed value, and more would give
@@ -152,9 +154,15 @@ class Domain:
         rng: np.random.Generator,
         pattern: Pattern = "full",
         scale: float = 1.0,
+        magnitudes: Magnitudes | None = None,
     ) -> dict[str, np.ndarray]:
         """One input, in float64 and by the variables' names."""
-        return {x.name: x.draw(sizes, rng, pattern, scale) for x in self.variables}
+        point = {x.name: x.draw(sizes, rng, pattern, scale) for x in self.variables}
+        for x in self.variables:
+            if magnitudes and x.name in magnitudes:
+                (mean, deviation), shape = magnitudes[x.name], x.shape_at(sizes)
+                point[x.name] = x.representable(mean + deviation * rng.standard_normal(shape))
+        return point
 
     def feed(self, side: int, point: Tensors) -> dict[str, np.ndarray]:
         """An input, or a stack of draws, in one model's own names and types."""

@@ -15,6 +15,7 @@ from netident.comparison.whole.batches import parting_batches
 from netident.comparison.whole.coverage import Coverage, are_equal, partial_lengths
 from netident.comparison.whole.domain import PATTERNS, AxisSizes
 from netident.comparison.whole.judging import Stage, UnmatchedUnits
+from netident.comparison.whole.magnitudes import other_magnitudes
 from netident.comparison.whole.noise import is_coarse
 from netident.comparison.whole.outline import Outline
 from netident.comparison.whole.partners import objections
@@ -134,6 +135,9 @@ class _Examiner:
             self.try_first([{**sizes, **dict.fromkeys(self.domain.length_axes, 1)}])
         for scale in _SCALES if self.domain.has("real") and self.cost < 3 * CHEAP else ():
             self.check(Trial(sizes, scale=scale), may_overflow=True)
+        rng = np.random.default_rng(self.pair.seed)
+        for magnitudes in other_magnitudes(self.domain, outlines, rng):
+            self.check(Trial(sizes, magnitudes=magnitudes), may_overflow=True)
         for axis in self.domain.length_axes:
             self.lengthen(axis)
             self.look_further(axis)
@@ -194,7 +198,7 @@ class _Examiner:
         )
         if trial.sizes not in finding.sizes:
             finding.sizes.append(trial.sizes)
-        if trial.scale == 1:
+        if trial.scale == 1 and trial.magnitudes is None:
             finding.sensitivity = max(finding.sensitivity, run.sensitivity())
         return outcome
 

@@ -11,7 +11,14 @@ import numpy as np
 
 from netident.comparison.whole import sites
 from netident.comparison.whole.copies import Copies
-from netident.comparison.whole.domain import PATTERNS, AxisSizes, Domain, Pattern, stacked
+from netident.comparison.whole.domain import (
+    PATTERNS,
+    AxisSizes,
+    Domain,
+    Magnitudes,
+    Pattern,
+    stacked,
+)
 from netident.comparison.whole.judging import Lockstep, UnmatchedUnits
 from netident.comparison.whole.noise import FLOAT32_FLOOR, FLOAT64_FLOOR, Storage, is_coarse
 from netident.comparison.whole.outline import Outline
@@ -41,6 +48,7 @@ class Trial:
         is_main: Whether it should be thorough whatever that costs.
         spike: If not zero, a huge value that each exponential and pole takes at one place.
         stirs: Whether clones are moved apart.
+        magnitudes: In place of those that the real inputs usually have.
     """
 
     sizes: AxisSizes
@@ -50,6 +58,7 @@ class Trial:
     is_main: bool = False
     spike: float = 0.0
     stirs: bool = True
+    magnitudes: Magnitudes | None = field(default=None, repr=False)
 
 
 class TrialResult(NamedTuple):
@@ -147,7 +156,9 @@ class Pair:
     def point(self, trial: Trial) -> Tensors:
         """The first draw."""
         rng = np.random.default_rng([self.seed, self._count])
-        return trial.start or self.domain.draw(trial.sizes, rng, trial.pattern, trial.scale)
+        return trial.start or self.domain.draw(
+            trial.sizes, rng, trial.pattern, trial.scale, trial.magnitudes
+        )
 
     @cached_property
     def weights(self) -> list[list[Weight]]:
@@ -299,7 +310,10 @@ class Pair:
             trial.pattern if trial.pattern == "left" else PATTERNS[min(k, 2)]
             for k in range(1, count)
         )
-        others = (self.domain.draw(trial.sizes, rng, x, trial.scale) | kept for x in patterns)
+        others = (
+            self.domain.draw(trial.sizes, rng, x, trial.scale, trial.magnitudes) | kept
+            for x in patterns
+        )
         return stacked([trial.start, *others])
 
     def _report(self, side: int, share: float) -> None:
