@@ -374,8 +374,13 @@ def test_an_overflow_in_the_inside_of_the_box(tmp_path):
         "s = Mul(z, e) p = Relu(s) t = Mul(p, e) m = Relu(t) q = Div(m, e) k = Relu(q) "
         "u = Div(k, e)",
         "s = Div(z, e) t = Div(s, e) q = Mul(t, e) u = Mul(q, e)",
+        "p = MatMul(x, B) s = Add(z, p) u = Sub(s, p)",
+        "p = MatMul(x, B) s = Add(z, p) t = Concat<axis=1>(s, p) u = MatMul(t, D)",
     ],
-    ids=["offset", "offset neurons", "tiny", "one tiny", "tiny products", "tiny neurons", "huge"],
+    ids=[
+        *("offset", "offset neurons", "tiny", "one tiny", "tiny products", "tiny neurons", "huge"),
+        *("large term", "large term in a product"),
+    ],
 )
 def test_no_proof_hides_a_step_that_float32_cannot_take(middle, tmp_path):
     tiny, eye = 2.0**-100, np.eye(8)
@@ -385,6 +390,8 @@ def test_no_proof_hides_a_step_that_float32_cannot_take(middle, tmp_path):
         "one": [tiny, *[1.0] * 7],
         "E": eye * tiny,
         "F": eye / tiny,
+        "B": 2.0**30 * np.ones((4, 8)),
+        "D": np.vstack([eye, -eye]),
     }
     numbers = {name: x for name, x in known.items() if f" {name})" in middle}
     ports, shapes = "(float[n, 4] x) => (float[n, 3] y)", {"W": (4, 8), "V": (8, 3)}
@@ -398,6 +405,18 @@ def test_no_proof_hides_a_step_that_float32_cannot_take(middle, tmp_path):
         assert ni.compare(a, b, timeout=0, **asked).verdict is not Verdict.EQUIVALENT
     found = ni.compare(a, b, box=(-1, 1), atol=0.05)
     assert not np.abs(deployed(a, found.witness) - deployed(b, found.witness)).max() <= 0.05
+
+
+def test_zero_times_an_overflow_is_not_zero(tmp_path):
+    ports, shapes = "(float[n, 4] x) => (float[n, 3] y)", {"W": (4, 3)}
+    a = write_model(tmp_path / "a.onnx", ports, "r = Relu(x) y = MatMul(r, W)", rng=0, **shapes)
+    body = (
+        "r = Relu(x) z = MatMul(r, W) p = Gather<axis=1>(x, one) s = Mul(p, big) t = Mul(s, big) "
+    )
+    numbers = {"one": np.int64([1]), "big": [2.0**100], "zero": [0.0]}
+    body += "u = Mul(t, zero) y = Add(z, u)"
+    b = write_model(tmp_path / "b.onnx", ports, body, rng=0, **shapes, **numbers)
+    assert ni.compare(a, b).gap == np.inf
 
 
 def test_a_large_mean_that_was_folded_into_a_bias(tmp_path, cli):

@@ -15,6 +15,8 @@ import numpy as np
 from netident import comparison, formats
 from netident.arrays import DEFAULT_SEED, Seed
 from netident.comparison import Comparison, Verdict
+from netident.comparison.checker.lost_digits import part_when_run
+from netident.comparison.checker.overflow import may_overflow
 from netident.comparison.classes import ClassRule
 from netident.comparison.dense.deciding import DEFAULT_TIMEOUT, check_options
 from netident.comparison.weights.diffing import (
@@ -157,7 +159,14 @@ class ModelPair:
             dense = self._as_networks(
                 self.networks, box=box, rule=rule, executor=executor, progress=progress, **options
             )
-            return dense if box is not None else self._with_next_question(dense)
+            if box is not None:
+                return dense
+            is_plain = options.get("atol") is None and not options.get("exact")
+            if is_plain and dense.verdict is Verdict.UNDECIDED and self._may_part_when_run():
+                whole = self._as_models(self.models(), device=device, progress=progress, **options)
+                if whole.verdict is Verdict.DIFFERENT:
+                    return whole
+            return self._with_next_question(dense)
         if self.lacks_a_graph:
             return self._as_weights(executor, progress, diff_timeout)
         try:
@@ -280,6 +289,14 @@ class ModelPair:
         folders = [side.source for side in self.sides if side.kind == "folder"]
         own = [x.network.scope for x in self.sides if "network" in vars(x) and x.kind != "onnx"]
         return merged(*own, *(getattr(x, "scope", ()) for x in models), files_left_out(folders))
+
+    def _may_part_when_run(self) -> bool:
+        """Only a run of the originals shows what becomes of a step that folding has removed."""
+        if self.dense_only or any(side.kind not in ("module", "onnx") for side in self.sides):
+            return False
+        assert self.networks is not None
+        is_narrow = any(x.cast or may_overflow(x, None) for x in self.networks)
+        return is_narrow or part_when_run(*self.networks, None)
 
     def _may_be_dense(self) -> bool:
         return not (any(x.is_more_than_a_chain for x in self.sides) or self._are_configured_apart())

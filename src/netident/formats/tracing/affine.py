@@ -162,6 +162,9 @@ class Affine:
         if (sizes == 1).all():
             return replace(self, table=table)
         own = self._ahead_of(sizes)._spelled_out(self.plain)
+        if not sizes.all() and any(step.whole_source() is None for step, _ in own.held):
+            # Zero times an overflow is NaN. As matrices, the sources of those steps stay.
+            table = replace(table, terms={k: dense(term) for k, term in table.terms.items()})
         # Exporters write 0.5 or 2 for the number itself, not for a rounded one.
         is_exact = np.isin(np.frexp(sizes)[0], (0, 0.5)).all()
         slack, precision = own.slack.scaled(sizes), FLOAT64 if is_exact else gains.precision
@@ -174,10 +177,7 @@ class Affine:
         """Folding in these factors must not hide that the values have left float32's range."""
         if self.dtype != FLOAT32 or self.table.whole_source() is not None:
             return self
-        sizes = np.abs(self.table.offset)
-        for term in self.table.terms.values():
-            own = term.scale[:, None] if isinstance(term, Picks) else term
-            sizes = np.maximum(sizes, np.abs(own).max(axis=1, initial=0.0))
+        sizes = self.table.row_sizes
         if sizes.max(initial=0.0) > _EXTREME:
             self = replace(self, held=(*self.held, (self.table, FLOAT32)))
         is_lost = (sizes > 0) & (sizes < _UNDERFLOW)
@@ -187,17 +187,13 @@ class Affine:
         return self.rounded_to(FLOAT32) if is_revived else self
 
     def plus(self, other: Affine) -> Affine:
-        """Where a large offset is taken away again, the digits that it cost stay lost."""
+        """Where a large term is taken away again, the digits that it cost stay lost."""
         result = self._plus(other)
-        if not (self._is_swamped(result) or other._is_swamped(result)):
+        if result.dtype != FLOAT32 or not _may_cancel(self.table, other.table):
+            return result
+        if not _cancels(self.table.row_sizes + other.table.row_sizes, result.table):
             return result
         return self.rounded_to(FLOAT32)._plus(other.rounded_to(FLOAT32))
-
-    def _is_swamped(self, result: Affine) -> bool:
-        if self.dtype != FLOAT32 or not self.table.terms:
-            return False
-        floor = np.abs(self.table.offset).max(initial=0.0) / HEAVY_CANCELLATION
-        return bool(np.abs(result.table.offset).max(initial=0.0) < floor > result.table.largest)
 
     def _plus(self, other: Affine) -> Affine:
         shared = list(self.table.terms.keys() & other.table.terms.keys())
@@ -215,7 +211,15 @@ class Affine:
         return result.as_result()
 
     def mapped(self, matrix: Stored, name: str) -> Affine:
-        """`matrix @ self`."""
+        """`matrix @ self`. As in `plus`, large terms that cancel have cost digits."""
+        result = self._mapped(matrix, name)
+        if self.dtype != FLOAT32 or self.table.whole_source() is not None:
+            return result
+        if not _cancels(np.abs(matrix.numbers) @ self.table.row_sizes, result.table):
+            return result
+        return self.rounded_to(FLOAT32)._mapped(matrix, name)
+
+    def _mapped(self, matrix: Stored, name: str) -> Affine:
         kept = [
             source
             for source, term in self.table.terms.items()
@@ -383,6 +387,16 @@ def _joined(
         held=tuple({(id(x[0]), x[1]): x for part in parts for x in part.held}.values()),
         name=name,
     ).typed(max(types, key=LARGEST.__getitem__, default=None))
+
+
+def _may_cancel(a: AffineRows, b: AffineRows) -> bool:
+    return bool(a.terms.keys() & b.terms.keys() or (a.offset.any() and b.offset.any()))
+
+
+def _cancels(term_sizes: Floats, sums: AffineRows) -> bool:
+    """Constants alone do not count, and nor does a value less itself: those are exact."""
+    is_heavy = term_sizes.max(initial=0.0) > HEAVY_CANCELLATION * sums.row_sizes.max(initial=0.0)
+    return bool(is_heavy and replace(sums, offset=0 * sums.offset).row_sizes.any())
 
 
 def _coarsest(precisions: Sequence[Precision | None]) -> Precision | None:
