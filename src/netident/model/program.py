@@ -110,6 +110,42 @@ class Program:
         )
         return replace(self, nodes=tuple(nodes))
 
+    def followed_by(self, other: "Program") -> "Program":
+        """One that also runs the other, on inputs of its own, and returns the outputs of both."""
+        nodes, places = list(self.nodes), list[int]()
+        known = {x.detail: k for k, x in enumerate(nodes) if x.op is Op.WEIGHT}
+        for node in other.nodes:
+            if node.op is Op.WEIGHT and node.detail in known:
+                places.append(known[node.detail])
+            else:
+                places.append(len(nodes))
+                nodes.append(node._replace(operands=tuple(places[k] for k in node.operands)))
+        return replace(
+            self,
+            nodes=tuple(nodes),
+            inputs={**self.inputs, **{f"{x} again": places[k] for x, k in other.inputs.items()}},
+            outputs={**self.outputs, **{f"{x} again": places[k] for x, k in other.outputs.items()}},
+            guards=(*self.guards, *(x._replace(node=places[x.node]) for x in other.guards)),
+        )
+
+    def has_the_steps_of(self, other: "Program") -> bool:
+        """Whether the two are the same node by node, with the same weights."""
+
+        def is_same(x: Any, y: Any) -> bool:
+            if isinstance(x, tuple) and isinstance(y, tuple):
+                return len(x) == len(y) and all(map(is_same, x, y))
+            if isinstance(x, np.ndarray) or isinstance(y, np.ndarray):
+                return np.array_equal(x, y)
+            return bool(x == y)
+
+        def steps(program: Program) -> tuple[Any, ...]:
+            nodes = (
+                x._replace(detail=x.detail.label) if x.op is Op.OPAQUE else x for x in program.nodes
+            )
+            return *nodes, program.outputs, program.guards
+
+        return is_same(steps(self), steps(other))
+
     def ancestors(self, ends: Iterable[int]) -> list[int]:
         """These nodes and all that they read, in running order."""
         needed = set(ends)

@@ -10,15 +10,17 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, cast
 
 import numpy as np
 
 from netident import formats
 from netident.arrays import DEFAULT_SEED
+from netident.comparison import Verdict
 from netident.comparison.dense.deciding import DEFAULT_TIMEOUT
 from netident.comparison.whole import WholeComparison, compare_whole
 from netident.comparison.whole.ports import find_domain
+from netident.display import one_line
 from netident.errors import InputError
 from netident.files import PathLike, atomic_folder, check_destination, check_new_folder
 from netident.formats import examples
@@ -83,6 +85,12 @@ class Rewritten:
         """A module for a module or a folder, and an `onnx.ModelProto` for ONNX."""
         return self.make()
 
+    @cached_property
+    def in_training(self) -> Model:
+        """For an original whose path there was followed."""
+        with self.open() as model:
+            return cast(Model, _in_training(model))
+
     def check(
         self,
         *,
@@ -92,25 +100,60 @@ class Rewritten:
         progress: Progress = silent,
     ) -> WholeComparison:
         """Compare it with the original, by default at the user's example."""
+        old = self.original
+        compare = partial(
+            compare_whole,
+            example=example or old.example,
+            exact=exact,
+            timeout=timeout,
+            progress=progress,
+        )
         with self.open() as model:
-            old = self.original
-            a, b = (x if example is None else _taking(x, example) for x in (old.model, model))
-            return compare_whole(
-                a,
-                b,
-                example=example or old.example,
-                exact=exact,
-                timeout=timeout,
-                progress=progress,
-            )
+            found = compare(*(_taking(x, example) for x in (old.model, model)))
+        if found.verdict is Verdict.EQUIVALENT and example is None:
+            failure = self.failure_in_training(compare)
+            return found if failure is None else failure
+        return found
+
+    def failure_in_training(
+        self, compare: Callable[..., WholeComparison] = compare_whole
+    ) -> WholeComparison | None:
+        """The comparison of the paths that both take in training, unless it passes."""
+        if (path := self.original.training).model is None:
+            return None
+        found = compare(path.model, self.in_training, example=self.original.example)
+        return None if found.verdict is Verdict.EQUIVALENT else found
 
     def save(self, path: PathLike) -> None:
         self.original.check_destination(Path(path))
         self.write(Path(path))
 
 
-def _taking(model: Model, inputs: Tensors) -> Model:
+def _in_training(model: Model) -> TorchModel | None:
+    from netident.formats.aten.training import in_training
+
+    return in_training(cast("TorchModel", model))
+
+
+class TrainingPath(NamedTuple):
+    """What a module's own code does in training.
+
+    Attributes:
+        model, program: None unless it takes other steps there. The program reads the original's
+            weights.
+        notes: Why it could not be followed.
+    """
+
+    is_followed: bool = False
+    model: Model | None = None
+    program: Program | None = None
+    notes: tuple[str, ...] = ()
+
+
+def _taking(model: Model, inputs: Tensors | None) -> Model:
     """A module's fixed sizes are only those of its example, so others can take their place."""
+    if inputs is None:
+        return model
 
     def resized(port: InputPort) -> InputPort:
         sizes = zip(port.shape, inputs[port.name].shape, strict=True)
@@ -150,7 +193,11 @@ class Editable(ABC):
         return self.coupling_of(self.program)
 
     def coupling_of(self, program: Program) -> Coupling:
-        return couple(program, self.saved, self._unread(program))
+        return couple(program, self.saved, self._unread(program), self.training.program)
+
+    @cached_property
+    def training(self) -> TrainingPath:
+        return TrainingPath()
 
     def rewritten(self, edits: Edits) -> Rewritten:
         """The arrays may have new shapes, and are cast to the stored types."""
@@ -193,6 +240,23 @@ class _Module(Editable):
         from netident.formats.aten.editing import saved_weights
 
         return saved_weights(self._traced)
+
+    @cached_property
+    def training(self) -> TrainingPath:
+        inputs, evaluated = self._lowered
+        try:
+            if (model := _in_training(self.model)) is None:
+                return TrainingPath()
+            program = model.lower(inputs)
+        except InputError as error:
+            cause = one_line(str(error.__cause__ or error)).rstrip(".")
+            note = f"Only evaluation mode was checked, since training cannot be followed: {cause}."
+            return TrainingPath(notes=(note,))
+        own = {weight.name: weight for weight in self._traced.weights}
+        program = program.with_weights({x: own[x.name] for x in program.weights if x.name in own})
+        if program.has_the_steps_of(evaluated):
+            return TrainingPath(True)
+        return TrainingPath(True, model, program)
 
     def _rewritten(self, edits: Edits) -> Rewritten:
         from netident.formats.aten.editing import edited_module

@@ -78,9 +78,12 @@ class TorchModel:
         self._first: tuple[object, Program] | None = None
         self.surroundings: Callable[[], AbstractContextManager[Any]] = nullcontext
 
-    def with_module(self, module: Any, name: str) -> "TorchModel":
+    def with_module(
+        self, module: Any, name: str, kind: "type[TorchModel] | None" = None
+    ) -> "TorchModel":
         """An edited copy of the module, called in the same way."""
-        model = TorchModel(unwrapped(module), self._call, in_order=self._in_order, name=name)
+        build = kind or TorchModel
+        model = build(unwrapped(module), self._call, in_order=self._in_order, name=name)
         model.surroundings = self.surroundings
         model._is_vetted, model._checked = self._is_vetted, set(self._checked)
         return model

@@ -68,6 +68,11 @@ class Flow(Unifier):
                 freeze(axis)
         self.contexts += (axes for index, axes in self.axes.items() if index in self._weighted)
 
+    def forget_uses_from(self, start: int) -> None:
+        """What later nodes demand of the axes stays."""
+        self.contractions = [use for use in self.contractions if use.node < start]
+        self.units = [use for use in self.units if use.node < start]
+
     def _note_origin(self, index: int, node: Node) -> None:
         is_movable = node.op is Op.WEIGHT and node.detail in self._movable
         if is_movable or not self._weighted.isdisjoint(node.operands):

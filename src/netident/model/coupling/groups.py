@@ -42,6 +42,7 @@ def couple(
     program: Program,
     movable: Collection[Weight] | None = None,
     unread: Mapping[str, Sequence[int]] | None = None,
+    other_path: Program | None = None,
 ) -> "Coupling":
     """Find the channels that can be reordered and rescaled with the outputs unchanged.
 
@@ -49,8 +50,11 @@ def couple(
         movable: The weights that can be written back. By default, all.
         unread: The shapes of tensors that are saved with the model and that the program does not
             read, such as a head for training. Channels that one of them may read stay as they are.
+        other_path: Another way through the same weights, whose outputs must not change either.
     """
-    flow = Flow(program, set(program.weights if movable is None else movable))
+    moving = set(program.weights).intersection(program.weights if movable is None else movable)
+    flow = Flow(program if other_path is None else program.followed_by(other_path), moving)
+    flow.forget_uses_from(len(program.nodes))
     for axes in flow.axes.values():
         is_cut = any(x.parts for axis in axes for x in axis)
         if is_cut and math.prod(len(stretches(axis)) for axis in axes) > _MOST_BLOCKS:

@@ -94,13 +94,14 @@ class DenseAligner:
                 network = read_back(rewritten := editable.rewritten(edits))
                 if _distance(network, found.network) > _ROUNDINGS * precision.relative:
                     continue
-                if (check := self._checked(network)).verdict is Verdict.EQUIVALENT:
+                check = self._checked(network)
+                if check.verdict is Verdict.EQUIVALENT and rewritten.failure_in_training() is None:
                     return DenseAlignment.of(
                         found,
                         _trace=self._trace,
                         _rewritten=rewritten,
                         check=check,
-                        notes=self._notes,
+                        notes=(*self._notes, *editable.training.notes),
                     )
         return None
 

@@ -73,6 +73,7 @@ def align_whole(
             options = options.for_a_long_search()
             matching = search(matching, options.deadline, options.progress)
     notes = *options.notes_on_time(), *_notes(coupling.left_alone, matching, partners)
+    notes += b.training.notes
 
     rewritten, check = _checked(b, matching, options)
     if not _has_passed(check) and matching.factors:

@@ -103,7 +103,7 @@ class _Reducer:
             self.reasons |= dict.fromkeys(best.counts, _LARGER)
             best = self._settled((), ())
         if best.cut is not None:
-            self.notes += cutter.finish(best.cut, best.counts)
+            self.notes += (*cutter.finish(best.cut, best.counts), *self.original.training.notes)
         order = (x for x in self.channels.coupling.groups if x in self.found.kinds)
         return WholeReduction(
             name=self.original.model.name,

@@ -31,6 +31,9 @@ class ReferenceRuns:
         inputs, run, self._roundoff = original.inputs, original.model.run, roundoff
         self._runs = [(inputs, run(inputs))]
         self._larger: Tensors | None = None
+        self._in_training: Tensors | None = None
+        if original.training.is_followed:  # Even with the same steps, its code may state a size.
+            self._in_training = original.rewritten({}).in_training.run(inputs)
         for turn, choices in enumerate(_other_sizes(inputs)):
             for other in choices:
                 with suppress(InputError):
@@ -42,8 +45,13 @@ class ReferenceRuns:
         """Whether it takes the example, and gives outputs of the right shapes."""
         inputs, outputs = self._runs[0]
         with suppress(InputError), cut.open() as model:
-            return math.isfinite(_gap(model.run(inputs), outputs))
+            return math.isfinite(_gap(model.run(inputs), outputs) + self._gap_in_training(cut))
         return False
+
+    def _gap_in_training(self, cut: Rewritten) -> float:
+        if self._in_training is None:
+            return 0.0
+        return _gap(cut.in_training.run(self._runs[0][0]), self._in_training)
 
     def doubts_about(self, cut: Rewritten) -> list[Tensors] | None:
         """The inputs of other sizes at which outputs alone cannot clear it. None if one refutes it.
@@ -51,13 +59,15 @@ class ReferenceRuns:
         Sixteen bits round by as much as a border may change, so there any gap is a doubt. Only the
         larger input is spared: it costs the most, and its borders count the least.
         """
+        refuting = 4 * math.sqrt(self._roundoff)  # A deep model may lose half its digits.
         try:
+            if self._gap_in_training(cut) > refuting:
+                return None
             with cut.open() as model:
                 gaps = []
                 for inputs, outputs in self._runs:
                     gaps.append(_gap(model.run(inputs), outputs))
-                    # A deep model may lose half its digits.
-                    if gaps[-1] > 4 * math.sqrt(self._roundoff):
+                    if gaps[-1] > refuting:
                         return None
         except InputError:
             return None
