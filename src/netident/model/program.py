@@ -1,7 +1,7 @@
 """A whole model at fixed shapes: a flat list of nodes over a small closed set of primitives."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from functools import cached_property
 from typing import Any, Literal, NamedTuple, TypeAlias
@@ -90,6 +90,7 @@ class Program:
     Attributes:
         inputs: The node of each input port.
         arithmetic: The coarsest type in which the deployed model computes.
+        clips: The bounds of each node that is a clip. It is spelled with a ReLU for each bound.
     """
 
     nodes: tuple[Node, ...]
@@ -97,6 +98,7 @@ class Program:
     outputs: Mapping[str, int]
     guards: tuple[Guard, ...] = ()
     arithmetic: Precision = FLOAT32
+    clips: Mapping[int, tuple[float, float]] = field(default_factory=dict)
 
     @cached_property
     def weights(self) -> tuple[Weight, ...]:

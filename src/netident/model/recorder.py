@@ -212,6 +212,7 @@ class Recorder:
             {name: new[index] for name, index in ends.items()},
             tuple(guard._replace(node=new[guard.node]) for guard in self._guards),
             self.arithmetic,
+            {new[index]: clip[1:] for index, clip in self.clips.items() if index in new},
         )
 
 

@@ -125,6 +125,8 @@ class _Examiner:
         ):
             # Here the two bends of a clip pass for clones. Real ones were tested above.
             self.check(Trial(sizes, scale=_HUGE, stirs=False), may_overflow=True)
+        if any(outline.has_long_products for outline in outlines):
+            self.check(Trial(sizes, opens=True))
         # Without guards, the first trial had every other kind of mask.
         is_left = self.cost > CHEAP and not self.has_guards and self.domain.has("mask")
         self.try_first(
@@ -167,7 +169,7 @@ class _Examiner:
             if outcome.failure is None:
                 raise _NotShownError(f"values at {name} are not finite at random points")
         # Huge values make norms alike, so they test only the arguments.
-        if trial.spike and outcome.failure is None:
+        if (trial.spike or trial.opens) and outcome.failure is None:
             return outcome
         is_blind = outcome.failure is not None and any(own.was_blind for own in run.passes)
         if is_blind and outcome.failure and "softmax" in outcome.failure.site.kind:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from netident.comparison.whole import gates
 from netident.comparison.whole.defined import is_never_positive
 from netident.model import Node, Op, Program
 from netident.model.axes import channel_axes, weighted
@@ -20,6 +21,8 @@ _FEW_BITS = 4
 """A function of this many mask entries meets all its cases in a few random masks."""
 _MOST_SWITCHES = 6
 """A product of more zeros and ones than this is zero at nearly every random point."""
+_MOST_GATES = 5
+"""A shut sigmoid's free value is about 0.1, so a product of more is near float32's rounding."""
 _MOST_GROWTH = 12
 """Terms of a higher degree than this can be negligible at one point and dominant near it."""
 _STEPS_OF_A_NORM = frozenset({Op.ADD, Op.MUL, Op.SUM, Op.RESHAPE, Op.TRANSPOSE, Op.BROADCAST})
@@ -43,6 +46,7 @@ class Outline:
         must_flip: The `any` and `all` of masks. They keep their values, so both must be seen.
         on_masks: The nodes that depend on masks alone, with the most entries behind one of theirs.
         token_rows: For each lookup by token id, the first and the last row that it can reach.
+        gate_widths: For both ReLUs of each hard gate, the length of the gate's range.
         obstacles: Why random points say too little about this program.
     """
 
@@ -59,11 +63,19 @@ class Outline:
         self.degrees: list[Degree] = []
         self._switches: dict[int, int] = {}
         self._vocabularies = {int((high - low).max(initial=0)) for low, high in given.values()}
+        self._gates = gates.hard_gates(program)
+        self.gate_widths = {
+            bend: program.clips[gate][1] for gate, bends in self._gates.items() for bend in bends
+        }
         for index, node in enumerate(nodes):
             self.varies.append(self._varies(index, node))
             if self.varies[index]:
                 self._classify(index, node)
             self.degrees.append(self._degree(index, node))
+
+    @cached_property
+    def has_long_products(self) -> bool:
+        return gates.longest_product(self.program, self.free, self._gates) > _MOST_GATES
 
     @cached_property
     def explosive(self) -> set[int]:
@@ -189,9 +201,8 @@ class Outline:
             return Degree(0, 0)
         if index in self.free:
             # A state-space model multiplies by a decay, an exponential below one, at every step.
-            is_bounded = node.op is Op.SOFTMAX or (
-                node.op is Op.UNIT and (node.detail.is_bounded or node.detail.name == "exp")
-            )
+            is_decay = node.op is Op.UNIT and node.detail.name == "exp"
+            is_bounded = is_decay or node.op is Op.SOFTMAX or gates.is_bounded(node)
             return Degree(1, 0 if is_bounded or _is_normaliser(node) else 1)
         if node.op is Op.INPUT or index in self.token_rows:
             return Degree(1, 1)
@@ -199,6 +210,8 @@ class Outline:
         if node.op is Op.LOOKUP:
             return given[0]
         formal, growth = (_combine(node, each) for each in zip(*given, strict=True))
+        if index in self._gates and self.free.issuperset(self._gates[index]):
+            growth = 0
         if node.op is Op.MUL and any(self._normaliser(x) is not None for x in node.operands):
             growth = min(growth, 1)
         if growth > _MOST_GROWTH >= max(x.growth for x in given):

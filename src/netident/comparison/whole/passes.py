@@ -11,6 +11,7 @@ import numpy as np
 
 from netident.arrays import Bools, Floats, Ints
 from netident.comparison.whole import sites
+from netident.comparison.whole.gates import is_bounded
 from netident.comparison.whole.outline import Outline
 from netident.comparison.whole.pool import FreshUnits, Limits, Pool, first_clones
 from netident.comparison.whole.sites import Layout, UnitSymmetry
@@ -85,6 +86,7 @@ class Setup(NamedTuple):
         is_continuous: Whether every input and free value is a random real number. Then what is
             the same in all draws depends on none of them.
         stirs: Whether clones are moved apart.
+        opens: Whether bounded units take values beyond their range.
     """
 
     side: int
@@ -98,6 +100,7 @@ class Setup(NamedTuple):
     may_be_blind: bool = False
     is_continuous: bool = False
     stirs: bool = True
+    opens: bool = False
 
 
 class _FreeRun(Interpreter):
@@ -292,7 +295,10 @@ class Pass(_FreeRun):
         if node.op is not Op.RANK:
             first = first_clones(sketch, digest, site.symmetry, self._clone_limits(site, 0))
         kept, partners = np.unique(first, return_inverse=True)
-        values = sites.free_values(node, operands, site.layout, self._rng)
+        width = self.setup.outline.gate_widths.get(site.node)
+        values = sites.free_values(node, operands, site.layout, self._rng, width)
+        if self.setup.opens and (width is not None or is_bounded(node)):
+            values = values + sites.opening(node, operands, site.layout, self._rng) * (width or 1)
         if self.setup.spike and site.node in self.setup.outline.explosive:
             places = self._rng.integers(values.shape[1], size=len(values))
             values[np.arange(len(values)), places] = self.setup.spike

@@ -20,6 +20,8 @@ _MINUS_INFINITY = -1e30
 """Models mask with an infinity, or with the least number of float32 or bfloat16."""
 _LARGEST_VALUE = 1e4
 """Caps the free value of an exponential, which would drown everything added to it."""
+_OPENING = 3.0, 4.0
+"""A sigmoid is (1 + tanh) / 2, so a tanh of -3 gives it the size 1."""
 
 
 class UnitSymmetry(NamedTuple):
@@ -123,9 +125,18 @@ def is_discrete(node: Node) -> bool:
 
 
 def free_values(
-    node: Node, operands: Sequence[Floats], layout: Layout, rng: np.random.Generator
+    node: Node,
+    operands: Sequence[Floats],
+    layout: Layout,
+    rng: np.random.Generator,
+    gate_width: float | None,
 ) -> Floats:
-    """Rows near the true values, to keep later layers at their usual sizes, but each random."""
+    """Rows near the true values, to keep later layers at their usual sizes, but each random.
+
+    Args:
+        gate_width: For a ReLU of a hard gate. Noise of its argument's size would square the size
+            of the gated value in every layer, so it gets a sigmoid's.
+    """
     true = kernels.apply(node, operands)
     noise = rng.random(true.shape, dtype=np.float32).astype(np.float64)
     if node.op is Op.SOFTMAX and not node.detail:
@@ -151,13 +162,28 @@ def free_values(
     if function is not None and function.name == "exp":
         is_live = layout.rows(operands[0]) > _MINUS_INFINITY
         return np.minimum(rows, _LARGEST_VALUE) + (noise + 0.5) * is_live
-    if function is None or function.homogeneity is not None:
+    if gate_width is not None:
+        noise *= gate_width / 2
+    elif function is None or function.homogeneity is not None:
         # A ReLU that is off has no size of its own, so its argument gives one.
         sample = layout.rows(operands[0]) if function and function.homogeneity == 1 else rows
         spread = sample[:, :: max(1, sample.shape[1] // SKETCH) | 1].std(axis=1, keepdims=True)
         noise *= np.where(spread > 0, spread, np.abs(sample).max(axis=1, keepdims=True))
     noise += rows
     return noise
+
+
+def opening(
+    node: Node, operands: Sequence[Floats], layout: Layout, rng: np.random.Generator
+) -> Floats:
+    """Rows to add to a gate's values, so that neither they nor their complements are small."""
+    x = operands[0]
+    steps = rng.uniform(*_OPENING, x.shape) * rng.choice([-1, 1], x.shape)
+    if node.op is Op.SOFTMAX:  # Rows still sum to one, and what is masked stays zero.
+        live = x - x.max(axis=-1, keepdims=True) > -MASKED
+        steps *= live
+        steps -= live * steps.sum(-1, keepdims=True) / np.maximum(live.sum(-1, keepdims=True), 1)
+    return layout.rows(steps)
 
 
 @lru_cache(maxsize=8)

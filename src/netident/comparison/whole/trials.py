@@ -48,6 +48,7 @@ class Trial:
         is_main: Whether it should be thorough whatever that costs.
         spike: If not zero, a huge value that each exponential and pole takes at one place.
         stirs: Whether clones are moved apart.
+        opens: Whether bounded units take values beyond their range, so that no product is tiny.
         magnitudes: In place of those that the real inputs usually have.
     """
 
@@ -58,6 +59,7 @@ class Trial:
     is_main: bool = False
     spike: float = 0.0
     stirs: bool = True
+    opens: bool = False
     magnitudes: Magnitudes | None = field(default=None, repr=False)
 
 
@@ -265,6 +267,7 @@ class Pair:
                 trial.pattern == "left",
                 is_continuous,
                 trial.stirs,
+                trial.opens,
             )
             for side in (0, 1)
         ]
