@@ -18,6 +18,7 @@ from netident.comparison.witnesses.runtimes import (
 from netident.network import FLOAT32, Box, Network
 from netident.network.intervals import forward_error
 from netident.network.relaxation.points import enclosures
+from netident.network.storage import FLOAT16
 from netident.numerics.float64 import TINY, UNIT
 
 _FINALISTS, _REPLAYS = 6, 3
@@ -26,6 +27,8 @@ _RUN_IN_FILES = 32
 """Of each batch, where only running the files can tell. One costs about a millisecond."""
 _DECISIVE = 100
 """Times the allowance, or float32's rounding of an output: no order of summing hides such a gap."""
+_CLEAR_IN_16_BITS = 2
+"""Times the allowance, which is so large there that a decisive gap would exceed the outputs."""
 _FLOAT32_IN_OUTPUTS = 2.0**-16
 """Of the largest output: above what float32 explains, and below one level of 16 bits."""
 _CLEARLY_OVER = 1.01
@@ -99,7 +102,11 @@ class WitnessChecker:
 
     @property
     def is_satisfied(self) -> bool:
-        return self.witness is not None and (self.atol is not None or self.witness.is_decisive)
+        if (witness := self.witness) is None:
+            return False
+        is_coarse = self.tolerance.relative >= FLOAT16.relative
+        is_clear = is_coarse and witness.gap > _CLEAR_IN_16_BITS * witness.allowance
+        return self.atol is not None or witness.is_decisive or is_clear
 
     def consider(self, points: Floats) -> None:
         with np.errstate(all="ignore"):
