@@ -232,5 +232,5 @@ def test_a_small_file_cannot_unpack_to_gigabytes(tmp_path):
     with zipfile.ZipFile(paths[1], "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr("config.json", b" " * 2**25)
     for path in (*paths, write_keras(tmp_path / "wide.keras", [2**23], flat)):
-        with pytest.raises(InputError, match=r"past the limit of [\d,]+ for a file of"):
+        with pytest.raises(InputError, match=r"past the limit of [\d,]+ for so small a file"):
             load(path)

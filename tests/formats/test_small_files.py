@@ -45,6 +45,8 @@ GRAPHS = [
 
 
 def assert_refused_in_little_memory(path):
+    with pytest.raises(InputError):  # The modules that this imports must not count.
+        load(path)
     tracemalloc.start()
     try:
         with pytest.raises(InputError, match="past the limit"):
@@ -86,7 +88,14 @@ def test_a_small_kernel_may_still_unroll_into_a_large_layer(tmp_path):
     assert_matches_runtime(load(path), path)
 
 
-HUGE = {"square": [20_000, 20_000], "start": 0.0, "step": 1.0, "stop": 4e8}
+HUGE = {
+    "square": [20_000, 20_000],
+    "start": 0.0,
+    "step": 1.0,
+    "stop": 4e8,
+    "by": [1.0, 4e8],
+    "two": [0.0, 1.0],
+}
 
 
 @pytest.mark.parametrize(
@@ -95,6 +104,8 @@ HUGE = {"square": [20_000, 20_000], "start": 0.0, "step": 1.0, "stop": 4e8}
         "c = ConstantOfShape(square) s = ReduceSum(c) y = Add(x, s)",
         "c = Range(start, stop, step) s = ReduceSum(c) y = Add(x, s)",
         "c = Expand(x, square) e = Exp(c) y = ReduceSum(e)",
+        'c = Resize(x, "", by) y = ReduceSum(c)',
+        "c = OneHot(x, stop, two) y = ReduceSum(c)",
     ],
 )
 @pytest.mark.parametrize(

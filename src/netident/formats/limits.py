@@ -80,7 +80,7 @@ def in_force(limit: int) -> int:
 def check_size(shape: Iterable[int], limit: int, what: str) -> None:
     count, allowed = math.prod(map(int, shape)), in_force(limit)
     if count > allowed:
-        reason = f" for a file of {_bytes_read.get():,} bytes" if allowed < limit else ""
+        reason = " for so small a file" if allowed < limit else ""
         raise TooLargeError(
             f"{what} would be of size {count:,}, past the limit of {allowed:,}{reason}."
         )

@@ -162,7 +162,7 @@ def _reshaped(given: Shape, wanted: Sequence[int | FreeAxis]) -> Shape | None:
 
 def _misfit(name: str, port: InputPort, source: Source, data: Data) -> str:
     wanted = ", ".join(n.name if isinstance(n, FreeAxis) else str(n) for n in port.shape)
-    text = f"The input {port.name} of {name} has the shape [{wanted}], but "
+    text = f'{name} takes "{port.name}" in the shape [{wanted}], but '
     if data.columns and source.columns is None:
         text += f"{data.name} has {count(len(data.columns), 'column')}: {listed(data.columns)}."
         if data.text_columns:

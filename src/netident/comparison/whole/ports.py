@@ -8,7 +8,7 @@ import numpy as np
 
 from netident.comparison.whole.domain import Domain, InputValues, Variable
 from netident.display import listed
-from netident.errors import InputError, MismatchError
+from netident.errors import InputError, MismatchError, TooLargeError
 from netident.model import FreeAxis, InputPort, Interpreter, Model, Op, Program, Tensors
 from netident.model.interpreter import one_draw
 from netident.model.program import MOVES, kind_of
@@ -219,7 +219,7 @@ def find_domain(
             programs = [a.lower(feeds[0]), b.lower(feeds[1])]
             break
         except InputError as error:
-            if guessed | known == known:
+            if guessed | known == known or isinstance(error, TooLargeError):
                 raise
             if guess == _GUESSES[-1]:
                 raise InputError(

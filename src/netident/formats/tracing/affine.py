@@ -191,7 +191,7 @@ class Affine:
         result = self._plus(other)
         if result.dtype != FLOAT32 or not _may_cancel(self.table, other.table):
             return result
-        if not _cancels(self.table.row_sizes + other.table.row_sizes, result.table):
+        if not _cancels(max(_size(self.table), _size(other.table)), result.table):
             return result
         return self.rounded_to(FLOAT32)._plus(other.rounded_to(FLOAT32))
 
@@ -215,7 +215,7 @@ class Affine:
         result = self._mapped(matrix, name)
         if self.dtype != FLOAT32 or self.table.whole_source() is not None:
             return result
-        if not _cancels(np.abs(matrix.numbers) @ self.table.row_sizes, result.table):
+        if not _cancels((np.abs(matrix.numbers) @ self.table.row_sizes).max(), result.table):
             return result
         return self.rounded_to(FLOAT32)._mapped(matrix, name)
 
@@ -393,10 +393,13 @@ def _may_cancel(a: AffineRows, b: AffineRows) -> bool:
     return bool(a.terms.keys() & b.terms.keys() or (a.offset.any() and b.offset.any()))
 
 
-def _cancels(term_sizes: Floats, sums: AffineRows) -> bool:
+def _cancels(term_size: float, sums: AffineRows) -> bool:
     """Constants alone do not count, and nor does a value less itself: those are exact."""
-    is_heavy = term_sizes.max(initial=0.0) > HEAVY_CANCELLATION * sums.row_sizes.max(initial=0.0)
-    return bool(is_heavy and replace(sums, offset=0 * sums.offset).row_sizes.any())
+    return term_size > HEAVY_CANCELLATION * _size(sums) and sums.largest > 0
+
+
+def _size(table: AffineRows) -> float:
+    return max(table.largest, float(np.abs(table.offset).max(initial=0.0)))
 
 
 def _coarsest(precisions: Sequence[Precision | None]) -> Precision | None:

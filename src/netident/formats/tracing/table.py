@@ -67,6 +67,12 @@ class AffineRows:
         return not self.terms and not self.offset.any()
 
     @property
+    def largest(self) -> float:
+        """The magnitude of its largest coefficient, offsets apart."""
+        numbers = (term.scale if isinstance(term, Picks) else term for term in self.terms.values())
+        return max((float(np.abs(x).max(initial=0.0)) for x in numbers), default=0.0)
+
+    @property
     def row_sizes(self) -> Floats:
         """The largest magnitude among each row's coefficients and its offset."""
         sizes = np.abs(self.offset)

@@ -255,6 +255,8 @@ class Lowering:
         values = {x: held for x, (held, _) in given.items() if isinstance(held, Value)}
         fixed = {x: held for x, (held, _) in given.items() if isinstance(held, np.ndarray)}
         first = fixed | {x: b.at_example(v).astype(given[x].dtype) for x, v in values.items()}
+        for shape in runtime.result_shapes(proto, first, self.opsets):
+            check_size(shape, MAX_MADE, f'the result of "{b.name}"')
         if node not in self.runners:
             self.runners[node] = runtime.of_node(proto, first, self.opsets)
         runner = self.runners[node]

@@ -1,13 +1,13 @@
 """Running ONNX as it is deployed: in onnxruntime, or without it in the reference evaluator."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
 import onnx
-from onnx import helper
+from onnx import helper, numpy_helper
 
 from netident.errors import InputError, import_extra
 from netident.formats.onnx.flattening import in_order
@@ -16,6 +16,8 @@ Session: TypeAlias = Callable[[Mapping[str, np.ndarray]], dict[str, Any]]
 
 _IR_VERSION = 10
 """Pinned, because onnxruntime lags behind the default of the `onnx` library."""
+_MOST_SETTINGS = 64
+"""Entries of an input that may give a result's size, as a shape or a list of pads does."""
 
 
 class ReferenceRunner:
@@ -73,11 +75,30 @@ def of_node(
     node: onnx.NodeProto, like: Mapping[str, np.ndarray], opsets: Mapping[str, int]
 ) -> Session:
     """For inputs of these types, by the node's names for them."""
-    inputs = [
-        helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), None)
-        for name, x in like.items()
-    ]
+    return open_runner(
+        _alone(node, [_described(name, x, None) for name, x in like.items()], opsets)
+    )
+
+
+def result_shapes(
+    node: onnx.NodeProto, inputs: Mapping[str, np.ndarray], opsets: Mapping[str, int]
+) -> list[list[int]]:
+    """As far as ONNX can infer them without running the node. An unknown size counts as one."""
+    model = _alone(node, [_described(name, x, x.shape) for name, x in inputs.items()], opsets)
+    settings = ((name, x) for name, x in inputs.items() if x.size <= _MOST_SETTINGS)
+    model.graph.initializer.extend(numpy_helper.from_array(x, name) for name, x in settings)
+    outputs = onnx.shape_inference.infer_shapes(model).graph.output
+    return [[axis.dim_value or 1 for axis in x.type.tensor_type.shape.dim] for x in outputs]
+
+
+def _described(name: str, x: np.ndarray, shape: Sequence[int] | None) -> onnx.ValueInfoProto:
+    return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), shape)
+
+
+def _alone(
+    node: onnx.NodeProto, inputs: list[onnx.ValueInfoProto], opsets: Mapping[str, int]
+) -> onnx.ModelProto:
     outputs = [helper.make_empty_tensor_value_info(name) for name in node.output if name]
     imports = [helper.make_opsetid(*pair) for pair in opsets.items()]
     graph = helper.make_graph([node], "node", inputs, outputs)
-    return open_runner(helper.make_model(graph, opset_imports=imports, ir_version=_IR_VERSION))
+    return helper.make_model(graph, opset_imports=imports, ir_version=_IR_VERSION)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from netident.arrays import Floats
+from netident.formats.limits import MAX_MADE, check_size
 from netident.formats.onnx.whole.call import RULES, Call, rule
 from netident.model import Value, Window, layers
 
@@ -91,6 +92,9 @@ def _resize(call: Call) -> Value:
         new = sizes[k] if sizes else math.floor(np.float32(old * scale))
         if new == old and scale == 1:
             continue
+        result = [*x.shape[:axis], new, *x.shape[axis:][1:]]
+        for shape in (result, [new, 1 if mode == "nearest" else old]):
+            check_size(shape, MAX_MADE, f'the resizing "{call.b.name}"')
         places = _places(call, transform, old, new, scale)
         if mode == "nearest":
             call.require(not is_old or scale >= 1)
