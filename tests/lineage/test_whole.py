@@ -94,6 +94,33 @@ def test_shared_first_filters_that_later_layers_pass_on_are_no_evidence(after):
     assert lineage_of(a, b, torch.randn(2, 3, 12, 12)).evidence == 0
 
 
+class Joined(torch.nn.Conv2d):
+    def forward(self, x):
+        return torch.cat([x, super().forward(x.relu())], 1)
+
+
+def blurred(noise=0.0):
+    blur = torch.nn.Conv2d(32, 32, 3, 2, groups=32)
+    blur.weight.data = 1 + noise * torch.randn_like(blur.weight)
+    return torch.nn.Sequential(torch.nn.ReLU(), blur)
+
+
+@pytest.mark.parametrize(
+    ("after", "width"), [(blurred, 32), (lambda: blurred(0.3), 32), (lambda: Joined(32, 4, 1), 36)]
+)
+@pytest.mark.parametrize("depth", [0, 1])
+def test_shared_first_filters_that_are_blurred_or_joined_are_no_evidence(after, width, depth):
+    def model():
+        later = [torch.nn.Conv2d(width, width, 1), relu][: 2 * depth]
+        return torch.nn.Sequential(stem, after(), relu, *later, torch.nn.Conv2d(width, 3, 1))
+
+    torch.manual_seed(0)
+    stem, relu = torch.nn.Conv2d(3, 32, 5), torch.nn.ReLU()
+    a, b, example = model(), model(), torch.randn(2, 3, 12, 12)
+    assert lineage_of(a, b, example).relation == "no evidence"
+    assert not depth or lineage_of(a, copy.deepcopy(a), example).relation == "related"
+
+
 def test_a_residual_sum_comes_from_the_block_whose_branch_it_has():
     torch.manual_seed(0)
     stem, _, relu, *head = runs.resnet(32, 0)

@@ -160,7 +160,7 @@ def _tied(layer: Recording, model: Sequence[Recording]) -> float:
     site = layer.site
     fixed = (x for x in model if x.site.may_be_fixed and x.site.node < site.node)
     rows = (x.units for x in fixed if x.site.positions == site.positions)
-    return tied_share(layer.units, np.vstack([layer.inputs, *rows]))
+    return max(site.fixed_share, tied_share(layer.units, np.vstack([layer.inputs, *rows])))
 
 
 def _closest(
@@ -205,7 +205,7 @@ def _verdict(pairs: Sequence[LayerPair], hidden: int, is_autoencoder: bool) -> t
         return 0.0, "no hidden layer of B has the same positions as one of A"
     # With no later layer to judge by, they count, unless they alone are the same in both.
     is_copy = all(evidence.is_same(pair.match) for pair in pairs)
-    if not matches and (is_copy or not all(map(evidence.is_same, filters))):
+    if not matches and (is_copy or not any(map(evidence.is_same, filters))):
         matches, filters = filters, []
     found = evidence.weigh(matches, filters)
     if found.strength < 1 <= evidence.weigh(filters, []).strength:

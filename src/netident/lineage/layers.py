@@ -31,8 +31,9 @@ class LayerSite(NamedTuple):
         carries: Those of them that a skip passes on to it, entry by entry.
         is_output: Whether it is no hidden layer. The task sets such units, so any run has them.
         may_be_fixed: Whether it is a first convolution or layer of sines, or a standard transform
-            that follows only such layers. Unrelated models often have the same, and trained
-            filters come out much alike.
+            that follows only such layers, or filters each of their channels alone. Unrelated
+            models often have the same, and trained filters come out much alike.
+        fixed_share: Of its units, those that each pass on one unit of such an earlier layer.
     """
 
     name: str
@@ -44,6 +45,7 @@ class LayerSite(NamedTuple):
     carries: frozenset[int]
     is_output: bool
     may_be_fixed: bool
+    fixed_share: float
 
 
 def find_layers(program: Program) -> list[LayerSite]:
@@ -62,13 +64,17 @@ def find_layers(program: Program) -> list[LayerSite]:
     floored = {origins[x.operands[0]] for x in nodes if x.op is Op.UNIT and x.detail.is_singular}
     outputs = {origins[index] for index in program.outputs.values()}
     products = [k for k, node in enumerate(nodes) if _applies_weights(node, nodes, has_weights)]
-    latest, tensors = _latest_products(nodes, set(products)), _stored_tensors(nodes)
+    weighing = set(products)
+    latest, tensors = _latest_products(nodes, weighing), _stored_tensors(nodes)
     hidden = functions.keys() & program.ancestors(x for k in products for x in nodes[k].operands)
     found: list[LayerSite] = []
     seen: set[tuple[frozenset[int], int]] = set()
     reads: list[frozenset[int]] = []
     carries: list[frozenset[int]] = []
+    shares: list[float] = []
     for index, node in enumerate(nodes):
+        mixes = index in weighing and not entrywise[index] and not _is_depthwise(node, nodes)
+        shares.append(0.0 if mixes else _passed_share(node, nodes, shares))
         reads.append(frozenset().union(*(reads[x] for x in node.operands)))
         carries.append(frozenset().union(*(carries[x] for x in node.operands if entrywise[index])))
         width = math.prod(node.shape[axis] for axis in channels[index])
@@ -86,7 +92,9 @@ def find_layers(program: Program) -> list[LayerSite]:
         is_filter = functions.get(index) in ("sin", "cos") or len(node.shape) > 2
         matrices = (weights_by_unit(program, nodes[k]) for k in latest[index])
         is_first_filter = is_filtered and is_filter and not reads[-1]
-        may_be_fixed = is_first_filter or (is_early and all(map(is_standard_transform, matrices)))
+        passed = shares[-1]
+        if is_first_filter or (is_early and all(map(is_standard_transform, matrices))):
+            shares[-1] = 1.0
         site = LayerSite(
             name=_name(nodes, index) or ("layer" if index in hidden else "output"),
             node=index,
@@ -96,7 +104,8 @@ def find_layers(program: Program) -> list[LayerSite]:
             reads=reads[-1],
             carries=carries[-1],
             is_output=index not in hidden,
-            may_be_fixed=may_be_fixed,
+            may_be_fixed=shares[-1] == 1,
+            fixed_share=passed,
         )
         found.append(site)
         reads[-1] = carries[-1] = frozenset({index})
@@ -112,6 +121,18 @@ def _is_activation(node: Node) -> bool:
 def _applies_weights(node: Node, nodes: Sequence[Node], has_weights: Sequence[bool]) -> bool:
     is_product = node.varies and node.op in (Op.MATMUL, Op.CONV, Op.LOOKUP)
     return is_product and any(has_weights[x] and not nodes[x].varies for x in node.operands)
+
+
+def _is_depthwise(node: Node, nodes: Sequence[Node]) -> bool:
+    return node.op is Op.CONV and nodes[node.operands[1]].shape[1] == 1
+
+
+def _passed_share(node: Node, nodes: Sequence[Node], shares: Sequence[float]) -> float:
+    """Of a node that mixes no channels, given those shares of all earlier nodes."""
+    if node.op is Op.CONCAT:
+        passed = sum(shares[x] * nodes[x].shape[node.detail] for x in node.operands)
+        return passed / max(1, node.shape[node.detail])
+    return min((shares[x] for x in node.operands if nodes[x].varies), default=0.0)
 
 
 def _is_filtered_input(program: Program, index: int) -> bool:
