@@ -1,13 +1,19 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 from netident.network import INPUT, Layer, Network
 from netident.network.outcome import Status
+from netident.oracle import Oracle
 from netident.recovery import recover
 from netident.recovery.deep_relu.assembly import as_chain
+from netident.recovery.deep_relu.span import Tilt
 from netident.recovery.deep_relu.view import MOST_REMEMBERED, History
+from netident.recovery.search import Search
 from tests.support.deep import mixed_scales, wrongly_identified
 from tests.support.networks import random_network
+from tests.support.oracles import black_box
 
 
 @pytest.mark.parametrize("activation", ["relu", "leaky_relu(0.2)"])
@@ -79,3 +85,18 @@ def test_a_weight_on_a_neuron_that_a_surface_never_meets_is_not_taken_for_zero(s
     result = recover(truth, 3, max_queries=30_000)
     assert result.success
     assert not wrongly_identified(result, truth)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_tilted_span_is_corrected_from_float32_answers(seed):
+    truth, rng = random_network((40, 6, 5, 2), rng=seed), np.random.default_rng(seed)
+    first = truth.layers[0]
+    rows = first.weights[INPUT]
+    basis = np.linalg.qr((rows + 1e-4 * rng.normal(size=rows.shape)).T)[0].T
+    within = Network(6, (replace(first, weights={INPUT: rows @ basis.T}), *truth.layers[1:]))
+    with Oracle(black_box(truth, np.float32), 40) as oracle:
+        scales = {"centre": np.zeros(40), "input_scale": np.ones(40), "output_scale": np.ones(2)}
+        tilt = Tilt(Search(oracle=oracle, rng=rng, progress=print, **scales), basis)
+        tilt.measure_with(within, np.empty((0, 6)))
+    before, after = (np.abs(rows @ basis.T @ x - rows).max() for x in (basis, tilt.rows))
+    assert after < before / 10

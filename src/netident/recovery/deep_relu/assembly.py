@@ -85,6 +85,8 @@ def lift(network: Network, view: View) -> Network:
     """The same network in the search's coordinates."""
     layers = []
     for layer in network.layers:
-        weights = {key: view.expand(x) if key == INPUT else x for key, x in layer.weights.items()}
+        weights = {
+            key: view.expand_weights(x) if key == INPUT else x for key, x in layer.weights.items()
+        }
         layers.append(Layer(layer.name, weights, layer.bias, layer.activation))
     return Network(view.search.n_inputs, tuple(layers))

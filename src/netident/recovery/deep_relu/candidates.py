@@ -9,7 +9,7 @@ from numpy.linalg import norm
 
 from netident.activations import get_activation
 from netident.arrays import Floats
-from netident.network import Network
+from netident.network import INPUT, Network
 from netident.oracle import BudgetSpent
 from netident.recovery.candidate import Candidate
 from netident.recovery.deep_relu.answers import Answers
@@ -18,7 +18,8 @@ from netident.recovery.deep_relu.collecting import MAX_NEURONS, Collector
 from netident.recovery.deep_relu.finishing import KNEE, LAYERING_SLACK, NEAR, Finisher
 from netident.recovery.deep_relu.layering import Layering, layered
 from netident.recovery.deep_relu.loose_weights import with_loose_weights_fitted
-from netident.recovery.deep_relu.measuring import Segment, loudest_noise, restrict_to_span, scan
+from netident.recovery.deep_relu.measuring import Segment, loudest_noise, scan
+from netident.recovery.deep_relu.span import Tilt, restrict_to_span
 from netident.recovery.deep_relu.surface import scatter
 from netident.recovery.deep_relu.view import WALL_MARGIN, View, size
 from netident.recovery.lines import CurvedError
@@ -55,6 +56,9 @@ SITES_PER_SPAN, MOST_SPANS = 4, 3
 """Points that widen a span that proved too small. After this many spans, all inputs are used."""
 OFF_SPAN = 2.0
 """Tolerances by which an answer may differ from that at its projection on the span."""
+TILTED = 0.15
+"""From this many on, a span from coarse answers is measured again. The check allows few more
+where the function is flat."""
 MANY_DIMENSIONS = 30
 """With fewer, the last digits cost few queries, and are measured from the start."""
 FIRST_ANSWERS = 100
@@ -140,6 +144,7 @@ class _SpanTooSmallError(Exception):
 class _DeepSearch:
     def __init__(self, search: Search, view: View, first: Segment) -> None:
         self.search, self.rejections, self._layered_up_to = search, 0, 0
+        self._tilt: Tilt | None = None
         self.view = view = replace(
             view, spacing=view.spacing * (view.dimension / search.n_inputs) ** 0.5
         )
@@ -177,7 +182,7 @@ class _DeepSearch:
     def _keep(self, plain: Layering | None) -> None:
         if plain is not None and plain.members:
             doubts = tuple(plain.doubts[members] for members in plain.members)
-            self.search.verified = Candidate(lift(plain.network, self.view), error_bounds=doubts)
+            self.search.verified = self._lifted(Candidate(plain.network, error_bounds=doubts))
 
     def _report(self) -> None:
         self.search.progress(f"Traced {self.collector.partial.count} neurons")
@@ -205,10 +210,11 @@ class _DeepSearch:
             )
             network = rough if finisher.fitted is None else finisher.fitted.network
             if found is not None:
-                network, self.search.best = found.network, lift(found.network, self.view)
+                network, found = found.network, self._lifted(found)
+                self.search.best = found.network
                 # The run may be stopped during the check, and never come back here.
                 self._keep(finisher.layering)
-                yield found._replace(network=self.search.best)
+                yield found
                 self._take_rejection(network, rough)
             segments = self._segments_through_misfit(network, idle)
 
@@ -250,18 +256,36 @@ class _DeepSearch:
                 collector.start_over()
 
     def _take_rejection(self, rejected: Network, rough: Network) -> None:
-        view, failures = self.view, self.search.failures
         self.rejections += 1
-        if failures is None:
+        if self.search.failures is None:
             return
-        failures = failures[:MOST_FAILURES]
-        count = len(self.answers.points)
-        self.finisher.take_rejection(view.contract(failures), rejected, rough)
-        if view.basis is not None:
-            inside = self.answers.take(slice(count, count + len(failures)))
-            far = size(failures) / size(inside.points)
-            if (off_span := inside.misfit(self.search(failures)) > OFF_SPAN * far).any():
-                raise _SpanTooSmallError(failures[off_span][:SITES_PER_SPAN])
+        failures = self.search.failures[:MOST_FAILURES]
+        if self.view.basis is not None:
+            values = self.search(failures)
+            off_span = self._off_span(failures, values)
+            if not self.search.exact and (tilted := off_span > TILTED).any():
+                self._tilt = self._tilt or Tilt(self.view.search, self.view.basis)
+                sites = self.view.contract(failures[tilted][:SITES_PER_SPAN])
+                self._tilt.measure_with(rejected, sites)
+                self.view = replace(self.view, duals=self._tilt.rows)
+                off_span = self._off_span(failures, values)
+            if (outside := off_span > OFF_SPAN).any():
+                raise _SpanTooSmallError(failures[outside][:SITES_PER_SPAN])
+        self.finisher.take_rejection(self.view.contract(failures), rejected, rough)
+
+    def _off_span(self, points: Floats, values: Floats) -> Floats:
+        """The tolerances by which answers differ from those at their projections on the span."""
+        inside = Answers.ask(self.view, self.view.contract(points))
+        return inside.misfit(values) * size(inside.points) / size(points)
+
+    def _lifted(self, found: Candidate) -> Candidate:
+        """In the search's coordinates. Its bounds cover how far a tilt has turned each neuron."""
+        network, bounds = lift(found.network, self.view), found.error_bounds
+        if bounds and self.view.duals is not None:
+            before = self.view.expand(found.network.layers[0].weights[INPUT])
+            turned = radii(network.layers[0].weights[INPUT] - before) / (radii(before) + 1e-300)
+            bounds = (bounds[0] + turned, *(x + turned.max() for x in bounds[1:]))
+        return Candidate(network, error_bounds=bounds)
 
     def _ask_around(self, segments: list[Segment], known: int) -> None:
         """Ask in every piece of the segments, and on both sides of each new neuron's surface."""

@@ -226,7 +226,9 @@ class Finisher:
     def _without_skips(self, network: Network) -> Network:
         """Skips that stood in for the sign of an ill-traced neuron can go once it is fitted."""
         chain = as_chain(network)
-        if self.answers.worst(chain) < ROUGHLY_NEAR:
+        if self.answers.worst(chain) < (
+            FAINT_NEURONS if chain.n_parameters <= SMALL else ROUGHLY_NEAR
+        ):
             chain = polished(chain, self.answers, KNEE)
         return chain if self.answers.worst(chain) < self._limit else network
 

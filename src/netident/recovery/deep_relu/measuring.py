@@ -1,22 +1,17 @@
 """Local measurements: the kinks of a segment, Jacobians, and the exact place of one kink."""
 
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 from numpy.linalg import norm
 
 from netident.arrays import Bools, Floats, Ints, row_batches
-from netident.recovery.deep_relu.view import FAR, History, View, size
+from netident.recovery.deep_relu.view import View, size
 from netident.recovery.extremes import dots
 from netident.recovery.lines import find_kinks
 
 MAX_SAMPLES_PER_LINE = 20_000
 """Enough for some 2,000 kinks."""
-SPAN_PAIRS = 3
-"""Of opposite points, which are tested at a time for a gradient outside the span."""
-SPAN_STEP = 1e-3
-"""Of the point's length. A tilt of the span that this does not show costs about 1e-10."""
 NOISE_SITES = 40
 NOISE_STEP = 1e-7, 1e-4
 """Over the size of the point: far above the rounding, and far below the spacing of kinks."""
@@ -36,10 +31,6 @@ STEP_TRIES = 12
 """Each with a third of the step, which is a factor of a million in all."""
 LOOK_AHEAD = 4
 """Steps that must be straight in one direction, for all directions to be likely so for one."""
-IDLE_GRADIENTS = 6
-"""In a row that add nothing, before the span counts as whole. The final check finds the rest."""
-FAR_STEP = 0.02
-"""The first try for a Jacobian far out, over the size of the point: a usual spacing of kinks."""
 INSIDE = 0.9
 """A kink must lie within this many steps of the middle, so that two queries are on each side."""
 AS_PREDICTED = 1e-4, 5.0
@@ -123,63 +114,6 @@ def measure_slopes(view: View, points: Floats, steps: Floats) -> tuple[Floats, F
             measure(ready[batch])
         steps[waiting] /= 3
     return jacobians, errors
-
-
-def restrict_to_span(view: View, sites: Floats) -> View:
-    """Drop the directions along which the function is constant, far out and at the `sites`.
-
-    A first layer narrower than the input confines every gradient to the span of its rows.
-    """
-    rows, visited = np.empty((0, view.dimension)), list[tuple[Floats, Floats]]()
-    rank, idle, axes = 0, 0, rows
-    while idle < IDLE_GRADIENTS and rank < view.dimension:
-        # Far out, each first-layer neuron is on at one of two opposite points.
-        points = FAR * np.kron(view.rng.normal(size=(SPAN_PAIRS, view.dimension)), [[1], [-1]])
-        if rank and view.search.exact:
-            points = points[_leaves_span(view, axes[:rank], points)]
-        points = np.vstack([sites, points[:2]])
-        if not len(points):
-            idle += 2
-            continue
-        jacobians, errors = measure_slopes(view, points, FAR_STEP * size(points))
-        rows, sites = np.vstack([rows, *(jacobians.mT / errors[:, None, None])]), sites[:0]
-        visited += [(points[k], jacobians[k]) for k in np.flatnonzero(np.isfinite(errors))]
-        _, strengths, axes = np.linalg.svd(rows, full_matrices=False)
-        found = int(np.sum(strengths > view.sigmas * np.sqrt(sum(rows.shape))))
-        # With several outputs, a Jacobian tests more than a gradient does.
-        rank, idle = (
-            found,
-            0 if found > rank else idle + min(view.search.n_outputs, IDLE_GRADIENTS // 2),
-        )
-    if not 0 < rank < view.dimension:
-        return view
-    basis = axes[:rank] if view.search.exact else _sharpened(view, axes[:rank], visited)
-    return replace(view, basis=basis, history=History())
-
-
-def _leaves_span(view: View, basis: Floats, points: Floats) -> Bools:
-    """Whether a step across the span changes the function. Two queries spare a whole Jacobian."""
-    moves = view.rng.normal(size=points.shape)
-    moves -= moves @ basis.T @ basis
-    values, noises = view.ask(
-        np.stack([points, points + SPAN_STEP * size(points)[:, None] * moves])
-    )
-    return norm(values[1] - values[0], axis=1) > view.sigmas * noises[0]
-
-
-def _sharpened(view: View, basis: Floats, visited: list[tuple[Floats, Floats]]) -> Floats:
-    """Correct the span from long steps across it, which meet next to no kink."""
-    # The second steps are as long as the point, beyond which the noise would grow with them.
-    for length in (1.0, np.sqrt(view.dimension)):
-        others = np.linalg.svd(basis)[2][len(basis) :]
-        within, across = [], []
-        for point, jacobian in visited:
-            step = length * size(point)
-            across.append((view(point + step * others) - view(point)).T / step)
-            within.append(jacobian.T @ basis.T)
-        tilt = np.linalg.lstsq(np.vstack(within), np.vstack(across))[0]
-        basis = np.linalg.qr((basis + tilt @ others).T)[0].T
-    return basis
 
 
 class Facet(NamedTuple):

@@ -29,8 +29,13 @@ STEPS = 4, 20
 """At most, for a large network and for a small one."""
 CLEAR_GAIN = 0.9
 """A step that leaves more than this share of the loss is the last; with reweighting, two."""
+LEAPS, LEAP_DAMPING, LEAP_PROMISE = 2, 1e-11, 0.25
+"""A rare neuron's weights lie in a long curved valley, along which damped steps only crawl. One
+long step overshoots its floor, and the next few come down on it. The last number is the share of
+the loss that this must promise to remove; with a neuron missing, it promises next to none."""
 GOAL = 0.5
-"""The worst misfit, in tolerances, at which to stop."""
+"""The worst misfit, in tolerances, at which to stop. With coarse answers a small network goes on,
+since a rare neuron that is only this close is far off where the check aims."""
 ENOUGH = 0.1, 0.003
 """The worst misfit that needs no polish, for a large network and a small one. It leaves room for
 larger errors at points that were not asked."""
@@ -58,60 +63,89 @@ def polished(network: Network, answers: Answers, knee: float) -> Network:
     Args:
         knee: Greater misfits count less, so that a missing neuron does not distort the others.
     """
-    damping, slow = 0, 0
-    for _ in range(STEPS[network.n_parameters <= SMALL]):
-        before = answers.loss(network, knee)
-        network, damping = _step(network, answers, knee, max(damping - 1, 0))
-        slow = slow + 1 if answers.loss(network, knee) > CLEAR_GAIN * before else 0
-        if (
-            slow > np.isfinite(knee)
-            or answers.loss(network, knee) == before
-            or answers.worst(network) < GOAL
-        ):
+    small = network.n_parameters <= SMALL
+    goal = 0.0 if small and np.isfinite(knee) else GOAL
+    network, last = _descended(network, answers, knee, goal)
+    for _ in range(LEAPS if small else 0):
+        if answers.worst(network) < goal or (leap := last.leap()) is None:
             break
+        landed, last = _descended(leap, answers, knee, goal)
+        if answers.loss(landed, knee) > CLEAR_GAIN * answers.loss(network, knee):
+            break
+        network = landed
     return network
 
 
-def _step(network: Network, answers: Answers, knee: float, least: int) -> tuple[Network, int]:
-    """The best of the steps with `DAMPINGS[least:]`, and the index of its damping."""
-    from scipy.linalg import cho_factor, cho_solve
+class _Linearised:
+    """The normal equations at one network."""
 
-    count, before = network.n_parameters, answers.loss(network, knee)
-    predictions = network(answers.points)
-    weights = 1 / (answers.tolerances * np.sqrt(np.maximum(answers.misfit(predictions) / knee, 1)))
-    residuals = (answers.values - predictions) * weights[:, None]
-    gram, pull = np.zeros((count, count)), np.zeros(count)
-    mixtures = _mixtures(residuals, count) if np.isinf(knee) else None
-    single = np.isfinite(knee) and count > SMALL
-    for batch in row_batches(len(residuals), count * network.n_outputs):
-        jacobian = parameter_jacobian(network, answers.points[batch])
-        jacobian *= weights[batch, None, None]
-        left = residuals[batch, :, None]
-        if mixtures is not None:
-            jacobian, left = mixtures[batch] @ jacobian, mixtures[batch] @ left
-        jacobian = jacobian.reshape(-1, count)
-        pull += left.ravel() @ jacobian
-        jacobian = jacobian.astype(np.float32) if single else jacobian
-        gram += jacobian.T @ jacobian
-    gram.flat[:: count + 1] *= 1 + single * GRAM_ROUNDING
-    scales = gram.diagonal() + np.median(gram.diagonal())
-    best = before, network, least
-    for index in range(least, len(DAMPINGS)):
-        damped = gram.copy()
-        damped.flat[:: count + 1] += DAMPINGS[index] * scales + 1.0
+    def __init__(self, network: Network, answers: Answers, knee: float) -> None:
+        self.network, self.answers, self.knee = network, answers, knee
+        count, predictions = network.n_parameters, network(answers.points)
+        excess = np.maximum(answers.misfit(predictions) / knee, 1)
+        weights = 1 / (answers.tolerances * np.sqrt(excess))
+        residuals = (answers.values - predictions) * weights[:, None]
+        self.gram, self.pull, self.squares = np.zeros((count, count)), np.zeros(count), 0.0
+        mixtures = _mixtures(residuals, count) if np.isinf(knee) else None
+        single = np.isfinite(knee) and count > SMALL
+        for batch in row_batches(len(residuals), count * network.n_outputs):
+            jacobian = parameter_jacobian(network, answers.points[batch])
+            jacobian *= weights[batch, None, None]
+            left = residuals[batch, :, None]
+            if mixtures is not None:
+                jacobian, left = mixtures[batch] @ jacobian, mixtures[batch] @ left
+            jacobian = jacobian.reshape(-1, count)
+            self.pull += left.ravel() @ jacobian
+            self.squares += float(np.sum(left**2))
+            jacobian = jacobian.astype(np.float32) if single else jacobian
+            self.gram += jacobian.T @ jacobian
+        self.gram.flat[:: count + 1] *= 1 + single * GRAM_ROUNDING
+
+    def best_step(self, least: int) -> tuple[Network, int]:
+        """The best of the steps with `DAMPINGS[least:]`, and the index of its damping."""
+        before = self.answers.loss(self.network, self.knee)
+        best = before, self.network, least
+        for index in range(least, len(DAMPINGS)):
+            stepped, promised = self._step(DAMPINGS[index])
+            if (loss := self.answers.loss(stepped, self.knee)) < best[0]:
+                best = loss, stepped, index
+            elif best[0] < before:
+                break
+            if before - loss > promised / 2:
+                break
+        return best[1:]
+
+    def leap(self) -> Network | None:
+        """A nearly undamped step, whatever it does to the loss, if it promises a clear gain."""
+        stepped, promised = self._step(LEAP_DAMPING)
+        return stepped if promised > LEAP_PROMISE * self.squares else None
+
+    def _step(self, damping: float) -> tuple[Network, float]:
+        """The network after it, and the gain that the linearisation promises."""
+        from scipy.linalg import cho_factor, cho_solve
+
+        damped, diagonal = self.gram.copy(), self.gram.diagonal()
+        damped.flat[:: len(damped) + 1] += damping * (diagonal + np.median(diagonal)) + 1.0
         try:
-            step = cho_solve(cho_factor(damped.T, overwrite_a=True, check_finite=False), pull)
+            step = cho_solve(cho_factor(damped.T, overwrite_a=True, check_finite=False), self.pull)
         except np.linalg.LinAlgError:
-            continue
-        stepped = unflatten(network, flatten(network) + step)
-        if (loss := answers.loss(stepped, knee)) < best[0]:
-            best = loss, stepped, index
-        elif best[0] < before:
+            return self.network, 0.0
+        return unflatten(self.network, flatten(self.network) + step), float(step @ self.pull)
+
+
+def _descended(
+    network: Network, answers: Answers, knee: float, goal: float
+) -> tuple[Network, _Linearised]:
+    """The network after steps that each lower the loss, and the equations of the last."""
+    damping, slow = 0, 0
+    for _ in range(STEPS[network.n_parameters <= SMALL]):
+        before, equations = answers.loss(network, knee), _Linearised(network, answers, knee)
+        network, damping = equations.best_step(max(damping - 1, 0))
+        after = answers.loss(network, knee)
+        slow = slow + 1 if after > CLEAR_GAIN * before else 0
+        if slow > np.isfinite(knee) or after == before or answers.worst(network) < goal:
             break
-        # The step gained half of what the linearisation promised.
-        if before - loss > step @ pull / 2:
-            break
-    return best[1:]
+    return network, equations
 
 
 def _mixtures(residuals: Floats, parameters: int) -> Floats | None:

@@ -58,6 +58,7 @@ class View:
 
     Attributes:
         basis: Orthonormal rows, one per coordinate. None keeps the search's own coordinates.
+        duals: Rows that give a point's coordinates, once the span has proved to be tilted.
         spacing: The usual distance between the kinks of a line, over the size of the point. The
             default serves until the first line has been scanned.
         rough: Whether digits are saved on that only a third layer would need.
@@ -66,6 +67,7 @@ class View:
 
     search: Search
     basis: Floats | None = None
+    duals: Floats | None = None
     spacing: float = 0.02
     rough: bool = False
     history: History = field(default_factory=History)
@@ -107,7 +109,12 @@ class View:
         return vectors if self.basis is None else vectors @ self.basis
 
     def contract(self, vectors: Floats) -> Floats:
-        return vectors if self.basis is None else vectors @ self.basis.T
+        rows = self.basis if self.duals is None else self.duals
+        return vectors if rows is None else vectors @ rows.T
+
+    def expand_weights(self, weights: Floats) -> Floats:
+        """Rows that read the search's coordinates as `weights` read these."""
+        return self.expand(weights) if self.duals is None else weights @ self.duals
 
     def ask(self, points: Floats) -> tuple[Floats, Floats]:
         """For points (..., dimension): answers (..., n_outputs), and their noise (...) as norms."""
