@@ -89,7 +89,7 @@ def test_a_weight_on_a_neuron_that_a_surface_never_meets_is_not_taken_for_zero(s
 
 @pytest.mark.parametrize("seed", range(3))
 def test_a_tilted_span_is_corrected_from_float32_answers(seed):
-    truth, rng = random_network((40, 6, 5, 2), rng=seed), np.random.default_rng(seed)
+    truth, rng = random_network((40, 6, 5, 2), rng=seed), np.random.default_rng(seed + 10)
     first = truth.layers[0]
     rows = first.weights[INPUT]
     basis = np.linalg.qr((rows + 1e-4 * rng.normal(size=rows.shape)).T)[0].T
