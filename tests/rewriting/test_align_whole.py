@@ -251,7 +251,10 @@ def test_what_only_training_reads_still_fits(extra):
     a, b, x = WithTrainingHead(extra), WithTrainingHead(extra), torch.randn(2, 3, 4, 4)
     found = ni.align(a, b, example=x)
     assert torch.allclose(found.model.train()(x), b.train()(x))
-    assert "extra may read them" in found.notes[0]
+    assert "they meet extra" in found.notes[0]
+    # Where no call shows how it is read, its shape has to.
+    b.forward = lambda x: b.last(b.first(x).relu())
+    assert "extra may read them" in open_editable(b, x).coupling.left_alone[0]
 
 
 def test_a_window_over_the_channels_is_named():
