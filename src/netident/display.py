@@ -1,6 +1,6 @@
 """Showing results: names that stay text, and pictures in notebooks."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from importlib.util import find_spec
 from typing import ClassVar
 
@@ -19,6 +19,13 @@ def listed(names: Sequence[object], limit: int = 8, separator: str = ", ") -> st
     """The first few names. None of them can start a line of its own."""
     more = f"{separator}and {len(names) - limit:,} more" if len(names) > limit else ""
     return separator.join(one_line(str(name)) for name in names[:limit]) + more
+
+
+def describe_point(point: Iterable[float]) -> str:
+    """The first dozen entries, with the digits that float32 needs."""
+    entries = [f"{value:.9g}" for value in point]
+    more = f", ... ({len(entries)} inputs)" if len(entries) > 12 else ""
+    return f"[{', '.join(entries[:12])}{more}]"
 
 
 def count(number: int, noun: str) -> str:

@@ -71,7 +71,7 @@ def run(
                 "nothing was written. Raise --timeout, or take fewer with --design boundaries."
             )
             return Report(message, {"message": message, "timed_out": True}, Exit.UNDECIDED)
-        progress("bounding the sensitivity")
+        progress("Bounding the sensitivity")
         sensitivity = result.sensitivity(within, timeout=time_left(deadline))
         files = Writer()
         writers = {
@@ -80,7 +80,7 @@ def run(
             expected: result.export_outputs,
         }
         for path in filter(None, writers):
-            progress(f"writing {path}")
+            progress(f"Writing {path}")
             files.file(path, writers[path])
         files.plot(plot, result)
 

@@ -13,7 +13,7 @@ from netident.comparison.checker.proof import Proof
 from netident.comparison.checker.steps import ProofStep
 from netident.comparison.classes import ClassRule
 from netident.comparison.mapping.partial import Orphan
-from netident.display import Drawable
+from netident.display import Drawable, describe_point
 from netident.network import Box, Network, as_box
 from netident.scope import Scope, merged, qualified
 
@@ -136,7 +136,5 @@ class Comparison(HasVerdict, Drawable):
         if (difference := self.weight_difference) is not None:
             lines.append(f"Largest weight difference after aligning: {difference:.2g}.")
         if self.row is not None:
-            entries = [f"{value:.9g}" for value in self.row[:12]]
-            more = f", ... ({len(self.row)} inputs)" if len(self.row) > 12 else ""
-            lines.append(f"Witness: [{', '.join(entries)}{more}]")
+            lines.append(f"Witness: {describe_point(self.row)}")
         return "\n".join(lines)

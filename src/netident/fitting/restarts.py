@@ -137,7 +137,7 @@ class Restarts:
         self.found = [best._replace(score=self.rows.score(best.chain), unfinished=True)]
         if self.stopped:
             return True
-        self.progress(f"refitting on all {len(self.rows):,} rows")
+        self.progress(f"Refitting on all {len(self.rows):,} rows")
         limit = _CLOSE_RIVAL * pilot.rows.variance(best.chain)
         # A rival with twice the parameters imitates the best one, and cannot gain on it.
         rivals = [
@@ -221,7 +221,7 @@ class Restarts:
         search = partial(_search, self.rows, self.effort, self.deadline, self.device, progress)
         results = spread(search, zip(wave, seeds, strict=True), self.executor)
         for found in results:
-            self.progress(f"search {len(self.found) + 1} ended at {found.chain.network}")
+            self.progress(f"Search {len(self.found) + 1} ended at {found.chain.network}")
             self.found.append(found)
             self.found.sort(key=lambda one: one.score)
             if found.interrupted:

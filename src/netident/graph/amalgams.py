@@ -87,7 +87,7 @@ def amalgam(
     is_output = joint.mask(joint.outputs)
     watch = {index: is_output[None, joint.span(index)] for index in range(len(joint.layers))}
     with Heartbeat(progress) as report:
-        report(f"merging the shared neurons of {len(joint.layers):,} layers")
+        report(f"Merging the shared neurons of {len(joint.layers):,} layers")
 
         def goes_on(layer: int) -> bool:
             if time.time() > deadline:

@@ -112,7 +112,7 @@ def anchor_clone_free(
         )
     seen: Counter[tuple[NodeName, NodeName]] = Counter()
     for attempt, scale in enumerate(np.resize(_SEARCH_SCALES, attempts), 1):
-        progress(f"trying value {attempt} of at most {attempts}")
+        progress(f"Trying value {attempt} of at most {attempts}")
         result = _anchor(graph, {chosen: float(scale * rng.normal())}, keep_outputs)
         if result.clone_free:
             return result

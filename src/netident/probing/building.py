@@ -82,7 +82,7 @@ def probes(
     limits = None if box is None else as_box(box, network.n_inputs).check_searchable()
     deadline, rng = deadline_after(timeout), generator(rng)
     with np.errstate(all="ignore"), Heartbeat(progress) as report:
-        report("placing the points")
+        report("Placing the points")
         schedule = Schedule(executor, deadline, report)
         result = _place(network, design, limits, lines, rng, schedule)
         if design is None and result.design != "boundaries" and not _can_hold(network, result.size):
@@ -92,7 +92,7 @@ def probes(
             return result
         if result.size * network.n_outputs > _EAGER_OUTPUTS and timeout is None:
             return result
-        report(f"evaluating {result.size:,} points")
+        report(f"Evaluating {result.size:,} points")
         if result.design == "boundaries":  # Its size was chosen to fit.
             schedule = schedule._replace(deadline=np.inf)
         stored = make_reference(network, result.geometry, schedule)

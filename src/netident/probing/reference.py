@@ -116,7 +116,7 @@ def _over_blocks(
             if now > schedule.deadline:
                 break
             if now > spoke + _REPORT_SECONDS:
-                schedule.progress(f"evaluated {done:,} of {design.size:,} points")
+                schedule.progress(f"Evaluated {done:,} of {design.size:,} points")
                 spoke = now
     return results
 

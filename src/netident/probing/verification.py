@@ -249,7 +249,7 @@ def _observe(probes: Probes, source: Any, schedule: Schedule) -> Floats:
                 f"The probes are for {probes.subject}, but the source is {source}: their inputs "
                 "differ."
             )
-        schedule.progress(f"running {probes.size:,} probes")
+        schedule.progress(f"Running {probes.size:,} probes")
         with np.errstate(all="ignore"):
             observed = evaluate(source, probes.geometry, schedule)
     elif isinstance(source, str | os.PathLike):
@@ -275,7 +275,7 @@ def _ask(oracle: Oracle, probes: Probes, schedule: Schedule) -> Floats:
             rows, batch, done, start = batch[:most], batch[most:], oracle.queries, time.time()
             parts.append(oracle.ask(len(rows), rows.__getitem__))
             if oracle.queries * _REPORTS // probes.size > done * _REPORTS // probes.size:
-                schedule.progress(f"ran {oracle.queries:,} of {probes.size:,} probes")
+                schedule.progress(f"Ran {oracle.queries:,} of {probes.size:,} probes")
             if (now := time.time()) > schedule.deadline:
                 return np.vstack(parts)
             if len(rows) == most and now - start < max(

@@ -37,7 +37,7 @@ _LAYOUTS_TRIED, _SITES_WITHOUT_PARTNER = 24, 4
 """Limits on the search for another order of axes, which unrelated models would go through."""
 
 
-class Link(NamedTuple):
+class PartnerLink(NamedTuple):
     """These units of a site take the values of those of a group."""
 
     group: FreshUnits
@@ -67,7 +67,7 @@ class Site:
     sketch: Floats
     constant: Bools
     is_whole: bool = False
-    links: list[Link] = field(default_factory=list)
+    links: list[PartnerLink] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         self.size = np.abs(self.sketch).max(axis=1)
@@ -274,7 +274,7 @@ class Pass(_FreeRun):
         live = np.flatnonzero(~constant)
         limits = self._clone_limits(site, 1) if self.leads or is_whole else _ALIKE
         found = self.pool.partners((kind, site.length), sketch[live], symmetry, limits)
-        site.links = [Link(group, live[own], partners) for group, own, partners in found]
+        site.links = [PartnerLink(group, live[own], partners) for group, own, partners in found]
         return site, rows, level
 
     def _clone_limits(self, site: Site, which: int) -> Limits:
@@ -308,7 +308,7 @@ class Pass(_FreeRun):
             self.setup.side, site.node, new[kept], sketch[kept], digest[kept], values
         )
         self.pool.shelves[site.kind, site.length].add(group)
-        site.links.append(Link(group, new, partners))
+        site.links.append(PartnerLink(group, new, partners))
 
     def _settle(self, site: Site) -> None:
         for group, rows, partners in site.links:

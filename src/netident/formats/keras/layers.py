@@ -80,7 +80,7 @@ def apply_layer(layer: Mapping[str, Any], use: LayerUse) -> Traced:
     kind = layer["class_name"]
     if kind not in _LAYERS or not is_built_in(layer):
         raise InputError(
-            "it is a custom layer, or neither affine nor an activation that netident knows."
+            "it is a custom layer, or no affine step or activation that netident knows."
         )
     if "module" not in layer and (trait := foreign_trait(kind, use.config)):
         raise InputError(

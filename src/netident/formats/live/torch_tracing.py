@@ -32,7 +32,7 @@ from netident.formats.live.torch_spellings import KnownOperand, Spellings
 from netident.formats.tracing import NotAffineError, Signal, Traced, Tracer, operations
 from netident.formats.tracing.signal import concatenate, rearrange
 
-_UNKNOWN = "it is neither affine nor an activation that netident knows."
+_UNKNOWN = "it is no affine step or activation that netident knows."
 _BRANCHES = "the model branches on a computed value, or takes one out of PyTorch."
 _COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge"}
 _POSITIONS = {"index", "indices", "mask", "condition"}
@@ -87,8 +87,11 @@ class DenseTracing(ShadowMode):
 
     def run_on_constants(self, operator: Any, arguments: Any, keywords: dict[str, Any]) -> Any:
         if torch.Tag.nondeterministic_seeded in operator.tags:
-            with self._calling(operator.overloadpacket.__name__):
-                raise InputError("it draws values at random even in evaluation mode.")
+            self.refusal = self.refusal or _RefusalError(
+                f"{self.where} calls {operator.overloadpacket.__name__}, which draws values at "
+                "random even in evaluation mode. For F.dropout, pass training=self.training."
+            )
+            raise self.refusal
         result = operator(*arguments, **keywords)
         if operator is torch.ops.aten.lift_fresh.default or not is_view(result, arguments):
             self._scratch.update(map(address, tensors_in(result)))

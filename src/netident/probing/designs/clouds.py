@@ -55,8 +55,9 @@ def place_clouds(
     """`count` random points, and a pair across each breakpoint that was reached by the deadline."""
     if network.n_parameters > MAX_PARAMETERS:
         raise InputError(
-            f"Random probes take time in the square of the parameters, and {network} has "
-            f"{network.n_parameters:,}, past the limit of {MAX_PARAMETERS:,}. Probe a part of it."
+            f"These probes take time in the square of the parameters, and {network} has "
+            f"{network.n_parameters:,}, past the limit of {MAX_PARAMETERS:,}. Probe a part of it: "
+            "with --until in ONNX or Keras, or with --layers in a checkpoint."
         )
     region = box or active_region(*input_layer(network))
     limits = box or Box(*(region.centre + x * FAR * region.radius for x in (-1, 1)))
@@ -71,7 +72,7 @@ def place_clouds(
     affordable = most // len(bends.levels)
     per_bend = int(np.clip(affordable, len(_KINK_RADII), _MOST_CLOUDS))
     _, deadline, progress = schedule
-    progress("seeking both sides of every neuron")
+    progress("Seeking both sides of every neuron")
     pool = np.vstack([pool, cross_by_ascent(bends, pool, per_bend, region, limits, rng, deadline)])
     solved, proved = cross_by_solver(bends, pool, limits, deadline)
     pool = np.vstack([pool, solved])
@@ -88,7 +89,7 @@ def place_clouds(
 
     paired = crossed & bends.sharp
     across = pool[np.union1d(below[0, paired], above[0, paired])]
-    progress("seeking points that use every weight")
+    progress("Seeking points that use every weight")
     picked, unused = for_unused_weights(network, clouds, limits, rng, deadline)
     chosen = np.vstack([across, picked])
     design = Design(Lines.of_points(chosen), clouds) if len(chosen) else Design(clouds)

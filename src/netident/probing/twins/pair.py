@@ -7,13 +7,13 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from netident.arrays import Floats
-from netident.display import count
+from netident.display import count, describe_point
 from netident.errors import InputError
 from netident.network import INPUT, Network
 from netident.numerics.exact import Fractions, as_fractions
 from netident.probing.designs.kinks import find_kinks
 from netident.probing.designs.region import power_of_two
-from netident.probing.twins.search import check_points, describe_point
+from netident.probing.twins.search import check_points
 
 MAX_WIDTH = 100_000
 

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from netident.answers import truth
 from netident.arrays import DEFAULT_SEED, Floats, Seed, generator, real_array
-from netident.display import count, listed
+from netident.display import count, describe_point, listed
 from netident.errors import InputError
 from netident.network import FLOAT64, Box, BoxLike, Network, as_box
 from netident.network.parameters import unflatten
@@ -69,10 +69,6 @@ class Twin:
         if self.loose:
             lines.append(f"loose    {count(len(self.loose), 'neuron')}: {listed(self.loose)}")
         return "\n".join([*lines, *([str(self.wider)] if self.wider is not None else [])])
-
-
-def describe_point(point: Floats) -> str:
-    return np.array2string(point, threshold=8, max_line_width=200, separator=", ")
 
 
 def check_points(points: ArrayLike, n_inputs: int | None) -> Floats:
@@ -136,7 +132,7 @@ def _find_twin(
         raise InputError("The network's values overflow float64 on these points.")
     result = _of_same_shape(tasks if box is None else tasks[:1], progress)
     if result.network is None:
-        progress("adding a neuron")
+        progress("Adding a neuron")
         if extra := next(filter(None, map(with_extra_neuron, tasks)), None):
             wider = _record(tasks[0], "A twin with one more neuron", extra, _IDLE)
             return replace(result, wider=wider)
@@ -148,7 +144,7 @@ def _of_same_shape(tasks: list[Task], progress: Progress) -> Twin:
     # Spare neurons need no Jacobian, so they go first, in case that takes all the time.
     found, few = _without_slack(first), spanning_outputs(first.network)
     try:
-        progress("finding the weights that the points leave free")
+        progress("Finding the weights that the points leave free")
         network = first.network if few is None else few.reduced
         unknowns = Unknowns(network, first.points, first.rng)
         slack = Slack(network, first.points, unknowns, first.deadline)

@@ -75,7 +75,7 @@ class Stretcher:
             if previous and best.gap < _LEAST_GAIN * previous.gap:
                 break
         if best:
-            self.progress(f"found a twin that differs by {best.gap:.3g}")
+            self.progress(f"Found a twin that differs by {best.gap:.3g}")
         return best, slack
 
     def _factor(self, network: Network) -> Slack | None:

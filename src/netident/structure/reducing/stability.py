@@ -90,7 +90,7 @@ def prove_bounds(
         for question in _questions(network, box, index, bounds, points, halfway)
     ]
     if questions and np.count_nonzero(box.radius) <= _MAX_SPLIT_INPUTS:
-        progress(f"splitting the box for {len(questions)} neurons")
+        progress(f"Splitting the box for {len(questions)} neurons")
         bounds, questions = _split(
             network, box, bounds, questions, (time.monotonic() + deadline) / 2
         )

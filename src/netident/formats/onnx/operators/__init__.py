@@ -23,7 +23,7 @@ def evaluate(call: DenseCall) -> Any:
     if name in ON_CONSTANTS and not any(isinstance(value, Signal) for value in call.values):
         return ON_CONSTANTS[name](*call.operands())
     if name not in OPERATORS:
-        raise NotAffineError("it is neither affine nor an activation that netident knows.")
+        raise NotAffineError("it is no affine step or activation that netident knows.")
     return on_quantised(call, evaluate) if takes_quantised(call) else OPERATORS[name](call)
 
 
