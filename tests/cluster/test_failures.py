@@ -61,7 +61,7 @@ def test_a_pool_with_a_killed_worker_stops_and_resumes_from_its_log(tmp_path):
 
 
 @pytest.mark.parametrize("error", [ni.OracleError, KeyboardInterrupt])
-def test_the_log_keeps_every_answer(executor, tmp_path, error):
+def test_the_log_keeps_every_answer(executor, tmp_path, error, usual_handler):
     function = Stumbles(tmp_path, os.getpid() if error is KeyboardInterrupt else None)
     rows = np.arange(32.0)[:, None]
 

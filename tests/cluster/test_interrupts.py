@@ -8,8 +8,6 @@ from concurrent.futures import Executor, Future
 from contextlib import closing
 from itertools import count
 
-import pytest
-
 from netident.parallel import Job
 
 ITEMS = range(3)
@@ -45,13 +43,6 @@ def interrupt_at(line):
         return trace
 
     return trace, lines
-
-
-@pytest.fixture
-def usual_handler():
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield
-    signal.signal(signal.SIGINT, previous)
 
 
 def test_an_interrupt_at_any_line_blocks_no_worker_and_loses_no_answer(usual_handler):
