@@ -5,11 +5,15 @@ import pytest
 
 from netident.comparison.whole import compare_whole
 from netident.errors import InputError
+from netident.model import InputPort, elementwise
 from tests.support.programs import (
+    BATCH,
+    Written,
     cast,
     changed,
     encoder,
     encoder_tensors,
+    linear,
     mlp,
     mlp_tensors,
     moved,
@@ -61,3 +65,15 @@ def test_a_feature_in_large_units_hides_no_change(given):
     example = {"x": np.float32([[1], [-1]]) * units} if given else None
     assert_different(mlp(w), mlp(changed(w, "fc1.weight", 2, 1e-9)), example=example)
     assert_equivalent(mlp(w), mlp(moved(w, "fc1", "fc2")), example=example)
+
+
+@pytest.mark.parametrize("given", [False, True])
+def test_nor_does_it_behind_an_activation_of_the_inputs(given):
+    def forward(b, w, x):
+        return {"y": b.unit("tanh", linear(b, w, "fc1", elementwise.relu(b, x)))}
+
+    w, units = mlp_tensors(), np.float32([1, 1, 1e9, 1, 1, 1])
+    w["fc1.weight"] /= units[:, None]
+    ports = [InputPort("x", (BATCH, 6), "float32")]
+    a, b = (Written(forward, x, ports) for x in (w, changed(w, "fc1.weight", 2, 1e-9)))
+    assert_different(a, b, example={"x": np.float32([[1], [2]]) * units} if given else None)

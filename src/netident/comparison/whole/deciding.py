@@ -124,8 +124,8 @@ def _candidates(
     opening: Opening, finding: Examination, tokens: Sequence[int], rng: np.random.Generator
 ) -> Iterator[Tensors]:
     pair, outcome = opening.pair, finding.outcome
-    if finding.overflow is not None:
-        return iter([finding.overflow])
+    if known := finding.overflow or finding.parting:
+        return iter([known])
     if outcome is None:
         ordinary = (pair.domain.draw(pair.domain.sizes, rng) for _ in range(_SAMPLES_FOR_ATOL))
         return chain([opening.point], ordinary)

@@ -49,6 +49,8 @@ _FEW = 0.01
 """The share of a tensor's entries that a change may have, and still be lost in a unit's noise."""
 _PARTING_BATCHES = 3
 """Trials of those. If that many pass, the models only round otherwise in large batches."""
+_UNUSUAL_DRAWS = 12
+"""A ReLU switches a feature off on half of them."""
 _MORE_TRIES = 12
 """Further trials for branches and rows: every pairing of three masks and three scales, and more."""
 
@@ -62,6 +64,8 @@ class Examination:
         cause: What a check has already shown about the failure.
         misfit: Where the outputs' shapes differ, if they do.
         overflow: A large input at which only one runtime fails, if that is the reason.
+        unusual: The inputs that were tried at other magnitudes.
+        parting: One of those, or the example, on which the originals differ after all.
     """
 
     reason: str | None = None
@@ -71,6 +75,8 @@ class Examination:
     cause: str | None = None
     misfit: ShapesDifferError | None = None
     overflow: Tensors | None = None
+    unusual: list[Tensors] = field(default_factory=list)
+    parting: Tensors | None = None
     sizes: list[AxisSizes] = field(default_factory=list)
     sensitivity: float = 0.0
     profile: tuple[Stage, ...] = ()
@@ -140,6 +146,10 @@ class _Examiner:
         rng = np.random.default_rng(self.pair.seed)
         for magnitudes in other_magnitudes(self.domain, outlines, rng):
             self.check(Trial(sizes, magnitudes=magnitudes), may_overflow=True)
+            draws = range(_UNUSUAL_DRAWS if self.cost < CHEAP else 1)
+            self.finding.unusual += [
+                self.domain.draw(sizes, rng, magnitudes=magnitudes) for _ in draws
+            ]
         for axis in self.domain.length_axes:
             self.lengthen(axis)
             self.look_further(axis)

@@ -52,14 +52,16 @@ def _pulls(
     outline: Outline, feed: dict[str, np.ndarray], rng: np.random.Generator
 ) -> dict[str, Floats]:
     """How far each entry of each input moves the first units' inputs, as a share of their size."""
-    program, later = outline.program, set(outline.free)
+    # A unit ahead of all weights, such as a ReLU of the input, passes its size on.
+    units = {k for k in outline.free if outline.weighted[k]}
+    program, later = outline.program, set(units)
     reached = {k for k in program.inputs.values() if program.nodes[k].kind == "float"}
     for index, node in enumerate(program.nodes):
         if not later.isdisjoint(node.operands):
             later.add(index)
         if node.kind == "float" and not reached.isdisjoint(node.operands):
             reached.add(index)
-    wanted = [x for k in outline.free for x in program.nodes[k].operands]
+    wanted = [x for k in units for x in program.nodes[k].operands]
     ends = {*wanted, *program.outputs.values()} & (reached - later)
     interpreter, found = Interpreter(program), dict[str, Floats]()
     values = interpreter.run(feed, program.ancestors(ends))

@@ -1,6 +1,7 @@
 """The steps that comparing and replaying share: pairing the models, and judging them."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -12,9 +13,13 @@ from netident.comparison.whole.examining import Examination, examine
 from netident.comparison.whole.ports import find_domain, pair_outputs
 from netident.comparison.whole.referee import WitnessJudge
 from netident.comparison.whole.trials import Pair
+from netident.errors import InputError
 from netident.model import Model, Tensors
 from netident.numerics.device import open_device
 from netident.parallel import Progress
+
+_WORTH_JUDGING = 2.0**-12
+"""Of an output's size. Judging takes several passes, and float32 seldom rounds by more."""
 
 
 class Opening(NamedTuple):
@@ -68,4 +73,18 @@ def conclude(opening: Opening) -> Examination:
         finding.reason = referee.misread(point, native)
         if finding.reason is None and (overflow := referee.lone_overflow(point)):
             finding.reason, finding.overflow = overflow
+        if finding.reason is None and not pair.is_coarse:
+            finding.parting = _parting(referee, opening, finding.unusual)
+            if finding.parting is not None:
+                finding.reason = "their units match, but their outputs do not"
     return finding
+
+
+def _parting(referee: WitnessJudge, opening: Opening, points: list[Tensors]) -> Tensors | None:
+    """A unit's random values have one size, and can swamp a feature that is in other units."""
+    for point in (opening.point, *points):
+        with suppress(InputError):  # A model may refuse an unusual input.
+            native = opening.native if point is opening.point else referee.native(point)
+            if referee.score(native) > _WORTH_JUDGING and referee.judge(point, native):
+                return point
+    return None
