@@ -16,6 +16,8 @@ from tests.support.oracles import Recorder
 
 NETWORK = random_network((30, 12, 1))
 
+REPEATED = 4
+
 KILLED_RUN = """
 import os, sys
 import netident as ni
@@ -42,7 +44,7 @@ def logged_rows(path):
     return np.frombuffer(b"".join(blobs), "<f8").reshape(-1, 30)
 
 
-def test_a_killed_run_resumes_without_asking_again(tmp_path):
+def test_a_killed_run_resumes_and_asks_only_four_rows_again(tmp_path):
     log, function = tmp_path / "queries.log", Recorder(NETWORK)
     killed = subprocess.run([sys.executable, "-c", KILLED_RUN, log], cwd=Path(__file__).parents[2])
     before = logged_rows(log)
@@ -50,7 +52,7 @@ def test_a_killed_run_resumes_without_asking_again(tmp_path):
     assert killed.returncode == 9
     assert result.success
     assert len(before) > 300
-    assert len(before) + len(function.rows) == result.queries == len(logged_rows(log))
+    assert len(before) + len(function.rows) - REPEATED == result.queries == len(logged_rows(log))
 
 
 def test_a_noisy_run_replays_from_its_log(tmp_path):
@@ -59,8 +61,8 @@ def test_a_noisy_run_replays_from_its_log(tmp_path):
     first = ni.recover(function, 30, log=tmp_path / "log")
     second = ni.recover(function, 30, log=tmp_path / "log")
     assert (first.network.output.bias == second.network.output.bias).all()
-    # Only the final check is asked again, and it is not logged twice.
-    assert f"on {len(function.rows) - first.queries} fresh points" in second.message
+    # Only those rows and the final check are asked again, and they are not logged twice.
+    assert f"on {len(function.rows) - first.queries - REPEATED} fresh points" in second.message
     assert len(logged_rows(tmp_path / "log")) == first.queries == second.queries
 
 
@@ -82,6 +84,18 @@ def test_the_log_of_another_function_gives_no_success(tmp_path):
         ni.recover(random_network((30, 12, 1), rng=1), 30, log=tmp_path / "log")
     with pytest.raises(ni.InputError, match="30 inputs, not 5"):
         ni.recover(NETWORK, 5, log=tmp_path / "log")
+
+
+@pytest.mark.parametrize("budget", [20, 200])
+@pytest.mark.parametrize("gain", [1.01, -1.0])
+def test_another_function_does_not_spoil_an_unfinished_log(tmp_path, budget, gain):
+    log = tmp_path / "log"
+    ni.recover(NETWORK, 30, log=log, max_queries=budget)
+    before = logged_rows(log)
+    with pytest.raises(ni.OracleError, match="no longer"):
+        ni.recover(lambda x: gain * NETWORK(x), 30, log=log)
+    assert np.array_equal(logged_rows(log), before)
+    assert ni.recover(NETWORK, 30, log=log).success
 
 
 @pytest.mark.parametrize("text", ["x", "my notes " * 100])

@@ -33,6 +33,10 @@ SPREAD_PARTS = 32
 """Parts per request under an executor. It ignores the number of workers, so that results do."""
 _BATCH_SECONDS = 0.5
 """Under a deadline, since a batch cannot be cut short."""
+OTHER_FUNCTION = (
+    "The function no longer gives the answers in the query log. "
+    "Start a new log, or remove this one."
+)
 
 
 class BudgetSpent(Exception):

@@ -12,6 +12,7 @@ from netident.arrays import Floats, Ints
 from netident.errors import OracleError
 from netident.network import Network
 from netident.network.gated import GatedBlock
+from netident.oracle.counting import OTHER_FUNCTION
 from netident.recovery.corners import (
     ENOUGH_HITS,
     UNIFORM_SHARE,
@@ -139,10 +140,7 @@ class Check:
         allowed = allow(values)
         # Each of the two answers may be off by what is allowed.
         if (np.abs(values - logged) > 2 * allowed).any():
-            raise OracleError(
-                "The function no longer gives the answers in the query log. "
-                "Start a new log, or remove this one."
-            )
+            raise OracleError(OTHER_FUNCTION)
         return _Batch(points, values, allowed)
 
     def _spread(self, values: Floats) -> Floats:

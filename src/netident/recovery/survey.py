@@ -10,6 +10,7 @@ import numpy as np
 from netident.arrays import Bools, Floats, Ints
 from netident.errors import OracleError
 from netident.network import Box
+from netident.oracle.counting import OTHER_FUNCTION
 from netident.recovery.heads import PLAIN, OutputMap, possible_heads
 from netident.recovery.lines import count_curved
 from netident.recovery.noise import SITES, measure_noise, rounding_of
@@ -48,6 +49,8 @@ _SMOOTH_IN_BOX = 1e-11
 """In a box a small smooth network imitates any smooth function, a sine too, to eight digits."""
 _REPEAT_ROUNDINGS = 16
 """Two answers may differ by this many roundings, since a sum's order can change with the batch."""
+_OTHER_MACHINE = 1e-3
+"""Of the spread. A run may resume where float32 sums are rounded otherwise, by far less."""
 _SATURATING = 1e6
 """A radius at which any output map is saturated, unless the logits are bounded."""
 _AT_LIMIT = 1e-6
@@ -100,18 +103,8 @@ def output_maps(search: Search) -> tuple[list[OutputMap], Floats]:
     """Check that answers repeat. Returns the final maps to try, likeliest first, and answers."""
     points = search.sample(_ORDINARY_POINTS)
     values = search(points)
-    drift = np.abs(search(points[:4]) - values[:4]).max(axis=0)
-    rounding = rounding_of(values)
-    unsteady = drift > np.maximum(
-        3 * MAX_NOISE * values.std(axis=0), _REPEAT_ROUNDINGS * rounding * abs(values[0])
-    )
-    if unsteady.any():
-        raise OracleError(
-            f"The function is not deterministic: asked twice, output {unsteady.argmax()} moved by "
-            f"{drift[unsteady.argmax()]:.3g}, too much to treat as noise. Switch off dropout and "
-            "sampling, or collect a table and use fit."
-        )
-    search.rounding = rounding
+    search.rounding = rounding = rounding_of(values)
+    _check_repeats(search, points[:4], values)
     heads = possible_heads(values, rounding)
     if heads and search.box is None:
         far = search(_SATURATING * points[:4])
@@ -121,6 +114,27 @@ def output_maps(search: Search) -> tuple[list[OutputMap], Floats]:
     if heads and heads[0].name.endswith("softmax"):
         return [*heads, PLAIN], values
     return [PLAIN, *heads], values
+
+
+def _check_repeats(search: Search, points: Floats, values: Floats) -> None:
+    """Ask the function itself, so that another one's log is refused before it is added to."""
+    rows, first = search.to_inputs(points), values[: len(points)]
+    again, logged = search.oracle.ask_anew(len(rows), lambda batch: rows[batch].copy())
+    spread, rounding = values.std(axis=0), _REPEAT_ROUNDINGS * search.rounding * abs(first[0])
+    gaps = np.abs(again - first)
+    if not np.isnan(logged).any():
+        noise = np.abs(logged - first).max(axis=0)
+        allowed = np.maximum(_DISTINCT * noise, np.maximum(_OTHER_MACHINE * spread, rounding))
+        if (np.median(gaps, axis=0) > allowed).any():
+            raise OracleError(OTHER_FUNCTION)
+    drift = gaps.max(axis=0)
+    unsteady = drift > np.maximum(3 * MAX_NOISE * spread, rounding)
+    if unsteady.any():
+        raise OracleError(
+            f"The function is not deterministic: asked twice, output {unsteady.argmax()} moved by "
+            f"{drift[unsteady.argmax()]:.3g}, too much to treat as noise. Switch off dropout and "
+            "sampling, or collect a table and use fit."
+        )
 
 
 def gives_labels(search: Search, values: Floats) -> bool:
