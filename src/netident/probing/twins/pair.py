@@ -6,7 +6,7 @@ from fractions import Fraction
 import numpy as np
 from numpy.typing import ArrayLike
 
-from netident.arrays import Floats
+from netident.arrays import Bools, Floats
 from netident.display import count, describe_point
 from netident.errors import InputError
 from netident.network import INPUT, Network
@@ -16,6 +16,8 @@ from netident.probing.designs.region import power_of_two
 from netident.probing.twins.search import check_points
 
 MAX_WIDTH = 100_000
+_SURE, _UNDERFLOW = 1e-12, 1e-280
+"""Far above what float64 loses in a sum of three products: a share of the terms, and a floor."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -107,9 +109,21 @@ def _exact_difference(first: Network, second: Network, points: Floats) -> Fracti
     )
     differing = (mine != theirs).any(axis=1)
     used = (mine[differing] != 0).any(axis=0) | (theirs[differing] != 0).any(axis=0)
-    inputs = as_fractions(np.column_stack([points, np.ones(len(points))])[:, used])
+    inputs = np.column_stack([points, np.ones(len(points))])[:, used]
+    mine, theirs = (rows[differing][:, used] for rows in (mine, theirs))
+    is_open = ~_cancel_at(mine, theirs, inputs)
     left, right = (
-        np.maximum(inputs @ as_fractions(rows[differing][:, used]).T, 0).sum(axis=1)
+        np.maximum(as_fractions(inputs[is_open]) @ as_fractions(rows).T, 0).sum(axis=1)
         for rows in (mine, theirs)
     )
-    return left - right
+    differences = np.full(len(points), Fraction(0))
+    differences[is_open] = left - right
+    return differences
+
+
+def _cancel_at(mine: Floats, theirs: Floats, inputs: Floats) -> Bools:
+    """Where neurons with equal sums are surely all on or all off. Rationals are slow."""
+    rows = np.vstack([mine, theirs])
+    values, margins = inputs @ rows.T, _SURE * np.abs(inputs) @ np.abs(rows).T + _UNDERFLOW
+    is_even = np.array_equal(as_fractions(mine).sum(axis=0), as_fractions(theirs).sum(axis=0))
+    return np.asarray(is_even & ((values > margins).all(axis=1) | (values < -margins).all(axis=1)))
