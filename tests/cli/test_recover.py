@@ -6,7 +6,7 @@ import onnxruntime
 import pytest
 
 import netident as ni
-from tests.support.networks import random_network
+from tests.support.networks import random_block, random_network
 
 NETWORK = random_network((6, 5, 2), "gelu")
 
@@ -70,6 +70,13 @@ def test_onnxruntime_evaluates_in_the_files_own_precision(cli):
     found = cli("recover", "single.onnx", "--runtime", "onnxruntime", "--json").json
     assert found["layout"] == "6-5-2"
     assert 1e-8 < found["error"] < 1e-4
+
+
+def test_a_file_that_is_not_dense_gets_advice_that_works(cli):
+    ni.save(random_block((8, 12, 8)), "gated.onnx")
+    assert "add --runtime onnxruntime" in cli("recover", "gated.onnx").err
+    found = cli("recover", "gated.onnx", "--runtime", "onnxruntime", "--json").json
+    assert (found["success"], found["gated"]) == (True, True)
 
 
 def test_a_failure_writes_no_output_unless_asked(cli, folder):

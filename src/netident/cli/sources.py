@@ -19,6 +19,7 @@ from cyclopts import Parameter
 from netident.arrays import Floats
 from netident.cli.options import ReadOptions
 from netident.errors import InputError
+from netident.formats.failures import WHOLE_MODEL_ADVICE
 from netident.oracle import BlackBox
 from netident.oracle.adapters import RuntimeFunction, as_function
 from netident.oracle.program import DEFAULT_TIME_LIMIT, LocalProgram
@@ -148,5 +149,11 @@ def open_source(
         function = RuntimeFunction(Path(source).resolve())
         yield OpenedSource(function, function.n_inputs)
     else:
-        network = read.load(Path(source))
+        try:
+            network = read.load(Path(source))
+        except InputError as error:
+            if not str(error).endswith(WHOLE_MODEL_ADVICE):
+                raise
+            refusal = str(error).removesuffix(WHOLE_MODEL_ADVICE)
+            raise InputError(f"{refusal}To query all of it, add --runtime onnxruntime.") from error
         yield OpenedSource(network, network.n_inputs)
