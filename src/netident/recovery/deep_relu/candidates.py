@@ -17,7 +17,10 @@ from netident.recovery.deep_relu.assembly import as_traced, lift, with_skips
 from netident.recovery.deep_relu.collecting import MAX_NEURONS, Collector
 from netident.recovery.deep_relu.finishing import KNEE, LAYERING_SLACK, NEAR, Finisher
 from netident.recovery.deep_relu.layering import Layering, layered
-from netident.recovery.deep_relu.loose_weights import with_loose_weights_fitted
+from netident.recovery.deep_relu.loose_weights import (
+    with_loose_weights_fitted,
+    with_open_bends_reset,
+)
 from netident.recovery.deep_relu.measuring import Segment, loudest_noise, scan
 from netident.recovery.deep_relu.span import Tilt, restrict_to_span
 from netident.recovery.deep_relu.surface import scatter
@@ -226,6 +229,10 @@ class _DeepSearch:
             plain = layered(self.view, partial, self.answers.loosened(LAYERING_SLACK))
             if self.answers.loss(plain.network, KNEE) < self.answers.loss(rough, KNEE) / 2:
                 collector.take_over(as_traced(plain, partial))
+                rough = self._assemble()
+        if idle % IDLE_ROUNDS == 1 and self.answers.worst(rough) > NEAR:
+            if reset := with_open_bends_reset(self.view, collector.partial, self.answers, rough):
+                collector.take_over(reset)
                 rough = self._assemble()
         for _ in range(LOOSE_FITS):
             if (misfit := self.answers.worst(rough)) < NEAR:

@@ -13,8 +13,9 @@ from numpy.linalg import norm
 from netident.arrays import Floats
 from netident.network import Network
 from netident.recovery.deep_relu.answers import Answers
+from netident.recovery.deep_relu.evidence import fit_afresh
 from netident.recovery.deep_relu.partial_network import PartialNetwork
-from netident.recovery.deep_relu.view import size
+from netident.recovery.deep_relu.view import View, size
 from netident.recovery.hinges import Hinges
 from netident.recovery.search import radii
 
@@ -90,9 +91,7 @@ def with_loose_weights_fitted(
     partial: PartialNetwork, answers: Answers, rough: Network, rng: np.random.Generator
 ) -> PartialNetwork | None:
     """The same neurons, if other loose weights for a few explain nearly all of the misfit."""
-    order = np.argsort(-answers.misfit(rough(answers.points)))
-    answers = answers.take(np.append(order[:WORST], rng.permutation(order[WORST:])[:OTHERS]))
-    answers = answers._replace(values=answers.values @ rng.normal(size=(rough.n_outputs, 1)))
+    answers = _telling(answers, rough, rng)
     start = readout = _Readout(partial.hinges, answers)
     changes, chosen = _possible_changes(partial, answers.points), list[_Change]()
     while changes and len(chosen) < MOST_NEURONS and readout.misfit > 1:
@@ -109,6 +108,34 @@ def with_loose_weights_fitted(
     if readout.misfit >= DECISIVE_GAIN * start.misfit:
         return None
     return partial.with_weights(readout.hinges.weights)
+
+
+def with_open_bends_reset(
+    view: View, partial: PartialNetwork, answers: Answers, rough: Network
+) -> PartialNetwork | None:
+    """The same neurons, if the values are matched far better where a few go on straight.
+
+    Open bends were pushed one way to remove spurious zeros. Where that was the wrong way, the
+    neuron is on in a whole region in which it should be off, and no small step improves it.
+    """
+    answers = _telling(answers, rough, view.rng)
+    start = best = _Readout(partial.hinges, answers)
+    for index, neuron in enumerate(partial.neurons):
+        if not len(neuron.open) or best.misfit < 1:
+            continue
+        row = fit_afresh(view, partial.base(neuron.level), neuron.evidence).within_chain().row()
+        weights = best.hinges.weights.copy()
+        weights[index] = np.pad(row, (0, weights.shape[1] - len(row)))
+        reset = _Readout(Hinges(partial.dimension, weights, partial.level_of), answers)
+        best = reset if reset.misfit < CLEAR_GAIN * best.misfit else best
+    return None if best is start else partial.with_weights(best.hinges.weights)
+
+
+def _telling(answers: Answers, rough: Network, rng: np.random.Generator) -> Answers:
+    """The worst answers and some others, as one random mixture of the outputs."""
+    order = np.argsort(-answers.misfit(rough(answers.points)))
+    answers = answers.take(np.append(order[:WORST], rng.permutation(order[WORST:])[:OTHERS]))
+    return answers._replace(values=answers.values @ rng.normal(size=(rough.n_outputs, 1)))
 
 
 def _possible_changes(partial: PartialNetwork, points: Floats) -> list[_Change]:
