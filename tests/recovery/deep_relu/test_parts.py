@@ -7,13 +7,24 @@ from netident.network import INPUT, Layer, Network
 from netident.network.outcome import Status
 from netident.oracle import Oracle
 from netident.recovery import recover
-from netident.recovery.deep_relu.assembly import as_chain
+from netident.recovery.deep_relu.answers import Answers
+from netident.recovery.deep_relu.assembly import as_chain, with_skips
+from netident.recovery.deep_relu.evidence import Evidence
+from netident.recovery.deep_relu.loose_weights import with_open_bends_reset
+from netident.recovery.deep_relu.measuring import Facet
+from netident.recovery.deep_relu.partial_network import PartialNetwork, TracedNeuron
 from netident.recovery.deep_relu.span import Tilt
-from netident.recovery.deep_relu.view import MOST_REMEMBERED, History
+from netident.recovery.deep_relu.view import MOST_REMEMBERED, History, View
 from netident.recovery.search import Search
 from tests.support.deep import mixed_scales, wrongly_identified
 from tests.support.networks import random_network
 from tests.support.oracles import black_box
+
+
+def plain_search(oracle, rng):
+    ones = np.ones(oracle.n_inputs)
+    scales = {"centre": 0 * ones, "input_scale": ones, "output_scale": np.ones(1)}
+    return Search(oracle=oracle, rng=rng, progress=print, **scales)
 
 
 @pytest.mark.parametrize("activation", ["relu", "leaky_relu(0.2)"])
@@ -95,8 +106,39 @@ def test_a_tilted_span_is_corrected_from_float32_answers(seed):
     basis = np.linalg.qr((rows + 1e-4 * rng.normal(size=rows.shape)).T)[0].T
     within = Network(6, (replace(first, weights={INPUT: rows @ basis.T}), *truth.layers[1:]))
     with Oracle(black_box(truth, np.float32), 40) as oracle:
-        scales = {"centre": np.zeros(40), "input_scale": np.ones(40), "output_scale": np.ones(2)}
-        tilt = Tilt(Search(oracle=oracle, rng=rng, progress=print, **scales), basis)
+        tilt = Tilt(plain_search(oracle, rng), basis)
         tilt.measure_with(within, np.empty((0, 6)))
     before, after = (np.abs(rows @ basis.T @ x - rows).max() for x in (basis, tilt.rows))
     assert after < before / 10
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_an_open_bend_that_was_pushed_the_wrong_way_is_reset(seed):
+    # The last neuron switches at x = 2, and was traced for y < 0 only.
+    rng, none = np.random.default_rng(seed), np.empty(0, dtype=np.intp)
+    truth = Network.from_layers([np.eye(2), [[1.0, 0]], [[1.0]]], [None, [-2.0], None], "relu")
+
+    def evidence(points, normal):
+        facet = Facet(points[0], np.array(normal), 1e-13, 1e-12, np.zeros((2, 2)))
+        return Evidence(facet, points, np.full(len(points), 1e-13))
+
+    planes = [
+        TracedNeuron(
+            k, evidence(row[None, ::-1], row), np.append(row, 0), none, none, none, 0, 1e-13
+        )
+        for k, row in enumerate(np.eye(2))
+    ]
+    kinks = evidence(np.column_stack([np.full(20, 2.0), -rng.uniform(1, 5, 20)]), [1.0, 0])
+    reads, bends = np.arange(2), np.array([1.0, 7])
+    wrong = TracedNeuron(2, kinks, np.array([0, 0, -2.0]), reads, bends, reads, 1, 1e-13)
+    partial, points = PartialNetwork(2, [*planes, wrong]), 3 * rng.normal(size=(300, 2))
+    with Oracle(truth, 2) as oracle:
+        view = View(plain_search(oracle, rng))
+        answers = Answers.ask(view, points)
+
+    def assembled(neurons):
+        return with_skips(neurons, answers, truth.layers[0].activation, np.ones(3))
+
+    assert answers.worst(assembled(partial)) > 1e6
+    reset = with_open_bends_reset(view, partial, answers, assembled(partial))
+    assert assembled(reset)(points) == pytest.approx(truth(points), abs=1e-9)

@@ -230,10 +230,12 @@ class _DeepSearch:
             if self.answers.loss(plain.network, KNEE) < self.answers.loss(rough, KNEE) / 2:
                 collector.take_over(as_traced(plain, partial))
                 rough = self._assemble()
-        if idle % IDLE_ROUNDS == 1 and self.answers.worst(rough) > NEAR:
-            if reset := with_open_bends_reset(self.view, collector.partial, self.answers, rough):
-                collector.take_over(reset)
-                rough = self._assemble()
+        due = idle % IDLE_ROUNDS == 1 and self.answers.worst(rough) > NEAR
+        if due and (
+            reset := with_open_bends_reset(self.view, collector.partial, self.answers, rough)
+        ):
+            collector.take_over(reset)
+            rough = self._assemble()
         for _ in range(LOOSE_FITS):
             if (misfit := self.answers.worst(rough)) < NEAR:
                 self.finisher.take_missed(rough, max(1.0, 2 * misfit))
