@@ -211,7 +211,7 @@ class Check:
         rivals = Rivals(candidate, self.search.rng, bounded=self.search.box is not None)
         rivals.confirm(np.vstack([batch.points for batch in self.batches]))
         yield from rivals.batches(self.search.affordable(3))
-        self.rivals = rivals.drawn
+        self.rivals += rivals.drawn
 
     def _in_wedges(self, candidate: Network, usual: _Batch) -> Iterator[_Batch]:
         """A few points on each surface of a deep candidate, and more where it is nearly wrong."""
@@ -262,10 +262,13 @@ class Check:
         while self.fresh < (wanted // 2 if few else wanted):
             yield self._draw(candidate, min(count, wanted - self.fresh))
             count = min(2 * count, 512)
-        if _has_rivals(candidate) and (len(candidate.hidden) > 1 or (few and search.depth != 1)):
-            yield from self._against_rivals(candidate)
-        if _has_rivals(candidate) and len(candidate.hidden) > 1 and not few:
+        deep = len(candidate.hidden) > 1
+        if _has_rivals(candidate) and deep and not few:
+            # Each ascent starts from the points before it. Among many inputs, one is not enough.
             yield from self._between_corners(candidate)
+            yield from self._against_rivals(candidate)
+        if _has_rivals(candidate) and (deep or (few and search.depth != 1)):
+            yield from self._against_rivals(candidate)
         yield from self._more_corners(candidate)
 
     def _between_corners(self, candidate: Network) -> Iterator[Floats]:
@@ -274,9 +277,9 @@ class Check:
         Ascent among many inputs stalls before that. So aim as if there were no box, where the
         first layer's values serve as coordinates, and bring those points into the box.
         """
-        from netident.recovery.rivals import MOST_FOR_VERTICES, Rivals
+        from netident.recovery.rivals import Rivals
 
-        if candidate.widths[0] <= MOST_FOR_VERTICES:
+        if candidate.widths[0] < candidate.n_inputs:
             rivals = Rivals(candidate, self.search.rng, bounded=False)
             rivals.confirm(self.batches[0].points)
             for points in rivals.batches(min(BOX_POINTS, self.search.affordable(3))):
