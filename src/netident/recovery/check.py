@@ -35,6 +35,9 @@ MOST_CORNERS = 1 << 20
 _MOST_NUMBERS = 1 << 27
 """In those corners, which are kept for later candidates at a byte each."""
 _BATCH = 8192
+_LATEST = 10_000
+"""Points that one check aims in a box with many inputs. Rivals need not match the earlier ones,
+which are mostly random corners and would take most of the time."""
 
 
 class Inconclusive(Exception):
@@ -204,12 +207,12 @@ class Check:
 
         return self._ask(points, allow)
 
-    def _against_rivals(self, candidate: Network) -> Iterator[Floats]:
-        """Points where the candidate differs from networks that match all batches so far."""
+    def _against_rivals(self, candidate: Network, latest: int = 0) -> Iterator[Floats]:
+        """Points where the candidate differs from networks that match all points, or the latest."""
         from netident.recovery.rivals import Rivals
 
         rivals = Rivals(candidate, self.search.rng, bounded=self.search.box is not None)
-        rivals.confirm(np.vstack([batch.points for batch in self.batches]))
+        rivals.confirm(np.vstack([batch.points for batch in self.batches])[-latest:])
         yield from rivals.batches(self.search.affordable(3))
         self.rivals += rivals.drawn
 
@@ -266,8 +269,9 @@ class Check:
         if _has_rivals(candidate) and deep and not few:
             # Each ascent starts from the points before it. Among many inputs, one is not enough.
             yield from self._between_corners(candidate)
-            yield from self._against_rivals(candidate)
-        if _has_rivals(candidate) and (deep or (few and search.depth != 1)):
+            for _ in range(2):
+                yield from self._against_rivals(candidate, _LATEST)
+        elif _has_rivals(candidate) and (deep or (few and search.depth != 1)):
             yield from self._against_rivals(candidate)
         yield from self._more_corners(candidate)
 
