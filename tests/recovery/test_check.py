@@ -174,3 +174,19 @@ def test_far_points_are_brought_into_the_box_with_their_first_layer_in_proportio
     assert np.abs(near).max() <= 1
     assert np.quantile(np.sum(wanted * got, axis=1) / (lengths + 1e-300), 0.1) > 0.999
     assert np.median(np.linalg.norm(got, axis=1)) > 1
+
+
+@pytest.mark.parametrize("more", [0, 24])
+def test_a_neuron_behind_a_quiet_layer_is_not_missed_among_many_inputs(shared, more):
+    """TaxiNet's third layer has one that acts far from all corners of its pixel range."""
+    layers = ni.load(shared / "models" / "taxinet_conv.onnx").layers
+    weights = [layer.weights[k - 1] for k, layer in enumerate(layers)]
+    biases = [layer.bias for layer in layers]
+    rng, first = np.random.default_rng(0), weights[0] / 2
+    biases[0] = np.append(biases[0] + first.sum(axis=1), np.zeros(more))
+    weights[0] = np.vstack([first, first.std() * rng.normal(size=(more, 128))])
+    weights[1] = np.hstack([weights[1], 0.002 * rng.normal(size=(8, more))])
+    weights[3], biases[3] = weights[3][:1], biases[3][:1]
+    truth = ni.Network.from_layers(weights, biases, "relu")
+    weights[2], biases[2], weights[3] = weights[2][1:], biases[2][1:], weights[3][:, 1:]
+    assert not passes(ni.Network.from_layers(weights, biases, "relu"), truth, bounded=True)

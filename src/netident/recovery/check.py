@@ -22,6 +22,7 @@ from netident.recovery.corners import (
     rarest_share,
 )
 from netident.recovery.heads import PLAIN
+from netident.recovery.quiet_layers import quiet_points
 from netident.recovery.search import Search, radii
 
 SCALES = (1e-3, 0.2, 4.0, 30.0, 1e3, 1e6, 1e9)
@@ -267,6 +268,7 @@ class Check:
             count = min(2 * count, 512)
         deep = len(candidate.hidden) > 1
         if _has_rivals(candidate) and deep and not few:
+            yield from filter(len, quiet_points(candidate, search.rng))
             # Each ascent starts from the points before it. Among many inputs, one is not enough.
             yield from self._between_corners(candidate)
             for _ in range(2):
