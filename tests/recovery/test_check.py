@@ -190,3 +190,19 @@ def test_a_neuron_behind_a_quiet_layer_is_not_missed_among_many_inputs(shared, m
     truth = ni.Network.from_layers(weights, biases, "relu")
     weights[2], biases[2], weights[3] = weights[2][1:], biases[2][1:], weights[3][:, 1:]
     assert not passes(ni.Network.from_layers(weights, biases, "relu"), truth, bounded=True)
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_an_open_weight_of_a_skip_is_not_missed(seed):
+    """A third-layer neuron is on in one tiny island on the far side of a first-layer neuron."""
+    truth = random_network((10, 8, 8, 8, 8, 1), rng=910024)
+    first, second, third, *rest = truth.layers
+    # Less 0.28 relu(-z), which is relu(z) - z, the island is gone and nothing else changes.
+    skip = np.zeros((8, 8))
+    skip[0, 2] = -0.28
+    weights = {**third.weights, 0: skip, -1: -skip @ first.weights[-1]}
+    quieter = ni.Layer(third.name, weights, third.bias - skip @ first.bias, "relu")
+    candidate = ni.Network(10, (first, second, quieter, *rest))
+    points = np.clip(3 * np.random.default_rng(seed).normal(size=(20_000, 10)), -1, 1)
+    assert candidate(points) == pytest.approx(truth(points), abs=1e-12)
+    assert not passes(candidate, truth, bounded=True, seed=seed)

@@ -94,7 +94,12 @@ class Rivals:
             spare: The most points that may go to the neighbourhoods of those.
         """
         depth, given = len(self.hinges.levels), len(self.confirmed)
-        kinds = [self._rounds_of_weights(level) for level in range(depth - 1)]
+        # A skip stands for neurons that are always on, and what it reads may be open too.
+        kinds = [
+            self._rounds_of_weights(source, level)
+            for level in range(depth - 1)
+            for source in range(level if self.chain else 0, level + 1)
+        ]
         kinds += [self._rounds_of_neurons(level) for level in range(depth)]
         self._draw_in_open_weights()
         for rounds in zip_longest(*kinds, fillvalue=self.confirmed[:0]):
@@ -163,16 +168,21 @@ class Rivals:
             if spent >= MOST_POINTS[self.dimension > MOST_FOR_VERTICES]:
                 return
 
-    def _rounds_of_weights(self, level: int) -> Iterator[Floats]:
+    def _rounds_of_weights(self, source: int, level: int) -> Iterator[Floats]:
+        """For the weights with which the layer after `level` reads the layer `source`."""
         fewest, idle = np.inf, 0
         while fewest and idle < PATIENCE * (1 if self.chain and not self.islands else 2):
-            read, reader = self._states(level, self.confirmed)
+            read, reader = self._states(source, level, self.confirmed)
             unseen = np.argwhere(read.T @ reader < SEEN_ENOUGH)
             fewest, idle = len(unseen), 0 if len(unseen) < fewest else idle + 1
-            yield self._expose(self._other_weights(level, unseen), level, unseen)
+            if fewest or source == level:
+                ratios = self._other_weights(source, level, unseen)
+                yield self._expose(ratios, level, source, unseen)
         self.left_open |= bool(fewest)
 
-    def _expose(self, ratios: Ratios, level: int, unseen: Ints | None = None) -> Floats:
+    def _expose(
+        self, ratios: Ratios, level: int, source: int = 0, unseen: Ints | None = None
+    ) -> Floats:
         """The points that best expose these rivals, and some that show `unseen` pairs of states.
 
         They count as confirmed from here on.
@@ -208,14 +218,14 @@ class Rivals:
                 # The climbs end in few basins, so half of the rounds start afresh.
                 starts = np.vstack([pool, points]) if rng.random() < 0.5 else self._sample(2 * POOL)
                 pairs = rng.permutation(unseen)[:MOST_EVOLVED]
-                near = np.vstack([near, self._evolved(level, pairs, starts)])
-            chosen = np.vstack([chosen, self._with_pairs(level, unseen, near)])
+                near = np.vstack([near, self._evolved(source, level, pairs, starts)])
+            chosen = np.vstack([chosen, self._with_pairs(source, level, unseen, near)])
         self.confirmed = np.vstack([self.confirmed, chosen])
         return chosen
 
-    def _evolved(self, level: int, pairs: Ints, starts: Floats) -> Floats:
+    def _evolved(self, source: int, level: int, pairs: Ints, starts: Floats) -> Floats:
         """For each pair of states, a population that has come as close to having both as it can."""
-        layers, size = self.hinges.levels[level : level + 2], self._size(level)
+        layers, size = [self.hinges.levels[k] for k in (source, level + 1)], self._size(level)
         widths = [layer.stop - layer.start for layer in layers]
         neurons, sides = pairs % widths + [x.start for x in layers], np.where(pairs < widths, 1, -1)
 
@@ -235,17 +245,17 @@ class Rivals:
         moved = _scattered(np.tile(points, (8, 1)), -3.5, -1, self.rng)
         return np.vstack([self._allowed(moved), points])
 
-    def _states(self, level: int, points: Floats) -> tuple[Floats, Floats]:
-        """For a layer and the next, if any: 1 for each neuron that is on, then each one off."""
+    def _states(self, source: int, level: int, points: Floats) -> tuple[Floats, Floats]:
+        """For a layer and its reader: 1 for each neuron that is on, then each one off."""
         values, _ = self.hinges.evaluate(points)
         shows = self._shows(level, values)[:, None]
-        layers = (values[:, layer] for layer in self.hinges.levels[level : level + 2])
+        layers = (values[:, self.hinges.levels[k]] for k in (source, level + 1))
         states = [(np.hstack([z > 0, z < 0]) & shows).astype(float) for z in layers]
         return states[0], states[-1]
 
-    def _with_pairs(self, level: int, pairs: Ints, points: Floats) -> Floats:
+    def _with_pairs(self, source: int, level: int, pairs: Ints, points: Floats) -> Floats:
         """For each pair of states, the first and the last point that has both, if any does."""
-        read, reader = self._states(level, points)
+        read, reader = self._states(source, level, points)
         pairs = pairs[(read.T @ reader)[pairs[:, 0], pairs[:, 1]] > 0]
         both = read[:, pairs[:, 0]] * reader[:, pairs[:, 1]]
         return points[np.unique([both.argmax(axis=0), len(both) - 1 - both[::-1].argmax(axis=0)])]
@@ -303,13 +313,13 @@ class Rivals:
             costs += shares * self._size(level - 1)
         return Ratios(gains, costs)
 
-    def _other_weights(self, level: int, unseen: Ints) -> Ratios:
-        """Some hinges of a layer, over how far one neuron of the next is from being on, or off.
+    def _other_weights(self, source: int, level: int, unseen: Ints) -> Ratios:
+        """Some hinges of a layer, over how far a neuron that reads it is from being on, or off.
 
         Most are for the `unseen` pairs of states, whose weights the confirmed points leave open.
         """
         rng = self.rng
-        (hinges, shortfalls), (depths, distances) = self._halves(level), self._halves(level + 1)
+        (hinges, shortfalls), (depths, distances) = self._halves(source), self._halves(level + 1)
         aimed = min(40 * len(unseen), 3 * DRAWS // 4)
         count = aimed + DRAWS // 10
         pairs = rng.integers([len(hinges), len(distances)], size=(count, 2))
