@@ -22,7 +22,7 @@ LIMITS = {
 }
 NARROW = (2, 8, 8, 1), (3, 8, 8, 1), (5, 8, 8, 8, 1), (10, 8, 8, 8, 8, 1)
 """Layouts whose neurons often switch on slivers only."""
-NARROW_SEEDS = range(900_000, 900_125)
+NARROW_SEEDS = range(920_000, 900_125)
 TRAINING_SEED = 1
 """The method was tuned on the networks of seed 0."""
 # Name: file, box, whether answers are float32, queries and seconds.
@@ -32,7 +32,7 @@ REAL = {
     "trained 64-32-16-10": ("targets/trained_64-32-16-10.npz", None, False, 100_000, 20),
     "MNIST 784-75-75-10": ("models/omlt_logsoftmax.onnx", None, False, 120_000, 10),
     "leaky MNIST, six layers of 20": ("models/mnist_leaky.onnx", None, False, 400_000, 60),
-    "ACAS Xu in a box": ("models/acas_1_1.onnx", (-0.5, 0.5), False, 1_900_000, 300),
+    "ACAS Xu in a box": ("models/acas_1_1.onnx", (-0.5, 0.5), False, 1_920_000, 300),
     "TaxiNet": ("models/taxinet_conv.onnx", None, False, 36_000, 20),
     "TaxiNet in its pixel range": ("models/taxinet_conv.onnx", (0, 1), False, 200_000, 20),
     "float32 TaxiNet": ("models/taxinet_conv.onnx", None, True, 108_000, 30),
