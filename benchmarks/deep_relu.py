@@ -22,7 +22,7 @@ LIMITS = {
 }
 NARROW = (2, 8, 8, 1), (3, 8, 8, 1), (5, 8, 8, 8, 1), (10, 8, 8, 8, 8, 1)
 """Layouts whose neurons often switch on slivers only."""
-NARROW_SEEDS = range(920_000, 900_125)
+NARROW_SEEDS, BOX_SEEDS = range(920_000, 920_125), range(930_000, 930_025)
 TRAINING_SEED = 1
 """The method was tuned on the networks of seed 0."""
 # Name: file, box, whether answers are float32, queries and seconds.
@@ -181,7 +181,7 @@ def cases():
         build = partial(random_network, layout, activation, SEED)
         name = f"recover {activation} {'-'.join(map(str, layout))}"
         yield Case(name, partial(one, build), {"error": ERROR}, repeats=1)
-    for seeds, box in ((NARROW_SEEDS, None), (NARROW_SEEDS[:25], (-1, 1))):
+    for seeds, box in ((NARROW_SEEDS, None), (BOX_SEEDS, (-1, 1))):
         for layout in NARROW:
             name = f"{len(seeds)} of narrow ReLU {'-'.join(map(str, layout))}"
             name += " in a box" if box else ""

@@ -206,3 +206,12 @@ def test_an_open_weight_of_a_skip_is_not_missed(seed):
     points = np.clip(3 * np.random.default_rng(seed).normal(size=(20_000, 10)), -1, 1)
     assert candidate(points) == pytest.approx(truth(points), abs=1e-12)
     assert not passes(candidate, truth, bounded=True, seed=seed)
+
+
+def test_a_later_neuron_in_one_patch_of_a_box_does_not_pass_for_an_earlier_one():
+    """It bends near this edge, where a first-layer neuron has just come on."""
+    truth = random_network((10, 8, 8, 8, 8, 1), rng=920018)
+    edge = np.tile([0.0, 1, -1, -1, 1, -1, -1, 1, -1, 1], (200, 1))
+    edge[:, 0] = np.linspace(0.5, 0.65, 200)
+    result = ni.recover(truth, 10, box=(-1, 1), max_queries=100_000)
+    assert not result.success or result.network(edge) == pytest.approx(truth(edge), abs=1e-8)

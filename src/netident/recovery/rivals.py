@@ -100,6 +100,10 @@ class Rivals:
             for level in range(depth - 1)
             for source in range(level if self.chain else 0, level + 1)
         ]
+        if self.bounded and not self.chain and self.dimension <= MOST_FOR_VERTICES:
+            # A later neuron that is on in one patch of a box is flat there, and so passes for one
+            # of an earlier layer. It may then bend where it meets its supposed neighbours.
+            kinds += [self._rounds_of_weights(level, level - 1) for level in range(depth - 1)]
         kinds += [self._rounds_of_neurons(level) for level in range(depth)]
         self._draw_in_open_weights()
         for rounds in zip_longest(*kinds, fillvalue=self.confirmed[:0]):
@@ -174,6 +178,9 @@ class Rivals:
         while fewest and idle < PATIENCE * (1 if self.chain and not self.islands else 2):
             read, reader = self._states(source, level, self.confirmed)
             unseen = np.argwhere(read.T @ reader < SEEN_ENOUGH)
+            if source > level:
+                neurons = unseen % (read.shape[1] // 2)
+                unseen = unseen[neurons[:, 0] != neurons[:, 1]]
             fewest, idle = len(unseen), 0 if len(unseen) < fewest else idle + 1
             if fewest or source == level:
                 ratios = self._other_weights(source, level, unseen)
