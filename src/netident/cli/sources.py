@@ -19,7 +19,7 @@ from cyclopts import Parameter
 from netident.arrays import Floats
 from netident.cli.options import ReadOptions
 from netident.errors import InputError
-from netident.formats.failures import WHOLE_MODEL_ADVICE
+from netident.formats.failures import NotDenseError
 from netident.oracle import BlackBox
 from netident.oracle.adapters import RuntimeFunction, as_function
 from netident.oracle.program import DEFAULT_TIME_LIMIT, LocalProgram
@@ -151,9 +151,7 @@ def open_source(
     else:
         try:
             network = read.load(Path(source))
-        except InputError as error:
-            if not str(error).endswith(WHOLE_MODEL_ADVICE):
-                raise
-            refusal = str(error).removesuffix(WHOLE_MODEL_ADVICE)
-            raise InputError(f"{refusal}To query all of it, add --runtime onnxruntime.") from error
+        except NotDenseError as error:
+            advice = "To query all of it, add --runtime onnxruntime."
+            raise InputError(f"{error.reason} {advice}") from error
         yield OpenedSource(network, network.n_inputs)

@@ -9,7 +9,17 @@ import numpy as np
 
 from netident.errors import InputError, NetidentError
 
-WHOLE_MODEL_ADVICE = "A model that is not dense can go whole to compare, align, inspect or reduce."
+
+class NotDenseError(InputError):
+    """A sound model that a `Network` cannot represent."""
+
+    @property
+    def reason(self) -> str:
+        return str(self.args[0])
+
+    def __str__(self) -> str:
+        advice = "A model that is not dense can go whole to compare, align, inspect or reduce."
+        return f"{self.reason} {advice}"
 
 
 class OtherPathError(InputError):
@@ -40,6 +50,8 @@ def reading(path: Path) -> Iterator[None]:
     except InputError as error:
         if str(error).startswith(f"{path}: "):
             raise
+        if isinstance(error, NotDenseError):
+            raise NotDenseError(f"{path}: {error.reason}") from error
         raise InputError(f"{path}: {error}") from error
     except (NetidentError, ImportError):
         raise

@@ -10,7 +10,7 @@ import torch
 from netident.arrays import DEFAULT_SEED
 from netident.errors import InputError
 from netident.formats.aten.state import evaluating, followed
-from netident.formats.failures import WHOLE_MODEL_ADVICE
+from netident.formats.failures import NotDenseError
 from netident.formats.live.torch_arrays import numpy_type
 from netident.formats.live.torch_batches import BATCH, OwnCode
 from netident.formats.live.torch_check import check_against
@@ -67,10 +67,9 @@ def read_module(module: Any, input_shape: Any, batches: Iterable[int] = ()) -> N
         except InputError:
             raise
         except Exception as error:
-            raise tracing.refusal or InputError(
+            raise tracing.refusal or NotDenseError(
                 f"{tracing.where} cannot be followed on inputs of shape "
-                f"{list(map(tuple, shapes))}: {error}. Give input_shape, the shape of one sample. "
-                f"{WHOLE_MODEL_ADVICE}"
+                f"{list(map(tuple, shapes))}: {error}. Give input_shape, the shape of one sample."
             ) from error
     name, scope = type(module).__name__, []
     if code.may_branch_unseen or (code.branches and sizes != wanted):

@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_map_only
 
 from netident.activations import Activation
 from netident.errors import InputError
-from netident.formats.failures import WHOLE_MODEL_ADVICE
+from netident.formats.failures import NotDenseError
 from netident.formats.live.torch_arrays import as_array, numpy_type
 from netident.formats.live.torch_batches import SIZES, OwnCode
 from netident.formats.live.torch_operators import MOVING, Operators
@@ -39,7 +39,7 @@ _POSITIONS = {"index", "indices", "mask", "condition"}
 """The arguments of moving operators that say where entries go."""
 
 
-class _RefusalError(NotAffineError):
+class _RefusalError(NotDenseError, NotAffineError):
     """Names its module and operator. It stands for a value until that is found in a spelling."""
 
 
@@ -87,7 +87,7 @@ class DenseTracing(ShadowMode):
 
     def run_on_constants(self, operator: Any, arguments: Any, keywords: dict[str, Any]) -> Any:
         if torch.Tag.nondeterministic_seeded in operator.tags:
-            self.refusal = self.refusal or _RefusalError(
+            self.refusal = self.refusal or InputError(
                 f"{self.where} calls {operator.overloadpacket.__name__}, which draws values at "
                 "random even in evaluation mode. For F.dropout, pass training=self.training."
             )
@@ -143,7 +143,7 @@ class DenseTracing(ShadowMode):
             return error
         return _RefusalError(
             f"{self.where} calls {name.removeprefix('native_')}, which cannot be represented: "
-            f"{error} {WHOLE_MODEL_ADVICE}"
+            f"{error}"
         )
 
     @contextmanager

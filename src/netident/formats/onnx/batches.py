@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 from netident.errors import InputError
+from netident.formats.failures import NotDenseError
 from netident.formats.onnx.free_sizes import SizeMattersError
 from netident.formats.precision import weight_arrays
 from netident.formats.tracing import MixedSamplesError
@@ -40,18 +41,17 @@ def free_axes(port: Port) -> list[int]:
 
 def trace_one_sample(graph: TraceableGraph) -> Network:
     ports = graph.inputs
-    if not any(map(free_axes, ports)):
-        return _with_fixed_sizes(graph)
     try:
-        return _with_free_sizes(graph)
+        return _with_free_sizes(graph) if any(map(free_axes, ports)) else _with_fixed_sizes(graph)
     except (MisfitError, MixedSamplesError, SizeMattersError) as error:
+        refusal = InputError if isinstance(error, MisfitError) else NotDenseError
         for port in ports:
             if axis := max(free_axes(port), default=0):
-                raise InputError(
+                raise refusal(
                     f'{error} The input "{port.name}" leaves the size of axis {axis} open. '
                     "If that is not the batch, export the model with a fixed size there."
                 ) from error
-        raise
+        raise refusal(str(error)) from error
 
 
 def _with_fixed_sizes(graph: TraceableGraph) -> Network:

@@ -12,7 +12,7 @@ import onnx
 
 from netident.display import listed
 from netident.errors import InputError
-from netident.formats.failures import WHOLE_MODEL_ADVICE, until_advice
+from netident.formats.failures import NotDenseError, until_advice
 from netident.formats.limits import (
     MAX_CONSTANTS,
     MAX_FILE_BYTES,
@@ -195,7 +195,7 @@ class _DenseGraph:
         outputs = [self._look_up(name, values, "the output") for name in self._outputs]
         for output in outputs:
             if isinstance(output, _Refusal):
-                raise InputError(self._refused(output, tracer))
+                raise NotDenseError(self._refused(output, tracer))
         outputs = [as_numbers(output) for output in outputs]
         network = tracer.finish(outputs)
         ports = tuple(
@@ -250,9 +250,7 @@ class _DenseGraph:
 
     def _refused(self, refusal: _Refusal, tracer: Tracer) -> str:
         advice = self._earlier_output(refusal.node, refusal.arguments, tracer)
-        return (
-            f"{refusal.node} cannot be represented: {refusal.reason}{advice} {WHOLE_MODEL_ADVICE}"
-        )
+        return f"{refusal.node} cannot be represented: {refusal.reason}{advice}"
 
     def _earlier_output(self, node: OnnxNode, arguments: list[Any], tracer: Tracer) -> str:
         """Advice that names one of the node's inputs, if layers that can be read lead to it."""
@@ -322,9 +320,9 @@ def _port(info: onnx.ValueInfoProto) -> Port:
 def _input_port(info: onnx.ValueInfoProto) -> Port:
     port = _port(info)
     if port.dtype not in PRECISIONS:
-        raise InputError(
+        raise NotDenseError(
             f'the input "{port.name}" holds {port.dtype or "no tensor"}, not real numbers. '
-            f"Cut the part after it out with onnx.utils.extract_model. {WHOLE_MODEL_ADVICE}"
+            "Cut the part after it out with onnx.utils.extract_model."
         )
     if not info.type.tensor_type.HasField("shape"):
         raise InputError(f'the input "{port.name}" has no shape. Export the model with one.')
