@@ -187,3 +187,12 @@ def test_the_pair_agrees_in_exact_arithmetic(points, width):
 def test_the_pair_needs_two_inputs_and_two_neurons(size, width):
     with pytest.raises(InputError, match="at least 2 inputs"):
         twin_pair(normal(5, size), width)
+
+
+def test_a_pair_whose_time_runs_out_is_still_exact():
+    lines = []
+    pair = twin_pair(normal(5, 3), 4, timeout=1e-9, progress=lines.append)
+    assert pair.agreement is None
+    assert pair.gap == twin_pair(normal(5, 3), 4).gap
+    assert "time ran out" in str(pair)
+    assert "exact arithmetic" in lines[0]

@@ -58,7 +58,8 @@ def run(
 
     if width is not None:
         rows = read_points(model, None, columns=names, decimal=decimal, header=header)
-        pair = probing.twin_pair(rows, width)
+        with show_progress() as progress:
+            pair = probing.twin_pair(rows, width, timeout=timeout, progress=progress)
         data = {"witness": pair.witness, "gap": float(pair.gap), "agreement": pair.agreement}
         return _report(str(pair), data, [(output, pair.first), (second, pair.second)], Exit.SUCCESS)
 

@@ -1,16 +1,18 @@
 """Xia and Xu's Theorem 2.2: two irreducible ReLU networks that no given points tell apart."""
 
-from dataclasses import dataclass
+import time
+from dataclasses import dataclass, replace
 from fractions import Fraction
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from netident.arrays import Bools, Floats
+from netident.arrays import Bools, Floats, row_batches
 from netident.display import count, describe_point
 from netident.errors import InputError
 from netident.network import INPUT, Network
 from netident.numerics.exact import Fractions, as_fractions
+from netident.parallel import Heartbeat, Progress, deadline_after, silent
 from netident.probing.designs.kinks import find_kinks
 from netident.probing.designs.region import power_of_two
 from netident.probing.twins.search import check_points
@@ -27,29 +29,42 @@ class TwinPair:
     Attributes:
         gap: The exact difference at `witness`.
         agreement: The largest difference on the points in float64, which is rounding alone.
+            None if the time ran out first.
     """
 
     first: Network
     second: Network
     witness: Floats
     gap: Fraction
-    agreement: float
+    agreement: float | None
     n_points: int
 
     def __str__(self) -> str:
+        rounding = (
+            "time ran out before they were run"
+            if self.agreement is None
+            else f"to {self.agreement:.0e}"
+        )
         return (
             f"Two irreducible {self.first} networks agree on all {count(self.n_points, 'point')} "
-            f"in exact arithmetic (to {self.agreement:.0e} in float64), and differ by "
+            f"in exact arithmetic ({rounding} in float64), and differ by "
             f"{float(self.gap):.3g} at the witness.\nwitness  {describe_point(self.witness)}"
         )
 
 
-def twin_pair(points: ArrayLike, width: int) -> TwinPair:
+def twin_pair(
+    points: ArrayLike, width: int, *, timeout: float | None = None, progress: Progress = silent
+) -> TwinPair:
     """Build two different irreducible networks of `width` ReLU neurons that agree on `points`.
 
     Each has two hyperplanes that open like scissors about a cut between the points, one pair
     twice as wide as the other. Outside the blades, the two neurons add up to the same function.
+
+    Args:
+        timeout: Seconds after which `agreement` is left out, the one part that grows with points
+            times width. The exact check always runs to its end.
     """
+    deadline = deadline_after(timeout)
     rows = check_points(points, None)
     if rows.shape[1] < 2 or not isinstance(width, int | np.integer) or not 2 <= width <= MAX_WIDTH:
         raise InputError(
@@ -75,18 +90,39 @@ def twin_pair(points: ArrayLike, width: int) -> TwinPair:
     witness[axis], witness[across] = cut, reach
 
     first, second = networks
-    differences = _exact_difference(first, second, np.vstack([witness, rows]))
-    irreducible = all(len(find_kinks(network) or ()) == width for network in networks)
-    if not differences[0] or differences[1:].any() or not irreducible:
-        raise InputError("float64 cannot hold the pair for points of such sizes. Rescale them.")
+    with Heartbeat(progress) as report:
+        report("Checking the pair in exact arithmetic")
+        differences = _exact_difference(first, second, np.vstack([witness, rows]))
+        irreducible = all(_count_kinks(network) == width for network in networks)
+        if not differences[0] or differences[1:].any() or not irreducible:
+            raise InputError("float64 cannot hold the pair for points of such sizes. Rescale them.")
+        report("Running the pair in float64")
+        agreement = _agreement(first, second, rows, deadline)
     return TwinPair(
         first=first,
         second=second,
         witness=witness,
         gap=abs(differences[0]),
-        agreement=float(np.abs(first(rows) - second(rows)).max()),
+        agreement=agreement,
         n_points=len(rows),
     )
+
+
+def _count_kinks(network: Network) -> int:
+    """Inputs that no neuron reads would only cost time."""
+    hidden, output = network.layers
+    weights = hidden.weights[INPUT]
+    narrow = replace(hidden, weights={INPUT: weights[:, weights.any(axis=0)]})
+    return len(find_kinks(Network(narrow.weights[INPUT].shape[1], (narrow, output))) or ())
+
+
+def _agreement(first: Network, second: Network, points: Floats, deadline: float) -> float | None:
+    largest = 0.0
+    for rows in row_batches(len(points), first.layers[0].width):
+        if time.time() > deadline:
+            return None
+        largest = max(largest, float(np.abs(first(points[rows]) - second(points[rows])).max()))
+    return largest
 
 
 def _widest_cut(points: Floats) -> tuple[int, float]:
