@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -34,6 +34,7 @@ from netident.formats.failures import OtherPathError
 from netident.network import BoxLike, Network
 from netident.parallel import Progress, silent
 from netident.routing.files import blame_header
+from netident.routing.ports import need_pairing, witness_shaper
 from netident.routing.sides import Side, with_advice
 from netident.scope import Scope, merged
 
@@ -266,7 +267,7 @@ class ModelPair:
         if not self.dense_only and (a.is_quantised or b.is_quantised):
             return None  # Matching neurons needs continuous activations. Bounding a box does not.
         is_free = {side.kind for side in self.sides} <= {"module", "onnx"} and not self.dense_only
-        return None if is_free and _need_pairing(a, b) else (a, b)
+        return None if is_free and need_pairing(a, b) else (a, b)
 
     @property
     def lacks_a_graph(self) -> bool:
@@ -331,7 +332,7 @@ class ModelPair:
 
     def _as_networks(self, networks: tuple[Network, Network], **options: Any) -> Comparison:
         a, b = networks
-        shaped = None if self.example is None else _shaping(self.example, a)
+        shaped = None if self.example is None else witness_shaper(self.example, a)
         runtimes = [OnnxRuntime.of(x.path, y) for x, y in zip(self.sides, networks, strict=True)]
         result = comparison.compare(a, b, runtimes=runtimes, **options)
         result = blame_header(result, [side.path for side in self.sides])
@@ -416,48 +417,3 @@ def _names_its_class(side: Side) -> bool:
 def _has_a_folder(side: Side) -> bool:
     with open_tensors(side.source) as tensors:
         return bool(read_config(tensors.path)) and tensors.path.name in IN_A_FOLDER
-
-
-def _need_pairing(a: Network, b: Network) -> bool:
-    """Whether two models' tensors correspond otherwise than entry by entry, in order."""
-    if a.signature is None or b.signature is None:
-        return False
-    for ours, theirs in (
-        (a.signature.inputs, b.signature.inputs),
-        (a.signature.outputs, b.signature.outputs),
-    ):
-        places = {port.name: k for k, port in enumerate(theirs)}
-        is_shuffled = any(places.get(port.name, k) != k for k, port in enumerate(ours))
-        sizes = [sum(math.prod(_fixed(port)) for port in ports) for ports in (ours, theirs)]
-        if is_shuffled or (len(ours) != len(theirs) and sizes[0] != sizes[1]):
-            return True
-    first, second = (_fixed(x.signature.inputs[0]) for x in (a, b) if x.signature)
-    return first != second and sorted(first) == sorted(second)
-
-
-def _fixed(port: Any) -> list[int]:
-    return [size for size in port.shape if isinstance(size, int) and size > 1]
-
-
-def _shaping(example: Any, network: Network) -> Any:
-    """A function that puts a network's input into the form of the example."""
-    arrays = examples.arrays_in(example)
-    order = list(arrays)
-    names = [port.name for port in network.signature.inputs] if network.signature else []
-    if isinstance(example, Mapping) and set(names) == example.keys():
-        order = [(name,) for name in names]
-    total = sum(math.prod(x.shape) for x in arrays.values())
-    batch, rest = divmod(total, network.n_inputs)
-    if rest or (batch > 1 and any(x.shape[:1] != (batch,) for x in arrays.values())):
-        shapes = ", ".join(str(list(x.shape)) for x in arrays.values())
-        raise InputError(
-            f"The example has the shape {shapes}, but a sample has {network.n_inputs} entries."
-        )
-    ends = np.cumsum([math.prod(arrays[place].shape) // batch for place in order])
-
-    def shaped(row: np.ndarray) -> Any:
-        parts = dict(zip(order, np.split(row, ends[:-1]), strict=True))
-        filled = [np.tile(parts[place], batch).reshape(x.shape) for place, x in arrays.items()]
-        return examples.in_form_of(example, filled)
-
-    return shaped

@@ -215,7 +215,8 @@ class Affine:
         result = self._mapped(matrix, name)
         if self.dtype != FLOAT32 or self.table.whole_source() is not None:
             return result
-        if not _cancels((np.abs(matrix.numbers) @ self.table.row_sizes).max(), result.table):
+        term_sizes = np.abs(matrix.numbers) @ self.table.row_sizes
+        if not _cancels(term_sizes.max(initial=0.0), result.table):
             return result
         return self.rounded_to(FLOAT32)._mapped(matrix, name)
 
@@ -399,7 +400,7 @@ def _cancels(term_size: float, sums: AffineRows) -> bool:
 
 
 def _size(table: AffineRows) -> float:
-    return max(table.largest, float(np.abs(table.offset).max(initial=0.0)))
+    return float(table.row_sizes.max(initial=0.0))
 
 
 def _coarsest(precisions: Sequence[Precision | None]) -> Precision | None:
