@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from netident.arrays import Floats
+from netident.arrays import Floats, row_batches
 from netident.model import kernels
 from netident.model.interpreter import Interpreter
 from netident.model.program import VIEWS, Node, Op, Shape
@@ -112,9 +112,16 @@ def _pull_convolution(g: Floats, kernel: Floats, window: kernels.Window, shape: 
     groups, counts = shape[1] // kernel.shape[1], g.shape[3:]
     grouped = g.reshape(*g.shape[:2], groups, len(kernel) // groups, -1)
     result = np.zeros((len(g), *shape))
-    for tap in np.ndindex(*window.size):
-        matrix = kernel[..., *tap].reshape(groups, -1, kernel.shape[1]).swapaxes(1, 2)
-        steps = zip(tap, window.dilations, window.strides, counts, strict=True)
-        reached: Any = ..., *(slice(t * d, t * d + (n - 1) * s + 1, s) for t, d, s, n in steps)
-        result[reached] += (matrix @ grouped).reshape(len(g), *shape[:2], *counts)
+    taps = list(np.ndindex(*window.size))
+    by_tap = kernel.reshape(groups, -1, kernel.shape[1], len(taps)).transpose(0, 3, 2, 1)
+    # Where there are few channels, one product for each tap would mostly wait for memory.
+    for some in row_batches(len(taps), shape[1] * shape[0] * math.prod(counts)):
+        matrix = by_tap[:, some].reshape(groups, -1, by_tap.shape[-1])
+        for own, pulled in zip(result, grouped, strict=True):
+            parts = (matrix @ pulled).reshape(shape[0], groups, len(taps[some]), -1)
+            for tap, part in zip(taps[some], np.moveaxis(parts, 2, 0), strict=True):
+                steps = zip(tap, window.dilations, window.strides, counts, strict=True)
+                spans = (slice(t * d, t * d + (n - 1) * s + 1, s) for t, d, s, n in steps)
+                reached: Any = ..., *spans
+                own[reached] += part.reshape(*shape[:2], *counts)
     return result

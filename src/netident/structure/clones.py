@@ -16,6 +16,8 @@ from netident.numerics.float64 import UNIT
 
 _DENSE_KEYS, _COLUMN_KEYS = 4, 12
 """Projections and single weights that sort out strangers before whole rows are compared."""
+_CROWDED = 64
+"""Rows in a window, from which sorting by every key costs less than sifting the pairs."""
 _WIDEST_WINDOW = 256
 """In typical windows. One row that is mostly rounding noise must not widen every search."""
 
@@ -104,12 +106,15 @@ def find_clones(rows: Floats, symmetry: Symmetry, slack: Floats | None = None) -
     ]
     keys, radii = map(np.hstack, zip(*parts, strict=True))
     order, starts, sizes = _windows(keys[0], radii[0])
+    if sizes.mean() > _CROWDED:  # A projection sums the slack of all weights, and a column has one.
+        order, starts, sizes = min(map(_windows, keys, radii), key=lambda each: each[2].sum())
     waiting = np.flatnonzero(sizes > 1)
     while len(waiting):
         taken = max(1, int(np.searchsorted(np.cumsum(sizes[waiting]), BATCH_ELEMENTS // 8)))
         leaders, waiting = waiting[:taken], waiting[taken:]
-        first = np.repeat(leaders, sizes[leaders])
-        steps = np.arange(len(first)) - np.searchsorted(first, first)
+        counts = sizes[leaders]
+        first, ends = np.repeat(leaders, counts), np.cumsum(counts)
+        steps = np.arange(len(first)) - np.repeat(ends - counts, counts)
         second = order[starts[first] + steps]
         open_pairs = (first < second) & (clones.keeper[second] == second)
         first, second = first[open_pairs], second[open_pairs]

@@ -46,8 +46,14 @@ def edited_module(module: Any, arrays: Mapping[Hashable, np.ndarray]) -> Any:
         for x in vars(part).values()
         if isinstance(x, torch.Tensor) and not x.is_leaf
     }
+    # A parameter that gets new numbers below needs no copy of its old ones.
+    replaced = {
+        id(x): torch.nn.Parameter(x.data, x.requires_grad)
+        for x in module.parameters()
+        if type(x) is torch.nn.Parameter and _is_editable(x) and place_of(x) in arrays
+    }
     try:
-        result = copy.deepcopy(module, computed)
+        result = copy.deepcopy(module, computed | replaced)
     except Exception as error:
         raise InputError(
             f"{type(module).__name__} cannot be copied ({error}), and netident never changes the "

@@ -88,7 +88,7 @@ class EditedOnnx:
 
     def save(self, path: Path) -> None:
         """External data gets a name that is free, since another model may read any that is not."""
-        proto, external = self._copy()
+        proto, external = self._copy() if self._external else (self.proto, [])
         data = unused_name(path.with_name(f"{path.name}.data"))
         with atomic_path(path) as scratch:
             if external:
