@@ -14,6 +14,7 @@ Complexes: TypeAlias = NDArray[np.complex128]
 
 MAX_POLES = 1_000_000
 _POLE_RTOL = 2.0**-49
+"""Sixteen roundings: a point and a pole are each computed in a few steps."""
 
 
 class Rectangle(NamedTuple):

@@ -18,6 +18,7 @@ from netident.network import Box, Network, as_box
 from netident.scope import Scope, merged, qualified
 
 _NEAR_COPY = 1e-4
+"""Between other layouts, only weights that agree to four digits make a difference worth naming."""
 _SAMPLES = 100
 _LOOSE = 30
 """A bound this far above the sampled gap would mislead if it stood alone."""

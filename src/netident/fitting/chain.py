@@ -15,6 +15,9 @@ from netident.network.moves import Connections
 from netident.network.parameters import flatten, split
 
 _RANK_TOLERANCE = 1e-10
+"""Of an input's spread. Whitening a flatter direction would only magnify its rounding."""
+_OWN_SHARE = 1 - 1e-9
+"""An input comes back whole through the kept axes, but for rounding, unless others determine it."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -129,7 +132,7 @@ class Units:
             kept = spread > _RANK_TOLERANCE
             forward = axes[kept] / spread[kept, None] / scale
             backward = (axes[kept] * spread[kept, None] * scale).T
-        redundant = np.einsum("ij,ji->i", backward, forward) < 1 - 1e-9
+        redundant = np.einsum("ij,ji->i", backward, forward) < _OWN_SHARE
         maps = _affine(forward, -forward @ mean), _affine(backward, mean)
         return Units(*maps, redundant, *_centre_and_spread(targets))
 

@@ -12,6 +12,7 @@ WORK_UNIT = 1e11
 """The multiplications that an effort of one allows: about a second on one core."""
 
 _ROUNDING_LOSS, _NEGLIGIBLE = 1e-30, 1e-6
+"""A descent ends at the square of float64's rounding, or when a step gains only this share."""
 _LEAST_DAMPING, _MOST_DAMPING = 1e-16, 1e2
 # Above this damping the rounding of a float32 matrix does no harm. Gradients stay in float64.
 _FLOAT32_DAMPING = 3e-6

@@ -10,6 +10,8 @@ from netident.network.parameters import parameter_jacobian, split
 
 # A combination of parameters that moves the outputs by less than this is lost in rounding.
 _RIDGE = 1e-12
+_FREE_SHARE = 1e-2
+"""A parameter is free if the ridge alone holds this much of it. Others are far below that."""
 
 
 class Linearised:
@@ -50,7 +52,7 @@ class Linearised:
     @property
     def free(self) -> Bools:
         """The parameters that can change without any effect on the rows."""
-        return np.linalg.norm(self.root, axis=1) * self._ridge > 1e-2
+        return np.linalg.norm(self.root, axis=1) * self._ridge > _FREE_SHARE
 
     def covariance_root(self) -> Floats:
         """A matrix `C` such that `C Cᵀ` is the parameters' covariance, even under uneven noise."""

@@ -19,6 +19,7 @@ from netident.network import Network
 MOST_ROWS = 20_000
 _LEAST_ROWS = 2_500
 _DRAWS = 127
+"""Of random signs. They estimate the mean and spread of chance to about a tenth."""
 # Squared widths of neighbourhoods, as shares of the mean squared distance between rows.
 _NEIGHBOURHOODS = (1 / 2, 1 / 8, 1 / 32, 1 / 512)
 _BINS = 12

@@ -14,6 +14,7 @@ from netident.network.rounding import Rounding, fits, named_format, summarise
 
 DTYPES = ("float32", "float64")
 _COARSEST_CLAIM = 1 / 16
+"""The roundoff of float8 with three bits of fraction. No format that netident reads is coarser."""
 
 
 def read_precision(record: Mapping[str, Any]) -> Precision:

@@ -5,6 +5,8 @@ from netident.model.recorder import Value
 
 _LINEAR_SOFTPLUS = 16.0
 """From here on, softplus is its argument to float32's precision."""
+_SAME_SLOPE = 1e-6
+"""Exporters round softplus's beta and its reciprocal to float32, each on its own."""
 
 
 def _affine(x: Value) -> tuple[Value, float, float]:
@@ -63,7 +65,7 @@ def as_activation(condition: Value, x: Value, y: Value) -> Value | None:
         is_same = source.index == argument.index == line.index and not (offset or height)
         if (
             is_same
-            and abs(outer * inner - rise) < 1e-6 * rise
+            and abs(outer * inner - rise) < _SAME_SLOPE * rise
             and -shift / slope * inner >= _LINEAR_SOFTPLUS
         ):
             return below

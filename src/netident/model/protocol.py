@@ -10,6 +10,8 @@ from netident.model.program import Program
 from netident.model.weights import Weight
 
 Tensors: TypeAlias = Mapping[str, np.ndarray]
+AS_GOOD_AS_INFINITE = 1e30
+"""Where models mean an infinity they often write the largest float32 or bfloat16, or near it."""
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from netident.numerics.float64 import TINY, UNIT, sum_error
 
 _SPLITTER = 2.0**27 + 1
 _UNDERFLOW = 2.0**-960
+"""Below this, the error of a product may itself be too small for float64 to hold exactly."""
 _MAX_COMPENSATED_PRODUCTS = 1 << 21
 
 

@@ -22,6 +22,8 @@ _MAX_MEETINGS = 1 << 14
 _MAX_FREE = 12
 _MAX_LATTICE = 160
 _PROPAGATION_ROUNDS = 150
+_SURE_ROUNDING = 0.25
+"""Choices are rounded at a half, so with half that much doubt no solution is missed."""
 
 
 class SubsetSearch(NamedTuple):
@@ -118,7 +120,7 @@ def _enumerate_free(problem: _Problem, rank: int) -> SubsetSearch:
     candidates[:, basic] = (problem.target - candidates @ problem.terms.T) @ inverse.T > 0.5
     doubt = np.linalg.norm(inverse, axis=1) * problem.margin
     doubt += np.abs(inverse @ problem.terms[:, basic] - np.eye(rank)).sum(axis=1)
-    return problem.judge(candidates, complete=bool(doubt.max() < 0.25))
+    return problem.judge(candidates, complete=bool(doubt.max() < _SURE_ROUNDING))
 
 
 def _half_sums(numbers: Floats) -> Floats:

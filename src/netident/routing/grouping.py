@@ -123,7 +123,7 @@ def group_files(
         groups=tuple(tuple(given[k] for k in group) for _, group in sorted(sorter.groups.items())),
         undecided=tuple((given[a], given[b]) for a, b in sorter.undecided if b in sorter.groups),
         comparisons=len(sorter.tried),
-        scope=merged(*(fingerprint.scope for fingerprint in sorter.prints)),
+        scope=merged(*(fingerprint.scope for fingerprint in sorter.fingerprints)),
     )
 
 
@@ -189,17 +189,19 @@ class _Sorter:
         self.references: dict[int, list[int]] = {}
         self.tried: set[tuple[int, int]] = set()
         self.undecided: list[tuple[int, int]] = []
-        self.prints = list(spread(partial(_first_look, read, options["rng"]), files, executor))
+        self.fingerprints = list(
+            spread(partial(_first_look, read, options["rng"]), files, executor)
+        )
 
     def run(self) -> None:
         def rank(index: int) -> tuple[float, float, int, str]:
-            units, name = self.prints[index].units, str(self.files[index])
+            units, name = self.fingerprints[index].units, str(self.files[index])
             return max(units), sum(units), len(name), name
 
         # Rounding makes equivalence intransitive, so the finest files lead, in a fixed order.
         by_shape = defaultdict(list)
         for index in sorted(range(len(self.files)), key=rank):
-            by_shape[self.prints[index].shape].append(index)
+            by_shape[self.fingerprints[index].shape].append(index)
         for waiting in by_shape.values():
             leaders: list[int] = []
             while pairs := self._pair_up(waiting, leaders):
@@ -208,9 +210,9 @@ class _Sorter:
     def _pair_up(self, waiting: Sequence[int], leaders: list[int]) -> list[tuple[int, int]]:
         """Each file with a leader that it may equal. A file that can equal none becomes one."""
         pairs = []
-        readings = np.stack([self.prints[k].readings for k in (*leaders, *waiting)])
+        readings = np.stack([self.fingerprints[k].readings for k in (*leaders, *waiting)])
         for index in waiting:
-            count, own = len(leaders), self.prints[index]
+            count, own = len(leaders), self.fingerprints[index]
             alike = np.flatnonzero(~_are_apart(readings[:count], own))
             leader = next(
                 (leaders[k] for k in alike if (leaders[k], index) not in self.tried), None
@@ -242,7 +244,9 @@ class _Sorter:
             self.progress(f"{self.files[index].name}, {self.files[leader].name}: {outcome.verdict}")
             if outcome.verdict is Verdict.EQUIVALENT:
                 self.groups[leader].append(index)
-                if _needs_own_test(self.prints[index], [self.prints[k] for k in references]):
+                if _needs_own_test(
+                    self.fingerprints[index], [self.fingerprints[k] for k in references]
+                ):
                     references.append(index)
                 continue
             waiting.append(index)
@@ -258,8 +262,8 @@ class _Sorter:
     def _look_again(self, indices: Sequence[int], points: Floats, outputs: Ints) -> None:
         job, files = partial(_look, self.read, points, outputs), [self.files[k] for k in indices]
         for index, more in zip(indices, spread(job, files, self.executor), strict=True):
-            readings = np.hstack([self.prints[index].readings, more.readings])
-            self.prints[index] = more._replace(readings=readings)
+            readings = np.hstack([self.fingerprints[index].readings, more.readings])
+            self.fingerprints[index] = more._replace(readings=readings)
 
 
 def _are_apart(readings: Floats, own: _Fingerprint) -> Bools:

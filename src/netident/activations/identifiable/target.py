@@ -15,6 +15,9 @@ from netident.arrays import Floats
 from netident.errors import InputError
 
 OWN_PREFIX = "own_function_"
+_FAR, _SETTLED = 1e14, 1e-3
+"""From there on a function must be this near its limit, as a share of its range. That only catches
+a limit that is plainly wrong, since some functions settle slowly."""
 
 
 @dataclass(frozen=True)
@@ -118,9 +121,9 @@ def _evaluate(function: Callable[[Floats], ArrayLike], x: Floats) -> Floats:
 
 
 def _check_limits(x: Floats, y: Floats, left: float, right: float) -> None:
-    gaps = np.abs(y - np.where(x < 0, left, right)) * (np.abs(x) > 1e14)
+    gaps = np.abs(y - np.where(x < 0, left, right)) * (np.abs(x) > _FAR)
     worst = np.argmax(gaps)
-    if gaps[worst] > 1e-3 * np.ptp(y):
+    if gaps[worst] > _SETTLED * np.ptp(y):
         raise InputError(
             f"The function is {y[worst]:.6g} at {x[worst]:.3g}, so it does not settle at the "
             f"limits ({left}, {right}). The theorem needs a finite total variation, which "

@@ -23,7 +23,7 @@ _MIXER = np.uint32(0x9E3779B1)
 """Odd, so that multiplying by it loses no bits: 2**32 over the golden ratio."""
 
 
-class Prints(NamedTuple):
+class LineHashes(NamedTuple):
     """Of a tensor as a matrix. A vector has the bits of its entries for rows, and no columns."""
 
     rows: np.ndarray
@@ -32,7 +32,7 @@ class Prints(NamedTuple):
 
 def fingerprints(
     weight: Weight, precision: Precision | None = None, *, signed: bool = False
-) -> Prints:
+) -> LineHashes:
     """After rounding to this precision, if one is given."""
     numbers = weight.read().squeeze()
     matrix = numbers.reshape(len(numbers) if numbers.ndim else 1, -1)
@@ -49,27 +49,27 @@ def fingerprints(
             bits *= _MIXER
         rows[part] = bits.sum(axis=1, dtype=np.uint64)
         columns += bits.sum(axis=0, dtype=np.uint64)
-    return Prints(rows, columns if numbers.ndim > 1 else columns[:0])
+    return LineHashes(rows, columns if numbers.ndim > 1 else columns[:0])
 
 
 class Inventory:
     """The fingerprints of one model's tensors."""
 
-    def __init__(self, prints: Sequence[Prints]) -> None:
-        lines = [x for each in prints if len(each.columns) for x in each]
+    def __init__(self, hashes: Sequence[LineHashes]) -> None:
+        lines = [x for each in hashes if len(each.columns) for x in each]
         self._lines = np.unique(np.concatenate([np.ones(1, np.uint64), *lines]))
         self._vectors = [
-            np.unique(x.rows, return_counts=True) for x in prints if not len(x.columns)
+            np.unique(x.rows, return_counts=True) for x in hashes if not len(x.columns)
         ]
 
-    def missing(self, prints: Prints) -> tuple[int, int]:
+    def missing(self, hashes: LineHashes) -> tuple[int, int]:
         """How many lines of a tensor are not here, and of how many."""
-        if len(prints.columns):
-            lacking = [(int(np.count_nonzero(~_among(x, self._lines))), len(x)) for x in prints]
+        if len(hashes.columns):
+            lacking = [(int(np.count_nonzero(~_among(x, self._lines))), len(x)) for x in hashes]
             return min(lacking, key=lambda pair: pair[0] / pair[1])
         # Few numbers fit in 16 bits, so a vector's must all come from one tensor, or its parts.
-        values, counts = np.unique(prints.rows, return_counts=True)
-        best, size = 0, len(prints.rows)
+        values, counts = np.unique(hashes.rows, return_counts=True)
+        best, size = 0, len(hashes.rows)
         for others, their_counts in self._vectors:
             if (their_size := their_counts.sum()) == size or (their_size > size > 7):
                 at = np.minimum(np.searchsorted(others, values), len(others) - 1)
@@ -77,14 +77,14 @@ class Inventory:
                 best = max(best, found if their_size == size or found == size else 0)
         return size - best, size
 
-    def resembles(self, prints: Prints) -> bool:
-        missing, count = self.missing(prints)
+    def resembles(self, hashes: LineHashes) -> bool:
+        missing, count = self.missing(hashes)
         return missing <= (1 - _MOSTLY) * count or (missing == 1 and count > 3)
 
-    def holds(self, prints: Prints) -> bool:
+    def holds(self, hashes: LineHashes) -> bool:
         """Whether the tensor is here, apart from a few changes that rounding does not explain."""
-        is_whole = len(prints.columns) > 0 or not self.missing(prints)[0]
-        return self.resembles(prints) and (is_whole or not self._is_rounded_apart(prints.rows))
+        is_whole = len(hashes.columns) > 0 or not self.missing(hashes)[0]
+        return self.resembles(hashes) and (is_whole or not self._is_rounded_apart(hashes.rows))
 
     def _is_rounded_apart(self, vector: np.ndarray) -> bool:
         """Whether the few entries in which a vector differs from one here are neighbours."""
@@ -115,12 +115,12 @@ class Copies:
         self._weights = [[x for x in own if math.prod(x.shape)] for own in weights]
         self._storages = storages
         if narrow and any(is_coarse(x.precision) for own in weights for x in own):
-            prints = [{x: fingerprints(x) for x in own} for own in self._weights]
+            hashes = [{x: fingerprints(x) for x in own} for own in self._weights]
             for side in (0, 1):
-                self._narrow(prints[side], prints[1 - side], storages[side])
-            for side, own in enumerate(prints):
-                others = Inventory(list(prints[1 - side].values()))
-                sizes = {math.prod(x.shape) for x in prints[1 - side]}
+                self._narrow(hashes[side], hashes[1 - side], storages[side])
+            for side, own in enumerate(hashes):
+                others = Inventory(list(hashes[1 - side].values()))
+                sizes = {math.prod(x.shape) for x in hashes[1 - side]}
                 # Where lines were taken out, those that took them over were rounded anew.
                 storages[side].copied.update(
                     x
@@ -132,24 +132,26 @@ class Copies:
     @cached_property
     def missing(self) -> list[dict[Weight, float]]:
         """For each weight, the share of its lines that the other model lacks, signs included."""
-        prints = [
+        hashes = [
             {x: fingerprints(x, storage.narrowed.get(x), signed=True) for x in own}
             for own, storage in zip(self._weights, self._storages, strict=True)
         ]
-        others = [Inventory(list(own.values())) for own in reversed(prints)]
+        others = [Inventory(list(own.values())) for own in reversed(hashes)]
         return [
             {x: truediv(*inventory.missing(each)) for x, each in own.items()}
-            for own, inventory in zip(prints, others, strict=True)
+            for own, inventory in zip(hashes, others, strict=True)
         ]
 
     @staticmethod
-    def _narrow(own: dict[Weight, Prints], others: dict[Weight, Prints], storage: Storage) -> None:
+    def _narrow(
+        own: dict[Weight, LineHashes], others: dict[Weight, LineHashes], storage: Storage
+    ) -> None:
         types = {x.precision for x in others if x.precision.name in ("float16", "bfloat16")}
         everything = Inventory(list(others.values()))
         for precision in sorted(types, key=lambda each: each.relative):
             narrow = Inventory([each for x, each in others.items() if is_coarse(x.precision)])
-            for weight, prints in own.items():
-                if weight.precision != precision and not everything.resembles(prints):
+            for weight, hashes in own.items():
+                if weight.precision != precision and not everything.resembles(hashes):
                     candidate = fingerprints(weight, precision)
                     if narrow.holds(candidate):
                         own[weight], storage.narrowed[weight] = candidate, precision

@@ -33,6 +33,8 @@ _ATOL_MARGIN = 10.0
 """Sampled gaps must stay this far below `atol`, since other inputs give larger ones."""
 _PATIENCE = 12
 """Inputs that look promising and then prove to be rounding, before the search ends."""
+_NEW_GAP = 1.5
+"""Times the usual gap that proved to be rounding. Smaller ones are not worth another look."""
 
 
 def compare_whole(
@@ -158,8 +160,7 @@ def _search(
             if has_failed and (witness := referee.lone_failure(point, may_overflow=True)):
                 return witness
             score = referee.score(native)
-            # Gaps like those that proved to be rounding are not worth another look.
-            is_new = len(rejected) < 2 or score > 1.5 * np.median(rejected)
+            is_new = len(rejected) < 2 or score > _NEW_GAP * np.median(rejected)
             if is_new and referee.is_promising(score, point):
                 if (witness := referee.judge(point, native)) is not None:
                     return witness

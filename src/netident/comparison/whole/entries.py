@@ -30,6 +30,10 @@ _KEPT = 48
 _ROUNDINGS = 3.0
 """An entry's own, and one each for the estimated scales of its row and its column."""
 _EITHER_SIGN = sites.UnitSymmetry(1.0, Reflection(1.0))
+_CONSTANT = 1e-12
+"""Of its size. A channel that varies less holds only the float64 rounding of a constant."""
+_ROWS_PER_COLUMN = 1.5
+"""With about as many rows as columns, a linear map between two tables would absorb any change."""
 
 
 class StoredProduct(NamedTuple):
@@ -78,7 +82,7 @@ def linear_maps(first: Pass) -> list[StoredProduct]:
         if centred.shape[1] > _KEPT:
             centred = centred @ np.random.default_rng(0).normal(size=(centred.shape[1], _KEPT))
         norms = np.linalg.norm(centred, axis=1, keepdims=True)
-        is_live = norms > 1e-12 * np.abs(rows[:, :1])
+        is_live = norms > _CONSTANT * np.abs(rows[:, :1])
         return np.nan_to_num(centred / np.where(is_live, norms, np.inf))
 
     def watch(index: int, operands: Sequence[np.ndarray], value: np.ndarray) -> None:
@@ -247,7 +251,7 @@ def _unexplained(a: EmbeddingTable, b: EmbeddingTable) -> Ints | None:
 
     matrix: Any = None
     if x.shape != y.shape or np.median(excess(x, y, None)) > 1:
-        if count < 1.5 * width:
+        if count < _ROWS_PER_COLUMN * width:
             return None
         matrix = np.linalg.lstsq(x, y)[0]
         kept = np.argsort(excess(x, y, matrix))[: -max(1, len(x) // 50)]

@@ -32,6 +32,8 @@ from netident.display import listed
 from netident.errors import InputError
 from netident.model import Guard, Op, Tensors, Weight
 
+_UNROLLED = 1.2
+"""Times the first trial's nodes. Other shapes add a few, and a loop over positions adds many."""
 _WORTHWHILE, _AFFORDABLE = 1.5, 60.0
 """Estimated seconds of a pass that something hints at, and of one that the verdict needs."""
 _LONG = 300
@@ -205,9 +207,9 @@ class _Examiner:
             # Rows that attend to nothing bring out a runtime's own safeguards against NaN.
             if not own.was_blind:
                 self.note_branches(side, own, outcome.guards[side])
-        self.is_unrolled |= not trial.is_main and len(run.passes[0].program.nodes) > 1.2 * len(
-            self.program.nodes
-        )
+        if not trial.is_main:
+            nodes = run.passes[0].program.nodes
+            self.is_unrolled |= len(nodes) > _UNROLLED * len(self.program.nodes)
         if trial.sizes not in finding.sizes:
             finding.sizes.append(trial.sizes)
         if trial.scale == 1 and trial.magnitudes is None:

@@ -10,11 +10,11 @@ from netident.arrays import Bools, Floats, Ints
 from netident.comparison.whole import sites
 from netident.comparison.whole.defined import may_be_undefined
 from netident.comparison.whole.noise import FLOAT64_FLOOR, MARGIN, Storage, jitter_unit
-from netident.comparison.whole.passes import Pass, Rerun, Setup, Shake, Site
+from netident.comparison.whole.passes import Pass, Perturbation, Rerun, Setup, Site
 from netident.comparison.whole.pool import Pool
 from netident.comparison.whole.shifts import only_shifts_softmaxes
 from netident.comparison.whole.sites import Layout, UnitSymmetry
-from netident.model import Op
+from netident.model import AS_GOOD_AS_INFINITE, Op
 
 OUTPUT = "output"
 _NOISE_DRAWS = 8
@@ -23,8 +23,8 @@ _HOPELESS, _MARGINAL = 30.0, 3.0
 """No further draw raises the noise by the first factor, nor by the second once there are three."""
 _CONDITIONING = 8.0
 """The worse-conditioned model counts as at most this many times worse, as for dense networks."""
-_HARD = 1e30
-"""How far a unit without a partner is shaken: so far that only a weight of zero hides it."""
+_HARD = AS_GOOD_AS_INFINITE
+"""How far a unit without a partner is perturbed: so far that only a weight of zero hides it."""
 _FLUSHED = 2.0**10
 """A unit within this many times a type's smallest number may be zero in the other model."""
 _UNROUNDED = 0.01
@@ -110,8 +110,8 @@ class Lockstep:
     def _output_sketch(self, side: int, number: int, values: Mapping[int, Floats]) -> Floats:
         rows = self._output_rows(side, number, values)
         # Logits are often masked with an infinity, or with the least number of their type.
-        if rows.size and rows.min() < -1e30:
-            rows = np.where(rows < -1e30, -math.pi, rows)
+        if rows.size and rows.min() < -AS_GOOD_AS_INFINITE:
+            rows = np.where(rows < -AS_GOOD_AS_INFINITE, -math.pi, rows)
         return sites.sketch(rows, self.seed) if rows.size else np.zeros((1, 1))
 
     def _output_site(self, side: int, number: int, name: str) -> Site:
@@ -288,8 +288,8 @@ class Lockstep:
         bad: Mapping[Site, Bools],
         labels: Mapping[Site, Ints],
     ) -> bool:
-        """Whether shaking the bad units of these sites moves a good unit or an output."""
-        own, shakes = self.passes[side], {}
+        """Whether perturbing the bad units of these sites moves a good unit or an output."""
+        own, perturbations = self.passes[side], {}
         smallest = _FLUSHED * max((x.absolute for x in self._precisions), default=0.0)
         if any(site.kind == OUTPUT for site in some):
             return True
@@ -309,10 +309,10 @@ class Lockstep:
                 continue
             sizes = np.full(len(site.size), _HARD)
             sizes[(labels[site] >= 0) | (site.size < smallest)] = 1
-            # Later bad units pass the shaking on, or they would screen the earlier ones.
+            # Later bad units pass the perturbation on, or they would screen the earlier ones.
             once = np.nextafter(self.allowed[site], np.inf) * (site not in some)
-            shakes[site.node] = Shake(sizes * bad[site], labels[site], once)
-        for site, moved in self._moved(side, Rerun(own, own.setup.widen, shakes)):
+            perturbations[site.node] = Perturbation(sizes * bad[site], labels[site], once)
+        for site, moved in self._moved(side, Rerun(own, own.setup.widen, perturbations)):
             is_watched = np.ones_like(bad[site]) if site.kind == OUTPUT else ~bad[site]
             if (is_watched & (moved > self.allowed[site])).any():
                 return True

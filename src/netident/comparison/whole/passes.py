@@ -35,6 +35,8 @@ _DENSE_RANK = 8
 """Mixtures of a table's rows. One would show any change; several keep a small one from luck."""
 _LAYOUTS_TRIED, _SITES_WITHOUT_PARTNER = 24, 4
 """Limits on the search for another order of axes, which unrelated models would go through."""
+_LARGEST_SKETCH = 1e150
+"""Distances between sketches are sums of squares, which would overflow beyond this."""
 
 
 class PartnerLink(NamedTuple):
@@ -230,7 +232,7 @@ class Pass(_FreeRun):
         layout = sites.usual_layout(node, self.setup.outline.channels[index])
         site, rows, level = self._match(index, node, key, layout)
         if not (self.leads or self._is_matched(site) or self._unmatched >= _SITES_WITHOUT_PARTNER):
-            lengths = {length for kind, length in self.pool.shelves if kind == site.kind}
+            lengths = {length for kind, length in self.pool.buckets if kind == site.kind}
             others = (
                 other
                 for other in sites.other_layouts(node)
@@ -255,9 +257,9 @@ class Pass(_FreeRun):
     ) -> tuple[Site, Floats, Floats | None]:
         rows, level = _levelled(node, layout, key)
         sketch, operand = sites.sketch(rows, self.seed), self.program.nodes[node.operands[0]]
-        if not np.isfinite(sketch).all() or np.abs(sketch).max() > 1e150:
+        if not np.isfinite(sketch).all() or np.abs(sketch).max() > _LARGEST_SKETCH:
             self.not_finite = self.not_finite or node.name
-            sketch = np.clip(np.nan_to_num(sketch), -1e150, 1e150)
+            sketch = np.clip(np.nan_to_num(sketch), -_LARGEST_SKETCH, _LARGEST_SKETCH)
         is_whole = operand.kind != "float" or (node.op is Op.UNIT and node.detail.name == "above")
         constant = np.zeros(len(rows), dtype=bool)
         if node.kind == "float" and not is_whole and rows.shape[1] > 1:
@@ -307,13 +309,13 @@ class Pass(_FreeRun):
         group = FreshUnits(
             self.setup.side, site.node, new[kept], sketch[kept], digest[kept], values
         )
-        self.pool.shelves[site.kind, site.length].add(group)
+        self.pool.buckets[site.kind, site.length].add(group)
         site.links.append(PartnerLink(group, new, partners))
 
     def _settle(self, site: Site) -> None:
         for group, rows, partners in site.links:
             if group.side != self.setup.side:
-                self.pool.shelves[site.kind, site.length].expected = group.number + 1
+                self.pool.buckets[site.kind, site.length].expected = group.number + 1
             found = sites.fit(site.sketch[rows], group.sketch[partners], site.symmetry)
             site.scale[rows], site.mismatch[rows] = found
             relative = site.mismatch[rows] / np.maximum(site.size[rows], np.finfo(float).tiny)
@@ -338,7 +340,7 @@ def _raised(values: Floats, level: Floats | None, site: Site) -> Floats:
     return values if level is None else values + level * ~site.constant[:, None]
 
 
-class Shake(NamedTuple):
+class Perturbation(NamedTuple):
     """How to move the values of a site's units. The arrays have an entry for each.
 
     Attributes:
@@ -360,33 +362,33 @@ class Rerun(_FreeRun):
     """
 
     def __init__(
-        self, first: Pass, widen: Widen, shakes: Mapping[int, Shake] | None = None
+        self, first: Pass, widen: Widen, perturbations: Mapping[int, Perturbation] | None = None
     ) -> None:
         super().__init__(first.setup, first.seed, widen)
-        self.first, self.shakes = first, shakes or {}
+        self.first, self.perturbations = first, perturbations or {}
         self.moved: dict[int, Floats] = {}
-        self._unshaken: dict[int, Floats] = {}
+        self._unperturbed: dict[int, Floats] = {}
 
     def evaluate(self, index: int, operands: Sequence[np.ndarray]) -> np.ndarray:
         node = self.program.nodes[index]
-        if not node.operands or (shares := self._unshaken.get(node.operands[0])) is None:
+        if not node.operands or (shares := self._unperturbed.get(node.operands[0])) is None:
             return super().evaluate(index, operands)
         if node.op is Op.MATMUL:
             return self._weighted_mean(node, shares, *operands)
         if node.op in (Op.RESHAPE, Op.BROADCAST) and node.shape[-1:] == shares.shape[-1:]:
-            self._unshaken[index] = kernels.apply(node, [shares])
+            self._unperturbed[index] = kernels.apply(node, [shares])
         return super().evaluate(index, operands)
 
     def _weighted_mean(
-        self, node: Node, shares: Floats, shaken: Floats, rows: np.ndarray
+        self, node: Node, shares: Floats, perturbed: Floats, rows: np.ndarray
     ) -> Floats:
         """A softmax's shares sum to one, so they matter only as far as the averaged rows differ.
 
-        Taking the first row off keeps that exact, however hard the shares were shaken.
+        Taking the first row off keeps that exact, however hard the shares were perturbed.
         """
         rows = self.wide(node.operands[1], rows)
-        shares = shares * shaken.any(axis=-1, keepdims=True)  # Zero where it attends to nothing.
-        change = kernels.apply(node, [shaken - shares, rows - rows[..., :1, :]])
+        shares = shares * perturbed.any(axis=-1, keepdims=True)  # Zero where it attends to nothing.
+        change = kernels.apply(node, [perturbed - shares, rows - rows[..., :1, :]])
         return kernels.apply(node, [shares, rows]) + change
 
     def unit(self, index: int, node: Node, operands: Sequence[Floats]) -> Floats:
@@ -398,21 +400,21 @@ class Rerun(_FreeRun):
         scale = sites.fit(sketch, site.sketch, unsigned)[0]
         scale = np.where(site.constant, 1.0, scale * site.scale)
         values = self.assemble(site, node, operands, rows, scale)
-        if index in self.shakes:
+        if index in self.perturbations:
             if node.op is Op.SOFTMAX and not node.detail:
-                self._unshaken[index] = site.layout.tensor(values.copy(), node.shape)
-            self._shake(site, node, values, self.shakes[index])
+                self._unperturbed[index] = site.layout.tensor(values.copy(), node.shape)
+            self._perturb(site, node, values, self.perturbations[index])
         return site.layout.tensor(_raised(values, level, site), node.shape)
 
-    def _shake(self, site: Site, node: Node, values: Floats, shake: Shake) -> None:
-        sizes = shake.sizes * (self.moved[site.node] >= shake.once)
+    def _perturb(self, site: Site, node: Node, values: Floats, perturbation: Perturbation) -> None:
+        sizes = perturbation.sizes * (self.moved[site.node] >= perturbation.once)
         homogeneity, reflection = site.symmetry
         rng = np.random.default_rng([self.seed, site.node])
         for group, own, theirs in site.links:
             rows, partners = own[sizes[own] > 0], theirs[sizes[own] > 0]
             noise = rng.random((len(rows), values.shape[1]))
-            for k in np.flatnonzero(shake.labels[rows] >= 0):
-                noise[k] = np.random.default_rng([self.seed, shake.labels[rows[k]]]).random(
+            for k in np.flatnonzero(perturbation.labels[rows] >= 0):
+                noise[k] = np.random.default_rng([self.seed, perturbation.labels[rows[k]]]).random(
                     noise.shape[1]
                 )
             if node.kind != "float":

@@ -63,7 +63,7 @@ class FreshUnits:
         self.worst = np.full((2, len(self.rows)), -1.0)
 
 
-class _Shelf:
+class _Bucket:
     """The groups of one kind and length, with all their digests in one array.
 
     Attributes:
@@ -96,7 +96,7 @@ class Pool:
             is_exact: Whether units that differ by a rounding of float32 are different units.
         """
         self.seed, self._is_exact = seed, is_exact
-        self.shelves: dict[tuple[str, int], _Shelf] = defaultdict(_Shelf)
+        self.buckets: dict[tuple[str, int], _Bucket] = defaultdict(_Bucket)
         self._held = 0
         self._projection = np.random.default_rng(seed).normal(size=(SKETCH, _DIGEST))
         self._projection /= np.sqrt(_DIGEST)
@@ -129,19 +129,19 @@ class Pool:
         self, key: tuple[str, int], sketch: Floats, symmetry: UnitSymmetry, limits: Limits
     ) -> Iterator[tuple[FreshUnits, Ints, Ints]]:
         """Rows of this sketch, with their nearest units in a group, if those are near enough."""
-        if key not in self.shelves or not len(sketch):
+        if key not in self.buckets or not len(sketch):
             return
-        shelf, digest = self.shelves[key], self.digest(sketch, key[1], symmetry)
+        bucket, digest = self.buckets[key], self.digest(sketch, key[1], symmetry)
         best, chosen = np.full(len(sketch), np.inf), np.full((2, len(sketch)), -1)
 
         def search(number: int, rows: Ints) -> bool:
-            group = shelf.groups[number]
+            group = bucket.groups[number]
             found = nearest(digest[rows], group.digest, symmetry)
             if self._is_exact:
                 found = _untied(digest[rows], group.digest, found)
             own, theirs = (sketch[rows], digest[rows]), (group.sketch[found], group.digest[found])
             distance = _distance(own, theirs, symmetry, limits)
-            distance *= 1 if number == shelf.expected else _OUT_OF_ORDER
+            distance *= 1 if number == bucket.expected else _OUT_OF_ORDER
             better = distance < best[rows]
             best[rows[better]] = distance[better]
             chosen[0, rows[better]], chosen[1, rows[better]] = number, found[better]
@@ -151,9 +151,9 @@ class Pool:
         doubtful, searched = every, set[int]()
         while len(doubtful):
             probes = rng.permutation(doubtful)[:_PROBES]
-            found = nearest(digest[probes], shelf.digests, symmetry)
-            numbers = set((np.searchsorted(shelf.starts, found, "right") - 1).tolist())
-            numbers = (numbers | {min(shelf.expected, len(shelf.groups) - 1)}) - searched
+            found = nearest(digest[probes], bucket.digests, symmetry)
+            numbers = set((np.searchsorted(bucket.starts, found, "right") - 1).tolist())
+            numbers = (numbers | {min(bucket.expected, len(bucket.groups) - 1)}) - searched
             hits = [number for number in sorted(numbers) if search(number, probes)]
             for number in hits:
                 search(number, every)
@@ -162,7 +162,7 @@ class Pool:
             doubtful = every[((chosen[0] < 0) | (best > 16 * np.median(best))) & bool(hits)]
         for number in np.unique(chosen[0][chosen[0] >= 0]):
             rows = np.flatnonzero(chosen[0] == number)
-            yield shelf.groups[number], rows, chosen[1, rows]
+            yield bucket.groups[number], rows, chosen[1, rows]
 
 
 def nearest(

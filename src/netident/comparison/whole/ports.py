@@ -9,7 +9,16 @@ import numpy as np
 from netident.comparison.whole.domain import Domain, InputValues, Variable
 from netident.display import listed
 from netident.errors import InputError, MismatchError, TooLargeError
-from netident.model import FreeAxis, InputPort, Interpreter, Model, Op, Program, Tensors
+from netident.model import (
+    AS_GOOD_AS_INFINITE,
+    FreeAxis,
+    InputPort,
+    Interpreter,
+    Model,
+    Op,
+    Program,
+    Tensors,
+)
 from netident.model.interpreter import one_draw
 from netident.model.program import MOVES, kind_of
 
@@ -160,7 +169,7 @@ def _first_values(variable: Variable, example: np.ndarray | None) -> InputValues
     if is_mask and variable.shape:
         return InputValues("mask", kept)
     if all(map(_is_real, ports)):
-        numbers = numbers[np.abs(numbers) < 1e30]
+        numbers = numbers[np.abs(numbers) < AS_GOOD_AS_INFINITE]
         if numbers.size < 2 or not numbers.std():
             return InputValues("real", float(numbers.mean()) if numbers.size else 0.0)
         return InputValues("real", float(numbers.mean()), float(numbers.std()))

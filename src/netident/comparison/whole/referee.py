@@ -11,7 +11,7 @@ from netident.comparison.whole.noise import FLOAT32_FLOOR, FLOAT64_FLOOR, MARGIN
 from netident.comparison.whole.passes import Widen
 from netident.comparison.whole.trials import CHEAP, Pair, seconds
 from netident.errors import InputError, MismatchError
-from netident.model import Interpreter, Node, Op, Program, Tensors, Weight
+from netident.model import AS_GOOD_AS_INFINITE, Interpreter, Node, Op, Program, Tensors, Weight
 from netident.model.interpreter import one_draw
 from netident.model.kernels import Multiply
 from netident.model.quantisation import is_quantiser
@@ -66,7 +66,7 @@ class _Widening(Interpreter):
 
 def _finite(x: np.ndarray) -> Floats:
     x = np.asarray(x).astype(np.float64)
-    return np.where(np.abs(x) < 1e30, x, np.nan)
+    return np.where(np.abs(x) < AS_GOOD_AS_INFINITE, x, np.nan)
 
 
 def _is_kept(value: Floats, recorded: np.ndarray) -> bool:

@@ -7,7 +7,7 @@ from netident.model.program import VIEWS
 
 
 def only_shifts_softmaxes(program: Program, start: int) -> bool:
-    """If so it has no effect. No shaking can show that, since a huge shift drowns the row."""
+    """If so it has no effect. No perturbation can show that, since a huge shift drowns the row."""
     nodes = program.nodes
     effects = {start: np.random.default_rng(0).uniform(1, 2, (1, *nodes[start].shape))}
     for index in range(start + 1, len(nodes)):

@@ -10,14 +10,12 @@ import numpy as np
 
 from netident.activations.activation import Reflection
 from netident.arrays import Floats
-from netident.model import Node, Op, kernels
+from netident.model import AS_GOOD_AS_INFINITE, Node, Op, kernels
 
 SKETCH = 256
 """Numbers kept of each unit's argument. A unit with no more entries than this is kept whole."""
 MASKED = 5000.0
 """A score this far below its row's largest is masked out. Models subtract 10,000 or more."""
-_MINUS_INFINITY = -1e30
-"""Models mask with an infinity, or with the least number of float32 or bfloat16."""
 _LARGEST_VALUE = 1e4
 """Caps the free value of an exponential, which would drown everything added to it."""
 _OPENING = 3.0, 4.0
@@ -103,9 +101,9 @@ def argument(node: Node, operands: Sequence[Floats]) -> Floats:
             return np.fmin(np.maximum(logs, -MASKED - logs), 0)
         case Op.MAX:
             ordered = np.sort(x, axis=-1)
-            return np.where(ordered < _MINUS_INFINITY, ordered[..., -1:], ordered)
+            return np.where(ordered < -AS_GOOD_AS_INFINITE, ordered[..., -1:], ordered)
         case Op.RANK:
-            live = x > _MINUS_INFINITY
+            live = x > -AS_GOOD_AS_INFINITE
             mean = np.where(live, x, 0).sum(-1, keepdims=True) / live.sum(-1, keepdims=True)
             return np.where(live, x - mean, 0)
         case Op.OPAQUE:
@@ -115,7 +113,7 @@ def argument(node: Node, operands: Sequence[Floats]) -> Floats:
             flat = np.concatenate([np.log(sizes), *scaled])
             return flat.reshape(1, *(1,) * len(node.shape), -1)
     if node.detail.name == "exp" or node.detail.is_test:
-        return np.where(x < _MINUS_INFINITY, 0, x)
+        return np.where(x < -AS_GOOD_AS_INFINITE, 0, x)
     return x
 
 
@@ -160,7 +158,7 @@ def free_values(
     if function is not None and function.is_singular and function.homogeneity is not None:
         return rows * (1 + noise)
     if function is not None and function.name == "exp":
-        is_live = layout.rows(operands[0]) > _MINUS_INFINITY
+        is_live = layout.rows(operands[0]) > -AS_GOOD_AS_INFINITE
         return np.minimum(rows, _LARGEST_VALUE) + (noise + 0.5) * is_live
     if gate_width is not None:
         noise *= gate_width / 2

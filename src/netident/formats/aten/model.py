@@ -27,7 +27,15 @@ from netident.formats.aten.tracing import Tracing
 from netident.formats.examples import arrays_in, mapped
 from netident.formats.live.torch_arrays import as_tensor, torch_type
 from netident.formats.live.torch_batches import SIZES, OwnCode, call_name
-from netident.model import Builder, InputPort, Program, Tensors, Weight, interpret
+from netident.model import (
+    AS_GOOD_AS_INFINITE,
+    Builder,
+    InputPort,
+    Program,
+    Tensors,
+    Weight,
+    interpret,
+)
 from netident.model.program import kind_of
 from netident.network.storage import PRECISIONS
 from netident.scope import Scope
@@ -334,6 +342,6 @@ def _check(program: Program, inputs: Tensors, outputs: Tensors) -> None:
         theirs = outputs[name].astype(np.float64)
         if kind_of(outputs[name].dtype) != "float" and program.arithmetic.relative > 2.0**-20:
             continue  # 16-bit rounding reorders close scores.
-        real = np.isfinite(theirs) & (np.abs(theirs) < 1e30)
+        real = np.isfinite(theirs) & (np.abs(theirs) < AS_GOOD_AS_INFINITE)
         if not np.linalg.norm(ours[real] - theirs[real]) <= allowed * np.linalg.norm(theirs[real]):
             raise UntraceableError(f"its operators do not account for {name}")

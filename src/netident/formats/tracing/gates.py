@@ -28,6 +28,8 @@ ELEMENTWISE = {
 _MAX_NODES, _MAX_DEGREE = 24, 4
 """Room for GELU's tanh form, the longest spelling, with its cubic."""
 _ZERO, _ONE, _X = Polynomial([0.0]), Polynomial([1.0]), Polynomial([0.0, 1.0])
+_FLOAT64_GAP = 1e-15
+"""A few roundings, which is all that multiplying out two equal polynomials leaves."""
 
 
 class NamedStep(Protocol):
@@ -167,7 +169,7 @@ def _guards_softplus(condition: _GateForm, line: _GateForm, curve: _GateForm) ->
     return (
         (condition.gate, line.gate, curve.gate) == ("Greater", "", "Softplus")
         and condition.r == curve.r
-        and np.abs(gap).max() <= 1e-15 * np.abs(line.p.coef).max()
+        and np.abs(gap).max() <= _FLOAT64_GAP * np.abs(line.p.coef).max()
     )
 
 

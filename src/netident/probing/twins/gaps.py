@@ -78,7 +78,7 @@ class Task:
                 return True
         return False
 
-    def lookouts(self, network: Network) -> Floats:
+    def trial_inputs(self, network: Network) -> Floats:
         """Places where gaps tend to peak: corners of the box, and the first layer's kinks."""
         box, inside = self.box, self.box.sample(_SAMPLES, self.rng)
         weights, biases = input_layer(network)
@@ -93,8 +93,8 @@ class Task:
         return box.clip(np.vstack([inside, corners, on_kinks + nudges, on_kinks - nudges]))
 
     def widest_gap(self, other: Network, *hints: Floats) -> TwinCandidate:
-        """Climb the difference between the networks from the best lookouts and `hints`."""
-        points = np.vstack([*hints, self.lookouts(self.network), self.lookouts(other)])
+        """Climb the difference between the networks from the best trial inputs and `hints`."""
+        points = np.vstack([*hints, self.trial_inputs(self.network), self.trial_inputs(other)])
         points = points[np.argsort(-self._gaps(other, points))[:_CLIMBERS]]
         points, gaps = ascend(gap_heights(other, self.network), points, self.box, _CLIMB_STEPS)
         witness = points[gaps.argmax()]

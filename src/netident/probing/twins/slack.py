@@ -29,6 +29,8 @@ _QR_WORK = 5e8
 _FEWEST_MIXTURES, _EQUATIONS_PER_UNKNOWN = 16, 16
 """Past both, a point's outputs enter the Jacobian as fewer random mixtures. That can only lower
 its rank, so it never makes weights look determined."""
+_STILL = 1e-7
+"""Of a unit move. Rounding gives an unknown that cannot move up to about the root of a roundoff."""
 
 
 class Unknowns:
@@ -225,7 +227,7 @@ class Slack:
     @property
     def moving(self) -> Bools:
         """The unknowns that take part in such a move."""
-        return np.abs(self._scaled_moves).max(axis=1, initial=0) > 1e-7
+        return np.abs(self._scaled_moves).max(axis=1, initial=0) > _STILL
 
     def move_for(self, changes: Floats) -> Floats:
         """A short move of the unknowns that changes the (points, outputs) values by `changes`."""

@@ -13,7 +13,7 @@ from netident.network.moves import PADDING, Connections, tensors_of, with_tensor
 from netident.probing.twins.gaps import Task, TwinCandidate
 from netident.structure.clones import Symmetry, find_clones
 
-_TRIED_LOOKOUTS, _TRIED_NEURONS = 48, 4
+_TRIED_INPUTS, _TRIED_NEURONS = 48, 4
 _MOST_TRIED = 16
 """Neurons in all layers together, since each try costs passes through the whole network."""
 _CLEARANCE = 0.05
@@ -49,7 +49,7 @@ def with_moved_kink(task: Task) -> Iterator[TwinCandidate]:
 
 def _likeliest_layers(task: Task) -> list[tuple[int, Layer]]:
     """Late ones have the shortest way to the outputs, unless the input has faded before them."""
-    preactivations, _ = task.network.trace(task.lookouts(task.network))
+    preactivations, _ = task.network.trace(task.trial_inputs(task.network))
     varies = [(np.ptp(z, axis=0) > _FADED * np.abs(z).max(axis=0)).any() for z in preactivations]
     return sorted(enumerate(task.network.hidden), key=lambda x: (varies[x[0]], x[0]), reverse=True)
 
@@ -121,7 +121,7 @@ def _plant(task: Task, network: Network, index: int, neuron: int) -> TwinCandida
     """Make an unread neuron rest on all points and fire at a witness, then have it read."""
     layer = network.layers[index]
     level = _resting_level(layer.activation)
-    places = task.lookouts(network)
+    places = task.trial_inputs(network)
     _, at_places = network.trace(places)
     preactivations, at_points = network.trace(task.points)
     if level is None or not layer.weights:
@@ -130,7 +130,7 @@ def _plant(task: Task, network: Network, index: int, neuron: int) -> TwinCandida
     centre = seen.mean(axis=0)
     units = np.maximum(np.ptp(np.vstack([seen, beyond]), axis=0), 1e-100)
     tried = np.argsort(-np.linalg.norm((beyond - centre) / units, axis=1))
-    tried = np.append(tried[:_TRIED_LOOKOUTS], task.rng.choice(tried, _TRIED_LOOKOUTS))
+    tried = np.append(tried[:_TRIED_INPUTS], task.rng.choice(tried, _TRIED_INPUTS))
     normals = (beyond[tried] - centre) / units**2
     batches = row_batches(len(seen), len(normals))
     edges = np.max([(seen[batch] @ normals.T).max(axis=0) for batch in batches], axis=0)

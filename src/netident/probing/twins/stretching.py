@@ -14,16 +14,16 @@ from netident.network import Network
 from netident.network.parameters import flatten, unflatten
 from netident.oracle.counting import OutOfTime
 from netident.parallel import Progress
+from netident.probing.twins.constraints import KinkConstraints
 from netident.probing.twins.gaps import Task, TwinCandidate
 from netident.probing.twins.slack import Slack
-from netident.probing.twins.walls import Walls
 
 _MAX_WORK, _MAX_SMOOTH_WORK = 4e10, 9e10
 """Operations for factoring. On a smooth network even the first step needs several rounds."""
 _FEWEST_FACTORINGS, _MOST_FACTORINGS = 3, 150
 _MAX_STEPS, _NEWTON_STEPS = 24, 12
 _SHARES = (1.0, 0.3, 0.1, 0.02, 2e-3, 1e-4, 1e-6)
-_UNWALLED_SHARES = (1.0, 0.25, 0.05)
+_UNCONSTRAINED_SHARES = (1.0, 0.25, 0.05)
 """Of the way already come."""
 _LEAST_GAIN = 1.05
 _FIRST_AIMS = 3
@@ -46,26 +46,26 @@ class Stretcher:
 
     def run(self) -> TwinCandidate | None:
         with suppress(OutOfTime):
-            best, slack = self._climb(None, self.slack, walled=True)
+            best, slack = self._climb(None, self.slack, constrained=True)
             if self.has_kinks:
-                self._climb(best, slack, walled=False)
+                self._climb(best, slack, constrained=False)
         return self._best
 
     def _climb(
-        self, best: TwinCandidate | None, slack: Slack, *, walled: bool
+        self, best: TwinCandidate | None, slack: Slack, *, constrained: bool
     ) -> tuple[TwinCandidate | None, Slack]:
-        """Step while the gap grows. Unless `walled`, points may cross kinks."""
+        """Step while the gap grows. Unless `constrained`, points may cross kinks."""
         shares: tuple[float, ...] = _SHARES
-        if best and not walled:
+        if best and not constrained:
             travelled = np.linalg.norm(flatten(best.network) - self.origin) / (MAX_MOVE * self.size)
-            shares = tuple(share * float(travelled) for share in _UNWALLED_SHARES)
+            shares = tuple(share * float(travelled) for share in _UNCONSTRAINED_SHARES)
         for _ in range(_MAX_STEPS):
             if best and slack.network is not best.network:
                 refactored = slack.reused_for(best.network) or self._factor(best.network)
                 if refactored is None:
                     break
                 slack = refactored
-            move = self._best_move(slack, best, walled=walled)
+            move = self._best_move(slack, best, constrained=constrained)
             if move is None:
                 break
             found, shares = self._advance(slack, move, best, shares)
@@ -90,14 +90,14 @@ class Stretcher:
         return unflatten(network, flatten(network) + self.unknowns.embed(move))
 
     def _best_move(
-        self, slack: Slack, best: TwinCandidate | None, *, walled: bool
+        self, slack: Slack, best: TwinCandidate | None, *, constrained: bool
     ) -> Floats | None:
         """The move that widens the gap at `best.witness`, or at first the best of a few aims."""
         task, network = self.task, slack.network
         room = MAX_MOVE * self.size - np.linalg.norm(flatten(network) - self.origin)
         if not slack.freedom or room < 0.01 * self.size:
             return None
-        places = task.lookouts(network) if best is None else best.witness[None]
+        places = task.trial_inputs(network) if best is None else best.witness[None]
         if best is None:
             differences = task.rng.normal(size=(len(places), network.n_outputs))
         else:
@@ -110,8 +110,8 @@ class Stretcher:
         chosen = [row for row in np.argsort(-gains)[:_FIRST_AIMS] if gains[row] > 0]
         signs = (1, -1) if best is None else (1,)
         wishes = [sign * room * aims[row] / gains[row] for row in chosen for sign in signs]
-        walls = Walls(slack, task.rng, aims[chosen], task.deadline)
-        moves = [walls.nearest(wish) if walled else wish for wish in wishes]
+        constraints = KinkConstraints(slack, task.rng, aims[chosen], task.deadline)
+        moves = [constraints.nearest(wish) if constrained else wish for wish in wishes]
         if len(moves) <= 1:
             return next(iter(moves), None)
         return max(moves, key=lambda move: task.widest_gap(self._moved(network, move), places).gap)

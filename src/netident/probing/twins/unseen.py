@@ -10,6 +10,7 @@ from netident.network.derivatives import pull_back
 from netident.probing.twins.gaps import Task, TwinCandidate
 
 _FLAT, _LEAST_DISTANCE = 1e-13, 1e-6
+"""The points' spread that is only rounding, and how far beyond it a witness must be able to go."""
 _STEPS = (1.0, 0.5, 0.25, 0.125)
 _REACHES = (4.0, 1.0, 0.25)
 """Moves of the preactivations at the witness, in units of their largest size on the points."""
@@ -46,7 +47,7 @@ def along_unseen_direction(task: Task) -> TwinCandidate | None:
 
 def _unseen_function(task: Task) -> tuple[Floats, Floats] | None:
     """A place in the box, and weights and a bias that give 1 there and 0 on the points."""
-    anchor, places = task.points[0], task.lookouts(task.network)
+    anchor, places = task.points[0], task.trial_inputs(task.network)
     units = np.ptp(np.vstack([task.points, places]), axis=0)
     units[units == 0] = 1
     triangle = np.linalg.qr((task.points - anchor) / units, mode="r")

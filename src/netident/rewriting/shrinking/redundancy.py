@@ -22,6 +22,7 @@ _ROUNDINGS = 16
 a BatchNorm after it has four tensors more. Sixteen-bit weights get float32's allowance, since
 theirs would cover real differences."""
 _FLOAT64_NOISE = 2.0**-44
+"""Room for the float64 rounding of a few layers, and far below what float32 can store."""
 _GLIMPSE = 8
 """Rows of a matrix in which nearly every column already shows that it is not zero."""
 

@@ -16,6 +16,8 @@ _MAX_EXPLICIT = 1 << 22
 """Entries of a subset-sum system that is written out: 32 MB."""
 _SPARE_EQUATIONS = 16
 """Beyond one for each unknown, which keeps a random system well conditioned."""
+_LEAST_PIVOT = 1e-5
+"""The Gram matrix squares it, so below this under six digits of the solution would be left."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,7 +81,7 @@ class Flips:
             factor = np.asarray(np.linalg.cholesky(gram).T, dtype=np.float64)
         except np.linalg.LinAlgError:
             return None
-        if np.diag(factor).min() < 1e-5:
+        if np.diag(factor).min() < _LEAST_PIVOT:
             return None
         pulls = np.einsum("ij,ij->i", self.shifts.T @ self.remainder, normals)
         return -scales * cho_solve((factor, False), pulls, check_finite=False), factor

@@ -11,6 +11,8 @@ AFFINE_SYMMETRIES = "Vlačić and Bölcskei 2021, on affine symmetries"
 _TANH = get_activation("tanh")
 _CLIP = get_activation("clipped_relu")
 _SMOOTH_RAMPS = {get_activation(name) for name in ("softplus", "silu", "gelu")}
+_SMALLEST, _LARGEST = 1e-60, 1e60
+"""Between these, products of up to five weights stay in float64's range."""
 
 
 def _base(activation: Activation) -> Activation:
@@ -69,7 +71,7 @@ def is_well_scaled(network: Network) -> bool:
     for layer in network.layers:
         for block in (*layer.weights.values(), layer.bias[None]):
             largest = np.abs(block).max(axis=1, initial=0.0)
-            if ((largest > 1e60) | ((largest > 0) & (largest < 1e-60))).any():
+            if ((largest > _LARGEST) | ((largest > 0) & (largest < _SMALLEST))).any():
                 return False
     return True
 

@@ -18,10 +18,10 @@ _KEPT_DISTANCE = 1e-3
 """The share of its distance from a kink that a point keeps."""
 
 
-class Walls:
+class KinkConstraints:
     """The moves within the slack under which no point crosses a kink, to first order.
 
-    Of the many walls, only those that some answer has run into are ever built.
+    Of the many constraints, only those that some answer has run into are ever built.
     """
 
     def __init__(
@@ -61,9 +61,9 @@ class Walls:
         return self.basis @ answer
 
     def _hit(self, move: Floats) -> tuple[Floats, Floats, float]:
-        """The first walls that `move` passes, as normals and distances; the share that fits."""
+        """The first that `move` breaks, as normals and distances; and the share of it that fits."""
         changes = self._changes(move)
-        # Of each layer's walls, enough to hem in every direction, or its share in a deep network.
+        # From each layer enough to bound every direction, or its share of that in a deep network.
         most = 2 * self.basis.shape[1] * _FULL_LAYERS // max(_FULL_LAYERS, len(self.kinks)) + 8
         normals, distances, fitting = [np.zeros((0, self.basis.shape[1]))], [np.zeros(0)], 1.0
         for layer, sides, room in self.kinks:
@@ -83,9 +83,9 @@ class Walls:
                 self.network, [z[rows] for z in self.preactivations], layer, seed
             )
             values = {source: value[rows] for source, value in self.values.items()}
-            walls = self.unknowns.derivatives(self.network, gradients, values) @ self.basis
-            lengths = np.linalg.norm(walls, axis=1)
-            normals.append(walls / lengths[:, None])
+            constraints = self.unknowns.derivatives(self.network, gradients, values) @ self.basis
+            lengths = np.linalg.norm(constraints, axis=1)
+            normals.append(constraints / lengths[:, None])
             distances.append((1 - _KEPT_DISTANCE) * room[rows, neurons] / lengths)
         return np.vstack(normals), np.concatenate(distances), fitting
 
