@@ -12,7 +12,6 @@ from netident.cli.writing import Writer, check_format_like
 from netident.errors import InputError
 from netident.graph import anchor, anchor_clone_free
 from netident.network import Network, Port
-from netident.parallel import Heartbeat
 
 _SYNTAX = "Write POSITION=VALUE, with inputs counted from 0, as in: 0=1.5 3=-2"
 
@@ -45,7 +44,7 @@ def run(
     fixed = _parse(values)
     network, keep = read.load(model), not drop_constant_outputs
     check_format_like(output, network)
-    with show_progress() as shown, Heartbeat(shown) as progress:
+    with show_progress() as progress:
         if search is None:
             result = anchor(network, fixed, keep_outputs=keep)
         else:

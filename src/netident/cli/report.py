@@ -12,7 +12,7 @@ from pathlib import PurePath
 from typing import Any
 
 from netident.display import one_line
-from netident.parallel import Progress
+from netident.parallel import Heartbeat, Progress
 from netident.scope import Scope, merged, qualified
 
 JSON_VERSION = 1
@@ -83,7 +83,9 @@ def _plain(value: Any) -> Any:
 def show_progress() -> Iterator[Progress]:
     """A progress callback: a spinner on a terminal, otherwise plain lines on stderr."""
     if not sys.stderr.isatty():
-        yield lambda line: print(one_line(line), file=sys.stderr)
+        # Longer than a verb's own heartbeat waits, so that no line is repeated by both.
+        with Heartbeat(lambda line: print(one_line(line), file=sys.stderr), quiet=2.0) as report:
+            yield report
         return
     from rich.console import Console
     from rich.text import Text

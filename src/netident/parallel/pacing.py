@@ -11,8 +11,6 @@ from typing import Self
 
 from netident.errors import InputError
 
-_QUIET_SECONDS = 1.0
-
 
 def deadline_after(timeout: float | None) -> float:
     """A moment on the clock of `time.time`, which workers on other machines share."""
@@ -36,11 +34,14 @@ class Heartbeat:
 
     Args:
         detail: Words to put before the time, such as the number of queries.
+        quiet: Seconds of silence before a repeat.
     """
 
-    def __init__(self, progress: Callable[[str], None], detail: Callable[[], str] = str) -> None:
-        self._progress, self._detail = progress, detail
-        self._line = "Starting"
+    def __init__(
+        self, progress: Callable[[str], None], detail: Callable[[], str] = str, quiet: float = 1.0
+    ) -> None:
+        self._progress, self._detail, self._quiet = progress, detail, quiet
+        self._line = "Working"
         self._error: BaseException | None = None
         self._started = self._spoke = time.monotonic()
         self._lock, self._ended = threading.Lock(), threading.Event()
@@ -62,9 +63,9 @@ class Heartbeat:
             self._progress(line)
 
     def _beat(self) -> None:
-        while not self._ended.wait(self._spoke + _QUIET_SECONDS - time.monotonic()):
+        while not self._ended.wait(self._spoke + self._quiet - time.monotonic()):
             with self._lock:
-                if (now := time.monotonic()) < self._spoke + _QUIET_SECONDS:
+                if (now := time.monotonic()) < self._spoke + self._quiet:
                     continue
                 self._spoke = now
                 try:
