@@ -21,9 +21,13 @@ def examples(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(encoding="utf-8"), re.M | re.S)
 
 
+def name_of(page):
+    return page.relative_to(ROOT).as_posix()
+
+
 def pages_with(language):
     pages = [page for page in PAGES if examples(page, language)]
-    return pytest.mark.parametrize("page", pages, ids=lambda page: page.name)
+    return pytest.mark.parametrize("page", pages, ids=name_of)
 
 
 def pattern(shown):
@@ -101,10 +105,20 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles}
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_links_lead_somewhere(page):
     text = page.read_text(encoding="utf-8")
     for name, anchor in re.findall(r"\]\((?!https?:)([\w./-]*)(?:#([\w-]+))?\)", text):
         target = page.parent / name if name else page
         assert target.exists(), name
         assert not anchor or anchor in anchors(target), f"{name}#{anchor}"
+
+
+def test_every_page_is_linked_from_an_index():
+    indexes = [ROOT / "README.md", ROOT / "docs" / "benchmarks.md"]
+    linked = {
+        index.parent / name
+        for index in indexes
+        for name in re.findall(r"\]\(([\w./-]+\.md)", index.read_text(encoding="utf-8"))
+    }
+    assert not set(PAGES[1:]) - linked

@@ -1,7 +1,7 @@
 """Two designs of d + 1 parallel lines, which pin down a network with one layer of kinks.
 
 A base line crosses all hyperplanes at distinct points. The d lines around it are so near that they
-cross them in the same order. `docs/probes.md` has the proofs.
+cross them in the same order. `docs/reference/probes.md` has the proofs.
 """
 
 from collections.abc import Iterator

@@ -1,2 +1,0 @@
-def prepare(request):
-    """The page makes all the files that it names."""
