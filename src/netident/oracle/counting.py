@@ -152,28 +152,33 @@ class Oracle:
         self._seconds_per_row = max(time.time() - start, 1e-9) / count
         return values
 
-    def ask_anew(self, count: int, build: Callable[[slice], Floats]) -> tuple[Floats, Floats]:
+    def ask_anew(
+        self, count: int, build: Callable[[slice], Floats], vet: Callable[[Floats, Floats], None]
+    ) -> Floats:
         """Like `ask`, but every answer comes from the function.
 
-        Returns:
-            The values, and what the log had for the same rows: NaN where it had nothing.
+        Args:
+            vet: Is given the values, and what the log had for the same rows, or NaN. If it raises,
+                a log from an earlier run stays as it was.
         """
         log = self.log
-        if log is None or log.recalled == log.stored or not 0 < count <= self.remaining:
+        if log is None or not log.stored or not 0 < count <= self.remaining:
             values = self.ask(count, build)
-            return values, np.full_like(values, np.nan)
+            vet(values, np.full_like(values, np.nan))
+            return values
         batches = self._batches(count)
         values = self._live(batches, build)
         earlier = np.full_like(values, np.nan)
         for batch in batches:
-            rows = build(batch)
-            known, recalled = log.recall(rows)
+            known, recalled = log.recall(build(batch))
             for place, answer in zip(np.flatnonzero(known), recalled, strict=True):
                 self._expect_width(len(answer))
                 earlier[batch.start + place] = answer
-            if not known.all():
-                log.record(rows[~known], values[batch][~known])
-        return values, earlier
+        vet(values, earlier)
+        for batch in batches:
+            if (new := np.isnan(earlier[batch, 0])).any():
+                log.record(build(batch)[new], values[batch][new])
+        return values
 
     def _batches(self, count: int) -> list[slice]:
         most = SMALL_BATCH_ROWS if self.log or self._spread else BATCH_ROWS

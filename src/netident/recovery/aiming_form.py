@@ -18,6 +18,8 @@ from netident.recovery.search import radii
 
 UNFELT = 1e-8
 """A kink this small, over its neuron's largest, is what rounding left of skips that cancel."""
+UNSPANNED = 1e-9
+"""Of the strongest direction of the inputs. A weaker one is the error of traced weights."""
 
 
 class AimingForm(NamedTuple):
@@ -66,6 +68,7 @@ class AimingForm(NamedTuple):
             gram = (outgoing.T @ outgoing) * (incoming @ incoming.T)
             pull = np.sum((outgoing.T @ readers[:, skipped]) * incoming, axis=1)
             shares = np.linalg.lstsq(gram, -pull)[0]
+            # A share is near 1 for a neuron that is turned around, and near 0 otherwise.
             form = form.turned(level.start + np.flatnonzero(shares > 0.5))
         return form
 
@@ -79,7 +82,7 @@ class AimingForm(NamedTuple):
         directions[first:] *= 1e-2 * felt[first:, None]
         _, strengths, basis = np.linalg.svd(directions, full_matrices=False)
         strengths = strengths / strengths[0]
-        kept = strengths > 1e-9
+        kept = strengths > UNSPANNED
         # The floor keeps a direction that hardly matters from sending the inputs out of all bounds.
         axes = np.maximum(strengths[kept], 1e-2)[:, None] * basis[kept]
         linear = rows[:, :dimension] @ np.linalg.pinv(axes)

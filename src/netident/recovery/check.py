@@ -29,6 +29,7 @@ SCALES = (1e-3, 0.2, 4.0, 30.0, 1e3, 1e6, 1e9)
 """Multiples of the function's own scale that are checked besides the ordinary points."""
 
 BOX_POINTS = 8192
+"""Random corners and other points. They show a neuron that acts at about 1 corner in 1,000."""
 MOST_INPUTS_FOR_ALL_CORNERS = 16
 """65,536 queries. Any neuron of the first layer that switches in a box does so between corners."""
 MOST_CORNERS = 1 << 20
@@ -140,12 +141,14 @@ class Check:
     def _ask(self, points: Floats, allow: Callable[[Floats], Floats]) -> _Batch:
         """Never from the query log, which may be that of another function."""
         search = self.search
-        values, logged = search.oracle.ask_anew(len(points), lambda x: search.to_inputs(points[x]))
-        allowed = allow(values)
-        # Each of the two answers may be off by what is allowed.
-        if (np.abs(values - logged) > 2 * allowed).any():
-            raise OracleError(OTHER_FUNCTION)
-        return _Batch(points, values, allowed)
+
+        def vet(values: Floats, logged: Floats) -> None:
+            # Each of the two answers may be off by what is allowed.
+            if not np.isnan(logged).all() and (np.abs(values - logged) > 2 * allow(values)).any():
+                raise OracleError(OTHER_FUNCTION)
+
+        values = search.oracle.ask_anew(len(points), lambda x: search.to_inputs(points[x]), vet)
+        return _Batch(points, values, allow(values))
 
     def _spread(self, values: Floats) -> Floats:
         """Each output's standard deviation; for one that is constant here, its usual size."""

@@ -20,6 +20,8 @@ GENERATIONS = 60
 """Enough to follow a ridge into a wedge that one random input in a million falls in."""
 FARTHEST = 1e4
 """The radius that stands for infinity: biases move a neuron's surface by 0.01% there."""
+CANCELLED = 1e-10
+"""Of a unit vector: what rounding leaves of it after a dozen projections."""
 
 
 def dots(a: Floats, b: Floats) -> Floats:
@@ -150,7 +152,7 @@ def _shoot(faces: Floats, start: Floats, heading: Floats) -> Floats:
         heading = _unit(heading - dots(heading, normal)[:, None] * normal)
         rates = (faces @ heading[..., None])[..., 0]
         # Faces already met have a rate of zero, up to rounding.
-        times = np.where(rates < -1e-9, slack / np.maximum(-rates, 1e-9), np.inf)
+        times = np.where(-rates > 10 * CANCELLED, slack / np.maximum(-rates, CANCELLED), np.inf)
         first = times.argmin(axis=1)
         time = np.nan_to_num(times[rows, first], posinf=0.0)[:, None]
         point += time * heading
@@ -161,7 +163,7 @@ def _shoot(faces: Floats, start: Floats, heading: Floats) -> Floats:
 def _unit(vectors: Floats) -> Floats:
     """Zero for a vector that is only what rounding left of a cancellation."""
     lengths = np.sqrt(dots(vectors, vectors))[:, None]
-    return vectors / np.where(lengths > 1e-10, lengths, np.inf)
+    return vectors / np.where(lengths > CANCELLED, lengths, np.inf)
 
 
 def _within_reach(points: Floats) -> Floats:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from netident.arrays import Floats
-from netident.network import Head, Layer, Network
+from netident.network import FLOAT32, Head, Layer, Network
 from netident.network.network import apply_head
 
 _RANGE_ROUNDINGS = 100
@@ -37,7 +37,7 @@ PLAIN = OutputMap("", lambda values: values, np.zeros_like, lambda network: netw
 
 
 def _softmax(head: Head, rounding: float) -> OutputMap:
-    smallest = np.finfo(np.float64 if rounding < 1e-12 else np.float32).tiny
+    smallest = np.finfo(np.float64 if rounding < FLOAT32.relative else np.float32).tiny
 
     def undo(values: Floats) -> Floats:
         logs = np.log(np.maximum(values, smallest)) if head == "softmax" else values

@@ -47,8 +47,9 @@ NEIGHBOURS = 4000, 12_000
 """Points near the aimed ones, for each layer after the second. The greater number is for when a
 weight is left open, or there are skips. Those distort the aim, and count the second layer too."""
 RARE = 0.01
+"""Of ordinary inputs. A commoner state shows at several of the check's ordinary points."""
 WALKERS, WALK_STEPS = 200, 50
-"""For each neuron that is on, or off, at a smaller share of ordinary inputs than `RARE`."""
+"""For each neuron that is on, or off, that rarely."""
 SEEN_ENOUGH = 3
 """One point may be where a wrong weight happens to make no difference."""
 SOFTENING = 0.02
@@ -103,6 +104,7 @@ class Rivals:
         if self.bounded and not self.chain and self.dimension <= MOST_FOR_VERTICES:
             # A later neuron that is on in one patch of a box is flat there, and so passes for one
             # of an earlier layer. It may then bend where it meets its supposed neighbours.
+            # The first layer has no layer before it, so the last one's size scales its rivals.
             kinds += [self._rounds_of_weights(level, level - 1) for level in range(depth - 1)]
         kinds += [self._rounds_of_neurons(level) for level in range(depth)]
         self._draw_in_open_weights()

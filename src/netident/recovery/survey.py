@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from enum import Enum, auto
+from functools import partial
 
 import numpy as np
 
@@ -55,6 +56,12 @@ _SATURATING = 1e6
 """A radius at which any output map is saturated, unless the logits are bounded."""
 _AT_LIMIT = 1e-6
 """This close to 0 or ±1, far answers are those of a saturated sigmoid or tanh."""
+_SMALLEST_CUBE = 2.0**-20
+"""The least scale of input that is searched."""
+_WIDEST_BLUR = 0.1
+"""Of the far values. However noisy they are, a greater mismatch is another shape."""
+_BENT_EVERYWHERE = 4
+"""Of six far stretches. A network's bends are so sparse there that it seldom has one."""
 _FAR_LOSS = 30
 """A further factor on that loss, which bounded logits are allowed since far queries serve them so
 well."""
@@ -119,16 +126,25 @@ def output_maps(search: Search) -> tuple[list[OutputMap], Floats]:
 def _check_repeats(search: Search, points: Floats, values: Floats) -> None:
     """Ask the function itself, so that another one's log is refused before it is added to."""
     rows, first = search.to_inputs(points), values[: len(points)]
-    again, logged = search.oracle.ask_anew(len(rows), lambda batch: rows[batch].copy())
-    spread, rounding = values.std(axis=0), _REPEAT_ROUNDINGS * search.rounding * abs(first[0])
-    gaps = np.abs(again - first)
+    resumed = search.oracle.log is not None and search.oracle.log.recalled > 0
+    vet = partial(_need_repeats, first, values.std(axis=0), search.rounding, resumed=resumed)
+    search.oracle.ask_anew(len(rows), lambda batch: rows[batch].copy(), vet)
+
+
+def _need_repeats(
+    first: Floats, spread: Floats, rounding: float, again: Floats, logged: Floats, *, resumed: bool
+) -> None:
+    gaps, least = np.abs(again - first), _REPEAT_ROUNDINGS * rounding * abs(first[0])
     if not np.isnan(logged).any():
         noise = np.abs(logged - first).max(axis=0)
-        allowed = np.maximum(_DISTINCT * noise, np.maximum(_OTHER_MACHINE * spread, rounding))
+        allowed = np.maximum(_DISTINCT * noise, np.maximum(_OTHER_MACHINE * spread, least))
         if (np.median(gaps, axis=0) > allowed).any():
             raise OracleError(OTHER_FUNCTION)
     drift = gaps.max(axis=0)
-    unsteady = drift > np.maximum(3 * MAX_NOISE * spread, rounding)
+    unsteady = drift > np.maximum(3 * MAX_NOISE * spread, least)
+    # A log that ends before the repeats does not show how steady its own function was.
+    if unsteady.any() and resumed and np.isnan(logged).any():
+        raise OracleError(OTHER_FUNCTION)
     if unsteady.any():
         raise OracleError(
             f"The function is not deterministic: asked twice, output {unsteady.argmax()} moved by "
@@ -292,7 +308,7 @@ def _saturates(search: Search, points: Floats, slack: float = 1.0) -> bool:
 def _confine(search: Search, radius: float) -> None:
     """Keep to the largest cube in which the output map can mostly be undone."""
     corners = np.sign(search.sample(12))
-    while radius > 2.0**-20 and _saturates(search, radius * corners):
+    while radius > _SMALLEST_CUBE and _saturates(search, radius * corners):
         radius /= 2
     search.box = Box(-np.ones(search.n_inputs), np.ones(search.n_inputs))
     search.input_scale = search.input_scale * radius
@@ -310,7 +326,9 @@ def _is_curved(search: Search) -> bool:
 
 def keeps_bending(search: Search) -> bool:
     """Whether it is curved almost everywhere far away, where the bends of a network are sparse."""
-    return search.exact and search.box is None and _evenly_bent(search, _PAST_ALL_BENDS, 0.02) >= 4
+    if not search.exact or search.box is not None:
+        return False
+    return _evenly_bent(search, _PAST_ALL_BENDS, 0.02) >= _BENT_EVERYWHERE
 
 
 def _evenly_bent(search: Search, radius: float, spacing: float) -> int:
@@ -334,7 +352,7 @@ def _far_view(search: Search, *, curved: bool) -> tuple[Far, bool]:
         even = near[:6] + near[6:]
         return Far.STEPS, not curved or bool(np.ptp(even, axis=0).max() <= blur * max(size, 1.0))
     mismatch = np.sqrt(np.mean((far / 3 - near) ** 2))
-    if mismatch > min(max(blur, _LEAST_BLUR), 0.1) * size:
+    if mismatch > min(max(blur, _LEAST_BLUR), _WIDEST_BLUR) * size:
         if mismatch > blur * search.horizon:
             squared = np.sqrt(np.mean((far / 9 - near) ** 2))
             if squared <= max(blur, _LEAST_BLUR) * size and search.head is PLAIN:

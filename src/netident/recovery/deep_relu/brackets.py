@@ -35,8 +35,7 @@ ORDINARY_SLACK = 0.1
 """The share of the most slack that a prediction may use up, as a standard deviation."""
 MOST_LEEWAY = 300.0
 """Times `sigmas`. Beyond this, a kink is more likely another neuron's."""
-CROSSING_STARTS = 300
-STARTS_PER_NEURON = 2, 60
+CROSSING_STARTS, STARTS_PER_NEURON = 300, (2, 60)
 """In all, and the least and most for each neuron. Up to this many, the calls cost more than the
 arithmetic."""
 NEAR_SURFACE = 0.01

@@ -1,5 +1,6 @@
 """The search as a whole: trace neurons, assemble a network, and go where it is wrong."""
 
+import time
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -28,6 +29,8 @@ from netident.recovery.deep_relu.view import WALL_MARGIN, View, size
 from netident.recovery.lines import CurvedError
 from netident.recovery.search import Search, radii
 
+REPORT_SECONDS = 0.5
+"""Between two counts of the neurons. A line for each neuron would flood a log."""
 MOST_VERIFIED = 300
 """Neurons that can be put into layers within seconds, after a run has been stopped."""
 IDLE_ROUNDS = 6
@@ -148,6 +151,7 @@ class _DeepSearch:
     def __init__(self, search: Search, view: View, first: Segment) -> None:
         self.search, self.rejections, self._layered_up_to = search, 0, 0
         self._tilt: Tilt | None = None
+        self._reported = -np.inf
         self.view = view = replace(
             view, spacing=view.spacing * (view.dimension / search.n_inputs) ** 0.5
         )
@@ -188,7 +192,9 @@ class _DeepSearch:
             self.search.verified = self._lifted(Candidate(plain.network, error_bounds=doubts))
 
     def _report(self) -> None:
-        self.search.progress(f"Traced {self.collector.partial.count} neurons")
+        if (now := time.monotonic()) > self._reported + REPORT_SECONDS:
+            self._reported = now
+            self.search.progress(f"Neurons traced: {self.collector.partial.count}")
 
     def _candidates(self) -> Iterator[Candidate]:
         collector, finisher, segments = self.collector, self.finisher, [self.first]

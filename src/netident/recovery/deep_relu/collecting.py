@@ -36,9 +36,8 @@ from netident.recovery.lines import CurvedError
 
 MAX_NEURONS = 600
 """The time for one neuron grows with the cube of their number, to seconds at this size."""
-SWEEPS_PER_NEURON = 40
+SWEEPS_AT_FIRST, SWEEPS_PER_NEURON = 400, 40
 """Several times what a network of six layers takes."""
-SWEEPS_AT_FIRST = 400
 LONG_RUN = 10
 """Predictions in a row that hold for a surface only if most of the neurons before it are known."""
 MAX_DETOURS = 16

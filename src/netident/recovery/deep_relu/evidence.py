@@ -51,8 +51,7 @@ CHAIN_NOISE = 1e-7
 """With noisier kinks, the span of a level cannot be told from its errors."""
 CHAIN_LEVELS = 2
 """The level before the last stands in for neurons of the last one that never switch."""
-SPAN_MARGIN = 1e3
-FIXED_MARGIN = 1e4
+SPAN_MARGIN, FIXED_MARGIN = 1e3, 1e4
 """Over the noise: the least real direction of that span, and the greatest doubt of a fixed bend.
 Both lie midway, in digits, between rounding errors and real weights."""
 SPARE_EQUATIONS = 5

@@ -13,6 +13,7 @@ from netident.recovery.lines import find_kinks
 MAX_SAMPLES_PER_LINE = 20_000
 """Enough for some 2,000 kinks."""
 NOISE_SITES = 40
+"""Enough that a few lie above the quantile which is taken for the loudest noise."""
 NOISE_STEP = 1e-7, 1e-4
 """Over the size of the point: far above the rounding, and far below the spacing of kinks."""
 NOISE_QUANTILE = 0.9

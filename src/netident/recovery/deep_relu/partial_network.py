@@ -12,9 +12,8 @@ from netident.arrays import Bools, Floats, Ints
 from netident.recovery.deep_relu.evidence import Base, Evidence
 from netident.recovery.hinges import Hinges
 
-PRECISE_PLANE = 1e-9
-INDEPENDENT = 1e-2
-"""Of rows that are this precise and no closer to dependent, the span is precise too."""
+PRECISE_PLANE, INDEPENDENT = 1e-9, 1e-2
+"""Rows this precise, and no closer to dependent, give their span to the tolerance of 1e-7."""
 
 
 class TracedNeuron(NamedTuple):

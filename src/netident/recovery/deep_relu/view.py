@@ -13,9 +13,8 @@ SLACK = 1e-13, 1e-10
 """At least, with all digits and without: a thousand roundings, and a hundredth of the tolerance."""
 SLACK_OVER_NOISE = 10.0
 """The noise is measured at the outputs, and a kink of the usual strength magnifies it this much."""
-MOST_SLACK = 1e-9
-MOST_SLACK_FACTOR = 20.0
-"""Faint neurons need up to this much more. A missing neuron moves a surface further still."""
+MOST_SLACK, MOST_SLACK_FACTOR = 1e-9, 20.0
+"""Faint neurons need up to this slack, or factor. A missing neuron moves a surface further."""
 SIGMAS = 30.0, 4.0
 """For exact answers, whose rounding is far from normal and leaves room, and for coarse ones."""
 WALL_MARGIN = 1e-4
