@@ -27,6 +27,10 @@ _LEVEL_MARGIN = 1.35
 """Over two standard deviations of that level's estimate."""
 _LEAST_ROUNDINGS = 16
 """In a gap. Within fewer, the rounding of the inputs looks like kinks."""
+_LEAST_TRIMMED = 5
+"""Gaps in a side that can spare both end samples: four samples are left to give its slope."""
+_FINEST_ROUNDING = 1e-13
+"""Radians: in float64, a sum over many inputs blurs the place of a kink by about this much."""
 
 
 class ScanLine(NamedTuple):
@@ -78,12 +82,13 @@ def scan(search: Search, line: ScanLine) -> Pieces:
     shares = np.linspace(-1, 1, _GRID) + search.rng.uniform(-0.5, 0.5, _GRID) / _GRID
     parts = [ask(np.r_[-line.length, np.tan(widest * shares[1:-1]), line.length])]
     left, right = parts[0].take(np.arange(_GRID - 1)), parts[0].take(np.arange(1, _GRID))
+    narrowest = _LEAST_ROUNDINGS * max(search.rounding, _FINEST_ROUNDING)
     while len(left.t):
         if sum(len(part.t) for part in parts) + len(left.t) > MAX_SAMPLES:
             raise CurvedError
         parts.append(middle := ask(halfway(left.t, right.t)))
         bent = _sag(left, middle, right) > limit
-        bent &= angle_between(left.t, right.t) > _LEAST_ROUNDINGS * max(search.rounding, 1e-13)
+        bent &= angle_between(left.t, right.t) > narrowest
         left, middle, right = left.take(bent), middle.take(bent), right.take(bent)
         left, right = _joined(left, middle), _joined(middle, right)
     samples = _joined(*parts)
@@ -124,7 +129,7 @@ def _fit_sides(samples: _NoisySamples, corners: Ints) -> _Sides:
     rows = []
     for first, last in pairwise(corners):
         # A corner may lie just beyond its kink.
-        trim = int(last - first >= 5)
+        trim = int(last - first >= _LEAST_TRIMMED)
         t, values, noise = (field[first + trim : last + 1 - trim] for field in samples)
         weights = noise**-2.0
         centre = weights @ t / weights.sum()

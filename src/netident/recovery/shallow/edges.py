@@ -40,6 +40,10 @@ _AIMED_STEP, _BLIND_STEP = 0.3, 0.1
 not."""
 _OFFSET_SIGMAS = 8
 """Within which two readings of an offset agree."""
+_NEWTON_STEPS, _CONVERGED = 25, 1e-15
+"""In a step's tail each gains only a factor of e. They end at a change of a few roundings."""
+_UNIT_SLACK = 1e-9
+"""Far above the rounding of a unit vector's length. Any other tangent is longer by more."""
 
 
 class Ridge(NamedTuple):
@@ -75,11 +79,11 @@ def invert(
     """Newton's method from the steepest point of a step, from where it cannot overshoot."""
     t = np.full(targets.shape, start)
     floor = _FLAT * np.abs(slope(t[:1] if t.ndim else t)).max(initial=1e-300)
-    for _ in range(25):
+    for _ in range(_NEWTON_STEPS):
         slopes = slope(t)
         change = np.divide(targets - curve(t), slopes, np.zeros_like(t), where=abs(slopes) > floor)
         t += change
-        if np.abs(change * slopes).max(initial=0) < 1e-15:
+        if np.abs(change * slopes).max(initial=0) < _CONVERGED:
             break
     return t
 
@@ -238,7 +242,7 @@ class _StepReader:
             ]
 
         # A tangent of unit length is the normal itself, so the rate is known and not a guess.
-        aimed = np.linalg.norm(self.tangents[lines], axis=1) < 1 + 1e-9
+        aimed = np.linalg.norm(self.tangents[lines], axis=1) < 1 + _UNIT_SLACK
         steps = np.where(
             aimed, _AIMED_STEP / rates, _BLIND_STEP / np.maximum(rates, np.median(rates))
         )

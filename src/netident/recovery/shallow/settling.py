@@ -11,6 +11,8 @@ _MAX_STEPS = 12
 """Convergence is quadratic, so more would not help."""
 _DISTANT = 2.5
 """Standard deviations from the origin, beyond which few ordinary points meet a bend."""
+_LEAST_SWEEP = 0.25
+"""Ordinary points that move a preactivation less than this see too little of any bend."""
 _LEAST_GAIN, _WORTHWHILE = 0.7, 100
 """A step must cut the misfit to this share, and leave a second-order error of over a hundredth."""
 _LONGEST_STEP = 0.5
@@ -83,7 +85,8 @@ def _points(search: Search, rows: Floats, biases: Floats, outgoing: Floats) -> F
     count = 32 + int(6 * len(rows) / outputs)
     points = search.sample(count) * np.resize([0.5, 1.0, 1.0, 2.0, 4.0], count)[:, None]
     lengths = np.linalg.norm(rows, axis=1)
-    distant = np.repeat(np.flatnonzero(np.maximum(np.abs(biases), 0.25) > _DISTANT * lengths), 3)
+    unseen = np.maximum(np.abs(biases), _LEAST_SWEEP) > _DISTANT * lengths
+    distant = np.repeat(np.flatnonzero(unseen), 3)
     extra, rows = search.sample(len(distant)), rows[distant]
     moves = (
         np.resize([-1.0, 0.2, 1.5], len(distant)) - biases[distant] - np.sum(extra * rows, axis=1)
