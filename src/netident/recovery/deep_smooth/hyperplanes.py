@@ -19,10 +19,29 @@ _WINDOW = 1e-5
 """Wider than a rough normal's error, and narrower than nearly every cell."""
 _FLAT = 1e-14
 """Bisected unit points lie on one hyperplane to some dozens of roundings."""
+_SAME = 1e-11
+"""Two readings of one normal differ by far less, and two that differ by more show as two steps."""
+_CIRCLES = 4
+"""Each loses about one hyperplane in 300."""
 
 
 def exact_normals(search: Search) -> Floats | None:
-    """Unit rows for the steps of one circle that could be followed; None if there are too many."""
+    """Unit rows for the steps that could be followed; None if there are none, or too many."""
+    normals = np.zeros((0, search.n_inputs))
+    for _ in range(_CIRCLES):
+        if (followed := _follow_circle(search)) is None:
+            return None
+        count, found = followed
+        known = np.r_[normals, -normals]
+        new = [np.linalg.norm(known - x, axis=1).min(initial=np.inf) > _SAME for x in found]
+        normals = np.r_[normals, found[np.flatnonzero(new)]]
+        if len(normals) >= count:
+            break
+    return normals
+
+
+def _follow_circle(search: Search) -> tuple[int, Floats] | None:
+    """How many steps a random circle has, and the normals of those that could be followed."""
     size = search.n_inputs
     frame = np.linalg.qr(search.rng.standard_normal((size, size)))[0]
     steps = bisect_steps(
@@ -43,7 +62,7 @@ def exact_normals(search: Search) -> Floats | None:
         moved, seen = _locate(search, points + np.outer(_TILT * room, axis), across, room)
         normals -= np.outer((moved - start) / (_TILT * room), axis)
         found &= seen
-    return _sharpened(search, unit_rows(normals[found]))
+    return len(angles), _sharpened(search, unit_rows(normals[found]))
 
 
 def _sharpened(search: Search, normals: Floats) -> Floats:

@@ -1,50 +1,27 @@
 """A first layer of tanh, when the layers after it are too large to fit.
 
-Across one far edge the outputs are an unknown analytic function of `t = tanh(rate * h + bias)`.
-Any other rate makes them singular at `t = ±1`, so the rate is measured exactly. Any other bias
-does not: it only mixes the function's even and odd parts. Where the later layers meet the neuron
-in all sorts of states, those parts are unrelated, and the bias is the one that leaves them so.
-That is only an estimate, and no bound on it follows from these answers: a later layer that
-applies `tanh(a * t + c)` with a small `a` imitates a change of bias by `a * tanh(c)` in every
-order. So no neuron counts as identified.
+Its biases are estimates, so no neuron counts as identified. Two things imitate a change of bias by
+`a`: parallel neurons whose biases lie `a` to either side, and a later layer that applies
+`tanh(a * t + c)` to the neuron's value t. Both give themselves away only by `a**2`, which for a
+mark would have to be measured a hundred times more finely than the poles allow.
 """
 
-from typing import NamedTuple
-
 import numpy as np
-from numpy.polynomial import chebyshev
 
-from netident.activations import Activation, get_activation
+from netident.activations import Activation
 from netident.arrays import Floats
-from netident.fitting.chain import Chain
-from netident.network import Network
 from netident.recovery.candidate import Candidate
+from netident.recovery.deep_smooth.far_layer import FarLayer
 from netident.recovery.deep_smooth.hyperplanes import exact_normals
-from netident.recovery.search import Search, radii
+from netident.recovery.deep_smooth.pole_biases import PoleReader
+from netident.recovery.search import Search
 
-_PILOT_PAIRS, _PILOT_NODES, _PILOT_STEPS = 8, 32, 5
-"""Sites, Chebyshev nodes and Newton steps that give a rate ten digits."""
-_PAIRS, _NODES = (64, 512), 16
-"""Of opposite sites for each bias. A step is linear, so a rough one comes first."""
-_LEAST_ORDERS = 5
-"""Above the noise. Fewer do not tell even from odd parts."""
-_SATURATED = 19.0
-"""tanh is 1 in float64 from here on."""
-_LONGEST_STEP = 0.3
-"""In the bias, or as a share of the rate: Newton's method is trusted that far."""
-_SMOOTH = 1e-8
-"""Of the step's height: the most that the last orders may hold, if the edge is that of tanh."""
-_DEPENDENT = 1e-6
-"""A direction that the normals span this weakly is their error, and is not stretched."""
-_ABOVE_NOISE = 10
-"""Times the last orders, which hold only noise: an order that can be used."""
-
-
-class _Edge(NamedTuple):
-    """`tanh(rate * normal @ x + bias)`."""
-
-    rate: float
-    bias: float
+_EFFORTS = 1, 2, 4
+"""Of the rounds of readings. With four inputs, a neuron's best sites are then known."""
+_GOOD_ENOUGH = 2e-4
+"""Of a neuron's length. True errors are about a third of the readings' own."""
+_HOPELESS = 5e-3
+"""With a greater error no pole stands clear, and even and odd parts give the better estimate."""
 
 
 def measure_lone_layer(search: Search, g: Activation) -> None:
@@ -53,137 +30,31 @@ def measure_lone_layer(search: Search, g: Activation) -> None:
     normals = exact_normals(search)
     if normals is None or len(normals) < 2:
         return
-    reader = _EdgeReader(search, normals)
+    layer = FarLayer(search, normals)
     search.progress(f"Measuring the scales of {len(normals)} neurons")
     for k in range(len(normals)):
-        reader.settle(k)
-    for k in range(len(normals)):
-        search.verified = reader.candidate(g)
-        search.progress(f"Estimating bias {k + 1} of {len(normals)}")
-        for pairs in _PAIRS:
-            reader.estimate_bias(k, pairs)
-    search.verified = reader.candidate(g)
+        layer.settle(k)
+    search.verified = Candidate(layer.network(g))
+    unread = np.flatnonzero(layer.smooth & (_read_poles(layer, g) > _HOPELESS))
+    for number, k in enumerate(unread.tolist(), 1):
+        search.progress(f"Estimating bias {number} of {len(unread)}")
+        layer.estimate_bias(k)
+        search.verified = Candidate(layer.network(g))
 
 
-class _EdgeReader:
-    def __init__(self, search: Search, normals: Floats) -> None:
-        self.search, self.normals = search, normals
-        # In these coordinates the normals are evenly spread, and so random sites differ most.
-        _, strengths, axes = np.linalg.svd(normals, full_matrices=False)
-        self.whitening = (axes / strengths[:, None])[strengths > _DEPENDENT * strengths[0]]
-        self.edges = [self._rough(k) for k in range(len(normals))]
-        self.smooth = np.zeros(len(normals), dtype=bool)
-
-    def candidate(self, g: Activation) -> Candidate:
-        rates, biases = np.transpose(self.edges)
-        matrices = [rates[:, None] * self.normals, np.zeros((self.search.n_outputs, len(rates)))]
-        network = Network.from_layers(matrices, [biases, None], get_activation("tanh"))
-        return Candidate(Chain.of(network).rewritten([g]).network)
-
-    def _sites(self, k: int, count: int, reaches: Floats) -> Floats:
-        """Points on hyperplane k, just far enough to be beyond `reaches` from all the others."""
-        normal, others = self.normals[k], np.arange(len(self.normals)) != k
-        points, across = (
-            self.search.rng.standard_normal((2 * count, len(self.whitening))),
-            self.whitening @ normal,
-        )
-        points = (points - np.outer(points @ across, across) / (across @ across)) @ self.whitening
-        needed = reaches[others] / np.maximum(np.abs(points @ self.normals[others].T), 1e-300)
-        # The nearer half, since the rounding of a far input shows in full on the edge.
-        nearest = np.argsort(needed.max(axis=1))[:count]
-        points = (points * needed.max(axis=1, keepdims=True))[nearest]
-        return self.search.rng.permutation(points - np.outer(points @ normal, normal))
-
-    def _rough(self, k: int) -> _Edge:
-        """From where the edge's two tails have fallen to given shares of its height."""
-        search, normal, length = self.search, self.normals[k], 2.0**14
-        sites = self._sites(k, 4, np.full(len(self.normals), 4 * length))
-        ends = np.array([search(sites + side * length * normal) for side in (-1, 1)])
-        heights = radii(ends[1] - ends[0])
-        best = heights.argmax()
-        sides, shares = np.array([-1, 1, 1]), np.array([1e-3, 1e-3, 1e-5]) * heights[best]
-        inner, outer = -sides * length, sides * length
-        for _ in range(30):
-            middle = (inner + outer) / 2
-            left = radii(search(sites[best] + np.outer(middle, normal)) - ends[[0, 1, 1], best])
-            inner, outer = np.where(left > shares, [middle, outer], [inner, middle])
-        rate = np.log(100) / 2 / max(outer[2] - outer[1], 1e-3)
-        return _Edge(rate, -rate * (outer[0] + outer[1]) / 2)
-
-    def _profiles(self, k: int, sites: Floats, nodes: Floats) -> Floats:
-        """Chebyshev coefficients in t, (2, sites, outputs, orders): at the sites and opposite."""
-        rate, bias = self.edges[k]
-        moves = np.outer((np.arctanh(nodes) - bias) / rate, self.normals[k])
-        points = np.array([sites, -sites])[:, :, None] + moves
-        values = self.search(points.reshape(-1, len(moves[0]))).reshape(*points.shape[:3], -1)
-        return values.swapaxes(2, 3) @ np.linalg.inv(chebyshev.chebvander(nodes, len(nodes) - 1)).T
-
-    def _reaches(self, k: int) -> Floats:
-        rates, biases = np.transpose(self.edges)
-        return (_SATURATED + np.abs(biases)) / rates + (4 + abs(biases[k])) / rates[k]
-
-    def settle(self, k: int) -> None:
-        """Newton's method on the rate, to empty the last orders, and roughly on the bias."""
-        nodes, last = chebyshev.chebpts1(_PILOT_NODES), slice(3 * _PILOT_NODES // 4, None)
-        sites = self._sites(k, _PILOT_PAIRS, 1.2 * self._reaches(k))
-        to_orders = np.linalg.inv(chebyshev.chebvander(nodes, len(nodes) - 1)).T
-        for _ in range(_PILOT_STEPS):
-            profiles = self._profiles(k, sites, nodes)
-            slopes = _by_bias(profiles, nodes)
-            by_rate = ((slopes * np.arctanh(nodes)) @ to_orders)[..., last]
-            stretch = -np.vdot(by_rate, profiles[..., last]) / (np.vdot(by_rate, by_rate) + 1e-300)
-            stretch, height = (
-                np.clip(stretch, -_LONGEST_STEP, _LONGEST_STEP),
-                np.abs(profiles[..., 1]).max(),
-            )
-            self.smooth[k] = np.abs(profiles[..., last]).max() < _SMOOTH * height
-            # Only the first orders, since the others are still swamped by the rate's error.
-            shift = _shift(profiles[..., 1:4], (slopes @ to_orders)[..., 1:4])
-            rate, bias = self.edges[k]
-            self.edges[k] = _Edge(
-                rate / (1 + stretch),
-                (bias - np.clip(shift, -_LONGEST_STEP, _LONGEST_STEP)) / (1 + stretch),
-            )
-
-    def estimate_bias(self, k: int, pairs: int) -> None:
-        if not self.smooth[k]:
-            return
-        nodes = chebyshev.chebpts1(_NODES)
-        sites = self._sites(k, pairs, self._reaches(k))
-        # With two inputs, or few neurons, all sites show the later layers in the same few states.
-        if len(np.unique(sites @ np.delete(self.normals, k, axis=0).T > 0, axis=0)) < pairs / 2:
-            return
-        profiles = self._profiles(k, sites, nodes)
-        sizes = radii(profiles.reshape(-1, _NODES).T)
-        orders = slice(
-            1, min(int(np.argmin(sizes[1:] > _ABOVE_NOISE * sizes[-2:].min())) + 1, _NODES - 3)
-        )
-        if orders.stop <= _LEAST_ORDERS:
-            return
-        to_orders = np.linalg.inv(chebyshev.chebvander(nodes, _NODES - 1)).T
-        pair = profiles[..., orders], (_by_bias(profiles, nodes) @ to_orders)[..., orders]
-        self.edges[k] = self.edges[k]._replace(bias=self.edges[k].bias - _shift(*pair))
-
-
-def _by_bias(profiles: Floats, nodes: Floats) -> Floats:
-    """The derivative of the outputs by the preactivation, at the nodes."""
-    slopes = chebyshev.chebder(profiles[..., : _NODES + 4], axis=-1)
-    return slopes @ chebyshev.chebvander(nodes, slopes.shape[-1] - 1).T * (1 - nodes**2)
-
-
-def _shift(profiles: Floats, slopes: Floats) -> float:
-    """The shift that leaves the even and the odd orders least.
-
-    It minimises the determinants of their two covariances.
-    """
-    profiles, slopes = (x.reshape(-1, x.shape[-1]) for x in (profiles, slopes))
-    # A site where one later neuron bends sharply must not outvote all the others.
-    weights = 1 / np.hypot(radii(profiles / (radii(profiles.T) + 1e-300)), 0.3)[:, None]
-    pulls, stiffness = np.zeros((2, profiles.shape[1]))
-    for parity in (slice(0, None, 2), slice(1, None, 2)):
-        basis, triangle = np.linalg.qr(profiles[:, parity] * weights)
-        moves = (
-            slopes[:, parity] * weights @ np.linalg.inv(triangle + 1e-150 * np.eye(len(triangle)))
-        )
-        pulls[parity], stiffness[parity] = np.sum(basis * moves, axis=0), np.sum(moves**2, axis=0)
-    return float(-pulls.sum() / (stiffness.sum() + 1e-300))
+def _read_poles(layer: FarLayer, g: Activation) -> Floats:
+    """Improve the biases in rounds, and return their errors."""
+    search = layer.search
+    # Two hyperplanes cross far away only if the layer spans three dimensions.
+    if len(layer.whitening) < 3 or layer.smooth.sum() < 3:
+        return np.full(len(layer.biases), np.inf)
+    search.progress("Looking for poles of the second layer")
+    reader = PoleReader(layer)
+    for effort in _EFFORTS if reader.precision < _HOPELESS else ():
+        rough = reader.errors > _GOOD_ENOUGH * np.hypot(layer.rates, layer.biases)
+        pending = np.flatnonzero(layer.smooth & rough)
+        search.progress(f"Reading the biases of {len(pending)} neurons")
+        for k in pending.tolist():
+            reader.read(k, effort)
+        search.verified = Candidate(layer.network(g))
+    return reader.errors
