@@ -96,17 +96,25 @@ class AimingForm(NamedTuple):
         rows[: len(sizes)] /= sizes[:, None]
         return self._with_rows(rows)
 
-    def felt(self, values: Floats) -> Bools:
-        """For each point and neuron, whether a kink of that neuron would show in the outputs."""
+    def felt(self, values: Floats, lowest: int = 0) -> Bools:
+        """For each point and neuron, whether a kink of that neuron would show in the outputs.
+
+        Args:
+            lowest: Levels below this are left false.
+        """
         hinges = self.hinges
+        weights = hinges.weights[:, hinges.first :]
         # Unequal shares, so that no two outputs cancel.
         seed = np.linspace(1, np.e, len(self.outputs)) @ self.outputs[:, hinges.first :]
-        kinks, most = np.tile(seed[:, None], len(values)), np.abs(seed)
-        for level in reversed(hinges.levels[1:]):
-            block = hinges.weights[level, hinges.first : hinges.first + level.start].T
-            kinks[: level.start] += block @ (kinks[level] * (values.T[level] > 0))
-            most[: level.start] += np.abs(block) @ most[level]
-        return (np.abs(kinks) > UNFELT * most[:, None]).T
+        passed, most = np.empty(values.T.shape), np.abs(seed)
+        felt = np.zeros(values.T.shape, dtype=bool)
+        for level in reversed(hinges.levels[lowest:]):
+            block = weights[level.stop :, level].T
+            kinks = seed[level, None] + block @ passed[level.stop :]
+            most[level] += np.abs(block) @ most[level.stop :]
+            np.greater(np.abs(kinks), UNFELT * most[level, None], out=felt[level])
+            np.multiply(kinks, values.T[level] > 0, out=passed[level])
+        return felt.T
 
     def with_open_weights_drawn_in(self, confirmed: Floats, *, chain: bool) -> AimingForm:
         """A rival whose open weights are no larger than the confirmed points call for.
@@ -117,7 +125,7 @@ class AimingForm(NamedTuple):
         """
         form, hinges = self, self.hinges
         values = hinges.evaluate(confirmed)[0]
-        felt = self.felt(values)
+        felt, moved = self.felt(values), set[int]()
         for level, following in zip(hinges.levels, hinges.levels[1:], strict=False):
             for side in (1.0, -1.0):
                 beyond = (side * values[:, level] > 0).astype(np.float32)
@@ -127,17 +135,22 @@ class AimingForm(NamedTuple):
                 for read, reader in np.argwhere((seen > 1) & one_sign):
                     read, reader = level.start + read, following.start + reader
                     where = felt[:, reader] & (side * values[:, read] > 0)
-                    form = form._drawn_in(read, side, reader, confirmed[where])
+                    if moved & {read, reader}:
+                        heights = form.hinges.evaluate(confirmed[where])[0][:, [read, reader]]
+                    else:
+                        heights = values[:, [read, reader]][where]
+                    form, before = form._drawn_in(read, side, reader, heights), form
+                    moved |= set() if form is before else {reader}
         return form
 
-    def _drawn_in(self, read: int, side: float, reader: int, points: Floats) -> AimingForm:
-        values = self.hinges.evaluate(points)[0]
-        ratios = np.abs(values[:, reader]) / np.maximum(np.abs(values[:, read]), 1e-300)
+    def _drawn_in(self, read: int, side: float, reader: int, heights: Floats) -> AimingForm:
+        """`heights` are the preactivations of the two, where that side of `read` shows."""
+        ratios = np.abs(heights[:, 1]) / np.maximum(np.abs(heights[:, 0]), 1e-300)
         excess = 2 * ratios.min() - np.median(ratios)
         if not 0 < excess < 1e100:
             return self
         # The reader changes only where it is off, so that the function stays as it was there.
-        if_on = np.array([reader])[values[:1, reader] > 0]
+        if_on = np.array([reader])[heights[:1, 1] > 0]
         form = self.turned(if_on)
         rows = form._rows
         rows[reader, form.hinges.first + read] += excess

@@ -17,9 +17,10 @@ from itertools import zip_longest
 
 import numpy as np
 
-from netident.arrays import Bools, Floats, Ints, row_batches
+from netident.arrays import Bools, Floats, Ints
 from netident.network import Network
 from netident.recovery.aiming_form import AimingForm
+from netident.recovery.evaluated_points import EvaluatedPoints
 from netident.recovery.extremes import FARTHEST, Ratios, climb, evolve, to_vertices
 from netident.recovery.hinges import Hinges
 from netident.recovery.search import radii
@@ -68,6 +69,7 @@ class Rivals:
         form = AimingForm.of(candidate)
         self.slope = candidate.hidden[0].activation.tails[0].slope
         self.chain, self.axes = candidate.is_chain, None
+        self.earliest = _earliest_sources(candidate)
         # From the third layer on, surfaces form islands, which a climb from afar does not find.
         self.islands, self.left_open = len(candidate.hidden) > 2, False
         if not (self.chain or self.slope):
@@ -78,6 +80,7 @@ class Rivals:
         self.ordinary = self._sample(POOL)
         self.candidate = self.form = form.normalised(self.ordinary)
         self.confirmed = np.empty((0, self.dimension))
+        self._latest: EvaluatedPoints | None = None
 
     @property
     def hinges(self) -> Hinges:
@@ -99,7 +102,7 @@ class Rivals:
         kinds = [
             self._rounds_of_weights(source, level)
             for level in range(depth - 1)
-            for source in range(level if self.chain else 0, level + 1)
+            for source in range(self.earliest[level], level + 1)
         ]
         if self.bounded and not self.chain and self.dimension <= MOST_FOR_VERTICES:
             # A later neuron that is on in one patch of a box is flat there, and so passes for one
@@ -123,7 +126,8 @@ class Rivals:
         # A leaky neuron shows its weights on both sides.
         if not self.slope:
             form = self.candidate.with_open_weights_drawn_in(self.confirmed, chain=self.chain)
-            self.form = form if form is self.candidate else form.normalised(self.ordinary)
+            form = form if form is self.candidate else form.normalised(self.ordinary)
+            self.form, self._latest = form, self._latest if form is self.form else None
 
     def _inside_rare_states(self) -> Floats:
         """Points spread through the regions where a neuron is on, or off, for a change.
@@ -178,10 +182,10 @@ class Rivals:
         """For the weights with which the layer after `level` reads the layer `source`."""
         fewest, idle = np.inf, 0
         while fewest and idle < PATIENCE * (1 if self.chain and not self.islands else 2):
-            read, reader = self._states(source, level, self.confirmed)
-            unseen = np.argwhere(read.T @ reader < SEEN_ENOUGH)
+            read, reader = self._states(source, level, self._known())
+            unseen = np.argwhere(read @ reader.T < SEEN_ENOUGH)
             if source > level:
-                neurons = unseen % (read.shape[1] // 2)
+                neurons = unseen % (len(read) // 2)
                 unseen = unseen[neurons[:, 0] != neurons[:, 1]]
             fewest, idle = len(unseen), 0 if len(unseen) < fewest else idle + 1
             if fewest or source == level:
@@ -201,25 +205,26 @@ class Rivals:
         self.drawn += count
         # With skips, a difference may reach the output although a whole layer is off.
         anywhere = rng.random(count) < (0.2 if self.chain else 0.5)
-        shows = partial(self._shows, level)
 
-        known, peaks = self._best(ratios, self.confirmed, level, anywhere)
+        known, peaks = self._known().best(ratios, level, anywhere)
         pool = self._sample(POOL)
         if self.islands:
             pool[POOL // 4 :] = self._nudged(rng.choice(self.confirmed[-3000:], POOL - POOL // 4))
-        _, starts = self._best(ratios, pool, level, anywhere)
+        _, starts = self._evaluated(pool).best(ratios, level, anywhere)
         # Some start anywhere, to find other peaks. Some start on the best confirmed point, with
         # short steps, since a neuron may be on in one small island only.
         kind = rng.integers(3, size=count)
         starts[kind == 1], starts[kind == 2] = self._sample(count)[kind == 1], peaks[kind == 2]
         strides = np.where(kind == 2, 10 ** rng.uniform(-2.5, 0, count), 1.0)
-        points = climb(
-            hinges, ratios, starts, strides, lambda z: anywhere | shows(z), bounded=self.bounded
-        )
+
+        def allowed(values: Floats) -> Bools:
+            return np.asarray(anywhere | self._shows(level, values)[0])
+
+        points = climb(hinges, ratios, starts, strides, allowed, bounded=self.bounded)
         if hinges.dimension <= MOST_FOR_VERTICES:
             inset = 10 ** rng.uniform(-5, -3, count)
             points = to_vertices(hinges, ratios, points, inset, bounded=self.bounded)
-        reached, best = self._best(ratios, points, level, anywhere)
+        reached, best = self._evaluated(points).best(ratios, level, anywhere)
         chosen = np.unique(best[reached > known + MARGIN], axis=0)
         if unseen is not None and len(unseen):
             near = self._around(points)
@@ -241,7 +246,8 @@ class Rivals:
         def closeness(points: Floats, pair: Ints) -> Floats:
             values, features = self.hinges.evaluate(points)
             depths = values[np.arange(len(points))[:, None], neurons[pair]] * sides[pair]
-            return np.where(self._shows(level, values), depths.min(-1) / (features @ size), -np.inf)
+            shows = self._shows(level, values)[0]
+            return np.where(shows, depths.min(-1) / (features @ size), -np.inf)
 
         numbers = np.arange(len(pairs))
         closest = np.argsort(-closeness(starts, numbers[:, None]), axis=1)[:, : 3 * POPULATION]
@@ -254,46 +260,40 @@ class Rivals:
         moved = _scattered(np.tile(points, (8, 1)), -3.5, -1, self.rng)
         return np.vstack([self._allowed(moved), points])
 
-    def _states(self, source: int, level: int, points: Floats) -> tuple[Floats, Floats]:
-        """For a layer and its reader: 1 for each neuron that is on, then each one off."""
-        values, _ = self.hinges.evaluate(points)
-        shows = self._shows(level, values)[:, None]
-        layers = (values[:, self.hinges.levels[k]] for k in (source, level + 1))
-        states = [(np.hstack([z > 0, z < 0]) & shows).astype(float) for z in layers]
-        return states[0], states[-1]
+    def _states(self, source: int, level: int, at: EvaluatedPoints) -> list[Floats]:
+        """Of a layer and its reader."""
+        return [at.states(self.hinges.levels[k], level) for k in (source, level + 1)]
 
     def _with_pairs(self, source: int, level: int, pairs: Ints, points: Floats) -> Floats:
         """For each pair of states, the first and the last point that has both, if any does."""
-        read, reader = self._states(source, level, points)
-        pairs = pairs[(read.T @ reader)[pairs[:, 0], pairs[:, 1]] > 0]
-        both = read[:, pairs[:, 0]] * reader[:, pairs[:, 1]]
+        read, reader = self._states(source, level, self._evaluated(points))
+        pairs = pairs[(read @ reader.T)[pairs[:, 0], pairs[:, 1]] > 0]
+        both = (read[pairs[:, 0]] * reader[pairs[:, 1]]).T
         return points[np.unique([both.argmax(axis=0), len(both) - 1 - both[::-1].argmax(axis=0)])]
 
-    def _best(
-        self, ratios: Ratios, points: Floats, level: int, anywhere: Bools
-    ) -> tuple[Floats, Floats]:
-        """Each ratio's largest value among the points, and where it takes it."""
-        record = np.full(len(anywhere), -1e9)
-        best = np.zeros((len(anywhere), points.shape[1]))
-        used = self.hinges.first + self.hinges.below(level + 2).count
-        single = Ratios._make(part[:, :used].astype(np.float32) for part in ratios)
-        for batch in row_batches(len(points), len(anywhere), 1 << 18):
-            values, features = self.hinges.evaluate(points[batch])
-            table = single.table(features[:, :used].astype(np.float32))
-            table[np.ix_(~anywhere, ~self._shows(level, values))] = -np.inf
-            places = table.argmax(axis=1)
-            heights = table[np.arange(len(table)), places]
-            better = heights > record
-            record[better], best[better] = heights[better], points[batch][places[better]]
-        return record, best
+    def _evaluated(self, points: Floats) -> EvaluatedPoints:
+        values, features = self.hinges.evaluate(points)
+        on, off, single = values.T > 0, values.T < 0, features.T.astype(np.float32)
+        return EvaluatedPoints(points, single, on, off, self._shows(0, values))
 
-    def _shows(self, level: int, values: Floats) -> Bools:
-        """Where a change in the layer after `level` gets through all later ones."""
-        shows, levels = np.ones(len(values), dtype=bool), self.hinges.levels
-        if not self.chain and level + 2 < len(levels):
-            return np.asarray(self.form.felt(values)[:, levels[level + 1]].any(axis=1))
-        for later in () if self.slope else levels[level + 2 :]:
-            shows &= (values[:, later] > 0).any(axis=1)
+    def _known(self) -> EvaluatedPoints:
+        """The confirmed points, of which only the new ones are evaluated."""
+        if self._latest is None:
+            self._latest = self._evaluated(self.confirmed)
+        elif len(new := self.confirmed[len(self._latest.points) :]):
+            self._latest = self._latest.joined(self._evaluated(new))
+        return self._latest
+
+    def _shows(self, lowest: int, values: Floats) -> Bools:
+        """For each level from the lowest on: where a change in the next gets to the outputs."""
+        later = self.hinges.levels[lowest + 1 :]
+        shows = np.ones((len(later) + 1, len(values)), dtype=bool)
+        if not self.chain and len(later) > 1:
+            felt = self.form.felt(values, lowest + 1).T
+            shows[:-2] = [felt[layer].any(axis=0) for layer in later[:-1]]
+        elif not self.slope:
+            for k in reversed(range(len(later) - 1)):
+                shows[k] = shows[k + 1] & (values.T[later[k + 1]] > 0).any(axis=0)
         return shows
 
     def _activations(self, level: int, slope: float) -> Floats:
@@ -376,6 +376,19 @@ class Rivals:
         lifted = points @ inverse
         aside = self.rng.normal(size=lifted.shape) * np.hypot(1, radii(lifted))[:, None]
         return lifted + aside - aside @ self.axes.T @ inverse
+
+
+def _earliest_sources(candidate: Network) -> list[int]:
+    """For each hidden layer, the earliest one that its readers may reach through it.
+
+    A layer that some skip passes over may have neurons that are always on, which pass on the layer
+    before it.
+    """
+    earliest, layers = list[int](), candidate.layers
+    for level in range(len(candidate.hidden)):
+        passed = any(min(layer.weights) < level for layer in layers[level + 1 :])
+        earliest.append(earliest[-1] if level and passed else level)
+    return earliest
 
 
 def _scattered(points: Floats, least: float, most: float, rng: np.random.Generator) -> Floats:
