@@ -3,8 +3,9 @@ import pytest
 
 from netident.network import INPUT, Layer, Network
 from netident.recovery.aiming_form import AimingForm
-from netident.recovery.extremes import evolve
-from netident.recovery.rivals import Rivals
+from netident.recovery.evaluated_points import EvaluatedPoints
+from netident.recovery.extremes import Ratios, evolve
+from netident.recovery.rivals import Rivals, _earliest_sources
 from tests.support.deep import mixed_scales
 from tests.support.networks import random_network
 
@@ -76,3 +77,34 @@ def test_evolution_follows_a_sharp_ridge(seed, bounded):
     rng = np.random.default_rng(seed)
     found = evolve(height, rng.uniform(-1, 1, (4, 32, 2)), rng, bounded=bounded)
     assert found[height(found).argmax()] == pytest.approx([0.5, 0.5], abs=1e-2)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_best_points_are_those_of_a_plain_search(seed):
+    rng = np.random.default_rng(seed)
+    features, shows = rng.random((12, 900)), rng.random((1, 900)) < 0.3
+    read, anywhere = rng.random(12) < 0.5, rng.random(200) < 0.5
+    ratios = Ratios(rng.normal(size=(200, 12)) * read, (1 + rng.random((200, 12))) * read)
+    table = ratios.gains @ features / (ratios.costs @ features)
+    table[np.ix_(~anywhere, ~shows[0])] = -np.inf
+    at = EvaluatedPoints(np.arange(900.0)[:, None], features.astype(np.float32), *[shows] * 3)
+    heights, places = at.best(ratios, 0, anywhere)
+    assert heights == pytest.approx(table.max(axis=1), abs=1e-5)
+    assert table[np.arange(200), places[:, 0].astype(int)] == pytest.approx(heights, abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("skips", "expected"),
+    [
+        ({}, [0, 1, 2, 3]),
+        ({2: 0}, [0, 0, 2, 3]),
+        ({3: 1, 4: 2}, [0, 1, 1, 1]),
+        ({4: INPUT}, [0] * 4),
+    ],
+)
+def test_rivals_read_through_every_layer_that_a_skip_passes_over(skips, expected):
+    layers = [
+        Layer(f"fc{k}", dict.fromkeys([k - 1, skips.get(k, k - 1)], np.eye(2)), np.ones(2), kind)
+        for k, kind in enumerate(["relu"] * 4 + ["identity"])
+    ]
+    assert _earliest_sources(Network(2, tuple(layers))) == expected

@@ -2,6 +2,14 @@
 
 import numpy as np
 
+from netident.recovery.search import Search
+
+
+def plain_search(oracle, rng):
+    ones = np.ones(oracle.n_inputs)
+    scales = {"centre": 0 * ones, "input_scale": ones, "output_scale": np.ones(1)}
+    return Search(oracle=oracle, rng=rng, progress=print, **scales)
+
 
 def mixed_scales(count, size, rng, box=None):
     """Inputs from 0.3 to 100 times standard normal. In a box, most lie on walls and corners."""

@@ -15,16 +15,9 @@ from netident.recovery.deep_relu.measuring import Facet
 from netident.recovery.deep_relu.partial_network import PartialNetwork, TracedNeuron
 from netident.recovery.deep_relu.span import Tilt
 from netident.recovery.deep_relu.view import MOST_REMEMBERED, History, View
-from netident.recovery.search import Search
-from tests.support.deep import mixed_scales, wrongly_identified
+from tests.support.deep import mixed_scales, plain_search, wrongly_identified
 from tests.support.networks import random_network
 from tests.support.oracles import black_box
-
-
-def plain_search(oracle, rng):
-    ones = np.ones(oracle.n_inputs)
-    scales = {"centre": 0 * ones, "input_scale": ones, "output_scale": np.ones(1)}
-    return Search(oracle=oracle, rng=rng, progress=print, **scales)
 
 
 @pytest.mark.parametrize("activation", ["relu", "leaky_relu(0.2)"])

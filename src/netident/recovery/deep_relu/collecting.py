@@ -13,7 +13,7 @@ from netident.recovery.deep_relu.components import other_part
 from netident.recovery.deep_relu.evidence import Evidence, Posterior, fit_afresh
 from netident.recovery.deep_relu.measuring import Segment, measure_facets, scan
 from netident.recovery.deep_relu.open_bends import predicts_absent_kinks, spurious_crossings
-from netident.recovery.deep_relu.orienting import oriented
+from netident.recovery.deep_relu.orienting import rechained
 from netident.recovery.deep_relu.partial_network import PartialNetwork, TracedNeuron
 from netident.recovery.deep_relu.screening import (
     NEVER,
@@ -231,21 +231,32 @@ class Collector:
         self._drop_copy_of(neuron.key)
         if neuron.level >= INHERITS_ERRORS:
             self.sharpen()
-            self._orient()
+        self._rechain(neuron.level + 1)
+        # More readers tell more about the level before, but each try takes time in proportion.
+        siblings = set(self.partial.keys[self.partial.level_of == neuron.level])
+        if neuron.level and 2 * len(siblings - self._tried) >= len(siblings):
+            self._rechain(neuron.level)
 
-    def _orient(self) -> None:
-        """Orient each level whose readers have doubled since the last try, and refit those."""
-        for level in range(1, self.partial.depth if self.view.search.exact else 0):
+    def _rechain(self, lowest: int) -> None:
+        """Solve this level and each later one anew, from the level before it."""
+        if not self.view.search.exact or self.partial.depth <= INHERITS_ERRORS:
+            return
+        if not self._tried:
+            lowest = 1
+        for level in range(lowest, self.partial.depth):
             partial = self.partial
-            readers = set(partial.keys[partial.level_of == level])
-            unknown = np.isnan(partial.linear_shares[partial.level_of == level - 1])
-            if not unknown.any() or 2 * len(readers - self._tried) < max(len(readers), 1):
+            self._tried |= set(partial.keys[partial.level_of == level])
+            lower, activation = rechained(self.view, partial, level, self.activation)
+            later, base = partial.neurons[len(lower) :], PartialNetwork(partial.dimension, lower)
+            better, displaced = with_readers(self.view, base, later, None)
+            # The kinks of later neurons test the new weights where their own kinks do not.
+            if displaced:
                 continue
-            self._tried |= readers
-            if found := oriented(self.view, partial, level, self.activation):
-                lower, self.activation = found
-                later = partial.neurons[len(lower) :]
-                self._adopt(self._with_readers(PartialNetwork(partial.dimension, lower), later))
+            self.activation = activation
+            self._adopt(better)
+            for key in (x.key for x in lower if x.level == level - 1 and len(x.open)):
+                if key in self.partial.keys:
+                    self._drop_copy_of(key)
 
     def _follow(self, surface: PendingSurface) -> None:
         """Look for the cause of a deviation: a known neuron that is wrong there, or a new one."""
@@ -336,6 +347,7 @@ class Collector:
         if neuron is not None:
             self._adopt(self._with_readers(partial.adding(neuron), readers))
             self._drop_copy_of(neuron.key)
+            self._rechain(neuron.level + 1)
             return True
         if result.deviation and self._search_deviation(result.fit, partial, result.deviation):
             patchy = old._replace(evidence=replace(old.evidence, patchy=True))

@@ -37,11 +37,24 @@ def other_part(view: View, partial: PartialNetwork, neuron: TracedNeuron) -> int
         hinges = partial.hinges.below(max(x.level for x in pair))
         free = [_open_directions(hinges, _sides(hinges, x, tolerance)) for x in pair]
         _, strengths, axes = np.linalg.svd(np.vstack(free))
-        left = rows @ axes[np.sum(strengths > tolerance) :].T
+        fixed = axes[np.sum(strengths > tolerance) :]
+        left = rows @ fixed.T
         clear = (norm(left, axis=1) > CLEAR * tolerance * norm(rows, axis=1)).all()
-        if left.shape[1] >= AGREEING and clear and _sine(*left) < tolerance:
+        if clear and _sine(*left) < tolerance and _freedom(hinges, fixed, tolerance) >= AGREEING:
             return int(index)
     return None
+
+
+def _freedom(hinges: Hinges, fixed: Floats, tolerance: float) -> int:
+    """In how many of the fixed directions the readers of the last level can differ.
+
+    Where only one of its neurons is on, all its readers are alike, whatever their weights.
+    """
+    last, units = hinges.levels[-1], np.eye(hinges.first + hinges.count)
+    inputs = [units[[hinges.dimension]], units[hinges.first + last.start :], hinges.weights[last]]
+    rows = np.vstack(inputs)
+    rows /= norm(rows, axis=1, keepdims=True) + 1e-300
+    return int(np.linalg.matrix_rank(rows @ fixed.T, CLEAR * tolerance))
 
 
 def _may_agree(

@@ -47,15 +47,6 @@ LEAST_FREEDOM = 1e-6
 """Of a residual. A kink that alone decides a bend has none, and rounding must not blame it."""
 UNCONFIRMED = 1e-3
 """With less freedom, the other kinks predict this one thirty times worse than it was measured."""
-CHAIN_NOISE = 1e-7
-"""With noisier kinks, the span of a level cannot be told from its errors."""
-CHAIN_LEVELS = 2
-"""The level before the last stands in for neurons of the last one that never switch."""
-SPAN_MARGIN, FIXED_MARGIN = 1e3, 1e4
-"""Over the noise: the least real direction of that span, and the greatest doubt of a fixed bend.
-Both lie midway, in digits, between rounding errors and real weights."""
-SPARE_EQUATIONS = 5
-"""That the kinks must have beyond what a chain can fit, for it to count as tested."""
 
 
 class Base(NamedTuple):
@@ -64,12 +55,16 @@ class Base(NamedTuple):
     Attributes:
         errors: How far each is off, over the size of the point.
         linear_shares: As in `Evidence`.
+        settled: Whether each one's weights are fixed, but for those on the level just before it.
+        siblings: The weights of such neurons of the next level, which read these.
         axes: Orthonormal rows that span the first layer's, if that leaves out most directions.
     """
 
     hinges: Hinges
     errors: Floats
     linear_shares: Floats
+    settled: Bools
+    siblings: Floats
     axes: Floats | None = None
 
 
@@ -175,18 +170,23 @@ class Posterior:
         """Of each kink's residual: one minus its leverage."""
         return np.maximum(1 - np.sum((self._rows @ self.root) ** 2, axis=1), LEAST_FREEDOM)
 
-    def _solve(self, rows: Floats, span: Floats | None = None) -> None:
-        """Optionally with the coefficients confined to the span of some orthonormal columns."""
+    def given(self, equations: Floats) -> Posterior:
+        """With further rows that the coefficients take to zero, each in standard deviations."""
+        stricter = copy(self)
+        stricter._solve(np.vstack([self._rows, equations]), all_bends=True)
+        return stricter
+
+    def _solve(self, rows: Floats, *, all_bends: bool = False) -> None:
         from scipy.linalg import lapack, qr
 
         facet, dimension = self.evidence.facet, self.first - 1
         spreads = np.concatenate([np.full(dimension, facet.normal_error), [FREE], self.prior])
         mean = np.append(facet.normal, np.zeros(len(spreads) - dimension))
         # Open bends keep their prior, and need not be solved for.
-        used = np.append(np.ones(self.first, dtype=bool), ~self.open | (span is not None))
+        used = np.append(np.ones(self.first, dtype=bool), ~self.open | all_bends)
         system = np.vstack([rows[:, used], np.diag(1 / spreads[used])])
         targets = np.append(np.zeros(len(rows)), mean[used] / spreads[used])
-        within = self._narrow_span(int(used.sum())) if span is None else span
+        within = self._narrow_span(int(used.sum()))
         reduced = system if within is None else system @ within
         root = lapack.dtrtri(qr(reduced, mode="raw", check_finite=False)[1])[0]
         solution = mean[used]
@@ -216,38 +216,6 @@ class Posterior:
         span = np.eye(count, count - len(facet.normal) + len(axes), len(axes) - len(facet.normal))
         span[: len(facet.normal), : len(axes)] = axes.T
         return span
-
-    def within_chain(self) -> Posterior:
-        """The neuron as a function of the last level alone, if its kinks bear that out.
-
-        That takes far fewer coefficients, which fix most open bends and are right in corners that
-        no kink reached. Whichever way a neuron of that level faces, its output is a mixture of
-        `relu(z)` and `z`.
-        """
-        levels = self.base.hinges.levels if self.noise < CHAIN_NOISE else []
-        for level in reversed(levels[-CHAIN_LEVELS:]):
-            read = slice(level.start, levels[-1].stop)
-            # With the first level, and no neuron oriented, that would be all coefficients.
-            narrower = read.start or not np.isnan(self.base.linear_shares[read]).all()
-            if narrower and (chain := self.within(read)):
-                return chain
-        return self
-
-    def within(self, read: slice) -> Posterior | None:
-        """The neuron as a function of these neurons' outputs alone, if its kinks bear that out."""
-        weights, units = self.base.hinges.weights[read], np.eye(len(self.coefficients))
-        shares = self.base.linear_shares[read]
-        outputs = units[self.first :][read] + np.nan_to_num(shares)[:, None] * weights
-        rows = np.vstack([units[self.first - 1], outputs, weights[np.isnan(shares)]])
-        conversion = self.row_of(units)
-        span, strengths, _ = np.linalg.svd(np.linalg.solve(conversion.T, rows.T), False)
-        span = span[:, strengths > SPAN_MARGIN * self.noise * strengths[0]]
-        chain = copy(self)
-        chain._solve(self._rows, span)
-        chain.open = self.open & (chain.doubts > FIXED_MARGIN * self.noise)
-        freedom = np.sum(np.linalg.svd(chain.root, compute_uv=False) < FIXED_MARGIN * self.noise)
-        tested = len(units) - self.open.sum() >= freedom + SPARE_EQUATIONS
-        return chain if tested and chain.misfit < self.view.sigmas else None
 
     @property
     def bends(self) -> Floats:

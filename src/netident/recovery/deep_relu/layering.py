@@ -107,11 +107,15 @@ class _Layers:
         self.noise = TRACING_ERROR if view.search.exact else view.search.noise
         # 1 or -1 for each neuron and another whose surface it never crossed, else 0.
         self.near_sides = np.zeros((partial.count, partial.count))
+        # The same, where the layers' structure has not settled the bend either.
+        self.open_sides = self.near_sides.copy()
         parts, self.kinks = [answers.points], list[Ints]()
         for index, neuron in enumerate(partial.neurons):
             kinks = neuron.evidence.points
             sides = np.sign(partial.values(kinks))
             self.near_sides[index] = sides[0] * (sides == sides[0]).all(axis=0)
+            is_open = np.isin(partial.keys, neuron.open) | (partial.level_of >= neuron.level)
+            self.open_sides[index] = self.near_sides[index] * (is_open | (not view.search.exact))
             if self.near_sides[index, partial.level_of < max(neuron.level, 1)].any():
                 kinks = view.rng.permutation(kinks)[: OWN_KINKS + 2 * view.dimension]
             else:
@@ -182,6 +186,9 @@ class _Layers:
 
     def _orient(self, members: Ints, weights: Floats, parts: list[Readers]) -> Orientation:
         by_readers = orient(parts, self.activation, self.noise)
+        shares = self.partial.linear_shares[members]
+        traced = ~by_readers.sure & ~np.isnan(shares)
+        by_readers.signs[traced] = np.where(shares[traced] > -1, 1.0, -1.0)
         if len(self.sources) > 1 or by_readers.sure.all():
             return by_readers
         slopes = np.array([self.partial.neurons[k].evidence.facet.slopes for k in members])
@@ -210,7 +217,7 @@ class _Layers:
         return _LayerGroup(np.arange(width), np.arange(count), self.answers)
 
     def _groups(self, neurons: Ints) -> Iterator[_LayerGroup]:
-        near_sides, errors = self.near_sides[neurons] * self.placed, self.partial.errors[neurons]
+        near_sides, errors = self.open_sides[neurons] * self.placed, self.partial.errors[neurons]
         faint = np.where(errors > self.view.choose(FAINT) * self.noise, neurons + 1, 0)
         keys = np.column_stack([near_sides, faint])
         for key in np.unique(keys, axis=0):
@@ -272,10 +279,25 @@ class _Layers:
                 ):
                     parts[k] += parts.pop(other)
         for k, joined in parts.items():
-            if solved[k].loose.size:
+            if not solved[k].loose.size:
+                continue
+            traced = self._as_traced(features, solved[k], members[k])
+            solved[k] = traced or solved[k]
+            if len(joined) > 1 or not traced:
                 signs = self._signs(features @ solved[k].weights, members[joined])
                 solved[k] = solved[k]._replace(weights=self._keeping(features, solved[k], signs))
         return np.array(sorted(parts), dtype=np.intp)
+
+    def _as_traced(self, features: Floats, neuron: _Solved, index: int) -> _Solved | None:
+        """With the loose weights that it has in the partial network, if they suit this layer."""
+        features, known = features[self.common], self.values[self.common, index]
+        error = max(self.noise, self.partial.errors[index]) * self.view.choose(TOLERANCE)
+        left = (known - features @ neuron.weights)[:, None]
+        targets = Answers(features, left, error * (self.sizes[self.common] + np.abs(known)))
+        shift = targets.solve(features @ neuron.loose)[0]
+        if targets.misfit(features @ neuron.loose @ shift).max() > 1:
+            return None
+        return neuron._replace(weights=neuron.weights + neuron.loose @ shift[:, 0])
 
     def _join(self, features: Floats, solved: list[_Solved], k: int, other: int) -> bool:
         """Make a neuron vanish on another's surface too, unless any neuron could be made to."""
@@ -343,6 +365,7 @@ class _Layers:
         apart = (self.near_sides[np.ix_(members, following)] != 0).all(axis=1)
         read = np.abs(np.hstack([x.outgoing for x in parts])).max(axis=1)
         unread: Bools = apart & (read < NEGLIGIBLE * self.noise)
+        unread &= np.isnan(self.partial.linear_shares[members])
         return unread & (len(following) > 0 and not unread.all())
 
     def _absorb(

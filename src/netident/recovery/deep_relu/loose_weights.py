@@ -13,6 +13,7 @@ from numpy.linalg import norm
 from netident.arrays import Floats
 from netident.network import Network
 from netident.recovery.deep_relu.answers import Answers
+from netident.recovery.deep_relu.chains import within_chain
 from netident.recovery.deep_relu.evidence import fit_afresh
 from netident.recovery.deep_relu.partial_network import PartialNetwork
 from netident.recovery.deep_relu.view import View, size
@@ -74,7 +75,9 @@ class _Readout:
         """Amounts of the columns, taken to be about one at most, and the misfit that they leave."""
         gram = columns.T @ columns
         ridge = 1 + np.mean(self.residuals**2) + np.finfo(float).eps * gram.trace()
-        amounts = np.linalg.solve(gram + ridge * np.eye(len(gram)), self.residuals @ columns)
+        strengths, axes = np.linalg.eigh(gram)
+        # Rounding can make a strength negative, by as much as the ridge.
+        amounts = axes @ (self.residuals @ columns @ axes / (np.abs(strengths) + ridge))
         return amounts, float(norm(self.residuals - columns @ amounts))
 
     def stepped(self, changes: list[_Change]) -> Hinges:
@@ -123,7 +126,7 @@ def with_open_bends_reset(
     for index, neuron in enumerate(partial.neurons):
         if not len(neuron.open) or best.misfit < 1:
             continue
-        row = fit_afresh(view, partial.base(neuron.level), neuron.evidence).within_chain().row()
+        row = within_chain(fit_afresh(view, partial.base(neuron.level), neuron.evidence)).row()
         weights = best.hinges.weights.copy()
         weights[index] = np.pad(row, (0, weights.shape[1] - len(row)))
         reset = _Readout(Hinges(partial.dimension, weights, partial.level_of), answers)

@@ -72,8 +72,20 @@ class PartialNetwork:
     def base(self, level: int | None = None) -> Base:
         """The neurons below a level, or all."""
         hinges = self.hinges if level is None else self.hinges.below(level)
-        errors, shares = self.errors[: hinges.count], self.linear_shares[: hinges.count]
-        return Base(hinges, errors, shares, self._axes if hinges.count else None)
+        errors, shares = (x[: hinges.count] for x in (self.errors, self.linear_shares))
+        settled = self._settled[: hinges.count]
+        siblings = self.hinges.weights[(self.level_of == level) & self._settled]
+        axes = self._axes if hinges.count else None
+        return Base(
+            hinges, errors, shares, settled, siblings[:, : hinges.first + hinges.count], axes
+        )
+
+    @cached_property
+    def _settled(self) -> Bools:
+        lowest = [
+            self.level_of[np.isin(self.keys, x.open)].min(initial=x.level) for x in self.neurons
+        ]
+        return np.array(lowest, dtype=np.intp) >= self.level_of - 1
 
     @cached_property
     def _axes(self) -> Floats | None:

@@ -3,6 +3,7 @@
 import numpy as np
 
 from netident.arrays import Bools, Floats
+from netident.recovery.deep_relu.chains import within_chain
 from netident.recovery.deep_relu.evidence import Evidence, fit_afresh
 from netident.recovery.deep_relu.open_bends import least_base, without_spurious_zeros
 from netident.recovery.deep_relu.partial_network import PartialNetwork, TracedNeuron
@@ -70,7 +71,7 @@ def settled(
         if lower.misfit < max(view.sigmas / ERROR_SPREAD, LOWER_MISFIT * fit.misfit):
             fit = lower
             break
-    fit = fit.within_chain() if as_chain else fit
+    fit = within_chain(fit) if as_chain else fit
     keys, start = partial.keys[: fit.base.hinges.count], fit.bends
     if like is not None and np.isin(like.reads, keys).all():
         start = fit.bends_of(partial.row(like)[: fit.first + len(keys)])
@@ -131,7 +132,10 @@ def _across(
     )
     crossings = np.tile(hinges.weights[index], (len(starts), 1))
     hints = project(view, hinges, partial.row(neuron), starts, crossings)[0].points
+    neuron = neuron._replace(open=np.append(neuron.open, new.key))
     if not len(hints):
         return neuron
     result = trace(view, partial, neuron.level, neuron.evidence, hints)
-    return neuron if result.error is None else settled(partial, result, neuron.key, hints)
+    if result.error is None:
+        return neuron
+    return settled(partial, result, neuron.key, hints, like=neuron)

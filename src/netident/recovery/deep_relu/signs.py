@@ -6,6 +6,7 @@ What it reads besides is linear, and the tilts must account for all of that.
 """
 
 from collections.abc import Sequence
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
@@ -32,6 +33,10 @@ SLOPE_SPREAD = 3.0
 """Times the range of those tilts: how far the slope may be rounded."""
 SLOPE_ROUNDING = 1e-12
 """The least doubt about a slope, when its tilts happen to agree in every digit."""
+MOST_TRIED = 12
+"""Neurons for which all signs are tried: 4,096 small matrices, in a twentieth of a second."""
+RANK_GAP = 30.0
+"""Times what is negligible: the strength that a wrong sign must add, to count as wrong."""
 
 
 class Orientation(NamedTuple):
@@ -106,6 +111,31 @@ def orient(groups: Sequence[Readers], activation: Activation | None, noise: floa
             pairs = np.add.outer(gram.diagonal(), gram.diagonal()) + 2 * gram
             sure = pairs.min(axis=1) > (TILT_MARGIN * tolerance) ** 2
     return Orientation(signs, sure, activation)
+
+
+def by_least_rank(readers: Readers, known: Orientation, noise: float) -> Orientation:
+    """With the signs added that leave the fewest neurons to be always on.
+
+    Each of those adds one to the rank of what the tilts do not account for, and so does a wrong
+    sign. `orient` cannot tell the two apart in a layer that is as wide as the one before.
+    """
+    preactivations, outgoing, remainders = readers
+    unsure = np.flatnonzero(~known.sure)
+    if not 0 < len(unsure) <= MOST_TRIED:
+        return known
+    slope = known.activation.tails[0].slope
+    signs = np.tile(known.signs, (2 ** len(unsure), 1))
+    signs[:, unsure] = list(product((1.0, -1.0), repeat=len(unsure)))
+    both = np.linalg.qr(np.hstack([preactivations, remainders]), mode="r")
+    preactivations, remainders = np.hsplit(both, [len(outgoing)])
+    tilts = signs[:, None] * (1 + slope) / (1 - slope)
+    strengths = np.linalg.svd(remainders - preactivations * tilts @ outgoing, compute_uv=False)
+    rank = np.sum(strengths > _negligible(noise), axis=1).min()
+    if rank == strengths.shape[1]:
+        return known
+    best = signs[strengths[:, rank].argmin()]
+    agreed = (signs[strengths[:, rank] < RANK_GAP * _negligible(noise)] == best).all(axis=0)
+    return Orientation(np.where(agreed, best, known.signs), agreed, known.activation)
 
 
 def orient_planes(
