@@ -62,13 +62,16 @@ def within(fit: Posterior, outputs: Floats, mixtures: Floats) -> tuple[Posterior
         mixtures: Further rows. What they add to the span of `outputs` is a small difference of
             traced weights, so kinks that contradict the span may overrule it by that much.
     """
+    from scipy.linalg import qr
+
     units = np.eye(len(fit.coefficients))
     rows = np.vstack([units[fit.first - 1], outputs, mixtures])
     rows = np.linalg.solve(fit.row_of(units).T, rows.T)
     rows /= norm(rows, axis=0) + 1e-300
     least = SPAN_MARGIN * fit.noise
-    axes, strengths, _ = np.linalg.svd(rows)
-    rank = int(np.sum(strengths > least))
+    # LAPACK's quick SVD fails to converge on some of these matrices.
+    axes, triangle, _ = qr(rows, pivoting=True, check_finite=False)
+    rank = int(np.sum(np.abs(triangle.diagonal()) > least))
     for leeway in (fit.noise, least):
         if (chain := fit.given(axes[:, rank:].T / leeway)).misfit < fit.view.sigmas:
             break
