@@ -84,3 +84,14 @@ def test_loose_directions_that_repeat_each_other_are_solved_for():
         columns = 1e7 * rng.normal(size=(500, 2)) @ rng.normal(size=(2, 3))
         readout.residuals = 1e-8 * columns[:, 0]
         assert readout.solve(columns)[1] < 1e-6
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_a_result_with_skips_everywhere_keeps_its_identified_neurons(monkeypatch, seed):
+    monkeypatch.setattr("netident.recovery.deep_relu.finishing.PLAIN_REJECTIONS", 0)
+    truth = random_network((12, 10, 8, 2), rng=seed)
+    result = recover(truth, 12)
+    assert result.success
+    assert not result.network.is_chain
+    assert result.identified[1].sum() >= 6
+    assert not wrongly_identified(result, truth)

@@ -61,6 +61,8 @@ LAYERING_SLACK = 10.0
 REJECTED, STRICTEST = 2.0, 0.1
 """Far away the check can be stricter than these tolerances. They then shrink, at most to the second
 share, until the rejected network has the first misfit and is not offered again."""
+SAME_ROW = 1e-6
+"""Rows this close pass on far less to their readers than `identified` allows."""
 PLAIN_REJECTIONS = 2
 """Times that layers without skips may fail where the traced neurons are right. After that their
 open weights are not worth another check."""
@@ -90,6 +92,20 @@ def _unit_rows(network: Network, index: int) -> Floats:
     skips = sum(np.abs(x).sum(axis=1) for k, x in layer.weights.items() if k != index - 1)
     rows = np.column_stack([layer.weights[index - 1], layer.bias, skips + 0 * layer.bias])
     return rows / (norm(rows, axis=1, keepdims=True) + 1e-300)
+
+
+def _shared_bounds(plain: Layering, partial: PartialNetwork, network: Network) -> list[Floats]:
+    """For the traced neurons with skips everywhere, as far as they are those of plain layers."""
+    levels = partial.hinges.levels
+    bounds = [plain.doubts[levels[0]]]
+    for index, (level, members) in enumerate(zip(levels, plain.members, strict=False)):
+        if not np.array_equal(members, np.arange(level.start, level.stop)):
+            break
+        moved = norm(_unit_rows(network, index) - _unit_rows(plain.network, index), axis=1)
+        bounds[index:] = [plain.doubts[level] + moved]
+        if moved.max() > SAME_ROW:
+            break
+    return bounds
 
 
 class Finisher:
@@ -184,7 +200,7 @@ class Finisher:
         if partial.count:
             activation = plain.network.layers[0].activation
             network = with_skips(partial, self.answers, activation, plain.signs)
-            yield _Assembled(network, [plain.doubts[partial.hinges.levels[0]]], network)
+            yield _Assembled(network, _shared_bounds(plain, partial, network), network)
 
     def take_missed(self, network: Network, limit: float) -> bool:
         """Take in the worst of the answers from tracing that a network misses, if there are any.
