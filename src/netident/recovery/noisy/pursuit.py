@@ -1,4 +1,4 @@
-"""Missing neurons, as the terms of rank one that dominate what a fit leaves of its Jacobians."""
+"""Missing neurons, as the terms of rank one that dominate what a fit leaves."""
 
 import numpy as np
 
@@ -20,6 +20,14 @@ it."""
 _ROUGHNESS = 10
 """A new term is taken to be known to one part in this many, which leaves the fit free to move
 it."""
+_MOST_AT_ONCE, _STEPS_IN_VALUES = 48, 12
+"""Terms that are sought side by side in values, and the steps of each half of that search."""
+_LEAST_LIKENESS = 0.65
+"""Between a term and a neuron's bend. A missing neuron gives 0.8, and others' errors up to 0.6."""
+_KNOWN = 0.8
+"""With a greater cosine to a neuron, a term is taken for that one's error."""
+_INERTIA = 0.7
+"""Of the last normal, since the pull alone swings about the right one."""
 
 
 def pursue(search: Search, sites: Floats, residuals: Floats, weights: Floats) -> Neurons:
@@ -59,6 +67,38 @@ def pursue(search: Search, sites: Floats, residuals: Floats, weights: Floats) ->
             break
         residuals -= (free[:, None] * outgoing)[..., None] * (free @ (outgoing @ residuals))
     return found
+
+
+def pursue_in_values(search: Search, points: Floats, residuals: Floats, known: Neurons) -> Neurons:
+    """A missing neuron leaves `-|normal @ x| / 2` times its outgoing weights, roughly.
+
+    Args:
+        points: Spread evenly in all directions, each with a 1 appended.
+        residuals: The fit's values minus the function's, without their affine part.
+    """
+    points, kind = points[:, :-1], points.dtype
+    strongest = np.linalg.eigh(residuals.T @ residuals)[1][:, -_MOST_AT_ONCE:]
+    shares = residuals @ strongest
+    normals = search.rng.normal(size=(points.shape[1], shares.shape[1])).astype(kind)
+    for _ in range(_STEPS_IN_VALUES):
+        normals = _unit_columns(points.T @ (points @ normals * shares))
+    for _ in range(_STEPS_IN_VALUES):
+        heights = points @ normals
+        bends = np.abs(heights) - np.abs(heights).mean(axis=0)
+        outgoing = residuals.T @ bends / np.sum(bends**2, axis=0)
+        shares = residuals @ outgoing
+        pulls = _unit_columns(points.T @ (np.sign(heights) * shares))
+        normals = _unit_columns(pulls + _INERTIA * normals)
+    likeness = np.sum(_unit_columns(bends) * _unit_columns(shares), axis=0)
+    order = np.argsort(-likeness)
+    rows, outgoing = normals.T[order].astype(np.float64), -2 * outgoing.T[order].astype(np.float64)
+    nearest = np.abs(np.c_[np.tril(rows @ rows.T, -1), rows @ known.normals.T]).max(axis=1)
+    found = Neurons.through(np.zeros_like(rows), rows, outgoing, radii(outgoing) / _ROUGHNESS)
+    return found[(likeness[order] > _LEAST_LIKENESS) & (nearest < _KNOWN)]
+
+
+def _unit_columns(columns: Floats) -> Floats:
+    return columns / (np.linalg.norm(columns, axis=0) + 1e-30)
 
 
 def _unit(vector: Floats) -> Floats:

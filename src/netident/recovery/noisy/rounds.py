@@ -14,6 +14,7 @@ from netident.recovery.noisy.reading import explained, merged, read_kinks
 from netident.recovery.noisy.scanning import ScanLine, scan
 from netident.recovery.noisy.site_fit import AT_NOISE, SiteFit
 from netident.recovery.noisy.subspace import Subspace
+from netident.recovery.noisy.value_fit import ValueFit
 from netident.recovery.noisy.wedges import resolve_wedges
 from netident.recovery.search import Search
 from netident.recovery.shallow.audit import Audit, audit
@@ -57,6 +58,8 @@ _LEFT_TO_FIT, _LEFT_TO_LINES = 0.1, 0.01
 _LOCAL_MISFIT = 30
 """A fit's errors are nearly straight along a line, so one part in this many counts as noise
 there."""
+_VALUE_GOALS = 1 / 55, 1 / 200
+"""Misfits over the tolerance. On the hyperplanes of close neurons, gaps are 30 times the misfit."""
 
 
 class _DeeperError(Exception):
@@ -105,6 +108,7 @@ def _candidates(search: Search) -> Iterator[Candidate]:
             yield from layer.candidate()
     else:
         layer.gather(pieces)
+        yield from layer.candidates_from_values()
     for _ in layer.rounds():
         yield from layer.candidate()
 
@@ -161,6 +165,20 @@ class _NoisyLayer:
         self.search.best = self.neurons.with_rest(self.rest)
         self.search.progress(f"Found {len(self.neurons)} neurons")
 
+    def candidates_from_values(self) -> Iterator[Candidate]:
+        """Where outputs are many. If it fails, the rounds go on from the best that it found."""
+        search = self.search
+        if not isinstance(self.fit, SiteFit) or not ValueFit.suits(search, self.neurons):
+            return
+        fit = ValueFit(search, self.neurons)
+        for goal in search.tolerance * np.array(_VALUE_GOALS):
+            self.neurons, self.rest = fit.refine(goal)
+            search.best = self.neurons.with_rest(self.rest)
+            if fit.misfit < search.tolerance:
+                yield from self._audited()
+            if fit.misfit > goal:
+                return
+
     def rounds(self) -> Iterator[None]:
         """Pauses after each fit that is close."""
         search, best, most, idle = self.search, np.inf, 0, 0
@@ -216,10 +234,15 @@ class _NoisyLayer:
         return bool(np.abs(gaps).max() < search.tolerance)
 
     def candidate(self) -> Iterator[Candidate]:
+        if isinstance(self.fit, SiteFit):
+            self.neurons, self.rest = settle_offsets(
+                self.search, self.neurons, self.rest, self.reach
+            )
+        yield from self._audited()
+
+    def _audited(self) -> Iterator[Candidate]:
         """The present network, unless it is off on its own hyperplanes and that is not mended."""
         search = self.search
-        if isinstance(self.fit, SiteFit):
-            self.neurons, self.rest = settle_offsets(search, self.neurons, self.rest, self.reach)
         found = audit(search, self.neurons, self.neurons.with_rest(self.rest))
         for _ in range(_REPAIRS):
             if not 0 < len(found.culprits) <= _MOST_CULPRITS or not (mended := self._mend(found)):

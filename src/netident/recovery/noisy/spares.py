@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from netident.arrays import Floats
+from netident.arrays import Bools, Floats, Ints
 from netident.recovery.shallow.neurons import Neurons
 
 TELLING_OUTPUTS = 32
@@ -34,7 +34,13 @@ def without_spares(neurons: Neurons, faintest: float) -> Neurons:
         sigmas * (neurons.relative_errors + neurons.relative_errors[twins]),
         np.where(sigmas > _SIGMAS, 2, 1) * _WIDEST_SPLIT,
     )
-    same &= sizes < sizes[twins]
+    return summed(neurons, twins, distances, same)
+
+
+def summed(neurons: Neurons, twins: Ints, distances: Floats, same: Bools) -> Neurons:
+    """Add each neuron that is the `same` as its twin, at these `distances`, to a larger twin."""
+    sizes = neurons.sizes
+    same = same & (sizes < sizes[twins])
     same &= ~same[twins]
     parts, wholes = np.flatnonzero(same), twins[same]
     planes, errors = np.c_[neurons.normals, neurons.offsets], neurons.errors.copy()

@@ -1,0 +1,168 @@
+"""Least squares on values at ordinary points, for wide layers with many outputs.
+
+A Jacobian's steps must stay within one cell, and so magnify the noise a hundredfold. Values do not,
+and with many outputs a few of them for each neuron are enough. The fit runs in coordinates in which
+the normals and the outgoing weights are evenly spread.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+
+from netident.arrays import Floats
+from netident.recovery.noisy.descent import Descent, Table
+from netident.recovery.noisy.pursuit import pursue_in_values
+from netident.recovery.noisy.spares import TELLING_OUTPUTS, summed, with_planes, without_spares
+from netident.recovery.search import FLOAT32_TOLERANCE, Search
+from netident.recovery.shallow.neurons import Neurons
+
+_INPUTS_PER_OUTPUT = 4
+"""With more, each point says so little that Jacobians are as cheap."""
+_EQUATIONS_PER_WEIGHT = 3
+"""With fewer, the steps gain less. With more, they take longer."""
+_MOST_NEURONS, _WIDEST_RADIUS = 0.9, 3.0
+"""This share of the hyperplanes must pass within a standard deviation of the points' centre. With
+a wider one, the biases would lose their digits."""
+_POINTS_PER_INPUT, _TOP_UPS = 4, 8
+"""On either side of each hyperplane, and batches that may be added for that, a quarter each."""
+_INPUT_FLOOR, _OUTPUT_FLOOR = 0.3, 0.03
+"""Of the mean variance, so that whitening does not stretch a direction that holds only errors."""
+_FALSE, _SHARED = 0.25, 1.5
+"""A reading whose size must shrink to the first share was of no neuron. Two whose shares add up to
+less than the second may be of one."""
+_ALIKE, _WIDEST_SPLIT = 0.7, 0.9
+"""The least cosine between the outgoing weights of two such readings, and the greatest angle."""
+_STAGES, _STEPS = 10, 80
+"""Limits on the looks at the set of neurons, and on the steps between them."""
+_STALLED, _STUCK = (2, 1.55), (5, 1.3)
+"""Steps and their gain. Below the first a neuron is usually wrong; the second is not worth more."""
+_FADED = 0.35
+"""A neuron whose hyperplane may be off by this much is lost in the misfit."""
+_PROMINENT, _EXPLAINED = 4.0, 3.0
+"""A split neuron leaves over this many times the usual squared misfit along its outgoing weights,
+and its parts differ from their sum by at most the second number times that."""
+
+
+class ValueFit:
+    """Attributes:
+    misfit: The root mean square of what the last fit left.
+    """
+
+    def __init__(self, search: Search, neurons: Neurons) -> None:
+        self.search, self.misfit = search, np.inf
+        self.stretch = _whitening(neurons.normals, _INPUT_FLOOR)
+        self.whiten = _whitening(neurons.outgoing / neurons.sizes[:, None], _OUTPUT_FLOOR)
+        neurons = _mapped(neurons, self.stretch, self.whiten)
+        points = _points(search, neurons)
+        values = search(points @ self.stretch.T) @ self.whiten
+        kind = np.float32 if search.tolerance >= FLOAT32_TOLERANCE else np.float64
+        self.table = Table(points, values, kind)
+        self.descent = Descent(self.table, self._rescaled(neurons))
+
+    @staticmethod
+    def suits(search: Search, neurons: Neurons) -> bool:
+        outputs = min(search.n_outputs, len(neurons))
+        return (
+            search.box is None
+            and outputs >= max(2 * TELLING_OUTPUTS, search.n_inputs / _INPUTS_PER_OUTPUT)
+            and _radius(neurons) < _WIDEST_RADIUS
+        )
+
+    def refine(self, goal: float) -> tuple[Neurons, Floats]:
+        """Fit until the misfit is below `goal` or stuck. Returns neurons and the affine rest."""
+        search, patience = self.search, _STALLED
+        for _ in range(_STAGES):
+            self._descend(goal, *patience)
+            fitted, reached = self.descent.neurons(), self.misfit < goal
+            kept = self._unsplit(fitted[fitted.relative_errors < _FADED])
+            if final := reached or patience is _STUCK:
+                kept = without_spares(kept, 0.0)
+            missing = Neurons.none(search.n_inputs, search.n_outputs)
+            if not reached:
+                missing = pursue_in_values(search, self.table.points, self.descent.residuals, kept)
+            if len(kept) and (len(missing) or len(kept) < len(fitted)):
+                self.descent, patience = Descent(self.table, kept + missing), _STALLED
+            elif final:
+                break
+            else:
+                patience = _STUCK
+        inputs, outputs = (np.linalg.inv(x).astype(np.float64) for x in (self.stretch, self.whiten))
+        rest = outputs.T @ self.table.rest(fitted)
+        return _mapped(fitted, inputs, outputs), np.c_[rest[:, :-1] @ inputs, rest[:, -1]]
+
+    def _descend(self, goal: float, steps: int, least_gain: float) -> None:
+        search, descent = self.search, self.descent
+        misfits = [np.inf] * steps + [descent.misfit]
+        for _ in range(_STEPS):
+            search.oracle.check_time()
+            descent.step()
+            self.misfit = descent.misfit
+            misfits.append(self.misfit)
+            ratio = self.misfit / search.noise
+            search.progress(f"Fitted {len(descent.planes)} neurons to {ratio:.1f} times the noise")
+            if self.misfit < goal or misfits[-1 - steps] < least_gain * self.misfit:
+                return
+
+    def _rescaled(self, neurons: Neurons) -> Neurons:
+        """Fit one factor to each neuron, which exposes false readings and double ones."""
+        shares = self.table.scales(neurons)
+        true = shares > _FALSE
+        neurons, shares = neurons[true], shares[true]
+        neurons = replace(neurons, outgoing=neurons.outgoing * shares[:, None])
+        (twins, distances), sizes = neurons.nearest(), neurons.sizes
+        overlaps = np.mean(neurons.outgoing * neurons.outgoing[twins], axis=1)
+        same = (overlaps > _ALIKE * sizes * sizes[twins]) & (shares + shares[twins] < _SHARED)
+        return summed(neurons, twins, distances, same & (distances < _WIDEST_SPLIT))
+
+    def _unsplit(self, neurons: Neurons) -> Neurons:
+        """Add up two close neurons if the misfit that they leave is about what that changes."""
+        (twins, distances), same = neurons.nearest(), np.zeros(len(neurons), dtype=bool)
+        residuals, units = self.descent.residuals, neurons.outgoing / neurons.sizes[:, None]
+        squares = np.sum(units @ (residuals.T @ residuals) * units, axis=1) / units.shape[1]
+        left = squares + squares[twins]
+        suspects = (distances < _WIDEST_SPLIT) & (left > _PROMINENT * 2 * np.median(squares))
+        for k in np.flatnonzero(suspects & (neurons.sizes < neurons.sizes[twins])):
+            pair = neurons[np.array([k, twins[k]])]
+            whole = summed(pair, *pair.nearest(), np.ones(2, dtype=bool))
+            both = pair + replace(whole, outgoing=-whole.outgoing)
+            bends = self.table.bent(self.table.activations(both))
+            change = np.sum((bends.T @ bends) * (both.outgoing @ both.outgoing.T))
+            same[k] = change < _EXPLAINED * left[k]
+        return summed(neurons, twins, distances, same)
+
+
+def _points(search: Search, neurons: Neurons) -> Floats:
+    """Random ones, and more beyond each hyperplane that few of those cross."""
+    size, radius = search.n_inputs, _radius(neurons)
+    weights = len(neurons) * (size + search.n_outputs)
+    count = _EQUATIONS_PER_WEIGHT * weights // search.n_outputs + size
+    count = max(count, 4 * _POINTS_PER_INPUT * size)
+    batches, sides = [radius * search.sample(count)], np.where(neurons.offsets > 0, -1.0, 1.0)
+    lacking = np.full(len(neurons), _POINTS_PER_INPUT * size)
+    for _ in range(_TOP_UPS):
+        lacking -= np.sum((neurons.heights(batches[-1]) > 0) == (sides > 0), axis=0)
+        owners = search.rng.permutation(np.arange(len(neurons)).repeat(lacking.clip(0)))
+        if not len(owners := owners[: count // 4]):
+            break
+        own, beyond = neurons[owners], search.rng.uniform(0, radius, len(owners)) * sides[owners]
+        feet = own.feet(radius * search.sample(len(own)), None)
+        batches.append(feet + beyond[:, None] * own.normals)
+    return np.vstack(batches)
+
+
+def _radius(neurons: Neurons) -> float:
+    return max(1.0, float(np.quantile(np.abs(neurons.offsets), _MOST_NEURONS)))
+
+
+def _whitening(rows: Floats, floor: float) -> Floats:
+    squares, axes = np.linalg.eigh(rows.T @ rows)
+    return axes / np.sqrt(squares / squares.mean() + floor)
+
+
+def _mapped(neurons: Neurons, inputs: Floats, outputs: Floats) -> Neurons:
+    """With the normals and the outgoing weights multiplied by these, and relative errors kept."""
+    planes = np.c_[neurons.normals @ inputs, neurons.offsets]
+    moved = with_planes(
+        replace(neurons, outgoing=neurons.outgoing @ outputs), planes, neurons.errors
+    )
+    return replace(moved, errors=moved.sizes * neurons.relative_errors)

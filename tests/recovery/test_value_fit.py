@@ -1,0 +1,64 @@
+"""Wide float32 layers with many outputs, which are fitted to values instead of Jacobians."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import netident as ni
+from netident.recovery.noisy import rounds
+from netident.recovery.noisy.site_fit import SiteFit
+from netident.recovery.noisy.value_fit import ValueFit
+from tests.support.networks import random_network
+from tests.support.oracles import black_box, misidentified, relative_error
+
+LAYOUT = 48, 160, 64
+
+
+def check(network):
+    result = ni.recover(black_box(network, np.float32), network.n_inputs)
+    assert result.success, result
+    assert result.network.widths == network.widths
+    assert relative_error(result.network, network) < 2e-4
+    assert not misidentified(result, network)
+
+
+@pytest.fixture
+def no_jacobians(monkeypatch):
+    monkeypatch.setattr(SiteFit, "refine", lambda *_: pytest.fail("The values did not suffice."))
+
+
+def without_three(neurons, _):
+    return neurons[np.arange(3, len(neurons))]
+
+
+def with_false_ones(neurons, rng):
+    false = neurons[np.arange(5)]
+    return neurons + replace(false, outgoing=10 * rng.permuted(false.outgoing, axis=1))
+
+
+def with_split_ones(neurons, rng):
+    halves = replace(neurons[np.arange(4)], outgoing=neurons.outgoing[:4] / 2)
+    turn, trade = rng.normal(size=halves.normals.shape) / 50, halves.outgoing[::-1]
+    parts = [
+        replace(halves, normals=halves.normals + x * turn, outgoing=halves.outgoing + x * trade)
+        for x in (-1, 1)
+    ]
+    return neurons[np.arange(4, len(neurons))] + parts[0] + parts[1]
+
+
+@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("spoil", [without_three, with_false_ones, with_split_ones])
+def test_the_fit_mends_what_the_lines_misread(no_jacobians, monkeypatch, spoil, seed):
+    class Spoilt(ValueFit):
+        def __init__(self, search, neurons):
+            super().__init__(search, spoil(neurons, np.random.default_rng(seed)))
+
+    monkeypatch.setattr(rounds, "ValueFit", Spoilt)
+    check(random_network(LAYOUT, rng=seed))
+
+
+def test_jacobians_take_over_from_a_fit_that_stops_short(monkeypatch):
+    monkeypatch.setattr("netident.recovery.noisy.value_fit._STAGES", 1)
+    monkeypatch.setattr("netident.recovery.noisy.value_fit._STEPS", 1)
+    check(random_network(LAYOUT, rng=0))
