@@ -22,8 +22,8 @@ _ROUGHNESS = 10
 it."""
 _MOST_AT_ONCE, _STEPS_IN_VALUES = 48, 12
 """Terms that are sought side by side in values, and the steps of each half of that search."""
-_LEAST_LIKENESS = 0.65
-"""Between a term and a neuron's bend. A missing neuron gives 0.8, and others' errors up to 0.6."""
+_SURE_LIKENESS, _LEAST_LIKENESS = 0.65, 0.45
+"""Between a term and a bend. A missing neuron gives 0.5 to 0.8, and others' errors up to 0.6."""
 _KNOWN = 0.8
 """With a greater cosine to a neuron, a term is taken for that one's error."""
 _INERTIA = 0.7
@@ -69,12 +69,15 @@ def pursue(search: Search, sites: Floats, residuals: Floats, weights: Floats) ->
     return found
 
 
-def pursue_in_values(search: Search, points: Floats, residuals: Floats, known: Neurons) -> Neurons:
+def pursue_in_values(
+    search: Search, points: Floats, residuals: Floats, known: Neurons, *, last_resort: bool
+) -> Neurons:
     """A missing neuron leaves `-|normal @ x| / 2` times its outgoing weights, roughly.
 
     Args:
         points: Spread evenly in all directions, each with a 1 appended.
         residuals: The fit's values minus the function's, without their affine part.
+        last_resort: Whether to return doubtful terms too.
     """
     points, kind = points[:, :-1], points.dtype
     strongest = np.linalg.eigh(residuals.T @ residuals)[1][:, -_MOST_AT_ONCE:]
@@ -94,7 +97,8 @@ def pursue_in_values(search: Search, points: Floats, residuals: Floats, known: N
     rows, outgoing = normals.T[order].astype(np.float64), -2 * outgoing.T[order].astype(np.float64)
     nearest = np.abs(np.c_[np.tril(rows @ rows.T, -1), rows @ known.normals.T]).max(axis=1)
     found = Neurons.through(np.zeros_like(rows), rows, outgoing, radii(outgoing) / _ROUGHNESS)
-    return found[(likeness[order] > _LEAST_LIKENESS) & (nearest < _KNOWN)]
+    least = _LEAST_LIKENESS if last_resort else _SURE_LIKENESS
+    return found[(likeness[order] > least) & (nearest < _KNOWN)]
 
 
 def _unit_columns(columns: Floats) -> Floats:

@@ -32,6 +32,8 @@ _FALSE, _SHARED = 0.25, 1.5
 less than the second may be of one."""
 _ALIKE, _WIDEST_SPLIT = 0.7, 0.9
 """The least cosine between the outgoing weights of two such readings, and the greatest angle."""
+_WIDEST_FITTED_SPLIT = 0.6
+"""The angle between the parts of a neuron, once the fit has drawn them together."""
 _STAGES, _STEPS = 10, 80
 """Limits on the looks at the set of neurons, and on the steps between them."""
 _STALLED, _STUCK = (2, 1.55), (5, 1.3)
@@ -74,12 +76,15 @@ class ValueFit:
         for _ in range(_STAGES):
             self._descend(goal, *patience)
             fitted, reached = self.descent.neurons(), self.misfit < goal
-            kept = self._unsplit(fitted[fitted.relative_errors < _FADED])
-            if final := reached or patience is _STUCK:
-                kept = without_spares(kept, 0.0)
+            kept, final = fitted[fitted.relative_errors < _FADED], reached or patience is _STUCK
             missing = Neurons.none(search.n_inputs, search.n_outputs)
             if not reached:
-                missing = pursue_in_values(search, self.table.points, self.descent.residuals, kept)
+                points, residuals = self.table.points, self.descent.residuals
+                missing = pursue_in_values(search, points, residuals, kept, last_resort=final)
+            # The neighbours of a missing neuron lean towards it, and look like its parts.
+            if not len(missing):
+                kept = self._unsplit(kept)
+                kept = without_spares(kept, 0.0) if final else kept
             if len(kept) and (len(missing) or len(kept) < len(fitted)):
                 self.descent, patience = Descent(self.table, kept + missing), _STALLED
             elif final:
@@ -120,7 +125,7 @@ class ValueFit:
         residuals, units = self.descent.residuals, neurons.outgoing / neurons.sizes[:, None]
         squares = np.sum(units @ (residuals.T @ residuals) * units, axis=1) / units.shape[1]
         left = squares + squares[twins]
-        suspects = (distances < _WIDEST_SPLIT) & (left > _PROMINENT * 2 * np.median(squares))
+        suspects = (distances < _WIDEST_FITTED_SPLIT) & (left > _PROMINENT * 2 * np.median(squares))
         for k in np.flatnonzero(suspects & (neurons.sizes < neurons.sizes[twins])):
             pair = neurons[np.array([k, twins[k]])]
             whole = summed(pair, *pair.nearest(), np.ones(2, dtype=bool))
