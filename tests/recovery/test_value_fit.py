@@ -7,7 +7,9 @@ import pytest
 
 import netident as ni
 from netident.recovery.noisy import rounds
+from netident.recovery.noisy.descent import Descent, Table
 from netident.recovery.noisy.value_fit import ValueFit
+from netident.recovery.shallow.neurons import Neurons
 from tests.support.networks import random_network
 from tests.support.oracles import black_box, misidentified, relative_error
 
@@ -59,3 +61,18 @@ def test_jacobians_take_over_from_a_fit_that_stops_short(monkeypatch):
     monkeypatch.setattr("netident.recovery.noisy.value_fit._STAGES", 1)
     monkeypatch.setattr("netident.recovery.noisy.value_fit._STEPS", 1)
     assert is_recovered(random_network(LAYOUT, rng=0))
+
+
+def test_close_neurons_converge_as_fast_as_the_others():
+    rng = np.random.default_rng(0)
+    rows, outgoing = rng.normal(size=(2, 64, 48))
+    rows[:8], outgoing[:8] = rows[8:16] + rows[:8] / 3, outgoing[8:16] + outgoing[:8] / 5
+    true = Neurons.through(0 * rows, rows, outgoing, np.zeros(64))
+    points = rng.normal(size=(1500, 48))
+    table = Table(points, np.maximum(points @ rows.T, 0) @ outgoing, np.float64)
+    start = replace(true, outgoing=true.outgoing * (1 + rng.normal(size=outgoing.shape) / 100))
+    descent = Descent(table, start)
+    for _ in range(20):
+        descent.step()
+    errors = np.linalg.norm(descent.neurons().outgoing - true.outgoing, axis=1) / true.sizes
+    assert errors.max() < 1e-4

@@ -11,6 +11,7 @@ import numpy as np
 
 from netident.arrays import Floats
 from netident.recovery.noisy.spares import with_planes
+from netident.recovery.noisy.trades import Trades
 from netident.recovery.search import radii
 from netident.recovery.shallow.neurons import Neurons
 
@@ -93,8 +94,13 @@ class Descent:
         seldom = np.maximum(np.minimum(shares, 1 - shares) * len(active), 1)
         self.spare = np.maximum(1 - self.size / seldom, _UNSEEN)
         damping = 2 * self.state.loss / len(start) / _TRUSTED_TURN**2
-        self.for_planes = _inverse((active.T @ active) * (self.outgoing @ self.outgoing.T), damping)
-        self.for_outgoing = _inverse(table.bent_gram(self.activations), 1.0)
+        for_planes = (active.T @ active) * (self.outgoing @ self.outgoing.T)
+        del active  # As large as the activations.
+        grams = _damped(for_planes, damping), _damped(table.bent_gram(self.activations), 1.0)
+        self.trades = trades = Trades(self.planes, self.outgoing)
+        changes = (table.points @ trades.slopes.T) * (self.activations[:, trades.owners] > 0)
+        trades.weigh(table.bent_gram(changes), *grams)
+        self.for_planes, self.for_outgoing = map(_inverse, grams)
 
     @property
     def planes(self) -> Floats:
@@ -141,7 +147,9 @@ class Descent:
             return moves - along[:, None] * planes
 
         turns = across(self.for_planes @ across(gradient[:, : self.size]))
-        return np.c_[turns, self.for_outgoing @ gradient[:, self.size :]]
+        step = np.c_[turns, self.for_outgoing @ gradient[:, self.size :]]
+        self.trades.lengthen(step, gradient)
+        return step
 
     def step(self) -> None:
         """A step that makes things much worse is not taken, and shortens the next."""
@@ -167,10 +175,15 @@ def _dot(first: Floats, second: Floats) -> float:
     return float(np.einsum("ij,ij->i", first, second).sum(dtype=np.float64))
 
 
-def _inverse(gram: Floats, damping: float) -> Floats:
+def _damped(gram: Floats, damping: float) -> Floats:
+    gram[np.diag_indices_from(gram)] += _RIDGE * gram.diagonal() + damping
+    return gram
+
+
+def _inverse(gram: Floats) -> Floats:
+    """Overwrites its argument."""
     from scipy.linalg import get_lapack_funcs
 
-    gram[np.diag_indices_from(gram)] += _RIDGE * gram.diagonal() + damping
     factorise, invert = get_lapack_funcs(("potrf", "potri"), (gram,))
     upper = invert(factorise(gram.T, overwrite_a=True)[0], overwrite_c=True)[0]
     return upper + np.triu(upper, 1).T

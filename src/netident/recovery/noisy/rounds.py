@@ -58,8 +58,8 @@ _LEFT_TO_FIT, _LEFT_TO_LINES = 0.1, 0.01
 _LOCAL_MISFIT = 30
 """A fit's errors are nearly straight along a line, so one part in this many counts as noise
 there."""
-_VALUE_GOALS = 1 / 55, 1 / 200
-"""Misfits over the tolerance. On the hyperplanes of close neurons, gaps are 30 times the misfit."""
+_VALUE_GOALS = 1 / 30, 1 / 200
+"""Misfits over the tolerance. The worst gap that the audit sees is about ten times the misfit."""
 
 
 class _DeeperError(Exception):

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from netident.arrays import Bools, Floats, Ints
+from netident.arrays import Bools, Floats, Ints, row_batches
 from netident.network import INPUT, Network
 from netident.recovery.heads import PLAIN
 from netident.recovery.search import Search
@@ -72,7 +72,12 @@ def audit(search: Search, neurons: Neurons, network: Network) -> Audit:
     pending, largest = np.arange(len(planes)), 0.0
 
     def straddle(on: Ints, level: float) -> _Straddled:
-        return _straddle(view, planes[on], neurons.outgoing[owners[on]], tolerances, level)
+        batches = (on[x] for x in row_batches(len(on), 3 * max(search.n_inputs, search.n_outputs)))
+        seen = [
+            _straddle(view, planes[x], neurons.outgoing[owners[x]], tolerances, level)
+            for x in batches
+        ]
+        return _Straddled(*map(np.concatenate, zip(*seen, strict=True)))
 
     if len(planes) > 4 * _PILOT_SITES:
         on = search.rng.choice(len(planes), _PILOT_SITES, replace=False)
