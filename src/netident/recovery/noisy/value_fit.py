@@ -84,7 +84,7 @@ class ValueFit:
             # The neighbours of a missing neuron lean towards it, and look like its parts.
             if not len(missing):
                 kept = self._unsplit(kept)
-                kept = without_spares(kept, 0.0) if final else kept
+                kept = without_spares(kept, goal) if final else kept
             if len(kept) and (len(missing) or len(kept) < len(fitted)):
                 self.descent, patience = Descent(self.table, kept + missing), _STALLED
             elif final:
