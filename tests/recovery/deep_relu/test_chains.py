@@ -4,9 +4,11 @@ import numpy as np
 import pytest
 
 from netident.activations import get_activation
-from netident.network import Network
+from netident.network import INPUT, Layer, Network
 from netident.oracle import Oracle
 from netident.recovery import recover
+from netident.recovery.deep_relu.answers import Answers
+from netident.recovery.deep_relu.assembly import as_regressed_chain
 from netident.recovery.deep_relu.components import other_part
 from netident.recovery.deep_relu.evidence import Evidence
 from netident.recovery.deep_relu.loose_weights import _Readout
@@ -95,3 +97,16 @@ def test_a_result_with_skips_everywhere_keeps_its_identified_neurons(monkeypatch
     assert not result.network.is_chain
     assert result.identified[1].sum() >= 6
     assert not wrongly_identified(result, truth)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_rare_neuron_is_freed_of_skips_that_stand_for_its_weights(seed):
+    """It is on only where its first input is, whose preactivation then serves as well."""
+    rng = np.random.default_rng(seed)
+    first = Layer("a", {INPUT: np.eye(3)}, np.zeros(3), "relu")
+    rare = Layer("b", {0: np.array([[0, -2.0, -1]]), INPUT: np.eye(1, 3)}, -np.ones(1), "relu")
+    skipping = Network(3, (first, rare, Layer("c", {1: np.ones((1, 1))}, np.zeros(1))))
+    points, fresh = 2 * rng.normal(size=(2, 500, 3))
+    chain = as_regressed_chain(skipping, Answers(points, skipping(points), np.full(500, 1e-6)))
+    assert chain.is_chain
+    assert chain(fresh) == pytest.approx(skipping(fresh), abs=1e-9)

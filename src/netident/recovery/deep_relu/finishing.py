@@ -13,7 +13,7 @@ from netident.arrays import Floats
 from netident.network import Network
 from netident.recovery.candidate import Candidate
 from netident.recovery.deep_relu.answers import Answers
-from netident.recovery.deep_relu.assembly import as_chain, with_skips
+from netident.recovery.deep_relu.assembly import as_chain, as_regressed_chain, with_skips
 from netident.recovery.deep_relu.layering import Layering, layered
 from netident.recovery.deep_relu.partial_network import PartialNetwork
 from netident.recovery.deep_relu.polishing import (
@@ -61,6 +61,8 @@ LAYERING_SLACK = 10.0
 REJECTED, STRICTEST = 2.0, 0.1
 """Far away the check can be stricter than these tolerances. They then shrink, at most to the second
 share, until the rejected network has the first misfit and is not offered again."""
+CHAIN_LOSS = 2.0
+"""Times the loss with skips, which also take up some of what a missing neuron leaves."""
 SAME_ROW = 1e-6
 """Rows this close pass on far less to their readers than `identified` allows."""
 PLAIN_REJECTIONS = 2
@@ -220,7 +222,7 @@ class Finisher:
             self.take_missed(network, max(1.0, self.answers.worst(network)))
             return form._replace(network=network)
         for _ in range(REFITS):
-            network = self._polished(network, partial)
+            network = self._without_skips(self._polished(network, partial))
             network, widen = self._with_faint_neurons(network) if widen else network, False
             worst = self.answers.worst(network)
             if worst > LENIENT:
@@ -234,19 +236,25 @@ class Finisher:
             if not len(missed):
                 break
         else:
-            network = self._polished(network, partial)
-        if not network.is_chain and self.answers.worst(network) < self._limit:
-            network = self._without_skips(network)
+            network = self._without_skips(self._polished(network, partial))
         return form._replace(network=network)
 
     def _without_skips(self, network: Network) -> Network:
-        """Skips that stood in for the sign of an ill-traced neuron can go once it is fitted."""
-        chain = as_chain(network)
-        if self.answers.worst(chain) < (
-            FAINT_NEURONS if chain.n_parameters <= SMALL else ROUGHLY_NEAR
-        ):
-            chain = polished(chain, self.answers, KNEE)
-        return chain if self.answers.worst(chain) < self._limit else network
+        """If it then fits as well.
+
+        Skips may stand in for the sign of an ill-traced neuron, or for a rare neuron's weights.
+        They leave that one more weights than its few answers can fix.
+        """
+        answers, small = self.answers, network.n_parameters <= SMALL
+        matches = answers.worst(network) < self._limit
+        if network.is_chain or not (small or matches):
+            return network
+        chains = as_chain(network), as_regressed_chain(network, answers)
+        chain = min(chains, key=lambda x: answers.loss(x, KNEE))
+        if answers.worst(chain) < (FAINT_NEURONS if chain.n_parameters <= SMALL else ROUGHLY_NEAR):
+            chain = polished(chain, answers, KNEE)
+        close = answers.loss(chain, KNEE) < CHAIN_LOSS * answers.loss(network, KNEE)
+        return chain if answers.worst(chain) < self._limit or (close and not matches) else network
 
     def _polished(self, network: Network, partial: PartialNetwork) -> Network:
         if not needs_polish(network, self.answers):
