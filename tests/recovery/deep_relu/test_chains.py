@@ -110,3 +110,20 @@ def test_a_rare_neuron_is_freed_of_skips_that_stand_for_its_weights(seed):
     chain = as_regressed_chain(skipping, Answers(points, skipping(points), np.full(500, 1e-6)))
     assert chain.is_chain
     assert chain(fresh) == pytest.approx(skipping(fresh), abs=1e-9)
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_a_later_neuron_that_is_flat_is_not_identified_as_an_earlier_one(seed):
+    """In the box it cuts off one corner, where no first-layer neuron switches."""
+    rng = np.random.default_rng(seed)
+    first = np.eye(4) + 0.1 * rng.random((4, 4))
+    second, offsets = np.vstack([np.ones(4), np.eye(4)]), np.append(-3.4, np.ones(4))
+    # The third layer's surfaces run into that corner, through four neurons that are always on.
+    mixing = rng.normal(size=(3, 4))
+    third = np.column_stack([np.ones(3), mixing - mixing.mean(axis=1, keepdims=True)])
+    weights = [first / first.sum(axis=1, keepdims=True), second, third, rng.normal(size=(2, 3))]
+    truth = Network.from_layers(weights, [None, offsets, None, None], "relu")
+    result = recover(truth, 4, box=(-1, 1))
+    assert result.success
+    assert not wrongly_identified(result, truth, (-1, 1))
+    assert result.identified[0].sum() == 4

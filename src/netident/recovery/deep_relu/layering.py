@@ -166,6 +166,7 @@ class _Layers:
             # which are only known to be zero if their surfaces cross its own.
             skipping = members[[np.isinf(x.doubt) for x in solved]]
             incomplete[members] |= self.near_sides[np.ix_(members, skipping)].any(axis=1)
+            incomplete[members] |= ~self._interlaced(members)
             resolved = [partial.neurons[k].evidence.resolved for k in members]
             own = np.where(resolved, [np.inf if x.loose.size else x.doubt for x in solved], np.inf)
             own += self._inherited(weights, doubts[places[-1]]) if places else np.zeros(len(own))
@@ -176,6 +177,18 @@ class _Layers:
         outputs = [x.weights for x in self._solve(self._features(), [self._output])]
         layers.append(self._layer(len(layers), np.array(outputs), get_activation("identity")))
         return Layering(Network(partial.dimension, tuple(layers)), places, signs, doubts)
+
+    def _interlaced(self, members: Ints) -> Bools:
+        """The largest group of neurons whose surfaces pass through one another without bending.
+
+        A surface that meets none of them may be a later neuron's, which is flat just there.
+        """
+        from scipy.sparse.csgraph import connected_components
+
+        crosses = self.near_sides[np.ix_(members, members)] == 0
+        groups = connected_components(crosses, directed=False)[1]
+        sizes = np.bincount(groups)
+        return np.asarray(sizes[groups] > np.sort(np.append(sizes, 0))[-2])
 
     def _read_by_next(
         self, level: int, features: Floats, solved: list[_Solved]

@@ -57,6 +57,8 @@ class FirstLayer:
             2 * length * np.array([self._site(normals, np.array([k])) for k in range(len(normals))])
         )
         edges = find_edges(self.search, bases, length * normals, _EDGE_SHARE)
+        if not (edges.high > edges.low).all():
+            return None
         grid = self.middle + np.linspace(-1, 1, 4001) * min(g.reach, 8)
         curves = []
         for neuron, corner in enumerate(saturated(g, bases @ normals.T)):
