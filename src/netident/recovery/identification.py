@@ -31,12 +31,25 @@ _SENSITIVITY_POINTS = 64
 def identified(search: Search, candidate: Candidate) -> tuple[Bools, ...]:
     """The neurons whose error bounds are small enough in the caller's coordinates."""
     marks = [np.zeros(width, dtype=bool) for width in candidate.network.widths]
+    if search.depth != 1 and _kinks_along_one_direction(candidate.network):
+        return tuple(marks)
     for layer, mark, bounds in zip(
         candidate.network.hidden, marks, candidate.error_bounds, strict=False
     ):
         reads_input = INPUT in layer.weights
         mark[:] = bounds < IDENTIFIED_TO / (_magnification(search, layer) if reads_input else 1)
     return tuple(marks)
+
+
+def _kinks_along_one_direction(network: Network) -> bool:
+    """Any piecewise-linear function of one variable is a single layer, however deep its network."""
+    first = network.layers[0]
+    if not network.hidden or first.width < 2 or not first.activation.piecewise_linear:
+        return False
+    rows = first.weights[INPUT]
+    units = rows / np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-300)
+    across = units - np.outer(units @ units[0], units[0])
+    return bool(np.linalg.norm(across, axis=1).max() < IDENTIFIED_TO)
 
 
 def identified_in_block(search: Search, block: GatedBlock, error: float) -> tuple[Bools, ...]:

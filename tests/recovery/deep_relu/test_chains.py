@@ -127,3 +127,17 @@ def test_a_later_neuron_that_is_flat_is_not_identified_as_an_earlier_one(seed):
     assert result.success
     assert not wrongly_identified(result, truth, (-1, 1))
     assert result.identified[0].sum() == 4
+
+
+@pytest.mark.parametrize("layout", [(1, 6, 6, 1), (4, 1, 7, 5, 2), (6, 9, 1, 5, 1)], ids=str)
+@pytest.mark.parametrize("seed", range(2))
+def test_kinks_behind_a_single_value_are_not_identified_as_one_layer(layout, seed):
+    truth = random_network(layout, "leaky_relu(0.1)", rng=seed)
+    result = recover(truth, layout[0], max_queries=30_000)
+    assert result.success
+    assert not wrongly_identified(result, truth)
+
+
+def test_kinks_of_one_input_are_identified_when_the_depth_is_given():
+    result = recover(random_network((1, 5, 1), rng=0), 1, depth=1)
+    assert result.identified[0].sum() >= 4

@@ -259,6 +259,7 @@ class Finisher:
     def _polished(self, network: Network, partial: PartialNetwork) -> Network:
         if not needs_polish(network, self.answers):
             return network
+        self.view.search.oracle.check_time()
         view, wanted = self.view, EQUATIONS * network.n_parameters // network.n_outputs
         if (wanted := wanted - len(self.answers.points)) > 0 and partial.count:
             # The kinks reach every corner in which a weight shows.
