@@ -152,3 +152,11 @@ def test_the_log_holds_rows_as_asked_and_no_answer_of_the_wrong_width(tmp_path):
         with pytest.raises(ni.OracleError, match="changed shape"):
             oracle(np.zeros((3, 30)))
     assert logged_rows(tmp_path / "log").tolist() == np.ones((2, 30)).tolist()
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_slightly_tuned_copy_is_not_judged_by_the_log_of_its_original(tmp_path, seed):
+    ni.recover(NETWORK, 30, log=tmp_path / "log", max_queries=400)
+    mixing = np.eye(30) + 1e-4 * np.random.default_rng(seed).normal(size=(30, 30))
+    with pytest.raises(ni.OracleError, match="no longer"):
+        ni.recover(lambda x: NETWORK(x @ mixing), 30, log=tmp_path / "log", max_queries=400)

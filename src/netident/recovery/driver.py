@@ -295,7 +295,9 @@ class _Run:
                 if _total(kept) > _total(marks) or not sum(network.widths):
                     error, network, marks = np.inf, search.restore(search.verified.network), kept
         if _total(marks):
-            message = f"{message} {_total(marks)} neurons are identified all the same."
+            message = f"{message} {_total(marks)} neurons are identified all the same"
+            resumed = self.oracle.log is not None and self.oracle.log.recalled
+            message += ", if the log's answers are still the function's." if resumed else "."
         return Recovery(
             status=status,
             message=" ".join(message.split()),

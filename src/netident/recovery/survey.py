@@ -10,7 +10,7 @@ import numpy as np
 
 from netident.arrays import Bools, Floats, Ints
 from netident.errors import OracleError
-from netident.network import Box
+from netident.network import FLOAT32, Box
 from netident.oracle.counting import OTHER_FUNCTION
 from netident.recovery.heads import PLAIN, OutputMap, possible_heads
 from netident.recovery.lines import count_curved
@@ -50,8 +50,9 @@ _SMOOTH_IN_BOX = 1e-11
 """In a box a small smooth network imitates any smooth function, a sine too, to eight digits."""
 _REPEAT_ROUNDINGS = 16
 """Two answers may differ by this many roundings, since a sum's order can change with the batch."""
-_OTHER_MACHINE = 1e-3
-"""Of the spread. A run may resume where float32 sums are rounded otherwise, by far less."""
+_OTHER_MACHINE = 1e-5, 1e-3
+"""Of the spread, for answers in float64 and in float32. A run may resume where float32 sums are
+rounded otherwise, by far less, and such sums may lie behind answers in float64."""
 _SATURATING = 1e6
 """A radius at which any output map is saturated, unless the logits are bounded."""
 _AT_LIMIT = 1e-6
@@ -137,13 +138,14 @@ def _need_repeats(
     gaps, least = np.abs(again - first), _REPEAT_ROUNDINGS * rounding * abs(first[0])
     if not np.isnan(logged).any():
         noise = np.abs(logged - first).max(axis=0)
-        allowed = np.maximum(_DISTINCT * noise, np.maximum(_OTHER_MACHINE * spread, least))
-        if (np.median(gaps, axis=0) > allowed).any():
+        elsewhere = _OTHER_MACHINE[rounding >= FLOAT32.relative] * spread
+        allowed = np.maximum(_DISTINCT * noise, np.maximum(elsewhere, least))
+        # One row may be rounded the other way, which does not show in the noise.
+        if (np.sort(gaps, axis=0)[-2] > allowed).any():
             raise OracleError(OTHER_FUNCTION)
     drift = gaps.max(axis=0)
     unsteady = drift > np.maximum(3 * MAX_NOISE * spread, least)
-    # A log that ends before the repeats does not show how steady its own function was.
-    if unsteady.any() and resumed and np.isnan(logged).any():
+    if unsteady.any() and resumed and not (np.abs(logged - first) > least).any():
         raise OracleError(OTHER_FUNCTION)
     if unsteady.any():
         raise OracleError(
