@@ -141,3 +141,11 @@ def test_kinks_behind_a_single_value_are_not_identified_as_one_layer(layout, see
 def test_kinks_of_one_input_are_identified_when_the_depth_is_given():
     result = recover(random_network((1, 5, 1), rng=0), 1, depth=1)
     assert result.identified[0].sum() >= 4
+
+
+def test_a_weight_that_was_only_filled_in_is_not_identified():
+    """A third-layer neuron is on for 99% of inputs, and fits the function with other weights."""
+    truth = random_network((10, 8, 8, 8, 8, 1), rng=920_018)
+    result = recover(truth, 10, max_queries=60_000)
+    assert result.identified[0].all()
+    assert not wrongly_identified(result, truth)

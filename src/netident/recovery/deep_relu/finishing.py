@@ -252,21 +252,24 @@ class Finisher:
         chains = as_chain(network), as_regressed_chain(network, answers)
         chain = min(chains, key=lambda x: answers.loss(x, KNEE))
         if answers.worst(chain) < (FAINT_NEURONS if chain.n_parameters <= SMALL else ROUGHLY_NEAR):
-            chain = polished(chain, answers, KNEE)
+            chain = self._fit(chain)
         close = answers.loss(chain, KNEE) < CHAIN_LOSS * answers.loss(network, KNEE)
         return chain if answers.worst(chain) < self._limit or (close and not matches) else network
 
     def _polished(self, network: Network, partial: PartialNetwork) -> Network:
         if not needs_polish(network, self.answers):
             return network
-        self.view.search.oracle.check_time()
         view, wanted = self.view, EQUATIONS * network.n_parameters // network.n_outputs
         if (wanted := wanted - len(self.answers.points)) > 0 and partial.count:
             # The kinks reach every corner in which a weight shows.
             kinks = view.rng.choice(np.vstack([x.evidence.points for x in partial.neurons]), wanted)
             moves = view.spacing * size(kinks)[:, None] * view.directions(wanted)
             self.ask(view.confine(kinks + moves))
-        return polished(network, self.answers, np.inf if self.exact else KNEE)
+        return self._fit(network)
+
+    def _fit(self, network: Network) -> Network:
+        knee = np.inf if self.exact else KNEE
+        return polished(network, self.answers, knee, self.view.search.oracle.check_time)
 
     def _with_faint_neurons(self, network: Network) -> Network:
         affordable = network.hidden and network.n_parameters < MAX_PARAMETERS
@@ -275,9 +278,7 @@ class Finisher:
             if misfit.max() < self._limit:
                 break
             self._ask_near(self.answers.points[np.argsort(misfit)[-WORST_POINTS:]])
-            wider = polished(
-                with_faint_neuron(network, self.answers, self.view.rng), self.answers, KNEE
-            )
+            wider = self._fit(with_faint_neuron(network, self.answers, self.view.rng))
             if self.answers.worst(wider) > FAINT_GAIN * self.answers.worst(network):
                 break
             network = wider

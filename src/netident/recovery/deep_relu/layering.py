@@ -142,7 +142,8 @@ class _Layers:
             if not len(members := np.append(np.flatnonzero(partial.level_of == level), postponed)):
                 continue
             features = self._features()
-            solved = self._solve(features, list(self._groups(members)))
+            solved = self._solve(features, list(self._groups(members, self.open_sides)))
+            incomplete[self._assumed(features, members)] = True
             kept = self._without_duplicates(features, members, solved)
             members, solved = members[kept], [solved[k] for k in kept]
             self.placed[members] = True
@@ -178,6 +179,12 @@ class _Layers:
         layers.append(self._layer(len(layers), np.array(outputs), get_activation("identity")))
         return Layering(Network(partial.dimension, tuple(layers)), places, signs, doubts)
 
+    def _assumed(self, features: Floats, members: Ints) -> Ints:
+        """Neurons with weights that were filled in from others, and that no kink bears out."""
+        filled = members[((self.near_sides != self.open_sides)[members] & self.placed).any(axis=1)]
+        solved = self._solve(features, list(self._groups(filled, self.near_sides)))
+        return filled[[bool(x.loose.size) for x in solved]]
+
     def _interlaced(self, members: Ints) -> Bools:
         """The largest group of neurons whose surfaces pass through one another without bending.
 
@@ -194,7 +201,7 @@ class _Layers:
         self, level: int, features: Floats, solved: list[_Solved]
     ) -> tuple[list[_LayerGroup], list[Readers]]:
         following = np.flatnonzero(self.partial.level_of == level + 1)
-        groups = list(self._groups(following)) or [self._output]
+        groups = list(self._groups(following, self.open_sides)) or [self._output]
         return groups, [self._readers(features, solved, group) for group in groups]
 
     def _orient(self, members: Ints, weights: Floats, parts: list[Readers]) -> Orientation:
@@ -229,8 +236,8 @@ class _Layers:
         count, width = self.answers.values.shape
         return _LayerGroup(np.arange(width), np.arange(count), self.answers)
 
-    def _groups(self, neurons: Ints) -> Iterator[_LayerGroup]:
-        near_sides, errors = self.open_sides[neurons] * self.placed, self.partial.errors[neurons]
+    def _groups(self, neurons: Ints, unknown_beyond: Floats) -> Iterator[_LayerGroup]:
+        near_sides, errors = unknown_beyond[neurons] * self.placed, self.partial.errors[neurons]
         faint = np.where(errors > self.view.choose(FAINT) * self.noise, neurons + 1, 0)
         keys = np.column_stack([near_sides, faint])
         for key in np.unique(keys, axis=0):

@@ -4,7 +4,7 @@ With coarse answers, a neuron of the last layer can be too faint to trace and st
 leaves unexplained is plain enough once the others are fitted, so it is fitted too.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -57,7 +57,9 @@ def needs_polish(network: Network, answers: Answers) -> bool:
     return small or bool(np.median(misfit) > min(ENOUGH))
 
 
-def polished(network: Network, answers: Answers, knee: float) -> Network:
+def polished(
+    network: Network, answers: Answers, knee: float, check_time: Callable[[], None]
+) -> Network:
     """After Levenberg-Marquardt steps, for as long as they are needed and a clear gain.
 
     Args:
@@ -65,11 +67,11 @@ def polished(network: Network, answers: Answers, knee: float) -> Network:
     """
     small = network.n_parameters <= SMALL
     goal = 0.0 if small and np.isfinite(knee) else GOAL
-    network, last = _descended(network, answers, knee, goal)
+    network, last = _descended(network, answers, knee, goal, check_time)
     for _ in range(LEAPS if small else 0):
         if answers.worst(network) < goal or (leap := last.leap()) is None:
             break
-        landed, last = _descended(leap, answers, knee, goal)
+        landed, last = _descended(leap, answers, knee, goal, check_time)
         if answers.loss(landed, knee) > CLEAR_GAIN * answers.loss(network, knee):
             break
         network = landed
@@ -134,11 +136,12 @@ class _Linearised:
 
 
 def _descended(
-    network: Network, answers: Answers, knee: float, goal: float
+    network: Network, answers: Answers, knee: float, goal: float, check_time: Callable[[], None]
 ) -> tuple[Network, _Linearised]:
     """The network after steps that each lower the loss, and the equations of the last."""
     damping, slow = 0, 0
     for _ in range(STEPS[network.n_parameters <= SMALL]):
+        check_time()
         before, equations = answers.loss(network, knee), _Linearised(network, answers, knee)
         network, damping = equations.best_step(max(damping - 1, 0))
         after = answers.loss(network, knee)
