@@ -5,6 +5,7 @@ import pytest
 
 import netident as ni
 from netident.fitting import restarts
+from netident.fitting.assessment import Assessment
 from tests.support.networks import random_network
 from tests.support.tables import sample_table, standard_scores
 
@@ -35,3 +36,16 @@ def test_a_timeout_in_the_pilot_gives_no_success_that_the_rows_do_not_bear_out()
     truth = random_network((4, 6, 1), "tanh")
     result = ni.fit(*sample_table(truth, 4, 5000), timeout=1e-9)
     assert result.status is ni.Status.BUDGET_SPENT
+
+
+def test_a_failure_in_the_pilot_is_not_judged_on_all_rows(monkeypatch):
+    counts, assess = [], Assessment.__init__
+
+    def counting(self, chain, rows, *rest):
+        counts.append(len(rows))
+        assess(self, chain, rows, *rest)
+
+    monkeypatch.setattr(Assessment, "__init__", counting)
+    inputs = np.random.default_rng(0).normal(size=(50_000, 4))
+    assert not ni.fit(inputs, np.sin(3 * inputs).sum(axis=1), timeout=1e-9).success
+    assert 0 < max(counts) < 20_000

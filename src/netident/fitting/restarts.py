@@ -136,6 +136,9 @@ class Restarts:
         best, self.stopped = pilot.found[0], pilot.stopped
         self.found = [best._replace(score=self.rows.score(best.chain), unfinished=True)]
         if self.stopped:
+            if not pilot._leader.explains:
+                # Judging a failure on all rows could take many times the limit.
+                self._assessed = {best.chain: pilot._leader}
             return True
         self.progress(f"Refitting on all {len(self.rows):,} rows")
         limit = _CLOSE_RIVAL * pilot.rows.variance(best.chain)
