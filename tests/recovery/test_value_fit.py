@@ -7,7 +7,7 @@ import pytest
 
 import netident as ni
 from netident.recovery.noisy import rounds
-from netident.recovery.noisy.descent import Descent, Table
+from netident.recovery.noisy.descent import ValueSample, WideDescent
 from netident.recovery.noisy.value_fit import ValueFit
 from netident.recovery.shallow.neurons import Neurons
 from tests.support.networks import random_network
@@ -69,9 +69,9 @@ def test_close_neurons_converge_as_fast_as_the_others():
     rows[:8], outgoing[:8] = rows[8:16] + rows[:8] / 3, outgoing[8:16] + outgoing[:8] / 5
     true = Neurons.through(0 * rows, rows, outgoing, np.zeros(64))
     points = rng.normal(size=(1500, 48))
-    table = Table(points, np.maximum(points @ rows.T, 0) @ outgoing, np.float64)
+    table = ValueSample(points, np.maximum(points @ rows.T, 0) @ outgoing, np.float64)
     start = replace(true, outgoing=true.outgoing * (1 + rng.normal(size=outgoing.shape) / 100))
-    descent = Descent(table, start)
+    descent = WideDescent(table, start)
     for _ in range(20):
         descent.step()
     errors = np.linalg.norm(descent.neurons().outgoing - true.outgoing, axis=1) / true.sizes

@@ -326,7 +326,8 @@ def _account(
         yield "Recovered."
     yield check.scope(network)
     if open_neurons := sum(network.widths) - _total(marks):
-        yield f"{open_neurons} of its neurons are not identified, and may have other weights."
+        verb = "is" if open_neurons == 1 else "are"
+        yield f"{open_neurons} of its neurons {verb} not identified, and may have other weights."
     if search.noise > _NOTABLE_NOISE:
         yield f"The answers carry noise of {search.noise:.0e} of their spread."
     skip = network.layers[-1].weights.get(INPUT) if network.hidden else None

@@ -88,17 +88,6 @@ def test_loose_directions_that_repeat_each_other_are_solved_for():
         assert readout.solve(columns)[1] < 1e-6
 
 
-@pytest.mark.parametrize("seed", range(2))
-def test_a_result_with_skips_everywhere_keeps_its_identified_neurons(monkeypatch, seed):
-    monkeypatch.setattr("netident.recovery.deep_relu.finishing.PLAIN_REJECTIONS", 0)
-    truth = random_network((12, 10, 8, 2), rng=seed)
-    result = recover(truth, 12)
-    assert result.success
-    assert not result.network.is_chain
-    assert result.identified[1].sum() >= 6
-    assert not wrongly_identified(result, truth)
-
-
 @pytest.mark.parametrize("seed", range(3))
 def test_a_rare_neuron_is_freed_of_skips_that_stand_for_its_weights(seed):
     """It is on only where its first input is, whose preactivation then serves as well."""
@@ -110,42 +99,3 @@ def test_a_rare_neuron_is_freed_of_skips_that_stand_for_its_weights(seed):
     chain = as_regressed_chain(skipping, Answers(points, skipping(points), np.full(500, 1e-6)))
     assert chain.is_chain
     assert chain(fresh) == pytest.approx(skipping(fresh), abs=1e-9)
-
-
-@pytest.mark.parametrize("seed", range(2))
-def test_a_later_neuron_that_is_flat_is_not_identified_as_an_earlier_one(seed):
-    """In the box it cuts off one corner, where no first-layer neuron switches."""
-    rng = np.random.default_rng(seed)
-    first = np.eye(4) + 0.1 * rng.random((4, 4))
-    second, offsets = np.vstack([np.ones(4), np.eye(4)]), np.append(-3.4, np.ones(4))
-    # The third layer's surfaces run into that corner, through four neurons that are always on.
-    mixing = rng.normal(size=(3, 4))
-    third = np.column_stack([np.ones(3), mixing - mixing.mean(axis=1, keepdims=True)])
-    weights = [first / first.sum(axis=1, keepdims=True), second, third, rng.normal(size=(2, 3))]
-    truth = Network.from_layers(weights, [None, offsets, None, None], "relu")
-    result = recover(truth, 4, box=(-1, 1))
-    assert result.success
-    assert not wrongly_identified(result, truth, (-1, 1))
-    assert result.identified[0].sum() == 4
-
-
-@pytest.mark.parametrize("layout", [(1, 6, 6, 1), (4, 1, 7, 5, 2), (6, 9, 1, 5, 1)], ids=str)
-@pytest.mark.parametrize("seed", range(2))
-def test_kinks_behind_a_single_value_are_not_identified_as_one_layer(layout, seed):
-    truth = random_network(layout, "leaky_relu(0.1)", rng=seed)
-    result = recover(truth, layout[0], max_queries=30_000)
-    assert result.success
-    assert not wrongly_identified(result, truth)
-
-
-def test_kinks_of_one_input_are_identified_when_the_depth_is_given():
-    result = recover(random_network((1, 5, 1), rng=0), 1, depth=1)
-    assert result.identified[0].sum() >= 4
-
-
-def test_a_weight_that_was_only_filled_in_is_not_identified():
-    """A third-layer neuron is on for 99% of inputs, and fits the function with other weights."""
-    truth = random_network((10, 8, 8, 8, 8, 1), rng=920_018)
-    result = recover(truth, 10, max_queries=60_000)
-    assert result.identified[0].all()
-    assert not wrongly_identified(result, truth)

@@ -167,7 +167,9 @@ class _Layers:
             # which are only known to be zero if their surfaces cross its own.
             skipping = members[[np.isinf(x.doubt) for x in solved]]
             incomplete[members] |= self.near_sides[np.ix_(members, skipping)].any(axis=1)
-            incomplete[members] |= ~self._interlaced(members)
+            # Later neurons that pass for this layer's are made of its own, and so upset a search.
+            apart = ~self._interlaced(members)
+            incomplete[members] |= apart | (apart.any() and orientation.searched)
             resolved = [partial.neurons[k].evidence.resolved for k in members]
             own = np.where(resolved, [np.inf if x.loose.size else x.doubt for x in solved], np.inf)
             own += self._inherited(weights, doubts[places[-1]]) if places else np.zeros(len(own))

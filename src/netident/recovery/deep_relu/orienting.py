@@ -79,7 +79,7 @@ def _oriented(
     orientation = orient(groups, activation, WEIGHT_NOISE)
     for group in groups if activation else ():
         orientation = by_least_rank(group, orientation, WEIGHT_NOISE)
-    signs, sure, found = orientation
+    signs, sure, found, _ = orientation
     for index in read.start + np.flatnonzero(sure & np.isnan(lower.linear_shares[read])):
         neurons[index] = _facing(neurons[index], signs[index - read.start], found.tails[0].slope)
     return PartialNetwork(lower.dimension, neurons), found if sure.any() else activation

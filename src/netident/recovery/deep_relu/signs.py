@@ -40,11 +40,16 @@ RANK_GAP = 30.0
 
 
 class Orientation(NamedTuple):
-    """Signs for a layer, and which of them the readers leave in no doubt."""
+    """Signs for a layer, and which of them the readers leave in no doubt.
+
+    Attributes:
+        searched: Whether the equations left some open, so that sureness assumes unrelated neurons.
+    """
 
     signs: Floats
     sure: Bools
     activation: Activation
+    searched: bool = False
 
 
 class Readers(NamedTuple):
@@ -110,7 +115,7 @@ def orient(groups: Sequence[Readers], activation: Activation | None, noise: floa
             gram = matrix.T @ matrix * np.outer(signs, signs)
             pairs = np.add.outer(gram.diagonal(), gram.diagonal()) + 2 * gram
             sure = pairs.min(axis=1) > (TILT_MARGIN * tolerance) ** 2
-    return Orientation(signs, sure, activation)
+    return Orientation(signs, sure, activation, searched=not determined.all())
 
 
 def by_least_rank(readers: Readers, known: Orientation, noise: float) -> Orientation:

@@ -146,6 +146,8 @@ def _fitted_candidates(search: Search, activations: list[Activation]) -> Iterato
             search.best = _composed(students.closest[1], basis)
     error = students.closest[0]
     search.reason = f"Fitting got no closer than {error:.0e} of the spread, with {search.best}."
+    if search.limits is not None:
+        search.reason += " Gated blocks and large smooth networks need a run without a box."
 
 
 def _spread_out(search: Search, basis: Floats, count: int) -> Floats:

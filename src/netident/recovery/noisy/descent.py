@@ -29,7 +29,7 @@ _SETBACK = 1.5
 """Of the loss. A step that overshoots by less has still shown the curvature, and is kept."""
 
 
-class Table:
+class ValueSample:
     """Points, each with a 1 appended, and their values. All in one floating-point type."""
 
     def __init__(self, points: Floats, values: Floats, kind: type) -> None:
@@ -75,10 +75,10 @@ class _State(NamedTuple):
     gradient: Floats
 
 
-class Descent:
+class WideDescent:
     """For one set of neurons."""
 
-    def __init__(self, table: Table, start: Neurons) -> None:
+    def __init__(self, table: ValueSample, start: Neurons) -> None:
         self.table, self.size, kind = table, table.points.shape[1], table.points.dtype
         self.activations = np.empty((len(table.points), len(start)), kind)
         self.state = self._evaluate(

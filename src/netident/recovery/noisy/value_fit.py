@@ -10,7 +10,7 @@ from dataclasses import replace
 import numpy as np
 
 from netident.arrays import Floats
-from netident.recovery.noisy.descent import Descent, Table
+from netident.recovery.noisy.descent import ValueSample, WideDescent
 from netident.recovery.noisy.pursuit import pursue_in_values
 from netident.recovery.noisy.spares import TELLING_OUTPUTS, summed, with_planes, without_spares
 from netident.recovery.search import FLOAT32_TOLERANCE, Search
@@ -58,8 +58,8 @@ class ValueFit:
         points = _points(search, neurons)
         values = search(points @ self.stretch.T) @ self.whiten
         kind = np.float32 if search.tolerance >= FLOAT32_TOLERANCE else np.float64
-        self.table = Table(points, values, kind)
-        self.descent = Descent(self.table, self._rescaled(neurons))
+        self.table = ValueSample(points, values, kind)
+        self.descent = WideDescent(self.table, self._rescaled(neurons))
 
     @staticmethod
     def suits(search: Search, neurons: Neurons) -> bool:
@@ -86,7 +86,7 @@ class ValueFit:
                 kept = self._unsplit(kept)
                 kept = without_spares(kept, goal) if final else kept
             if len(kept) and (len(missing) or len(kept) < len(fitted)):
-                self.descent, patience = Descent(self.table, kept + missing), _STALLED
+                self.descent, patience = WideDescent(self.table, kept + missing), _STALLED
             elif final:
                 break
             else:
