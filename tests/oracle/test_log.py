@@ -86,7 +86,9 @@ def test_the_log_of_another_function_gives_no_success(tmp_path):
         ni.recover(NETWORK, 5, log=tmp_path / "log")
 
 
-@pytest.mark.parametrize(("budget", "gain"), [(16, -1), (20, 1.01), (200, -1), (200, 1.01)])
+@pytest.mark.parametrize(
+    ("budget", "gain"), [(16, -1), (20, -1), (20, 1.01), (200, -1), (200, 1.01)]
+)
 def test_another_function_does_not_spoil_an_unfinished_log(tmp_path, budget, gain):
     log = tmp_path / "log"
     ni.recover(NETWORK, 30, log=log, max_queries=budget)

@@ -76,6 +76,7 @@ def first_layer_errors(monkeypatch):
         result = ni.recover(black_box(truth), truth.n_inputs, activation=truth.hidden[0].activation)
         assert not result.success
         assert not misidentified(result, truth)
+        assert not result.identified[0].any()
         layer, true = result.network.layers[0], np.c_[weights[0], biases[0]]
         gaps = np.c_[layer.weights[-1], layer.bias][:, None] - np.r_[true, -true]
         nearest = np.linalg.norm(gaps[..., :-1], axis=2).argmin(axis=1)
