@@ -42,6 +42,11 @@ def generator(seed: Seed) -> np.random.Generator:
         raise InputError(f"A seed is a whole number from 0 up, not {seed!r}.") from error
 
 
+def with_ones(rows: Floats) -> Floats:
+    """With a last column for a bias."""
+    return np.column_stack([rows, np.ones(len(rows))])
+
+
 def row_batches(n_rows: int, row_size: int, elements: int = BATCH_ELEMENTS) -> list[slice]:
     """Cut `n_rows` rows of `row_size` numbers into slices of at most `elements` numbers."""
     step = max(1, elements // max(1, row_size))

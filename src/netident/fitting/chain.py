@@ -101,10 +101,6 @@ def base_of(activation: Activation) -> Activation:
     return activation.rescaling.base if activation.rescaling else activation
 
 
-def with_ones(rows: Floats) -> Floats:
-    return np.column_stack([rows, np.ones(len(rows))])
-
-
 @dataclass(frozen=True, eq=False)
 class Units:
     """Affine maps under which the inputs and each output have mean zero and variance one.

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from netident.arrays import GRAM_ELEMENTS, Floats, row_batches
-from netident.fitting.chain import Chain, with_ones
+from netident.arrays import GRAM_ELEMENTS, Floats, row_batches, with_ones
+from netident.fitting.chain import Chain
 from netident.numerics.device import Array, Device
 
 # Rounds off the penalty's corner at zero.

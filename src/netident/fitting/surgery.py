@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from netident.activations import Activation
-from netident.arrays import Floats, Ints
-from netident.fitting.chain import Chain, with_ones
+from netident.arrays import Floats, Ints, with_ones
+from netident.fitting.chain import Chain
 from netident.network.derivatives import pull_back
 
 _NEW_WEIGHTS = 0.7

@@ -152,6 +152,11 @@ class Oracle:
         self._seconds_per_row = max(time.time() - start, 1e-9) / count
         return values
 
+    @property
+    def resumed(self) -> bool:
+        """Whether any answer so far was found in the log."""
+        return self.log is not None and self.log.recalled > 0
+
     def ask_anew(
         self, count: int, build: Callable[[slice], Floats], vet: Callable[[Floats, Floats], None]
     ) -> Floats:

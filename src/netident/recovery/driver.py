@@ -296,8 +296,8 @@ class _Run:
                     error, network, marks = np.inf, search.restore(search.verified.network), kept
         if _total(marks):
             message = f"{message} {_total(marks)} neurons are identified all the same"
-            resumed = self.oracle.log is not None and self.oracle.log.recalled
-            message += ", if the log's answers are still the function's." if resumed else "."
+            proviso = ", if the log's answers are still the function's"
+            message += f"{proviso}." if self.oracle.resumed else "."
         return Recovery(
             status=status,
             message=" ".join(message.split()),

@@ -127,7 +127,7 @@ def output_maps(search: Search) -> tuple[list[OutputMap], Floats]:
 def _check_repeats(search: Search, points: Floats, values: Floats) -> None:
     """Ask the function itself, so that another one's log is refused before it is added to."""
     rows, first = search.to_inputs(points), values[: len(points)]
-    resumed = search.oracle.log is not None and search.oracle.log.recalled > 0
+    resumed = search.oracle.resumed
     vet = partial(_need_repeats, first, values.std(axis=0), search.rounding, resumed=resumed)
     search.oracle.ask_anew(len(rows), lambda batch: rows[batch].copy(), vet)
 

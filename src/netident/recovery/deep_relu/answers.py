@@ -20,10 +20,6 @@ WIDEST_RANGE = 1e-5
 """Of the features' lengths that is levelled out. Shorter ones may be nothing but those errors."""
 
 
-def with_ones(points: Floats) -> Floats:
-    return np.column_stack([points, np.ones(len(points))])
-
-
 class Answers(NamedTuple):
     """Points, the (n, outputs) values there, and the misfit that each point is allowed."""
 

@@ -3,10 +3,10 @@
 import numpy as np
 
 from netident.activations import Activation
-from netident.arrays import Bools, Floats
+from netident.arrays import Bools, Floats, with_ones
 from netident.network import INPUT, Layer, Network
 from netident.recovery.aiming_form import AimingForm
-from netident.recovery.deep_relu.answers import Answers, with_ones
+from netident.recovery.deep_relu.answers import Answers
 from netident.recovery.deep_relu.layering import Layering
 from netident.recovery.deep_relu.partial_network import PartialNetwork
 from netident.recovery.deep_relu.polishing import HINGE_STEPS
@@ -91,7 +91,7 @@ def as_regressed_chain(network: Network, answers: Answers) -> Network:
     scale, layers = 1 / answers.tolerances[:, None], list[Layer]()
     for index, layer in enumerate(network.layers):
         rows = np.column_stack([layer.weights[index - 1], layer.bias])
-        features = np.column_stack([read, np.ones(len(read))])
+        features = with_ones(read)
         if layer is network.output:
             rows = answers.regress(features).T
         else:

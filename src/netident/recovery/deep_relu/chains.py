@@ -31,8 +31,8 @@ SPARE_EQUATIONS = 5
 
 def within_chain(fit: Posterior) -> Posterior:
     """The neuron as a function of as few of the last levels as its kinks bear out."""
-    for outputs, mixtures in _sources(fit.base) if fit.noise < CHAIN_NOISE else ():
-        chain, freedom = within(fit, outputs, mixtures)
+    for rows in _sources(fit.base) if fit.noise < CHAIN_NOISE else ():
+        chain, freedom = within(fit, rows)
         if len(fit.coefficients) - fit.open.sum() < freedom + SPARE_EQUATIONS:
             break
         if chain.misfit < fit.view.sigmas:
@@ -40,37 +40,35 @@ def within_chain(fit: Posterior) -> Posterior:
     return fit
 
 
-def _sources(base: Base) -> Iterator[tuple[Floats, Floats]]:
+def _sources(base: Base) -> Iterator[Floats]:
     """For ever more levels: their outputs, and the known readers of the earliest."""
     levels, readers = base.hinges.levels, base.siblings
     for level in reversed(levels[-CHAIN_LEVELS:]):
-        yield outputs_of(base, slice(level.start, levels[-1].stop)), readers
+        yield np.vstack([_outputs(base, slice(level.start, levels[-1].stop)), readers])
         readers = base.hinges.weights[level][base.settled[level]]
 
 
-def outputs_of(base: Base, read: slice) -> Floats:
+def _outputs(base: Base, read: slice) -> Floats:
     """Rows on the features. Whichever way a neuron faces, its output mixes `relu(z)` and `z`."""
     weights, shares = base.hinges.weights[read], base.linear_shares[read]
     hinges = np.eye(len(weights), len(weights.T), base.hinges.first + read.start)
     return np.vstack([hinges + np.nan_to_num(shares)[:, None] * weights, weights[np.isnan(shares)]])
 
 
-def within(fit: Posterior, outputs: Floats, mixtures: Floats) -> tuple[Posterior, int]:
+def within(fit: Posterior, rows: Floats) -> tuple[Posterior, int]:
     """The neuron as a constant plus a mixture of some rows; and how many amounts its kinks fix.
 
-    Args:
-        mixtures: Further rows. What they add to the span of `outputs` is a small difference of
-            traced weights, so kinks that contradict the span may overrule it by that much.
+    Their span may rest on small differences of traced weights, so kinks that contradict it may
+    overrule it by that much.
     """
     from scipy.linalg import qr
 
     units = np.eye(len(fit.coefficients))
-    rows = np.vstack([units[fit.first - 1], outputs, mixtures])
-    rows = np.linalg.solve(fit.row_of(units).T, rows.T)
-    rows /= norm(rows, axis=0) + 1e-300
+    columns = np.linalg.solve(fit.row_of(units).T, np.vstack([units[fit.first - 1], rows]).T)
+    columns /= norm(columns, axis=0) + 1e-300
     least = SPAN_MARGIN * fit.noise
     # LAPACK's quick SVD fails to converge on some of these matrices.
-    axes, triangle, _ = qr(rows, pivoting=True, check_finite=False)
+    axes, triangle, _ = qr(columns, pivoting=True, check_finite=False)
     rank = int(np.sum(np.abs(triangle.diagonal()) > least))
     for leeway in (fit.noise, least):
         if (chain := fit.given(axes[:, rank:].T / leeway)).misfit < fit.view.sigmas:

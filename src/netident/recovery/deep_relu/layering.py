@@ -15,9 +15,9 @@ import numpy as np
 from numpy.linalg import norm
 
 from netident.activations import Activation, get_activation
-from netident.arrays import Bools, Floats, Ints
+from netident.arrays import Bools, Floats, Ints, with_ones
 from netident.network import INPUT, Layer, Network
-from netident.recovery.deep_relu.answers import Answers, with_ones
+from netident.recovery.deep_relu.answers import Answers
 from netident.recovery.deep_relu.partial_network import PartialNetwork
 from netident.recovery.deep_relu.signs import (
     NEGLIGIBLE,

@@ -40,12 +40,13 @@ def rechained(
     if not (readers and lower.count):
         return [*lower.neurons, *readers], activation
     fits = [fit_afresh(view, lower.base(), x.evidence) for x in readers]
-    read = lower.hinges.levels[-1]
-    if np.isnan(lower.linear_shares[read]).any():
-        lower, activation = _oriented(lower, [within_chain(x) for x in fits], activation)
-    for fit in fits:
-        fit.base = lower.base()
-    chains = [within_chain(x) for x in fits]
+    read, chains = lower.hinges.levels[-1], [within_chain(x) for x in fits]
+    if unknown := np.isnan(lower.linear_shares[read]).sum():
+        lower, activation = _oriented(lower, chains, activation)
+        if np.isnan(lower.linear_shares[read]).sum() < unknown:
+            for fit in fits:
+                fit.base = lower.base()
+            chains = [within_chain(x) for x in fits]
     if activation and not activation.tails[0].slope and (read_so := _as_read(view, lower, chains)):
         lower = read_so
         fits = [fit_afresh(view, lower.base(), x.evidence) for x in readers]
@@ -143,7 +144,7 @@ def _as_read(view: View, lower: PartialNetwork, chains: list[Posterior]) -> Part
     for index in read.start + np.flatnonzero(np.isnan(shares)):
         old = neurons[index]
         fit = fit_afresh(view, lower.base(old.level), old.evidence)
-        seen, freedom = within(fit, passed[:0], passed)
+        seen, freedom = within(fit, passed)
         if (
             seen.misfit < view.sigmas
             and freedom + SPARE_WEIGHTS <= len(fit.coefficients) - fit.open.sum()
@@ -151,8 +152,6 @@ def _as_read(view: View, lower: PartialNetwork, chains: list[Posterior]) -> Part
             new = settled(lower, TraceResult(seen, 0, old.error), old.key, as_chain=False)
             side = np.median(lower.hinges.evaluate(kinks)[1] @ lower.row(new))
             neurons[index] = _facing(new, side, 0.0)
-    return (
-        None
-        if all(x is y for x, y in zip(neurons, lower.neurons, strict=True))
-        else PartialNetwork(lower.dimension, neurons)
-    )
+    if all(x is y for x, y in zip(neurons, lower.neurons, strict=True)):
+        return None
+    return PartialNetwork(lower.dimension, neurons)

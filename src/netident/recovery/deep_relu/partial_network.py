@@ -82,10 +82,12 @@ class PartialNetwork:
 
     @cached_property
     def _settled(self) -> Bools:
-        lowest = [
-            self.level_of[np.isin(self.keys, x.open)].min(initial=x.level) for x in self.neurons
-        ]
-        return np.array(lowest, dtype=np.intp) >= self.level_of - 1
+        settled = np.ones(self.count, dtype=bool)
+        for index, neuron in enumerate(self.neurons):
+            if neuron.level > 1 and len(neuron.open):
+                early = self.keys[self.level_of < neuron.level - 1]
+                settled[index] = not np.isin(early, neuron.open).any()
+        return settled
 
     @cached_property
     def _axes(self) -> Floats | None:

@@ -9,10 +9,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from netident.arrays import DEFAULT_SEED, Bools, Floats, generator, row_batches
+from netident.arrays import DEFAULT_SEED, Bools, Floats, generator, row_batches, with_ones
 from netident.network import Layer, Network
 from netident.network.parameters import flatten, parameter_jacobian, unflatten
-from netident.recovery.deep_relu.answers import Answers, with_ones
+from netident.recovery.deep_relu.answers import Answers
 
 MAX_PARAMETERS = 4500
 """A step costs their cube: 3e11 multiplications at this size."""

@@ -94,7 +94,7 @@ class FarLayer:
         moves = np.outer((np.arctanh(nodes) - self.biases[k]) / self.rates[k], self.normals[k])
         points = np.array([sites, -sites])[:, :, None] + moves
         values = self.search(points.reshape(-1, len(moves[0]))).reshape(*points.shape[:3], -1)
-        return values.swapaxes(2, 3) @ np.linalg.inv(chebyshev.chebvander(nodes, len(nodes) - 1)).T
+        return values.swapaxes(2, 3) @ interpolation(nodes)
 
     def _reaches(self, k: int) -> Floats:
         rates, biases = self.rates, self.biases
@@ -104,7 +104,7 @@ class FarLayer:
         """Newton's method on the rate, to empty the last orders, and roughly on the bias."""
         nodes, last = chebyshev.chebpts1(_PILOT_NODES), slice(3 * _PILOT_NODES // 4, None)
         sites = self._sites(k, _PILOT_PAIRS, 1.2 * self._reaches(k))
-        to_orders = np.linalg.inv(chebyshev.chebvander(nodes, len(nodes) - 1)).T
+        to_orders = interpolation(nodes)
         for _ in range(_PILOT_STEPS):
             profiles = self._profiles(k, sites, nodes)
             slopes = _by_bias(profiles, nodes)
@@ -139,9 +139,14 @@ class FarLayer:
         )
         if orders.stop <= _LEAST_ORDERS:
             return
-        to_orders = np.linalg.inv(chebyshev.chebvander(nodes, _NODES - 1)).T
+        to_orders = interpolation(nodes)
         pair = profiles[..., orders], (_by_bias(profiles, nodes) @ to_orders)[..., orders]
         self.biases[k] -= _shift(*pair)
+
+
+def interpolation(nodes: Floats) -> Floats:
+    """The matrix that takes values at the nodes to Chebyshev coefficients."""
+    return np.asarray(np.linalg.inv(chebyshev.chebvander(nodes, len(nodes) - 1)).T, np.float64)
 
 
 def _by_bias(profiles: Floats, nodes: Floats) -> Floats:

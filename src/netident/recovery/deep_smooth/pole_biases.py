@@ -17,14 +17,14 @@ import numpy as np
 from numpy.polynomial import chebyshev
 
 from netident.arrays import Floats, Ints
-from netident.recovery.deep_smooth.far_layer import LONGEST_STEP, SATURATED, FarLayer
+from netident.recovery.deep_smooth.far_layer import LONGEST_STEP, SATURATED, FarLayer, interpolation
 from netident.recovery.deep_smooth.normals import unit_rows
 from netident.recovery.deep_smooth.poles import ORDERS, Poles, nearest_poles
 from netident.recovery.heads import PLAIN, possible_heads
 from netident.recovery.search import Search, radii
 
 _NODES = chebyshev.chebpts1(ORDERS)
-_TO_ORDERS = np.linalg.inv(chebyshev.chebvander(_NODES, ORDERS - 1)).T
+_TO_ORDERS = interpolation(_NODES)
 _STEPS = chebyshev.chebpts1(7)
 """Values of u. They leave nine real numbers to spare, which give a reading's error."""
 _SHAPES = np.c_[np.ones(len(_STEPS)), _STEPS, 1 - _STEPS**2]

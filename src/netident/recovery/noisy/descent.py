@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from netident.arrays import Floats
+from netident.arrays import Floats, with_ones
 from netident.recovery.noisy.spares import with_planes
 from netident.recovery.noisy.trades import Trades
 from netident.recovery.search import radii
@@ -33,7 +33,7 @@ class ValueSample:
     """Points, each with a 1 appended, and their values. All in one floating-point type."""
 
     def __init__(self, points: Floats, values: Floats, kind: type) -> None:
-        points = np.c_[points, np.ones(len(points))]
+        points = with_ones(points)
         self.inverse = np.linalg.inv(np.linalg.cholesky(points.T @ points)).T
         self.points: Floats = points.astype(kind)
         self.values: Floats = values.astype(kind)

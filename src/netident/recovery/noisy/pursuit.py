@@ -47,13 +47,13 @@ def pursue(search: Search, sites: Floats, residuals: Floats, weights: Floats) ->
         plane, outgoing = np.split(search.rng.normal(size=size + n_outputs).astype(kind), [size])
         for step in range(2 * _POWER_STEPS):
             along = residuals[..., :-1] @ plane[:-1]
-            shares = free = _unit(along @ outgoing)
+            shares = free = _unit_columns(along @ outgoing)
             active = points @ plane > 0
             states = (active - active.mean()) * weights
             # Free shares find a strong term; true states then separate it from its like.
             if step >= _POWER_STEPS:
-                shares = _unit(states).astype(kind)
-            outgoing = _unit(shares @ along)
+                shares = _unit_columns(states).astype(kind)
+            outgoing = _unit_columns(shares @ along)
             plane = shares @ (outgoing @ residuals)
         strength = float(np.linalg.norm(plane[:-1]))
         if strength > least and abs(shares @ free) > _LEAST_AGREEMENT:
@@ -103,7 +103,3 @@ def pursue_in_values(
 
 def _unit_columns(columns: Floats) -> Floats:
     return columns / (np.linalg.norm(columns, axis=0) + 1e-30)
-
-
-def _unit(vector: Floats) -> Floats:
-    return vector / (np.linalg.norm(vector) + 1e-30)
