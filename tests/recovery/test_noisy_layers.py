@@ -125,6 +125,32 @@ def test_a_pair_read_as_one_neuron_is_no_success_whichever_method_offers_it(
     assert not ni.recover(black_box(network, np.float32), 20, rng=seed).success
 
 
+def test_a_spare_neuron_that_rounding_hides_is_not_proved_necessary(monkeypatch):
+    network = random_network((4, 3, 2), "tanh")
+    rows = np.vstack([network.layers[0].weights[-1], np.ones(4)])
+    biases = [np.append(network.layers[0].bias, 0.1), network.output.bias]
+    outgoing = np.c_[network.output.weights[0], [1e-4, 1e-4]]
+
+    def offer(search):
+        weights = [rows * search.input_scale, outgoing / search.output_scale[:, None]]
+        levels = [biases[0], biases[1] / search.output_scale]
+        yield Candidate(ni.Network.from_layers(weights, levels, "tanh"), separate=True)
+
+    monkeypatch.setattr(driver, "direct_methods", lambda _: [offer])
+    result = ni.recover(lambda x: network(x).round(3), 4)
+    assert (result.success, result.network.widths, result.minimal) == (True, (4,), False)
+
+
+@pytest.mark.parametrize("seed", [2, 5, 11])
+def test_two_neurons_for_one_beyond_a_saturated_softmax_are_not_minimal(seed):
+    rng = np.random.default_rng(seed)
+    rows, biases, outgoing = rng.normal(size=(5, 4)), rng.normal(size=5), rng.normal(size=(3, 5))
+    biases[0], outgoing[:, 0] = 3000, 0.003 * outgoing[:, 0]
+    logits = ni.Network.from_layers([rows, outgoing], [biases, -3000 * outgoing[:, 0]], "relu")
+    result = ni.recover(lambda x: softmax(logits(x), axis=1), 4)
+    assert not result.minimal or result.network.widths == (5,)
+
+
 @pytest.mark.parametrize("size", [1, 5, 100])
 def test_a_float32_linear_function(size):
     result = ni.recover(lambda x: np.float32(1.1) * x.astype(np.float32).sum(axis=1), size)

@@ -241,11 +241,13 @@ class _Run:
         else:
             candidate = self._simplest(found, check)
             network = search.restore(without_empty_layer(candidate.network))
+            bounds = bounds_after_check(search, candidate, check.error)
+            marks = identified(search, candidate._replace(error_bounds=bounds))
             simplified = candidate is not found or network.is_chain
             minimal = candidate.separate and simplified and len(network.hidden) < 2
             minimal &= not (check.bounded or search.approximate)
-            bounds = bounds_after_check(search, candidate, check.error)
-            marks = identified(search, candidate._replace(error_bounds=bounds))
+            # Noise lets a spare neuron through the check, but does not let it be identified.
+            minimal &= search.exact or _total(marks) == sum(network.widths)
         if search.width is not None and sum(network.widths) > search.width:
             self.closest = check.error, network
             return self._failure(

@@ -97,8 +97,11 @@ def plain_forms(candidate: Candidate, search: Search, *, bounded: bool) -> Itera
     lenient = narrowest(
         rows, hidden.bias, scaled, remainder, h, tolerance=_MEASURING_MARGIN * tolerance
     )
+    needed = lenient.minimal and lenient.extra == wide.extra
+    # Where a saturating output kept the search near, one distant neuron may do the work of two.
+    needed &= search.box is None or not wide.extra
     bounds = tuple(np.append(layer, np.full(wide.extra, np.inf)) for layer in bounds)
-    yield Candidate(plain, separate and lenient.minimal and lenient.extra == wide.extra, bounds)
+    yield Candidate(plain, separate and needed, bounds)
 
 
 def _spread_over(
