@@ -13,6 +13,7 @@ from netident.errors import InputError
 Complexes: TypeAlias = NDArray[np.complex128]
 
 MAX_POLES = 1_000_000
+"""16 MB of complex numbers. A window can hold any number, so a slip must not fill the memory."""
 _POLE_RTOL = 2.0**-49
 """Sixteen roundings: a point and a pole are each computed in a few steps."""
 

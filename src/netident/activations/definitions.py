@@ -21,8 +21,10 @@ _FLAT, _DIAGONAL = Line(0.0, 0.0), Line(1.0, 0.0)
 _ODD = Reflection(sign=-1.0)
 _RAMP = Reflection(sign=1.0, slope=-1.0)
 _GELU_GAIN, _GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715
+"""Hendrycks and Gimpel's constants for the tanh form."""
 _LOGISTIC_POLES = PoleColumn(2 * math.pi)
 _MAX_SPEC_LENGTH = 500
+"""A name may come from a stranger's file, and is matched by patterns and quoted in errors."""
 
 
 def _levels(left: float, right: float) -> tuple[Line, Line]:

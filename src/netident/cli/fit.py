@@ -20,6 +20,7 @@ from netident.formats.tables import DecimalMark, Table, read_table
 Columns = Annotated[list[str] | None, Parameter(negative="", allow_leading_hyphen=True)]
 
 _MOST_PRINTED = 200
+"""Parameters. A longer list would scroll the verdict away."""
 
 
 def run(

@@ -20,6 +20,7 @@ from netident.scope import Scope, merged, qualified
 _NEAR_COPY = 1e-4
 """Between other layouts, only weights that agree to four digits make a difference worth naming."""
 _SAMPLES = 100
+"""For `sampled_gap`, which is only reported, and must not slow a proof down."""
 _LOOSE = 30
 """A bound this far above the sampled gap would mislead if it stood alone."""
 

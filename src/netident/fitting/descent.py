@@ -14,9 +14,12 @@ WORK_UNIT = 1e11
 _ROUNDING_LOSS, _NEGLIGIBLE = 1e-30, 1e-6
 """A descent ends at the square of float64's rounding, or when a step gains only this share."""
 _LEAST_DAMPING, _MOST_DAMPING = 1e-16, 1e2
+"""Less is lost in rounding. More leaves only a short gradient step, and is slow to come back
+from."""
 # Above this damping the rounding of a float32 matrix does no harm. Gradients stay in float64.
 _FLOAT32_DAMPING = 3e-6
 _CORRECTIONS, _FOLLOW_UPS = 3, 8
+"""Further steps on one factorisation, which costs far more than they do."""
 # Shares of a step to try, and what accepting each does to the damping.
 _BACKTRACKING = ((1.0, 0.25), (0.4, 1.5), (0.15, 3.0))
 

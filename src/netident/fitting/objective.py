@@ -17,6 +17,7 @@ _SOFTENING = 1e-8
 # At the full price of its bias, a saturated neuron loses to many centred ones that imitate it.
 _BIAS_SHARE = 0.01
 _CENTRING_ROWS = 200
+"""Any centre gives the same steps in real numbers, so a rough mean is enough."""
 
 
 class Point(NamedTuple):

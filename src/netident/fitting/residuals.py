@@ -17,12 +17,15 @@ from netident.fitting.thresholds import PATTERN_LIMIT
 from netident.network import Network
 
 MOST_ROWS = 20_000
+"""Neighbours are found among all pairs, so the time grows with the square of the rows."""
 _LEAST_ROWS = 2_500
+"""Used even where fewer would show gross misfit, since faint misfit needs more."""
 _DRAWS = 127
 """Of random signs. They estimate the mean and spread of chance to about a tenth."""
 # Squared widths of neighbourhoods, as shares of the mean squared distance between rows.
 _NEIGHBOURHOODS = (1 / 2, 1 / 8, 1 / 32, 1 / 512)
 _BINS = 12
+"""Of equal counts along a neuron: enough to isolate a bend, with many rows in each."""
 
 
 def rows_to_see_misfit(n_inputs: int) -> int:

@@ -26,8 +26,10 @@ from netident.parallel import Progress, silent, spread
 
 COMMON_ACTIVATIONS = ("tanh", "relu", "gelu", "silu", "softplus", "elu", "arctan")
 DEPTHS = (1, 2, 3)
+"""Tried unless the depth is given. Each further one costs a search for every activation."""
 OUT_OF_TIME, INTERRUPTED = "Ran out of time", "Interrupted"
 _USUAL_ROWS = 3_000
+"""A step's work grows with the rows, so beyond this many the budget grows too."""
 _PILOT_ROWS = 10_000
 """A table with over twice as many rows is searched on this many first."""
 _CLOSE_RIVAL = 1.02

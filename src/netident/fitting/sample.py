@@ -7,8 +7,11 @@ from netident.arrays import Floats, Ints
 from netident.errors import InputError
 
 MAX_COLUMNS = 2_000
+"""With more, the limit on parameters leaves room for hardly a neuron."""
 MAX_FITTED_ROWS = 200_000
+"""Every step passes over them. The rest still judge the fit, as held-out rows."""
 LEAST_HELD_OUT = 10
+"""Fewer would tell too little about the error on new rows."""
 # Squares of numbers beyond these leave the range of float64.
 _SMALLEST, _LARGEST = 1e-150, 1e150
 

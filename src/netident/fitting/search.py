@@ -24,12 +24,16 @@ from netident.numerics.device import Device
 from netident.parallel import Progress, silent
 
 MAX_PARAMETERS = 8_000
+"""Each step factors a square matrix of this side, which takes 512 MB."""
 
 _FIRST_WIDTH, _GROWTH, _LEAST_GROWTH = 16, 0.7, 6
+"""Spare neurons help descent past local minima, and the penalty removes them again."""
 # A higher first penalty starves deep layers, and the first layer then imitates them.
 _FIRST_PENALTY, _PENALTY_DROP = 1e-5, 6
 _MAX_STAGES, _ROUNDS = 40, 25
+"""Guards against endless loops. The budget of work, or a lack of gain, is meant to end a search."""
 _LEAST_ROWS = 1_500
+"""Early stages only seek the layout, and a step's work grows with the rows."""
 # No refit makes up for a neuron whose removal leaves this much variance.
 _PLAINLY_MISSED = 1e-4
 # A refit that gets this close may only have been cut short.

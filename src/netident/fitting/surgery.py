@@ -11,9 +11,11 @@ from netident.fitting.chain import Chain
 from netident.network.derivatives import pull_back
 
 _NEW_WEIGHTS = 0.7
+"""The deviation of a new preactivation on standard inputs: it bends, but does not saturate."""
 # Half the new neurons start out saturated, as a fit seldom drives one there by itself.
 _NEW_BIASES = (0.5, 2.2)
 _MOST_ENUMERATED = 14
+"""Terms. Their 16,384 subsets take one matrix product."""
 
 
 def empty_chain(n_inputs: int, n_outputs: int, activation: Activation, depth: int) -> Chain:

@@ -25,6 +25,7 @@ from netident.numerics.device import open_device
 from netident.parallel import Heartbeat, Progress, deadline_after, silent
 
 MAX_DEPTH = 8
+"""Far past what the search can fit, so that a width given as a depth is refused."""
 
 _MARGIN = 0.5
 """Of the tolerance, for the fitted rows: held-out ones do worse."""

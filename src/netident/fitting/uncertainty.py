@@ -14,6 +14,7 @@ from netident.network.outcome import IDENTIFIED_TO
 from netident.network.parameters import split
 
 _STEP = 1e-6
+"""Of a finite difference on weights of size one: rounding and curvature both leave many digits."""
 
 
 def normalised(chain: Chain) -> Chain:

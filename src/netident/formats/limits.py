@@ -52,6 +52,7 @@ MAX_DESCRIPTION_BYTES = Limit(1 << 26, least=1 << 22, per_byte=256)
 MAX_FILE_BYTES = Limit(1 << 31, least=1 << 24, per_byte=256)
 """A file, or a part of an archive, that is read whole."""
 MAX_NESTING = 32
+"""Deeper than real files go, and far short of Python's limit on recursion."""
 
 
 @contextmanager

@@ -18,6 +18,7 @@ from netident.network.intervals import interval_bounds
 from netident.parallel import Progress, deadline_after, silent
 
 _SEARCH_SCALES = (1.0, 0.1, 10.0)
+"""Taken in turn, since a value of the wrong size can saturate neurons into clones."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -26,7 +26,9 @@ _MARGIN = 4
 _CLEAR_FAILURE = 1e-7
 """A share of the maps' size that the rounding of fitted coefficients does not reach."""
 _SEARCH_SECONDS = 2.0
+"""The answer is unproved however long the search runs, so it is kept short."""
 _SIZE_SAMPLES = 64
+"""Only the outputs' order of magnitude is needed."""
 
 
 @dataclass(frozen=True, eq=False)

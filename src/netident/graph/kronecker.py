@@ -10,7 +10,9 @@ from netident.activations.identifiable import Exact, ExactLike, exact
 from netident.errors import InputError
 
 MAX_TERMS = 100
+"""Each takes a lattice reduction on longer numbers than the last."""
 _SPARE_ATTEMPTS = 200
+"""An attempt that does not improve on the last term gives none."""
 
 
 class KroneckerTerm(NamedTuple):

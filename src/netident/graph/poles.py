@@ -14,6 +14,7 @@ from netident.graph.view import Graph, NodeName
 from netident.network import Network
 
 _NEWTON_STEPS = 16
+"""Near a root the digits double with each, so a seed that needs more is far from any."""
 _CONVERGED, _SAME_POINT = 1e-12, 1e-9
 """Shares of the window: a Newton step at the level of rounding, and a thousand such steps."""
 _AT_A_POLE = 1e-6

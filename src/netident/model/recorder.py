@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from netident.model.builder import Builder
 
 MAX_NODES = 1 << 20
+"""Loops and functions are unrolled, so a small file could otherwise ask for any number."""
 MAX_ENTRIES = 1 << 31
 """Of one tensor that is computed: 16 GiB in float64."""
 

@@ -14,6 +14,7 @@ from netident.network import FLOAT32, INPUT, Box, Network
 MAX_GROWTH = 128.0
 """How many times more a rewritten network may round: 7 of the 24 bits of float32."""
 _POINTS = 64
+"""Only an order of magnitude is asked of the estimate, and every rewrite pays for it."""
 _REACH = 1e9
 """The largest inputs tried. Kinks further out show as large terms at all of them."""
 _LARGE_BIAS = 1e3

@@ -8,9 +8,11 @@ from netident.arrays import CACHE_ELEMENTS, Floats, Ints, row_batches
 from netident.numerics.float64 import TINY, UNIT, sum_error
 
 _SPLITTER = 2.0**27 + 1
+"""Veltkamp's constant, which cuts a float64 into halves whose products are exact."""
 _UNDERFLOW = 2.0**-960
 """Below this, the error of a product may itself be too small for float64 to hold exactly."""
 _MAX_COMPENSATED_PRODUCTS = 1 << 21
+"""Compensated products cannot use BLAS, and take about twenty operations each."""
 
 
 def abs_product(matrix: Floats, vector: Floats) -> Floats:

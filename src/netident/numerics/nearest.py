@@ -10,6 +10,7 @@ from netident.arrays import CACHE_ELEMENTS, Floats, Ints, row_batches
 _SORTED_ROWS = 128
 """Sorted rows that share one stretch of candidates: enough to make a matrix product pay."""
 _NEIGHBOURS = 4
+"""To either side in the order of one key. A match is that near unless many rows share its key."""
 _UNMISTAKABLE = 1e-4
 """With few inputs, other neurons than the partner have keys within a coarse rounding."""
 _FEW_PAIRS = 1 << 16

@@ -18,10 +18,15 @@ from netident.numerics.float64 import UNIT, sum_error
 _MAX_HALVES = 40
 """Terms for a complete meet in the middle, whose tables then hold a million sums each."""
 _QUICK_HALVES = 32
+"""With tables of 65,536 sums, it is cheap enough to come before the heuristics."""
 _MAX_MEETINGS = 1 << 14
+"""Candidates from the tables that are checked. With more, failing proves nothing."""
 _MAX_FREE = 12
+"""Choices that are enumerated, as one batch of 4,096."""
 _MAX_LATTICE = 160
+"""Terms. Lattice reduction grows steeply with them, and cannot be interrupted."""
 _PROPAGATION_ROUNDS = 150
+"""The iteration need not converge, and each round solves a linear system."""
 _SURE_ROUNDING = 0.25
 """Choices are rounded at a half, so with half that much doubt no solution is missed."""
 

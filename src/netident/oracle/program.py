@@ -19,6 +19,7 @@ from netident.errors import InputError, OracleError
 MAX_LINE_BYTES = 1 << 24
 """Half a million outputs. A longer line is a program that never ends its lines."""
 DEFAULT_TIME_LIMIT = 60.0
+"""Seconds for one line. A program may load a model first; one that does not flush would hang us."""
 _GRACE_SECONDS = 1.0
 """For a program to exit by itself, before it is killed."""
 _PROTOCOL = "It must print and flush one line for each line that it reads."

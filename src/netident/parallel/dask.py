@@ -18,8 +18,10 @@ from netident.parallel.backends import RemoteBackend, WorkerError
 from netident.parallel.pickling import PickledFunction, TaskFailure, forget
 
 DEFAULT_PATIENCE = 10.0
+"""Seconds. Local workers start within it, and a wrong address is reported soon."""
 
 _RETRIES = 2
+"""For a batch whose result Dask misread. A fault that repeats is reported."""
 _MISREAD = (ValueError, TypeError, AttributeError)
 """When a worker dies just as its result is fetched, Dask's executor unpacks that result as if it
 were an exception, and fails with one of these. A task's own errors come back as values."""

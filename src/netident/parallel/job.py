@@ -20,7 +20,9 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 MAX_PENDING = 64
+"""Two for each of a round's 32 batches. It bounds memory, and the answers that a crash can lose."""
 _HEALTH_CHECK_SECONDS = 1.0
+"""A cluster that has gone away wakes nobody."""
 
 
 def spread(

@@ -35,6 +35,7 @@ _EAGER_OUTPUTS = 1 << 23
 _SEARCH_SHARE, _EVALUATION_SHARE = 0.4, 0.35
 """Of a timeout. The rest is for the steps that cannot be cut short."""
 _FEWEST_POINTS = 512
+"""One block of rows, which is timed to learn how many a timeout allows."""
 _CROWDED = (
     "no line was found on which float64 points can separate all the hyperplanes; some nearly "
     "coincide (reduce can merge such neurons) or lie very far out"

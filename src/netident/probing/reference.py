@@ -30,6 +30,7 @@ Result = TypeVar("Result")
 # multiplying them round three more times.
 _PER_ADDITION, _PER_PRODUCT = 0.06, 0.75
 _PER_ACTIVATION = 1.0
+"""A runtime's approximation is taken to be off by about one unit of roundoff."""
 _SLOPE_WINDOW = 2.0**-12
 """Slopes are read this share of the noise to either side, in case rounding crosses a kink."""
 _STORAGE_WINDOW = 4.0

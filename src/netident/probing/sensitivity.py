@@ -16,8 +16,11 @@ from netident.probing.designs.shifted import ShiftedRows
 from netident.probing.gauge import movable_parameters, parameter_name
 
 _MAX_DENSE_WORK = 1.5e10
+"""Multiplications to factor the Jacobian: a few seconds, for a figure that is only reported."""
 _MAX_DENSE_ENTRIES = 1 << 24
+"""128 MB for each copy of the Jacobian."""
 _MAX_PASS_WORK, _MAX_PASS_ROWS = 1e11, 1 << 23
+"""Likewise for one backward pass from every output on every point."""
 _SINGULAR = 1e-14
 """A pivot this small, among columns of length one, is the rounding of a zero."""
 

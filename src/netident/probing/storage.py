@@ -25,7 +25,9 @@ _MAX_DENSE_ORIGINS = 1 << 20
 MAX_FILE_BYTES = 1 << 31
 """The most that the arrays of a probe file may take once unpacked."""
 _MAX_HEADER_BYTES = 1 << 26
+"""JSON is parsed whole. A header lists at most every neuron and tensor by name."""
 MAX_EXPORTED = 1 << 32
+"""32 GB in float64. Some designs have more points than any disk holds."""
 EXPORT_SUFFIXES = (".npy", ".csv")
 _ARRAYS = {
     "lines": ("origins", "directions", "offsets"),

@@ -20,7 +20,9 @@ from netident.probing.thresholds import (
 )
 
 _SAMPLE = 2000
+"""Values whose digits are counted, one at a time in Python. A few would already show the format."""
 _FULL_DIGITS = 17
+"""They give back any float64 exactly."""
 
 
 class Text(NamedTuple):

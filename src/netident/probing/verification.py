@@ -35,7 +35,9 @@ from netident.probing.tolerance import (
 from netident.scope import Scope, merged, qualified
 
 _REPORTS = 10
+"""Lines of progress in a run."""
 _BATCH_SECONDS = 0.2
+"""A batch cannot be interrupted, so this is about how far a short timeout is passed."""
 _SHUFFLED = 1e3
 """Tolerances. Sorted outputs are close anyway, so only a miss this large suggests their order."""
 _NOT_EXACT = (

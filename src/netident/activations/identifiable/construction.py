@@ -29,8 +29,12 @@ from netident.errors import InputError
 DEFAULT_EPSILON = 1e-3
 
 _EPSILON_RANGE = (1e-12, 1e3)
+"""Of the target's size. Below that range rounding would break the bound; above it, it says
+nothing."""
 _SPACING_RANGE = (1e-100, 1e100)
+"""The second derivative divides by the spacing's square, which must stay well within float64."""
 _TABLE_TOLERANCE = 2.0**-50
+"""Of the target's size: a few roundings, as the sum that the table copies has itself."""
 # The lattice leaves a ripple of period beta, and of this relative size, in the derivative.
 _RIPPLE = 4 * math.pi**2 / GAIN * math.exp(-(math.pi**2) / GAIN)
 # With pieces of this many shifts, every term is within two shifts of a node of the table.

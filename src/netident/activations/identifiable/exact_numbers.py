@@ -18,11 +18,17 @@ from netident.errors import InputError
 from netident.parsing import parsing_syntax
 
 _MAX_TEXT = 300
+"""Characters. This and the limits below stop a short text from asking for unbounded work."""
 _MAX_EXPONENT = 400
+"""Of ten. It is past the range of float64."""
 _MAX_RADICAND = 10**12
+"""Square factors are taken out, which takes factoring it."""
 _MAX_TERM_PAIRS = 10_000
+"""In one product. Powers of a sum multiply the terms."""
 _MAX_COEFFICIENT_BITS = 100_000
+"""Each squaring doubles them."""
 _MAX_PRECISION_BITS = 1 << 20
+"""Terms can cancel to any depth, so the precision is raised until it passes this."""
 
 
 class Unit(NamedTuple):

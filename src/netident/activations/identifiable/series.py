@@ -25,6 +25,7 @@ NEIGHBOURS = np.arange(-WINDOW, WINDOW + 1.0)
 _EDGES = np.arange(-WINDOW - 0.5, WINDOW + 1)
 CORE_INDICES = np.arange(-CORE, CORE + 1.0)
 FAR = 1e150
+"""Stands in for infinity, and stays finite when it is divided by any allowed spacing."""
 
 
 @dataclass(frozen=True)

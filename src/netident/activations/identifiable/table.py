@@ -9,8 +9,11 @@ from netident.activations.activation import Elementwise
 from netident.arrays import CACHE_ELEMENTS, Bools, Floats, Ints, row_batches
 
 _DEGREE = 5
+"""Each degree costs a pass over the points, and a lower one takes more pieces."""
 _MAX_PIECES = 1 << 11
+"""In a sector. This bounds the table; pieces that still fail call the function itself."""
 _OFFSET_BITS = 48
+"""What a float has left after its sign, its exponent and four more bits."""
 _OFFSET_MASK = (1 << _OFFSET_BITS) - 1
 _N_SECTORS = 1 << (64 - _OFFSET_BITS)
 

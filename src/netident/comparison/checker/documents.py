@@ -10,6 +10,7 @@ from netident.errors import InputError
 from netident.files import PathLike, atomic_path
 
 MAX_BYTES = 1 << 28
+"""A proof holds a few numbers for each neuron, and JSON is parsed whole."""
 _Proof = TypeVar("_Proof", bound=Any)
 
 

@@ -33,6 +33,8 @@ _MOST_CANCELLATION = 32
 _BOUND_ROUNDING = 1 + 2.0**-20
 """Bounds are sums of products of non-negative numbers, so their own rounding is relative."""
 _ACTIVATED_BATCH = 256
+"""Outputs. Each activated one adds a column to the forms, so memory grows with the batch's
+square."""
 
 
 class OutputMatch(NamedTuple):

@@ -21,6 +21,7 @@ from netident.model.quantisation import is_quantiser
 
 _CLASS_WORDS = ("logit", "prob", "score")
 _IMAGE_RANK = 4
+"""Rows, channels, height and width."""
 _PROBABILITY_ERROR = 0.05
 """8-bit probabilities miss a sum of 1 by a few steps of 1/256, and one may round to above 1."""
 

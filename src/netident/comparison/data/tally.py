@@ -15,6 +15,7 @@ from netident.comparison.data.result import RowGap
 from netident.formats.data import Rows, count_rows, take_rows
 
 WORST_ROWS = 5
+"""Each is kept with its inputs, and run again in float64 to measure the layers."""
 
 
 def padded_entries(output: np.ndarray, padding: Bools | None) -> Bools | None:

@@ -32,6 +32,7 @@ from netident.network import Box, BoxLike, Network, as_box
 from netident.parallel import Progress, silent
 
 DEFAULT_TIMEOUT = 30.0
+"""Seconds. Bounding on a box can go on without end, and someone is waiting for an answer."""
 
 _BEYOND_ANY_PROOF = 64
 """Times a witness's allowance: a proof's room is 8 times that, in a network 8 times as touchy."""

@@ -23,6 +23,7 @@ from netident.network import Box, Network
 from netident.parallel import Progress
 
 _CLIMBS = 8
+"""The suspects with the largest gaps. They climb as one batch."""
 _PATIENCE = 12
 """The search's next round costs up to four times all its earlier ones. It waits until this many
 times their cost has gone by, so that bounding keeps most of the time."""

@@ -33,6 +33,7 @@ from netident.network.storage import FLOAT16, LARGEST
 _GROWTH = " * max(1, |x|_inf)"
 _COARSER = "far more coarsely than float32 usually does"
 _SAMPLES = 1000
+"""For a note only. No verdict rests on them."""
 _WORTH_SUGGESTING = 1e-3
 """Beyond this gap the two are no near copies, and a tolerance is not what the user needs."""
 

@@ -19,6 +19,7 @@ CLOSE = 8
 """Keys of clones are within this many tolerances of each other."""
 
 _UNDERFLOW = 1e-300
+"""Added to a length, so that a row of zeros divides to zero."""
 _MAX_CROWDED = 2048
 """Finding crowds takes memory that grows as the square of a layer's width."""
 _MOSTLY = 0.9

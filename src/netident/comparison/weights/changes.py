@@ -13,6 +13,7 @@ from netident.display import listed, one_line
 _CHUNK = 2**16
 """Entries that are widened to float64 at a time, which then stay in the cache."""
 _FEW_ROWS = 8
+"""Changed rows are named if they fit in one line of the report."""
 _SAME_NORM = 1e-9
 """Sums of the same squares in another order agree far better than this."""
 

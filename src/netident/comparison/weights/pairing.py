@@ -18,6 +18,7 @@ _LEAST_SWAPPED = 3
 """Tensors that must agree before one prefix is taken for another. Two unrelated layers that are
 both called `dense` have a weight and a bias in common."""
 _SAMPLED = 128
+"""Entries by which a tensor looks for its partner. Pairs are then compared in full."""
 _ALIKE = 0.5
 """Distance, over the spread of the entries. Unrelated tensors lie at about 1.4."""
 

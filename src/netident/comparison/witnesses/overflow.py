@@ -24,6 +24,7 @@ Failure: TypeAlias = Callable[[Floats, Floats], Bools]
 """From rows of A's outputs and of B's, which are finite: the entries that fail the question."""
 
 _SAMPLES, _CLIMBS, _STEPS = 256, 8, 24
+"""A short search: an overflow that it misses is still not ruled out, so no verdict turns false."""
 _WORTH_CLIMBING = 1 / 16
 """Of a type's range. Ascent seldom gains more than this factor on the best of the samples."""
 _RUN_IN_FILES = 256

@@ -10,6 +10,7 @@ from netident.network import INPUT, Box, Network
 _RADII = (1.0, 4.0, 32.0, 1e3, 1e6, 1e12)
 """Closely spaced where real inputs lie. Further out a network is nearly homogeneous."""
 _MAX_NATURAL_INPUTS = 256
+"""The region takes a least-squares solve, and wider inputs are seldom raw measurements."""
 
 
 def growing_boxes(network: Network) -> Iterator[Box]:

@@ -10,6 +10,7 @@ from netident.network import INPUT, Box, Network
 from netident.network.derivatives import pull_back
 
 _MUTANTS = 32
+"""In a generation. They run as one batch, which costs little more than one point."""
 _CHANGED = 2
 """Inputs in one mutant. Many would draw every later rounding afresh, and lose what was gained."""
 

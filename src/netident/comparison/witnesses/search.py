@@ -16,11 +16,14 @@ from netident.network.ascent import Heights, ascend, gap_heights, neuron_heights
 from netident.parallel import Progress
 
 ROUNDS = 4
+"""Each doubles the effort. Running out of them gives UNDECIDED, and never a verdict."""
 
 _BISECTIONS = 48
 """They bring two points within a few float64 roundings of each other."""
 _MAX_ORPHANS = 24
+"""Neurons without a partner that are aimed at, each with climbs of its own."""
 _STEPS = 24
+"""Of one ascent in the first round. Most witnesses need few, and later rounds take more."""
 _WORK = 1 << 24
 """Multiplications in one pass over a first-round batch, which sets its size."""
 _MAX_PROGRAM_NEURONS = 1000

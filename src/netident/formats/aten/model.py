@@ -44,6 +44,7 @@ _ALWAYS_CHECKED = 1 << 22
 """Weights. Beyond them a check costs a noticeable part of the comparison, and so a program is
 checked only if it has operators that no earlier one had."""
 _DEEPEST_OUTPUT = 8
+"""Objects can refer to each other in a cycle."""
 _UNSEEN_IN_SCRIPTS = r"prim::(tolist|fork|SetAttr|CallMethod)|aten::(str|tensor_split)\(|\^\w+\("
 _REORDERED = 16
 """Units of rounding between two runs, since a GPU may add in another order each time."""

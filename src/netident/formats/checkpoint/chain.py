@@ -24,7 +24,9 @@ from netident.parallel import Progress
 from netident.scope import Scope
 
 _MAX_REORDERED = 6
+"""Layers. All their orders are tried, which is 720 here."""
 BATCH_NORM_EPSILON = 1e-5
+"""PyTorch's default, since a state dict does not store it. The scope names it as assumed."""
 QUICK_GELU_GAIN = 1.702
 """CLIP's `x * sigmoid(1.702 * x)` is a stretched SiLU."""
 _BATCH_NORM_KEYS = ("running_mean", "running_var", "weight", "bias", "num_batches_tracked")

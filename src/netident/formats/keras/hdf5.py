@@ -19,6 +19,7 @@ from netident.formats.limits import MAX_UNPACKED, check_size, in_force
 from netident.parsing import parsing_syntax
 
 _SECONDS, _BYTES_PER_SECOND = 2, 2_000_000
+"""HDF5 can loop on a damaged file. This allows for reading a sound one at a slow disk's pace."""
 _WALL_CLOCK_FACTOR = 30
 """The reader limits its own CPU time where the system lets it. This is for where it does not."""
 

@@ -23,6 +23,7 @@ IDLE_AT_INFERENCE = (
     *("SpatialDropout1D", "SpatialDropout2D", "SpatialDropout3D", "ActivityRegularization"),
 )
 SMALLEST_DEVIATION = 1e-7
+"""`keras.backend.epsilon()`, at which Normalization clips its divisor."""
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from netident.formats.onnx.nodes import OnnxNode
 
 _OLDEST = 6
+"""Earlier opsets give shapes and types as attributes of other forms, which the reader does not
+know."""
 _NEWEST = {"": 29, ML_DOMAIN: 5}
 """The operators were checked against the specification up to here. A later opset can give one
 another meaning, as 29 did to Gemm."""

@@ -20,6 +20,7 @@ from netident.formats.tracing.tracer import unique_names
 from netident.network import INPUT, Layer, Network
 
 _MAX_BYTES = MAX_FILE_BYTES - (1 << 24)
+"""Of weights. Protobuf's limit, less room for the graph."""
 _VERSIONS = {"": OPSET, ML_DOMAIN: 1, spelling.DOMAIN: VERSION}
 
 

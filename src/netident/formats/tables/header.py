@@ -11,6 +11,7 @@ from netident.formats.tables.numerals import marks_of
 
 _WHOLE = re.compile(r"[-+−]?\d+")
 SAMPLE_ROWS = 100
+"""Enough to get past a title and see the usual row, at a cost that does not grow with the file."""
 _MISSING = re.compile(r"na|#?n/a|nan|null|none|-?inf|-|\?|#[a-z/0]+[!?]", re.IGNORECASE)
 """What programs and spreadsheets put in place of a number."""
 

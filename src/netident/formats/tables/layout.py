@@ -17,6 +17,7 @@ from netident.formats.tables.numerals import DecimalMark, marks_of, vote_on_mark
 from netident.formats.tables.separator import find_separator
 
 SAMPLE_CHARACTERS = 1 << 20
+"""Room for dozens of rows of thousands of columns."""
 
 
 class TextLayout(NamedTuple):

@@ -10,6 +10,7 @@ from netident.arrays import Floats
 from netident.errors import InputError
 
 MAX_CELLS = 50_000_000
+"""400 MB in float64. Parquet can pack far more than that into a small file."""
 MAX_COLUMNS = 1_000_000
 """Each column costs a name and an array, far more than a cell does."""
 _SHOWN = 5

@@ -25,6 +25,7 @@ from netident.formats.tables.numerals import DecimalMark, marks_of, parse_all, v
 from netident.formats.tables.table import MAX_CELLS, Table, check_size, positions
 
 MAX_BYTES = 1 << 28
+"""Text is held whole, and takes several times its size once it is split into cells."""
 _CHARACTERS_PER_CELL = 4
 """Few enough that a block of short numbers holds about the cells asked for."""
 

@@ -34,6 +34,7 @@ from netident.network.storage import LARGEST, PRECISIONS
 _SOURCES: dict[Head, int] = {"softmax": -2, "log_softmax": -3}
 """What stands for the result of a head, among the sources of a signal."""
 _ROUNDED_HEAD = -4
+"""Likewise, for a head whose result is quantised."""
 
 
 class Tracer:

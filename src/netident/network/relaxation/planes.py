@@ -14,6 +14,7 @@ from netident.network.intervals import Interval, evaluation_error, slope_range
 from netident.network.relaxation.joint import unrounded
 
 CANDIDATES = 3
+"""For each side: the chord's slope, and those of the two outermost facets."""
 _SEGMENTS = 6
 """A smooth activation's lines are then within 3% of its bend from the tightest ones."""
 

@@ -18,9 +18,11 @@ _STEPS, _FIRST_STRIDE, _LONGEST_STRIDE, _LAST_STRIDE = 12, 0.1, 0.4, 0.01
 """Strides first grow from a share of the active region to one of all that is searched, so that a
 side is met near the usual inputs if it can be. Then they shrink, to find the narrow sides."""
 _NEAREST_STARTS = 2
+"""The points that come closest to a bend are climbed from, however large the network."""
 STEP_WORK = 1 << 29
 """Points times parameters in one step of a search. Past that, each bend gets fewer points."""
 _SOLVER_NODES, _SOLVER_SECONDS, _SOLVER_CALLS, _SOLVER_NEURONS = 200, 1.0, 12, 400
+"""Integer programs can take any time. A neuron that these leave open is listed as unreached."""
 
 
 @dataclass(frozen=True, eq=False)

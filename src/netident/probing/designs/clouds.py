@@ -21,13 +21,21 @@ from netident.probing.designs.usage import for_unused_weights
 from netident.probing.reference import Schedule
 
 MAX_PARAMETERS = 2_000_000
+"""There are two points a parameter, and each passes over all the weights."""
 _POOL = 512
+"""Points at each scale. Neurons that few of them switch are sought by ascent."""
 _POOL_SCALES = (1.0, 0.25, 4.0, 32.0)
+"""Of the region, the preferred first: probes should be of ordinary size where they can."""
 _BISECTIONS = 10
+"""They put a centre within a thousandth of its bracket from the bend, well inside its cloud."""
 _MOST_CLOUDS, _CLOUD_NUMBERS = 24, 1 << 20
+"""For one bend, and coordinates in all: a probe file stores two corners of each cloud."""
 _KINK_RADII = (1.0, 1.0, 0.25, 1 / 16)
+"""Shares of the region. Wide clouds spread the points, and narrow ones stay beside the kink."""
 _SMOOTH_RADII = (2.0, 1.0, 1.0, 0.5)
+"""In the preactivation, so that a cloud spans the range in which the activation bends."""
 _MAX_WIDENING = 8.0
+"""A nearly constant neuron would otherwise ask for a cloud that saturates all the others."""
 
 
 class Unreached(NamedTuple):

@@ -26,9 +26,13 @@ from netident.probing.designs.frames import full_spark_frame
 from netident.probing.designs.kinks import Kinks, find_kinks
 
 MAX_POINTS = 1 << 26
+"""The offset of each is stored, which is 512 MB."""
 MAX_RANK_TESTS = 100_000
+"""Each is an exact determinant, and their number grows exponentially with the inputs."""
 _SPARE_LINES = 64
+"""Some directions cross two hyperplanes too close together, and are passed over."""
 _ORIGIN_GRID = 2.0**-8
+"""A coarse origin leaves the other bits of a float for the offsets, so that points are exact."""
 
 
 def feasible_lines(kinks: Kinks, rng: np.random.Generator) -> Lines | None:

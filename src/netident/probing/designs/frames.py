@@ -16,7 +16,9 @@ from netident.numerics.exact import as_integers
 from netident.probing.designs.design import LazyRows, Lines, Part
 
 _MAX_VECTORS = 1 << 26
+"""Products of two residues then stay well within int64, and the nodes within 512 MB."""
 _LEAST_PRIME = 257
+"""A small modulus would leave a short frame few directions to draw from."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -32,11 +32,16 @@ from netident.probing.designs.region import power_of_two
 from netident.probing.designs.shifted import ShiftedRows
 
 MAX_INPUTS = 8192
+"""The d lines have d coordinates each, so running them takes time in the square of this."""
 _CANDIDATES, _TRIED = 192, 4
+"""Base lines are scored in one product, but trying one means building the whole design."""
 _SPEED = 16
 """The typical entry of a direction: small, to leave bits for the offsets."""
 _MAX_NUDGES = 40
+"""Rounds of moving the samples whose chords are in doubt. If some still are, the line is given
+up."""
 _PROJECTIONS = 12
+"""Alternately onto the wanted crossings and into the box. Only a good candidate is needed."""
 _BOX_SPREADS = (1.0, 1 / 4, 1 / 32)
 """Shares of the usual shifts, tried in turn until the surrounding lines fit in a box too."""
 

@@ -8,6 +8,7 @@ from netident.network import INPUT, Box, Network
 # Weight decay leaves columns near zero, which must not send their inputs towards infinity.
 _MAX_STRETCH = 2.0**12
 _RIDGE = 1e-2
+"""Nearly parallel neurons meet far away, and must not pull the centre there."""
 
 
 def power_of_two(sizes: Floats) -> Floats:

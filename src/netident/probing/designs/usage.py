@@ -10,8 +10,12 @@ from netident.network.derivatives import pull_back
 from netident.probing.designs.design import Clouds
 
 _SURVEYED, _MAX_PICKS = 2048, 64
+"""Points in a round, which is one batch, and the most that are kept of them."""
 _FEWEST_ROUNDS, _MOST_ROUNDS, _ROUND_WEIGHTS = 16, 96, 1 << 16
+"""Small networks can afford more rounds. Weights that are still unused are named in the
+guarantee."""
 _DOUBLINGS = 9
+"""Of a cloud's width. Two neurons may be on together only far from where either bends."""
 
 
 def for_unused_weights(

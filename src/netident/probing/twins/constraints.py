@@ -12,8 +12,11 @@ from netident.oracle.counting import OutOfTime
 from netident.probing.twins.slack import Slack
 
 _MAX_DIRECTIONS = 200
+"""The cuts are solved in this many dimensions. The aims are always among them."""
 _MAX_CUT_ROUNDS = 40
+"""Each adds the kinks that the last answer broke, and solves again."""
 _FULL_LAYERS = 4
+"""Deeper networks share the cuts of this many layers, so that the work does not grow with depth."""
 _KEPT_DISTANCE = 1e-3
 """The share of its distance from a kink that a point keeps."""
 

@@ -19,7 +19,9 @@ from netident.probing.reference import evaluate_noisily
 from netident.probing.thresholds import CONTRAST, DEVIATIONS, OVER_ROUNDING
 
 _SAMPLES, _AIMED, _CLIMBERS = 256, 128, 16
+"""The search runs for every candidate. A poor one only understates a gap, which is measured."""
 _CLIMB_STEPS = (2.0, 2.0, *(0.5**k for k in range(10)))
+"""In radii of the box: first right across it, since gaps tend to peak at corners."""
 
 
 class TwinCandidate(NamedTuple):

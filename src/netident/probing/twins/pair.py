@@ -18,6 +18,7 @@ from netident.probing.designs.region import power_of_two
 from netident.probing.twins.search import check_points
 
 MAX_WIDTH = 100_000
+"""Every neuron is checked in exact arithmetic, which is slow."""
 _SURE, _UNDERFLOW = 1e-12, 1e-280
 """Far above what float64 loses in a sum of three products: a share of the terms, and a floor."""
 

@@ -25,6 +25,7 @@ from netident.probing.twins.unseen import along_unseen_direction
 from netident.scope import qualified
 
 _WIDENINGS = (1.0, 4.0, 256.0)
+"""Of the points' range, in turn: a witness among ordinary inputs says most."""
 _IDLE = " One of its neurons is idle on the points, so they set no limit to the gap."
 _OUT_OF_TIME = (
     "Ran out of time before a twin of the same shape was found. Nothing is shown either way. "

@@ -19,11 +19,15 @@ from netident.probing.gauge import movable_parameters
 from netident.probing.thresholds import RANK_CUTOFF
 
 MAX_UNKNOWNS = 3200
+"""Their Gram matrix is factored many times, at a cost in the cube of this."""
 _MIN_UNKNOWNS = 800
+"""With very many points the limit on work would leave too few to hold a free direction."""
 _MAX_WORK = 2e11
+"""Multiplications for one Gram matrix, which is a few seconds."""
 _KEPT = 1 << 23
 """The most entries of the Jacobian that are held at once."""
 _SMALL_BASIS = 500
+"""A basis of this many free directions is cheap to form, whatever the rank."""
 _QR_WORK = 5e8
 """Systems this small are factored directly. Larger ones go through their faster Gram matrix."""
 _FEWEST_MIXTURES, _EQUATIONS_PER_UNKNOWN = 16, 16

@@ -14,6 +14,7 @@ from netident.probing.twins.gaps import Task, TwinCandidate
 from netident.structure.clones import Symmetry, find_clones
 
 _TRIED_INPUTS, _TRIED_NEURONS = 48, 4
+"""Any one that works gives a twin, and each try passes over all the points."""
 _MOST_TRIED = 16
 """Neurons in all layers together, since each try costs passes through the whole network."""
 _CLEARANCE = 0.05

@@ -21,12 +21,17 @@ from netident.probing.twins.slack import Slack
 _MAX_WORK, _MAX_SMOOTH_WORK = 4e10, 9e10
 """Operations for factoring. On a smooth network even the first step needs several rounds."""
 _FEWEST_FACTORINGS, _MOST_FACTORINGS = 3, 150
+"""Whatever the budget: a large network gets some steps, and a small one ends soon."""
 _MAX_STEPS, _NEWTON_STEPS = 24, 12
+"""Guards against endless loops. A step that Newton's method does not restore is shortened."""
 _SHARES = (1.0, 0.3, 0.1, 0.02, 2e-3, 1e-4, 1e-6)
+"""Of a move, tried in turn. Curved outputs may allow only a very short one."""
 _UNCONSTRAINED_SHARES = (1.0, 0.25, 0.05)
 """Of the way already come."""
 _LEAST_GAIN = 1.05
+"""A gap that grows by less is not worth another factoring."""
 _FIRST_AIMS = 3
+"""Inputs at which a gap is tried for. Each costs a search along its own move."""
 MAX_MOVE = 4.0
 """Times the norm of the weights: the limit where the points set none."""
 

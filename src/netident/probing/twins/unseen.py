@@ -12,6 +12,7 @@ from netident.probing.twins.gaps import Task, TwinCandidate
 _FLAT, _LEAST_DISTANCE = 1e-13, 1e-6
 """The points' spread that is only rounding, and how far beyond it a witness must be able to go."""
 _STEPS = (1.0, 0.5, 0.25, 0.125)
+"""They shrink, because each one changes the gradients that the next follows."""
 _REACHES = (4.0, 1.0, 0.25)
 """Moves of the preactivations at the witness, in units of their largest size on the points."""
 

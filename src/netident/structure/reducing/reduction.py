@@ -30,6 +30,7 @@ from netident.structure.theory.minimality import least_width
 from netident.structure.theory.theorems import deep_theorem
 
 DEFAULT_TIMEOUT = 10.0
+"""Seconds. The searches are exponential at worst, and stopping them leaves a correct result."""
 
 _SEARCH_SECONDS = 2.0
 """Kept for the subset-sum searches, when integer programs have used up the timeout."""

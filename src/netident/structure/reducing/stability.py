@@ -30,6 +30,7 @@ _SAMPLES = 512
 _ASCENT_STEPS = 24
 """With strides that shrink by 0.85, the last is a fortieth of the box's radius."""
 _MAX_SPLIT_INPUTS = 12
+"""Halving a box in every input takes 2**n parts, so with more it hardly tightens a bound."""
 _MAX_SPLITS = 2048
 """That halves each of 11 inputs once, so in more dimensions splitting gains nothing."""
 

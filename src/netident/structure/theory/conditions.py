@@ -16,6 +16,7 @@ from netident.structure.theory.normal_form import has_skip, is_shallow
 from netident.structure.theory.theorems import is_relu_like, is_tanh_like
 
 _MAX_RATIOS = 1 << 22
+"""Ratios grow with the cube of the width. Past this many the condition can fail, but not pass."""
 _QUICK_RATIOS = 1 << 17
 """Up to the first all ratios are tested, and up to the second the closest is also named.
 Each takes a continued fraction, and `inspect` should stay within seconds."""
