@@ -59,3 +59,11 @@ def test_a_network_survives_pickling():
 def test_bad_boxes_are_refused(box):
     with pytest.raises(InputError, match="box"):
         as_box(box, 3)
+
+
+def test_a_very_deep_network_is_described_in_few_words():
+    network = Network.from_layers(
+        [np.ones((3, 2)), *[np.eye(3)] * 99, np.ones((1, 3))], None, "relu"
+    )
+    assert str(network) == "2-3-3-3-...-3-3-1 with 100 hidden layers (relu)"
+    assert len(network.layout.split("-")) == 102

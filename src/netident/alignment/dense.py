@@ -117,7 +117,8 @@ def check_interfaces(a: Network, b: Network) -> None:
 def _check_layouts(a: Network, b: Network) -> None:
     if len(a.layers) != len(b.layers):
         raise InputError(
-            f"A is {a.layout} and B is {b.layout}. Aligning pairs layer with layer, so both need "
+            f"A is {a.short_layout} and B is {b.short_layout}. "
+            "Aligning pairs layer with layer, so both need "
             "the same depth."
         )
     if max(a.widths + b.widths, default=0) > MAX_WIDTH:

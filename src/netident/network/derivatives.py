@@ -10,19 +10,25 @@ from netident.network.network import INPUT, Network, apply_head
 
 
 def backpropagate(
-    network: Network, preactivations: Sequence[Floats], layer: int, seed: Floats
+    network: Network,
+    preactivations: Sequence[Floats],
+    layer: int,
+    seed: Floats,
+    *,
+    to_input: bool = True,
 ) -> dict[int, Floats]:
     """Pull the function `sum(seed * preactivations[layer])` back through the network.
 
     Args:
         preactivations: From `Network.trace`, on n rows.
         seed: Shape (..., n, width of `layer`).
+        to_input: False leaves out the input's gradient, which is often most of the work.
 
     Returns:
         The gradient with respect to the input (key `INPUT`) and to the preactivations of every
         layer that `layer` depends on, each of shape (..., n, size).
     """
-    gradients = {layer: seed, INPUT: np.zeros((*seed.shape[:-1], network.n_inputs))}
+    gradients = {layer: seed}
     for index in range(layer, -1, -1):
         if index not in gradients:
             continue
@@ -30,12 +36,16 @@ def backpropagate(
         if index != layer:
             gradients[index] *= current.activation.derivative(preactivations[index])
         for source, block in current.weights.items():
-            gradients[source] = gradients.get(source, 0.0) + gradients[index] @ block
+            if to_input or source != INPUT:
+                pulled = gradients[index] @ block
+                gradients[source] = gradients[source] + pulled if source in gradients else pulled
+    if to_input and INPUT not in gradients:
+        gradients[INPUT] = np.zeros((*seed.shape[:-1], network.n_inputs))
     return gradients
 
 
 def pull_back(
-    network: Network, inputs: ArrayLike, seed: Floats
+    network: Network, inputs: ArrayLike, seed: Floats, *, to_input: bool = True
 ) -> tuple[dict[int, Floats], dict[int, Floats]]:
     """`backpropagate` from the outputs, head included; also returns every source's values."""
     preactivations, values = network.trace(inputs)
@@ -46,7 +56,7 @@ def pull_back(
             seed = seed * probabilities
         seed = seed - probabilities * seed.sum(axis=-1, keepdims=True)
     seed = seed * network.output.activation.derivative(preactivations[last])
-    return backpropagate(network, preactivations, last, seed), values
+    return backpropagate(network, preactivations, last, seed, to_input=to_input), values
 
 
 def jacobian(network: Network, inputs: ArrayLike) -> Floats:

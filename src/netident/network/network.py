@@ -23,6 +23,8 @@ from netident.scope import Scope
 
 INPUT = -1
 """The source index of the network's input. Layers are 0, 1, and so on."""
+_LISTED_LAYERS = 12
+"""The widths of more hidden layers would crowd the rest of a sentence off its line."""
 
 Head: TypeAlias = Literal["softmax", "log_softmax"]
 
@@ -254,6 +256,14 @@ class Network(Drawable):
         """Sizes from input to output, such as `784-128-10`."""
         return "-".join(map(str, (self.n_inputs, *self.widths, self.n_outputs)))
 
+    @property
+    def short_layout(self) -> str:
+        """`layout` for a sentence: that of a very deep network has only its ends."""
+        sizes = self.layout.split("-")
+        if len(self.widths) <= _LISTED_LAYERS:
+            return self.layout
+        return f"{'-'.join([*sizes[:4], '...', *sizes[-3:]])} with {len(self.widths)} hidden layers"
+
     def size_of(self, source: int) -> int:
         return self.n_inputs if source == INPUT else self.layers[source].width
 
@@ -308,7 +318,7 @@ class Network(Drawable):
         used = (x.activation for x in self.layers if x.activation != IDENTITY)
         kinds = dict.fromkeys("quantised" if x.is_quantiser else x.spec for x in used)
         notes = [*(kinds or ["affine"]), *([self.head] if self.head else [])]
-        return f"{self.layout} ({', '.join(notes)}{'' if self.is_chain else ', with skips'})"
+        return f"{self.short_layout} ({', '.join(notes)}{'' if self.is_chain else ', with skips'})"
 
 
 def apply_head(logits: Floats, head: Head | None) -> Floats:

@@ -51,7 +51,9 @@ def unflatten(network: Network, parameters: ArrayLike) -> Network:
 def parameter_jacobian(network: Network, inputs: ArrayLike) -> Floats:
     """The (n, n_outputs, n_parameters) derivatives of the outputs, head included."""
     rows = network.check_rows(inputs)
-    gradients, values = pull_back(network, rows, np.eye(network.n_outputs)[:, None, :])
+    gradients, values = pull_back(
+        network, rows, np.eye(network.n_outputs)[:, None, :], to_input=False
+    )
     jacobian = np.zeros((len(rows), network.n_outputs, network.n_parameters))
     for index, part in enumerate(split(network, jacobian)):
         if index in gradients:

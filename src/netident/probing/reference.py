@@ -9,9 +9,9 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -192,28 +192,61 @@ def _outputs(network: Network, block: Lines) -> Floats:
 
 
 class _NoisyPass:
-    """A forward pass that carries the variance of rounding errors along."""
+    """A forward pass that carries the variance of rounding errors along.
+
+    On scattered points the variances take twice the products that the values take, and they need
+    few digits. So they are computed in float32, in every block where nothing leaves its range.
+    """
 
     def __init__(self, network: Network) -> None:
         self.network = network
-        self.squares = [{s: w**2 for s, w in x.weights.items()} for x in network.layers]
-        self.sizes = [{s: np.abs(w) for s, w in x.weights.items()} for x in network.layers]
+        self._double = _Variances(network, np.float64)
+        self._single: _Variances | None = None
+        with suppress(FloatingPointError):
+            self._single = _Variances(network, np.float32)
 
     def __call__(self, block: Lines) -> tuple[Floats, Floats]:
+        if self._single is not None and block.are_points:
+            with suppress(FloatingPointError):
+                outputs, noise = self._run(block, self._single)
+                if np.isfinite(noise).all():  # BLAS does not report an overflow in its threads.
+                    return outputs, noise
+        return self._run(block, self._double)
+
+    def _run(self, block: Lines, rules: "_Variances") -> tuple[Floats, Floats]:
         values: dict[int, Floats] = {}
         variances: dict[int, Floats] = {}
         for index, layer in enumerate(self.network.layers):
             total = _preactivation(layer, block, values)
-            variance = self._of_sum(index, block, total, values, variances)
+            with rules.within_range():
+                variance = rules.of_sum(index, block, total, values, variances)
             values[index] = layer.activation.value(total)
-            variances[index] = self._of_activation(layer, total, values[index], variance)
+            variances[index] = rules.of_activation(layer, total, values[index], variance)
             for source in self.network.last_reads[index]:
                 del values[source], variances[source]
         last = len(self.network.hidden)
         outputs = apply_head(values[last], self.network.head)
-        return outputs, np.sqrt(self._of_head(values[last], variances[last]))
+        return outputs, np.sqrt(rules.of_head(values[last], variances[last].astype(np.float64)))
 
-    def _of_sum(
+
+class _Variances:
+    """What each kind of step does to the variance, with the sums taken in `dtype`."""
+
+    def __init__(self, network: Network, dtype: type[np.floating]) -> None:
+        self.network, self.dtype = network, dtype
+        with self.within_range():
+            self.sizes = [{s: self._size(w) for s, w in x.weights.items()} for x in network.layers]
+            self.squares = [{s: np.square(w) for s, w in own.items()} for own in self.sizes]
+
+    def within_range(self) -> np.errstate:
+        """In float32, an overflow or an underflow raises `FloatingPointError`."""
+        return np.errstate(all="raise" if self.dtype is np.float32 else "ignore")
+
+    def _size(self, values: Floats) -> Floats:
+        sizes: Any = values.astype(self.dtype)
+        return np.abs(sizes, out=sizes)
+
+    def of_sum(
         self,
         index: int,
         block: Lines,
@@ -223,39 +256,34 @@ class _NoisyPass:
     ) -> Floats:
         layer = self.network.layers[index]
         rate = _PER_ADDITION * sum(map(self.network.size_of, layer.weights)) + _PER_PRODUCT
-        variance = np.square(total)
-        if INPUT in layer.weights:
-            variance += block.squared().project(self.squares[index][INPUT], layer.bias**2)
-            # Terms of one sign may come first and pile up. Lines have entries of random signs.
-            if not block.directions[:].any():
-                variance += np.square(
-                    np.abs(np.asarray(block.origins)) @ self.sizes[index][INPUT].T / 2
-                )
-        else:
-            variance += layer.bias**2
+        variance = np.square(self._size(total))
+        variance += np.square(self._size(layer.bias))
         variance *= rate
-        for source in layer.weights.keys() - {INPUT}:
-            squares, sizes = self.squares[index][source].T, self.sizes[index][source].T
-            passed = np.square(values[source])
-            passed *= rate
-            passed += variances[source]
-            variance += passed @ squares
-            piled = np.abs(values[source]) @ sizes
+        for source, squares in self.squares[index].items():
+            # Terms of one sign may come first and pile up. Lines have entries of random signs.
+            if source == INPUT and not block.are_points:
+                variance += rate * block.squared().project(squares, np.zeros(layer.width))
+                continue
+            read = self._size(np.asarray(block.origins) if source == INPUT else values[source])
+            piled = read @ self.sizes[index][source].T
             piled *= piled
             piled *= rate / 4
             variance += piled
+            read *= read
+            read *= rate
+            if source != INPUT:
+                read += variances[source]
+            variance += read @ squares.T
         return variance
 
-    def _of_activation(
-        self, layer: Layer, total: Floats, value: Floats, variance: Floats
-    ) -> Floats:
+    def of_activation(self, layer: Layer, total: Floats, value: Floats, variance: Floats) -> Floats:
         activation = layer.activation
         # With one layer, ignoring which neurons are off costs little. With many, it compounds.
         if activation.is_identity or (activation.homogeneous and len(self.network.hidden) == 1):
             return variance if activation.lipschitz == 1 else variance * activation.lipschitz**2
         window = _SLOPE_WINDOW * np.sqrt(variance)
         if activation.homogeneous and activation.slopes == (0.0, 1.0):
-            return variance * (total + window > 0)
+            return variance * (total > -window)
         slopes = (np.square(activation.derivative(total + x)) for x in (window, -window))
         variance = variance * np.maximum(*slopes)
         if not activation.piecewise_linear:
@@ -264,7 +292,7 @@ class _NoisyPass:
             variance += _PER_ACTIVATION * np.square(1 + size)
         return variance
 
-    def _of_head(self, logits: Floats, variance: Floats) -> Floats:
+    def of_head(self, logits: Floats, variance: Floats) -> Floats:
         if self.network.head is None:
             return variance
         logarithms = apply_head(logits, "log_softmax")

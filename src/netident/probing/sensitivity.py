@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from netident.arrays import Floats
+from netident.arrays import BLOCK_ELEMENTS, Floats
 from netident.errors import InputError
 from netident.network import INPUT, Network
 from netident.network.derivatives import pull_back
@@ -176,12 +176,12 @@ def _one_at_a_time(network: Network, design: Design, deadline: float) -> Floats:
     seeds = np.eye(network.n_outputs)[:, None, :]
     gains = [np.zeros(layer.width) for layer in network.layers]
     sizes = {source: np.zeros(network.size_of(source)) for source in range(INPUT, len(gains))}
-    row_size = network.n_outputs * max(network.n_inputs, sum(map(len, gains)))
-    for block in design.blocks(row_size):
+    row_size = max(network.n_inputs, network.n_outputs * max(map(len, gains)))
+    for block in design.blocks(row_size, BLOCK_ELEMENTS):
         if time.time() > deadline:
             return np.zeros(network.n_parameters)
-        gradients, values = pull_back(network, block.points(), seeds)
-        for index in gradients.keys() - {INPUT}:
+        gradients, values = pull_back(network, block.points(), seeds, to_input=False)
+        for index in gradients:
             gains[index] = np.maximum(gains[index], np.abs(gradients[index]).max(axis=(0, 1)))
         for source, value in values.items():
             sizes[source] = np.maximum(sizes[source], np.abs(value).max(axis=0))

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from netident.arrays import Floats, Ints
+from netident.arrays import CACHE_ELEMENTS, Floats, Ints, row_batches
 from netident.network import FLOAT32, FLOAT64, Network, Precision
 from netident.probing.designs.design import Design
 from netident.probing.probe_set import Probes
@@ -43,18 +43,22 @@ class Standard(NamedTuple):
 
     def ratios(self, observed: Floats) -> Floats:
         """Deviations in tolerances; zero where there is no value."""
+        ratios = np.empty(observed.shape)
         with np.errstate(over="ignore"):
-            deviations = np.abs(observed - self.expected)
-            return np.where(np.isnan(observed), 0.0, deviations / (self.tolerance + 1e-300))
+            for rows in row_batches(len(observed), observed.shape[1], CACHE_ELEMENTS):
+                deviations = np.abs(observed[rows] - self.expected[rows])
+                deviations /= self.tolerance[rows] + 1e-300
+                ratios[rows] = np.where(np.isnan(observed[rows]), 0.0, deviations)
+        return ratios
 
     def unresolved(self, observed: Floats) -> Ints:
         """The outputs on whose own scale a match shows little."""
         if self.given and not self.text.rounds:
             return np.zeros(0, dtype=np.intp)
-        printing = self.text.rounding(self.expected)
-        deviation = np.abs(observed - self.expected) + printing
-        tolerance = printing if self.given else self.tolerance
-        return np.flatnonzero(unresolved_outputs(self.expected, tolerance, deviation))
+        coarse = unresolved_outputs(
+            self.expected, observed, None if self.given else self.tolerance, self.text
+        )
+        return np.flatnonzero(coarse)
 
 
 def list_standards(

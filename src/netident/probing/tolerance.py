@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from netident.arrays import Bools, Floats
+from netident.arrays import CACHE_ELEMENTS, Bools, Floats, row_batches
 from netident.errors import InputError
 from netident.network import FLOAT32, FLOAT64, Network, Precision
 from netident.network.parameters import flatten
@@ -53,27 +53,41 @@ class Format(NamedTuple):
         # Hardware may flush all below the least normal number to zero, but not float16's 6e-5.
         least_normal = self.arithmetic.absolute / self.arithmetic.relative
         floor = least_normal if least_normal < 1e-30 else 4 * self.arithmetic.absolute
-        return DEVIATIONS * self.arithmetic.relative * noise + floor + self.text.rounding(values)
+        tolerance = DEVIATIONS * self.arithmetic.relative * noise + floor
+        return tolerance + self.text.rounding(values) if self.text.rounds else tolerance
 
     def __str__(self) -> str:
         printed = f", printed to {self.text.digits} digits" * self.text.rounds
         return self.arithmetic.name + printed
 
 
-def unresolved_outputs(expected: Floats, tolerance: Floats, deviation: Floats) -> Bools:
+def unresolved_outputs(
+    expected: Floats, observed: Floats, tolerance: Floats | None, text: Text
+) -> Bools:
     """The outputs whose usual tolerance, and whose deviation too, is a good share of their spread.
 
     Args:
-        deviation: The most by which each value, before any printing, can have been off.
+        tolerance: None if only that for printing counts.
     """
-    spread = np.ptp(np.quantile(expected, [0.25, 0.75], axis=0), axis=0)
     # Saturated outputs barely vary on most probes, and constant ones never do.
-    swing, size = np.ptp(expected, axis=0), np.abs(expected).max(axis=0)
-    swing = np.where(swing > CONSTANT_SHARE * size, swing, size)
-    limits = np.maximum(COARSE_SHARE * spread, FINE_SHARE * swing)
+    lowest, highest = expected.min(axis=0), expected.max(axis=0)
+    size = np.maximum(-lowest, highest)
+    swing = np.where(highest - lowest > CONSTANT_SHARE * size, highest - lowest, size)
+    # The most by which a value, before any printing, can have been off.
+    deviation = np.zeros(len(size))
+    for rows in row_batches(len(expected), len(size), CACHE_ELEMENTS):
+        own = np.abs(observed[rows] - expected[rows]) + text.rounding(expected[rows])
+        deviation = np.maximum(deviation, own.max(axis=0))
+    limits = FINE_SHARE * swing
+    # Quantiles are slow, and can only raise a limit.
+    if (deviation <= limits).all():
+        return np.zeros(len(size), dtype=bool)
+    spread = np.ptp(np.quantile(expected, [0.25, 0.75], axis=0), axis=0)
+    limits = np.maximum(COARSE_SHARE * spread, limits)
     # An output that is always zero has no scale of its own.
     limits[size == 0] = limits.min(where=size > 0, initial=np.inf)
-    return (np.median(tolerance, axis=0) > limits) & (deviation.max(axis=0) > limits)
+    usual = np.median(text.rounding(expected) if tolerance is None else tolerance, axis=0)
+    return (usual > limits) & (deviation > limits)
 
 
 def last_digit_rounding(value: float) -> float:

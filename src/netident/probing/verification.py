@@ -167,8 +167,8 @@ def _assess(
 ) -> Verification:
     reference = probes.reference
     recorded = len(observed)
-    missing = np.full((probes.size - recorded, probes.n_outputs), np.nan)
-    observed = np.vstack([observed, missing])
+    if recorded < probes.size:
+        observed = np.pad(observed, [(0, probes.size - recorded), (0, 0)], constant_values=np.nan)
     if not np.isfinite(observed).any():
         raise InputError("The outputs hold no finite number.")
 

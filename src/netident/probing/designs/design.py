@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from netident.arrays import BATCH_ELEMENTS, Floats
+from netident.arrays import BATCH_ELEMENTS, CACHE_ELEMENTS, Floats, row_batches
 from netident.probing.designs.shifted import ShiftedRows
 
 
@@ -86,11 +86,19 @@ class Lines(Part):
 
         return Lines(some(self.origins), some(self.directions), some(self.offsets)[:, along])
 
+    @property
+    def are_points(self) -> bool:
+        """Whether these are just their origins, as from `of_points`."""
+        is_single = self.offsets.shape == (1, 1) and len(self.directions) == 1
+        return is_single and not self.directions[:].any()
+
     def points(self) -> Floats:
         return self._spread(np.asarray(self.origins), self.directions[:])
 
     def project(self, matrix: Floats, shift: Floats) -> Floats:
         """`points() @ matrix.T + shift`, at the cost of two products a line."""
+        if self.are_points:
+            return self.origins @ matrix.T + shift
         return self._spread(self.origins @ matrix.T + shift, self.directions[:] @ matrix.T)
 
     def squared(self) -> Lines:
@@ -128,10 +136,17 @@ class Clouds(Part):
     def block(self, lines: slice, along: slice) -> Lines:
         start, stop = lines.start, lines.stop
         stream = np.random.PCG64(self.seed).advance(start * self.n_inputs)
-        shares = (stream.random_raw((stop - start, self.n_inputs)) >> 11) * 2.0**-53
+        points = np.empty((stop - start, self.n_inputs))
         boxes = np.arange(start, stop) % len(self.lows)
-        low, high = self.lows[boxes], self.highs[boxes]
-        return Lines.of_points(np.minimum(low + (high - low) * shares, high))
+        for batch in row_batches(len(points), 4 * self.n_inputs, CACHE_ELEMENTS):
+            rows, low, high = points[batch], self.lows[boxes[batch]], self.highs[boxes[batch]]
+            bits = stream.random_raw(rows.shape)
+            bits >>= 11
+            np.multiply(bits.view(np.int64), 2.0**-53, out=rows)
+            rows *= high - low
+            rows += low
+            np.minimum(rows, high, out=rows)
+        return Lines.of_points(points)
 
 
 class Design:

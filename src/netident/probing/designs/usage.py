@@ -1,13 +1,18 @@
 """Points that use the weights which others miss, as between two rarely active neurons."""
 
 import time
+from typing import TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
 from netident.arrays import Floats
 from netident.network import Box, Network
 from netident.network.derivatives import pull_back
 from netident.probing.designs.design import Clouds
+
+Indicators: TypeAlias = NDArray[np.float32]
+"""Zeros and ones, in the type whose matrix products count them fastest."""
 
 _SURVEYED, _MAX_PICKS = 2048, 64
 """Points in a round, which is one batch, and the most that are kept of them."""
@@ -37,13 +42,10 @@ def for_unused_weights(
             ((x @ open_) * y).sum(axis=1) for (x, y), open_ in zip(uses, unused, strict=True)
         )
         for row in np.argsort(-gains)[: min(_MAX_PICKS, np.count_nonzero(gains))]:
-            left = [
-                open_ & (np.outer(x[row], y[row]) == 0)
-                for (x, y), open_ in zip(uses, unused, strict=True)
-            ]
-            if not all(map(np.array_equal, left, unused)):
+            used = [np.outer(x[row] > 0, y[row] > 0) for x, y in uses]
+            if any((open_ & own).any() for open_, own in zip(unused, used, strict=True)):
                 picked.append(points[row, None])
-                unused = left
+                unused = [open_ & ~own for open_, own in zip(unused, used, strict=True)]
     names = (
         f"{layer.name}.weight[{neuron}, {column}]"
         for layer, open_ in zip(network.layers, unused, strict=True)
@@ -54,14 +56,13 @@ def for_unused_weights(
 
 def _usage(
     network: Network, points: Floats, rng: np.random.Generator
-) -> list[tuple[Floats, Floats]]:
+) -> list[tuple[Indicators, Indicators]]:
     """For each layer, ones where a neuron matters at a point, and where what it reads is not 0."""
-    gradients, values = pull_back(
-        network, points, rng.normal(size=(len(points), network.n_outputs))
-    )
+    seed = rng.normal(size=(len(points), network.n_outputs))
+    gradients, values = pull_back(network, points, seed, to_input=False)
     usage = []
     for index, layer in enumerate(network.layers):
         gradient = gradients.get(index, np.zeros((len(points), layer.width)))
         read = np.hstack([points[:, :0], *(values[source] for source in layer.weights)])
-        usage.append((np.sign(np.abs(gradient)), np.sign(np.abs(read))))
+        usage.append(((gradient != 0).astype(np.float32), (read != 0).astype(np.float32)))
     return usage

@@ -52,7 +52,7 @@ class Unknowns:
         surplus = [np.full(len(rows), -rows.shape[1]) for rows in places]
         for batch in row_batches(len(points), network.n_inputs + sum(map(len, places))):
             seed = rng.normal(size=(len(points[batch]), network.n_outputs))
-            gradients, _ = pull_back(network, points[batch], seed)
+            gradients, _ = pull_back(network, points[batch], seed, to_input=False)
             for layer in gradients.keys() & range(len(places)):
                 surplus[layer] += np.count_nonzero(gradients[layer], axis=0)
         self.starved: list[Bools] = [counts < 0 for counts in surplus]
@@ -95,7 +95,7 @@ class Unknowns:
 
     def gradients(self, network: Network, points: Floats, seed: Floats) -> Floats:
         """The (..., points, unknowns) derivatives of `sum(seed * outputs)` at each point."""
-        return self.derivatives(network, *pull_back(network, points, seed))
+        return self.derivatives(network, *pull_back(network, points, seed, to_input=False))
 
 
 class Slack:

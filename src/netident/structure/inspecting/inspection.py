@@ -109,7 +109,7 @@ class Inspection(Findings, Drawable):
     def describe(self, most: int | None = _LISTED) -> str:
         network, reduced = self.network, self.reduction.network
         clones = [f"{clone.removed} is {clone.relation}" for clone in self.clones]
-        smallest = "nothing to remove" if reduced is network else f"to {reduced.layout}"
+        smallest = "nothing to remove" if reduced is network else f"to {reduced.short_layout}"
         verdicts = [str(self.identifiability)]
         if self.reduced_identifiability is not None:
             verdicts.append(f"once reduced, {self.reduced_identifiability}")
@@ -191,7 +191,9 @@ def inspect(
         else:
             answer = identifiability(reduction.network, deadline)
         if strict.steps:
-            own = Identifiability(False, f"{strict.network.layout} computes the same function")
+            own = Identifiability(
+                False, f"{strict.network.short_layout} computes the same function"
+            )
         else:
             own = identifiability(network, deadline) if strict is not reduction else answer
         conditions = (

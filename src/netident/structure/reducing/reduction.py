@@ -98,7 +98,7 @@ class Reduction:
             lines.append(f"  and {count(len(self.steps) - len(lines), 'more step')}")
         if self.steps:
             title = (
-                f"{before.layout} -> {after.layout}: {sum(before.widths):,} -> "
+                f"{before.short_layout} -> {after.short_layout}: {sum(before.widths):,} -> "
                 f"{count(self.neurons, 'hidden neuron')}, {self.original_parameters:,} -> "
                 f"{count(after.n_parameters, 'parameter')}."
             )
