@@ -28,6 +28,13 @@ def test_the_first_layer_is_peeled(layout, bias, queries):
     assert "Measuring the first layer" in lines
 
 
+def test_a_step_that_spreads_over_two_gaps_is_one_neuron():
+    for seed in range(4):
+        truth, lines = random_network((3, 150, 2, 1), "tanh", seed), []
+        ni.recover(truth, 3, depth=2, max_queries=12_000, progress=lines.append)
+        assert "The first layer has 150 neurons. Fitting the layers after it" in lines
+
+
 def test_steep_sigmoids_keep_their_name():
     plain = random_network((12, 9, 5, 3), "sigmoid", 2)
     weights = [

@@ -20,7 +20,7 @@ from netident.recovery.deep_smooth.students import SHORT_ROUNDS, Students
 from netident.recovery.search import Search, radii
 
 _WIDEST_FITTED = 200
-"""After a wider first layer, the table of corners alone grows to gigabytes."""
+"""After a wider first layer only a few neurons can be fitted, and a failure takes minutes."""
 _FEWEST_INPUTS_TO_TRY = 9
 """With fewer, corners span so little of a wide layer that such a table is seldom worth it."""
 _FEW_INPUTS = 32

@@ -124,7 +124,10 @@ def _read_normals(search: Search, plane: Floats, angles: Floats) -> Floats:
     centres = bases + ((edges.low + edges.high) / 2)[:, None] * tangents
     tangents *= ((edges.high - edges.low) / 2)[:, None]
     rows = map(partial(_read_normal, search), centres, tangents, edges.heights)
-    return np.reshape([row for row in rows if row is not None], (-1, search.n_inputs))
+    found = np.reshape([row for row in rows if row is not None], (-1, search.n_inputs))
+    # An edge that the circle crosses at a shallow angle spreads over gaps, and is read in each.
+    cosines = np.abs(unit_rows(found) @ unit_rows(found).T)
+    return found[~np.tril(cosines > 1 - DIRECTION_ERROR**2 / 2, -1).any(axis=1)]
 
 
 def _read_normal(search: Search, centre: Floats, tangent: Floats, height: Floats) -> Floats | None:

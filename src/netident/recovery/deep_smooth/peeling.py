@@ -21,6 +21,8 @@ from netident.recovery.search import Search, radii
 
 _ROWS_PER_NEURON = 70
 """A few corners for each weight of a second layer of some twenty neurons."""
+_MOST_ENTRIES = 1 << 21
+"""In the first table of corners. The last is four times as large, and a fit holds many copies."""
 _MAX_CANDIDATES = 3
 """Each costs a measurement of the whole first layer."""
 # Fewer corners than this cannot pin down a hidden layer.
@@ -67,7 +69,7 @@ def peeled_candidates(search: Search, rough: Floats, g: Activation) -> Iterator[
     depths = (1, 2, 3) if search.depth is None else (search.depth - 1,)
     # After a wide layer, some neurons are active on few corners.
     rows = max(_ROWS_PER_NEURON, 4 * len(rough)) * (len(rough) + 1)
-    students = Students(search, corners, rows, LONG_ROUNDS)
+    students = Students(search, corners, min(rows, _MOST_ENTRIES // len(rough)), LONG_ROUNDS)
     # Two halves of a neuron can agree with it on every corner, so a match may yet fail.
     for rest in islice(students.matches([g], depths), _MAX_CANDIDATES):
         search.progress("Measuring the first layer")
