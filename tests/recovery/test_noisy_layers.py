@@ -51,6 +51,16 @@ def test_in_a_box(layout, dtype):
     check(result, network, np.random.default_rng(0).uniform(-1, 1, (2000, layout[0])))
 
 
+@pytest.mark.parametrize("seed", range(8))
+def test_rounding_that_many_outputs_share_is_not_read_as_kinks(seed):
+    rng = np.random.default_rng(seed)
+    outgoing = rng.normal(size=(200, 2)) @ rng.normal(size=(2, 6))
+    weights = [rng.normal(size=(6, 32)) / 6, outgoing + 0.002 * rng.normal(size=(200, 6))]
+    network = ni.Network.from_layers(weights, [0.4 * rng.normal(size=6), None], "relu")
+    result = ni.recover(black_box(network, np.float32), 32, box=(-1, 1), max_queries=40_000)
+    check(result, network, rng.uniform(-1, 1, (2000, 32)))
+
+
 def test_through_a_float32_softmax():
     logits = random_network((20, 30, 5))
     function = black_box(logits, np.float32)

@@ -63,6 +63,11 @@ def test_jacobians_take_over_from_a_fit_that_stops_short(monkeypatch):
     assert is_recovered(random_network(LAYOUT, rng=0))
 
 
+def test_far_more_outputs_than_neurons_are_fitted_within_their_span(monkeypatch):
+    monkeypatch.setattr(rounds._NoisyLayer, "rounds", lambda _: iter(()))
+    assert is_recovered(random_network((24, 66, 2100), rng=0))
+
+
 def test_close_neurons_converge_as_fast_as_the_others():
     rng = np.random.default_rng(0)
     rows, outgoing = rng.normal(size=(2, 64, 48))

@@ -76,6 +76,7 @@ def read_kinks(search: Search, pieces: Pieces, wanted: Bools) -> Neurons:
     jump_errors = np.hypot(pieces.slope_errors[:-1], pieces.slope_errors[1:])
     rows, row_errors = np.zeros((len(jumps), search.n_inputs)), np.full(len(jumps), np.inf)
     for start, end in groups:
+        search.oracle.check_time()
         sides, own = np.searchsorted(cuts, [start, end]), slice(start, end)
         blur = float(np.linalg.norm(errors[sides]))
         duals, outgoing = _duals(change := np.diff(matrices[sides], axis=0)[0], jumps[own], blur)
@@ -97,11 +98,20 @@ def _duals(change: Floats, jumps: Floats, blur: float) -> tuple[Floats, Floats]:
     if len(jumps) == 1:
         return jumps / max(np.sum(jumps**2), 1e-300), jumps
     # The change spans the outgoing weights of all its neurons, also of those that the line missed.
-    squares, axes = np.linalg.eigh(change @ change.T)
+    squares, axes = _column_space(change)
     floor = _NOISE_EDGE * blur * (1 + np.sqrt(len(change) / change.shape[1]))
     axes = axes[:, -max(len(jumps), int(np.sum(squares > floor**2))) :]
     inside = jumps @ axes
     return np.linalg.pinv(inside).T @ axes.T, inside @ axes.T
+
+
+def _column_space(matrix: Floats) -> tuple[Floats, Floats]:
+    """Squared singular values, ascending, and their left vectors. The short side sets the cost."""
+    if len(matrix) <= matrix.shape[1]:
+        return np.linalg.eigh(matrix @ matrix.T)
+    basis, triangle = np.linalg.qr(matrix)
+    squares, axes = np.linalg.eigh(triangle @ triangle.T)
+    return squares, basis @ axes
 
 
 def _groups(wanted: Bools, quality: Floats, search: Search) -> list[tuple[int, int]]:

@@ -17,6 +17,10 @@ _GRID = 48
 """First samples, enough that kinks seldom cancel within one gap."""
 _STENCILS = 24
 """Places at which the noise is measured, to about 15%."""
+_STENCILS_ON_KINKS = 3
+"""The worst of those are left out, since a wide layer has a kink within a few."""
+_SLIGHT, _SUSPICIOUS_SHARE = 4.0, 0.5
+"""If this share of the bent gaps is within so many limits, the noise among them is measured."""
 _BLURRED = 2.5
 """A side that stands out from its neighbours by fewer tolerances is the rounding of one corner."""
 _STENCIL_SPACING = 100
@@ -54,41 +58,61 @@ def _joined(*parts: _NoisySamples) -> _NoisySamples:
     return _NoisySamples(*map(np.concatenate, zip(*parts, strict=True)))
 
 
-def _sag(left: _NoisySamples, middle: _NoisySamples, right: _NoisySamples) -> Floats:
-    """How far each middle sample is from the chord, in standard deviations."""
+def _gaps(left: _NoisySamples, middle: _NoisySamples, right: _NoisySamples) -> Floats:
+    """How far each output of each middle sample is from the chord, in standard deviations."""
     share = (middle.t - left.t) / (right.t - left.t)
     gap = middle.values - left.values * (1 - share[:, None]) - right.values * share[:, None]
-    return radii(gap) / np.hypot(
-        middle.noise, np.hypot(left.noise * (1 - share), right.noise * share)
-    )
+    noise = np.hypot(middle.noise, np.hypot(left.noise * (1 - share), right.noise * share))
+    return gap / noise[:, None]
+
+
+def _sag(left: _NoisySamples, middle: _NoisySamples, right: _NoisySamples) -> Floats:
+    return radii(_gaps(left, middle, right))
+
+
+def _ask(search: Search, line: ScanLine, t: Floats) -> _NoisySamples:
+    ends = line.origin[None], line.direction[None]
+    return _NoisySamples(t, *search.along(*ends, np.zeros(len(t), dtype=np.intp), t))
+
+
+def _noise_near(search: Search, line: ScanLine, spots: Floats) -> tuple[float, float]:
+    """The usual sag that noise causes there, and one that it seldom exceeds."""
+    spacing = _STENCIL_SPACING * search.noise * np.hypot(1, spots) / max(radii(line.direction), 1.0)
+    spacing = np.minimum(spacing, 1e-3)
+    gaps = _gaps(*(_ask(search, line, spots + share * spacing) for share in (-1.0, 0.13, 1.0)))
+    gaps = gaps[np.argsort(radii(gaps))[:-_STENCILS_ON_KINKS]]
+    level = max(float(radii(gaps.ravel())), _LEAST_LEVEL)
+    # The mean square over many outputs varies little, unless they share a few neurons' rounding.
+    overlaps = np.triu(gaps @ gaps.T, 1) ** 2
+    products = np.triu(np.outer(*[np.sum(gaps**2, axis=1)] * 2), 1)
+    independent = np.clip(products.sum() / (overlaps.sum() + 1e-300), 1, search.n_outputs)
+    return level, level * (_LEVEL_MARGIN + 4 / np.sqrt(independent))
 
 
 def scan(search: Search, line: ScanLine) -> Pieces:
     """Raises `CurvedError` if the line does not resolve into straight pieces."""
-
-    def ask(t: Floats) -> _NoisySamples:
-        ends = line.origin[None], line.direction[None]
-        return _NoisySamples(t, *search.along(*ends, np.zeros(len(t), dtype=np.intp), t))
-
-    widest = np.arctan(line.length)
+    widest, rng = np.arctan(line.length), search.rng
     # Rounding varies from place to place, and the first look measured it at four places only.
-    spots = np.tan(0.9 * widest * search.rng.uniform(-1, 1, _STENCILS))
-    spacing = _STENCIL_SPACING * search.noise * np.hypot(1, spots) / max(radii(line.direction), 1.0)
-    stencils = (ask(spots + share * np.minimum(spacing, 1e-3)) for share in (-1.0, 0.13, 1.0))
-    level = max(float(radii(np.sort(_sag(*stencils))[:-3])), _LEAST_LEVEL)
-    # The mean square over many outputs varies little.
-    limit = level * (_LEVEL_MARGIN + 4 / np.sqrt(search.n_outputs))
+    level, limit = _noise_near(search, line, np.tan(0.9 * widest * rng.uniform(-1, 1, _STENCILS)))
 
-    shares = np.linspace(-1, 1, _GRID) + search.rng.uniform(-0.5, 0.5, _GRID) / _GRID
-    parts = [ask(np.r_[-line.length, np.tan(widest * shares[1:-1]), line.length])]
+    shares = np.linspace(-1, 1, _GRID) + rng.uniform(-0.5, 0.5, _GRID) / _GRID
+    grid = np.r_[-line.length, np.tan(widest * shares[1:-1]), line.length]
+    parts = [_ask(search, line, grid)]
     left, right = parts[0].take(np.arange(_GRID - 1)), parts[0].take(np.arange(1, _GRID))
     narrowest = _LEAST_ROUNDINGS * max(search.rounding, _FINEST_ROUNDING)
     while len(left.t):
         if sum(len(part.t) for part in parts) + len(left.t) > MAX_SAMPLES:
             raise CurvedError
-        parts.append(middle := ask(halfway(left.t, right.t)))
-        bent = _sag(left, middle, right) > limit
-        bent &= angle_between(left.t, right.t) > narrowest
+        parts.append(middle := _ask(search, line, halfway(left.t, right.t)))
+        sags = _sag(left, middle, right)
+        # Where the line is noisier than on average, its gaps stay slightly bent and multiply.
+        slight = middle.t[(sags > limit) & (sags < _SLIGHT * limit)]
+        if len(slight) > max(_STENCILS, _SUSPICIOUS_SHARE * np.sum(sags > limit)):
+            angles = np.arctan(rng.choice(slight, _STENCILS))
+            angles *= 1 - rng.uniform(0, 1 / _GRID, _STENCILS)
+            local = _noise_near(search, line, np.tan(angles))
+            level, limit = max(level, local[0]), max(limit, local[1])
+        bent = (sags > limit) & (angle_between(left.t, right.t) > narrowest)
         left, middle, right = left.take(bent), middle.take(bent), right.take(bent)
         left, right = _joined(left, middle), _joined(middle, right)
     samples = _joined(*parts)

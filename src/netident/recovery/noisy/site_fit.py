@@ -70,7 +70,7 @@ _MISREAD_DOUBT = 8
 def independent_outputs(neurons: Neurons) -> float:
     """How many neurons one Jacobian can tell apart."""
     units = neurons.outgoing / np.maximum(neurons.sizes, 1e-300)[:, None]
-    gram = units.T @ units
+    gram = units.T @ units if len(units) > units.shape[1] else units @ units.T
     return max(1.0, np.trace(gram) ** 2 / max(np.sum(gram**2), 1e-300))
 
 

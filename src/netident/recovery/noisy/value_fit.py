@@ -18,6 +18,11 @@ from netident.recovery.shallow.neurons import Neurons
 
 _INPUTS_PER_OUTPUT = 4
 """With more, each point says so little that Jacobians are as cheap."""
+_MOST_COLUMNS = 2048
+"""Of inputs, and of directions among the outputs. Whitening more takes many seconds, which no
+timeout can cut short."""
+_SPARE_DIRECTIONS = 1.5
+"""Times those that the known neurons and the affine part span: room for the missing neurons."""
 _EQUATIONS_PER_WEIGHT = 3
 """With fewer, the steps gain less. With more, they take longer."""
 _MOST_NEURONS, _WIDEST_RADIUS = 0.9, 3.0
@@ -53,10 +58,11 @@ class ValueFit:
     def __init__(self, search: Search, neurons: Neurons) -> None:
         self.search, self.misfit = search, np.inf
         self.stretch = _whitening(neurons.normals, _INPUT_FLOOR)
-        self.whiten = _whitening(neurons.outgoing / neurons.sizes[:, None], _OUTPUT_FLOOR)
-        neurons = _mapped(neurons, self.stretch, self.whiten)
-        points = _points(search, neurons)
-        values = search(points @ self.stretch.T) @ self.whiten
+        planes = np.c_[neurons.normals @ self.stretch, neurons.offsets]
+        points = _points(search, with_planes(neurons, planes, neurons.errors))
+        values = search(points @ self.stretch.T)
+        self.whiten = _output_whitening(search, neurons, values)
+        neurons, values = _mapped(neurons, self.stretch, self.whiten), values @ self.whiten
         kind = np.float32 if search.tolerance >= FLOAT32_TOLERANCE else np.float64
         self.table = ValueSample(points, values, kind)
         self.descent = WideDescent(self.table, self._rescaled(neurons))
@@ -66,6 +72,7 @@ class ValueFit:
         outputs = min(search.n_outputs, len(neurons))
         return (
             search.box is None
+            and max(search.n_inputs, _output_rank(search, neurons)) <= _MOST_COLUMNS
             and outputs >= max(2 * TELLING_OUTPUTS, search.n_inputs / _INPUTS_PER_OUTPUT)
             and _radius(neurons) < _WIDEST_RADIUS
         )
@@ -77,7 +84,7 @@ class ValueFit:
             self._descend(goal, *patience)
             fitted, reached = self.descent.neurons(), self.misfit < goal
             kept, final = fitted[fitted.relative_errors < _FADED], reached or patience is _STUCK
-            missing = Neurons.none(search.n_inputs, search.n_outputs)
+            missing = Neurons.none(search.n_inputs, self.whiten.shape[1])
             if not reached:
                 points, residuals = self.table.points, self.descent.residuals
                 missing = pursue_in_values(search, points, residuals, kept, last_resort=final)
@@ -91,7 +98,8 @@ class ValueFit:
                 break
             else:
                 patience = _STUCK
-        inputs, outputs = (np.linalg.inv(x).astype(np.float64) for x in (self.stretch, self.whiten))
+        # Both have orthogonal columns.
+        inputs, outputs = (x.T / np.sum(x**2, axis=0)[:, None] for x in (self.stretch, self.whiten))
         rest = outputs.T @ self.table.rest(fitted)
         return _mapped(fitted, inputs, outputs), np.c_[rest[:, :-1] @ inputs, rest[:, -1]]
 
@@ -157,6 +165,20 @@ def _points(search: Search, neurons: Neurons) -> Floats:
 
 def _radius(neurons: Neurons) -> float:
     return max(1.0, float(np.quantile(np.abs(neurons.offsets), _MOST_NEURONS)))
+
+
+def _output_rank(search: Search, neurons: Neurons) -> int:
+    return min(search.n_outputs, int(_SPARE_DIRECTIONS * (len(neurons) + search.n_inputs + 1)))
+
+
+def _output_whitening(search: Search, neurons: Neurons, values: Floats) -> Floats:
+    """Where outputs far outnumber neurons, it keeps only the span of the values."""
+    units, rank = neurons.outgoing / neurons.sizes[:, None], _output_rank(search, neurons)
+    if rank == search.n_outputs:
+        return _whitening(units, _OUTPUT_FLOOR)
+    span = np.linalg.qr(values.T @ search.rng.standard_normal((len(values), rank)))[0]
+    # The factor keeps the size of one output, and with it the meaning of the misfit.
+    return span @ _whitening(units @ span, _OUTPUT_FLOOR) * np.sqrt(rank / search.n_outputs)
 
 
 def _whitening(rows: Floats, floor: float) -> Floats:
