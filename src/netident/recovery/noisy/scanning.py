@@ -77,8 +77,8 @@ def _ask(search: Search, line: ScanLine, t: Floats) -> _NoisySamples:
 
 def _noise_near(search: Search, line: ScanLine, spots: Floats) -> tuple[float, float]:
     """The usual sag that noise causes there, and one that it seldom exceeds."""
-    spacing = _STENCIL_SPACING * search.noise * np.hypot(1, spots) / max(radii(line.direction), 1.0)
-    spacing = np.minimum(spacing, 1e-3)
+    pace = max(float(radii(line.direction)), 1.0)
+    spacing = np.minimum(_STENCIL_SPACING * search.noise * np.hypot(1, spots) / pace, 1e-3)
     gaps = _gaps(*(_ask(search, line, spots + share * spacing) for share in (-1.0, 0.13, 1.0)))
     gaps = gaps[np.argsort(radii(gaps))[:-_STENCILS_ON_KINKS]]
     level = max(float(radii(gaps.ravel())), _LEAST_LEVEL)
