@@ -72,6 +72,10 @@ def test_twin(cli, tmp_path):
     np.savetxt("labelled.csv", np.column_stack([np.arange(12), points[:12]]), delimiter=",")
     assert cli("twin", "model.onnx", "labelled.csv").code == 2
     assert cli("twin", "model.onnx", "labelled.csv", "--columns", "2:4").code == 0
+    lines = (tmp_path / "few.csv").read_text().splitlines()
+    (tmp_path / "remarks.csv").write_text("a,b,c,note\n" + "".join(f"{x},seen\n" for x in lines))
+    remarked = cli("twin", "single.onnx", "remarks.csv", "--json")
+    assert remarked.json["witness"] == found.json["witness"]
 
     np.save("many.npy", points)
     none = cli("twin", "model.onnx", "many.npy", "-o", "same.onnx", "--wider", "wider.onnx")

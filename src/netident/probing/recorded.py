@@ -51,10 +51,16 @@ def read_points(
     decimal: DecimalMark | None = None,
     header: bool | None = None,
 ) -> Floats:
-    """The inputs in a table: its `columns`, or those named as in an export, or else all."""
+    """The inputs in a table: its `columns`, or those named as in an export, or else all.
+
+    Columns of text, such as remarks, are left out if that leaves one for each input.
+    """
     table = read_table(path, decimal=decimal, header=header)
     kept = _find(table, columns) if columns else table.numbered("x", n_inputs or 0)
     kept = kept or list(range(len(table.names)))
+    if not columns and n_inputs is not None and len(kept) > n_inputs:
+        numeric = table.without_text(kept, "--columns")
+        kept = numeric if len(numeric) == n_inputs else kept
     if n_inputs not in (None, len(kept)):
         raise InputError(
             f"{table.source} gives {len(kept)} column(s), but the model has {n_inputs} input(s). "

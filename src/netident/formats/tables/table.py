@@ -76,7 +76,7 @@ class Table:
         wanted = [f"{prefix}{index}" for index in range(count)]
         return [names.index(name) for name in wanted] if sorted(found) == sorted(wanted) else []
 
-    def without_text(self, columns: Sequence[int]) -> list[int]:
+    def without_text(self, columns: Sequence[int], option: str = "--ignore") -> list[int]:
         """Those that hold a number. To drop one whose numbers have units would lose an input."""
         kept = [k for k in columns if not np.isnan(self.cells[:, k]).all()]
         for column in sorted({*columns} - {*kept}):
@@ -84,7 +84,7 @@ class Table:
             if all(map(_WITH_UNIT.fullmatch, cells)):
                 raise InputError(
                     f"{self.source}: column {self.names[column]!r} holds numbers with a unit or "
-                    f"sign, such as {cells[0]!r}. Remove those, or leave it out with --ignore."
+                    f"sign, such as {cells[0]!r}. Remove those, or leave it out with {option}."
                 )
         return kept
 
