@@ -23,6 +23,10 @@ _SOLVED_AT_ONCE = 32
 """Rows of an assignment that takes no longer than preparing it would."""
 _RESTARTS, _RESTART_PAIRS = 16, 1 << 14
 """At most this many starts, and so many pairs of neurons in all, which take milliseconds."""
+_LEAST_GAIN = 1e-13
+"""Of the scores. Less is rounding, on which tied orders would swap for ever."""
+_SETTLED = 2e-4
+"""A change in the logarithm of a scale that is too small to change which neurons pair."""
 
 
 @dataclass(frozen=True)
@@ -130,7 +134,7 @@ def move_to_best(b: Arrangement, layer: int, scores: Floats, moves: Moves) -> bo
     gains = np.abs(scores) if moves.flips(b, layer) else scores
     order = assign(gains)
     pairs = np.arange(len(order)), order
-    if gains[pairs].sum() - scores.trace() <= 1e-13 * np.abs(gains[pairs]).sum():
+    if gains[pairs].sum() - scores.trace() <= _LEAST_GAIN * np.abs(gains[pairs]).sum():
         return False
     b.reorder(layer, order)
     b.flip(layer, gains[pairs] > scores[pairs])
@@ -207,7 +211,7 @@ def balance(arrangement: Arrangement, moves: Moves) -> Arrangement:
             steps = power * (ratios - 2 * np.log(gains[layer][live]))
             gains[layer][live] = (gains[layer][live] * np.exp(steps.clip(-99, 99))).clip(*_GAINS)
             largest_step = max(largest_step, np.abs(steps).max(initial=0.0))
-        if largest_step < 2e-4:
+        if largest_step < _SETTLED:
             break
     arrangement = arrangement.copy()
     for layer in layers:

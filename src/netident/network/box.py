@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 from netident.arrays import Floats
 from netident.errors import InputError
 
-_SEARCHABLE = 1e100
+SEARCHABLE = 1e100
 """Its square leaves float64 a factor of 1e108 for weights and sums."""
 
 
@@ -44,10 +44,10 @@ class Box(NamedTuple):
     def check_searchable(self) -> "Box":
         """Refuse a box on which a search would overflow when it squares or divides by a size."""
         sizes = np.abs([self.low, self.high]).max(axis=0)
-        if (sizes > _SEARCHABLE).any() or ((sizes > 0) & (sizes < 1 / _SEARCHABLE)).any():
+        if (sizes > SEARCHABLE).any() or ((sizes > 0) & (sizes < 1 / SEARCHABLE)).any():
             raise InputError(
-                f"The box must reach no further than {_SEARCHABLE:g}, and at least "
-                f"{1 / _SEARCHABLE:g}. Give the range that the inputs really have, or no box."
+                f"The box must reach no further than {SEARCHABLE:g}, and at least "
+                f"{1 / SEARCHABLE:g}. Give the range that the inputs really have, or no box."
             )
         return self
 

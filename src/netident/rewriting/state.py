@@ -1,6 +1,6 @@
 """A state dict of dense layers that is held in memory."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -16,11 +16,11 @@ from netident.formats.checkpoint import chain
 from netident.formats.checkpoint.tensors import TORCH_SUFFIXES, Checkpoint
 from netident.formats.failures import reading
 from netident.formats.stored_network import Activations, StoredNetwork, chain_wiring
-from netident.model import Program, Weight
 from netident.model.dense import DenseModel
 from netident.network import Network
 from netident.parallel import silent
-from netident.rewriting.editable import Editable, Edits, Rewritten
+from netident.rewriting.editable import Edits, Rewritten
+from netident.rewriting.stored import DenseTensors
 from netident.routing.sides import Side
 
 
@@ -46,7 +46,7 @@ class StateSide(Side):
             return chain.read_chain(self.stored, self.activation, self.layers, silent)
 
 
-class StateDict(Editable):
+class StateDict(DenseTensors):
     """`Rewritten.model` is a copy of the dictionary, with the same kinds of array."""
 
     side: StateSide
@@ -55,14 +55,6 @@ class StateDict(Editable):
         tensors = {name: side.stored.whole(name) for name in side.stored}
         wiring = chain_wiring(side.stored, side.activation, side.layers)
         super().__init__(side, StoredNetwork(side.network, side.name, tensors, wiring), None)
-
-    @property
-    def saved(self) -> Collection[Weight]:
-        return self.model.weights
-
-    def _unread(self, program: Program) -> dict[str, tuple[int, ...]]:
-        """The reader refuses tensors that could belong to the layers."""
-        return {}
 
     def _rewritten(self, edits: Edits) -> Rewritten:
         arrays = {weight.name: x for weight, x in edits.items()}

@@ -47,12 +47,8 @@ def open_stored(
     return StoredFile(side, StoredNetwork(side.network, side.name, tensors, wiring), read)
 
 
-class StoredFile(Editable):
-    """`Rewritten.model` is a dictionary of all the file's tensors."""
-
-    def __init__(self, side: Side, model: StoredNetwork, read: ReadNetwork) -> None:
-        super().__init__(side, model, None)
-        self._read = read
+class DenseTensors(Editable):
+    """The stored tensors of a dense network, all of which can be replaced."""
 
     @property
     def saved(self) -> Collection[Weight]:
@@ -61,6 +57,14 @@ class StoredFile(Editable):
     def _unread(self, program: Program) -> dict[str, tuple[int, ...]]:
         """The reader refuses tensors that could belong to the layers, and leaves an optimiser's."""
         return {}
+
+
+class StoredFile(DenseTensors):
+    """`Rewritten.model` is a dictionary of all the file's tensors."""
+
+    def __init__(self, side: Side, model: StoredNetwork, read: ReadNetwork) -> None:
+        super().__init__(side, model, None)
+        self._read = read
 
     def _rewritten(self, edits: Edits) -> Rewritten:
         write = partial(self._write, {weight.name: x for weight, x in edits.items()})

@@ -20,6 +20,8 @@ from netident.model import Model
 from netident.parallel import Progress, silent
 
 FORMAT, VERSION = "netident whole-model proof", 1
+_MAX_INPUT_ENTRIES = 1 << 28
+"""A replay draws inputs of the shapes that a file names, and this many take 2 GB."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -105,7 +107,7 @@ def _from_document(document: dict[str, Any]) -> WholeProof:
     sizes = [n for own in shapes for shape in own.values() for n in shape]
     if not all(type(n) is int and n >= 0 for n in (document["seed"], *sizes)) or not shapes:
         raise ValueError("the seed and the sizes are whole numbers")
-    if any(math.prod(shape) > 1 << 28 for own in shapes for shape in own.values()):
+    if any(math.prod(shape) > _MAX_INPUT_ENTRIES for own in shapes for shape in own.values()):
         raise ValueError("a shape is too large")
     roles = get_args(get_type_hints(InputValues)["role"])
     if any(x.role not in roles or not math.isfinite(x.first + x.second) for x in values.values()):

@@ -36,6 +36,8 @@ _MOST_DRAWS = 8
 """Of a cheap model's inputs, run as one. More only lengthen each unit's argument."""
 _POSITIONS = {"least": 3, "fine": 6, "coarse": 16, "crowded": 48}
 """Entries in a unit's argument that tell it from its neighbours."""
+_KEPT_PROGRAMS = 16
+"""A model that branches on its data has one for each input, which would fill the memory."""
 
 
 @dataclass(frozen=True)
@@ -140,7 +142,7 @@ class Pair:
         known = self._programs[side]
         program = known.get(shapes) or known.get(exactly)
         if program is None:
-            if len(known) > 16:
+            if len(known) > _KEPT_PROGRAMS:
                 known.clear()
             program = self.models[side].lower(feed)
             known[exactly if program.guards else shapes] = program

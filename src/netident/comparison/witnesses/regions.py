@@ -11,6 +11,10 @@ _RADII = (1.0, 4.0, 32.0, 1e3, 1e6, 1e12)
 """Closely spaced where real inputs lie. Further out a network is nearly homogeneous."""
 _MAX_NATURAL_INPUTS = 256
 """The region takes a least-squares solve, and wider inputs are seldom raw measurements."""
+_NATURAL_REACH = 32.0
+"""Times the first layer's own box. Further out the cubes serve as well."""
+_ORDINARY = (0.05, 8.0)
+"""A box between these sizes is searched well enough by the first cubes."""
 
 
 def growing_boxes(network: Network) -> Iterator[Box]:
@@ -18,7 +22,7 @@ def growing_boxes(network: Network) -> Iterator[Box]:
     natural = _natural_box(network)
     for smaller, radius in pairwise((0.0, *_RADII)):
         yield Box(np.full(network.n_inputs, -radius), np.full(network.n_inputs, radius))
-        if natural is not None and 0 < smaller < 100:
+        if natural is not None and 0 < smaller <= _NATURAL_REACH:
             reach = smaller * natural.radius
             yield Box(natural.centre - reach, natural.centre + reach)
 
@@ -40,7 +44,7 @@ def _natural_box(network: Network) -> Box | None:
         centre = np.linalg.lstsq(normals / columns, -offsets, rcond=1e-6)[0] / columns
         spread = np.abs(normals @ centre + offsets) @ np.abs(normals) / np.square(columns)
     radius = np.nan_to_num(spread, nan=1.0).clip(1e-30, 1e30)
-    is_ordinary = (np.abs(centre) + radius < 8).all() and (radius > 0.05).all()
+    is_ordinary = (np.abs(centre) + radius < _ORDINARY[1]).all() and (radius > _ORDINARY[0]).all()
     if is_ordinary or not spread.any() or not (np.abs(centre) < 1e30).all():
         return None
     return Box(centre - radius, centre + radius)

@@ -37,6 +37,7 @@ from netident.model import (
     interpret,
 )
 from netident.model.program import kind_of
+from netident.network.arithmetic import is_coarse
 from netident.network.storage import PRECISIONS
 from netident.scope import Scope
 
@@ -341,7 +342,7 @@ def _check(program: Program, inputs: Tensors, outputs: Tensors) -> None:
     allowed = 4 * math.sqrt(program.arithmetic.relative)
     for name, ours in interpret(program, inputs).items():
         theirs = outputs[name].astype(np.float64)
-        if kind_of(outputs[name].dtype) != "float" and program.arithmetic.relative > 2.0**-20:
+        if kind_of(outputs[name].dtype) != "float" and is_coarse(program.arithmetic):
             continue  # 16-bit rounding reorders close scores.
         real = np.isfinite(theirs) & (np.abs(theirs) < AS_GOOD_AS_INFINITE)
         if not np.linalg.norm(ours[real] - theirs[real]) <= allowed * np.linalg.norm(theirs[real]):

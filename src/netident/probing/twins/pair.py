@@ -132,6 +132,7 @@ def _widest_cut(points: Floats) -> tuple[int, float]:
     ranges = ordered[-1] - ordered[0]
     sizes = np.abs(points).max(axis=0)
     gaps = np.diff(ordered, axis=0)
+    # A narrower gap leaves too few floats for the kinks that go into it.
     shares = np.where(gaps > 1e-9 * sizes, gaps / np.where(ranges > 0, ranges, 1), 0)
     if not shares.any():
         return 0, 2 * float(sizes[0]) + 1

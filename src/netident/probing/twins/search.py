@@ -12,6 +12,7 @@ from netident.arrays import DEFAULT_SEED, Floats, Seed, generator, real_array
 from netident.display import count, describe_point, listed
 from netident.errors import InputError
 from netident.network import FLOAT64, Box, BoxLike, Network, as_box
+from netident.network.box import SEARCHABLE
 from netident.network.parameters import unflatten
 from netident.oracle.counting import OutOfTime
 from netident.parallel import Heartbeat, Progress, deadline_after, silent
@@ -80,9 +81,8 @@ def check_points(points: ArrayLike, n_inputs: int | None) -> Floats:
         raise InputError(
             f"The points must have shape (n, {n_inputs or 'inputs'}) with n > 0, not {rows.shape}."
         )
-    if not (np.abs(rows) < 1e100).all():
-        row = int((np.abs(rows) < 1e100).all(axis=1).argmin())
-        raise InputError(f"Point {row} holds NaN, infinity or a number beyond 1e100.")
+    if not (usable := (np.abs(rows) < SEARCHABLE).all(axis=1)).all():
+        raise InputError(f"Point {usable.argmin()} holds NaN, infinity or a number beyond 1e100.")
     return rows
 
 

@@ -23,6 +23,8 @@ _FADED = 1e-6
 """Values that vary by a smaller share of their size leave a kink no room above proved rounding."""
 _FAINT = 1e-3
 """Of the outputs' size. A smaller gap convinces few, so larger outgoing weights are tried."""
+_LEAST_MARGIN = 1e-6
+"""In ranges of the points. The new neuron's weights grow as one over it, and so does rounding."""
 
 
 def with_idle_neuron(task: Task) -> TwinCandidate | None:
@@ -137,7 +139,7 @@ def _plant(task: Task, network: Network, index: int, neuron: int) -> TwinCandida
     edges = np.max([(seen[batch] @ normals.T).max(axis=0) for batch in batches], axis=0)
     margins = (beyond[tried] * normals).sum(axis=1) - edges
     best = int(margins.argmax())
-    if margins[best] < 1e-6:
+    if margins[best] < _LEAST_MARGIN:
         return None
     gain = (1 - level) / margins[best] / (1 - _CLEARANCE)
     bias = level - gain * (edges[best] + _CLEARANCE * margins[best])

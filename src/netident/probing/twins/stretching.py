@@ -111,6 +111,7 @@ class Stretcher:
         gradients = self.unknowns.gradients(network, places, differences)
         aims = slack.free_part(gradients)
         gains = np.linalg.norm(aims, axis=1)
+        # Such a free part is what rounding left of none.
         gains[gains < 1e-9 * np.linalg.norm(gradients, axis=1)] = 0
         chosen = [row for row in np.argsort(-gains)[:_FIRST_AIMS] if gains[row] > 0]
         signs = (1, -1) if best is None else (1,)
@@ -138,6 +139,7 @@ class Stretcher:
         """Newton's method back to the outputs, factoring afresh only when progress slows."""
         task, misfit, fresh = self.task, self.task.misfit(network), False
         for _ in range(_NEWTON_STEPS):
+            # Aim well inside the tolerance, since the next step starts from here.
             if misfit <= 0.25 or not np.isfinite(misfit):
                 break
             move = slack.move_for(task.outputs - network(task.points))

@@ -18,6 +18,8 @@ _SPARE_EQUATIONS = 16
 """Beyond one for each unknown, which keeps a random system well conditioned."""
 _LEAST_PIVOT = 1e-5
 """The Gram matrix squares it, so below this under six digits of the solution would be left."""
+_VANISHING = 16 * UNIT
+"""Of the size of all terms. One this short may be only what a few roundings left of zero."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,7 +72,7 @@ class Flips:
         if not 0 < len(self.normals) <= self.remainder.size:
             return None
         # Terms that vanish get an equation of their own, and stay as they are.
-        live = self.lengths > 16 * UNIT * self.size
+        live = self.lengths > _VANISHING * self.size
         scales = np.divide(1, self.lengths, out=np.zeros(len(live)), where=live)
         normals = self.normals * scales[:, None]
         gram = normals @ normals.T
@@ -90,7 +92,7 @@ class Flips:
         """Whether the terms are linearly independent, by a margin beyond rounding."""
         from scipy.linalg.lapack import dtrtri
 
-        if (fit := self.least_squares()) is None or self.lengths.min() <= 16 * UNIT * self.size:
+        if (fit := self.least_squares()) is None or self.lengths.min() <= _VANISHING * self.size:
             return False
         count = len(self.lengths)
         blur = count * sum_error(np.array(4.0), count + sum(self.remainder.shape))

@@ -35,6 +35,8 @@ _WORST_CONDITION = 1e6
 """Normals worse than this leave float64 under ten digits, and are ranked exactly instead."""
 _GUESSED_RANKS = (1, 2, 4)
 """Each pair of neurons supplies one rank. A guess only ever finds a narrower layer."""
+_MAX_ORIENTED = 12
+"""Kinks whose orientations are all tried. The count doubles with each."""
 
 
 class Plan(NamedTuple):
@@ -322,7 +324,7 @@ def _attempt(flips: Flips, doubled: Ints, pairs: int, deadline: float) -> Subset
 def _enumerate(flips: Flips, rank: int, tolerance: float) -> SubsetSearch:
     """Try every orientation for a remainder of at most this rank."""
     count = len(flips.normals)
-    if count > 12 or flips.remainder.size << count > _MAX_ENUMERATED:
+    if count > _MAX_ORIENTED or flips.remainder.size << count > _MAX_ENUMERATED:
         return SubsetSearch()
     choices = np.array(list(product((False, True), repeat=count)), dtype=bool)
     left = flips.remainder + (choices[:, None, :] * flips.shifts) @ flips.normals
