@@ -65,5 +65,7 @@ def test_a_very_deep_network_is_described_in_few_words():
     network = Network.from_layers(
         [np.ones((3, 2)), *[np.eye(3)] * 99, np.ones((1, 3))], None, "relu"
     )
-    assert str(network) == "2-3-3-3-...-3-3-1 with 100 hidden layers (relu)"
+    assert str(network) == "2-3×100-1 (relu)"
     assert len(network.layout.split("-")) == 102
+    widening = Network.from_layers([np.ones((n + 1, n)) for n in range(1, 20)], None, "relu")
+    assert str(widening) == "1-2-3-4-...-18-19-20 (relu)"

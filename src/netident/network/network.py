@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import groupby
 from types import MappingProxyType
 from typing import Any, Literal, TypeAlias
 
@@ -258,11 +259,14 @@ class Network(Drawable):
 
     @property
     def short_layout(self) -> str:
-        """`layout` for a sentence: that of a very deep network has only its ends."""
-        sizes = self.layout.split("-")
+        """`layout` for a sentence. A very deep network is `3-20×50-1`, or has only its ends."""
         if len(self.widths) <= _LISTED_LAYERS:
             return self.layout
-        return f"{'-'.join([*sizes[:4], '...', *sizes[-3:]])} with {len(self.widths)} hidden layers"
+        runs = [(width, len(list(run))) for width, run in groupby(self.widths)]
+        parts = [f"{width}×{count}" if count > 1 else str(width) for width, count in runs]
+        if len(parts) > _LISTED_LAYERS:
+            parts = [*parts[:3], "...", *parts[-2:]]
+        return "-".join([str(self.n_inputs), *parts, str(self.n_outputs)])
 
     def size_of(self, source: int) -> int:
         return self.n_inputs if source == INPUT else self.layers[source].width

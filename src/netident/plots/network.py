@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections import Counter
 from itertools import cycle
 from typing import TYPE_CHECKING
@@ -37,8 +36,6 @@ _MOST_NEURONS, _MOST_LAYERS = 16, 8
 _LONGEST_NAME = 14
 _COLOURS = {"near-clone": GREEN, "clone": YELLOW, "constant": PURPLE, "dead": RED}
 _MARKERS = {"near-clone": "D", "clone": "o", "constant": "s", "dead": "X"}
-_RUN = re.compile(r"(?<=-)(\d+)(?:-\1\b){3,}")
-"""Four or more layers of one width."""
 
 
 def draw(result: Network | Inspection, figure: Figure) -> None:
@@ -50,7 +47,7 @@ def draw(result: Network | Inspection, figure: Figure) -> None:
         links["clone"] = [(clone.kept, clone.removed) for clone in result.clones]
         marked = {kind: [second for _, second in pairs] for kind, pairs in links.items()}
         marked |= {"constant": list(result.constant), "dead": list(result.dead)}
-    set_title(figure, _RUN.sub(_counted, str(network)))
+    set_title(figure, str(network))
     sizes = [network.size_of(source) for source in range(INPUT, len(network.layers))]
     if max(sizes) <= _MOST_NEURONS and len(network.layers) <= _MOST_LAYERS:
         _draw_graph(figure.subplots(), network, marked, links)
@@ -152,7 +149,3 @@ def _draw_link(axes: Axes, ends: list[tuple[int, float]], colour: str) -> None:
 
     style = {"connectionstyle": ConnectionStyle("Arc3", rad=-0.3), "arrowstyle": "-"}
     axes.add_patch(FancyArrowPatch(*ends, color=colour, zorder=3, **style))
-
-
-def _counted(run: re.Match[str]) -> str:
-    return f"{run[1]}×{run[0].count('-') + 1}"
