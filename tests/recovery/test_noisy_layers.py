@@ -61,6 +61,43 @@ def test_rounding_that_many_outputs_share_is_not_read_as_kinks(seed):
     check(result, network, rng.uniform(-1, 1, (2000, 32)))
 
 
+def with_far_biases(layout, count, distance, seed):
+    rng = np.random.default_rng(seed)
+    size, width, outputs = layout
+    biases = np.r_[distance * rng.uniform(0.5, 1.5, count), 0.4 * rng.normal(size=width - count)]
+    weights = [rng.normal(size=(width, size)) / np.sqrt(size), rng.normal(size=(outputs, width))]
+    return ni.Network.from_layers(weights, [biases, None], "relu")
+
+
+@pytest.mark.parametrize(
+    ("layout", "count", "distance"),
+    [
+        ((32, 50, 3), 1, -2000),
+        ((32, 50, 1), 25, -250),
+        ((32, 50, 1), 25, 80),
+        ((3, 6, 70), 6, -100),
+    ],
+    ids=["one", "half", "half always on", "all off"],
+)
+def test_far_off_biases(layout, count, distance):
+    points, recovered = abs(distance) * np.random.default_rng(0).normal(size=(1000, layout[0])), 0
+    for seed in range(5):
+        network = with_far_biases(layout, count, distance, seed)
+        result = ni.recover(black_box(network, np.float32), layout[0])
+        if result.success:
+            check(result, network, points)
+            recovered += 1
+    assert recovered >= 4
+
+
+def test_a_failure_blames_far_off_biases_where_there_are_some(monkeypatch):
+    monkeypatch.setattr("netident.recovery.noisy.rounds._ROUNDS", 0)
+    for distance in (1, 3000):
+        network = with_far_biases((70, 30, 2), 3, distance, 0)
+        result = ni.recover(black_box(network, np.float32), 70)
+        assert ("far-off biases" in result.message) == (distance > 1), result
+
+
 def test_through_a_float32_softmax():
     logits = random_network((20, 30, 5))
     function = black_box(logits, np.float32)

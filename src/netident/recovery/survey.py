@@ -113,6 +113,9 @@ def output_maps(search: Search) -> tuple[list[OutputMap], Floats]:
     values = search(points)
     search.rounding = rounding = rounding_of(values)
     _check_repeats(search, points[:4], values)
+    if search.box is None and not np.ptp(values, axis=0).any():
+        # All neurons may be off near the origin, and a constant does not show its precision.
+        search.rounding = rounding = rounding_of(search(_SATURATING * points))
     heads = possible_heads(values, rounding)
     if heads and search.box is None:
         far = search(_SATURATING * points[:4])
@@ -230,7 +233,9 @@ def _level_outputs(search: Search) -> None:
     search.output_scale = np.ones(search.n_outputs)
     points = search.sample(_ORDINARY_POINTS)
     values = search(points)
-    clearest = np.argsort(search.head.noise(values).max(axis=1), kind="stable")[:SITES]
+    # Where all neurons are off, the answers repeat and show no noise.
+    repeated = (values[:, None] == values).all(axis=2).sum(axis=1) > 1
+    clearest = np.lexsort((repeated, search.head.noise(values).max(axis=1)))[:SITES]
     noise = measure_noise(search, 0.9 * points[clearest], search.sample(SITES))
     noise = np.maximum(noise, search.rounding * np.sqrt(np.mean(values[clearest] ** 2, axis=0)))
     spread = values.std(axis=0)
@@ -242,7 +247,7 @@ def _level_outputs(search: Search) -> None:
         scale = np.abs(values).max(axis=0)
     search.output_scale = _power_of_two(np.where(scale > 0, scale, scale.max() or 1.0))
     levels = noise / search.output_scale
-    search.noise = max(float(np.quantile(levels, 0.9)), 2.0**-53)
+    search.noise = max(float(np.quantile(levels, 0.9)), search.rounding / 2, 2.0**-53)
 
 
 def _nonlinear_radius(search: Search, rungs: Floats) -> float:

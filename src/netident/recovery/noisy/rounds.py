@@ -1,6 +1,6 @@
 """Read rough neurons from lines, fit them all at once, and look again where the fit is worst."""
 
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -60,6 +60,8 @@ _LOCAL_MISFIT = 30
 there."""
 _VALUE_GOALS = 1 / 30, 1 / 200
 """Misfits over the tolerance. The worst gap that the audit sees is about ten times the misfit."""
+_DISTANT = 30.0
+"""In random layers, failures set in where hyperplanes lie this far from the origin."""
 
 
 class _DeeperError(Exception):
@@ -69,18 +71,23 @@ class _DeeperError(Exception):
 def noisy_candidates(search: Search) -> Iterator[Candidate]:
     """Ever better ReLU networks with a linear skip, until a few rounds change nothing."""
     try:
-        yield from _candidates(search)
+        furthest = yield from _candidates(search)
     except CurvedError:
         search.reason = NOT_STRAIGHT
     except _DeeperError:
         search.reason = DEEPER
     else:
-        search.reason = (
-            f"Some of its neurons are too faint or too crowded for noise of {search.noise:.0e}."
-        )
+        cause = "Some of its neurons are too faint or too crowded"
+        if furthest > _DISTANT:
+            cause = (
+                f"Some of its neurons have far-off biases. They switch up to {furthest:,.0f} times "
+                "as far out as ordinary inputs, which leaves too few digits"
+            )
+        search.reason = f"{cause} for noise of {search.noise:.0e}."
 
 
-def _candidates(search: Search) -> Iterator[Candidate]:
+def _candidates(search: Search) -> Generator[Candidate, None, float]:
+    """Returns the distance of the furthest hyperplane that was read."""
     # Noise that does not grow with the inputs, as from printing, is left behind by going far.
     reach = np.clip(search.noise / max(search.noise_growth, 1e-300), 1, _FURTHEST)
     layer = _NoisyLayer(
@@ -103,6 +110,7 @@ def _candidates(search: Search) -> Iterator[Candidate]:
         for _ in narrow.rounds():
             if narrow.fit.misfit < AT_NOISE and narrow.is_roughly_right():
                 break
+        layer.furthest = narrow.furthest
         if len(narrow.neurons):
             layer.neurons, layer.rest = inside.lift(narrow.neurons, layer.reach)
             yield from layer.candidate()
@@ -111,12 +119,14 @@ def _candidates(search: Search) -> Iterator[Candidate]:
         yield from layer.candidates_from_values()
     for _ in layer.rounds():
         yield from layer.candidate()
+    return layer.furthest
 
 
 class _NoisyLayer:
     """Attributes:
     reach: The radius at which lines and sites are placed.
     rest: The affine part, (n_outputs, n_inputs + 1).
+    furthest: The greatest offset of a clear reading, whether or not the fit has kept it.
     """
 
     def __init__(self, search: Search, reach: float) -> None:
@@ -124,7 +134,7 @@ class _NoisyLayer:
         self.neurons = Neurons.none(search.n_inputs, search.n_outputs)
         self.rest = np.zeros((search.n_outputs, search.n_inputs + 1))
         self.fit: PointFit | SiteFit = SiteFit(search, reach)
-        self.failures = np.zeros((0, search.n_inputs))
+        self.failures, self.furthest = np.zeros((0, search.n_inputs)), 0.0
 
     def line(self, through: Floats | None) -> ScanLine:
         origin, direction, _, length = choose_line(self.search, through)
@@ -162,6 +172,8 @@ class _NoisyLayer:
         if (wanted := pieces.single & ~known).any():
             found = read_kinks(view, pieces, wanted)
             self.neurons = merged(self.neurons, found[found.relative_errors < _USABLE])
+            clear = found[found.relative_errors < _USABLE / 2]
+            self.furthest = np.abs(clear.offsets).max(initial=self.furthest)
         self.search.best = self.neurons.with_rest(self.rest)
         self.search.progress(f"Found {len(self.neurons)} neurons")
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from netident.arrays import Bools, Floats, Ints
-from netident.recovery.lines import MAX_SAMPLES, CurvedError, Pieces, angle_between, halfway
+from netident.recovery.lines import MAX_SAMPLES, CurvedError, Pieces, halfway
 from netident.recovery.search import Search, radii
 
 _GRID = 48
@@ -34,7 +34,7 @@ _LEAST_ROUNDINGS = 16
 _LEAST_TRIMMED = 5
 """Gaps in a side that can spare both end samples: four samples are left to give its slope."""
 _FINEST_ROUNDING = 1e-13
-"""Radians: in float64, a sum over many inputs blurs the place of a kink by about this much."""
+"""Of a point's radius: in float64, a sum over many inputs blurs a kink by about this much."""
 
 
 class ScanLine(NamedTuple):
@@ -112,7 +112,7 @@ def scan(search: Search, line: ScanLine) -> Pieces:
             angles *= 1 - rng.uniform(0, 1 / _GRID, _STENCILS)
             local = _noise_near(search, line, np.tan(angles))
             level, limit = max(level, local[0]), max(limit, local[1])
-        bent = (sags > limit) & (angle_between(left.t, right.t) > narrowest)
+        bent = (sags > limit) & (right.t - left.t > narrowest * np.hypot(1, middle.t))
         left, middle, right = left.take(bent), middle.take(bent), right.take(bent)
         left, right = _joined(left, middle), _joined(middle, right)
     samples = _joined(*parts)

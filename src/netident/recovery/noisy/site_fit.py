@@ -55,6 +55,10 @@ _RARE_DOUBT = 40
 it."""
 _CANCELLED = 0.4
 """A kink that is absent leaves -1 times itself, and one that is there 0. This is nearer to -1."""
+_STEPS_TO_PLANE = 4
+"""A step of this part of a hyperplane's distance crosses it even after a rough reading."""
+_IN_SIGHT = 4.0
+"""Times the reach. Random sites never cross a hyperplane beyond, which waits for its own."""
 _KEPT_MISFIT = 10
 """Times `AT_NOISE`. A worse fit cannot tell the clean sites from the others."""
 _HARMLESS = 30
@@ -132,13 +136,16 @@ class SiteFit:
     def refine(self, neurons: Neurons) -> tuple[Neurons, Floats]:
         """Better neurons, without those that are not needed, and the (outputs, inputs + 1) rest."""
         if self._shows_states(neurons) and np.median(neurons.relative_errors) > _ROUGH:
+            distant = np.abs(neurons.offsets) > _IN_SIGHT * self.reach
+            distant &= distant.mean() < 1
+            aside, neurons = neurons[distant], neurons[~distant]
             self._sample_blindly(neurons)
             neurons, residuals, _ = self._alternate(self._rescaled(neurons), _BLIND_SWEEPS)
             neurons, residuals, _ = self._alternate(
                 neurons + self._pursue(residuals), _BLIND_SWEEPS
             )
             self.misfit = np.inf
-            self._cover(neurons := neurons + self._pursue(residuals))
+            self._cover(neurons := neurons + self._pursue(residuals) + aside)
         else:
             self._cover(neurons)
             # The few sites that show such a neuron would pass for faulty if it were not there.
@@ -166,10 +173,15 @@ class SiteFit:
             neurons.with_rest(np.zeros(self.sites.maps.shape[1:])),
         )
         feet = own.feet(search.sample(len(own)), None)
-        left = [search(x) - network(x) for x in (feet - own.normals, feet, feet + own.normals)]
-        gone = radii(np.diff(left, 2, axis=0)[0] + own.outgoing) < own.sizes / 2
+        # The place of a distant hyperplane is known only to a share of its distance.
+        spans = np.maximum(1, np.abs(own.offsets) / _STEPS_TO_PLANE)[:, None]
+        left = [
+            search(x) - network(x) for x in (feet + k * spans * own.normals for k in (-1, 0, 1))
+        ]
+        bends = np.diff(left, 2, axis=0)[0] / spans
+        gone = radii(bends + own.outgoing) < own.sizes / 2
         # The other neurons' errors can hide a faint one, but not along its own outgoing weights.
-        along = np.mean(np.diff(left, 2, axis=0)[0] * own.outgoing, axis=1) / own.sizes**2
+        along = np.mean(bends * own.outgoing, axis=1) / own.sizes**2
         gone |= (search.n_outputs >= TELLING_OUTPUTS) & (np.abs(along + 1) < _CANCELLED)
         return neurons[~np.isin(np.arange(len(neurons)), rare[gone])]
 
@@ -184,9 +196,11 @@ class SiteFit:
     def _sample_blindly(self, neurons: Neurons) -> None:
         """Rough hyperplanes cannot be steered around, so take steps too short to cross many."""
         search = self.search
-        points = search.sample(_site_count(neurons)) * (self.reach if search.box is None else 0.9)
+        radius = max(self.reach, neurons.switching_radius) if search.box is None else 0.9
+        points = radius * search.sample(_site_count(neurons))
         signal = np.median(neurons.sizes) * np.sqrt(independent_outputs(neurons))
-        step = search.noise * np.sqrt(2 * search.n_inputs) / (signal * _ROUGH / 8)
+        noise = max(search.noise, search.noise_growth * (radius - 1))
+        step = noise * np.sqrt(2 * search.n_inputs) / (signal * _ROUGH / 8)
         self.sites = measure_sites(search, points, np.full(points.shape, step))
 
     def _cover(self, neurons: Neurons) -> None:

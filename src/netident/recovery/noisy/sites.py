@@ -17,6 +17,8 @@ _WALL = 0.95
 """Leaves room in a box for a step towards either side."""
 _DAMPING = 0.05
 """Hyperplanes within about the root of this angle are pushed away together."""
+_ZOOM = 4.0
+"""Hyperplanes whose distances are within this factor share one radius for their sites."""
 
 
 class Sites(NamedTuple):
@@ -72,6 +74,15 @@ def wide_cells(search: Search, neurons: Neurons, count: int, radius: float) -> F
 
 def straddling(search: Search, neurons: Neurons, chosen: Ints, radius: float) -> Floats:
     """A point on either side of each chosen hyperplane, and on one side of all others."""
+    # The answers on a distant hyperplane are noisier, so its cells must be wider in proportion.
+    distances = np.abs(neurons.offsets[chosen]) / radius if search.box is None else 0 * chosen
+    zooms = _ZOOM ** np.floor(np.log(np.maximum(distances, 1)) / np.log(_ZOOM))
+    return np.vstack(
+        [_straddling(search, neurons, chosen[zooms == x], x * radius) for x in np.unique(zooms)]
+    )
+
+
+def _straddling(search: Search, neurons: Neurons, chosen: Ints, radius: float) -> Floats:
     points, margins = isolate(search, neurons.normals, neurons.offsets / radius, chosen)
     reach = np.minimum(margins / 2, np.maximum(radii(points), 1.0))
     across = np.maximum(reach, 1e-9)[:, None] * neurons.normals[chosen]

@@ -25,9 +25,8 @@ _SPARE_DIRECTIONS = 1.5
 """Times those that the known neurons and the affine part span: room for the missing neurons."""
 _EQUATIONS_PER_WEIGHT = 3
 """With fewer, the steps gain less. With more, they take longer."""
-_MOST_NEURONS, _WIDEST_RADIUS = 0.9, 3.0
-"""This share of the hyperplanes must pass within a standard deviation of the points' centre. With
-a wider one, the biases would lose their digits."""
+_WIDEST_RADIUS = 3.0
+"""Of the points. With a wider one, the biases would lose their digits."""
 _POINTS_PER_INPUT, _TOP_UPS = 4, 8
 """On either side of each hyperplane, and batches that may be added for that, a quarter each."""
 _INPUT_FLOOR, _OUTPUT_FLOOR = 0.3, 0.03
@@ -74,7 +73,7 @@ class ValueFit:
             search.box is None
             and max(search.n_inputs, _output_rank(search, neurons)) <= _MOST_COLUMNS
             and outputs >= max(2 * TELLING_OUTPUTS, search.n_inputs / _INPUTS_PER_OUTPUT)
-            and _radius(neurons) < _WIDEST_RADIUS
+            and neurons.switching_radius < _WIDEST_RADIUS
         )
 
     def refine(self, goal: float) -> tuple[Neurons, Floats]:
@@ -146,7 +145,7 @@ class ValueFit:
 
 def _points(search: Search, neurons: Neurons) -> Floats:
     """Random ones, and more beyond each hyperplane that few of those cross."""
-    size, radius = search.n_inputs, _radius(neurons)
+    size, radius = search.n_inputs, neurons.switching_radius
     weights = len(neurons) * (size + search.n_outputs)
     count = _EQUATIONS_PER_WEIGHT * weights // search.n_outputs + size
     count = max(count, 4 * _POINTS_PER_INPUT * size)
@@ -161,10 +160,6 @@ def _points(search: Search, neurons: Neurons) -> Floats:
         feet = own.feet(radius * search.sample(len(own)), None)
         batches.append(feet + beyond[:, None] * own.normals)
     return np.vstack(batches)
-
-
-def _radius(neurons: Neurons) -> float:
-    return max(1.0, float(np.quantile(np.abs(neurons.offsets), _MOST_NEURONS)))
 
 
 def _output_rank(search: Search, neurons: Neurons) -> int:

@@ -165,13 +165,12 @@ def _planes_and_bisectors(search: Search, neurons: Neurons) -> tuple[Floats, Int
     planes, owners = np.c_[neurons.normals, neurons.offsets], np.arange(len(neurons))
     if len(neurons) < 2:
         return planes, owners
-    units = planes / np.linalg.norm(planes, axis=1, keepdims=True)
     # Two draws of a neighbour, since three in a row have two wedges between them.
     close = np.flatnonzero(neurons.nearest()[1] < CLOSE).repeat(2)
-    cosines = units[close] @ units.T
-    cosines[np.arange(len(close)), close] = 0
-    twins = np.argmax((np.abs(cosines) > np.cos(CLOSE)) + search.rng.random(cosines.shape), 1)
-    others = planes[twins] * np.sign(cosines[np.arange(len(close)), twins, None])
+    neighbours = neurons[close].angles(neurons) < CLOSE
+    neighbours[np.arange(len(close)), close] = False
+    twins = np.argmax(neighbours + search.rng.random(neighbours.shape), 1)
+    others = planes[twins] * np.sign(np.sum(planes[close] * planes[twins], axis=1))[:, None]
     return np.vstack([planes, (planes[close] + others) / 2]), np.append(owners, close)
 
 

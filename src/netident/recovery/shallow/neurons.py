@@ -17,6 +17,8 @@ _APART, _ALIKE = 10.0, 3.0
 """Sigmas beyond which two readings are surely two neurons, and within which they are one."""
 _WIDEST_TWINS = 0.3
 """The angle beyond which two readings are kept apart, however rough."""
+_WIDEST_SPAN = 3.0
+"""Distance shrinks the angles between hyperplanes, but by no more, or all far ones would be one."""
 _GOAL, _GOAL_IN_NOISE = 4e-10, 100.0
 """A total error that leaves the worst point nine digits, or as many as the noise allows."""
 _HEADROOM, _STRICT_HEADROOM = 6.0, 30.0
@@ -83,6 +85,11 @@ class Neurons:
     def total_error(self) -> float:
         return float(np.linalg.norm(self.errors))
 
+    @property
+    def switching_radius(self) -> float:
+        """At least 1, and so wide that nine in ten hyperplanes pass within a standard deviation."""
+        return max(1.0, float(np.quantile(np.abs(self.offsets), 0.9)))
+
     def heights(self, points: Floats) -> Floats:
         """The signed distance of each point from each hyperplane."""
         return points @ self.normals.T + self.offsets
@@ -91,14 +98,19 @@ class Neurons:
         """Each point moved onto the hyperplane of its own row, as far as the box allows."""
         return onto_planes(points, self.normals, self.offsets, np.inf if box is None else 1.0)
 
+    def angles(self, others: Neurons) -> Floats:
+        """Between each hyperplane and each of `others`, with the offset as one more coordinate."""
+        cosines = self.normals @ others.normals.T
+        apart = np.arcsinh(self.offsets)[:, None] - np.sign(cosines) * np.arcsinh(others.offsets)
+        spans = (np.minimum(np.hypot(1, x.offsets), _WIDEST_SPAN) for x in (self, others))
+        return np.sqrt((np.abs(2 - 2 * np.abs(cosines)) + apart**2) / np.outer(*spans))
+
     def nearest(self, others: Neurons | None = None) -> tuple[Ints, Floats]:
         """For each hyperplane, the closest of `others` or else of the rest, and the angle to it."""
-        ours, theirs = (np.c_[x.normals, x.offsets] for x in (self, others or self))
-        ours, theirs = (x / np.linalg.norm(x, axis=1, keepdims=True) for x in (ours, theirs))
-        cosines = np.abs(ours @ theirs.T)
+        angles = self.angles(others or self)
         if others is None:
-            np.fill_diagonal(cosines, 0)
-        return cosines.argmax(axis=1), np.sqrt(np.abs(2 - 2 * cosines.max(axis=1)))
+            np.fill_diagonal(angles, np.inf)
+        return angles.argmin(axis=1), angles.min(axis=1)
 
     def are_distinct(self) -> bool:
         """Whether no two could be one hyperplane, as a false neuron and its undoing would be."""
