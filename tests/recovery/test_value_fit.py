@@ -74,10 +74,37 @@ def test_close_neurons_converge_as_fast_as_the_others():
     rows[:8], outgoing[:8] = rows[8:16] + rows[:8] / 3, outgoing[8:16] + outgoing[:8] / 5
     true = Neurons.through(0 * rows, rows, outgoing, np.zeros(64))
     points = rng.normal(size=(1500, 48))
-    table = ValueSample(points, np.maximum(points @ rows.T, 0) @ outgoing, np.float64)
+    table = ValueSample(points, np.maximum(points @ rows.T, 0) @ outgoing, np.float64, lambda: None)
     start = replace(true, outgoing=true.outgoing * (1 + rng.normal(size=outgoing.shape) / 100))
     descent = WideDescent(table, start)
     for _ in range(20):
         descent.step()
     errors = np.linalg.norm(descent.neurons().outgoing - true.outgoing, axis=1) / true.sizes
     assert errors.max() < 1e-4
+
+
+def rough_descent(offset):
+    rng = np.random.default_rng(0)
+    rows, outgoing = rng.normal(size=(2, 192, 48))
+    true = Neurons.through(0 * rows, rows, outgoing, np.zeros(192))
+    true = replace(true, offsets=np.full(192, offset))
+    points = rng.normal(size=(1700, 48))
+    values = np.maximum(true.heights(points), 0) @ true.outgoing
+    table = ValueSample(points, values, np.float64, lambda: None)
+    normals = true.normals + rng.normal(size=rows.shape) / 1000
+    return WideDescent(table, replace(true, normals=normals)), table.batches(6)
+
+
+def test_sweeps_in_batches_gain_more_than_as_many_whole_steps():
+    (swept, batches), (stepped, _), left = rough_descent(0.0), rough_descent(0.0), iter(range(7))
+    assert swept.sweep(batches, lambda _: next(left) < 6)
+    for _ in range(7):
+        stepped.step()
+    assert swept.misfit < stepped.misfit / 5
+
+
+def test_a_sweep_that_diverges_changes_nothing():
+    descent, batches = rough_descent(-1.5)
+    before = descent.planes.copy()
+    assert not descent.sweep(batches, lambda misfit: misfit > 1e-9)
+    assert (descent.planes == before).all()

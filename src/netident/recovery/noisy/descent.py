@@ -1,11 +1,13 @@
-"""L-BFGS on a wide layer's values at ordinary points, with the affine part projected out.
+"""Descent on a wide layer's values at ordinary points, with the affine part projected out.
 
 Where many outputs tell the neurons apart, the curvature is nearly a product: one matrix with a
 row for each neuron, for all inputs alike, and another for all outputs. With their inverses as
-preconditioner, each step gains a fixed factor, however the neurons are correlated.
+preconditioner, each step gains a fixed factor, however the neurons are correlated. Since the
+answers can be matched exactly, a step on a small batch of them gains nearly as much.
 """
 
-from typing import NamedTuple
+from collections.abc import Callable
+from functools import cached_property
 
 import numpy as np
 
@@ -27,17 +29,32 @@ _UNSEEN = 1e-8
 """For a neuron with no points to spare: an error that no fit in float32 brings down to a mark."""
 _SETBACK = 1.5
 """Of the loss. A step that overshoots by less has still shown the curvature, and is kept."""
+_OVER_RELAXATION, _MOMENTUM = 1.2, 0.2
+"""Of a step, and of a sweep. The same points come round again, and leave some slow directions."""
+_DIVERGED = 2.0
+"""Times the least misfit. Batches differ by far less."""
+_ROWS_AT_ONCE = 4096
+"""In a Gram matrix, between looks at the clock: about a second for 3,000 neurons."""
 
 
 class ValueSample:
     """Points, each with a 1 appended, and their values. All in one floating-point type."""
 
-    def __init__(self, points: Floats, values: Floats, kind: type) -> None:
-        points = with_ones(points)
+    def __init__(
+        self, points: Floats, values: Floats, kind: type, check_time: Callable[[], None]
+    ) -> None:
+        points, self.check_time = with_ones(points), check_time
         self.inverse = np.linalg.inv(np.linalg.cholesky(points.T @ points)).T
         self.points: Floats = points.astype(kind)
         self.values: Floats = values.astype(kind)
         self.basis = self.points @ self.inverse.astype(kind)
+
+    def batches(self, count: int) -> list["ValueSample"]:
+        points, kind = self.points[:, :-1].astype(np.float64), self.points.dtype.type
+        return [
+            ValueSample(points[k::count], self.values[k::count], kind, self.check_time)
+            for k in range(count)
+        ]
 
     def activations(self, neurons: Neurons) -> Floats:
         planes = np.c_[neurons.normals, neurons.offsets].astype(self.points.dtype)
@@ -47,9 +64,15 @@ class ValueSample:
         """What no affine map explains of each column."""
         return columns - self.basis @ (self.basis.T @ columns)
 
+    def gram(self, columns: Floats) -> Floats:
+        gram = np.zeros((columns.shape[1],) * 2, columns.dtype)
+        for part in np.array_split(columns, 1 + len(columns) // _ROWS_AT_ONCE):
+            self.check_time()
+            gram += part.T @ part
+        return gram
+
     def bent_gram(self, columns: Floats) -> Floats:
-        straight = self.basis.T @ columns
-        return columns.T @ columns - straight.T @ straight
+        return self.gram(columns) - self.gram(self.basis.T @ columns)
 
     def rest(self, neurons: Neurons) -> Floats:
         """The (outputs, inputs + 1) affine map that completes the neurons best."""
@@ -66,13 +89,32 @@ class ValueSample:
         return np.linalg.solve(gram + np.diag(ridge), pulls + ridge)
 
 
-class _State(NamedTuple):
+class _State:
     """Rows hold a neuron's normal, its offset and its outgoing weights."""
 
-    rows: Floats
-    residuals: Floats
-    loss: float
-    gradient: Floats
+    def __init__(self, table: ValueSample, rows: Floats) -> None:
+        table.check_time()
+        self.table, self.rows = table, rows
+        planes, self.outgoing = np.hsplit(rows, [table.points.shape[1]])
+        self.activations = table.points @ planes.T
+        np.maximum(self.activations, 0, out=self.activations)
+        self.residuals = table.bent(self.activations @ self.outgoing - table.values)
+        self.loss = _dot(self.residuals, self.residuals) / 2
+
+    @property
+    def misfit(self) -> float:
+        return float(np.sqrt(2 * self.loss / self.residuals.size))
+
+    @cached_property
+    def gradient(self) -> Floats:
+        """Uses up the activations, which are the largest array."""
+        self.table.check_time()
+        activations, active = self.activations, self.activations > 0
+        for_outgoing = activations.T @ self.residuals
+        del self.activations
+        pulls = np.matmul(self.residuals, self.outgoing.T, out=activations)
+        pulls *= active
+        return np.c_[pulls.T @ self.table.points, for_outgoing]
 
 
 class WideDescent:
@@ -80,25 +122,23 @@ class WideDescent:
 
     def __init__(self, table: ValueSample, start: Neurons) -> None:
         self.table, self.size, kind = table, table.points.shape[1], table.points.dtype
-        self.activations = np.empty((len(table.points), len(start)), kind)
-        self.state = self._evaluate(
-            np.c_[start.normals, start.offsets, start.outgoing].astype(kind)
-        )
+        self.state = _State(table, np.c_[start.normals, start.offsets, start.outgoing].astype(kind))
         self.history: list[tuple[Floats, Floats, float]] = []
         self.pace = _FIRST_PACE
 
-        active = (self.activations > 0).astype(self.activations.dtype)
+        activations = self.state.activations
+        active = (activations > 0).astype(kind)
         shares = active.mean(axis=0)
         active -= shares
         # A neuron can match any answers at as many points as it has incoming weights.
         seldom = np.maximum(np.minimum(shares, 1 - shares) * len(active), 1)
         self.spare = np.maximum(1 - self.size / seldom, _UNSEEN)
         damping = 2 * self.state.loss / len(start) / _TRUSTED_TURN**2
-        for_planes = (active.T @ active) * (self.outgoing @ self.outgoing.T)
+        for_planes = table.gram(active) * (self.outgoing @ self.outgoing.T)
         del active  # As large as the activations.
-        grams = _damped(for_planes, damping), _damped(table.bent_gram(self.activations), 1.0)
+        grams = _damped(for_planes, damping), _damped(table.bent_gram(activations), 1.0)
         self.trades = trades = Trades(self.planes, self.outgoing)
-        changes = (table.points @ trades.slopes.T) * (self.activations[:, trades.owners] > 0)
+        changes = (table.points @ trades.slopes.T) * (activations[:, trades.owners] > 0)
         trades.weigh(table.bent_gram(changes), *grams)
         self.for_planes, self.for_outgoing = map(_inverse, grams)
 
@@ -117,7 +157,7 @@ class WideDescent:
 
     @property
     def misfit(self) -> float:
-        return float(np.sqrt(2 * self.state.loss / self.residuals.size))
+        return self.state.misfit
 
     def neurons(self) -> Neurons:
         """Their errors are those at which each would cause an equal share of the misfit."""
@@ -127,16 +167,6 @@ class WideDescent:
         errors, alone = radii(outgoing) * turns, np.zeros(len(planes), dtype=bool)
         rough = Neurons(planes[:, :-1], planes[:, -1], outgoing, errors, alone)
         return with_planes(rough, planes, errors)
-
-    def _evaluate(self, rows: Floats) -> _State:
-        table, planes, outgoing = self.table, rows[:, : self.size], rows[:, self.size :]
-        activations = np.matmul(table.points, planes.T, out=self.activations)
-        np.maximum(activations, 0, out=activations)
-        residuals = table.bent(activations @ outgoing - table.values)
-        pulls = residuals @ outgoing.T
-        pulls *= activations > 0
-        gradient = np.c_[pulls.T @ table.points, activations.T @ residuals]
-        return _State(rows, residuals, _dot(residuals, residuals) / 2, gradient)
 
     def _preconditioned(self, gradient: Floats) -> Floats:
         planes = self.planes
@@ -151,8 +181,33 @@ class WideDescent:
         self.trades.lengthen(step, gradient)
         return step
 
+    def sweep(self, batches: list[ValueSample], go_on: Callable[[float], bool]) -> bool:
+        """Step on each batch in turn, while `go_on` allows it for the last one's misfit.
+
+        Nothing adapts the pace, so this can diverge. It then returns False and changes nothing.
+        """
+        rows, least = self.state.rows, self.misfit
+        # Random equations converge fastest at this pace, given their number for each unknown.
+        pace = _OVER_RELAXATION * len(batches) / (1 + rows.size / batches[0].values.size)
+        ends: list[Floats] = []
+        while True:
+            for batch in batches:
+                state = _State(batch, rows)
+                if not state.misfit < _DIVERGED * least:
+                    return False
+                least = min(least, state.misfit)
+                rows = rows - pace * self._preconditioned(state.gradient)
+            if not go_on(state.misfit):
+                break
+            ends = [*ends[-1:], rows]
+            rows = rows + _MOMENTUM * (rows - ends[0])
+        if not (final := _State(self.table, rows)).loss < self.state.loss:
+            return False
+        self.state, self.history = final, []
+        return True
+
     def step(self) -> None:
-        """A step that makes things much worse is not taken, and shortens the next."""
+        """L-BFGS on all points. A step that does much harm is not taken, and shortens the next."""
         old, shares = self.state, []
         move = -old.gradient
         for step, change, curvature in reversed(self.history):
@@ -161,7 +216,7 @@ class WideDescent:
         move = self.pace * self._preconditioned(move)
         for (step, change, curvature), share in zip(self.history, reversed(shares), strict=True):
             move += (share - _dot(change, move) / curvature) * step
-        new = self._evaluate(old.rows + move)
+        new = _State(self.table, old.rows + move)
         if not new.loss < _SETBACK * old.loss:
             self.history, self.pace = [], self.pace / 4
             return

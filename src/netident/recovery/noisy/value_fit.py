@@ -6,6 +6,7 @@ the normals and the outgoing weights are evenly spread.
 """
 
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,6 +17,15 @@ from netident.recovery.noisy.spares import TELLING_OUTPUTS, summed, with_planes,
 from netident.recovery.search import FLOAT32_TOLERANCE, Search
 from netident.recovery.shallow.neurons import Neurons
 
+
+class _Patience(NamedTuple):
+    """The least `gain` over so many `steps` on all points, and that of one `sweep` in batches."""
+
+    steps: int
+    gain: float
+    sweep: float
+
+
 _INPUTS_PER_OUTPUT = 4
 """With more, each point says so little that Jacobians are as cheap."""
 _MOST_COLUMNS = 2048
@@ -23,7 +33,7 @@ _MOST_COLUMNS = 2048
 timeout can cut short."""
 _SPARE_DIRECTIONS = 1.5
 """Times those that the known neurons and the affine part span: room for the missing neurons."""
-_EQUATIONS_PER_WEIGHT = 3
+_EQUATIONS_PER_WEIGHT = 4
 """With fewer, the steps gain less. With more, they take longer."""
 _WIDEST_RADIUS = 3.0
 """Of the points. With a wider one, the biases would lose their digits."""
@@ -40,8 +50,11 @@ _WIDEST_FITTED_SPLIT = 0.6
 """The angle between the parts of a neuron, once the fit has drawn them together."""
 _STAGES, _STEPS = 10, 80
 """Limits on the looks at the set of neurons, and on the steps between them."""
-_STALLED, _STUCK = (2, 1.55), (5, 1.3)
-"""Steps and their gain. Below the first a neuron is usually wrong; the second is not worth more."""
+_STALLED, _STUCK = _Patience(2, 1.55, 1.8), _Patience(5, 1.3, 1.5)
+"""Below the first a neuron is usually wrong, and below the second more steps are not worth it."""
+_BATCH_SHARE, _LEAST_BATCH = 0.5, 5
+"""A batch has this many equations for each weight, and at least this many points for each input,
+of which it loses one to its own affine part. Smaller ones gain no more."""
 _FADED = 0.35
 """A neuron whose hyperplane may be off by this much is lost in the misfit."""
 _PROMINENT, _EXPLAINED = 4.0, 3.0
@@ -63,7 +76,10 @@ class ValueFit:
         self.whiten = _output_whitening(search, neurons, values)
         neurons, values = _mapped(neurons, self.stretch, self.whiten), values @ self.whiten
         kind = np.float32 if search.tolerance >= FLOAT32_TOLERANCE else np.float64
-        self.table = ValueSample(points, values, kind)
+        self.table = ValueSample(points, values, kind, search.oracle.check_time)
+        enough = len(neurons) * (1 + search.n_inputs / values.shape[1])
+        count = int(len(points) / max(_BATCH_SHARE * enough, _LEAST_BATCH * search.n_inputs))
+        self.batches = self.table.batches(count) if count > 2 else []
         self.descent = WideDescent(self.table, self._rescaled(neurons))
 
     @staticmethod
@@ -80,7 +96,7 @@ class ValueFit:
         """Fit until the misfit is below `goal` or stuck. Returns neurons and the affine rest."""
         search, patience = self.search, _STALLED
         for _ in range(_STAGES):
-            self._descend(goal, *patience)
+            self._descend(goal, patience)
             fitted, reached = self.descent.neurons(), self.misfit < goal
             kept, final = fitted[fitted.relative_errors < _FADED], reached or patience is _STUCK
             missing = Neurons.none(search.n_inputs, self.whiten.shape[1])
@@ -102,22 +118,31 @@ class ValueFit:
         rest = outputs.T @ self.table.rest(fitted)
         return _mapped(fitted, inputs, outputs), np.c_[rest[:, :-1] @ inputs, rest[:, -1]]
 
-    def _descend(self, goal: float, steps: int, least_gain: float) -> None:
-        search, descent = self.search, self.descent
-        misfits = [np.inf] * steps + [descent.misfit]
-        for _ in range(_STEPS):
-            search.oracle.check_time()
+    def _descend(self, goal: float, patience: _Patience) -> None:
+        descent, misfits = self.descent, [self.descent.misfit]
+
+        def go_on(misfit: float, steps: int, least_gain: float) -> bool:
+            misfits.append(misfit)
+            ratio = misfit / self.search.noise
+            self.search.progress(
+                f"Fitted {len(descent.planes)} neurons to {ratio:.1f} times the noise"
+            )
+            stalled = len(misfits) > steps and misfits[-1 - steps] < least_gain * misfit
+            return misfit >= goal and not stalled and len(misfits) <= _STEPS
+
+        if self.batches and descent.misfit >= goal:
+            gained = descent.sweep(self.batches, lambda x: go_on(x, 1, patience.sweep))
+            self.batches = self.batches if gained else []
+        misfits[:] = [descent.misfit]
+        if descent.misfit >= goal and (patience is _STUCK or not self.batches):
             descent.step()
-            self.misfit = descent.misfit
-            misfits.append(self.misfit)
-            ratio = self.misfit / search.noise
-            search.progress(f"Fitted {len(descent.planes)} neurons to {ratio:.1f} times the noise")
-            if self.misfit < goal or misfits[-1 - steps] < least_gain * self.misfit:
-                return
+            while go_on(descent.misfit, patience.steps, patience.gain):
+                descent.step()
+        self.misfit = descent.misfit
 
     def _rescaled(self, neurons: Neurons) -> Neurons:
         """Fit one factor to each neuron, which exposes false readings and double ones."""
-        shares = self.table.scales(neurons)
+        shares = (self.batches or [self.table])[0].scales(neurons)
         true = shares > _FALSE
         neurons, shares = neurons[true], shares[true]
         neurons = replace(neurons, outgoing=neurons.outgoing * shares[:, None])
