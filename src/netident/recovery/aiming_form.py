@@ -7,6 +7,7 @@ it was asked, but both would distort every distance by which rivals are aimed.
 
 from __future__ import annotations
 
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -20,6 +21,8 @@ UNFELT = 1e-8
 """A kink this small, over its neuron's largest, is what rounding left of skips that cancel."""
 UNSPANNED = 1e-9
 """Of the strongest direction of the inputs. A weaker one is the error of traced weights."""
+HUGE = 1e100
+"""A ratio whose square is still finite."""
 
 
 class AimingForm(NamedTuple):
@@ -123,36 +126,46 @@ class AimingForm(NamedTuple):
         side can be anything beyond some limit. It is moved to within one spread of that limit.
         In a `chain` every neuron faces the right way, so one that is on there has shown its weight.
         """
-        form, hinges = self, self.hinges
-        values = hinges.evaluate(confirmed)[0]
-        felt, moved = self.felt(values), set[int]()
-        for level, following in zip(hinges.levels, hinges.levels[1:], strict=False):
+        form, values = self, self.hinges.evaluate(confirmed)[0]
+        felt = self.felt(values).T
+        for level, following in pairwise(self.hinges.levels):
+            heights = (values if form is self else form.hinges.evaluate(confirmed)[0]).T
             for side in (1.0, -1.0):
-                beyond = (side * values[:, level] > 0).astype(np.float32)
-                seen = beyond.T @ felt[:, following]
-                on = beyond.T @ (felt[:, following] & (values[:, following] > 0))
-                one_sign = (on == 0) | ((on == seen) & (not chain))
-                for read, reader in np.argwhere((seen > 1) & one_sign):
-                    read, reader = level.start + read, following.start + reader
-                    where = felt[:, reader] & (side * values[:, read] > 0)
-                    if moved & {read, reader}:
-                        heights = form.hinges.evaluate(confirmed[where])[0][:, [read, reader]]
-                    else:
-                        heights = values[:, [read, reader]][where]
-                    form, before = form._drawn_in(read, side, reader, heights), form
-                    moved |= set() if form is before else {reader}
+                depths = np.maximum(side * heights[level], 0.0)
+                moves = _inward_moves(depths, heights[following], felt[following], chain=chain)
+                form = form._moved(level, side, following, moves) if moves.any() else form
         return form
 
-    def _drawn_in(self, read: int, side: float, reader: int, heights: Floats) -> AimingForm:
-        """`heights` are the preactivations of the two, where that side of `read` shows."""
-        ratios = np.abs(heights[:, 1]) / np.maximum(np.abs(heights[:, 0]), 1e-300)
-        excess = 2 * ratios.min() - np.median(ratios)
-        if not 0 < excess < 1e100:
-            return self
-        # The reader changes only where it is off, so that the function stays as it was there.
-        if_on = np.array([reader])[heights[:1, 1] > 0]
-        form = self.turned(if_on)
-        rows = form._rows
-        rows[reader, form.hinges.first + read] += excess
-        rows[reader] -= excess * (side < 0) * rows[read]
-        return form._with_rows(rows).turned(if_on)
+    def _moved(self, level: slice, side: float, readers: slice, moves: Floats) -> AimingForm:
+        """With other weights on one side of a level. A negative move is for a reader that is on."""
+        rows, first = self._rows, self.hinges.first
+        # relu(-z) is relu(z) - z.
+        halves = np.eye(len(moves.T), len(rows.T), first + level.start) - (side < 0) * rows[level]
+        rows[readers] += moves @ halves
+        # Later neurons make up for such a reader, so that the function stays as it was there.
+        rows -= rows[:, first:][:, readers] @ np.minimum(moves, 0.0) @ halves
+        return self._with_rows(rows)
+
+
+def _inward_moves(depths: Floats, heights: Floats, felt: Bools, *, chain: bool) -> Floats:
+    """The change of each reader's weight on each neuron. Updates `heights` to match.
+
+    Args:
+        depths: (neurons, points), how far each is on the side in question.
+        heights, felt: (readers, points), their preactivations, and whether their kinks would show.
+    """
+    beyond = depths > 0
+    counts = beyond.T.astype(np.float32)
+    seen, on = felt @ counts, (felt & (heights > 0)) @ counts
+    one_sign = (on == 0) | ((on == seen) & (not chain))
+    moves = np.zeros(seen.shape)
+    for reader, read in np.argwhere((seen > 1) & one_sign):
+        where = np.flatnonzero(felt[reader] & beyond[read])
+        ratios = np.abs(heights[reader, where]) / depths[read, where]
+        least, middle = ratios.min(), len(ratios) // 2
+        # Mostly the median is over twice the least, and counting tells that without sorting.
+        if np.count_nonzero(ratios < 2 * least) > middle and least < HUGE:
+            excess = 2 * least - np.partition(ratios, middle)[middle]
+            moves[reader, read] = -excess if on[reader, read] else excess
+            heights[reader] += moves[reader, read] * depths[read]
+    return moves

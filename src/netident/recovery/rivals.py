@@ -187,7 +187,8 @@ class Rivals:
             if source > level:
                 neurons = unseen % (len(read) // 2)
                 unseen = unseen[neurons[:, 0] != neurons[:, 1]]
-            fewest, idle = len(unseen), 0 if len(unseen) < fewest else idle + 1
+            # The count also rises and falls as open weights are drawn in, which is no progress.
+            fewest, idle = min(fewest, len(unseen)), 0 if len(unseen) < fewest else idle + 1
             if fewest or source == level:
                 ratios = self._other_weights(source, level, unseen)
                 yield self._expose(ratios, level, source, unseen)
