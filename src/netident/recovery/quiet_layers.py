@@ -9,8 +9,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from netident.arrays import Floats, Ints, row_batches
-from netident.network import INPUT, Network
-from netident.network.derivatives import backpropagate
+from netident.network import Network
+from netident.recovery.aiming_form import AimingForm
+from netident.recovery.hinges import Hinges
 
 MOST_POINTS = 8000
 """Starts for one layer. About one in 1,000 reaches TaxiNet's rarest neuron."""
@@ -18,6 +19,8 @@ _WORK = 4e8
 """Starts times width times weights: about two seconds for one layer."""
 _FEWEST_EACH = 8
 """Starts for each neuron. A layer too wide for that is hardly ever nearly all off."""
+_BATCH_ELEMENTS = 1 << 18
+"""Of the Jacobians in one batch, which then stay in a core's own cache."""
 _DAMPINGS = np.geomspace(1e-3, 1e-1, 30)
 """One for each step, in units of a neuron's variance. Long steps explore, and short ones settle."""
 _BELOW_ZERO = 1e-3
@@ -25,7 +28,8 @@ _BELOW_ZERO = 1e-3
 
 
 def quiet_points(candidate: Network, rng: np.random.Generator) -> Iterator[Floats]:
-    """A batch for each layer after the first that another hidden layer reads."""
+    """Batches for each layer after the first that another hidden layer reads."""
+    form, axes = AimingForm.of(candidate).whitened()
     corners = np.sign(rng.normal(size=(256, candidate.n_inputs)))
     usual, _ = candidate.trace(corners)
     for level in range(1, len(candidate.hidden) - 1):
@@ -33,34 +37,33 @@ def quiet_points(candidate: Network, rng: np.random.Generator) -> Iterator[Float
         weights = sum(block.size for layer in layers for block in layer.weights.values())
         count = min(MOST_POINTS, int(_WORK / (width * weights)))
         if count >= _FEWEST_EACH * width:
-            spread = usual[level].std(axis=0)
-            spread = np.where(spread > 0, spread, 1.0)
-            numbers = np.arange(count)
-            batches = row_batches(count, width * candidate.n_inputs)
-            yield np.vstack([_solve(candidate, level, spread, numbers[x], rng) for x in batches])
+            spread, hinges = usual[level].std(axis=0), form.hinges.below(level + 1)
+            rows = hinges.weights.copy()
+            rows[-width:] /= np.where(spread > 0, spread, 1.0)[:, None]
+            hinges, numbers = Hinges(len(axes), rows, hinges.level_of), np.arange(count)
+            for batch in row_batches(count, width * candidate.n_inputs, _BATCH_ELEMENTS):
+                yield _solve(hinges, axes.astype(np.float32), numbers[batch], rng)
 
 
-def _solve(
-    candidate: Network, level: int, spread: Floats, numbers: Ints, rng: np.random.Generator
-) -> Floats:
-    count, width = len(numbers), len(spread)
+def _solve(hinges: Hinges, axes: np.ndarray, numbers: Ints, rng: np.random.Generator) -> Floats:
+    """For the last level of `hinges`, which read `axes @ point`. Aiming needs only float32."""
+    level = hinges.levels[-1]
+    count, width = len(numbers), level.stop - level.start
     lone = numbers[:, None] % width == np.arange(width)
     goals = lone * 10 ** rng.uniform(-1.5, 0, (count, 1)) - _BELOW_ZERO
     # The others cannot always all be off, so a random share of them is left free.
     held = rng.random((count, width)) > rng.random((count, 1))
-    points = rng.uniform(-1, 1, (count, candidate.n_inputs)) * rng.random((count, 1))
+    points = np.float32(rng.uniform(-1, 1, (count, len(axes.T))) * rng.random((count, 1)))
     for damping in _DAMPINGS:
-        preactivations, _ = candidate.trace(points)
-        values = preactivations[level] / spread
-        counted = lone | (held & (values > 0))
-        misses = (goals - values) * counted
-        seed = np.diag(1 / spread)[:, None, :] * counted
-        slopes = backpropagate(candidate, preactivations, level, seed)[INPUT].swapaxes(0, 1)
-        descent = np.einsum("nk,nki->ni", misses, slopes)
-        slopes *= ((np.abs(points) < 1) | (descent * points < 0))[:, None]
-        gram = slopes @ slopes.swapaxes(1, 2) + damping * np.eye(width)
-        shares = np.linalg.solve(gram, misses[..., None])[..., 0]
-        points = np.clip(points + np.einsum("nk,nki->ni", shares, slopes), -1, 1)
-    values = candidate.trace(points)[0][level] / spread
+        values = hinges.evaluate(points @ axes.T)[0]
+        counted = lone | (held & (values[:, level] > 0))
+        misses = ((goals - values[:, level]) * counted)[:, None]
+        slopes = np.float32(hinges.pieces(values)[:, level, :-1] * counted[..., None])
+        descent = (np.float32(misses) @ slopes)[:, 0] @ axes
+        slopes = (slopes.reshape(-1, len(axes)) @ axes).reshape(count, width, -1)
+        slopes *= np.float32((np.abs(points) < 1) | (descent * points < 0))[:, None]
+        shares = np.linalg.solve(slopes @ slopes.mT + damping * np.eye(width), misses.mT)
+        points = np.clip(points + (np.float32(shares.mT) @ slopes)[:, 0], -1, 1)
+    values = hinges.evaluate(points @ axes.T)[0][:, level]
     # Most starts end elsewhere, and are not worth a query.
-    return points[(values[lone] > 0) & (np.maximum(values, 0).sum(axis=1) < 1)]
+    return np.float64(points[(values[lone] > 0) & (np.maximum(values, 0).sum(axis=1) < 1)])
