@@ -17,6 +17,7 @@ from netident.recovery.corners import (
     ENOUGH_HITS,
     UNIFORM_SHARE,
     draw_corners,
+    input_rows,
     into_box,
     numbered_corners,
     rarest_share,
@@ -296,7 +297,7 @@ class Check:
 
     def _draw(self, candidate: Network, count: int) -> Floats:
         self.drawn += count
-        return draw_corners(candidate, count, self.search.rng)
+        return draw_corners(input_rows(candidate), count, self.search.rng)
 
     def _more_corners(self, candidate: Network) -> Iterator[Floats]:
         """All of them if they are few; else as many as the rarest neuron found calls for."""

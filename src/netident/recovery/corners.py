@@ -26,9 +26,13 @@ _MOMENTUM = 0.85
 """Most inputs end on a wall, so a plain projection gains little."""
 
 
-def draw_corners(candidate: Network, count: int, rng: np.random.Generator) -> Floats:
-    """Points of the cube, mostly corners, where a neuron that seldom switches is likeliest to."""
-    leaning, _ = _leanings(_directions(candidate), count, rng)
+def draw_corners(rows: Floats, count: int, rng: np.random.Generator) -> Floats:
+    """Points of the cube, mostly corners, where a neuron that seldom switches is likeliest to.
+
+    Args:
+        rows: Those that are known to read the inputs.
+    """
+    leaning, _ = _leanings(rows, count, rng)
     # A third of the aimed and lopsided points keep some inputs inside their range.
     inside = (rng.random(count) < 1 / 3) & (np.arange(count) < (1 - UNIFORM_SHARE) * count - 1)
     return np.where(inside[:, None], np.clip(leaning, -1, 1), np.sign(leaning))
@@ -45,7 +49,7 @@ def rarest_share(candidate: Network, rng: np.random.Generator) -> float:
         return 1.0
     rows, bias = candidate.layers[0].weights[INPUT], candidate.layers[0].bias
     count = min(_TRIALS, (1 << 22) // max(rows.shape))
-    leaning, helpers = _leanings(_directions(candidate), count, rng)
+    leaning, helpers = _leanings(input_rows(candidate), count, rng)
     rare = (np.sign(leaning) @ rows.T + bias) * bias < 0
     for column in helpers.T:
         own = np.flatnonzero(column < len(rows))
@@ -84,9 +88,8 @@ def into_box(candidate: Network, points: Floats) -> Floats:
     return points
 
 
-def _directions(candidate: Network) -> Floats:
-    rows = np.vstack([layer.weights[INPUT] for layer in candidate.layers if INPUT in layer.weights])
-    return rows / np.maximum(radii(rows), 1e-300)[:, None]
+def input_rows(candidate: Network) -> Floats:
+    return np.vstack([layer.weights[INPUT] for layer in candidate.layers if INPUT in layer.weights])
 
 
 def _leanings(rows: Floats, count: int, rng: np.random.Generator) -> tuple[Floats, Ints]:
@@ -95,6 +98,7 @@ def _leanings(rows: Floats, count: int, rng: np.random.Generator) -> tuple[Float
     Neurons of a trained network resemble one another, so those mix a few known ones. The next
     quarter are lopsided at random, and the last are uniform.
     """
+    rows = rows / np.maximum(radii(rows), 1e-300)[:, None]
     leaning = rng.standard_normal((count, rows.shape[1]))
     lopsided = leaning[: int((1 - UNIFORM_SHARE) * count)]
     lopsided += 1.5 * rng.standard_normal((len(lopsided), 1))

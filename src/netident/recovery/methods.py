@@ -11,7 +11,7 @@ from netident.network.gated import GatedBlock
 from netident.recovery.candidate import Candidate
 from netident.recovery.search import Search
 from netident.recovery.shallow.bends import bend_candidates
-from netident.recovery.shallow.kinks import kink_candidates, one_line_candidate
+from netident.recovery.shallow.kinks import DEEPER, kink_candidates, one_line_candidate
 from netident.recovery.shallow.steps import residual_step_candidates, step_candidates
 from netident.recovery.survey import MAX_NOISE, Far, Survey, keeps_bending
 
@@ -144,5 +144,6 @@ def obstacle(findings: Survey) -> str:
     if g and g.piecewise_linear and findings.curved and search.noise <= _COARSE:
         return f"It is curved, which no network of {g} is."
     if search.depth == 1 and not findings.shallow:
-        return "Far away it lacks the symmetry of one hidden layer: is it a deeper network?"
+        lacking = "Far away it lacks the symmetry of one hidden layer: is it a deeper network?"
+        return lacking if search.box is None else DEEPER
     return ""

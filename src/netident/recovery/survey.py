@@ -15,6 +15,7 @@ from netident.oracle.counting import OTHER_FUNCTION
 from netident.recovery.heads import PLAIN, OutputMap, possible_heads
 from netident.recovery.lines import count_curved
 from netident.recovery.noise import SITES, measure_noise, rounding_of
+from netident.recovery.parallel_lines import is_deeper
 from netident.recovery.search import Search
 
 MAX_NOISE = 1e-2
@@ -22,6 +23,8 @@ MAX_NOISE = 1e-2
 
 _ORDINARY_POINTS = 16
 """Enough for a spread to the nearest power of two."""
+_MANY_INPUTS = 100
+"""With fewer, trying one layer in a box costs little more than ruling it out."""
 _MOST_LABELS = 100_000
 """About the vocabulary of a language model."""
 _LABEL_BISECTIONS = 40
@@ -93,7 +96,7 @@ class Survey:
     """What the first look found.
 
     Attributes:
-        shallow: False when the far view rules out a single hidden layer.
+        shallow: False when the far view, or a strip of the box, rules out a single hidden layer.
     """
 
     search: Search
@@ -187,7 +190,8 @@ def survey(search: Search) -> Survey:
     if search.box is not None:
         curved = _is_curved(search)
         search.finest = _SMOOTH_IN_BOX if curved else search.finest
-        return Survey(search, curved, Far.UNSEEN, shallow=True)
+        worth_telling = search.exact and not curved and search.n_inputs > _MANY_INPUTS
+        return Survey(search, curved, Far.UNSEEN, not (worth_telling and is_deeper(search)))
 
     unit = _nonlinear_radius(search, _RADII)
     boosts = _input_boosts(search, unit)

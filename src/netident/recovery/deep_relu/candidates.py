@@ -17,15 +17,16 @@ from netident.recovery.deep_relu.answers import Answers
 from netident.recovery.deep_relu.assembly import as_traced, lift, with_skips
 from netident.recovery.deep_relu.collecting import MAX_NEURONS, Collector
 from netident.recovery.deep_relu.finishing import KNEE, LAYERING_SLACK, NEAR, Finisher
+from netident.recovery.deep_relu.folding import is_outside, refolded, span_of
 from netident.recovery.deep_relu.layering import Layering, layered
 from netident.recovery.deep_relu.loose_weights import (
     with_loose_weights_fitted,
     with_open_bends_reset,
 )
 from netident.recovery.deep_relu.measuring import Segment, loudest_noise, scan
-from netident.recovery.deep_relu.span import Tilt, restrict_to_span
+from netident.recovery.deep_relu.span import Tilt, leaves_span, restrict_to_span
 from netident.recovery.deep_relu.surface import scatter
-from netident.recovery.deep_relu.view import WALL_MARGIN, View, size
+from netident.recovery.deep_relu.view import MANY_DIMENSIONS, WALL_MARGIN, View, size
 from netident.recovery.lines import CurvedError
 from netident.recovery.search import Search, radii
 
@@ -65,8 +66,6 @@ OFF_SPAN = 2.0
 TILTED = 0.15
 """From this many on, a span from coarse answers is measured again. The check allows few more
 where the function is flat."""
-MANY_DIMENSIONS = 30
-"""With fewer, the last digits cost few queries, and are measured from the start."""
 FIRST_ANSWERS = 100
 """Besides two for each dimension: more than a small network's readout has weights."""
 AROUND_NEURON = 8, 4
@@ -97,13 +96,13 @@ def deep_relu_candidates(search: Search) -> Iterator[Candidate]:
     try:
         # This line comes first because it turns a curved function away cheaply.
         search.progress("Looking for the kinks of a deep network")
-        view, first = _first_line(search)
+        view, first = _first_line(_with_noise_measured(search))
         sites = np.empty((0, search.n_inputs))
         while True:
             try:
-                narrow = search.box is None and len(sites) < SITES_PER_SPAN * MOST_SPANS
+                narrow = len(sites) < SITES_PER_SPAN * MOST_SPANS
                 inner = restrict_to_span(view, sites) if narrow else view
-                yield from _DeepSearch(search, inner, first)
+                yield from _DeepSearch(search, *_carried_over(inner, first))
                 break
             except _SpanTooSmallError as error:
                 sites = np.vstack([sites, error.sites])
@@ -113,7 +112,7 @@ def deep_relu_candidates(search: Search) -> Iterator[Candidate]:
         search.reason = "Some of its kinks lie on no neuron that could be traced."
 
 
-def _first_line(search: Search) -> tuple[View, Segment]:
+def _with_noise_measured(search: Search) -> View:
     view = View(
         replace(
             search,
@@ -125,7 +124,12 @@ def _first_line(search: Search) -> tuple[View, Segment]:
     if (louder := min(louder, MOST_LOUDER)) > 1:
         view.search.noise *= louder
         view.search.noise_growth *= louder
-    start, towards = view.confine(search.sample(2))
+    return view
+
+
+def _first_line(view: View) -> tuple[View, Segment]:
+    """A long segment, and the view with the spacing of its kinks."""
+    start, towards = view.confine(view.search.sample(2)[:, : view.dimension])
     if view.bounded:
         # From one corner to near the opposite one, a line crosses most planes.
         start, towards = view.confine(np.sign(start) * 0.99), towards / 4 - 0.75 * np.sign(start)
@@ -140,6 +144,15 @@ def _first_line(search: Search) -> tuple[View, Segment]:
     ), segment
 
 
+def _carried_over(inner: View, first: Segment) -> tuple[View, Segment]:
+    """The first line in a narrower view. A folded box does not hold it, and gets its own."""
+    if inner.folded:
+        return _first_line(inner)
+    spacing = inner.spacing * (inner.dimension / inner.search.n_inputs) ** 0.5
+    corners, errors = inner.contract(first.corners), inner.contract(first.errors)
+    return replace(inner, spacing=spacing), Segment(corners, errors, first.single)
+
+
 class _SpanTooSmallError(Exception):
     """At some sites, the function depends on a direction that no sampled gradient showed."""
 
@@ -152,12 +165,7 @@ class _DeepSearch:
         self.search, self.rejections, self._layered_up_to = search, 0, 0
         self._tilt: Tilt | None = None
         self._reported = -np.inf
-        self.view = view = replace(
-            view, spacing=view.spacing * (view.dimension / search.n_inputs) ** 0.5
-        )
-        self.first = Segment(
-            view.contract(first.corners), view.contract(first.errors), first.single
-        )
+        self.view, self.first = view, first
         self.collector = Collector(
             replace(view, rough=view.dimension > MANY_DIMENSIONS), self._report
         )
@@ -275,7 +283,10 @@ class _DeepSearch:
         if self.search.failures is None:
             return
         failures = self.search.failures[:MOST_FAILURES]
-        if self.view.basis is not None:
+        if self.view.folded:
+            if (outside := leaves_span(self.view.whole, span_of(self.view), failures)).any():
+                raise _SpanTooSmallError(failures[outside][:SITES_PER_SPAN])
+        elif self.view.basis is not None:
             values = self.search(failures)
             off_span = self._off_span(failures, values)
             if not self.search.exact and (tilted := off_span > TILTED).any():
@@ -286,7 +297,10 @@ class _DeepSearch:
                 off_span = self._off_span(failures, values)
             if (outside := off_span > OFF_SPAN).any():
                 raise _SpanTooSmallError(failures[outside][:SITES_PER_SPAN])
-        self.finisher.take_rejection(self.view.contract(failures), rejected, rough)
+        points = self.view.contract(failures)
+        # They may lie outside a folded cube.
+        asked = (self.view.whole, failures) if self.view.folded else (self.view, points)
+        self.finisher.take_rejection(Answers.ask(*asked)._replace(points=points), rejected, rough)
 
     def _off_span(self, points: Floats, values: Floats) -> Floats:
         """The tolerances by which answers differ from those at their projections on the span."""
@@ -296,7 +310,9 @@ class _DeepSearch:
     def _lifted(self, found: Candidate) -> Candidate:
         """In the search's coordinates. Its bounds cover how far a tilt has turned each neuron."""
         network, bounds = lift(found.network, self.view), found.error_bounds
-        if bounds and self.view.duals is not None:
+        if bounds and self.view.folded:
+            bounds = (bounds[0] * np.linalg.cond(self.view.duals), *bounds[1:])
+        elif bounds and self.view.duals is not None:
             before = self.view.expand(found.network.layers[0].weights[INPUT])
             turned = radii(network.layers[0].weights[INPUT] - before) / (radii(before) + 1e-300)
             bounds = (bounds[0] + turned, *(x + turned.max() for x in bounds[1:]))
@@ -332,8 +348,13 @@ class _DeepSearch:
             basis = np.linalg.qr(features / answers.tolerances[:, None])[0]
             leverage = np.sum(basis**2, axis=1) + 1e-30
             odds += [(misfit * leverage) ** 2, misfit * leverage**2]
-        starts = [view.rng.choice(answers.points, p=x / x.sum()) for x in odds]
-        return [x for start in starts for x in self._segments_from(view.confine(start, NEAR_WALL))]
+        chosen = [view.rng.choice(len(x), p=x / x.sum()) for x in odds]
+        if view.folded and is_outside(answers.points[chosen[0]]):
+            self.view = view = refolded(view, answers.points[chosen[0]])
+            self.collector.move_to(view)
+            self.finisher.move_to(view)
+        starts = view.confine(self.answers.points[chosen], NEAR_WALL)
+        return [x for start in starts for x in self._segments_from(start)]
 
     def _segments_from(self, start: Floats) -> list[Segment]:
         view = self.view

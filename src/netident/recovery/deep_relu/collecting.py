@@ -11,6 +11,7 @@ from netident.arrays import Bools, Floats
 from netident.network import Network
 from netident.recovery.deep_relu.components import other_part
 from netident.recovery.deep_relu.evidence import Evidence, Posterior, fit_afresh
+from netident.recovery.deep_relu.folding import moved_neurons
 from netident.recovery.deep_relu.measuring import Segment, measure_facets, scan
 from netident.recovery.deep_relu.open_bends import predicts_absent_kinks, spurious_crossings
 from netident.recovery.deep_relu.orienting import rechained
@@ -132,6 +133,11 @@ class Collector:
             else:
                 partial = partial.adding(settled(partial, result, old.key))
         self._adopt(partial)
+
+    def move_to(self, view: View) -> None:
+        """Go on in another folding of the box, which holds few of the pending facets."""
+        self.partial, self.pending = moved_neurons(self.partial, self.view, view), []
+        self.view = replace(view, rough=self.view.rough)
 
     def start_over(self) -> None:
         """Try every pending surface again. Every other time, accept spurious zeros."""

@@ -57,7 +57,6 @@ class Base(NamedTuple):
         linear_shares: As in `Evidence`.
         settled: Whether each one's weights are fixed, but for those on the level just before it.
         siblings: The weights of such neurons of the next level, which read these.
-        axes: Orthonormal rows that span the first layer's, if that leaves out most directions.
     """
 
     hinges: Hinges
@@ -65,7 +64,6 @@ class Base(NamedTuple):
     linear_shares: Floats
     settled: Bools
     siblings: Floats
-    axes: Floats | None = None
 
 
 @dataclass(frozen=True)
@@ -186,13 +184,8 @@ class Posterior:
         used = np.append(np.ones(self.first, dtype=bool), ~self.open | all_bends)
         system = np.vstack([rows[:, used], np.diag(1 / spreads[used])])
         targets = np.append(np.zeros(len(rows)), mean[used] / spreads[used])
-        within = self._narrow_span(int(used.sum()))
-        reduced = system if within is None else system @ within
-        root = lapack.dtrtri(qr(reduced, mode="raw", check_finite=False)[1])[0]
-        solution = mean[used]
-        if within is not None:
-            root, solution = within @ root, within @ (solution @ within)
-        basis = system @ root
+        root = lapack.dtrtri(qr(system, mode="raw", check_finite=False)[1])[0]
+        solution, basis = mean[used], system @ root
         for _ in range(REFINEMENTS):
             solution = solution + root @ ((targets - system @ solution) @ basis)
         solved, unused = root.shape[1], np.flatnonzero(~used)
@@ -203,19 +196,6 @@ class Posterior:
         self.misfit = float(np.abs(rows @ self.coefficients).max())
         if self.coefficients[:dimension] @ facet.normal < COLLAPSED:
             self.misfit = FREE
-
-    def _narrow_span(self, count: int) -> Floats | None:
-        """Columns for `count` coefficients, if the facet shows that the neuron reads its inputs
-        through the known first layer only."""
-        axes, facet = self.base.axes, self.evidence.facet
-        if axes is None:
-            return None
-        error = np.hypot(facet.normal_error, self.base.errors.max()) * np.sqrt(len(facet.normal))
-        if norm(facet.normal - axes @ facet.normal @ axes) > self.view.sigmas * error:
-            return None
-        span = np.eye(count, count - len(facet.normal) + len(axes), len(axes) - len(facet.normal))
-        span[: len(facet.normal), : len(axes)] = axes.T
-        return span
 
     @property
     def bends(self) -> Floats:

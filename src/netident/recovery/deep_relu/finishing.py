@@ -14,6 +14,7 @@ from netident.network import Network
 from netident.recovery.candidate import Candidate
 from netident.recovery.deep_relu.answers import Answers
 from netident.recovery.deep_relu.assembly import as_chain, as_regressed_chain, with_skips
+from netident.recovery.deep_relu.folding import moved_points
 from netident.recovery.deep_relu.layering import Layering, layered
 from netident.recovery.deep_relu.partial_network import PartialNetwork
 from netident.recovery.deep_relu.polishing import (
@@ -170,17 +171,21 @@ class Finisher:
                     break  # Skips would make polishing much slower, and no better.
         return None
 
-    def take_rejection(self, failures: Floats, rejected: Network, rough: Network) -> None:
-        """Ask at the points where a candidate failed the check."""
-        there = Answers.ask(self.view, failures)
+    def take_rejection(self, there: Answers, rejected: Network, rough: Network) -> None:
+        """Take in the answers at which a candidate failed the check."""
         if (worst := there.worst(rejected)) < REJECTED:
             there = there.loosened(max(worst / REJECTED, STRICTEST))
         self.answers = self.answers.joined(there)
         self._plain_rejections += self.exact and there.worst(rough) < 1
         if not self.exact:
             self._ceiling = max(1.0, min(self._ceiling, BETTER * there.worst(rejected)))
-            self._missed = failures
-            self._ask_near(failures)
+            self._missed = there.points
+            self._ask_near(there.points)
+
+    def move_to(self, view: View) -> None:
+        """Go on in another folding of the box."""
+        points = moved_points(self.answers.points, self.view, view)
+        self.view, self.answers, self.layering = view, self.answers._replace(points=points), None
 
     def _ask_near(self, points: Floats) -> None:
         self.ask(self.view.confine(scatter(self.view, points, NEARBY)[:NEARBY]))

@@ -12,9 +12,6 @@ from netident.arrays import Bools, Floats, Ints
 from netident.recovery.deep_relu.evidence import Base, Evidence
 from netident.recovery.hinges import Hinges
 
-PRECISE_PLANE, INDEPENDENT = 1e-9, 1e-2
-"""Rows this precise, and no closer to dependent, give their span to the tolerance of 1e-7."""
-
 
 class TracedNeuron(NamedTuple):
     """One preactivation, `affine . (x, 1) + weights . relu(z[reads])`, and the evidence for it.
@@ -75,10 +72,7 @@ class PartialNetwork:
         errors, shares = (x[: hinges.count] for x in (self.errors, self.linear_shares))
         settled = self._settled[: hinges.count]
         siblings = self.hinges.weights[(self.level_of == level) & self._settled]
-        axes = self._axes if hinges.count else None
-        return Base(
-            hinges, errors, shares, settled, siblings[:, : hinges.first + hinges.count], axes
-        )
+        return Base(hinges, errors, shares, settled, siblings[:, : hinges.first + hinges.count])
 
     @cached_property
     def _settled(self) -> Bools:
@@ -88,16 +82,6 @@ class PartialNetwork:
                 early = self.keys[self.level_of < neuron.level - 1]
                 settled[index] = not np.isin(early, neuron.open).any()
         return settled
-
-    @cached_property
-    def _axes(self) -> Floats | None:
-        """In a box the search cannot keep to the first layer's span, but the weights can."""
-        planes = self.level_of == 0
-        if 2 * planes.sum() > self.dimension or self.errors[planes].max() > PRECISE_PLANE:
-            return None
-        rows = self.hinges.weights[planes, : self.dimension]
-        _, strengths, axes = np.linalg.svd(rows, full_matrices=False)
-        return axes if strengths[-1] > INDEPENDENT * strengths[0] else None
 
     def extrapolated(self, indices: Ints, points: Floats) -> Bools:
         """For each point, whether it lies beyond a bend that its neuron left open."""

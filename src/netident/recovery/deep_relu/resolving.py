@@ -5,8 +5,6 @@ need, nearly parallel neurons look like one, which lies far outside both if thei
 have opposite signs. And a span that lacks a direction shows only the projection of a neuron.
 """
 
-from dataclasses import replace
-
 import numpy as np
 
 from netident.arrays import Floats
@@ -15,7 +13,7 @@ from netident.recovery.deep_relu.brackets import bracket
 from netident.recovery.deep_relu.evidence import Posterior
 from netident.recovery.deep_relu.measuring import locate_kinks
 from netident.recovery.deep_relu.surface import project
-from netident.recovery.deep_relu.view import History, size
+from netident.recovery.deep_relu.view import size
 from netident.recovery.hinges import Hinges
 
 STEP = IDENTIFIED_TO / 4
@@ -24,6 +22,8 @@ SITES, HITS = 8, 6
 """So with coarse answers it has this many hits once in a thousand times."""
 CENTRED = 1e-4
 """Of that step. Exact answers need one kink this close to the middle, which is as unlikely."""
+ROOMY = 2.0
+"""Starts in a folded box are drawn in by this factor, which leaves room to move out of the span."""
 
 
 def is_resolved(fit: Posterior, known: Hinges, starts: Floats) -> bool:
@@ -31,17 +31,22 @@ def is_resolved(fit: Posterior, known: Hinges, starts: Floats) -> bool:
     view, exact = fit.view, fit.view.search.exact
     if exact and (view.basis is None or fit.base.hinges.count):
         return True
-    spots, _ = project(view, fit.base.hinges, fit.row(), starts)
+    spots, _ = project(view, fit.base.hinges, fit.row(), starts / (ROOMY if view.folded else 1))
     brackets = bracket(fit, known, spots, view.ease(spots.points) * spots.normals, STEP)
     points, steps = brackets.points[:SITES], brackets.steps[:SITES]
     aside = view.rng.normal(size=(len(points), view.search.n_inputs)) * size(points)[:, None]
-    points = view.expand(points) + (aside - view.expand(view.contract(aside)))
-    whole = view if view.basis is None else replace(view, basis=None, history=History())
+    points, steps, whole = view.expand(points), view.expand(steps), view.whole
+    aside -= view.expand(view.contract(aside))
+    # In a box the move is shorter, so a kink must be nearer the middle to show as much.
+    shares = (
+        np.minimum(whole.reach(points, aside) / 2, 1.0) if view.folded else np.ones(len(points))
+    )
+    points = points + shares[:, None] * aside
 
     def hits(at: slice, within: float) -> int:
-        kinks = locate_kinks(whole, points[at], view.expand(steps[at]), np.ones(len(points[at])))
+        kinks = locate_kinks(whole, points[at], steps[at], np.ones(len(points[at])))
         return int(np.sum(kinks.found & (np.abs(kinks.offsets) < within)))
 
     if exact:
-        return any(hits(slice(k, k + 1), CENTRED) for k in range(len(points)))
+        return any(hits(slice(k, k + 1), CENTRED * shares[k]) for k in range(len(points)))
     return len(points) >= HITS and hits(slice(None), 1.0) >= HITS

@@ -8,12 +8,18 @@ from numpy.linalg import norm
 from netident.arrays import Bools, Floats
 from netident.network import Network
 from netident.network.derivatives import jacobian
+from netident.recovery.corners import draw_corners
+from netident.recovery.deep_relu.folding import INPUTS_PER_GROUP, folded
 from netident.recovery.deep_relu.measuring import measure_slopes
-from netident.recovery.deep_relu.view import FAR, History, View, size
+from netident.recovery.deep_relu.view import FAR, MANY_DIMENSIONS, History, View, size
 from netident.recovery.search import Search
 
 SPAN_PAIRS = 3
 """Of opposite points, which are tested at a time for a gradient outside the span."""
+CORNER_PAIRS = 30
+"""The same in a box, where a neuron may be on at few corners."""
+NEAR_CORNER, OFF_WALL = 0.98, 1e-3
+"""Room for steps across the span: at those corners, and at a point where a check failed."""
 SPAN_STEP = 1e-3
 """Of the point's length. A tilt of the span that this does not show costs about 1e-10."""
 IDLE_GRADIENTS = 6
@@ -29,13 +35,15 @@ def restrict_to_span(view: View, sites: Floats) -> View:
 
     A first layer narrower than the input confines every gradient to the span of its rows.
     """
+    most = view.dimension // INPUTS_PER_GROUP if view.bounded else view.dimension - 1
+    if view.bounded and not (view.search.exact and view.dimension > MANY_DIMENSIONS):
+        return view
     rows, visited = np.empty((0, view.dimension)), list[tuple[Floats, Floats]]()
-    rank, idle, axes = 0, 0, rows
-    while idle < IDLE_GRADIENTS and rank < view.dimension:
-        # Far out, each first-layer neuron is on at one of two opposite points.
-        points = FAR * np.kron(view.rng.normal(size=(SPAN_PAIRS, view.dimension)), [[1], [-1]])
+    rank, idle, axes, sites = 0, 0, rows, view.confine(sites, OFF_WALL)
+    while idle < IDLE_GRADIENTS and rank <= most:
+        points = _outlying_points(view, rows)
         if rank and view.search.exact:
-            points = points[_leaves_span(view, axes[:rank], points)]
+            points = points[leaves_span(view, axes[:rank], points)]
         points = np.vstack([sites, points[:2]])
         if not len(points):
             idle += 2
@@ -50,19 +58,30 @@ def restrict_to_span(view: View, sites: Floats) -> View:
             found,
             0 if found > rank else idle + min(view.search.n_outputs, IDLE_GRADIENTS // 2),
         )
-    if not 0 < rank < view.dimension:
+    if not 0 < rank <= most:
         return view
+    if view.bounded:
+        return folded(view, axes[:rank])
     basis = axes[:rank] if view.search.exact else _sharpened(view, axes[:rank], visited)
     return replace(view, basis=basis, history=History())
 
 
-def _leaves_span(view: View, basis: Floats, points: Floats) -> Bools:
+def _outlying_points(view: View, gradients: Floats) -> Floats:
+    """Far out, each first-layer neuron is on at one of two opposite points."""
+    if view.bounded:
+        return np.kron(
+            draw_corners(gradients, CORNER_PAIRS, view.rng), [[NEAR_CORNER], [-NEAR_CORNER]]
+        )
+    return FAR * np.kron(view.rng.normal(size=(SPAN_PAIRS, view.dimension)), [[1], [-1]])
+
+
+def leaves_span(view: View, basis: Floats, points: Floats) -> Bools:
     """Whether a step across the span changes the function. Two queries spare a whole Jacobian."""
     moves = view.rng.normal(size=points.shape)
     moves -= moves @ basis.T @ basis
-    values, noises = view.ask(
-        np.stack([points, points + SPAN_STEP * size(points)[:, None] * moves])
-    )
+    points = view.confine(points, OFF_WALL)
+    lengths = np.minimum(SPAN_STEP * size(points), view.reach(points, moves))
+    values, noises = view.ask(np.stack([points, points + lengths[:, None] * moves]))
     return norm(values[1] - values[0], axis=1) > view.sigmas * noises[0]
 
 

@@ -19,6 +19,8 @@ SIGMAS = 30.0, 4.0
 """For exact answers, whose rounding is far from normal and leaves room, and for coarse ones."""
 WALL_MARGIN = 1e-4
 """Room for a bracket between a point and the wall of the cube."""
+MANY_DIMENSIONS = 30
+"""With fewer, a Jacobian and a surface's last digits cost too few queries to save on."""
 MOST_REMEMBERED = 30_000
 """Answers. A network of a few hundred neurons is tested on these in a tenth of a second."""
 
@@ -53,11 +55,12 @@ class History:
 
 @dataclass(frozen=True)
 class View:
-    """The search's function on the span of `basis`, or on the cube if there is a box.
+    """The search's function on the span of `basis`; in a box, on the cube of its coordinates.
 
     Attributes:
-        basis: Orthonormal rows, one per coordinate. None keeps the search's own coordinates.
-        duals: Rows that give a point's coordinates, once the span has proved to be tilted.
+        basis: One row per coordinate: orthonormal, or a group of inputs if a box is folded. None
+            keeps the search's own coordinates.
+        duals: Rows that give a point's coordinates, if a box is folded or the span is tilted.
         spacing: The usual distance between the kinks of a line, over the size of the point. The
             default serves until the first line has been scanned.
         rough: Whether digits are saved on that only a third layer would need.
@@ -89,6 +92,15 @@ class View:
     @property
     def bounded(self) -> bool:
         return self.search.box is not None
+
+    @property
+    def folded(self) -> bool:
+        return self.bounded and self.basis is not None
+
+    @property
+    def whole(self) -> "View":
+        """In the search's own coordinates."""
+        return self if self.basis is None else View(self.search, spacing=self.spacing)
 
     @property
     def sigmas(self) -> float:
