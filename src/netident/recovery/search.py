@@ -51,6 +51,7 @@ class Search:
         limits: The caller's box, in the caller's coordinates.
         noise: Standard deviation of an answer at an ordinary point.
         noise_growth: Further noise per unit of a point's radius.
+        noise_share: Further noise per unit of the answer itself.
         rounding: The unit roundoff of the arithmetic behind the answers.
         finest: The tolerance for answers without noise.
         accepted: The caller's tolerance, which replaces the one that the noise allows.
@@ -78,6 +79,7 @@ class Search:
     head: OutputMap = PLAIN
     noise: float = 0.0
     noise_growth: float = 0.0
+    noise_share: float = 0.0
     rounding: float = 2.0**-53
     finest: float = FLOAT64_TOLERANCE
     accepted: float | None = None
@@ -183,6 +185,8 @@ class Search:
     def noise_at(self, points: Floats, values: Floats) -> Floats:
         """The standard deviation of the answers `values` at `points`, one number per row."""
         noise = np.hypot(self.noise, self.noise_growth * radii(points))
+        if self.noise_share:
+            noise = np.hypot(noise, self.noise_share * radii(values))
         if self.head is PLAIN:
             return noise
         logits = values if self.minus is None else values + self.minus(points)

@@ -35,7 +35,11 @@ class Answers(NamedTuple):
     def of(view: View, points: Floats, values: Floats, noise: Floats) -> Answers:
         scale = size(points) * np.sqrt(values.shape[1])
         allowed = SHARE_OF_TOLERANCE * view.search.tolerance * scale
-        return Answers(points, values, allowed + view.choose(NOISE_ALLOWED) * noise)
+        for_noise = view.choose(NOISE_ALLOWED) * noise
+        if view.folded:
+            # The check allows no more in the corners, where the noise is far greater.
+            for_noise = np.minimum(for_noise, np.maximum(allowed, view.sigmas * noise))
+        return Answers(points, values, allowed + for_noise)
 
     def joined(self, other: Answers) -> Answers:
         return Answers(*map(np.concatenate, zip(self, other, strict=True)))

@@ -13,6 +13,7 @@ from netident.arrays import Floats
 from netident.network import INPUT, Network
 from netident.oracle import BudgetSpent
 from netident.recovery.candidate import Candidate
+from netident.recovery.corners import draw_corners
 from netident.recovery.deep_relu.answers import Answers
 from netident.recovery.deep_relu.assembly import as_traced, lift, with_skips
 from netident.recovery.deep_relu.collecting import MAX_NEURONS, Collector
@@ -23,7 +24,7 @@ from netident.recovery.deep_relu.loose_weights import (
     with_loose_weights_fitted,
     with_open_bends_reset,
 )
-from netident.recovery.deep_relu.measuring import Segment, loudest_noise, scan
+from netident.recovery.deep_relu.measuring import NOISE_SITES, Segment, loudest_noise, scan
 from netident.recovery.deep_relu.span import Tilt, leaves_span, restrict_to_span
 from netident.recovery.deep_relu.surface import scatter
 from netident.recovery.deep_relu.view import MANY_DIMENSIONS, WALL_MARGIN, View, size
@@ -55,6 +56,8 @@ NOISE_MARGIN = 2.0
 """On the noise that was measured at a few sites."""
 MOST_LOUDER = 100.0
 """Times the first estimate of the noise. More would be curvature, which must not pass for noise."""
+CORNER_ROUNDINGS = 20.0
+"""Of an answer in a folded box, which may be hundreds of spreads. Nine in ten are off by less."""
 LINE_LENGTH = 100.0
 """Either way, in radii of an ordinary point. Further out, a line meets next to no new neuron."""
 WIDEST_SPACING = 0.1
@@ -66,6 +69,8 @@ OFF_SPAN = 2.0
 TILTED = 0.15
 """From this many on, a span from coarse answers is measured again. The check allows few more
 where the function is flat."""
+LINES_FOR_PLANES = 6
+"""In a row without a new one. The rest of the span is then that of neurons which are always on."""
 FIRST_ANSWERS = 100
 """Besides two for each dimension: more than a small network's readout has weights."""
 AROUND_NEURON = 8, 4
@@ -120,11 +125,16 @@ def _with_noise_measured(search: Search) -> View:
             noise_growth=NOISE_MARGIN * search.noise_growth,
         )
     )
-    louder = NOISE_MARGIN * loudest_noise(view) / max(view.search.noise, view.search.noise_growth)
-    if (louder := min(louder, MOST_LOUDER)) > 1:
-        view.search.noise *= louder
-        view.search.noise_growth *= louder
+    _allow_for_noise(view, view.sample(NOISE_SITES))
     return view
+
+
+def _allow_for_noise(view: View, sites: Floats) -> None:
+    search = view.search
+    louder = NOISE_MARGIN * loudest_noise(view, sites) / max(search.noise, search.noise_growth)
+    if (louder := min(louder, MOST_LOUDER)) > 1:
+        search.noise *= louder
+        search.noise_growth *= louder
 
 
 def _first_line(view: View) -> tuple[View, Segment]:
@@ -147,6 +157,9 @@ def _first_line(view: View) -> tuple[View, Segment]:
 def _carried_over(inner: View, first: Segment) -> tuple[View, Segment]:
     """The first line in a narrower view. A folded box does not hold it, and gets its own."""
     if inner.folded:
+        # Its corners have far greater sums than random ones, and so greater rounding errors.
+        _allow_for_noise(inner.whole, draw_corners(span_of(inner), NOISE_SITES, inner.rng))
+        inner.search.noise_share = CORNER_ROUNDINGS * inner.search.rounding
         return _first_line(inner)
     spacing = inner.spacing * (inner.dimension / inner.search.n_inputs) ** 0.5
     corners, errors = inner.contract(first.corners), inner.contract(first.errors)
@@ -206,8 +219,10 @@ class _DeepSearch:
 
     def _candidates(self) -> Iterator[Candidate]:
         collector, finisher, segments = self.collector, self.finisher, [self.first]
+        known = 0
+        if self.view.folded:
+            self._find_planes_first()
         for idle in self._rounds():
-            known = collector.next_key
             for segment in segments:
                 collector.study(segment)
             self._ask_around(segments, known)
@@ -233,7 +248,28 @@ class _DeepSearch:
                 self._keep(finisher.layering)
                 yield found
                 self._take_rejection(network, rough)
-            segments = self._segments_through_misfit(network, idle)
+            segments, known = self._segments_through_misfit(network, idle), collector.next_key
+
+    def _find_planes_first(self) -> None:
+        """A plane that is found late has all its readers traced again, so look for them now.
+
+        The lines run along directions that the known planes leave out, and near where those meet.
+        Training has put them through the data, which may lie far from the middle of the box.
+        """
+        view, collector, idle = self.view, self.collector, 0
+        collector.study_planes(self.first)
+        while idle < LINES_FOR_PLANES and (count := collector.partial.count) < view.dimension:
+            rows, biases = np.split(collector.partial.hinges.weights, [view.dimension], axis=1)
+            inverse, (along,) = np.linalg.pinv(rows), view.directions(1)
+            along, meeting = along - inverse @ (rows @ along), -inverse @ biases[:, 0]
+            along *= (norm(meeting) + 1) * view.rng.exponential() / norm(along)
+            start, end = view.confine(
+                np.sign([meeting + along, meeting - along])
+                * view.rng.uniform(0.9, 1, (2, view.dimension))
+            )
+            with suppress(CurvedError):
+                collector.study_planes(scan(view, start, end - start, 0.0, 1.0))
+            idle = idle + 1 if collector.partial.count == count else 0
 
     def _with_better_weights(self, rough: Network, idle: int) -> Network:
         """Settle what the kinks leave loose: from the layers' structure, then from the values."""
@@ -297,10 +333,12 @@ class _DeepSearch:
                 off_span = self._off_span(failures, values)
             if (outside := off_span > OFF_SPAN).any():
                 raise _SpanTooSmallError(failures[outside][:SITES_PER_SPAN])
-        points = self.view.contract(failures)
+        view, points = self.view, self.view.contract(failures)
         # They may lie outside a folded cube.
-        asked = (self.view.whole, failures) if self.view.folded else (self.view, points)
-        self.finisher.take_rejection(Answers.ask(*asked)._replace(points=points), rejected, rough)
+        there = Answers.of(
+            view, points, *(view.whole.ask(failures) if view.folded else view.ask(points))
+        )
+        self.finisher.take_rejection(there, rejected, rough)
 
     def _off_span(self, points: Floats, values: Floats) -> Floats:
         """The tolerances by which answers differ from those at their projections on the span."""

@@ -139,6 +139,11 @@ class Collector:
         self.partial, self.pending = moved_neurons(self.partial, self.view, view), []
         self.view = replace(view, rough=self.view.rough)
 
+    def study_planes(self, segment: Segment) -> None:
+        """Follow up only the kinks of the first layer. The others stay pending."""
+        self._add_pending(segment)
+        self._sweep([x for x in self.pending if x.level < 0], 0)
+
     def start_over(self) -> None:
         """Try every pending surface again. Every other time, accept spurious zeros."""
         self.sharpen()

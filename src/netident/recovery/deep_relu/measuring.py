@@ -69,10 +69,10 @@ def scan(view: View, origin: Floats, direction: Floats, low: float, high: float)
     return Segment(corners, np.outer(pieces.kink_errors / BOUND_SIGMAS, direction), pieces.single)
 
 
-def loudest_noise(view: View) -> float:
+def loudest_noise(view: View, sites: Floats) -> float:
     """Rounding differs from one linear piece to another. This is what the worst few have."""
     offsets = np.array([-1.0, -0.57, -0.23, 0.11, 0.62, 0.97])
-    sites = view.confine(view.sample(NOISE_SITES))
+    sites = view.confine(sites)
     steps = view.choose(NOISE_STEP) * size(sites)[:, None] * view.directions(len(sites))
     values = view(sites + offsets[:, None, None] * steps)
     bends = np.tensordot(np.linalg.svd(np.vander(offsets, 2))[0][:, 2:].T, values - values[0], 1)

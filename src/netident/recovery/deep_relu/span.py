@@ -18,12 +18,14 @@ SPAN_PAIRS = 3
 """Of opposite points, which are tested at a time for a gradient outside the span."""
 CORNER_PAIRS = 30
 """The same in a box, where a neuron may be on at few corners."""
-NEAR_CORNER, OFF_WALL = 0.98, 1e-3
+NEAR_CORNER, OFF_WALL = 0.9, 1e-3
 """Room for steps across the span: at those corners, and at a point where a check failed."""
 SPAN_STEP = 1e-3
 """Of the point's length. A tilt of the span that this does not show costs about 1e-10."""
 IDLE_GRADIENTS = 6
 """In a row that add nothing, before the span counts as whole. The final check finds the rest."""
+GREAT_ANSWERS = 100.0
+"""Spreads. With answers as great as this, that tilt would use up a tenth of the tolerance."""
 FAR_STEP = 0.02
 """The first try for a Jacobian far out, over the size of the point: a usual spacing of kinks."""
 TILT_POOL, TILT_EQUATIONS = 100, 4
@@ -60,10 +62,12 @@ def restrict_to_span(view: View, sites: Floats) -> View:
         )
     if not 0 < rank <= most:
         return view
-    if view.bounded:
-        return folded(view, axes[:rank])
-    basis = axes[:rank] if view.search.exact else _sharpened(view, axes[:rank], visited)
-    return replace(view, basis=basis, history=History())
+    # The check in a box allows the same error everywhere, however great the answers are.
+    strict = view.bounded and np.abs(view.history.rows()[1]).max() > GREAT_ANSWERS
+    basis = (
+        _sharpened(view, axes[:rank], visited) if strict or not view.search.exact else axes[:rank]
+    )
+    return folded(view, basis) if view.bounded else replace(view, basis=basis, history=History())
 
 
 def _outlying_points(view: View, gradients: Floats) -> Floats:
@@ -88,7 +92,7 @@ def leaves_span(view: View, basis: Floats, points: Floats) -> Bools:
 def _sharpened(view: View, basis: Floats, visited: list[tuple[Floats, Floats]]) -> Floats:
     points, jacobians = map(np.array, zip(*visited, strict=True))
     # The second steps are as long as the point, beyond which the noise would grow with them.
-    for length in (1.0, np.sqrt(view.dimension)):
+    for length in (1.0, np.sqrt(view.dimension))[: 1 if view.bounded else 2]:
         tilt = Tilt(view.search, basis)
         tilt.measure(points, jacobians.mT @ basis.T, length)
         basis = np.linalg.qr(tilt.rows.T)[0].T
@@ -113,8 +117,13 @@ class Tilt:
         length: Of the steps, over the size of the point.
         """
         for point, step in zip(points, length * size(points), strict=True):
-            rises = self.search(point + step * self._others) - self.search(point[None])
-            self._across.append(rises.T / step)
+            ahead, back = (
+                np.minimum(step, View(self.search).reach(point + 0 * x, x))
+                for x in (self._others, -self._others)
+            )
+            steps = np.where(ahead >= back, ahead, -back)
+            rises = self.search(point + steps[:, None] * self._others) - self.search(point[None])
+            self._across.append(rises.T / steps)
         self._within.extend(slopes)
         tilt = np.linalg.lstsq(np.vstack(self._within), np.vstack(self._across))[0]
         self.rows = self.basis + tilt @ self._others
