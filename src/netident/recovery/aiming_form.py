@@ -43,7 +43,8 @@ class AimingForm(NamedTuple):
         hinges = self.hinges
         dimension = rows.shape[1] - hinges.count - 1
         return AimingForm(
-            Hinges(dimension, rows[: hinges.count], hinges.level_of), rows[hinges.count :]
+            Hinges(dimension, rows[: hinges.count], hinges.level_of, hinges.axes),
+            rows[hinges.count :],
         )
 
     def turned(self, neurons: Ints) -> AimingForm:
@@ -90,6 +91,11 @@ class AimingForm(NamedTuple):
         axes = np.maximum(strengths[kept], 1e-2)[:, None] * basis[kept]
         linear = rows[:, :dimension] @ np.linalg.pinv(axes)
         return self._with_rows(np.hstack([linear, rows[:, dimension:]])), axes
+
+    def narrowed(self) -> AimingForm:
+        """For the same points, which it reads through as few coordinates as will do."""
+        (hinges, outputs), axes = self.whitened()
+        return AimingForm(Hinges(len(axes), hinges.weights, hinges.level_of, axes), outputs)
 
     def normalised(self, points: Floats) -> AimingForm:
         """With every preactivation about as large as the point."""

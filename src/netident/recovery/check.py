@@ -13,6 +13,7 @@ from netident.errors import OracleError
 from netident.network import Network
 from netident.network.gated import GatedBlock
 from netident.oracle.counting import OTHER_FUNCTION
+from netident.recovery.class_boundaries import OTHER_CLASS, beside_boundaries
 from netident.recovery.corners import (
     ENOUGH_HITS,
     UNIFORM_SHARE,
@@ -37,6 +38,8 @@ MOST_CORNERS = 1 << 20
 """When rare neurons call for more: all corners of 20 inputs, and about a second's work."""
 _MOST_NUMBERS = 1 << 27
 """In those corners, which are kept for later candidates at a byte each."""
+_CLEAR_OF_BOUNDARY = 30.0
+"""Tolerances. A boundary may be off by one, and the way across it may be slanted."""
 _BATCH = 8192
 _LATEST = 10_000
 """Points that one check aims in a box with many inputs. Rivals need not match the earlier ones,
@@ -193,6 +196,17 @@ class Check:
         shape = (len(SCALES), share, search.n_inputs)
         points = search.rng.standard_normal(shape) * np.reshape(SCALES, (-1, 1, 1))
         yield self._at_any_scale(network, points.reshape(-1, search.n_inputs), usual, share)
+        if search.box is not None:  # The answers saturate, and have kept the search to a cube.
+            yield from self._at_class_boundaries(network, share)
+
+    def _at_class_boundaries(self, network: Network | GatedBlock, count: int) -> Iterator[_Batch]:
+        search = self.search
+        scales = np.repeat([x for x in SCALES if x > 1], count)[:, None]
+        pairs = scales * search.rng.standard_normal((2, len(scales), search.n_inputs))
+        margin = _CLEAR_OF_BOUNDARY * search.tolerance
+        points = beside_boundaries(lambda x: network(search.to_inputs(x)), pairs, margin)
+        if len(points):
+            yield self._ask(points, lambda _: OTHER_CLASS + self._steepness(network, points))
 
     def _at_any_scale(
         self, network: Network | GatedBlock, points: Floats, usual: _Batch, run: int

@@ -75,11 +75,13 @@ def climb(
         better = (heights > record) & allowed(values)
         best[better], record[better] = points[better], heights[better]
         ascent = ratios.ascent(hinges, values, heights)[:, :-1]
+        ascent = ascent if hinges.axes is None else ascent @ hinges.axes
         if bounded:
             ascent *= (np.abs(points) < 1) | (ascent * points < 0)
-        heading = MOMENTUM * heading + ascent / (radii(ascent) + 1e-300)[:, None]
+        heading *= MOMENTUM
+        heading += ascent * (1 / (radii(ascent) + 1e-300))[:, None]
         points = points + (length * strides * np.hypot(1, radii(points)))[:, None] * heading
-        points = np.clip(points, -1, 1) if bounded else _within_reach(points)
+        points = np.clip(points, -1, 1, out=points) if bounded else _within_reach(points)
     return best
 
 

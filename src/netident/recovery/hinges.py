@@ -21,9 +21,13 @@ class Hinges:
         weights: (count, dimension + 1 + count), one row for each neuron.
         level_of: Ascending. A neuron reads only those of lower levels.
         levels: The neurons of each level that has any.
+        axes: If given, the coordinates of a point `x` are `axes @ x`. That saves on many inputs.
     """
 
-    def __init__(self, dimension: int, weights: Floats, level_of: Ints) -> None:
+    def __init__(
+        self, dimension: int, weights: Floats, level_of: Ints, axes: Floats | None = None
+    ) -> None:
+        self.axes = axes
         self.dimension, self.weights, self.level_of = dimension, weights, level_of
         self.count, self.first = len(weights), dimension + 1
         edges = [*np.unique(level_of, return_index=True)[1], self.count]
@@ -52,14 +56,15 @@ class Hinges:
         """Only the neurons of lower levels."""
         count = int(np.searchsorted(self.level_of, level))
         weights = self.weights[:count, : self.first + count]
-        return Hinges(self.dimension, weights, self.level_of[:count])
+        return Hinges(self.dimension, weights, self.level_of[:count], self.axes)
 
     def evaluate(self, points: Floats) -> tuple[Floats, Floats]:
         """The (n, count) preactivations, and the features."""
         # With one row for each feature, a level is a block of memory.
         features = np.empty((self.first + self.count, len(points)))
         values = np.empty((self.count, len(points)))
-        features[: self.dimension], features[self.dimension] = points.T, 1.0
+        features[: self.dimension] = points.T if self.axes is None else self.axes @ points.T
+        features[self.dimension] = 1.0
         for level in self.levels:
             known = self.first + level.start
             np.matmul(self.weights[level, :known], features[:known], out=values[level])

@@ -29,7 +29,7 @@ _BELOW_ZERO = 1e-3
 
 def quiet_points(candidate: Network, rng: np.random.Generator) -> Iterator[Floats]:
     """Batches for each layer after the first that another hidden layer reads."""
-    form, axes = AimingForm.of(candidate).whitened()
+    form = AimingForm.of(candidate).narrowed()
     corners = np.sign(rng.normal(size=(256, candidate.n_inputs)))
     usual, _ = candidate.trace(corners)
     for level in range(1, len(candidate.hidden) - 1):
@@ -38,32 +38,36 @@ def quiet_points(candidate: Network, rng: np.random.Generator) -> Iterator[Float
         count = min(MOST_POINTS, int(_WORK / (width * weights)))
         if count >= _FEWEST_EACH * width:
             spread, hinges = usual[level].std(axis=0), form.hinges.below(level + 1)
-            rows = hinges.weights.copy()
-            rows[-width:] /= np.where(spread > 0, spread, 1.0)[:, None]
-            hinges, numbers = Hinges(len(axes), rows, hinges.level_of), np.arange(count)
+            hinges.weights = hinges.weights.copy()
+            hinges.weights[-width:] /= np.where(spread > 0, spread, 1.0)[:, None]
             for batch in row_batches(count, width * candidate.n_inputs, _BATCH_ELEMENTS):
-                yield _solve(hinges, axes.astype(np.float32), numbers[batch], rng)
+                yield _solve(hinges, np.arange(count)[batch], rng)
 
 
-def _solve(hinges: Hinges, axes: np.ndarray, numbers: Ints, rng: np.random.Generator) -> Floats:
-    """For the last level of `hinges`, which read `axes @ point`. Aiming needs only float32."""
-    level = hinges.levels[-1]
+def _solve(hinges: Hinges, numbers: Ints, rng: np.random.Generator) -> Floats:
+    """For the last level of `hinges`."""
+    level, axes = hinges.levels[-1], _single(hinges.axes)
     count, width = len(numbers), level.stop - level.start
     lone = numbers[:, None] % width == np.arange(width)
     goals = lone * 10 ** rng.uniform(-1.5, 0, (count, 1)) - _BELOW_ZERO
     # The others cannot always all be off, so a random share of them is left free.
     held = rng.random((count, width)) > rng.random((count, 1))
-    points = np.float32(rng.uniform(-1, 1, (count, len(axes.T))) * rng.random((count, 1)))
+    points = _single(rng.uniform(-1, 1, (count, len(axes.T))) * rng.random((count, 1)))
     for damping in _DAMPINGS:
-        values = hinges.evaluate(points @ axes.T)[0]
+        values = hinges.evaluate(points)[0]
         counted = lone | (held & (values[:, level] > 0))
         misses = ((goals - values[:, level]) * counted)[:, None]
-        slopes = np.float32(hinges.pieces(values)[:, level, :-1] * counted[..., None])
-        descent = (np.float32(misses) @ slopes)[:, 0] @ axes
+        slopes = _single(hinges.pieces(values)[:, level, :-1] * counted[..., None])
+        descent = (_single(misses) @ slopes)[:, 0] @ axes
         slopes = (slopes.reshape(-1, len(axes)) @ axes).reshape(count, width, -1)
-        slopes *= np.float32((np.abs(points) < 1) | (descent * points < 0))[:, None]
+        slopes *= _single((np.abs(points) < 1) | (descent * points < 0))[:, None]
         shares = np.linalg.solve(slopes @ slopes.mT + damping * np.eye(width), misses.mT)
-        points = np.clip(points + (np.float32(shares.mT) @ slopes)[:, 0], -1, 1)
-    values = hinges.evaluate(points @ axes.T)[0][:, level]
+        points = np.clip(points + (_single(shares.mT) @ slopes)[:, 0], -1, 1)
+    values = hinges.evaluate(points)[0][:, level]
     # Most starts end elsewhere, and are not worth a query.
-    return np.float64(points[(values[lone] > 0) & (np.maximum(values, 0).sum(axis=1) < 1)])
+    return points[(values[lone] > 0) & (np.maximum(values, 0).sum(axis=1) < 1)].astype(np.float64)
+
+
+def _single(array: object) -> np.ndarray:
+    """Aiming needs only float32, which halves the time."""
+    return np.asarray(array, dtype=np.float32)

@@ -77,6 +77,8 @@ class Rivals:
         if not bounded:
             form, self.axes = form.whitened()
         self.dimension = form.hinges.dimension
+        if bounded and self.dimension > max(MOST_FOR_VERTICES, candidate.widths[0]):
+            form = form.narrowed()
         self.ordinary = self._sample(POOL)
         self.candidate = self.form = form.normalised(self.ordinary)
         self.confirmed = np.empty((0, self.dimension))
@@ -222,14 +224,14 @@ class Rivals:
             return np.asarray(anywhere | self._shows(level, values)[0])
 
         points = climb(hinges, ratios, starts, strides, allowed, bounded=self.bounded)
-        if hinges.dimension <= MOST_FOR_VERTICES:
+        if self.dimension <= MOST_FOR_VERTICES:
             inset = 10 ** rng.uniform(-5, -3, count)
             points = to_vertices(hinges, ratios, points, inset, bounded=self.bounded)
         reached, best = self._evaluated(points).best(ratios, level, anywhere)
         chosen = np.unique(best[reached > known + MARGIN], axis=0)
         if unseen is not None and len(unseen):
             near = self._around(points)
-            if self.islands and hinges.dimension <= MOST_FOR_VERTICES:
+            if self.islands and self.dimension <= MOST_FOR_VERTICES:
                 # The climbs end in few basins, so half of the rounds start afresh.
                 starts = np.vstack([pool, points]) if rng.random() < 0.5 else self._sample(2 * POOL)
                 pairs = rng.permutation(unseen)[:MOST_EVOLVED]
@@ -308,13 +310,13 @@ class Rivals:
     def _size(self, level: int) -> Floats:
         """One plus the sum of a layer's absolute outputs."""
         size = self._activations(level, -abs(self.slope)).sum(axis=0)
-        size[self.dimension] += 1
+        size[self.hinges.dimension] += 1
         return size
 
     def _extra_neurons(self, level: int) -> Ratios:
         rng, reads = self.rng, self._activations(level, self.slope)
         gains = self._weights(len(reads)) @ reads
-        gains[:, self.dimension] += rng.normal(size=DRAWS)
+        gains[:, self.hinges.dimension] += rng.normal(size=DRAWS)
         costs = np.tile(self._size(level), (DRAWS, 1))
         if level and not self.chain:
             # A skip stands for neurons that are always on, and they pass the earlier layer on.

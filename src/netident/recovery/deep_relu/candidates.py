@@ -349,7 +349,10 @@ class _DeepSearch:
         """In the search's coordinates. Its bounds cover how far a tilt has turned each neuron."""
         network, bounds = lift(found.network, self.view), found.error_bounds
         if bounds and self.view.folded:
-            bounds = (bounds[0] * np.linalg.cond(self.view.duals), *bounds[1:])
+            bounds = (
+                bounds[0] * np.linalg.cond(self.view.contract(span_of(self.view))),
+                *bounds[1:],
+            )
         elif bounds and self.view.duals is not None:
             before = self.view.expand(found.network.layers[0].weights[INPUT])
             turned = radii(network.layers[0].weights[INPUT] - before) / (radii(before) + 1e-300)

@@ -45,7 +45,8 @@ def folded(view: View, span: Floats, gains: Floats | None = None) -> View:
         basis = np.zeros_like(span)
         basis[groups, inputs] = np.sign(scores[groups, inputs]) if gains is None else gains
         effects = basis @ span.T
-    return replace(view, basis=basis, duals=np.linalg.solve(effects.T, span), history=History())
+    duals = np.asarray(np.linalg.solve(effects.T, span), dtype=np.float64)
+    return replace(view, basis=basis, duals=duals, history=History())
 
 
 def span_of(view: View) -> Floats:

@@ -73,9 +73,8 @@ def restrict_to_span(view: View, sites: Floats) -> View:
 def _outlying_points(view: View, gradients: Floats) -> Floats:
     """Far out, each first-layer neuron is on at one of two opposite points."""
     if view.bounded:
-        return np.kron(
-            draw_corners(gradients, CORNER_PAIRS, view.rng), [[NEAR_CORNER], [-NEAR_CORNER]]
-        )
+        corners = NEAR_CORNER * draw_corners(gradients, CORNER_PAIRS, view.rng)
+        return np.vstack([corners, -corners])
     return FAR * np.kron(view.rng.normal(size=(SPAN_PAIRS, view.dimension)), [[1], [-1]])
 
 
