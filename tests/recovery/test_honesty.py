@@ -94,3 +94,16 @@ def test_a_deep_neuron_that_switches_on_one_far_input_in_10_000_is_not_missed():
     far = 1e4 * np.random.default_rng(1).normal(size=(200_000, 10))
     assert result.success
     assert relative_error(result.network, network, far) < 1e-8
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_neuron_that_switches_only_where_a_softmax_saturates_is_not_overlooked(seed):
+    rng = np.random.default_rng(seed)
+    first, bias, last = rng.normal(size=(5, 4)), rng.normal(size=5), rng.normal(size=(3, 5))
+    bias[0], last[:, 0] = 400 + 2600 * (seed % 2), 0.02 * last[:, 0]
+    logits = ni.Network.from_layers([first, last], [bias, -last[:, 0] * bias[0]], "relu")
+    truth = ni.Network(4, logits.layers, head="softmax")
+    result = ni.recover(truth, 4)
+    assert not result.success
+    assert "saturate" in result.message
+    assert ni.recover(truth, 4, box=(-1, 1)).success

@@ -271,6 +271,11 @@ class _Run:
             return self.reason
         error, network = self.closest
         if error <= self.search.tolerance:
+            if any(x.box is not None and x.limits is None for x in self.searches):
+                return (
+                    f"The closest, {network}, is wrong only where the answers saturate and cannot "
+                    "be read. Give a box, or leave out the last softmax, sigmoid or tanh."
+                )
             return f"{self.reason} The closest, {network}, is wrong away from ordinary points."
         return (
             f"{self.reason} The closest, {network}, is off by {error:.1e} of the spread. "
