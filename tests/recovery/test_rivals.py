@@ -1,3 +1,5 @@
+from itertools import cycle, islice
+
 import numpy as np
 import pytest
 
@@ -108,3 +110,26 @@ def test_rivals_read_through_every_layer_that_a_skip_passes_over(skips, expected
         for k, kind in enumerate(["relu"] * 4 + ["identity"])
     ]
     assert _earliest_sources(Network(2, tuple(layers))) == expected
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("chain", [True, False])
+def test_drawing_open_weights_in_changes_nothing_at_the_confirmed_points(seed, chain):
+    network, rng = random_network((3, 40, 40, 2), rng=seed), np.random.default_rng(seed)
+    form, confirmed = AimingForm.of(network), rng.uniform(-1, 1, (500, 3))
+    drawn = form.with_open_weights_drawn_in(confirmed, chain=chain)
+    assert not np.allclose(drawn.hinges.weights, form.hinges.weights)
+    assert as_network(drawn)(confirmed) == pytest.approx(network(confirmed), abs=1e-9)
+
+
+def test_rounds_end_although_the_unseen_states_come_and_go(monkeypatch):
+    rivals = Rivals(random_network((3, 4, 4, 1)), np.random.default_rng(0), bounded=True)
+    rivals.confirm(np.zeros((1, 3)))
+    unseen = cycle([2, 1])
+
+    def states(*_):
+        return np.outer(np.arange(8) >= next(unseen), np.ones(3)), np.ones((8, 3))
+
+    monkeypatch.setattr(rivals, "_states", states)
+    monkeypatch.setattr(rivals, "_expose", lambda *_: np.empty((0, 3)))
+    assert len(list(islice(rivals._rounds_of_weights(0, 0), 100))) < 20

@@ -3,6 +3,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from netident.activations import get_activation
 from netident.network import INPUT, Layer, Network
 from netident.network.outcome import Status
 from netident.oracle import Oracle
@@ -10,9 +11,13 @@ from netident.recovery import recover
 from netident.recovery.deep_relu.answers import Answers
 from netident.recovery.deep_relu.assembly import as_chain, with_skips
 from netident.recovery.deep_relu.evidence import Evidence
-from netident.recovery.deep_relu.loose_weights import with_open_bends_reset
+from netident.recovery.deep_relu.loose_weights import (
+    with_loose_weights_fitted,
+    with_open_bends_reset,
+)
 from netident.recovery.deep_relu.measuring import Facet
 from netident.recovery.deep_relu.partial_network import PartialNetwork, TracedNeuron
+from netident.recovery.deep_relu.raising import with_one_raised
 from netident.recovery.deep_relu.span import Tilt
 from netident.recovery.deep_relu.view import MOST_REMEMBERED, History, View
 from tests.support.deep import mixed_scales, plain_search, wrongly_identified
@@ -105,15 +110,63 @@ def test_a_tilted_span_is_corrected_from_float32_answers(seed):
     assert after < before / 10
 
 
+def evidence(points, normal):
+    facet = Facet(points[0], np.array(normal), 1e-13, 1e-12, np.zeros((2, 2)))
+    return Evidence(facet, points, np.full(len(points), 1e-13))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_neuron_that_was_placed_too_low_comes_to_read_its_layer(seed):
+    # The last neuron switches at x = 1, and reads one that is on for |x| > 2.
+    rng, none, first = np.random.default_rng(seed), np.empty(0, dtype=np.intp), np.array([0])
+
+    def truth(points):
+        outer = np.maximum(np.abs(points[:, :1]) - 2, 0)
+        return 0.3 * outer + np.maximum(points[:, :1] - 1 + outer / 2, 0)
+
+    def kinks(*places):
+        return evidence(np.column_stack([np.resize(places, 20), rng.normal(size=20)]), [1.0, 0])
+
+    neurons = [
+        TracedNeuron(0, kinks(0.0), np.array([1.0, 0, 0]), none, none, none, 0, 1e-13),
+        TracedNeuron(
+            1, kinks(2.0, -2), np.array([-1.0, 0, -2]), first, first + 2.0, none, 1, 1e-13
+        ),
+        TracedNeuron(2, kinks(1.0), np.array([1.0, 0, -1]), none, none, first, 1, 1e-13),
+    ]
+    partial, points = PartialNetwork(2, neurons), 3 * rng.normal(size=(300, 2))
+    with Oracle(truth, 2) as oracle:
+        answers = Answers.ask(View(plain_search(oracle, rng)), points)
+
+    def assembled(neurons):
+        return with_skips(neurons, answers, get_activation("relu"), np.ones(3))
+
+    rough = assembled(partial)
+    fits = [
+        with_loose_weights_fitted(x, answers, rough, rng) for x in with_one_raised(partial, rng)
+    ]
+    assert answers.worst(rough) > 1e6
+    assert min(answers.worst(assembled(x)) for x in fits if x) < 1
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_neuron_that_only_grazes_the_box_is_traced(seed):
+    first, second, last = random_network((3, 5, 4, 1), rng=seed).layers
+    rows = np.vstack([first.weights[INPUT], np.ones(3)])
+    weights = [rows, np.column_stack([second.weights[0], np.ones(4)]), last.weights[1]]
+    # It cuts 3e-5 off one corner, where the second layer is on.
+    truth = Network.from_layers(weights, [[*first.bias, 3e-5 - 3], second.bias + 1, None], "relu")
+    result = recover(truth, 3, box=(-1, 1), depth=2)
+    points = 1 - 2e-5 * np.random.default_rng(0).random((100, 3))
+    assert result.success
+    assert result.network(points) == pytest.approx(truth(points), abs=1e-7)
+
+
 @pytest.mark.parametrize("seed", range(3))
 def test_an_open_bend_that_was_pushed_the_wrong_way_is_reset(seed):
     # The last neuron switches at x = 2, and was traced for y < 0 only.
     rng, none = np.random.default_rng(seed), np.empty(0, dtype=np.intp)
     truth = Network.from_layers([np.eye(2), [[1.0, 0]], [[1.0]]], [None, [-2.0], None], "relu")
-
-    def evidence(points, normal):
-        facet = Facet(points[0], np.array(normal), 1e-13, 1e-12, np.zeros((2, 2)))
-        return Evidence(facet, points, np.full(len(points), 1e-13))
 
     planes = [
         TracedNeuron(

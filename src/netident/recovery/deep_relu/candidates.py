@@ -6,14 +6,12 @@ from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
-from numpy.linalg import norm
 
 from netident.activations import get_activation
 from netident.arrays import Floats
 from netident.network import INPUT, Network
 from netident.oracle import BudgetSpent
 from netident.recovery.candidate import Candidate
-from netident.recovery.corners import draw_corners
 from netident.recovery.deep_relu.answers import Answers
 from netident.recovery.deep_relu.assembly import as_traced, lift, with_skips
 from netident.recovery.deep_relu.collecting import MAX_NEURONS, Collector
@@ -24,10 +22,20 @@ from netident.recovery.deep_relu.loose_weights import (
     with_loose_weights_fitted,
     with_open_bends_reset,
 )
-from netident.recovery.deep_relu.measuring import NOISE_SITES, Segment, loudest_noise, scan
+from netident.recovery.deep_relu.measuring import Segment
+from netident.recovery.deep_relu.raising import with_one_raised
+from netident.recovery.deep_relu.rounding import with_noise_measured
+from netident.recovery.deep_relu.segments import (
+    across_missing_planes,
+    badly_matched,
+    carried_over,
+    first_line,
+    segments_from,
+)
 from netident.recovery.deep_relu.span import Tilt, leaves_span, restrict_to_span
 from netident.recovery.deep_relu.surface import scatter
-from netident.recovery.deep_relu.view import MANY_DIMENSIONS, WALL_MARGIN, View, size
+from netident.recovery.deep_relu.view import MANY_DIMENSIONS, View, size
+from netident.recovery.identification import identified
 from netident.recovery.lines import CurvedError
 from netident.recovery.search import Search, radii
 
@@ -39,6 +47,8 @@ IDLE_ROUNDS = 6
 """Rounds in a row without progress, after which every pending surface gets another chance."""
 MAX_RESTARTS, RESTARTS_IN_ALL = 4, 12
 """In a row, which gives strict and lenient tracing two turns each; and with progress in between."""
+MOST_TRACED_AGAIN = 100
+"""Neurons in a second attempt. With more, it would take minutes."""
 MAX_REJECTIONS = 25
 """By the final check. Each shows a sliver, and deep narrow networks have a dozen or so."""
 MAX_NOISE = 1e-5
@@ -52,16 +62,6 @@ NEARLY_WHOLE = 1e6
 """A misfit, in tolerances, of 1% of the spread. A missing neuron mostly leaves more."""
 LOOSE_FITS = 4
 """In a round. After each, the earlier answers that are still missed show the next sliver."""
-NOISE_MARGIN = 2.0
-"""On the noise that was measured at a few sites."""
-MOST_LOUDER = 100.0
-"""Times the first estimate of the noise. More would be curvature, which must not pass for noise."""
-CORNER_ROUNDINGS = 20.0
-"""Of an answer in a folded box, which may be hundreds of spreads. Nine in ten are off by less."""
-LINE_LENGTH = 100.0
-"""Either way, in radii of an ordinary point. Further out, a line meets next to no new neuron."""
-WIDEST_SPACING = 0.1
-"""Over the length of a point, when the first line has too few kinks to tell."""
 SITES_PER_SPAN, MOST_SPANS = 4, 3
 """Points that widen a span that proved too small. After this many spans, all inputs are used."""
 OFF_SPAN = 2.0
@@ -78,13 +78,6 @@ AROUND_NEURON = 8, 4
 Fewer do in many dimensions, where a neuron is seldom confined to a sliver."""
 MOST_FAILURES = 20
 """Of a rejection, the worst. The rest lie mostly in the same slivers."""
-PREFER_WORST = 8
-"""A power of the misfit. The readout spreads one point's misfit over all, so the greatest are by
-far the likeliest to be at fault."""
-SEGMENT_LENGTH = 4.0
-"""Times the size of its start: enough to leave any region that a neuron cuts off."""
-NEAR_WALL = 1e-7
-"""Where such a segment may start, since a neuron may cut off the very corner only."""
 
 
 def deep_relu_candidates(search: Search) -> Iterator[Candidate]:
@@ -101,13 +94,13 @@ def deep_relu_candidates(search: Search) -> Iterator[Candidate]:
     try:
         # This line comes first because it turns a curved function away cheaply.
         search.progress("Looking for the kinks of a deep network")
-        view, first = _first_line(_with_noise_measured(search))
+        view, first = first_line(with_noise_measured(search))
         sites = np.empty((0, search.n_inputs))
         while True:
             try:
                 narrow = len(sites) < SITES_PER_SPAN * MOST_SPANS
                 inner = restrict_to_span(view, sites) if narrow else view
-                yield from _DeepSearch(search, *_carried_over(inner, first))
+                yield from _DeepSearch(search, *carried_over(inner, first))
                 break
             except _SpanTooSmallError as error:
                 sites = np.vstack([sites, error.sites])
@@ -115,55 +108,6 @@ def deep_relu_candidates(search: Search) -> Iterator[Candidate]:
         search.reason = "Its kinks are too many, or it is not piecewise linear."
     else:
         search.reason = "Some of its kinks lie on no neuron that could be traced."
-
-
-def _with_noise_measured(search: Search) -> View:
-    view = View(
-        replace(
-            search,
-            noise=NOISE_MARGIN * search.noise,
-            noise_growth=NOISE_MARGIN * search.noise_growth,
-        )
-    )
-    _allow_for_noise(view, view.sample(NOISE_SITES))
-    return view
-
-
-def _allow_for_noise(view: View, sites: Floats) -> None:
-    search = view.search
-    louder = NOISE_MARGIN * loudest_noise(view, sites) / max(search.noise, search.noise_growth)
-    if (louder := min(louder, MOST_LOUDER)) > 1:
-        search.noise *= louder
-        search.noise_growth *= louder
-
-
-def _first_line(view: View) -> tuple[View, Segment]:
-    """A long segment, and the view with the spacing of its kinks."""
-    start, towards = view.confine(view.search.sample(2)[:, : view.dimension])
-    if view.bounded:
-        # From one corner to near the opposite one, a line crosses most planes.
-        start, towards = view.confine(np.sign(start) * 0.99), towards / 4 - 0.75 * np.sign(start)
-    direction = (towards - start) / radii(towards - start)
-    back, ahead = np.minimum(
-        view.reach(np.stack([start, start]), np.outer([-1, 1], direction)), LINE_LENGTH
-    )
-    segment = scan(view, start, direction, -back, ahead)
-    lengths = norm(np.diff(segment.corners, axis=0), axis=1) / size(segment.corners[1:])
-    return replace(
-        view, spacing=min(float(np.median(lengths)), WIDEST_SPACING * view.dimension**0.5)
-    ), segment
-
-
-def _carried_over(inner: View, first: Segment) -> tuple[View, Segment]:
-    """The first line in a narrower view. A folded box does not hold it, and gets its own."""
-    if inner.folded:
-        # Its corners have far greater sums than random ones, and so greater rounding errors.
-        _allow_for_noise(inner.whole, draw_corners(span_of(inner), NOISE_SITES, inner.rng))
-        inner.search.noise_share = CORNER_ROUNDINGS * inner.search.rounding
-        return _first_line(inner)
-    spacing = inner.spacing * (inner.dimension / inner.search.n_inputs) ** 0.5
-    corners, errors = inner.contract(first.corners), inner.contract(first.errors)
-    return replace(inner, spacing=spacing), Segment(corners, errors, first.single)
 
 
 class _SpanTooSmallError(Exception):
@@ -177,6 +121,7 @@ class _DeepSearch:
     def __init__(self, search: Search, view: View, first: Segment) -> None:
         self.search, self.rejections, self._layered_up_to = search, 0, 0
         self._tilt: Tilt | None = None
+        self._earlier: Candidate | None = None
         self._reported = -np.inf
         self.view, self.first = view, first
         self.collector = Collector(
@@ -192,11 +137,23 @@ class _DeepSearch:
 
     def __iter__(self) -> Iterator[Candidate]:
         try:
-            yield from self._candidates()
+            if self.view.folded:
+                self._find_planes_first()
+            yield from self._candidates(self.first)
+            if self._deserves_second_attempt():
+                self._keep_verified()
+                self._earlier, self.rejections = self.search.verified, 0
+                self.collector.start_from_planes()
+                yield from self._candidates(first_line(self.view)[1])
         except (BudgetSpent, KeyboardInterrupt):
             self._keep_verified()
             raise
         self._keep_verified()
+
+    def _deserves_second_attempt(self) -> bool:
+        """In a sliver, two neurons can pass for parts of one, which is then beyond repair."""
+        partial = self.collector.partial
+        return self.search.exact and partial.depth > 2 and partial.count <= MOST_TRACED_AGAIN
 
     def _keep_verified(self) -> None:
         """Leave the best whole network, and the leading layers that stand without the rest."""
@@ -210,18 +167,19 @@ class _DeepSearch:
     def _keep(self, plain: Layering | None) -> None:
         if plain is not None and plain.members:
             doubts = tuple(plain.doubts[members] for members in plain.members)
-            self.search.verified = self._lifted(Candidate(plain.network, error_bounds=doubts))
+            kept = self._lifted(Candidate(plain.network, error_bounds=doubts))
+            self.search.verified = max(kept, self._earlier or kept, key=self._identified)
+
+    def _identified(self, candidate: Candidate) -> int:
+        return sum(int(marks.sum()) for marks in identified(self.search, candidate))
 
     def _report(self) -> None:
         if (now := time.monotonic()) > self._reported + REPORT_SECONDS:
             self._reported = now
             self.search.progress(f"Neurons traced: {self.collector.partial.count}")
 
-    def _candidates(self) -> Iterator[Candidate]:
-        collector, finisher, segments = self.collector, self.finisher, [self.first]
-        known = 0
-        if self.view.folded:
-            self._find_planes_first()
+    def _candidates(self, first: Segment) -> Iterator[Candidate]:
+        collector, finisher, segments, known = self.collector, self.finisher, [first], 0
         for idle in self._rounds():
             for segment in segments:
                 collector.study(segment)
@@ -251,24 +209,12 @@ class _DeepSearch:
             segments, known = self._segments_through_misfit(network, idle), collector.next_key
 
     def _find_planes_first(self) -> None:
-        """A plane that is found late has all its readers traced again, so look for them now.
-
-        The lines run along directions that the known planes leave out, and near where those meet.
-        Training has put them through the data, which may lie far from the middle of the box.
-        """
+        """A plane that is found late has all its readers traced again."""
         view, collector, idle = self.view, self.collector, 0
         collector.study_planes(self.first)
         while idle < LINES_FOR_PLANES and (count := collector.partial.count) < view.dimension:
-            rows, biases = np.split(collector.partial.hinges.weights, [view.dimension], axis=1)
-            inverse, (along,) = np.linalg.pinv(rows), view.directions(1)
-            along, meeting = along - inverse @ (rows @ along), -inverse @ biases[:, 0]
-            along *= (norm(meeting) + 1) * view.rng.exponential() / norm(along)
-            start, end = view.confine(
-                np.sign([meeting + along, meeting - along])
-                * view.rng.uniform(0.9, 1, (2, view.dimension))
-            )
             with suppress(CurvedError):
-                collector.study_planes(scan(view, start, end - start, 0.0, 1.0))
+                collector.study_planes(across_missing_planes(view, collector.partial))
             idle = idle + 1 if collector.partial.count == count else 0
 
     def _with_better_weights(self, rough: Network, idle: int) -> Network:
@@ -286,6 +232,12 @@ class _DeepSearch:
         ):
             collector.take_over(reset)
             rough = self._assemble()
+        if idle % IDLE_ROUNDS == STALLED + 1 and self.answers.worst(rough) > 1:
+            for raised in with_one_raised(collector.partial, self.view.rng):
+                if fitted := with_loose_weights_fitted(raised, self.answers, rough, self.view.rng):
+                    collector.take_over(fitted)
+                    rough = self._assemble()
+                    break
         for _ in range(LOOSE_FITS):
             if (misfit := self.answers.worst(rough)) < NEAR:
                 self.finisher.take_missed(rough, max(1.0, 2 * misfit))
@@ -335,10 +287,8 @@ class _DeepSearch:
                 raise _SpanTooSmallError(failures[outside][:SITES_PER_SPAN])
         view, points = self.view, self.view.contract(failures)
         # They may lie outside a folded cube.
-        there = Answers.of(
-            view, points, *(view.whole.ask(failures) if view.folded else view.ask(points))
-        )
-        self.finisher.take_rejection(there, rejected, rough)
+        asked = view.whole.ask(failures) if view.folded else view.ask(points)
+        self.finisher.take_rejection(Answers.of(view, points, *asked), rejected, rough)
 
     def _off_span(self, points: Floats, values: Floats) -> Floats:
         """The tolerances by which answers differ from those at their projections on the span."""
@@ -349,10 +299,8 @@ class _DeepSearch:
         """In the search's coordinates. Its bounds cover how far a tilt has turned each neuron."""
         network, bounds = lift(found.network, self.view), found.error_bounds
         if bounds and self.view.folded:
-            bounds = (
-                bounds[0] * np.linalg.cond(self.view.contract(span_of(self.view))),
-                *bounds[1:],
-            )
+            distortion = np.linalg.cond(self.view.contract(span_of(self.view)))
+            bounds = (distortion * bounds[0], *bounds[1:])
         elif bounds and self.view.duals is not None:
             before = self.view.expand(found.network.layers[0].weights[INPUT])
             turned = radii(network.layers[0].weights[INPUT] - before) / (radii(before) + 1e-300)
@@ -379,34 +327,10 @@ class _DeepSearch:
         return network
 
     def _segments_through_misfit(self, network: Network, idle: int) -> list[Segment]:
-        """Segments from some of the worst points, which a missed neuron cuts off."""
-        view, answers = self.view, self.answers
-        misfit = answers.misfit(network(answers.points)) + 1e-30
-        odds = [(misfit / misfit.max()) ** PREFER_WORST]
-        if idle:
-            # Where few answers lie, the readout fits the wrong ones and misses the right ones.
-            features = self.collector.partial.hinges.evaluate(answers.points)[1]
-            basis = np.linalg.qr(features / answers.tolerances[:, None])[0]
-            leverage = np.sum(basis**2, axis=1) + 1e-30
-            odds += [(misfit * leverage) ** 2, misfit * leverage**2]
-        chosen = [view.rng.choice(len(x), p=x / x.sum()) for x in odds]
-        if view.folded and is_outside(answers.points[chosen[0]]):
-            self.view = view = refolded(view, answers.points[chosen[0]])
+        view, partial = self.view, self.collector.partial
+        chosen = badly_matched(view, partial, self.answers, network, stalled=idle > 0)
+        if view.folded and is_outside(worst := self.answers.points[chosen[0]]):
+            self.view = view = refolded(view, worst)
             self.collector.move_to(view)
             self.finisher.move_to(view)
-        starts = view.confine(self.answers.points[chosen], NEAR_WALL)
-        return [x for start in starts for x in self._segments_from(start)]
-
-    def _segments_from(self, start: Floats) -> list[Segment]:
-        view = self.view
-        ahead = view.rng.normal(size=view.dimension) * size(start)
-        if view.bounded:
-            ahead = view.confine(view.sample(1)[0]) - start
-        segments = []
-        for direction in (ahead, view.inward(start, -ahead / 2)):
-            reach = min(
-                SEGMENT_LENGTH, (1 - WALL_MARGIN) * view.reach(start[None], direction[None])[0]
-            )
-            with suppress(CurvedError):
-                segments.append(scan(view, start, direction, 0.0, reach))
-        return segments
+        return [x for start in self.answers.points[chosen] for x in segments_from(view, start)]

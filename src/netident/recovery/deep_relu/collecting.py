@@ -57,6 +57,8 @@ LOWEST_FIRST = 0.7
 beyond repair."""
 KEEP_OPEN_BENDS = 0.8
 """The chance that a correction goes on from the old values, which are right nearly everywhere."""
+CLOSER_TO_WALL = 0.1
+"""Of a facet's distance from a wall, so that points around it may lie on either side of it."""
 INHERITS_ERRORS = 2
 """From this level on, a neuron needs all digits of those before it."""
 
@@ -73,6 +75,7 @@ class Collector:
         self.view, self.on_change = view, on_change
         self.partial, self.pending = PartialNetwork(view.dimension), list[PendingSurface]()
         self.next_key, self.detours, self.lenient = 0, 0, False
+        self._joins_parts = True
         self.activation, self._tried = view.search.activation, set[int]()
 
     def study(self, segment: Segment) -> None:
@@ -144,6 +147,13 @@ class Collector:
         self._add_pending(segment)
         self._sweep([x for x in self.pending if x.level < 0], 0)
 
+    def start_from_planes(self) -> None:
+        """Forget all later neurons. From now on, only surfaces that meet count as one."""
+        self.pending, self.lenient, self._tried, self._joins_parts = [], False, set(), False
+        planes = (x for x in self.partial.neurons if not x.level)
+        unoriented = (x._replace(evidence=replace(x.evidence, linear_share=np.nan)) for x in planes)
+        self._adopt(PartialNetwork(self.view.dimension, unoriented))
+
     def start_over(self) -> None:
         """Try every pending surface again. Every other time, accept spurious zeros."""
         self.sharpen()
@@ -207,6 +217,9 @@ class Collector:
     def _try(self, surface: PendingSurface, level: int) -> bool:
         """Whether the surface proves to be that of a new neuron, or more of a known one."""
         view, partial = self.view, self.partial
+        # A neuron may only graze an edge of the box, and must then be traced as close to it.
+        room = float(view.room(surface.evidence.facet.point).min())
+        view = replace(view, margin=CLOSER_TO_WALL * room) if 0 < room < view.margin else view
         result = trace(view, partial, level, surface.evidence)
         if result.fit.contradictory and result.hits >= LONG_RUN:
             # Most likely, another neuron's kink was taken for one of its own.
@@ -215,7 +228,7 @@ class Collector:
         evidence, twin, neuron = result.fit.evidence, result.twin, None
         if result.error is not None:
             neuron = settled(partial, result, self.next_key)
-            twin = other_part(view, partial, neuron)
+            twin = other_part(view, partial, neuron) if self._joins_parts else None
         if twin is not None and self._extend(twin, evidence.points, evidence, level):
             return True
         if neuron is not None and self.partial is partial and self._is_whole(neuron):

@@ -12,12 +12,6 @@ from netident.recovery.lines import find_kinks
 
 MAX_SAMPLES_PER_LINE = 20_000
 """Enough for some 2,000 kinks."""
-NOISE_SITES = 40
-"""Enough that a few lie above the quantile which is taken for the loudest noise."""
-NOISE_STEP = 1e-7, 1e-4
-"""Over the size of the point: far above the rounding, and far below the spacing of kinks."""
-NOISE_QUANTILE = 0.9
-"""The very worst sites have a kink in them."""
 VARIED_OUTPUTS = 0.1
 """The sine between a kink's jump and the slope beside it, from which on the outputs count as moving
 in several directions."""
@@ -67,16 +61,6 @@ def scan(view: View, origin: Floats, direction: Floats, low: float, high: float)
     (pieces,) = find_kinks(view.search, *line, max_samples=MAX_SAMPLES_PER_LINE)
     corners = origin + np.array([low, *pieces.kinks, high])[:, None] * direction
     return Segment(corners, np.outer(pieces.kink_errors / BOUND_SIGMAS, direction), pieces.single)
-
-
-def loudest_noise(view: View, sites: Floats) -> float:
-    """Rounding differs from one linear piece to another. This is what the worst few have."""
-    offsets = np.array([-1.0, -0.57, -0.23, 0.11, 0.62, 0.97])
-    sites = view.confine(sites)
-    steps = view.choose(NOISE_STEP) * size(sites)[:, None] * view.directions(len(sites))
-    values = view(sites + offsets[:, None, None] * steps)
-    bends = np.tensordot(np.linalg.svd(np.vander(offsets, 2))[0][:, 2:].T, values - values[0], 1)
-    return float(np.quantile(np.sqrt(np.mean(bends**2, axis=(0, 2))) / size(sites), NOISE_QUANTILE))
 
 
 def measure_slopes(view: View, points: Floats, steps: Floats) -> tuple[Floats, Floats]:

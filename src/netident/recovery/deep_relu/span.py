@@ -9,6 +9,7 @@ from netident.arrays import Bools, Floats
 from netident.network import Network
 from netident.network.derivatives import jacobian
 from netident.recovery.corners import draw_corners
+from netident.recovery.deep_relu.answers import SHARE_OF_TOLERANCE
 from netident.recovery.deep_relu.folding import INPUTS_PER_GROUP, folded
 from netident.recovery.deep_relu.measuring import measure_slopes
 from netident.recovery.deep_relu.view import FAR, MANY_DIMENSIONS, History, View, size
@@ -85,7 +86,9 @@ def leaves_span(view: View, basis: Floats, points: Floats) -> Bools:
     points = view.confine(points, OFF_WALL)
     lengths = np.minimum(SPAN_STEP * size(points), view.reach(points, moves))
     values, noises = view.ask(np.stack([points, points + lengths[:, None] * moves]))
-    return norm(values[1] - values[0], axis=1) > view.sigmas * noises[0]
+    # In a box no move is longer than about one, so a slight tilt cannot add up to much.
+    slight = view.bounded * SHARE_OF_TOLERANCE * view.search.tolerance * lengths
+    return norm(values[1] - values[0], axis=1) > np.maximum(view.sigmas * noises[0], slight)
 
 
 def _sharpened(view: View, basis: Floats, visited: list[tuple[Floats, Floats]]) -> Floats:

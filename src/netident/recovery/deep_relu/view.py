@@ -64,6 +64,7 @@ class View:
         spacing: The usual distance between the kinks of a line, over the size of the point. The
             default serves until the first line has been scanned.
         rough: Whether digits are saved on that only a third layer would need.
+        margin: How far points keep from the walls.
         history: Of the answers in these coordinates.
     """
 
@@ -72,6 +73,7 @@ class View:
     duals: Floats | None = None
     spacing: float = 0.02
     rough: bool = False
+    margin: float = WALL_MARGIN
     history: History = field(default_factory=History)
 
     @property
@@ -161,7 +163,8 @@ class View:
         """The same, for the nearer of the walls ahead and behind."""
         return np.minimum(self.reach(points, directions), self.reach(points, -directions))
 
-    def confine(self, points: Floats, margin: float = WALL_MARGIN) -> Floats:
+    def confine(self, points: Floats, margin: float | None = None) -> Floats:
+        margin = self.margin if margin is None else margin
         return np.clip(points, margin - 1, 1 - margin) if self.bounded else points
 
     def sample(self, count: int) -> Floats:

@@ -1,0 +1,37 @@
+"""Neurons that may have been placed a level too low. Nothing here asks the oracle.
+
+A surface that never meets the layer before its own passes for one of that layer. The neuron then
+cannot read it, which shows where the neuron is on in only part of some region beyond.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from netident.recovery.deep_relu.partial_network import PartialNetwork
+
+UNREAD = 1e-7
+"""A weight below this was measured to be zero."""
+MOST_SUSPECTS = 4
+"""Each costs a fit. They are drawn anew in each try."""
+
+
+def with_one_raised(partial: PartialNetwork, rng: np.random.Generator) -> Iterator[PartialNetwork]:
+    """The same surfaces, with one neuron that no other is known to read moved up a level."""
+    heights = [partial.values(x.evidence.points) for x in partial.neurons]
+    sides = np.array([np.sign(x[0]) * (x * x[0] > 0).all(axis=0) for x in heights])
+    read = (np.abs(partial.hinges.weights[:, partial.hinges.first :]) > UNREAD) & (sides == 0)
+    siblings = np.equal.outer(partial.level_of, partial.level_of) & ~np.eye(len(sides), dtype=bool)
+    # Neurons of the later layer that were placed too low pass through one another.
+    apart = 2 * np.sum(siblings & (sides == 0), axis=1) < siblings.sum(axis=1)
+    suspects = np.flatnonzero(apart & ~read.any(axis=0) & (partial.level_of > 0))
+    for index in rng.permutation(suspects)[:MOST_SUSPECTS]:
+        weights, column = partial.hinges.weights.copy(), partial.hinges.first + index
+        # A reader on its positive side keeps the linear part.
+        weights += np.outer(weights[:, column] * (sides[:, index] > 0), weights[index])
+        weights[:, column] = 0.0
+        neurons = partial.with_weights(weights).neurons
+        beyond = partial.keys[siblings[index] & (sides[index] != 0)]
+        old = neurons[index]
+        neurons[index] = old._replace(level=old.level + 1, open=np.append(old.open, beyond))
+        yield PartialNetwork(partial.dimension, neurons)
