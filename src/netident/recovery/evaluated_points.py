@@ -49,7 +49,7 @@ class EvaluatedPoints(NamedTuple):
         record, places = np.full(len(anywhere), -1e9), np.full(len(anywhere), -1)
         for masks in ((np.ones_like(anywhere), shows), (anywhere, ~shows)):
             rows, columns = map(np.flatnonzero, masks)
-            single = Ratios._make(x[np.ix_(rows, used)].astype(np.float32) for x in ratios)
+            single = Ratios._make(x[:, used].astype(np.float32) for x in ratios.take(rows))
             known = features[:, columns]
             for batch in row_batches(len(columns) * bool(len(rows)), len(rows), _TABLE_ELEMENTS):
                 table = single.table(known[:, batch].T)

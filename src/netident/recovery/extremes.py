@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from netident.arrays import Bools, Floats, row_batches
+from netident.arrays import Bools, Floats, Ints, row_batches
 from netident.recovery.hinges import Hinges
 from netident.recovery.search import radii
 
@@ -29,7 +29,10 @@ def dots(a: Floats, b: Floats) -> Floats:
 
 
 class Ratios(NamedTuple):
-    """`gains . features / costs . features`, one for each row. Costs are positive everywhere."""
+    """`gains . features / costs . features`, one for each row of gains.
+
+    Costs are positive everywhere. One row of them may serve all ratios.
+    """
 
     gains: Floats
     costs: Floats
@@ -38,12 +41,17 @@ class Ratios(NamedTuple):
         """Each ratio at its own point."""
         return dots(self.gains, features) / dots(self.costs, features)
 
+    def take(self, rows: Ints | slice) -> "Ratios":
+        return Ratios(self.gains[rows], self.costs if len(self.costs) == 1 else self.costs[rows])
+
     def table(self, features: Floats) -> Floats:
         """Each ratio at every point."""
-        table, costs = self.gains @ features.T, self.costs @ features.T
+        costs = self.costs @ features.T
         # In float32, rounding can cancel a small cost altogether.
-        table /= np.maximum(costs, 1e-3, out=costs)
-        return table
+        np.maximum(costs, 1e-3, out=costs)
+        if len(costs) == 1:
+            return self.gains @ (features.T / costs)
+        return np.divide(self.gains @ features.T, costs, out=costs)
 
     def ascent(self, hinges: Hinges, values: Floats, heights: Floats) -> Floats:
         """Affine functions that rise where the ratios rise above `heights`."""
@@ -132,7 +140,7 @@ def to_vertices(
     found = np.empty_like(points)
     for batch in row_batches(len(points), (hinges.count + len(walls)) * dimension, 1 << 17):
         values, features = hinges.evaluate(points[batch])
-        own = Ratios(ratios.gains[batch], ratios.costs[batch])
+        own = ratios.take(batch)
         faces = hinges.pieces(values) * np.where(values > 0, 1.0, -1.0)[..., None]
         faces = np.hstack([faces, np.broadcast_to(walls, (len(faces), *walls.shape))])
         start = features[:, : dimension + 1]
@@ -145,20 +153,21 @@ def to_vertices(
 def _shoot(faces: Floats, start: Floats, heading: Floats) -> Floats:
     """Move within the cones `faces @ y >= 0`, keeping to each face that is met."""
     rows, point = np.arange(len(start)), start.copy()
-    slack = np.einsum("nfd,nd->nf", faces, point)
+    slack = np.maximum((faces @ point[..., None])[..., 0], 0.0)
     # The faces add up to a function that is positive on the cone. Held fixed, it bounds the way.
-    normal, held = faces.sum(axis=1), np.empty((len(start), 0, start.shape[1]))
-    for _ in range(start.shape[1] - 1):
-        normal = _unit(normal - np.einsum("nk,nkd->nd", (held @ normal[..., None])[..., 0], held))
-        held = np.hstack([held, normal[:, None]])
+    normal, held = np.ones(faces.shape[1]) @ faces, np.empty((*start.shape, start.shape[1]))
+    for met in range(start.shape[1] - 1):
+        before = held[:, :met]
+        held[:, met] = normal = _unit(normal - (normal[:, None] @ before.mT @ before)[:, 0])
         heading = _unit(heading - dots(heading, normal)[:, None] * normal)
-        rates = (faces @ heading[..., None])[..., 0]
+        closing = (faces @ -heading[..., None])[..., 0]
         # Faces already met have a rate of zero, up to rounding.
-        times = np.where(-rates > 10 * CANCELLED, slack / np.maximum(-rates, CANCELLED), np.inf)
-        first = times.argmin(axis=1)
-        time = np.nan_to_num(times[rows, first], posinf=0.0)[:, None]
+        urgency = closing / (slack + 1e-200) * (closing > 10 * CANCELLED)
+        first = urgency.argmax(axis=1)
+        soonest = urgency[rows, first, None]
+        time = (soonest > 0) / np.maximum(soonest, 1e-200)
         point += time * heading
-        slack, normal = np.maximum(slack + time * rates, 0.0), faces[rows, first]
+        slack, normal = np.maximum(slack - time * closing, 0.0), faces[rows, first]
     return point
 
 

@@ -166,7 +166,7 @@ class Rivals:
         """Points near these, and a random vertex of the linear region of each."""
         rng, hinges, points = self.rng, self.hinges, self._nudged(points)
         gains = rng.normal(size=(len(points), hinges.first + hinges.count))
-        ratios = Ratios(gains, np.broadcast_to(self._size(0), gains.shape))
+        ratios = Ratios(gains, self._size(0)[None])
         inset = 10 ** rng.uniform(-4, -1, len(points))
         return np.vstack([points, to_vertices(hinges, ratios, points, inset, bounded=self.bounded)])
 
@@ -317,12 +317,12 @@ class Rivals:
         rng, reads = self.rng, self._activations(level, self.slope)
         gains = self._weights(len(reads)) @ reads
         gains[:, self.hinges.dimension] += rng.normal(size=DRAWS)
-        costs = np.tile(self._size(level), (DRAWS, 1))
+        costs = self._size(level)[None]
         if level and not self.chain:
             # A skip stands for neurons that are always on, and they pass the earlier layer on.
             reads, shares = self._activations(level - 1, self.slope), rng.random((DRAWS, 1)) ** 4
             gains += shares * (self._weights(len(reads)) @ reads)
-            costs += shares * self._size(level - 1)
+            costs = costs + shares * self._size(level - 1)
         return Ratios(gains, costs)
 
     def _other_weights(self, source: int, level: int, unseen: Ints) -> Ratios:
