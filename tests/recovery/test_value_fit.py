@@ -8,6 +8,7 @@ import pytest
 import netident as ni
 from netident.recovery.noisy import rounds
 from netident.recovery.noisy.descent import ValueSample, WideDescent
+from netident.recovery.noisy.spares import summed
 from netident.recovery.noisy.value_fit import ValueFit
 from netident.recovery.shallow.neurons import Neurons
 from tests.support.networks import random_network
@@ -57,6 +58,23 @@ def test_the_fit_mends_what_the_lines_misread(monkeypatch, spoil):
     assert sum(is_recovered(random_network(LAYOUT, rng=seed)) for seed in range(3)) >= 2
 
 
+def test_a_close_pair_that_was_read_as_one_neuron_is_split(monkeypatch):
+    class Merged(ValueFit):
+        def __init__(self, search, neurons):
+            twins, distances = neurons.nearest()
+            super().__init__(search, summed(neurons, twins, distances, distances < 0.4))
+
+    def with_a_pair(seed):
+        network = random_network(LAYOUT, rng=seed)
+        rows, biases = network.layers[0].weights[-1].copy(), network.layers[0].bias.copy()
+        rows[0], biases[0] = rows[1] + rows[0] / 10, biases[1]
+        return ni.Network.from_layers([rows, network.output.weights[0]], [biases, None], "relu")
+
+    monkeypatch.setattr(rounds, "ValueFit", Merged)
+    monkeypatch.setattr(rounds._NoisyLayer, "rounds", lambda _: iter(()))
+    assert sum(is_recovered(with_a_pair(seed)) for seed in range(4)) >= 3
+
+
 def test_jacobians_take_over_from_a_fit_that_stops_short(monkeypatch):
     monkeypatch.setattr("netident.recovery.noisy.value_fit._STAGES", 1)
     monkeypatch.setattr("netident.recovery.noisy.value_fit._STEPS", 1)
@@ -83,11 +101,10 @@ def test_close_neurons_converge_as_fast_as_the_others():
     assert errors.max() < 1e-4
 
 
-def rough_descent(offset):
+def rough_descent():
     rng = np.random.default_rng(0)
     rows, outgoing = rng.normal(size=(2, 192, 48))
     true = Neurons.through(0 * rows, rows, outgoing, np.zeros(192))
-    true = replace(true, offsets=np.full(192, offset))
     points = rng.normal(size=(1700, 48))
     values = np.maximum(true.heights(points), 0) @ true.outgoing
     table = ValueSample(points, values, np.float64, lambda: None)
@@ -96,15 +113,16 @@ def rough_descent(offset):
 
 
 def test_sweeps_in_batches_gain_more_than_as_many_whole_steps():
-    (swept, batches), (stepped, _), left = rough_descent(0.0), rough_descent(0.0), iter(range(7))
+    (swept, batches), (stepped, _), left = rough_descent(), rough_descent(), iter(range(7))
     assert swept.sweep(batches, lambda _: next(left) < 6)
     for _ in range(7):
         stepped.step()
     assert swept.misfit < stepped.misfit / 5
 
 
-def test_a_sweep_that_diverges_changes_nothing():
-    descent, batches = rough_descent(-1.5)
+def test_a_sweep_that_diverges_changes_nothing(monkeypatch):
+    monkeypatch.setattr("netident.recovery.noisy.descent._OVER_RELAXATION", 30)
+    descent, batches = rough_descent()
     before = descent.planes.copy()
     assert not descent.sweep(batches, lambda misfit: misfit > 1e-9)
     assert (descent.planes == before).all()

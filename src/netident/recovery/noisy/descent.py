@@ -31,6 +31,8 @@ _SETBACK = 1.5
 """Of the loss. A step that overshoots by less has still shown the curvature, and is kept."""
 _OVER_RELAXATION, _MOMENTUM = 1.2, 0.2
 """Of a step, and of a sweep. The same points come round again, and leave some slow directions."""
+_USUALLY_UNDONE, _RELEASE = 0.8, 1.04
+"""The most of its last move that a stable neuron undoes, and how quickly a brake on it eases."""
 _DIVERGED = 2.0
 """Times the least misfit. Batches differ by far less."""
 _ROWS_AT_ONCE = 4096
@@ -124,7 +126,7 @@ class WideDescent:
         self.table, self.size, kind = table, table.points.shape[1], table.points.dtype
         self.state = _State(table, np.c_[start.normals, start.offsets, start.outgoing].astype(kind))
         self.history: list[tuple[Floats, Floats, float]] = []
-        self.pace = _FIRST_PACE
+        self.pace, self.first_misfit = _FIRST_PACE, self.state.misfit
 
         activations = self.state.activations
         active = (activations > 0).astype(kind)
@@ -184,19 +186,25 @@ class WideDescent:
     def sweep(self, batches: list[ValueSample], go_on: Callable[[float], bool]) -> bool:
         """Step on each batch in turn, while `go_on` allows it for the last one's misfit.
 
-        Nothing adapts the pace, so this can diverge. It then returns False and changes nothing.
+        If this diverges, it returns False and changes nothing.
         """
         rows, least = self.state.rows, self.misfit
         # Random equations converge fastest at this pace, given their number for each unknown.
         pace = _OVER_RELAXATION * len(batches) / (1 + rows.size / batches[0].values.size)
         ends: list[Floats] = []
+        brakes, last = np.ones((len(rows), 1), rows.dtype), np.zeros_like(rows)
         while True:
             for batch in batches:
                 state = _State(batch, rows)
                 if not state.misfit < _DIVERGED * least:
                     return False
                 least = min(least, state.misfit)
-                rows = rows - pace * self._preconditioned(state.gradient)
+                move = -pace * brakes * self._preconditioned(brakes * state.gradient)
+                # Close neurons are stiffer than foreseen, and undo more than their last move.
+                undone = -np.sum(move * last, axis=1) / (np.sum(last**2, axis=1) + 1e-30)
+                overshoots = np.maximum(undone / _USUALLY_UNDONE, 1)[:, None]
+                brakes, last = np.minimum(_RELEASE * brakes / overshoots**0.5, 1), move / overshoots
+                rows = rows + last
             if not go_on(state.misfit):
                 break
             ends = [*ends[-1:], rows]

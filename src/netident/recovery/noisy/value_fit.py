@@ -14,6 +14,7 @@ from netident.arrays import Floats
 from netident.recovery.noisy.descent import ValueSample, WideDescent
 from netident.recovery.noisy.pursuit import pursue_in_values
 from netident.recovery.noisy.spares import TELLING_OUTPUTS, summed, with_planes, without_spares
+from netident.recovery.noisy.splitting import split_pairs
 from netident.recovery.search import FLOAT32_TOLERANCE, Search
 from netident.recovery.shallow.neurons import Neurons
 
@@ -48,13 +49,15 @@ _ALIKE, _WIDEST_SPLIT = 0.7, 0.9
 """The least cosine between the outgoing weights of two such readings, and the greatest angle."""
 _WIDEST_FITTED_SPLIT = 0.6
 """The angle between the parts of a neuron, once the fit has drawn them together."""
-_STAGES, _STEPS = 10, 80
+_STAGES, _STEPS = 16, 80
 """Limits on the looks at the set of neurons, and on the steps between them."""
 _STALLED, _STUCK = _Patience(2, 1.55, 1.8), _Patience(5, 1.3, 1.5)
 """Below the first a neuron is usually wrong, and below the second more steps are not worth it."""
 _BATCH_SHARE, _LEAST_BATCH = 0.5, 5
 """A batch has this many equations for each weight, and at least this many points for each input,
 of which it loses one to its own affine part. Smaller ones gain no more."""
+_STALE = 4.0
+"""After this gain, a stall may come from a preconditioner that was made for rougher neurons."""
 _FADED = 0.35
 """A neuron whose hyperplane may be off by this much is lost in the misfit."""
 _PROMINENT, _EXPLAINED = 4.0, 3.0
@@ -94,21 +97,21 @@ class ValueFit:
 
     def refine(self, goal: float) -> tuple[Neurons, Floats]:
         """Fit until the misfit is below `goal` or stuck. Returns neurons and the affine rest."""
-        search, patience = self.search, _STALLED
+        patience = _STALLED
         for _ in range(_STAGES):
             self._descend(goal, patience)
             fitted, reached = self.descent.neurons(), self.misfit < goal
             kept, final = fitted[fitted.relative_errors < _FADED], reached or patience is _STUCK
-            missing = Neurons.none(search.n_inputs, self.whiten.shape[1])
-            if not reached:
-                points, residuals = self.table.points, self.descent.residuals
-                missing = pursue_in_values(search, points, residuals, kept, last_resort=final)
+            count = len(kept)
+            kept = kept if reached else self._completed(kept, stuck=final)
+            grown = len(kept) > count
             # The neighbours of a missing neuron lean towards it, and look like its parts.
-            if not len(missing):
+            if not grown:
                 kept = self._unsplit(kept)
                 kept = without_spares(kept, goal) if final else kept
-            if len(kept) and (len(missing) or len(kept) < len(fitted)):
-                self.descent, patience = WideDescent(self.table, kept + missing), _STALLED
+            stale = not reached and self.misfit < self.descent.first_misfit / _STALE
+            if len(kept) and (grown or stale or len(kept) < len(fitted)):
+                self.descent, patience = WideDescent(self.table, kept), _STALLED
             elif final:
                 break
             else:
@@ -117,6 +120,15 @@ class ValueFit:
         inputs, outputs = (x.T / np.sum(x**2, axis=0)[:, None] for x in (self.stretch, self.whiten))
         rest = outputs.T @ self.table.rest(fitted)
         return _mapped(fitted, inputs, outputs), np.c_[rest[:, :-1] @ inputs, rest[:, -1]]
+
+    def _completed(self, neurons: Neurons, *, stuck: bool) -> Neurons:
+        """With the neurons that the residuals show to be missing."""
+        table, residuals = self.table, self.descent.residuals
+        # Until the fit is stuck, a neuron's own error looks like a pair.
+        if stuck and len(split := split_pairs(table, residuals, neurons)) > len(neurons):
+            return split
+        missing = pursue_in_values(self.search, table.points, residuals, neurons, last_resort=stuck)
+        return neurons + missing
 
     def _descend(self, goal: float, patience: _Patience) -> None:
         descent, misfits = self.descent, [self.descent.misfit]
@@ -130,11 +142,13 @@ class ValueFit:
             stalled = len(misfits) > steps and misfits[-1 - steps] < least_gain * misfit
             return misfit >= goal and not stalled and len(misfits) <= _STEPS
 
-        if self.batches and descent.misfit >= goal:
-            gained = descent.sweep(self.batches, lambda x: go_on(x, 1, patience.sweep))
-            self.batches = self.batches if gained else []
+        swept = (
+            bool(self.batches)
+            and descent.misfit >= goal
+            and descent.sweep(self.batches, lambda x: go_on(x, 1, patience.sweep))
+        )
         misfits[:] = [descent.misfit]
-        if descent.misfit >= goal and (patience is _STUCK or not self.batches):
+        if descent.misfit >= goal and (patience is _STUCK or not swept):
             descent.step()
             while go_on(descent.misfit, patience.steps, patience.gain):
                 descent.step()
