@@ -24,7 +24,9 @@ MAX_NOISE = 1e-2
 _ORDINARY_POINTS = 16
 """Enough for a spread to the nearest power of two."""
 _MANY_INPUTS = 100
-"""With fewer, trying one layer in a box costs little more than ruling it out."""
+"""With fewer and exact answers, trying one layer in a box costs little more than ruling it out."""
+_CLEAR_JUMPS = 3e-6
+"""With more noise, so many kinks blur together that one layer could look deeper."""
 _MOST_LABELS = 100_000
 """About the vocabulary of a language model."""
 _LABEL_BISECTIONS = 40
@@ -190,7 +192,8 @@ def survey(search: Search) -> Survey:
     if search.box is not None:
         curved = _is_curved(search)
         search.finest = _SMOOTH_IN_BOX if curved else search.finest
-        worth_telling = search.exact and not curved and search.n_inputs > _MANY_INPUTS
+        worth_telling = search.n_inputs > _MANY_INPUTS or not search.exact
+        worth_telling &= not curved and search.noise < _CLEAR_JUMPS
         return Survey(search, curved, Far.UNSEEN, not (worth_telling and is_deeper(search)))
 
     unit = _nonlinear_radius(search, _RADII)

@@ -11,6 +11,7 @@ from netident.recovery.deep_relu.view import View
 from netident.recovery.parallel_lines import is_deeper
 from tests.support.deep import mixed_scales, plain_search, wrongly_identified
 from tests.support.networks import random_network
+from tests.support.oracles import black_box
 
 
 def cube_search(oracle, seed):
@@ -94,7 +95,9 @@ def test_most_deeper_networks_are_told_from_one_layer():
     assert told >= 17
 
 
-def test_a_wrong_depth_is_named_in_a_box():
-    result = ni.recover(random_network((120, 30, 30, 1)), 120, box=(-1, 1), depth=1)
+@pytest.mark.parametrize(("inputs", "dtype"), [(120, np.float64), (10, np.float32)])
+def test_a_wrong_depth_is_named_in_a_box_at_little_cost(inputs, dtype):
+    function = black_box(random_network((inputs, 30, 30, 1)), dtype)
+    result = ni.recover(function, inputs, box=(-1, 1), depth=1, max_queries=5000)
     assert not result.success
     assert "deeper" in result.message
