@@ -35,6 +35,14 @@ REAL = {
     "ACAS Xu in a box": ("models/acas_1_1.onnx", (-0.5, 0.5), False, 1_920_000, 300),
     "TaxiNet": ("models/taxinet_conv.onnx", None, False, 36_000, 20),
     "TaxiNet in its pixel range": ("models/taxinet_conv.onnx", (0, 1), False, 200_000, 20),
+    "MNIST 784-75-75-10 in its pixel range": (
+        "models/omlt_logsoftmax.onnx",
+        (0, 1),
+        False,
+        240_000,
+        40,
+    ),
+    "leaky MNIST in its pixel range": ("models/mnist_leaky.onnx", (0, 1), False, 400_000, 60),
     "float32 TaxiNet": ("models/taxinet_conv.onnx", None, True, 108_000, 30),
     "float32 10-20-20-1": ("targets/10-20-20-1.npz", None, True, 60_000, 30),
     "float32 80-40-20-1": ("targets/80-40-20-1.npz", None, True, 156_000, 30),
@@ -126,16 +134,16 @@ def narrow(layout, seeds, box, folder):
     return job
 
 
-def held_out(indices, folder):
+def held_out(indices, box, folder):
     truths = [trained(index, TRAINING_SEED) for index in indices]
 
     def job():
-        pairs = [(ni.recover(x, x.n_inputs, max_queries=500_000), x) for x in truths]
-        claimed = [(result.network, x) for result, x in pairs if result.success]
+        pairs = [(ni.recover(x, x.n_inputs, box=box, timeout=90), x) for x in truths]
+        claimed = [(result.network, x, box) for result, x in pairs if result.success]
         return {
             "failed": len(pairs) - len(claimed),
-            "false claims": lambda: sum(largest_difference(*pair) > 1e-5 for pair in claimed),
-            "wrongly identified": sum(wrongly_identified(*pair) for pair in pairs),
+            "false claims": lambda: sum(largest_difference(*x) > 1e-5 for x in claimed),
+            "wrongly identified": sum(wrongly_identified(*pair, box) for pair in pairs),
             "queries": int(np.median([result.queries for result, _ in pairs])),
         }
 
@@ -200,5 +208,6 @@ def cases():
     targets = {"seconds": 120, "megabytes": 1000, "not identified": 0, "wrongly identified": 0}
     yield Case("first layer of trained 784-256x4-10", first_layer, targets, repeats=1, slow=True)
     targets = {"failed": COUNT // 10, "false claims": 0, "wrongly identified": 0}
-    job = partial(held_out, range(COUNT))
-    yield Case(f"{COUNT} of trained deep ReLU", job, targets, repeats=1, slow=True)
+    for box, where in (None, ""), ((-1, 1), " in a box"):
+        job = partial(held_out, range(COUNT), box)
+        yield Case(f"{COUNT} of trained deep ReLU{where}", job, targets, repeats=1, slow=True)
