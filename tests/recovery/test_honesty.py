@@ -1,9 +1,10 @@
 import numpy as np
 import pytest
+from scipy.special import expit
 
 import netident as ni
 from tests.support.networks import random_network
-from tests.support.oracles import Recorder, relative_error
+from tests.support.oracles import Recorder, black_box, relative_error
 
 RELU = random_network((5, 6, 1))
 
@@ -97,6 +98,15 @@ def test_a_deep_neuron_that_switches_on_one_far_input_in_10_000_is_not_missed():
 
 
 @pytest.mark.parametrize("seed", range(6))
+def test_a_faint_neuron_far_behind_a_sigmoid_is_not_overlooked(seed):
+    rng = np.random.default_rng(seed)
+    first, bias, last = rng.normal(size=(8, 30)) / 5, rng.normal(size=8), rng.normal(size=(1, 8))
+    bias[0], last[0] = -400, np.abs(last[0]) * [0.01, 1, -1, 1, -1, 1, -1, 1] / 3
+    logits = ni.Network.from_layers([first, last], [bias, None], "relu")
+    assert not ni.recover(lambda x: expit(logits(x)), 30).success
+
+
+@pytest.mark.parametrize("seed", range(6))
 def test_a_neuron_that_switches_only_where_a_softmax_saturates_is_not_overlooked(seed):
     rng = np.random.default_rng(seed)
     first, bias, last = rng.normal(size=(5, 4)), rng.normal(size=5), rng.normal(size=(3, 5))
@@ -107,3 +117,27 @@ def test_a_neuron_that_switches_only_where_a_softmax_saturates_is_not_overlooked
     assert not result.success
     assert "saturate" in result.message
     assert ni.recover(truth, 4, box=(-1, 1)).success
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_saturated_float32_sigmoid_is_not_read_as_hundreds_of_kinks(seed):
+    first, last = random_network((30, 4, 1), rng=seed).layers
+    weights = [first.weights[-1], 30 * np.abs(last.weights[0]) * [1, -1, 1, -1]]
+    logits = black_box(ni.Network.from_layers(weights, [first.bias / 10, None], "relu"), np.float32)
+    result = ni.recover(lambda x: expit(logits(x).astype(np.float32)), 30, max_queries=100_000)
+    assert result.status is not ni.Status.BUDGET_SPENT
+    assert sum(result.network.widths) < 20
+
+
+def test_nothing_is_identified_at_depth_when_the_box_holds_an_input_fixed():
+    low = np.append(-np.ones(5), 1.0)
+    result = ni.recover(random_network((6, 5, 4, 1)), 6, box=(low, np.ones(6)))
+    assert result.success
+    assert not any(marks.any() for marks in result.identified)
+
+
+def test_rounding_that_varies_in_a_tiny_output_is_not_taken_for_dropout():
+    def function(rows):
+        return np.tile([1.0, 1e-12 + 2e-17 * (len(rows) == 4)], (len(rows), 1))
+
+    assert ni.recover(function, 3, max_queries=2000).queries > 20

@@ -98,6 +98,14 @@ def test_a_failure_blames_far_off_biases_where_there_are_some(monkeypatch):
         assert ("far-off biases" in result.message) == (distance > 1), result
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_a_huge_bias_is_not_taken_for_growth(seed):
+    first, last = random_network((4, 6, 1), rng=seed).layers
+    bias = np.append(-5e5, first.bias[1:])
+    network = ni.Network.from_layers([first.weights[-1], last.weights[0]], [bias, None], "relu")
+    assert "grows" not in ni.recover(black_box(network, np.float32), 4, max_queries=20_000).message
+
+
 def test_through_a_float32_softmax():
     logits = random_network((20, 30, 5))
     function = black_box(logits, np.float32)

@@ -38,6 +38,8 @@ MOST_CORNERS = 1 << 20
 """When rare neurons call for more: all corners of 20 inputs, and about a second's work."""
 _MOST_NUMBERS = 1 << 27
 """In those corners, which are kept for later candidates at a byte each."""
+_CLASS_PAIRS = 2000
+"""Of far points, which cost no query. A class that has 1% of them then shows in forty pairs."""
 _CLEAR_OF_BOUNDARY = 30.0
 """Tolerances. A boundary may be off by one, and the way across it may be slanted."""
 _BATCH = 8192
@@ -196,17 +198,22 @@ class Check:
         shape = (len(SCALES), share, search.n_inputs)
         points = search.rng.standard_normal(shape) * np.reshape(SCALES, (-1, 1, 1))
         yield self._at_any_scale(network, points.reshape(-1, search.n_inputs), usual, share)
-        if search.box is not None:  # The answers saturate, and have kept the search to a cube.
-            yield from self._at_class_boundaries(network, share)
+        if search.head.saturates:
+            yield from self._at_class_boundaries(network, usual, 5 * share)
 
-    def _at_class_boundaries(self, network: Network | GatedBlock, count: int) -> Iterator[_Batch]:
+    def _at_class_boundaries(
+        self, network: Network | GatedBlock, usual: _Batch, count: int
+    ) -> Iterator[_Batch]:
         search = self.search
-        scales = np.repeat([x for x in SCALES if x > 1], count)[:, None]
-        pairs = scales * search.rng.standard_normal((2, len(scales), search.n_inputs))
+        scales = search.rng.choice([x for x in SCALES if x > 1], (_CLASS_PAIRS, 1))
+        pairs = scales * search.rng.standard_normal((2, _CLASS_PAIRS, search.n_inputs))
         margin = _CLEAR_OF_BOUNDARY * search.tolerance
-        points = beside_boundaries(lambda x: network(search.to_inputs(x)), pairs, margin)
+        points = beside_boundaries(lambda x: network(search.to_inputs(x)), pairs, count, margin)
         if len(points):
-            yield self._ask(points, lambda _: OTHER_CLASS + self._steepness(network, points))
+            # Coarse answers leave the weights too rough for more than the class.
+            least, moves = (usual.allowed, _CLEAR_OF_BOUNDARY) if search.exact else (OTHER_CLASS, 1)
+            allowed = least + moves * self._steepness(network, points)
+            yield self._ask(points, lambda _: allowed)
 
     def _at_any_scale(
         self, network: Network | GatedBlock, points: Floats, usual: _Batch, run: int

@@ -17,8 +17,10 @@ BISECTIONS = 30
 """They leave a billionth of the way, which is far less than any margin."""
 
 
-def beside_boundaries(classify: Callable[[Floats], Floats], pairs: Floats, margin: float) -> Floats:
-    """For each pair of points in different classes, one on either side of a boundary between them.
+def beside_boundaries(
+    classify: Callable[[Floats], Floats], pairs: Floats, count: int, margin: float
+) -> Floats:
+    """For up to `count` pairs in different classes, one on either side of a boundary between them.
 
     Args:
         pairs: (2, n, inputs).
@@ -28,7 +30,7 @@ def beside_boundaries(classify: Callable[[Floats], Floats], pairs: Floats, margi
     def differ(points: Floats, answers: Floats) -> Bools:
         return np.asarray(np.abs(classify(points) - answers).max(axis=1) > OTHER_CLASS)
 
-    inside, outside = pairs[:, differ(pairs[1], classify(pairs[0]))]
+    inside, outside = pairs[:, differ(pairs[1], classify(pairs[0]))][:, :count]
     answers, ahead = classify(inside), outside - inside
     for _ in range(BISECTIONS):
         middle = (inside + outside) / 2

@@ -25,6 +25,7 @@ from netident.recovery.heads import PLAIN
 from netident.recovery.identification import bounds_after_check, identified, identified_in_block
 from netident.recovery.methods import (
     LABELS,
+    SATURATED,
     Method,
     costly_methods,
     direct_methods,
@@ -35,7 +36,7 @@ from netident.recovery.search import Search
 from netident.recovery.shallow.audit import audit_network
 from netident.recovery.shallow.layer import without_empty_layer
 from netident.recovery.shallow.narrowing import plain_forms
-from netident.recovery.survey import gives_labels, output_maps, survey
+from netident.recovery.survey import Survey, gives_labels, output_maps, survey
 
 MAX_INPUTS = 100_000
 """One Jacobian then takes 10**10 numbers to ask for."""
@@ -174,7 +175,9 @@ class _Run:
             surveys.append(findings := survey(replace(self.start, head=head)))
             self.searches.append(findings.search)
             self.reason = self.reason or obstacle(findings)
-            yield from ((findings.search, method) for method in direct_methods(findings))
+            if not _overruled(findings, surveys[0]):
+                yield from ((findings.search, method) for method in direct_methods(findings))
+        surveys = [x for x in surveys if not _overruled(x, surveys[0])]
         self.one_layer = surveys[0].one_layer
         # Undoing a map that is not there would make a straight function look curved.
         straight = [x for x in surveys[:1] if x.search.head is PLAIN and not x.curved]
@@ -267,18 +270,16 @@ class _Run:
         )
 
     def _cause(self) -> str:
+        confined = any(x.box is not None and x.limits is None for x in self.searches[:1])
+        reason = f"{self.reason} {SATURATED}" if confined else self.reason
         if self.closest is None or not self.closest[0] < _NEAR_MISS:
-            return self.reason
+            return reason
         error, network = self.closest
         if error <= self.search.tolerance:
-            if any(x.box is not None and x.limits is None for x in self.searches):
-                return (
-                    f"The closest, {network}, is wrong only where the answers saturate and cannot "
-                    "be read. Give a box, or leave out the last softmax, sigmoid or tanh."
-                )
-            return f"{self.reason} The closest, {network}, is wrong away from ordinary points."
+            reason = SATURATED if confined else reason
+            return f"{reason} The closest, {network}, is wrong away from ordinary points."
         return (
-            f"{self.reason} The closest, {network}, is off by {error:.1e} of the spread. "
+            f"{reason} The closest, {network}, is off by {error:.1e} of the spread. "
             "Give a tolerance above that to accept such a match."
         )
 
@@ -352,3 +353,12 @@ def _account(
     if not search.activation and any(x.activation.name == "tanh" for x in network.hidden):
         yield "Sigmoid would do as well as tanh, with other weights."
     yield f"The width is {'' if minimal else 'not '}proved minimal."
+
+
+def _overruled(findings: Survey, first: Survey) -> bool:
+    """Whether a function only seems straight, since the likelier output map mostly saturates.
+
+    Undoing that map has left a function that varies and is straight, so this one is curved.
+    """
+    undone = first.search.head.saturates and not first.curved and first.search.best is not None
+    return undone and findings is not first and not findings.curved

@@ -32,6 +32,10 @@ class OutputMap:
     noise: Callable[[Floats], Floats]
     attach: Callable[[Network], Network]
 
+    @property
+    def saturates(self) -> bool:
+        return self.name not in ("", "log_softmax")
+
 
 PLAIN = OutputMap("", lambda values: values, np.zeros_like, lambda network: network)
 

@@ -31,6 +31,8 @@ _SENSITIVITY_POINTS = 64
 def identified(search: Search, candidate: Candidate) -> tuple[Bools, ...]:
     """The neurons whose error bounds are small enough in the caller's coordinates."""
     marks = [np.zeros(width, dtype=bool) for width in candidate.network.widths]
+    if not search.input_scale.all():
+        return tuple(marks)
     if search.depth != 1 and _kinks_along_one_direction(candidate.network):
         return tuple(marks)
     for layer, mark, bounds in zip(

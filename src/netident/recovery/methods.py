@@ -21,6 +21,10 @@ LABELS = (
     "Its answers are labels: a few whole numbers, with jumps between them. Recovery needs the "
     "scores behind them, such as logits or probabilities."
 )
+SATURATED = (
+    "Its answers saturate away from the origin, where no neuron can be read. Give a box, or leave "
+    "out the last softmax, sigmoid or tanh."
+)
 _COARSE = 1e-6
 """Noise beyond that of float32."""
 _FEW_INPUTS = 64

@@ -43,7 +43,9 @@ def _unexplained_jumps(search: Search) -> float:
     )
     spare = SPARE + SPARE_SHARE * (len(first.kinks) + len(second.kinks))
     # A kink that is not single stands for two, which have no partner either.
-    spare += sum(len(x.kinks) for x in ends) + 2 * sum(np.sum(~x.single) for x in (first, second, *ends))
+    spare += sum(len(x.kinks) for x in ends) + 2 * sum(
+        np.sum(~x.single) for x in (first, second, *ends)
+    )
     return float(_unmatched(first, second) + _unmatched(second, first) - spare)
 
 

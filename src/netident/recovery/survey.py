@@ -66,6 +66,8 @@ _SMALLEST_CUBE = 2.0**-20
 """The least scale of input that is searched."""
 _WIDEST_BLUR = 0.1
 """Of the far values. However noisy they are, a greater mismatch is another shape."""
+_PAST_BIASES = 1024.0
+"""A mismatch below the inverse of this may be a huge bias, which fades this much further out."""
 _BENT_EVERYWHERE = 4
 """Of six far stretches. A network's bends are so sparse there that it seldom has one."""
 _FAR_LOSS = 30
@@ -152,7 +154,8 @@ def _need_repeats(
         if (np.sort(gaps, axis=0)[-2] > allowed).any():
             raise OracleError(OTHER_FUNCTION)
     drift = gaps.max(axis=0)
-    unsteady = drift > np.maximum(3 * MAX_NOISE * spread, least)
+    # An output that is small by cancellation is rounded like the others.
+    unsteady = drift > np.maximum(3 * MAX_NOISE * spread, least.max())
     if unsteady.any() and resumed and not (np.abs(logged - first) > least).any():
         raise OracleError(OTHER_FUNCTION)
     if unsteady.any():
@@ -351,11 +354,12 @@ def _evenly_bent(search: Search, radius: float, spacing: float) -> int:
     return count_curved(search, np.vstack([sites, -sites]), spacing * search.sample(6))
 
 
-def _far_view(search: Search, *, curved: bool) -> tuple[Far, bool]:
+def _far_view(search: Search, *, curved: bool, further: float = 1.0) -> tuple[Far, bool]:
     """Far away, one layer of kinks has a linear odd part, and one of steps a constant even part."""
+    horizon = further * search.horizon
     first, second = search.sample(2), search.sample(2)
     rays = np.vstack([first, second, first + second])
-    points = search.horizon * np.vstack([rays, -rays])
+    points = horizon * np.vstack([rays, -rays])
     near, far = np.split(search(np.vstack([points, 3 * points])), 2)
     size, blur = np.abs(near).max(), _FAR_SIGMAS * search.noise
     # Even where kinks cancel, their terms grow, and so does the rounding of those.
@@ -367,18 +371,20 @@ def _far_view(search: Search, *, curved: bool) -> tuple[Far, bool]:
         return Far.STEPS, not curved or bool(np.ptp(even, axis=0).max() <= blur * max(size, 1.0))
     mismatch = np.sqrt(np.mean((far / 3 - near) ** 2))
     if mismatch > min(max(blur, _LEAST_BLUR), _WIDEST_BLUR) * size:
-        if mismatch > blur * search.horizon:
+        if further == 1 and mismatch < size / _PAST_BIASES:
+            return _far_view(search, curved=curved, further=_PAST_BIASES)
+        if mismatch > blur * horizon:
             squared = np.sqrt(np.mean((far / 9 - near) ** 2))
             if squared <= max(blur, _LEAST_BLUR) * size and search.head is PLAIN:
                 least = search.rounding * np.sqrt(np.mean(near**2))
-                search.noise_growth = float(max(squared, least) / search.horizon**2)
+                search.noise_growth = float(max(squared, least) / horizon**2)
                 return Far.QUADRATIC, True
             return Far.GROWING, False
         if curved and size < _BOUNDED:
             return Far.OSCILLATING, False
     rounding = search.rounding * np.sqrt(np.mean(near**2))
-    search.noise_growth = max(float(max(mismatch, rounding) / search.horizon), least_growth)
-    odd = (near[:6] - near[6:]).reshape(3, -1) / search.horizon
+    search.noise_growth = max(float(max(mismatch, rounding) / horizon), least_growth)
+    odd = (near[:6] - near[6:]).reshape(3, -1) / horizon
     return Far.KINKS, bool(
         np.abs(odd[0] + odd[1] - odd[2]).max() <= _ODD_SIGMAS * search.noise_growth
     )

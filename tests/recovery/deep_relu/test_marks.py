@@ -72,3 +72,17 @@ def test_a_last_layer_that_folds_into_the_one_before_spoils_no_mark(seed):
     result = recover(truth, truth.n_inputs, box=box)
     assert result.identified[0].all()
     assert not wrongly_identified(result, truth, box)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_readers_of_a_layer_that_may_lack_a_neuron_are_not_identified_after_a_failure(seed):
+    """One first-layer neuron cuts off a single corner of 1,024, which only the check finds."""
+    first, second, last = random_network((10, 6, 5, 2), rng=seed).layers
+    rows, bias = np.vstack([first.weights[-1], np.ones(10)]), np.append(first.bias, -9.0)
+    weights = [rows, np.column_stack([second.weights[0], np.ones(5)]), last.weights[1]]
+    truth = Network.from_layers(weights, [bias, second.bias, None], "relu")
+    for budget in (3000, 5000, 7000):
+        result = recover(truth, 10, box=(-1, 1), depth=2, max_queries=budget)
+        assert not result.success
+        assert not wrongly_identified(result, truth, (-1, 1))
+    assert result.identified[0].sum() >= 5

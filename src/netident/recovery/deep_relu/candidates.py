@@ -89,7 +89,10 @@ def deep_relu_candidates(search: Search) -> Iterator[Candidate]:
         search.reason = f"Deep networks of {search.activation} are not supported."
         return
     if search.noise > MAX_NOISE:
-        search.reason = "A deep ReLU network can only be recovered from answers as fine as float32."
+        search.reason = (
+            f"Its answers carry noise of {search.noise:.0e} of their spread. A deep ReLU network "
+            f"can be recovered only below {MAX_NOISE:.0e}."
+        )
         return
     try:
         # This line comes first because it turns a curved function away cheaply.
@@ -166,7 +169,10 @@ class _DeepSearch:
 
     def _keep(self, plain: Layering | None) -> None:
         if plain is not None and plain.members:
-            doubts = tuple(plain.doubts[members] for members in plain.members)
+            # Until a check has passed, a layer may lack a rare neuron, and its readers a weight.
+            # Without a box the first cannot, since far out its neurons are on half of the time.
+            layers = plain.members[: 1 if self.view.bounded else 2]
+            doubts = tuple(plain.doubts[members] for members in layers)
             kept = self._lifted(Candidate(plain.network, error_bounds=doubts))
             self.search.verified = max(kept, self._earlier or kept, key=self._identified)
 

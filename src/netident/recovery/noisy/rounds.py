@@ -80,8 +80,8 @@ def noisy_candidates(search: Search) -> Iterator[Candidate]:
         cause = "Some of its neurons are too faint or too crowded"
         if furthest > _DISTANT:
             cause = (
-                f"Some of its neurons have far-off biases. They switch up to {furthest:,.0f} times "
-                "as far out as ordinary inputs, which leaves too few digits"
+                f"Kinks were read {furthest:,.0f} times as far out as ordinary inputs. Neurons "
+                "with far-off biases, or parallel ones that nearly cancel, leave too few digits"
             )
         search.reason = f"{cause} for noise of {search.noise:.0e}."
 

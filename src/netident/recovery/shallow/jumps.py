@@ -107,6 +107,8 @@ class _JumpReader:
                 break
             change = jacobians.matrices[after] - jacobians.matrices[before]
             sizes = np.linalg.norm(jumps[start:end], axis=1)
+            if not sizes.all():
+                continue
             units = jumps[start:end] / sizes[:, None]
             covariance = np.linalg.inv(units @ units.T)
             found = (covariance / sizes[:, None] @ units) @ change
