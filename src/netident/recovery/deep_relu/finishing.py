@@ -224,6 +224,8 @@ class Finisher:
         network = form.network
         if self.exact:
             network = self._polished(network, partial)
+            if network.n_parameters <= SMALL and self._plain_rejections < PLAIN_REJECTIONS:
+                network = self._without_skips(network)
             self.take_missed(network, max(1.0, self.answers.worst(network)))
             return form._replace(network=network)
         for _ in range(REFITS):
