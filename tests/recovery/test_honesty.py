@@ -98,6 +98,19 @@ def test_a_deep_neuron_that_switches_on_one_far_input_in_10_000_is_not_missed():
 
 
 @pytest.mark.parametrize("seed", range(6))
+def test_a_class_that_shows_only_far_from_all_known_boundaries_is_not_overlooked(seed):
+    """Class 2 wins within about ten degrees of one direction, and only from a radius of 1,000."""
+    first = [[1.0, 0], [0, 1], [0, -1], [-1, 0]]
+    last = [[1.0, 0, 0, 0], [0, 0, 0, 0], [-1, -10, -10, 0]]
+    plain = ni.Network.from_layers([first, last], [[0, 0, 0, -1e3], [0, 0.1, -1]], "relu")
+    last[2][3] = 1.5
+    logits = ni.Network.from_layers([first, last], [[0, 0, 0, -1e3], [0, 0.1, -1]], "relu")
+    points = np.random.default_rng(seed).normal(size=(1000, 2))
+    assert (plain(points) == logits(points)).all()
+    assert not ni.recover(ni.Network(2, logits.layers, head="softmax"), 2, rng=seed).success
+
+
+@pytest.mark.parametrize("seed", range(6))
 def test_a_faint_neuron_far_behind_a_sigmoid_is_not_overlooked(seed):
     rng = np.random.default_rng(seed)
     first, bias, last = rng.normal(size=(8, 30)) / 5, rng.normal(size=8), rng.normal(size=(1, 8))

@@ -13,7 +13,7 @@ from netident.errors import OracleError
 from netident.network import Network
 from netident.network.gated import GatedBlock
 from netident.oracle.counting import OTHER_FUNCTION
-from netident.recovery.class_boundaries import OTHER_CLASS, beside_boundaries
+from netident.recovery.class_boundaries import OTHER_CLASS, beside_boundaries, clear_of_boundaries
 from netident.recovery.corners import (
     ENOUGH_HITS,
     UNIFORM_SHARE,
@@ -38,6 +38,8 @@ MOST_CORNERS = 1 << 20
 """When rare neurons call for more: all corners of 20 inputs, and about a second's work."""
 _MOST_NUMBERS = 1 << 27
 """In those corners, which are kept for later candidates at a byte each."""
+FAR_CLASSES, _PAST_BIASES = 900, 1e3
+"""Random points, from this scale on. They show a wrong class on 1 in 300, in 19 checks of 20."""
 _CLASS_PAIRS = 2000
 """Of far points, which cost no query. A class that has 1% of them then shows in forty pairs."""
 _CLEAR_OF_BOUNDARY = 30.0
@@ -128,7 +130,11 @@ class Check:
             rest = "a neuron that acts only where no"
         else:
             rest = "a deeper neuron, or a group that cancels, which acts only where no"
-        return f"{shown}. Not excluded: {rest} query reached."
+        rest += " query reached"
+        if self.search.head.saturates and not self.bounded:
+            rarity = FAR_CLASSES // 3
+            rest += f"; or another class at under 1 in {rarity} far points, where answers saturate"
+        return f"{shown}. Not excluded: {rest}."
 
     def _passes(self, network: Network | GatedBlock, batch: _Batch) -> bool:
         gaps = self._gaps(network, batch)
@@ -199,21 +205,26 @@ class Check:
         points = search.rng.standard_normal(shape) * np.reshape(SCALES, (-1, 1, 1))
         yield self._at_any_scale(network, points.reshape(-1, search.n_inputs), usual, share)
         if search.head.saturates:
-            yield from self._at_class_boundaries(network, usual, 5 * share)
+            yield self._far_classes(network, usual, 5 * share)
 
-    def _at_class_boundaries(
-        self, network: Network | GatedBlock, usual: _Batch, count: int
-    ) -> Iterator[_Batch]:
-        search = self.search
-        scales = search.rng.choice([x for x in SCALES if x > 1], (_CLASS_PAIRS, 1))
-        pairs = scales * search.rng.standard_normal((2, _CLASS_PAIRS, search.n_inputs))
-        margin = _CLEAR_OF_BOUNDARY * search.tolerance
-        points = beside_boundaries(lambda x: network(search.to_inputs(x)), pairs, count, margin)
-        if len(points):
-            # Coarse answers leave the weights too rough for more than the class.
-            least, moves = (usual.allowed, _CLEAR_OF_BOUNDARY) if search.exact else (OTHER_CLASS, 1)
-            allowed = least + moves * self._steepness(network, points)
-            yield self._ask(points, lambda _: allowed)
+    def _far_classes(self, network: Network | GatedBlock, usual: _Batch, count: int) -> _Batch:
+        """Random points where the answers saturate, and `count` pairs across boundaries there."""
+        search, margin = self.search, _CLEAR_OF_BOUNDARY * self.search.tolerance
+
+        def classify(points: Floats) -> Floats:
+            return network(search.to_inputs(points))
+
+        def far(shape: tuple[int, ...], least: float) -> Floats:
+            scales = search.rng.choice([x for x in SCALES if x >= least], (shape[-1], 1))
+            return scales * search.rng.standard_normal((*shape, search.n_inputs))
+
+        beside = beside_boundaries(classify, far((2, _CLASS_PAIRS), 2), count, margin)
+        clear = clear_of_boundaries(classify, far((FAR_CLASSES,), _PAST_BIASES), margin, search.rng)
+        points = np.vstack([beside, clear])
+        # Coarse answers leave the weights too rough for more than the class.
+        least, moves = (usual.allowed, _CLEAR_OF_BOUNDARY) if search.exact else (OTHER_CLASS, 1)
+        allowed = least + moves * self._steepness(network, points)
+        return self._ask(points, lambda _: allowed)
 
     def _at_any_scale(
         self, network: Network | GatedBlock, points: Floats, usual: _Batch, run: int

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from netident import load
 from netident.activations import get_activation
 from netident.network import INPUT, Layer, Network
 from netident.oracle import Oracle
@@ -103,7 +104,7 @@ def test_a_rare_neuron_is_freed_of_skips_that_stand_for_its_weights(seed):
 
 def test_a_rare_neuron_mostly_comes_back_without_a_skip(shared):
     """Two of TaxiNet's are on so seldom that skips can stand in for their weights."""
-    truth = ni.load(shared / "models" / "taxinet_conv.onnx")
+    truth = load(shared / "models" / "taxinet_conv.onnx")
     results = [recover(truth, truth.n_inputs, rng=seed) for seed in range(4)]
     assert all(x.success and not wrongly_identified(x, truth) for x in results)
     assert sum(x.network.is_chain for x in results) >= 3
