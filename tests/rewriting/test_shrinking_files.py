@@ -51,6 +51,14 @@ def test_a_keras_file_comes_back_narrower(suffix, dtype, tmp_path, cli):
         assert [x["config"].get("units") for x in layers] == [None, 99, 2]
 
 
+def test_an_option_that_rules_out_a_keras_file_is_named(tmp_path, cli):
+    model = keras_model(tmp_path / "m.keras")
+    run = cli("reduce", model, "-o", tmp_path / "small.keras", "--box", "0:1", "--json")
+    assert run.code == 2
+    assert "--box" in run.json["error"]
+    assert cli("reduce", model, "-o", tmp_path / "small.onnx", "--box", "0:1").code == 0
+
+
 def test_a_keras_layer_keeps_a_width_that_a_reshape_states(tmp_path):
     model = keras_model(
         tmp_path / "m.keras",

@@ -23,6 +23,7 @@ from netident.cli.report import Exit, Report, show_progress
 from netident.cli.storing import Storing, write_network
 from netident.cli.subjects import open_subject, whole_data
 from netident.cli.writing import Writer, check_format_like
+from netident.errors import InputError
 from netident.rewriting.shrinking.routes import DenseOptions, reduce_dense, reduce_model
 from netident.rewriting.shrinking.storage import (
     copy_file,
@@ -75,9 +76,14 @@ def run(
     options: dict[str, Any] = {"exact": exact, "timeout": timeout, "rng": seed}
     dense = DenseOptions(None, atol, skips, canonical)
     may_stay_whole = not (box or dtype or dense.are_given)
-    is_whole = may_stay_whole and subject.is_cut_in_place(output.suffix.lower() if output else None)
-    if is_whole and (editable := _open(subject)):
+    suffix = output.suffix.lower() if output else None
+    if may_stay_whole and subject.is_cut_in_place(suffix) and (editable := _open(subject)):
         return _reduce_whole(editable, output, full, options)
+    if not may_stay_whole and subject.is_keras and subject.is_cut_in_place(suffix):
+        raise InputError(
+            f"Cannot write {output} with --box, --atol, --skips, --canonical or --dtype. Leave "
+            "them out, or name a file ending in .onnx."
+        )
     network = subject.network
     formats.check_model_path(output)
     check_format_like(output, network)
