@@ -8,7 +8,7 @@ from typing import NamedTuple, cast
 
 import numpy as np
 
-from netident.arrays import Floats, Ints
+from netident.arrays import Floats, Ints, row_batches
 from netident.errors import OracleError
 from netident.network import Network
 from netident.network.gated import GatedBlock
@@ -40,8 +40,8 @@ _MOST_NUMBERS = 1 << 27
 """In those corners, which are kept for later candidates at a byte each."""
 FAR_CLASSES, _PAST_BIASES = 900, 1e3
 """Random points, from this scale on. They show a wrong class on 1 in 300, in 19 checks of 20."""
-_CLASS_PAIRS = 2000
-"""Of far points, which cost no query. A class that has 1% of them then shows in forty pairs."""
+_TRIED_PAIRS = 2
+"""For each of those, at no cost in queries. A class that has 1% of the points shows in 36."""
 _CLEAR_OF_BOUNDARY = 30.0
 """Tolerances. A boundary may be off by one, and the way across it may be slanted."""
 _BATCH = 8192
@@ -205,26 +205,31 @@ class Check:
         points = search.rng.standard_normal(shape) * np.reshape(SCALES, (-1, 1, 1))
         yield self._at_any_scale(network, points.reshape(-1, search.n_inputs), usual, share)
         if search.head.saturates:
-            yield self._far_classes(network, usual, 5 * share)
+            yield from self._far_classes(network, usual, 5 * share)
 
-    def _far_classes(self, network: Network | GatedBlock, usual: _Batch, count: int) -> _Batch:
-        """Random points where the answers saturate, and `count` pairs across boundaries there."""
+    def _far_classes(
+        self, network: Network | GatedBlock, usual: _Batch, pairs: int
+    ) -> Iterator[_Batch]:
+        """Random points where the answers saturate, and pairs across the boundaries there."""
         search, margin = self.search, _CLEAR_OF_BOUNDARY * self.search.tolerance
 
         def classify(points: Floats) -> Floats:
             return network(search.to_inputs(points))
 
-        def far(shape: tuple[int, ...], least: float) -> Floats:
-            scales = search.rng.choice([x for x in SCALES if x >= least], (shape[-1], 1))
-            return scales * search.rng.standard_normal((*shape, search.n_inputs))
+        def far(count: int, least: float) -> Floats:
+            scales = search.rng.choice([x for x in SCALES if x >= least], (count, 1))
+            return scales * search.rng.standard_normal((2, count, search.n_inputs))
 
-        beside = beside_boundaries(classify, far((2, _CLASS_PAIRS), 2), count, margin)
-        clear = clear_of_boundaries(classify, far((FAR_CLASSES,), _PAST_BIASES), margin, search.rng)
-        points = np.vstack([beside, clear])
         # Coarse answers leave the weights too rough for more than the class.
         least, moves = (usual.allowed, _CLEAR_OF_BOUNDARY) if search.exact else (OTHER_CLASS, 1)
-        allowed = least + moves * self._steepness(network, points)
-        return self._ask(points, lambda _: allowed)
+        for batch in row_batches(FAR_CLASSES, search.n_inputs):
+            count = batch.stop - batch.start
+            wanted = -(-pairs * count // FAR_CLASSES)
+            beside = beside_boundaries(classify, far(_TRIED_PAIRS * count, 2), wanted, margin)
+            clear = clear_of_boundaries(classify, far(count, _PAST_BIASES)[0], margin, search.rng)
+            points = np.vstack([beside, clear])
+            allowed = least + moves * self._steepness(network, points)
+            yield self._ask(points, _fixed(allowed))
 
     def _at_any_scale(
         self, network: Network | GatedBlock, points: Floats, usual: _Batch, run: int
@@ -356,6 +361,10 @@ class Check:
             numbers = np.arange(self.numbered, min(self.numbered + _BATCH, total))
             self.numbered += len(numbers)
             yield numbered_corners(free, search.n_inputs, numbers).astype(np.int8)
+
+
+def _fixed(allowed: Floats) -> Callable[[Floats], Floats]:
+    return lambda _: allowed
 
 
 def _has_rivals(candidate: Network) -> bool:

@@ -84,10 +84,8 @@ def moved_neurons(partial: PartialNetwork, old: View, new: View) -> PartialNetwo
     scales = np.array([1 / norm(x.evidence.facet.normal @ back) for x in partial.neurons])
     neurons = []
     for neuron, scale in zip(partial.neurons, scales, strict=True):
-        evidence, (point, normal, point_error, normal_error, slopes) = (
-            neuron.evidence,
-            neuron.evidence.facet,
-        )
+        evidence = neuron.evidence
+        point, normal, point_error, normal_error, slopes = evidence.facet
         facet = Facet(
             point @ forth,
             scale * normal @ back,

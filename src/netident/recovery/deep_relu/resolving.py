@@ -38,9 +38,7 @@ def is_resolved(fit: Posterior, known: Hinges, starts: Floats) -> bool:
     points, steps, whole = view.expand(points), view.expand(steps), view.whole
     aside -= view.expand(view.contract(aside))
     # In a box the move is shorter, so a kink must be nearer the middle to show as much.
-    shares = (
-        np.minimum(whole.reach(points, aside) / 2, 1.0) if view.folded else np.ones(len(points))
-    )
+    shares = np.minimum(whole.reach(points, aside) / 2, 1) if view.folded else np.ones(len(points))
     points = points + shares[:, None] * aside
 
     def hits(at: slice, within: float) -> int:
