@@ -91,7 +91,7 @@ class ValueSample:
         return np.linalg.solve(gram + np.diag(ridge), pulls + ridge)
 
 
-class _State:
+class _Iterate:
     """Rows hold a neuron's normal, its offset and its outgoing weights."""
 
     def __init__(self, table: ValueSample, rows: Floats) -> None:
@@ -124,7 +124,7 @@ class WideDescent:
 
     def __init__(self, table: ValueSample, start: Neurons) -> None:
         self.table, self.size, kind = table, table.points.shape[1], table.points.dtype
-        self.state = _State(table, np.c_[start.normals, start.offsets, start.outgoing].astype(kind))
+        self.state = _Iterate(table, np.c_[start.normals, start.offsets, start.outgoing].astype(kind))
         self.history: list[tuple[Floats, Floats, float]] = []
         self.pace, self.first_misfit = _FIRST_PACE, self.state.misfit
 
@@ -195,7 +195,7 @@ class WideDescent:
         brakes, last = np.ones((len(rows), 1), rows.dtype), np.zeros_like(rows)
         while True:
             for batch in batches:
-                state = _State(batch, rows)
+                state = _Iterate(batch, rows)
                 if not state.misfit < _DIVERGED * least:
                     return False
                 least = min(least, state.misfit)
@@ -209,7 +209,7 @@ class WideDescent:
                 break
             ends = [*ends[-1:], rows]
             rows = rows + _MOMENTUM * (rows - ends[0])
-        if not (final := _State(self.table, rows)).loss < self.state.loss:
+        if not (final := _Iterate(self.table, rows)).loss < self.state.loss:
             return False
         self.state, self.history = final, []
         return True
@@ -224,7 +224,7 @@ class WideDescent:
         move = self.pace * self._preconditioned(move)
         for (step, change, curvature), share in zip(self.history, reversed(shares), strict=True):
             move += (share - _dot(change, move) / curvature) * step
-        new = _State(self.table, old.rows + move)
+        new = _Iterate(self.table, old.rows + move)
         if not new.loss < _SETBACK * old.loss:
             self.history, self.pace = [], self.pace / 4
             return
