@@ -124,7 +124,9 @@ class WideDescent:
 
     def __init__(self, table: ValueSample, start: Neurons) -> None:
         self.table, self.size, kind = table, table.points.shape[1], table.points.dtype
-        self.state = _Iterate(table, np.c_[start.normals, start.offsets, start.outgoing].astype(kind))
+        self.state = _Iterate(
+            table, np.c_[start.normals, start.offsets, start.outgoing].astype(kind)
+        )
         self.history: list[tuple[Floats, Floats, float]] = []
         self.pace, self.first_misfit = _FIRST_PACE, self.state.misfit
 
