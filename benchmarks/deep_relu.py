@@ -138,7 +138,9 @@ def held_out(indices, box, folder):
     truths = [trained(index, TRAINING_SEED) for index in indices]
 
     def job():
-        pairs = [(ni.recover(x, x.n_inputs, box=box, timeout=90), x) for x in truths]
+        pairs = [
+            (ni.recover(x, x.n_inputs, box=box, max_queries=500_000, timeout=90), x) for x in truths
+        ]
         claimed = [(result.network, x, box) for result, x in pairs if result.success]
         return {
             "failed": len(pairs) - len(claimed),
