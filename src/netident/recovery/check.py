@@ -38,7 +38,7 @@ MOST_CORNERS = 1 << 20
 """When rare neurons call for more: all corners of 20 inputs, and about a second's work."""
 _MOST_NUMBERS = 1 << 27
 """In those corners, which are kept for later candidates at a byte each."""
-FAR_CLASSES, _PAST_BIASES = 900, 1e3
+FAR_CLASSES, _LEAST_FAR_SCALE = 900, 1e3
 """Random points, from this scale on. They show a wrong class on 1 in 300, in 19 checks of 20."""
 _TRIED_PAIRS = 2
 """For each of those, at no cost in queries. A class that has 1% of the points shows in 36."""
@@ -226,7 +226,9 @@ class Check:
             count = batch.stop - batch.start
             wanted = -(-pairs * count // FAR_CLASSES)
             beside = beside_boundaries(classify, far(_TRIED_PAIRS * count, 2), wanted, margin)
-            clear = clear_of_boundaries(classify, far(count, _PAST_BIASES)[0], margin, search.rng)
+            clear = clear_of_boundaries(
+                classify, far(count, _LEAST_FAR_SCALE)[0], margin, search.rng
+            )
             points = np.vstack([beside, clear])
             allowed = least + moves * self._steepness(network, points)
             yield self._ask(points, _fixed(allowed))

@@ -166,18 +166,19 @@ class _Run:
 
     def _plan(self) -> Iterator[tuple[Search, Method]]:
         """Direct methods under every possible output map first, then the costly ones."""
-        surveys = []
+        surveys = list[Survey]()
         heads, values = output_maps(self.start)
         if self.start.activation is None and gives_labels(self.start, values):
             self.reason = LABELS
             return
         for head in heads:
-            surveys.append(findings := survey(replace(self.start, head=head)))
+            findings = survey(replace(self.start, head=head))
             self.searches.append(findings.search)
             self.reason = self.reason or obstacle(findings)
-            if not _overruled(findings, surveys[0]):
-                yield from ((findings.search, method) for method in direct_methods(findings))
-        surveys = [x for x in surveys if not _overruled(x, surveys[0])]
+            if surveys and _overruled(findings, surveys[0]):
+                continue
+            surveys.append(findings)
+            yield from ((findings.search, method) for method in direct_methods(findings))
         self.one_layer = surveys[0].one_layer
         # Undoing a map that is not there would make a straight function look curved.
         straight = [x for x in surveys[:1] if x.search.head is PLAIN and not x.curved]
@@ -361,4 +362,4 @@ def _overruled(findings: Survey, first: Survey) -> bool:
     Undoing that map has left a function that varies and is straight, so this one is curved.
     """
     undone = first.search.head.saturates and not first.curved and first.search.best is not None
-    return undone and findings is not first and not findings.curved
+    return undone and not findings.curved

@@ -32,6 +32,7 @@ def identified(search: Search, candidate: Candidate) -> tuple[Bools, ...]:
     """The neurons whose error bounds are small enough in the caller's coordinates."""
     marks = [np.zeros(width, dtype=bool) for width in candidate.network.widths]
     if not search.input_scale.all():
+        # No answer depends on the weights of an input that the box holds fixed.
         return tuple(marks)
     if search.depth != 1 and _kinks_along_one_direction(candidate.network):
         return tuple(marks)
@@ -68,10 +69,8 @@ def identified_in_block(search: Search, block: GatedBlock, error: float) -> tupl
     return (bounds < IDENTIFIED_TO / worst,)
 
 
-def _magnification(search: Search, layer: Layer) -> Floats | float:
+def _magnification(search: Search, layer: Layer) -> Floats:
     """What undoing the scales and the centre of the inputs does to a neuron's relative error."""
-    if not search.input_scale.all():
-        return np.inf  # No answer depends on the weights of an input that the box holds fixed.
     rows, inverse = layer.weights[INPUT], 1 / search.input_scale
     before = np.maximum(np.linalg.norm(rows, axis=1), 1e-300)
     after = np.maximum(np.linalg.norm(rows * inverse, axis=1), 1e-300)

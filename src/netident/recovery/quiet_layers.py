@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from netident.arrays import Floats, Ints, row_batches
+from netident.arrays import BLOCK_ELEMENTS, Floats, Ints, row_batches
 from netident.network import Network
 from netident.recovery.aiming_form import AimingForm
 from netident.recovery.hinges import Hinges
@@ -19,8 +19,6 @@ _WORK = 4e8
 """Starts times width times weights: about two seconds for one layer."""
 _FEWEST_EACH = 8
 """Starts for each neuron. A layer too wide for that is hardly ever nearly all off."""
-_BATCH_ELEMENTS = 1 << 18
-"""Of the Jacobians in one batch, which then stay in a core's own cache."""
 _DAMPINGS = np.geomspace(1e-3, 1e-1, 30)
 """One for each step, in units of a neuron's variance. Long steps explore, and short ones settle."""
 _BELOW_ZERO = 1e-3
@@ -40,7 +38,7 @@ def quiet_points(candidate: Network, rng: np.random.Generator) -> Iterator[Float
             spread, hinges = usual[level].std(axis=0), form.hinges.below(level + 1)
             hinges.weights = hinges.weights.copy()
             hinges.weights[-width:] /= np.where(spread > 0, spread, 1.0)[:, None]
-            for batch in row_batches(count, width * candidate.n_inputs, _BATCH_ELEMENTS):
+            for batch in row_batches(count, width * candidate.n_inputs, BLOCK_ELEMENTS):
                 yield _solve(hinges, np.arange(count)[batch], rng)
 
 

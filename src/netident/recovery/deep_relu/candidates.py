@@ -174,7 +174,9 @@ class _DeepSearch:
             layers = plain.members[: 1 if self.view.bounded else 2]
             doubts = tuple(plain.doubts[members] for members in layers)
             kept = self._lifted(Candidate(plain.network, error_bounds=doubts))
-            self.search.verified = max(kept, self._earlier or kept, key=self._identified)
+            if self._earlier is not None:
+                kept = max(kept, self._earlier, key=self._identified)
+            self.search.verified = kept
 
     def _identified(self, candidate: Candidate) -> int:
         return sum(int(marks.sum()) for marks in identified(self.search, candidate))

@@ -105,15 +105,12 @@ class _Layers:
         self.view, self.partial, self.answers = view, partial, answers
         self.activation = view.search.activation
         self.noise = TRACING_ERROR if view.search.exact else view.search.noise
-        # 1 or -1 for each neuron and another whose surface it never crossed, else 0.
-        self.near_sides = np.zeros((partial.count, partial.count))
+        self.near_sides = partial.near_sides()
         # The same, where the layers' structure has not settled the bend either.
-        self.open_sides = self.near_sides.copy()
+        self.open_sides = np.zeros_like(self.near_sides)
         parts, self.kinks = [answers.points], list[Ints]()
         for index, neuron in enumerate(partial.neurons):
             kinks = neuron.evidence.points
-            sides = np.sign(partial.values(kinks))
-            self.near_sides[index] = sides[0] * (sides == sides[0]).all(axis=0)
             is_open = np.isin(partial.keys, neuron.open) | (partial.level_of >= neuron.level)
             self.open_sides[index] = self.near_sides[index] * (is_open | (not view.search.exact))
             if self.near_sides[index, partial.level_of < max(neuron.level, 1)].any():

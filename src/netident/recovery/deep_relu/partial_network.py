@@ -66,6 +66,12 @@ class PartialNetwork:
         """The (n, count) preactivations."""
         return self.hinges.evaluate(points)[0]
 
+    def near_sides(self) -> Floats:
+        """1 or -1 for each neuron and another whose surface its kinks never crossed, else 0."""
+        signs = (np.sign(self.values(x.evidence.points)) for x in self.neurons)
+        sides = [x[0] * (x == x[0]).all(axis=0) for x in signs]
+        return np.reshape(sides, (self.count, self.count))
+
     def base(self, level: int | None = None) -> Base:
         """The neurons below a level, or all."""
         hinges = self.hinges if level is None else self.hinges.below(level)

@@ -18,8 +18,7 @@ MOST_SUSPECTS = 4
 
 def with_one_raised(partial: PartialNetwork, rng: np.random.Generator) -> Iterator[PartialNetwork]:
     """The same surfaces, with one neuron that no other is known to read moved up a level."""
-    heights = [partial.values(x.evidence.points) for x in partial.neurons]
-    sides = np.array([np.sign(x[0]) * (x * x[0] > 0).all(axis=0) for x in heights])
+    sides = partial.near_sides()
     read = (np.abs(partial.hinges.weights[:, partial.hinges.first :]) > UNREAD) & (sides == 0)
     siblings = np.equal.outer(partial.level_of, partial.level_of) & ~np.eye(len(sides), dtype=bool)
     # Neurons of the later layer that were placed too low pass through one another.

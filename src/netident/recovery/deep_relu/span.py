@@ -120,7 +120,7 @@ class Tilt:
         """
         for point, step in zip(points, length * size(points), strict=True):
             ahead, back = (
-                np.minimum(step, View(self.search).reach(point + 0 * x, x))
+                np.minimum(step, View(self.search).reach(point[None], x))
                 for x in (self._others, -self._others)
             )
             steps = np.where(ahead >= back, ahead, -back)
