@@ -4,6 +4,7 @@ The vector runs layer by layer and, within a layer, neuron by neuron: the neuron
 each source in turn, then its bias.
 """
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -12,13 +13,31 @@ from numpy.typing import ArrayLike
 from netident.arrays import Floats
 from netident.errors import InputError
 from netident.network.derivatives import pull_back
-from netident.network.network import Layer, Network
+from netident.network.network import INPUT, Layer, Network
+
+
+def rows_of(layer: Layer) -> Floats:
+    """The (width, fan-in + 1) weights and biases."""
+    return np.column_stack([*layer.weights.values(), layer.bias])
+
+
+def with_rows(layer: Layer, rows: Floats) -> Layer:
+    """A layer that reads the same sources. Its width may differ."""
+    edges = np.cumsum([block.shape[1] for block in layer.weights.values()], dtype=np.intp)
+    *blocks, bias = np.split(rows, edges, axis=1)
+    weights = dict(zip(layer.weights, blocks, strict=True))
+    return Layer(layer.name, weights, bias[:, 0], layer.activation)
+
+
+def features_of(layer: Layer, values: Mapping[int, Floats]) -> Floats:
+    """What its rows multiply, from the values that `Network.trace` gives."""
+    sources = [values[source] for source in layer.weights]
+    return np.column_stack([*sources, np.ones(len(values[INPUT]))])
 
 
 def flatten(network: Network) -> Floats:
     """The (n_parameters,) vector of all weights and biases."""
-    rows = (np.column_stack([*layer.weights.values(), layer.bias]) for layer in network.layers)
-    return np.concatenate([row.ravel() for row in rows])
+    return np.concatenate([rows_of(layer).ravel() for layer in network.layers])
 
 
 def split(network: Network, parameters: ArrayLike) -> list[Floats]:
@@ -39,12 +58,7 @@ def split(network: Network, parameters: ArrayLike) -> list[Floats]:
 
 def unflatten(network: Network, parameters: ArrayLike) -> Network:
     """A network shaped like `network` that holds `parameters`."""
-    layers = []
-    for layer, rows in zip(network.layers, split(network, parameters), strict=True):
-        edges = np.cumsum([network.size_of(source) for source in layer.weights], dtype=np.intp)
-        *blocks, bias = np.split(rows, edges, axis=1)
-        weights = dict(zip(layer.weights, blocks, strict=True))
-        layers.append(Layer(layer.name, weights, bias[:, 0], layer.activation))
+    layers = map(with_rows, network.layers, split(network, parameters))
     return replace(network, layers=tuple(layers))
 
 
@@ -57,7 +71,6 @@ def parameter_jacobian(network: Network, inputs: ArrayLike) -> Floats:
     jacobian = np.zeros((len(rows), network.n_outputs, network.n_parameters))
     for index, part in enumerate(split(network, jacobian)):
         if index in gradients:
-            sources = [values[source] for source in network.layers[index].weights]
-            read = np.column_stack([*sources, np.ones(len(rows))])
+            read = features_of(network.layers[index], values)
             np.multiply(gradients[index].swapaxes(0, 1)[..., None], read[:, None, None], out=part)
     return jacobian

@@ -9,9 +9,9 @@ from netident.network import INPUT, Layer, Network
 from netident.oracle import Oracle
 from netident.recovery import recover
 from netident.recovery.deep_relu.answers import Answers
-from netident.recovery.deep_relu.assembly import as_regressed_chain
 from netident.recovery.deep_relu.components import other_part
 from netident.recovery.deep_relu.evidence import Evidence
+from netident.recovery.deep_relu.fewer_skips import with_reaches
 from netident.recovery.deep_relu.loose_weights import _Readout
 from netident.recovery.deep_relu.measuring import Facet
 from netident.recovery.deep_relu.partial_network import PartialNetwork, TracedNeuron
@@ -97,7 +97,7 @@ def test_a_rare_neuron_is_freed_of_skips_that_stand_for_its_weights(seed):
     rare = Layer("b", {0: np.array([[0, -2.0, -1]]), INPUT: np.eye(1, 3)}, -np.ones(1), "relu")
     skipping = Network(3, (first, rare, Layer("c", {1: np.ones((1, 1))}, np.zeros(1))))
     points, fresh = 2 * rng.normal(size=(2, 500, 3))
-    chain = as_regressed_chain(skipping, Answers(points, skipping(points), np.full(500, 1e-6)))
+    chain = with_reaches(skipping, Answers(points, skipping(points), np.full(500, 1e-6)), [1] * 3)
     assert chain.is_chain
     assert chain(fresh) == pytest.approx(skipping(fresh), abs=1e-9)
 

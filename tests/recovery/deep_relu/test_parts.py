@@ -9,16 +9,17 @@ from netident.network.outcome import Status
 from netident.oracle import Oracle
 from netident.recovery import recover
 from netident.recovery.deep_relu.answers import Answers
-from netident.recovery.deep_relu.assembly import as_chain, with_skips
+from netident.recovery.deep_relu.assembly import with_skips
 from netident.recovery.deep_relu.evidence import Evidence
+from netident.recovery.deep_relu.fewer_skips import as_chain
+from netident.recovery.deep_relu.levels import with_one_raised
 from netident.recovery.deep_relu.loose_weights import (
     with_loose_weights_fitted,
     with_open_bends_reset,
 )
 from netident.recovery.deep_relu.measuring import Facet
 from netident.recovery.deep_relu.partial_network import PartialNetwork, TracedNeuron
-from netident.recovery.deep_relu.raising import with_one_raised
-from netident.recovery.deep_relu.span import Tilt
+from netident.recovery.deep_relu.tilts import Tilt
 from netident.recovery.deep_relu.view import MOST_REMEMBERED, History, View
 from tests.support.deep import mixed_scales, plain_search, wrongly_identified
 from tests.support.networks import random_network

@@ -12,12 +12,20 @@ from netident.recovery.deep_relu.view import View, size
 
 SHARE_OF_TOLERANCE = 0.1
 """Of the final check's, which also asks where a network errs more than on these points."""
+FAR_SHARE = 3.0
+"""Times that share, with coarse answers far out. Where an output stays small, the check allows only
+a tenth of the tolerance for each unit of the point's size."""
 NOISE_ALLOWED = 1e5, 3.0
 """In standard deviations. Exact answers are reproduced through several layers of traced weights."""
 DEPENDENT = 1e-11
 """Features that differ by less than this share are the same but for the errors of tracing."""
 WIDEST_RANGE = 1e-5
 """Of the features' lengths that is levelled out. Shorter ones may be nothing but those errors."""
+
+
+def robust_loss(misfits: Floats) -> float:
+    """Their squares up to about one tolerance. A missing neuron's far greater ones count less."""
+    return float(2 * np.sum(np.hypot(misfits, 1) - 1))
 
 
 class Answers(NamedTuple):
@@ -34,6 +42,9 @@ class Answers(NamedTuple):
     @staticmethod
     def of(view: View, points: Floats, values: Floats, noise: Floats) -> Answers:
         scale = size(points) * np.sqrt(values.shape[1])
+        if not (view.search.exact or view.bounded):
+            growth = np.maximum(np.abs(values).min(axis=1), size(points) / 10)
+            scale = np.minimum(scale, FAR_SHARE * (1 + growth))
         allowed = SHARE_OF_TOLERANCE * view.search.tolerance * scale
         for_noise = view.choose(NOISE_ALLOWED) * noise
         if view.folded:
@@ -54,11 +65,11 @@ class Answers(NamedTuple):
     def worst(self, network: Network) -> float:
         return float(self.misfit(network(self.points)).max())
 
-    def loss(self, network: Network, knee: float) -> float:
-        """Huber's, which grows only linearly from a misfit of `knee` on."""
-        misfit = self.misfit(network(self.points))
-        capped = np.minimum(misfit, knee)
-        return float(capped @ (2 * misfit - capped))
+    def loss(self, network: Network) -> float:
+        return float(np.sum(self.misfit(network(self.points)) ** 2))
+
+    def robust_loss(self, network: Network) -> float:
+        return robust_loss(self.misfit(network(self.points)))
 
     def loosened(self, factor: float) -> Answers:
         return self._replace(tolerances=factor * self.tolerances)

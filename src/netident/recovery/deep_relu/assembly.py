@@ -3,13 +3,12 @@
 import numpy as np
 
 from netident.activations import Activation
-from netident.arrays import Bools, Floats, with_ones
+from netident.arrays import Floats, with_ones
 from netident.network import INPUT, Layer, Network
 from netident.recovery.aiming_form import AimingForm
 from netident.recovery.deep_relu.answers import Answers
 from netident.recovery.deep_relu.layering import Layering
 from netident.recovery.deep_relu.partial_network import PartialNetwork
-from netident.recovery.deep_relu.polishing import HINGE_STEPS
 from netident.recovery.deep_relu.view import View
 
 
@@ -54,66 +53,6 @@ def as_traced(layering: Layering, partial: PartialNetwork) -> PartialNetwork:
         for index in members
     ]
     return PartialNetwork(partial.dimension, neurons).with_weights(form.hinges.weights)
-
-
-def as_chain(network: Network) -> Network:
-    """Without skips, and with those neurons turned around that best make up for them."""
-    blocks = [{k: x.copy() for k, x in layer.weights.items()} for layer in network.layers]
-    biases = [layer.bias.copy() for layer in network.layers]
-    for index, layer in enumerate(network.hidden):
-        if (skip := blocks[index + 1].get(index - 1)) is None:
-            continue
-        # g(z) = g(-z) + gain * z
-        gain = 1 + layer.activation.tails[0].slope
-        terms = gain * np.einsum("on,ni->oin", blocks[index + 1][index], blocks[index][index - 1])
-        turned = np.linalg.lstsq(terms.reshape(skip.size, -1), -skip.ravel())[0] > 0.5
-        for reader, bias in zip(blocks, biases, strict=True):
-            if index in reader:
-                outgoing = gain * reader[index] * turned
-                bias += outgoing @ biases[index]
-                for source, block in blocks[index].items():
-                    reader[source] = reader.get(source, 0.0) + outgoing @ block
-        for rows in (*blocks[index].values(), biases[index]):
-            rows[turned] *= -1
-    layers = (
-        Layer(layer.name, {index - 1: blocks[index][index - 1]}, biases[index], layer.activation)
-        for index, layer in enumerate(network.layers)
-    )
-    return Network(network.n_inputs, tuple(layers))
-
-
-def as_regressed_chain(network: Network, answers: Answers) -> Network:
-    """Without skips, and with each neuron that had some fitted to what it gives out.
-
-    Where a rare neuron is on, few others are, so that skips can stand in for their weights.
-    """
-    values, read = network.trace(answers.points)[0], answers.points
-    scale, layers = 1 / answers.tolerances[:, None], list[Layer]()
-    for index, layer in enumerate(network.layers):
-        rows = np.column_stack([layer.weights[index - 1], layer.bias])
-        features = with_ones(read)
-        if layer is network.output:
-            rows = answers.regress(features).T
-        else:
-            skips = [block for k, block in layer.weights.items() if k != index - 1]
-            for neuron in np.flatnonzero(sum(np.abs(x).sum(axis=1) for x in skips)):
-                heights = values[index][:, neuron] * scale[:, 0]
-                seen = (heights > 0) | bool(layer.activation.tails[0].slope)
-                rows[neuron] = _hinge_row(features * scale, heights, seen)
-        layers.append(Layer(layer.name, {index - 1: rows[:, :-1]}, rows[:, -1], layer.activation))
-        read = layer.activation(features @ rows.T)
-    return Network(network.n_inputs, tuple(layers))
-
-
-def _hinge_row(features: Floats, heights: Floats, seen: Bools) -> Floats:
-    """Weights that give the heights that are seen, and none above zero in place of the others."""
-    counted = seen
-    for _ in range(HINGE_STEPS):
-        row = np.linalg.lstsq(features[counted], (heights * seen)[counted])[0]
-        before, counted = counted, seen | (features @ row > 0)
-        if (counted == before).all():
-            break
-    return np.asarray(row, dtype=np.float64)
 
 
 def lift(network: Network, view: View) -> Network:

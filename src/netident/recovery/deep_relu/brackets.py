@@ -167,6 +167,24 @@ def aim(fit: Posterior, points: Floats, targets: Ints) -> tuple[Floats, Ints]:
     return points[best.ravel()], np.tile(targets, len(best))
 
 
+def spots_beyond(
+    fit: Posterior, starts: Floats, neurons: Ints, depths: Floats
+) -> tuple[SurfacePoints, Floats, Ints]:
+    """Points of the surface this far beyond the neurons, directions across it, and their starts."""
+    hinges = fit.base.hinges
+    crossings = hinges.weights[neurons]
+    crossings[:, hinges.dimension] += fit.sides[neurons] * depths
+    spots, kept = project(fit.view, hinges, fit.row(), starts, crossings)
+    ease, across = (
+        fit.view.ease(spots.points),
+        hinges.gradients(spots.values, crossings[kept])[:, :-1],
+    )
+    # Moving parallel to the crossed neuron's surface avoids its own kink.
+    overlaps = dots(across, ease * spots.normals) / (dots(across, ease * across) + 1e-300)
+    directions = ease * (spots.normals - across * overlaps[:, None])
+    return spots, directions / (norm(directions, axis=1, keepdims=True) + 1e-300), kept
+
+
 def brackets_beyond(
     fit: Posterior, starts: Floats, neurons: Ints, caution: Floats, blur: float
 ) -> tuple[Brackets, Ints]:
@@ -190,17 +208,14 @@ def brackets_beyond(
     # The second pass allows for the angle between the two surfaces.
     for _ in range(2):
         depths = rises / fit.doubts[neurons] * view.rng.uniform(*DOUBT_IN_STEPS, len(starts))
-        crossings = hinges.weights[neurons]
         depths = np.minimum(depths, deepest * size(starts))
-        crossings[:, hinges.dimension] += fit.sides[neurons] * depths
-        spots, kept = project(view, hinges, fit.row(), starts, crossings)
-        starts, ease = spots.points, view.ease(spots.points)
-        neurons, lengths, deepest = neurons[kept], lengths[kept], deepest[kept]
-        across = hinges.gradients(spots.values, crossings[kept])[:, :-1]
-        # Moving parallel to the crossed neuron's surface avoids its own kink.
-        overlaps = dots(across, ease * spots.normals) / (dots(across, ease * across) + 1e-300)
-        directions = ease * (spots.normals - across * overlaps[:, None])
-        directions /= norm(directions, axis=1, keepdims=True) + 1e-300
+        spots, directions, kept = spots_beyond(fit, starts, neurons, depths)
+        starts, neurons, lengths, deepest = (
+            spots.points,
+            neurons[kept],
+            lengths[kept],
+            deepest[kept],
+        )
         slopes = np.abs(dots(directions, spots.normals))
         rises = np.minimum(lengths * size(starts), view.clearance(starts, directions) / 3) * slopes
     # Other known surfaces are not avoided here: one of them may be this one's continuation.

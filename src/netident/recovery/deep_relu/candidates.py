@@ -14,16 +14,17 @@ from netident.oracle import BudgetSpent
 from netident.recovery.candidate import Candidate
 from netident.recovery.deep_relu.answers import Answers
 from netident.recovery.deep_relu.assembly import as_traced, lift, with_skips
+from netident.recovery.deep_relu.coarse_finishing import CoarseFinisher
 from netident.recovery.deep_relu.collecting import MAX_NEURONS, Collector
-from netident.recovery.deep_relu.finishing import KNEE, LAYERING_SLACK, NEAR, Finisher
+from netident.recovery.deep_relu.finishing import LAYERING_SLACK, NEAR, STALLED, Finisher
 from netident.recovery.deep_relu.folding import is_outside, refolded, span_of
 from netident.recovery.deep_relu.layering import Layering, layered
+from netident.recovery.deep_relu.levels import with_one_raised
 from netident.recovery.deep_relu.loose_weights import (
     with_loose_weights_fitted,
     with_open_bends_reset,
 )
 from netident.recovery.deep_relu.measuring import Segment
-from netident.recovery.deep_relu.raising import with_one_raised
 from netident.recovery.deep_relu.rounding import with_noise_measured
 from netident.recovery.deep_relu.segments import (
     across_missing_planes,
@@ -32,8 +33,9 @@ from netident.recovery.deep_relu.segments import (
     first_line,
     segments_from,
 )
-from netident.recovery.deep_relu.span import Tilt, leaves_span, restrict_to_span
+from netident.recovery.deep_relu.span import leaves_span, restrict_to_span
 from netident.recovery.deep_relu.surface import scatter
+from netident.recovery.deep_relu.tilts import Tilt
 from netident.recovery.deep_relu.view import MANY_DIMENSIONS, View, size
 from netident.recovery.identification import identified
 from netident.recovery.lines import CurvedError
@@ -56,8 +58,8 @@ MAX_NOISE = 1e-5
 
 MOST_CORRECTIONS = 2
 """In a round. Its segments mostly show the same fault, and each correction outdates the readout."""
-STALLED = 2
-"""Idle rounds, after which finishing is tried from further off."""
+THOROUGH = 2, 4
+"""Idle rounds, at which finishing is tried from furthest off. Coarse fits take longer."""
 NEARLY_WHOLE = 1e6
 """A misfit, in tolerances, of 1% of the spread. A missing neuron mostly leaves more."""
 LOOSE_FITS = 4
@@ -66,11 +68,12 @@ SITES_PER_SPAN, MOST_SPANS = 4, 3
 """Points that widen a span that proved too small. After this many spans, all inputs are used."""
 OFF_SPAN = 2.0
 """Tolerances by which an answer may differ from that at its projection on the span."""
-TILTED = 0.15
+TILTED = 0.4
 """From this many on, a span from coarse answers is measured again. The check allows few more
 where the function is flat."""
-LINES_FOR_PLANES = 6
-"""In a row without a new one. The rest of the span is then that of neurons which are always on."""
+LINES_FOR_PLANES = 6, 2
+"""In a row without a new one: in a folded box, where many planes cut off corners only; and with
+coarse answers, where each line hides a few."""
 FIRST_ANSWERS = 100
 """Besides two for each dimension: more than a small network's readout has weights."""
 AROUND_NEURON = 8, 4
@@ -130,9 +133,8 @@ class _DeepSearch:
         self.collector = Collector(
             replace(view, rough=view.dimension > MANY_DIMENSIONS), self._report
         )
-        self.finisher = Finisher(
-            view, Answers.ask(view, view.sample(FIRST_ANSWERS + 2 * view.dimension))
-        )
+        answers = Answers.ask(view, view.sample(FIRST_ANSWERS + 2 * view.dimension))
+        self.finisher = (Finisher if search.exact else CoarseFinisher)(view, answers)
 
     @property
     def answers(self) -> Answers:
@@ -140,7 +142,7 @@ class _DeepSearch:
 
     def __iter__(self) -> Iterator[Candidate]:
         try:
-            if self.view.folded:
+            if self.view.folded or not self.search.exact:
                 self._find_planes_first()
             yield from self._candidates(self.first)
             if self._deserves_second_attempt():
@@ -154,9 +156,9 @@ class _DeepSearch:
         self._keep_verified()
 
     def _deserves_second_attempt(self) -> bool:
-        """In a sliver, two neurons can pass for parts of one, which is then beyond repair."""
+        """In a sliver or under noise, two neurons can pass for parts of one, beyond repair."""
         partial = self.collector.partial
-        return self.search.exact and partial.depth > 2 and partial.count <= MOST_TRACED_AGAIN
+        return partial.depth > self.view.choose((2, 1)) and partial.count <= MOST_TRACED_AGAIN
 
     def _keep_verified(self) -> None:
         """Leave the best whole network, and the leading layers that stand without the rest."""
@@ -200,13 +202,9 @@ class _DeepSearch:
             for segment in suspects:
                 corrections += corrections < MOST_CORRECTIONS and collector.correct(segment, rough)
             rough = rough if collector.partial is before else self._assemble()
-            found = finisher.candidate(
-                collector.partial,
-                rough,
-                stalled=idle >= STALLED,
-                thorough=idle % IDLE_ROUNDS == STALLED,
-            )
-            network = rough if finisher.fitted is None else finisher.fitted.network
+            thorough = idle % IDLE_ROUNDS == self.view.choose(THOROUGH)
+            found = finisher.candidate(collector.partial, rough, idle, thorough=thorough)
+            network = finisher.best(rough)
             if found is not None:
                 network, found = found.network, self._lifted(found)
                 self.search.best = found.network
@@ -217,12 +215,15 @@ class _DeepSearch:
             segments, known = self._segments_through_misfit(network, idle), collector.next_key
 
     def _find_planes_first(self) -> None:
-        """A plane that is found late has all its readers traced again."""
+        """A plane that is found late has all its readers traced again, or ill traced."""
         view, collector, idle = self.view, self.collector, 0
+        most = MAX_NEURONS if view.basis is None else view.dimension
         collector.study_planes(self.first)
-        while idle < LINES_FOR_PLANES and (count := collector.partial.count) < view.dimension:
+        while idle < view.choose(LINES_FOR_PLANES) and (count := collector.partial.count) < most:
             with suppress(CurvedError):
-                collector.study_planes(across_missing_planes(view, collector.partial))
+                planes = collector.partial
+                line = across_missing_planes(view, planes) if view.folded else first_line(view)[1]
+                collector.study_planes(line)
             idle = idle + 1 if collector.partial.count == count else 0
 
     def _with_better_weights(self, rough: Network, idle: int) -> Network:
@@ -231,7 +232,7 @@ class _DeepSearch:
         if idle and self.answers.worst(rough) > NEAR and collector.next_key > self._layered_up_to:
             self._layered_up_to, partial = collector.next_key, collector.partial
             plain = layered(self.view, partial, self.answers.loosened(LAYERING_SLACK))
-            if self.answers.loss(plain.network, KNEE) < self.answers.loss(rough, KNEE) / 2:
+            if self.answers.robust_loss(plain.network) < self.answers.robust_loss(rough) / 2:
                 collector.take_over(as_traced(plain, partial))
                 rough = self._assemble()
         due = idle % IDLE_ROUNDS == 1 and self.answers.worst(rough) > NEAR

@@ -206,6 +206,10 @@ class Posterior:
         offsets = points - self.evidence.facet.point
         return np.column_stack([offsets, np.ones(len(points)), self.depths(values)])
 
+    def doubts_at(self, points: Floats, values: Floats) -> Floats:
+        """The standard deviation of the neuron's value, over the size of each point."""
+        return norm(self.design(points, values) @ self.root, axis=1) / size(points)
+
     def depths(self, values: Floats) -> Floats:
         """How far the points lie beyond each neuron."""
         return np.maximum(-self.sides * values, 0.0)

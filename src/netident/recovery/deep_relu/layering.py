@@ -18,6 +18,7 @@ from netident.activations import Activation, get_activation
 from netident.arrays import Bools, Floats, Ints, with_ones
 from netident.network import INPUT, Layer, Network
 from netident.recovery.deep_relu.answers import Answers
+from netident.recovery.deep_relu.evidence import fit_afresh
 from netident.recovery.deep_relu.partial_network import PartialNetwork
 from netident.recovery.deep_relu.signs import (
     NEGLIGIBLE,
@@ -45,6 +46,8 @@ TOLERANCE = 100.0, 10.0
 """Times a neuron's error on its surface: what it may be off away from there."""
 JOIN_TOLERANCE = 30.0
 """The same on the surface of another part of it."""
+OFF_SURFACE_SIGMAS = 10.0
+"""Of a traced neuron's posterior, which leaves out that its kinks share the errors of others."""
 SHORT_SKIPS = 3
 """The last layers that are tried as sources in turn, before all at once."""
 UNKNOWN = 1e3
@@ -169,6 +172,7 @@ class _Layers:
             incomplete[members] |= apart | (apart.any() and orientation.searched)
             resolved = [partial.neurons[k].evidence.resolved for k in members]
             own = np.where(resolved, [np.inf if x.loose.size else x.doubt for x in solved], np.inf)
+            own = np.maximum(own, [self._off_surface(k) for k in members.tolist()])
             own += self._inherited(weights, doubts[places[-1]]) if places else np.zeros(len(own))
             doubts[members] = np.where(orientation.sure & ~incomplete[members], own, np.inf)
             places.append(members)
@@ -177,6 +181,22 @@ class _Layers:
         outputs = [x.weights for x in self._solve(self._features(), [self._output])]
         layers.append(self._layer(len(layers), np.array(outputs), get_activation("identity")))
         return Layering(Network(partial.dimension, tuple(layers)), places, signs, doubts)
+
+    def _off_surface(self, index: int) -> float:
+        """A bound on a neuron's relative error away from its surface, which may be a small one."""
+        if self.view.search.exact:
+            return 0.0  # However small, it gives many more digits than a mark needs.
+        neuron, points = self.partial.neurons[index], self.points[self.common]
+        fit = fit_afresh(self.view, self.partial.base(neuron.level), neuron.evidence)
+        values = fit.base.hinges.evaluate(points)[0]
+        known = ~fit.beyond_open(values)
+        heights = self.values[self.common, index] / self.sizes[self.common]
+        spreads = fit.design(points, values) @ fit.root / self.sizes[self.common, None]
+        if not (height := norm(heights[known])):
+            return np.inf
+        # A neuron's scale is free.
+        doubt = norm(beyond_span(spreads[known], heights[known, None], 0.0))
+        return float(OFF_SURFACE_SIGMAS * doubt / height)
 
     def _assumed(self, features: Floats, members: Ints) -> Ints:
         """Neurons with weights that were filled in from others, and that no kink bears out."""

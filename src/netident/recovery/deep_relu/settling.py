@@ -4,8 +4,8 @@ import numpy as np
 
 from netident.arrays import Bools, Floats
 from netident.recovery.deep_relu.chains import within_chain
-from netident.recovery.deep_relu.evidence import Evidence, fit_afresh
-from netident.recovery.deep_relu.open_bends import least_base, without_spurious_zeros
+from netident.recovery.deep_relu.evidence import Evidence, Posterior, fit_afresh, refit
+from netident.recovery.deep_relu.open_bends import SIGNIFICANT, least_base, without_spurious_zeros
 from netident.recovery.deep_relu.partial_network import PartialNetwork, TracedNeuron
 from netident.recovery.deep_relu.surface import project, scatter
 from netident.recovery.deep_relu.tracing import TraceResult, trace
@@ -19,6 +19,10 @@ LOWER_MISFIT = 2.0
 """A fit without the last levels is as good if its misfit is at most this many times as large."""
 CLEARLY_BEYOND = 1e-4
 """A kink this far beyond a neuron, over its size, has measured the bend there."""
+CROSSED, MOST_BENT = 6, 1 / 3
+"""Neurons of one level, and a share of those. A reader of theirs bends measurably at most."""
+KINKS_PER_STRAY = 15
+"""A real bend has more kinks beyond it than this lets go."""
 CROSSING_STARTS = 10, 30
 """From which the meeting of two surfaces is sought: kinks of the one, and points near the other."""
 
@@ -61,14 +65,18 @@ def settled(
     fit, view = result.fit, result.fit.view
     hints = fit.evidence.points[:0] if hints is None else hints
     lowest = int(partial.level_of[: least_base(fit, hints)].max(initial=-1)) + 1
+    straight = [] if view.search.exact else _levels_passed_straight(fit)
     # With coarse answers, one of many bends seems significant by chance.
-    lowest = lowest if view.search.exact or fit.open.any() else 0
+    lowest = min([lowest, *straight]) if view.search.exact or fit.open.any() else 0
     # A bend that was barely crossed is too ill known to tell from zero, so try it.
     for level in range(lowest, partial.depth + 1):
         if (base := partial.base(level)).hinges.count >= fit.base.hinges.count:
             break
         lower = fit_afresh(view, base, fit.evidence)
-        if lower.misfit < max(view.sigmas / ERROR_SPREAD, LOWER_MISFIT * fit.misfit):
+        enough = max(view.sigmas / ERROR_SPREAD, LOWER_MISFIT * fit.misfit)
+        if level in straight:
+            lower, enough = without_strays(lower), view.sigmas
+        if lower.misfit < enough:
             fit = lower
             break
     fit = within_chain(fit) if as_chain else fit
@@ -80,6 +88,22 @@ def settled(
     affine, weights = row[: fit.first], row[fit.first :]
     reads = keys[weights != 0], weights[weights != 0]
     return TracedNeuron(key, fit.evidence, affine, *reads, keys[fit.open], level, result.error)
+
+
+def _levels_passed_straight(fit: Posterior) -> list[int]:
+    """Those whose neurons the surface crosses several of, mostly without bending."""
+    level_of, bent = fit.base.hinges.level_of, np.abs(fit.bends) > SIGNIFICANT * fit.doubts
+    crossed, bends = (np.bincount(level_of, x & ~fit.open) for x in (True, bent))
+    return np.flatnonzero((crossed >= CROSSED) & (bends < MOST_BENT * crossed)).tolist()
+
+
+def without_strays(fit: Posterior) -> Posterior:
+    """Without the few kinks that keep it from fitting. Long brackets pick up other neurons'."""
+    for _ in range(len(fit.evidence.points) // KINKS_PER_STRAY):
+        if fit.misfit < fit.view.sigmas:
+            break
+        fit = refit(fit, fit.evidence.without(fit.outlier()), fit.prior)
+    return fit
 
 
 def with_readers(

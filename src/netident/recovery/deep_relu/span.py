@@ -6,14 +6,12 @@ import numpy as np
 from numpy.linalg import norm
 
 from netident.arrays import Bools, Floats
-from netident.network import Network
-from netident.network.derivatives import jacobian
 from netident.recovery.corners import draw_corners
 from netident.recovery.deep_relu.answers import SHARE_OF_TOLERANCE
 from netident.recovery.deep_relu.folding import INPUTS_PER_GROUP, folded
 from netident.recovery.deep_relu.measuring import measure_slopes
+from netident.recovery.deep_relu.tilts import Tilt
 from netident.recovery.deep_relu.view import FAR, MANY_DIMENSIONS, History, View, size
-from netident.recovery.search import Search
 
 SPAN_PAIRS = 3
 """Of opposite points, which are tested at a time for a gradient outside the span."""
@@ -29,8 +27,13 @@ GREAT_ANSWERS = 100.0
 """Spreads. With answers as great as this, that tilt would use up a tenth of the tolerance."""
 FAR_STEP = 0.02
 """The first try for a Jacobian far out, over the size of the point: a usual spacing of kinks."""
-TILT_POOL, TILT_EQUATIONS = 100, 4
-"""For each dimension of a span: points to choose from, and equations for its tilt."""
+MOST_PASSES = 6
+"""Across a span from coarse answers. Each adds its strongest missing directions, or two digits."""
+TEST_POINTS, MORE_SITES = 120, 3
+"""At which a pass is tested; and the worst, which the next one measures too. A direction that one
+site alone shows would pass for a tilt."""
+FAR_OFF = 30.0
+"""Times what noise and the tolerance allow. The first pass leaves a whole span less tilted."""
 
 
 def restrict_to_span(view: View, sites: Floats) -> View:
@@ -63,12 +66,17 @@ def restrict_to_span(view: View, sites: Floats) -> View:
         )
     if not 0 < rank <= most:
         return view
-    # The check in a box allows the same error everywhere, however great the answers are.
-    strict = view.bounded and np.abs(view.history.rows()[1]).max() > GREAT_ANSWERS
-    basis = (
-        _sharpened(view, axes[:rank], visited) if strict or not view.search.exact else axes[:rank]
-    )
-    return folded(view, basis) if view.bounded else replace(view, basis=basis, history=History())
+    basis, (points, jacobians) = axes[:rank], map(np.array, zip(*visited, strict=True))
+    if not view.search.exact:
+        basis = _completed(view, basis, points, jacobians.mT)
+    elif view.bounded and np.abs(view.history.rows()[1]).max() > GREAT_ANSWERS:
+        # The check in a box allows the same error everywhere, however great the answers are.
+        tilt = Tilt(view.search, basis)
+        tilt.measure(points, jacobians.mT @ basis.T, 1.0)
+        basis = np.linalg.qr(tilt.rows.T)[0].T
+    if view.bounded:
+        return folded(view, basis)
+    return view if len(basis) > most else replace(view, basis=basis, history=History())
 
 
 def _outlying_points(view: View, gradients: Floats) -> Floats:
@@ -81,66 +89,45 @@ def _outlying_points(view: View, gradients: Floats) -> Floats:
 
 def leaves_span(view: View, basis: Floats, points: Floats) -> Bools:
     """Whether a step across the span changes the function. Two queries spare a whole Jacobian."""
+    changes, noises, lengths = _stepped_across(view, basis, points, SPAN_STEP)
+    # In a box no move is longer than about one, so a slight tilt cannot add up to much.
+    slight = view.bounded * SHARE_OF_TOLERANCE * view.search.tolerance * lengths
+    return changes > np.maximum(view.sigmas * noises, slight)
+
+
+def _stepped_across(
+    view: View, basis: Floats, points: Floats, share: float
+) -> tuple[Floats, Floats, Floats]:
+    """What steps of this share of the points' lengths change; the noise; and the steps' sizes."""
     moves = view.rng.normal(size=points.shape)
     moves -= moves @ basis.T @ basis
     points = view.confine(points, OFF_WALL)
-    lengths = np.minimum(SPAN_STEP * size(points), view.reach(points, moves))
+    lengths = np.minimum(share * size(points), view.reach(points, moves))
     values, noises = view.ask(np.stack([points, points + lengths[:, None] * moves]))
-    # In a box no move is longer than about one, so a slight tilt cannot add up to much.
-    slight = view.bounded * SHARE_OF_TOLERANCE * view.search.tolerance * lengths
-    return norm(values[1] - values[0], axis=1) > np.maximum(view.sigmas * noises[0], slight)
+    return norm(values[1] - values[0], axis=1), noises[0], lengths
 
 
-def _sharpened(view: View, basis: Floats, visited: list[tuple[Floats, Floats]]) -> Floats:
-    points, jacobians = map(np.array, zip(*visited, strict=True))
-    # The second steps are as long as the point, beyond which the noise would grow with them.
-    for length in (1.0, np.sqrt(view.dimension))[: 1 if view.bounded else 2]:
+def _completed(view: View, basis: Floats, points: Floats, jacobians: Floats) -> Floats:
+    """From coarse answers, whose short steps leave it tilted and lose its weak directions."""
+    # The last steps are as long as the point, beyond which the noise would grow with them.
+    length, longest = 1.0, np.sqrt(view.dimension)
+    for _ in range(MOST_PASSES):
         tilt = Tilt(view.search, basis)
-        tilt.measure(points, jacobians.mT @ basis.T, length)
-        basis = np.linalg.qr(tilt.rows.T)[0].T
+        jacobians = tilt.measure(points, jacobians @ basis.T, length)
+        basis = np.linalg.qr(np.vstack([tilt.rows, tilt.lacking()]).T)[0].T
+        if len(basis) == view.dimension:
+            break
+        tests = view.sample(TEST_POINTS)
+        changes, noises, sizes = _stepped_across(view, basis, tests, 1.0)
+        changes /= view.sigmas * noises + SHARE_OF_TOLERANCE * view.search.tolerance * sizes
+        if (added := len(basis) - len(tilt.basis)) or changes.max() > FAR_OFF:
+            sites = tests[np.argsort(-changes)[: MORE_SITES + added]]
+            slopes, errors = measure_slopes(view, sites, FAR_STEP * size(sites))
+            points = np.vstack([points, sites[np.isfinite(errors)]])
+            jacobians = np.vstack([jacobians, slopes[np.isfinite(errors)].mT])
+            length = 1.0
+        elif length == longest:
+            break
+        else:
+            length = longest
     return basis
-
-
-class Tilt:
-    """Corrects a span from long steps across it, which meet next to no kink.
-
-    Attributes:
-        rows: Those through which the function reads its inputs, as far as they have been measured.
-    """
-
-    def __init__(self, search: Search, basis: Floats) -> None:
-        self.search, self.basis, self.rows = search, basis, basis
-        self._others = np.linalg.svd(basis)[2][len(basis) :]
-        self._within, self._across = list[Floats](), list[Floats]()
-
-    def measure(self, points: Floats, slopes: Floats, length: float) -> None:
-        """Args:
-        slopes: (n, n_outputs, rank), the Jacobians within the span.
-        length: Of the steps, over the size of the point.
-        """
-        for point, step in zip(points, length * size(points), strict=True):
-            ahead, back = (
-                np.minimum(step, View(self.search).reach(point[None], x))
-                for x in (self._others, -self._others)
-            )
-            steps = np.where(ahead >= back, ahead, -back)
-            rises = self.search(point + steps[:, None] * self._others) - self.search(point[None])
-            self._across.append(rises.T / steps)
-        self._within.extend(slopes)
-        tilt = np.linalg.lstsq(np.vstack(self._within), np.vstack(self._across))[0]
-        self.rows = self.basis + tilt @ self._others
-
-    def measure_with(self, network: Network, sites: Floats) -> None:
-        """At sites within the span, and at first also where a close network shows the most.
-
-        The gradients that gave the span were taken at random, and hardly showed a faint neuron.
-        """
-        if not self._within:
-            rng, rank = self.search.rng, len(self.basis)
-            pool = FAR * rng.normal(size=(TILT_POOL * rank, rank))
-            whitened = np.linalg.qr(jacobian(network, pool).reshape(-1, rank))[0]
-            leverages = np.sum(whitened.reshape(len(pool), -1) ** 2, axis=1) + 1e-30
-            count = TILT_EQUATIONS * rank // min(network.n_outputs, TILT_EQUATIONS)
-            chosen = rng.choice(pool, count, replace=False, p=leverages / leverages.sum())
-            sites = np.vstack([sites, chosen])
-        self.measure(sites @ self.basis, jacobian(network, sites), np.sqrt(self.search.n_inputs))

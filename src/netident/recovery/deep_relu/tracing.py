@@ -32,6 +32,7 @@ from netident.recovery.deep_relu.evidence import (
     fit_afresh,
     refit,
 )
+from netident.recovery.deep_relu.leaping import leapt
 from netident.recovery.deep_relu.partial_network import PartialNetwork
 from netident.recovery.deep_relu.resolving import is_resolved
 from netident.recovery.deep_relu.surface import SurfacePoints, project, scatter
@@ -50,6 +51,8 @@ PATIENCE = 2
 """Rounds without a crossing, after which the open bends count as out of the surface's reach."""
 MOST_IDLE = 4 * PATIENCE
 """Such rounds, after which a surface that is still too little tested is not going to be."""
+LEAPS = 5
+"""Scans beyond one open bend, each at another depth, after which it stays open."""
 RETRIES = 1
 """Of crossings whose kinks were dropped. What fails twice is left open."""
 LEVERAGE = 4.0
@@ -135,7 +138,7 @@ class _SurfaceTracer:
     def __init__(self, fit: Posterior, known: Base, hints: Floats) -> None:
         self.fit, self.known, self.hints = fit, known, hints
         self.view, self.evidence, self.prior = fit.view, fit.evidence, fit.prior.copy()
-        self.suspects = hints[:0]
+        self.suspects, self.leaps = hints[:0], np.zeros(len(self.prior))
         self.hits, self.misses = 0, list[Floats]()
         self.surprises, self.caution = list[float](), np.ones(len(self.prior))
         if not self.view.search.exact:
@@ -179,7 +182,7 @@ class _SurfaceTracer:
                 outliers += 1
                 self.fit = refit(fit, self.evidence.without(self.fit.outlier()), self.prior)
             self.evidence = self.fit.evidence
-            idle = 0 if crossed else idle + 1
+            idle = 0 if crossed or self._leap(anchors, unseen) else idle + 1
             patience = PATIENCE if fit.open.any() else 1
             settled = sharpened < SPOT_CHECKS and self.hits >= enough
             if (idle >= patience and settled) or idle > MOST_IDLE:
@@ -192,6 +195,18 @@ class _SurfaceTracer:
             self.fit.evidence = replace(self.evidence, resolved=resolved)
         return TraceResult(self.fit, self.hits, error)
 
+    def _leap(self, anchors: Floats, unseen: Floats) -> bool:
+        """Whether scans have got beyond an open bend that brackets could not."""
+        fit, targets = self.fit, np.flatnonzero(self.fit.open & (self.leaps < LEAPS))
+        if self.view.search.exact or fit.contradictory or not (len(unseen) and len(targets)):
+            return False
+        points = np.vstack([anchors, self.evidence.points, unseen])
+        self.fit, tried = leapt(fit, self.known, points, targets)
+        self.leaps[tried] += 1
+        self.evidence, self.prior = self.fit.evidence, self.fit.prior
+        self.caution[fit.open & ~self.fit.open] = 1.0
+        return self.fit is not fit
+
     def _drop_unconfirmed(self) -> bool:
         """Long brackets may hold another neuron's kink, which must not decide a bend alone."""
         if self.view.search.exact or not len(lone := self.fit.unconfirmed()):
@@ -203,7 +218,7 @@ class _SurfaceTracer:
     def _error(self, pool: SurfacePoints, unseen: int) -> float | None:
         """How far the surface is off, if enough of it has been tested to call it whole."""
         fit, blur = self.fit, self.evidence.blur
-        doubts = norm(fit.design(pool.points, pool.values) @ fit.root, axis=1) / size(pool.points)
+        doubts = fit.doubts_at(pool.points, pool.values)
         vague = np.sum(doubts > VAGUE * LEVERAGE * fit.noise) > UNSURE_SHARE * len(doubts)
         if vague or self.hits < SPOT_CHECKS or fit.contradictory:
             return None
@@ -231,8 +246,7 @@ class _SurfaceTracer:
         """A known neuron that is zero, with the same normal, on part of this surface."""
         hinges, errors, *_ = self.known
         pool = pool.take(slice(-POOL, None))
-        spreads = self.fit.design(pool.points, pool.values) @ self.fit.root
-        doubts = np.hypot(norm(spreads, axis=1) / size(pool.points), self.fit.noise)
+        doubts = np.hypot(self.fit.doubts_at(pool.points, pool.values), self.fit.noise)
         values = hinges.evaluate(pool.points)[0]
         near = (
             np.abs(values)

@@ -133,10 +133,14 @@ class View:
         """For points (..., dimension): answers (..., n_outputs), and their noise (...) as norms."""
         rows, shape = points.reshape(-1, self.dimension), points.shape[:-1]
         values = self.search(self.expand(rows))
-        noise = self.search.noise_at(rows, values) * np.sqrt(values.shape[1])
-        noise = np.hypot(noise, 2 * self.search.rounding * np.linalg.norm(values, axis=1))
+        noise = self.noise(rows, values)
         self.history.add(rows, values, noise)
         return values.reshape(*shape, values.shape[1]), noise.reshape(shape)
+
+    def noise(self, points: Floats, values: Floats) -> Floats:
+        """The norm of the noise in each of these answers."""
+        noise = self.search.noise_at(points, values) * np.sqrt(values.shape[1])
+        return np.hypot(noise, 2 * self.search.rounding * np.linalg.norm(values, axis=1))
 
     def __call__(self, points: Floats) -> Floats:
         return self.ask(points)[0]

@@ -1,19 +1,26 @@
-"""Neurons that may have been placed a level too low. Nothing here asks the oracle.
+"""Neurons that may have been placed a level too low or too high. Nothing here asks the oracle.
 
 A surface that never meets the layer before its own passes for one of that layer. The neuron then
-cannot read it, which shows where the neuron is on in only part of some region beyond.
+cannot read it, which shows where the neuron is on in only part of some region beyond. And with
+coarse answers, a surface that was ill traced passes at a later level, where it has more weights.
 """
 
 from collections.abc import Iterator
 
 import numpy as np
 
+from netident.recovery.deep_relu.evidence import fit_afresh
 from netident.recovery.deep_relu.partial_network import PartialNetwork
+from netident.recovery.deep_relu.settling import is_copy, settled, without_strays
+from netident.recovery.deep_relu.tracing import TraceResult
+from netident.recovery.deep_relu.view import View
 
 UNREAD = 1e-7
 """A weight below this was measured to be zero."""
 MOST_SUSPECTS = 4
 """Each costs a fit. They are drawn anew in each try."""
+THIN = 0.25
+"""Of the level before. Networks seldom narrow as much as this before their output."""
 
 
 def with_one_raised(partial: PartialNetwork, rng: np.random.Generator) -> Iterator[PartialNetwork]:
@@ -34,3 +41,16 @@ def with_one_raised(partial: PartialNetwork, rng: np.random.Generator) -> Iterat
         old = neurons[index]
         neurons[index] = old._replace(level=old.level + 1, open=np.append(old.open, beyond))
         yield PartialNetwork(partial.dimension, neurons)
+
+
+def with_thin_level_lowered(view: View, partial: PartialNetwork) -> PartialNetwork | None:
+    """With a thin last level moved down, but for the neurons whose kinks rule that out."""
+    counts = np.bincount(partial.level_of)
+    if len(counts) < 2 or counts[-1] > THIN * counts[-2]:
+        return None
+    lower, level = partial.up_to(partial.depth - 2), partial.depth - 2
+    for neuron in partial.neurons[lower.count :]:
+        fit = without_strays(fit_afresh(view, lower.base(level), neuron.evidence))
+        if not (fit.contradictory or is_copy(view, lower, neuron)):
+            lower = lower.adding(settled(lower, TraceResult(fit, 0, neuron.error), neuron.key))
+    return lower
