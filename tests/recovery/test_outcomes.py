@@ -9,6 +9,7 @@ import pytest
 
 import netident as ni
 from netident.cli.app import main
+from netident.recovery.noise import measure_noise
 from tests.support.networks import random_network
 from tests.support.oracles import Recorder, black_box, misidentified, relative_error
 
@@ -131,6 +132,34 @@ def test_labels_are_named_as_the_cause(encode):
     result = ni.recover(lambda x: encode(scores(x).argmax(axis=1)), 6)
     assert "labels" in result.message
     assert result.queries < 200
+
+
+def test_a_constant_that_drowns_float32_answers_is_named_as_the_cause():
+    truth = random_network((4, 6, 1))
+    result = ni.recover(lambda x: (truth(x) + 2e5).astype(np.float32), 4)
+    assert "their rounding hides" in result.message
+    rough = ni.recover(lambda x: np.sin(1e9 * x[:, 0]).astype(np.float32), 4)
+    assert "rounding hides" not in rough.message
+
+
+def test_rounding_shows_although_all_sites_but_one_are_flat():
+    sites, directions = np.array([[1.0], [-1], [-2], [-3]]), np.full((4, 1), 0.9)
+    noise = measure_noise(lambda x: np.round(np.pi * np.maximum(x, 0), 8), sites, directions)
+    assert 3e-10 < noise[0] < 1e-8
+
+
+def test_smooth_bends_are_not_blamed_where_none_was_seen(monkeypatch):
+    def no_kinks(search):
+        search.reason = "The kinks are to blame."
+        yield from ()
+
+    def no_bends(search):
+        search.reason = "The bends are to blame."
+        yield from ()
+
+    monkeypatch.setattr("netident.recovery.methods.kink_candidates", no_kinks)
+    monkeypatch.setattr("netident.recovery.methods.bend_candidates", no_bends)
+    assert "kinks are to blame" in ni.recover(random_network((4, 6, 1)), 4, depth=1).message
 
 
 def table(function, rows=400):

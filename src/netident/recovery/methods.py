@@ -29,6 +29,13 @@ _COARSE = 1e-6
 """Noise beyond that of float32."""
 _FEW_INPUTS = 64
 """With more, a fit within a subspace is as cheap as reading each neuron from one line."""
+_ROUGH = "Its answers are too rough or too noisy: close inputs give unrelated values."
+_DROWNED = (
+    "Its answers are so great beside their changes that their rounding hides those. Take out the "
+    "constant before they are rounded, or compute them in float64."
+)
+_ROUNDINGS = 10.0
+"""Of an answer: the most noise that a long sum's own rounding makes."""
 _PERIODIC = "It keeps bending far away, where networks settle: is it periodic?"
 
 
@@ -58,7 +65,7 @@ def direct_methods(findings: Survey) -> list[Method]:
     if far is Far.STEPS and step.is_step and np.isfinite(step.reach):
         methods.append(partial(step_candidates, g=step))
     if far is Far.KINKS and (g is None or (g.is_kink and not g.homogeneous)):
-        methods.append(bend_candidates)
+        methods.append(bend_candidates if findings.curved or g else _distant_bends)
     if (
         far is Far.KINKS
         and findings.curved
@@ -97,6 +104,12 @@ def late_obstacle(findings: Survey) -> str:
     )
 
 
+def _distant_bends(search: Search) -> Iterator[Candidate]:
+    """No bend has been seen, so a failure to read some says nothing about the function."""
+    yield from bend_candidates(search)
+    search.reason = ""
+
+
 # These are imported on first use, so that one-layer recovery does not wait for them.
 def _noisy(search: Search) -> Iterator[Candidate]:
     from netident.recovery.noisy import noisy_candidates
@@ -128,11 +141,16 @@ def _deep_smooth(search: Search) -> Iterator[Candidate]:
     return deep_smooth_candidates(search)
 
 
+def _is_drowned(search: Search) -> bool:
+    size = np.abs(search(np.zeros((1, search.n_inputs)))).max()
+    return bool(search.noise < _ROUNDINGS * search.rounding * size)
+
+
 def obstacle(findings: Survey) -> str:
     """Why no method can succeed, if the first look shows that."""
     search, g = findings.search, findings.search.activation
     if search.noise > MAX_NOISE:
-        return "Its answers are too rough or too noisy: close inputs give unrelated values."
+        return _DROWNED if _is_drowned(search) else _ROUGH
     if search.tolerance < search.noise:
         return f"Its answers carry noise of {search.noise:.0e}, which is above the tolerance."
     if findings.far is Far.GROWING:

@@ -43,4 +43,7 @@ def measure_noise(
         return np.zeros(values.shape[2])
     scatter = np.mean((_MISFIT @ (values - values[:, :1])) ** 2, axis=1)
     usual = scatter <= _OUTLIER * np.sort(scatter, axis=0)[-2]
+    # Where an output is flat it shows no noise, and a lone site on a slope is no outlier for that.
+    sloping = (np.diff(values, axis=1) != 0).all(axis=1)
+    usual |= sloping & (np.sum(np.ptp(values, axis=1) > 0, axis=0) == 1)
     return np.sqrt(np.sum(scatter * usual, axis=0) / usual.sum(axis=0))
