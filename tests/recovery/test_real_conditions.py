@@ -6,6 +6,7 @@ import pytest
 
 import netident as ni
 from netident.cli.demo import digits_network
+from netident.network import INPUT, Layer, Network
 from tests.support.networks import random_network
 from tests.support.oracles import Recorder, black_box, relative_error
 
@@ -111,3 +112,16 @@ def test_a_smooth_layer_in_a_box():
     result = ni.recover(network, 4, box=(-1, 1))
     assert result.success
     assert result.network.widths == (3,)
+
+
+@pytest.mark.parametrize("layout", [(12, 10, 2), (12, 8, 5, 2)])
+@pytest.mark.parametrize("seed", range(2))
+def test_float32_features_in_very_different_units_are_all_read(layout, seed):
+    units, standard = np.logspace(-3.5, 3.5, 12), random_network(layout, rng=seed)
+    first = standard.layers[0]
+    first = Layer(first.name, {INPUT: first.weights[INPUT] / units}, first.bias, "relu")
+    truth = Network(12, (first, *standard.layers[1:]))
+    result = ni.recover(black_box(truth, np.float32), 12)
+    inputs = units * np.random.default_rng(0).normal(size=(5000, 12))
+    assert result.success
+    assert result.network(inputs) == pytest.approx(truth(inputs), abs=3e-3 * truth(inputs).std())

@@ -43,6 +43,8 @@ _LEVELLED = 3.0
 """A defect that grows with the radius gains a factor of 4 or more from rung to rung."""
 _SUSPECT, _WEAK = 32.0, 128.0
 """An input whose effect is this many times below the largest is measured again, or scaled up."""
+_LONG_STEPS = 2.0**7, 2.0**14, 2.0**21, 2.0**28
+"""So close that the first which shows an input does not yet saturate a neuron."""
 _LOSS_IN_FLOAT64, _LOSS_IN_FLOAT32 = 400, 6
 """The factors on the noise that undoing an output map may cost, and still leave enough digits."""
 _FAR_SIGMAS, _LEAST_BLUR = 100.0, 1e-9
@@ -286,9 +288,11 @@ def _input_boosts(search: Search, unit: float) -> Floats:
             again = _effects(search, zoom * unit * sites, np.flatnonzero(weak), zoom * unit) / zoom
             effect[weak] = np.maximum(effect[weak], again)
 
+    def least() -> float:
+        return _DISTINCT * search.noise * max(1.0, effect.max())
+
     def are_weak() -> Bools:
-        measurable = effect > _DISTINCT * search.noise * max(1.0, effect.max())
-        return measurable & (effect < effect.max() / _WEAK)
+        return (effect > least()) & (effect < effect.max() / _WEAK)
 
     # A slope can be small by chance, at several sites too, and a wrong factor is costly.
     for site in np.array([[3.0], [12.0]]) * search.sample(2):
@@ -297,7 +301,23 @@ def _input_boosts(search: Search, unit: float) -> Floats:
     for zoom in (1.0, 2.0**20):
         measure_again(are_weak(), 2 * search.sample(5), zoom)
     weak = are_weak()
+    if not search.exact and len(hidden := np.flatnonzero(effect <= least())):
+        effect[hidden] = _hidden_effects(search, hidden, unit, least())
+        weak[hidden] = (effect[hidden] > 0) & (effect[hidden] < effect.max() / _WEAK)
     return _power_of_two(np.where(weak, effect.max() / 4 / np.where(weak, effect, 1), 1))
+
+
+def _hidden_effects(search: Search, axes: Ints, unit: float, least: float) -> Floats:
+    """Of inputs in far greater units than others, from the shortest steps that show above noise."""
+    sites, effects = 2 * unit * search.sample(3), np.zeros(len(axes))
+    # One move of them all shows whether any is read.
+    moved = sites.copy()
+    moved[:, axes] = _LONG_STEPS[-1] * unit * search.rng.normal(size=(len(sites), len(axes)))
+    for step in _LONG_STEPS if np.abs(search(moved) - search(sites)).max() > least else ():
+        if len(unseen := np.flatnonzero(effects == 0)):
+            further = _effects(search, sites, axes[unseen], step * unit)
+            effects[unseen] = np.where(further > least, further / step, 0.0)
+    return effects
 
 
 def _effects(search: Search, sites: Floats, axes: Ints, step: float) -> Floats:
