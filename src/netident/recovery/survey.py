@@ -283,27 +283,24 @@ def _input_boosts(search: Search, unit: float) -> Floats:
     """Factors that bring inputs with very small weights up to the others."""
     effect = _effects(search, unit * search.sample(1), np.arange(search.n_inputs), unit)
 
-    def measure_again(weak: Bools, sites: Floats, zoom: float = 1.0) -> None:
+    def measure_again(weak: Bools, sites: Floats, zoom: float = 1.0, least: float = 0.0) -> None:
         if weak.any():
             again = _effects(search, zoom * unit * sites, np.flatnonzero(weak), zoom * unit) / zoom
-            effect[weak] = np.maximum(effect[weak], again)
-
-    def least() -> float:
-        return _DISTINCT * search.noise * max(1.0, effect.max())
+            effect[weak] = np.maximum(effect[weak], again * (again > least))
 
     def are_weak() -> Bools:
-        return (effect > least()) & (effect < effect.max() / _WEAK)
+        return (effect > 0) & (effect < effect.max() / _WEAK)
 
     # A slope can be small by chance, at several sites too, and a wrong factor is costly.
     for site in np.array([[3.0], [12.0]]) * search.sample(2):
         measure_again(effect <= effect.max() / _SUSPECT, np.stack([site, -site]))
+    near, far = (_DISTINCT * search.noise * max(x, effect.max()) for x in (1.0, min(unit, 1.0)))
+    if len(hidden := np.flatnonzero(effect <= near)):
+        effect[hidden] = 0.0 if search.exact else _hidden_effects(search, hidden, unit, near)
     # Near the origin the biases switch the same neurons on everywhere; far away they do not.
-    for zoom in (1.0, 2.0**20):
-        measure_again(are_weak(), 2 * search.sample(5), zoom)
+    for zoom, least in (1.0, near), (2.0**20, far):
+        measure_again(are_weak(), 2 * search.sample(5), zoom, least)
     weak = are_weak()
-    if not search.exact and len(hidden := np.flatnonzero(effect <= least())):
-        effect[hidden] = _hidden_effects(search, hidden, unit, least())
-        weak[hidden] = (effect[hidden] > 0) & (effect[hidden] < effect.max() / _WEAK)
     return _power_of_two(np.where(weak, effect.max() / 4 / np.where(weak, effect, 1), 1))
 
 
