@@ -1,6 +1,7 @@
 """Deep ReLU networks of unknown layout, random and trained."""
 
 from functools import partial
+from itertools import product
 
 import numpy as np
 
@@ -24,7 +25,7 @@ NARROW = (2, 8, 8, 1), (3, 8, 8, 1), (5, 8, 8, 8, 1), (10, 8, 8, 8, 8, 1)
 """Layouts whose neurons often switch on slivers only."""
 NARROW_SEEDS, BOX_SEEDS = range(920_000, 920_125), range(930_000, 930_025)
 TRAINING_SEED = 1
-"""The method was tuned on the networks of seed 0."""
+"""The method was tuned on the networks of seeds 0 and 2."""
 # Name: file, box, whether answers are float32, queries and seconds.
 REAL = {
     "trained 2-25-25-1": ("targets/trained_2-25-25-1.npz", None, False, 100_000, 20),
@@ -44,6 +45,8 @@ REAL = {
     ),
     "leaky MNIST in its pixel range": ("models/mnist_leaky.onnx", (0, 1), False, 400_000, 60),
     "float32 TaxiNet": ("models/taxinet_conv.onnx", None, True, 108_000, 30),
+    "float32 TaxiNet in its pixel range": ("models/taxinet_conv.onnx", (0, 1), True, 300_000, 60),
+    "float32 64-32-16-10": ("targets/trained_64-32-16-10.npz", None, True, 100_000, 20),
     "float32 10-20-20-1": ("targets/10-20-20-1.npz", None, True, 60_000, 30),
     "float32 80-40-20-1": ("targets/80-40-20-1.npz", None, True, 156_000, 30),
 }
@@ -134,17 +137,26 @@ def narrow(layout, seeds, box, folder):
     return job
 
 
-def held_out(indices, box, folder):
+def is_false(network, truth, box, single):
+    """In float32: off by ten times the tolerance, which grows with the point outside a box."""
+    if not single:
+        return largest_difference(network, truth, box) > 1e-5
+    inputs = mixed_scales(200_000, truth.n_inputs, np.random.default_rng(0), box)
+    sizes = np.sqrt(np.mean(inputs**2, axis=1, keepdims=True)).clip(min=1)
+    values = truth(inputs) / sizes
+    return np.abs(network(inputs) / sizes - values).max() > 1e-3 * values.std()
+
+
+def held_out(indices, box, single, folder):
     truths = [trained(index, TRAINING_SEED) for index in indices]
 
     def job():
-        pairs = [
-            (ni.recover(x, x.n_inputs, box=box, max_queries=500_000, timeout=90), x) for x in truths
-        ]
+        run = partial(ni.recover, box=box, max_queries=500_000, timeout=90)
+        pairs = [(run(black_box(x, np.float32) if single else x, x.n_inputs), x) for x in truths]
         claimed = [(result.network, x, box) for result, x in pairs if result.success]
         return {
             "failed": len(pairs) - len(claimed),
-            "false claims": lambda: sum(largest_difference(*x) > 1e-5 for x in claimed),
+            "false claims": lambda: sum(is_false(*x, single) for x in claimed),
             "wrongly identified": sum(wrongly_identified(*pair, box) for pair in pairs),
             "queries": int(np.median([result.queries for result, _ in pairs])),
         }
@@ -210,6 +222,7 @@ def cases():
     targets = {"seconds": 120, "megabytes": 1000, "not identified": 0, "wrongly identified": 0}
     yield Case("first layer of trained 784-256x4-10", first_layer, targets, repeats=1, slow=True)
     targets = {"failed": COUNT // 10, "false claims": 0, "wrongly identified": 0}
-    for box, where in (None, ""), ((-1, 1), " in a box"):
-        job = partial(held_out, range(COUNT), box)
-        yield Case(f"{COUNT} of trained deep ReLU{where}", job, targets, repeats=1, slow=True)
+    for single, box in product((False, True), (None, (-1, 1))):
+        name = f"{COUNT} of trained deep ReLU{' in float32' * single}{' in a box' * bool(box)}"
+        job = partial(held_out, range(COUNT), box, single)
+        yield Case(name, job, targets, repeats=1, slow=True)

@@ -125,3 +125,14 @@ def test_float32_features_in_very_different_units_are_all_read(layout, seed):
     inputs = units * np.random.default_rng(0).normal(size=(5000, 12))
     assert result.success
     assert result.network(inputs) == pytest.approx(truth(inputs), abs=3e-3 * truth(inputs).std())
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_float32_output_that_is_mostly_flat_is_not_said_to_grow(seed):
+    inner = random_network((8, 6, 1), rng=seed)
+    level = np.quantile(inner(np.random.default_rng(0).normal(size=(5000, 8))), 0.9)
+    result = ni.recover(
+        lambda x: np.maximum(inner(x).astype(np.float32), np.float32(level)), 8, max_queries=30_000
+    )
+    assert "grows" not in result.message
+    assert "noise" in result.message or not result.success

@@ -182,7 +182,7 @@ class _Run:
         self.one_layer = surveys[0].one_layer
         # Undoing a map that is not there would make a straight function look curved.
         straight = [x for x in surveys[:1] if x.search.head is PLAIN and not x.curved]
-        for findings in straight or surveys:
+        for findings in straight or sorted(surveys, key=lambda x: x.curved):
             if cause := late_obstacle(findings):
                 self.reason = cause if findings is surveys[0] else self.reason
                 continue

@@ -17,7 +17,7 @@ _OUTLIER = 1000.0
 """A site whose variance is this far above the next one's has a kink or a step in it."""
 _LENGTHS = (2e-6, 2e-4, 2e-2)
 """Of a stretch. On the first, the cubic term of a smooth function is below float64 rounding."""
-_FEW_VALUES = 8
+FEW_VALUES = 8
 """So few different numbers may all fit float32 because they are labels or constants."""
 
 
@@ -26,7 +26,7 @@ def rounding_of(values: Floats) -> float:
     with np.errstate(over="ignore"):
         single = (values.astype(np.float32) == values).all()
     # Whole numbers and the like fit float32 whatever computed them.
-    return FLOAT32.relative if single and len(np.unique(values)) > _FEW_VALUES else FLOAT64.relative
+    return FLOAT32.relative if single and len(np.unique(values)) > FEW_VALUES else FLOAT64.relative
 
 
 def measure_noise(

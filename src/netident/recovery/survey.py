@@ -14,7 +14,7 @@ from netident.network import FLOAT32, Box
 from netident.oracle.counting import OTHER_FUNCTION
 from netident.recovery.heads import PLAIN, OutputMap, possible_heads
 from netident.recovery.lines import count_curved
-from netident.recovery.noise import SITES, measure_noise, rounding_of
+from netident.recovery.noise import FEW_VALUES, SITES, measure_noise, rounding_of
 from netident.recovery.parallel_lines import is_deeper
 from netident.recovery.search import Search
 
@@ -122,9 +122,10 @@ def output_maps(search: Search) -> tuple[list[OutputMap], Floats]:
     values = search(points)
     search.rounding = rounding = rounding_of(values)
     _check_repeats(search, points[:4], values)
-    if search.box is None and not np.ptp(values, axis=0).any():
-        # All neurons may be off near the origin, and a constant does not show its precision.
-        search.rounding = rounding = rounding_of(search(_SATURATING * points))
+    if search.box is None and len(np.unique(values, axis=0)) <= FEW_VALUES:
+        # All neurons may be off at most points, and a constant does not show its precision.
+        outer = search(_SATURATING * np.vstack([points, -points]))
+        search.rounding = rounding = rounding_of(np.vstack([values, outer]))
     heads = possible_heads(values, rounding)
     if heads and search.box is None:
         far = search(_SATURATING * points[:4])

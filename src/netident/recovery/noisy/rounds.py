@@ -65,7 +65,7 @@ _DISTANT = 30.0
 
 
 class _DeeperError(Exception):
-    """A second line contradicts the first."""
+    """Later lines contradict the first ones."""
 
 
 def noisy_candidates(search: Search) -> Iterator[Candidate]:
@@ -135,6 +135,7 @@ class _NoisyLayer:
         self.rest = np.zeros((search.n_outputs, search.n_inputs + 1))
         self.fit: PointFit | SiteFit = SiteFit(search, reach)
         self.failures, self.furthest = np.zeros((0, search.n_inputs)), 0.0
+        self._seen_again: list[bool] = []
 
     def line(self, through: Floats | None) -> ScanLine:
         origin, direction, _, length = choose_line(self.search, through)
@@ -150,9 +151,9 @@ class _NoisyLayer:
         self._read(search, pieces)
         # On a line with few kinks, all clearly seen, two have hardly coincided.
         clear = np.sum(self.neurons.relative_errors < _GOOD) == len(pieces.kinks) <= _FEW_KINKS
-        for number in range(1, 0 if clear and search.box is None else most):
+        for _ in range(1, 0 if clear and search.box is None else most):
             known = len(self.neurons)
-            self._read(search, scan(search, self.line(None)), test=number == 1)
+            self._read(search, scan(search, self.line(None)), test=True)
             patience -= len(self.neurons) - known <= little * known
             if not patience:
                 break
@@ -167,7 +168,9 @@ class _NoisyLayer:
             ends = good.heights(pieces.at(pieces.samples[[0, -1]]))
             crossed = ends[0] * ends[1] < 0
             # In a deeper network the size of a neuron's kink changes from place to place.
-            if crossed.sum() >= _LEAST_CROSSED and confirmed[crossed].mean() < _DEEPER_SHARE:
+            self._seen_again += confirmed[crossed].tolist()
+            seen = self._seen_again
+            if len(seen) >= _LEAST_CROSSED and np.mean(seen) < _DEEPER_SHARE:
                 raise _DeeperError
         if (wanted := pieces.single & ~known).any():
             found = read_kinks(view, pieces, wanted)

@@ -57,6 +57,7 @@ def wide_cells(search: Search, neurons: Neurons, count: int, radius: float) -> F
     best, widths = points.copy(), np.zeros(len(points))
     moves = np.zeros_like(points)
     for _ in range(_PUSHES):
+        search.oracle.check_time()
         heights = neurons.heights(points)
         distances = np.abs(heights)
         better = distances.min(axis=1) > widths
