@@ -154,3 +154,14 @@ def test_rounding_that_varies_in_a_tiny_output_is_not_taken_for_dropout():
         return np.tile([1.0, 1e-12 + 2e-17 * (len(rows) == 4)], (len(rows), 1))
 
     assert ni.recover(function, 3, max_queries=2000).queries > 20
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_function_that_is_flat_nearly_everywhere_is_not_taken_for_a_constant(seed):
+    # The second layer is on only where six inputs are all positive: at 1 far point in 100 or less.
+    rows = np.vstack([np.eye(6), -np.eye(6)])
+    reads = np.append(np.full(6, 0.1), np.full(6, -10.0))[None]
+    truth = ni.Network.from_layers([rows, reads, np.ones((1, 1))], [None, [-1.0], [0.5]], "relu")
+    result = ni.recover(truth, 6, rng=seed, max_queries=15_000)
+    far = 100 * np.random.default_rng(0).normal(size=(5000, 6))
+    assert not result.success or result.network(far) == pytest.approx(truth(far), abs=1e-4)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from itertools import product
 from typing import NamedTuple, cast
 
 import numpy as np
@@ -40,6 +41,9 @@ _MOST_NUMBERS = 1 << 27
 """In those corners, which are kept for later candidates at a byte each."""
 FAR_CLASSES, _LEAST_FAR_SCALE = 900, 1e3
 """Random points, from this scale on. They show a wrong class on 1 in 300, in 19 checks of 20."""
+FLAT_POINTS, _FLAT_SCALES, _FLAT_SHARE = 3000, (4.0, 30.0, 1e3), 0.7
+"""At each scale, for a candidate that has one value at this share of the points. A whole layer may
+be off there, and its few neurons act on small regions only. One neuron alone is off at half."""
 _TRIED_PAIRS = 2
 """For each of those, at no cost in queries. A class that has 1% of the points shows in 36."""
 _CLEAR_OF_BOUNDARY = 30.0
@@ -206,6 +210,10 @@ class Check:
         yield self._at_any_scale(network, points.reshape(-1, search.n_inputs), usual, share)
         if search.head.saturates:
             yield from self._far_classes(network, usual, 5 * share)
+        elif _is_mostly_flat(network(search.to_inputs(points.reshape(-1, search.n_inputs)))):
+            for scale, batch in product(_FLAT_SCALES, row_batches(FLAT_POINTS, search.n_inputs)):
+                more = search.rng.standard_normal((batch.stop - batch.start, search.n_inputs))
+                yield self._at_any_scale(network, scale * more, usual, len(more))
 
     def _far_classes(
         self, network: Network | GatedBlock, usual: _Batch, pairs: int
@@ -363,6 +371,10 @@ class Check:
             numbers = np.arange(self.numbered, min(self.numbered + _BATCH, total))
             self.numbered += len(numbers)
             yield numbered_corners(free, search.n_inputs, numbers).astype(np.int8)
+
+
+def _is_mostly_flat(values: Floats) -> bool:
+    return bool(np.mean((values == np.median(values, axis=0)).all(axis=1)) > _FLAT_SHARE)
 
 
 def _fixed(allowed: Floats) -> Callable[[Floats], Floats]:
