@@ -373,7 +373,10 @@ class Collector:
             self._drop_copy_of(neuron.key)
             self._rechain(neuron.level + 1)
             return True
-        if result.deviation and self._search_deviation(result.fit, partial, result.deviation):
+        # Under noise, the search may lead to the same surface again and again.
+        self.detours += not view.search.exact
+        deviation = result.deviation if view.search.exact or self.detours < MAX_DETOURS else None
+        if deviation and self._search_deviation(result.fit, partial, deviation):
             patchy = old._replace(evidence=replace(old.evidence, patchy=True))
             self.partial = PartialNetwork(view.dimension, [*partial.neurons, patchy, *readers])
         return False
