@@ -11,6 +11,11 @@ def plain_search(oracle, rng):
     return Search(oracle=oracle, rng=rng, progress=print, **scales)
 
 
+def arrays(network):
+    weights = [layer.weights[index - 1].copy() for index, layer in enumerate(network.layers)]
+    return weights, [layer.bias.copy() for layer in network.layers]
+
+
 def mixed_scales(count, size, rng, box=None):
     """Inputs from 0.3 to 100 times standard normal. In a box, most lie on walls and corners."""
     inputs = rng.normal(size=(count, size)) * 10 ** rng.uniform(-0.5, 2, (count, 1))

@@ -4,7 +4,7 @@ import pytest
 from netident.network import Network
 from netident.network.outcome import Status
 from netident.recovery import recover
-from tests.support.deep import mixed_scales, wrongly_identified
+from tests.support.deep import arrays, mixed_scales, wrongly_identified
 from tests.support.networks import random_graph, random_network
 from tests.support.oracles import black_box
 
@@ -15,11 +15,6 @@ def error(network, truth, low=None, high=None):
     inputs = rng.normal(size=shape) if low is None else rng.uniform(low, high, shape)
     values = truth(inputs)
     return np.abs(network(inputs) - values).max() / values.std()
-
-
-def arrays(network):
-    weights = [layer.weights[index - 1].copy() for index, layer in enumerate(network.layers)]
-    return weights, [layer.bias.copy() for layer in network.layers]
 
 
 @pytest.mark.parametrize(

@@ -19,7 +19,7 @@ from netident.recovery.deep_relu.mending import Mender
 from netident.recovery.deep_relu.partial_network import PartialNetwork, TracedNeuron
 from netident.recovery.deep_relu.span import restrict_to_span
 from netident.recovery.deep_relu.view import View, size
-from tests.support.deep import mixed_scales, plain_search, wrongly_identified
+from tests.support.deep import arrays, mixed_scales, plain_search, wrongly_identified
 from tests.support.networks import random_network
 from tests.support.oracles import black_box
 
@@ -27,11 +27,6 @@ from tests.support.oracles import black_box
 def answers_of(truth, rng, count=3000):
     points = 2 * rng.normal(size=(count, truth.n_inputs))
     return Answers(points, truth(points), 1e-5 * size(points))
-
-
-def arrays(network):
-    weights = [layer.weights[index - 1].copy() for index, layer in enumerate(network.layers)]
-    return weights, [layer.bias.copy() for layer in network.layers]
 
 
 def with_bias_for(network, depth, share, points):

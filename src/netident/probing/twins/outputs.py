@@ -10,7 +10,8 @@ import numpy as np
 
 from netident.activations import IDENTITY
 from netident.arrays import Floats
-from netident.network import Layer, Network
+from netident.network import Network
+from netident.network.parameters import rows_of, with_rows
 
 _FEW_OUTPUTS = 32
 """Up to here the search is quick as it is."""
@@ -33,32 +34,22 @@ class SpanningOutputs:
         """The twin of `original` that a twin of `reduced` stands for."""
         last, (_, values) = twin.output, twin.trace(points)
         read = np.column_stack([*(values[source] for source in last.weights), np.ones(len(points))])
-        rows = self.mixing @ _rows(last)
+        rows = self.mixing @ rows_of(last)
         # Mixing rounds. What it moved is put back, but only along directions the points show well.
         wanted = self.original.trace(points)[0][-1]
         rows += np.linalg.lstsq(read, wanted - read @ rows.T, rcond=1e-6)[0].T
-        output = _with_rows(replace(last, activation=self.original.output.activation), rows)
+        output = with_rows(replace(last, activation=self.original.output.activation), rows)
         return replace(self.original, layers=(*twin.hidden, output))
 
 
 def spanning_outputs(network: Network) -> SpanningOutputs | None:
     """None unless that leaves out most of many outputs."""
-    rows = _rows(network.output)
+    rows = rows_of(network.output)
     if len(rows) <= max(_FEW_OUTPUTS, 2 * rows.shape[1]):
         return None
     from scipy.linalg import qr
 
     chosen = np.sort(qr(rows.T, mode="r", pivoting=True)[1][: rows.shape[1]])
-    output = _with_rows(replace(network.output, activation=IDENTITY), rows[chosen])
+    output = with_rows(replace(network.output, activation=IDENTITY), rows[chosen])
     reduced = Network(network.n_inputs, (*network.hidden, output))
     return SpanningOutputs(network, reduced, np.linalg.lstsq(rows[chosen].T, rows.T)[0].T)
-
-
-def _rows(layer: Layer) -> Floats:
-    return np.column_stack([*layer.weights.values(), layer.bias])
-
-
-def _with_rows(layer: Layer, rows: Floats) -> Layer:
-    ends = np.cumsum([block.shape[1] for block in layer.weights.values()])
-    blocks = dict(zip(layer.weights, np.hsplit(rows, ends), strict=False))
-    return Layer(layer.name, blocks, rows[:, -1], layer.activation)

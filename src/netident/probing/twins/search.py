@@ -13,7 +13,7 @@ from netident.display import count, describe_point, listed
 from netident.errors import InputError
 from netident.network import FLOAT64, Box, BoxLike, Network, as_box
 from netident.network.box import SEARCHABLE
-from netident.network.parameters import unflatten
+from netident.network.parameters import rows_of, unflatten
 from netident.oracle.counting import OutOfTime
 from netident.parallel import Heartbeat, Progress, deadline_after, silent
 from netident.probing.thresholds import ON_KINK
@@ -228,7 +228,7 @@ def _loose_neurons(slack: Slack) -> tuple[str, ...]:
     names = []
     for index, layer in enumerate(marks.hidden):
         readout = marks.output.weights.get(index, np.zeros((0, layer.width)))
-        rows = np.column_stack([*layer.weights.values(), layer.bias, readout.T])
+        rows = np.column_stack([rows_of(layer), readout.T])
         loose = rows.any(axis=1) | unknowns.starved[index]
         names += [f"{layer.name}[{neuron}]" for neuron in np.flatnonzero(loose)]
     return tuple(names)

@@ -10,6 +10,7 @@ from netident.activations import Activation
 from netident.arrays import Floats, row_batches
 from netident.network import INPUT, Layer, Network
 from netident.network.moves import PADDING, Connections, tensors_of, with_tensors
+from netident.network.parameters import rows_of
 from netident.probing.twins.gaps import Task, TwinCandidate
 from netident.structure.clones import Symmetry, find_clones
 
@@ -186,7 +187,7 @@ def _clones(layer: Layer) -> list[tuple[int, int, float]]:
     """A few (copy, keeper, scale), in a layer whose neurons can be rescaled."""
     if not (layer.activation.homogeneous and layer.width):
         return []
-    rows = np.column_stack([*layer.weights.values(), layer.bias])
+    rows = rows_of(layer)
     clones = find_clones(rows, Symmetry(scales=True, flips=True), 2.0**-52 * np.abs(rows))
     return [(x, clones.keeper[x], clones.scale[x]) for x in clones.copies[:_TRIED_NEURONS]]
 
