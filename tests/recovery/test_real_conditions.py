@@ -115,9 +115,10 @@ def test_a_smooth_layer_in_a_box():
 
 
 @pytest.mark.parametrize("layout", [(12, 10, 2), (12, 8, 5, 2)])
+@pytest.mark.parametrize("decades", [(-3.5, 3.5), (-9, 9), (-9, -9), (-4, -4)])
 @pytest.mark.parametrize("seed", range(2))
-def test_float32_features_in_very_different_units_are_all_read(layout, seed):
-    units, standard = np.logspace(-3.5, 3.5, 12), random_network(layout, rng=seed)
+def test_float32_features_in_any_units_are_all_read(layout, decades, seed):
+    units, standard = np.logspace(*decades, 12), random_network(layout, rng=seed)
     first = standard.layers[0]
     first = Layer(first.name, {INPUT: first.weights[INPUT] / units}, first.bias, "relu")
     truth = Network(12, (first, *standard.layers[1:]))
@@ -125,6 +126,19 @@ def test_float32_features_in_very_different_units_are_all_read(layout, seed):
     inputs = units * np.random.default_rng(0).normal(size=(5000, 12))
     assert result.success
     assert result.network(inputs) == pytest.approx(truth(inputs), abs=3e-3 * truth(inputs).std())
+
+
+@pytest.mark.parametrize("precision", [np.float32, np.float64])
+@pytest.mark.parametrize("unit", [1e9, 1e14])
+def test_a_network_made_for_huge_inputs_is_not_taken_for_a_constant(precision, unit):
+    standard, inputs = (
+        random_network((6, 5, 2), rng=0),
+        np.random.default_rng(0).normal(size=(99, 6)),
+    )
+    function = black_box(standard, precision)
+    result = ni.recover(lambda x: function(x / unit), 6)
+    assert result.success
+    assert result.network(unit * inputs) == pytest.approx(standard(inputs), abs=1e-3)
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -8,21 +8,29 @@ from functools import partial
 
 import numpy as np
 
-from netident.arrays import Bools, Floats, Ints
+from netident.arrays import Floats
 from netident.errors import OracleError
 from netident.network import FLOAT32, Box
 from netident.oracle.counting import OTHER_FUNCTION
 from netident.recovery.heads import PLAIN, OutputMap, possible_heads
 from netident.recovery.lines import count_curved
-from netident.recovery.noise import FEW_VALUES, SITES, measure_noise, rounding_of
+from netident.recovery.noise import FEW_VALUES, rounding_of
 from netident.recovery.parallel_lines import is_deeper
+from netident.recovery.scales import (
+    DISTINCT,
+    HUGE_RADII,
+    ORDINARY_POINTS,
+    at_origin,
+    level_inputs,
+    level_outputs,
+    power_of_two,
+    zoom,
+)
 from netident.recovery.search import Search
 
 MAX_NOISE = 1e-2
 """Repeated answers that differ by more than this share of the outputs' spread are refused."""
 
-_ORDINARY_POINTS = 16
-"""Enough for a spread to the nearest power of two."""
 _MANY_INPUTS = 100
 """With fewer and exact answers, trying one layer in a box costs little more than ruling it out."""
 _CLEAR_JUMPS = 3e-6
@@ -31,20 +39,6 @@ _MOST_LABELS = 100_000
 """About the vocabulary of a language model."""
 _LABEL_BISECTIONS = 40
 """A step that is still a jump at this resolution is no neuron's."""
-_RADII = np.exp2(np.arange(-20.0, 21, 2))
-"""Scales of input that are searched, from a millionth to a million."""
-_NEARBY_RADII = np.exp2(np.arange(-8.0, 9, 2))
-"""Around the scale found, once the inputs have been levelled."""
-_DISTINCT = 30.0
-"""Times the noise: a difference that is real, even if the estimate of the noise is poor."""
-_VARYING = 4.0
-"""Times its noise: the least spread of an output that is not constant."""
-_LEVELLED = 3.0
-"""A defect that grows with the radius gains a factor of 4 or more from rung to rung."""
-_SUSPECT, _WEAK = 32.0, 128.0
-"""An input whose effect is this many times below the largest is measured again, or scaled up."""
-_LONG_STEPS = 2.0**7, 2.0**14, 2.0**21, 2.0**28
-"""So close that the first which shows an input does not yet saturate a neuron."""
 _LOSS_IN_FLOAT64, _LOSS_IN_FLOAT32 = 400, 6
 """The factors on the noise that undoing an output map may cost, and still leave enough digits."""
 _FAR_SIGMAS, _LEAST_BLUR = 100.0, 1e-9
@@ -57,6 +51,8 @@ _SMOOTH_IN_BOX = 1e-11
 """In a box a small smooth network imitates any smooth function, a sine too, to eight digits."""
 _REPEAT_ROUNDINGS = 16
 """Two answers may differ by this many roundings, since a sum's order can change with the batch."""
+_CANCELLATION = 16
+"""Outputs may all be this much smaller than their terms, which are rounded all the same."""
 _OTHER_MACHINE = 1e-5, 1e-3
 """Of the spread, for answers in float64 and in float32. A run may resume where float32 sums are
 rounded otherwise, by far less, and such sums may lie behind answers in float64."""
@@ -79,6 +75,8 @@ _WIDEST_CUBE = 16
 """Times the function's own scale, where the search for an unsaturated cube starts."""
 _LEAST_ZOOM = 256.0
 """A function whose kinks all lie within the inverse of this is looked at on its own scale."""
+_PAST_KINKS = 256.0, 4.0
+"""Times that scale, for exact answers and for coarse ones, which would lose the biases."""
 _PAST_ALL_BENDS = 2.0**22
 """A radius at which a bend of unit width is a speck, and float64 still resolves a period."""
 
@@ -118,14 +116,16 @@ class Survey:
 
 def output_maps(search: Search) -> tuple[list[OutputMap], Floats]:
     """Check that answers repeat. Returns the final maps to try, likeliest first, and answers."""
-    points = search.sample(_ORDINARY_POINTS)
+    points = search.sample(ORDINARY_POINTS)
     values = search(points)
     search.rounding = rounding = rounding_of(values)
     _check_repeats(search, points[:4], values)
-    if search.box is None and len(np.unique(values, axis=0)) <= FEW_VALUES:
-        # All neurons may be off at most points, and a constant does not show its precision.
-        outer = search(_SATURATING * np.vstack([points, -points]))
-        search.rounding = rounding = rounding_of(np.vstack([values, outer]))
+    seen = values
+    for radius in (_SATURATING, HUGE_RADII[-1]) if search.box is None else ():
+        if len(np.unique(seen, axis=0)) <= FEW_VALUES:
+            # All neurons may be off at most points, and a constant does not show its precision.
+            seen = np.vstack([seen, search(radius * np.vstack([points, -points]))])
+            search.rounding = rounding = rounding_of(seen)
     heads = possible_heads(values, rounding)
     if heads and search.box is None:
         far = search(_SATURATING * points[:4])
@@ -152,13 +152,14 @@ def _need_repeats(
     if not np.isnan(logged).any():
         noise = np.abs(logged - first).max(axis=0)
         elsewhere = _OTHER_MACHINE[rounding >= FLOAT32.relative] * spread
-        allowed = np.maximum(_DISTINCT * noise, np.maximum(elsewhere, least))
+        allowed = np.maximum(DISTINCT * noise, np.maximum(elsewhere, least))
         # One row may be rounded the other way, which does not show in the noise.
         if (np.sort(gaps, axis=0)[-2] > allowed).any():
             raise OracleError(OTHER_FUNCTION)
     drift = gaps.max(axis=0)
-    # An output that is small by cancellation is rounded like the others.
-    unsteady = drift > np.maximum(3 * MAX_NOISE * spread, least.max())
+    # Answers that hardly vary do not show their precision, and may be small by cancellation.
+    rounded = _CANCELLATION * _REPEAT_ROUNDINGS * FLOAT32.relative * np.abs(first[0]).max()
+    unsteady = drift > np.maximum(3 * MAX_NOISE * spread, rounded)
     if unsteady.any() and resumed and not (np.abs(logged - first) > least).any():
         raise OracleError(OTHER_FUNCTION)
     if unsteady.any():
@@ -173,7 +174,7 @@ def gives_labels(search: Search, values: Floats) -> bool:
     """Whether the answers jump between a few whole numbers, with nothing in between."""
     if (values != values.round()).any() or np.abs(values).max() > _MOST_LABELS:
         return False
-    points = search.sample(_ORDINARY_POINTS)
+    points = search.sample(ORDINARY_POINTS)
     answers = search(points)
     other = np.argmax((answers != answers[0]).any(axis=1))
     if not other:
@@ -187,14 +188,14 @@ def gives_labels(search: Search, values: Floats) -> bool:
             return False
         inside, outside = (middle, outside) if (value == answers[0]).all() else (inside, middle)
     # Rounded answers are whole numbers too, but many different ones.
-    return len(np.unique(answers)) <= _ORDINARY_POINTS * 3 // 4
+    return len(np.unique(answers)) <= ORDINARY_POINTS * 3 // 4
 
 
 def survey(search: Search) -> Survey:
     """Classify the function, in a search with scales and noise that suit it."""
     search = replace(search)
     search.progress("Measuring scales and noise")
-    _level_outputs(search)
+    level_outputs(search)
     if search.box is not None:
         curved = _is_curved(search)
         search.finest = _SMOOTH_IN_BOX if curved else search.finest
@@ -202,12 +203,7 @@ def survey(search: Search) -> Survey:
         worth_telling &= not curved and search.noise < _CLEAR_JUMPS
         return Survey(search, curved, Far.UNSEEN, not (worth_telling and is_deeper(search)))
 
-    unit = _nonlinear_radius(search, _RADII)
-    boosts = _input_boosts(search, unit)
-    search.input_scale = search.input_scale * boosts
-    if (boosts > 1).any():
-        _level_outputs(search)
-        unit = _nonlinear_radius(search, unit * _NEARBY_RADII)
+    unit = level_inputs(search)
     if search.head is not PLAIN and _saturates(
         search, _SATURATING * search.sample(8), slack=_FAR_LOSS
     ):
@@ -215,121 +211,19 @@ def survey(search: Search) -> Survey:
         return Survey(search, _is_curved(search), Far.UNSEEN, shallow=True)
 
     unzoomed = replace(search)
-    _zoom(search, unit)
+    zoom(search, unit)
     curved = _is_curved(search)
     if not curved and unit < 1:
         # Kinks have no scale of their own, so go out until the constant term costs no digits.
-        outward = max(_LEAST_ZOOM, np.abs(search(np.zeros((1, search.n_inputs)))).max())
-        if outward * unit >= 1:
+        constant = at_origin(search)
+        if max(_LEAST_ZOOM, constant) * unit >= 1:
             search = unzoomed
         else:
-            _zoom(search, _power_of_two(outward))
+            zoom(search, power_of_two(max(_PAST_KINKS[not search.exact], constant)))
     far, shallow = _far_view(search, curved=curved)
     if curved and far is Far.KINKS and _is_curved(search.from_afar(search.horizon)):
         far = Far.ROUND
     return Survey(search, curved, far, shallow)
-
-
-def _power_of_two(scale: Floats | float) -> Floats:
-    """Scaling by a power of two rounds nothing."""
-    return np.exp2(np.round(np.log2(scale)))
-
-
-def _zoom(search: Search, factor: Floats | float) -> None:
-    if factor != 1:
-        search.input_scale = search.input_scale * factor
-        _level_outputs(search)
-
-
-def _level_outputs(search: Search) -> None:
-    """Scale the outputs so that all are equally noisy, and the best has a spread of one."""
-    search.output_scale = np.ones(search.n_outputs)
-    points = search.sample(_ORDINARY_POINTS)
-    values = search(points)
-    # Where all neurons are off, the answers repeat and show no noise.
-    repeated = (values[:, None] == values).all(axis=2).sum(axis=1) > 1
-    clearest = np.lexsort((repeated, search.head.noise(values).max(axis=1)))[:SITES]
-    noise = measure_noise(search, 0.9 * points[clearest], search.sample(SITES))
-    noise = np.maximum(noise, search.rounding * np.sqrt(np.mean(values[clearest] ** 2, axis=0)))
-    spread = values.std(axis=0)
-    varies = spread > _VARYING * noise
-    if varies.any():
-        relative = max(np.median(noise[varies] / spread[varies]), 2.0**-53)
-        scale = np.maximum(spread, noise / relative / 2)
-    else:
-        scale = np.abs(values).max(axis=0)
-    search.output_scale = _power_of_two(np.where(scale > 0, scale, scale.max() or 1.0))
-    levels = noise / search.output_scale
-    search.noise = max(float(np.quantile(levels, 0.9)), search.rounding / 2, 2.0**-53)
-
-
-def _nonlinear_radius(search: Search, rungs: Floats) -> float:
-    """The radius at which biases and bends stop mattering more with each step outward.
-
-    `f(4x) - 4 f(x) + 3 f(0)` grows with `x` up to there, and then levels off.
-    """
-    rays = search.sample(3)
-    points = (rungs[:, None, None] * rays).reshape(-1, search.n_inputs)
-    values = search(np.vstack([np.zeros(search.n_inputs), points]))
-    values = (values[1:] - values[0]).reshape(len(rungs), -1)
-    defect = np.sqrt(np.mean((values[1:] - 4 * values[:-1]) ** 2, axis=1))
-    size = np.sqrt(np.mean(values[1:] ** 2, axis=1))
-    clear = defect > _DISTINCT * search.noise * (1 + size)
-    level = clear[:-1] & (defect[1:] < _LEVELLED * defect[:-1])
-    radius = rungs[level.argmax()] if level.any() else np.median(rungs)
-    return 1.0 if 1 / 16 <= radius <= 1 else float(radius)
-
-
-def _input_boosts(search: Search, unit: float) -> Floats:
-    """Factors that bring inputs with very small weights up to the others."""
-    effect = _effects(search, unit * search.sample(1), np.arange(search.n_inputs), unit)
-
-    def measure_again(weak: Bools, sites: Floats, zoom: float = 1.0, least: float = 0.0) -> None:
-        if weak.any():
-            again = _effects(search, zoom * unit * sites, np.flatnonzero(weak), zoom * unit) / zoom
-            effect[weak] = np.maximum(effect[weak], again * (again > least))
-
-    def are_weak() -> Bools:
-        return (effect > 0) & (effect < effect.max() / _WEAK)
-
-    # A slope can be small by chance, at several sites too, and a wrong factor is costly.
-    for site in np.array([[3.0], [12.0]]) * search.sample(2):
-        measure_again(effect <= effect.max() / _SUSPECT, np.stack([site, -site]))
-    near, far = (_DISTINCT * search.noise * max(x, effect.max()) for x in (1.0, min(unit, 1.0)))
-    if len(hidden := np.flatnonzero(effect <= near)):
-        effect[hidden] = 0.0 if search.exact else _hidden_effects(search, hidden, unit, near)
-    # Near the origin the biases switch the same neurons on everywhere; far away they do not.
-    for zoom, least in (1.0, near), (2.0**20, far):
-        measure_again(are_weak(), 2 * search.sample(5), zoom, least)
-    weak = are_weak()
-    return _power_of_two(np.where(weak, effect.max() / 4 / np.where(weak, effect, 1), 1))
-
-
-def _hidden_effects(search: Search, axes: Ints, unit: float, least: float) -> Floats:
-    """Of inputs in far greater units than others, from the shortest steps that show above noise."""
-    sites, effects = 2 * unit * search.sample(3), np.zeros(len(axes))
-    # One move of them all shows whether any is read.
-    moved = sites.copy()
-    moved[:, axes] = _LONG_STEPS[-1] * unit * search.rng.normal(size=(len(sites), len(axes)))
-    for step in _LONG_STEPS if np.abs(search(moved) - search(sites)).max() > least else ():
-        if len(unseen := np.flatnonzero(effects == 0)):
-            further = _effects(search, sites, axes[unseen], step * unit)
-            effects[unseen] = np.where(further > least, further / step, 0.0)
-    return effects
-
-
-def _effects(search: Search, sites: Floats, axes: Ints, step: float) -> Floats:
-    """The most that a step along each of `axes` moves any output at any site, in one request."""
-    per_site = len(axes) + 1
-
-    def build(batch: slice) -> Floats:
-        site, move = np.divmod(np.arange(batch.start, batch.stop), per_site)
-        rows, moved = sites[site], np.flatnonzero(move)
-        rows[moved, axes[move[moved] - 1]] += step
-        return rows
-
-    values = search.ask(len(sites) * per_site, build).reshape(len(sites), per_site, -1)
-    return np.abs(values[:, 1:] - values[:, :1]).max(axis=(0, 2))
 
 
 def _saturates(search: Search, points: Floats, slack: float = 1.0) -> bool:
@@ -347,7 +241,7 @@ def _confine(search: Search, radius: float) -> None:
         radius /= 2
     search.box = Box(-np.ones(search.n_inputs), np.ones(search.n_inputs))
     search.input_scale = search.input_scale * radius
-    _level_outputs(search)
+    level_outputs(search)
 
 
 def _is_curved(search: Search) -> bool:
