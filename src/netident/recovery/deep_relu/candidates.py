@@ -19,12 +19,15 @@ from netident.recovery.deep_relu.collecting import MAX_NEURONS, Collector
 from netident.recovery.deep_relu.finishing import LAYERING_SLACK, NEAR, STALLED, Finisher
 from netident.recovery.deep_relu.folding import is_outside, refolded, span_of
 from netident.recovery.deep_relu.layering import Layering, layered
-from netident.recovery.deep_relu.levels import with_one_raised
+from netident.recovery.deep_relu.levels import with_one_raised, with_thin_level_lowered
 from netident.recovery.deep_relu.loose_weights import (
     with_loose_weights_fitted,
     with_open_bends_reset,
+    with_outgoing_fitted,
 )
 from netident.recovery.deep_relu.measuring import Segment
+from netident.recovery.deep_relu.partial_network import PartialNetwork
+from netident.recovery.deep_relu.plain_layers import PlainLayers
 from netident.recovery.deep_relu.rounding import with_noise_measured
 from netident.recovery.deep_relu.segments import (
     across_missing_planes,
@@ -62,6 +65,8 @@ THOROUGH = 2, 4
 """Idle rounds, at which finishing is tried from furthest off. Coarse fits take longer."""
 NEARLY_WHOLE = 1e6
 """A misfit, in tolerances, of 1% of the spread. A missing neuron mostly leaves more."""
+DEEP = 3
+"""Layers. With fewer, a neuron that is always on gives only the outputs a skip."""
 LOOSE_FITS = 4
 """In a round. After each, the earlier answers that are still missed show the next sliver."""
 SITES_PER_SPAN, MOST_SPANS = 4, 3
@@ -127,6 +132,7 @@ class _DeepSearch:
     def __init__(self, search: Search, view: View, first: Segment) -> None:
         self.search, self.rejections, self._layered_up_to = search, 0, 0
         self._tilt: Tilt | None = None
+        self._known_in_layers = 0, 0
         self._earlier: Candidate | None = None
         self._reported = -np.inf
         self.view, self.first = view, first
@@ -259,6 +265,30 @@ class _DeepSearch:
                 break
             collector.take_over(fitted)
             rough = self._assemble()
+        return self._in_plain_layers(rough, idle)
+
+    def _in_plain_layers(self, rough: Network, idle: int) -> Network:
+        """Once after each new kink or rejection, if the neurons nearly match or tracing stalls."""
+        partial, answers = self.collector.partial, self.answers
+        known = self.rejections, sum(len(x.evidence.points) for x in partial.neurons)
+        due = known != self._known_in_layers and (idle >= STALLED or answers.worst(rough) < NEAR)
+        is_open = partial.depth >= DEEP and any(len(x.open) for x in partial.neurons)
+        if not (due and is_open) or partial.count > MOST_VERIFIED:
+            return rough
+        lower = with_thin_level_lowered(self.view, partial)
+        partial = lower if lower is not None and lower.count == partial.count else partial
+        self._known_in_layers, layers = known, PlainLayers(self.view, partial, answers)
+        plain = layers.as_traced()
+        if answers.worst(network := self._with_skips(plain)) > 1:
+            outgoing = list(layers.open_outgoing())
+            plain = with_outgoing_fitted(plain, answers, network, outgoing, self.view.rng)
+            network = self._with_skips(plain)
+        if (
+            answers.worst(network) < 1
+            or answers.robust_loss(network) < answers.robust_loss(rough) / 2
+        ):
+            self.collector.take_over(plain)
+            return self._assemble()
         return rough
 
     def _rounds(self) -> Iterator[int]:
@@ -327,11 +357,12 @@ class _DeepSearch:
             self.view.confine(np.vstack([self.answers.points[:0], *middles, *beside]))
         )
 
-    def _assemble(self) -> Network:
+    def _with_skips(self, partial: PartialNetwork) -> Network:
         activation = self.search.activation or get_activation("relu")
-        network = with_skips(
-            self.collector.partial, self.answers, activation, np.ones(self.collector.partial.count)
-        )
+        return with_skips(partial, self.answers, activation, np.ones(partial.count))
+
+    def _assemble(self) -> Network:
+        network = self._with_skips(self.collector.partial)
         self.search.best = lift(network, self.view)
         return network
 

@@ -5,7 +5,7 @@ faintest neurons. So the network is fitted to the values, by whichever change re
 misfit, and each attempt goes on from the best one so far. Misfits are in tolerances.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -20,11 +20,15 @@ from netident.recovery.deep_relu.finishing import LENIENT, NEAR, STALLED, Assemb
 from netident.recovery.deep_relu.levels import with_thin_level_lowered
 from netident.recovery.deep_relu.mending import Mend, Mender, testing_points, with_readout_fitted
 from netident.recovery.deep_relu.partial_network import PartialNetwork
+from netident.recovery.deep_relu.plain_layers import PlainLayers
 from netident.recovery.deep_relu.surface import scatter
 from netident.recovery.deep_relu.view import View
 
 FAINT_NEURONS = 2000.0
 """2% of the spread in float32, which a few faint neurons may account for."""
+CORNER_ROUNDS = 6
+"""Further idle rounds in a box, before the first attempt from afar. A neuron that cuts off a corner
+takes that many to trace, and is then known far better than from a fit."""
 MATCH = 2.0
 """The worst misfit at which fitting stops. The check allows at least half as much again."""
 BETTER = 0.9
@@ -65,6 +69,7 @@ class CoarseFinisher(Finisher):
         super().__init__(view, answers)
         self._fitted: Assembled | None = None
         self._start: Network | None = None
+        self._spoilt = False
         self._ceiling, self._stuck, self._missed = np.inf, False, answers.points[:0]
 
     def best(self, rough: Network) -> Network:
@@ -77,6 +82,10 @@ class CoarseFinisher(Finisher):
         self, partial: PartialNetwork, rough: Network, idle: int, *, thorough: bool
     ) -> Candidate | None:
         limit = min(self._ceiling, MATCH)
+        if self.view.bounded and self._fitted is None:
+            thorough, idle = thorough and idle > CORNER_ROUNDS, idle - CORNER_ROUNDS
+        if self._spoilt:
+            thorough, self._stuck, self._spoilt = True, True, False
         if self._fitted is not None and not self._stuck:
             self._fitted = self._mended(self._fitted, limit)
         if not self._matches(limit) and (thorough or self._is_new_start(rough, idle)):
@@ -91,6 +100,8 @@ class CoarseFinisher(Finisher):
         super().take_rejection(there, rejected, rough)
         worst = self.answers.take(slice(-len(there.points), None)).worst(rejected)
         self._ceiling, self._missed = max(1.0, min(self._ceiling, BETTER * worst)), there.points
+        # If the fit has lost what tracing had right, a new start is due.
+        self._spoilt = PLAINER * there.worst(rough) < there.worst(rejected)
 
     def _loss(self, form: Assembled) -> float:
         return self.answers.robust_loss(form.network)
@@ -112,9 +123,9 @@ class CoarseFinisher(Finisher):
         wanted = EQUATIONS * rough.n_parameters // min(rough.n_outputs, MOST_PER_POINT)
         chosen = self.view.rng.permutation(len(earlier.points))[len(self.answers.points) : wanted]
         self.answers = self.answers.joined(earlier.take(chosen))
+        partial = self._flattened(partial, rough)
         forms = sorted(
-            self._all_forms(self._flattened(partial, rough)),
-            key=lambda x: (x.network.n_parameters, self._loss(x)),
+            self._all_forms(partial), key=lambda x: (x.network.n_parameters, self._loss(x))
         )
         usual = np.array([self._usual_misfit(x.network) for x in forms])
         most = PLAINER * usual.min() + 1
@@ -122,7 +133,19 @@ class CoarseFinisher(Finisher):
         # A plainer one may lack a faint neuron that is always on, so later starts take turns.
         if near is not close and (self._fitted is None or self.view.rng.integers(2)):
             near = near._replace(network=self._fit(near.network))
-        return near if self._usual_misfit(near.network) <= most else close
+        form = near if self._usual_misfit(near.network) <= most else close
+        return self._with_always_on(form, partial)
+
+    def _with_always_on(self, form: Assembled, partial: PartialNetwork) -> Assembled:
+        """In a box, such neurons take far fewer weights than the skips that stand for them."""
+        hidden = form.network.hidden
+        if self.view.search.limits is None or all(len(x.weights) == 1 for x in hidden):
+            return form
+        layers = PlainLayers(self.view, partial, self.answers)
+        plain = layers.as_network(hidden[0].activation)
+        plain = self._fit(with_readout_fitted(plain, self.answers))
+        is_close = self._usual_misfit(plain) <= max(1.0, self._usual_misfit(form.network))
+        return form._replace(network=plain) if is_close else form
 
     def _all_forms(self, partial: PartialNetwork) -> Iterator[Assembled]:
         for form in self._forms(partial):
@@ -182,16 +205,29 @@ class CoarseFinisher(Finisher):
         mender = Mender(network, self.answers, self.view.rng)
         before, missed = (robust_loss(mender.misfits[mender.misfits > x]) for x in (0, MISSED))
         best, least = None, missed * (WORTHWHILE if misfits.max() < FAINT_NEURONS else DECISIVE)
+        usual = self._usual_misfit(network)
         for mend in self._changes(mender):
             self.view.search.oracle.check_time()
             gain = before - self.answers.robust_loss(mend.network)
             if mend.network.widths != network.widths:
                 gain = NEW_NEURON[0] * (gain - NEW_NEURON[1])
+            if self._usual_misfit(mend.network) > max(MISSED, PLAINER * usual):
+                continue  # It has spread a local fault over the neurons that were right.
             if gain > least:
                 best, least = mend, gain
             if gain > DECISIVE * missed:
                 break
-        return None if best is None else self._tested(best)
+        if best is None:
+            return None
+        # Testing shows whether it has learnt a region, or only the answers that it was fitted to.
+        tested = self._tested(best)
+        if tested.widths != network.widths:
+            # The new answers may show that a known neuron belongs there, which a few could not.
+            mend = Mender(network, self.answers, self.view.rng).with_suspect_refitted()
+            before, known, new = map(self.answers.robust_loss, (network, mend.network, tested))
+            if before - known > NEW_NEURON[0] * (before - new):
+                tested = self._tested(mend)
+        return min(tested, network, key=self.answers.robust_loss)
 
     def _changes(self, mender: Mender) -> Iterator[Mend]:
         """The likeliest first."""
@@ -204,11 +240,13 @@ class CoarseFinisher(Finisher):
         def add() -> Mend:
             return mender.with_neuron_added([last])
 
-        refit = mender.with_suspect_refitted
+        refit, switch = mender.with_suspect_refitted, list[Callable[[], Mend]]()
+        if mender.depths_with_always_on:
+            switch.append(mender.with_neuron_switched)
         # A faint neuron shows best before the others have been bent to make up for it.
-        order = (add, descend, refit) if bulk > 1 else (descend, refit, add)
+        order = [add, descend, refit, *switch] if bulk > 1 else [descend, refit, *switch, add]
         if bulk < mender.misfits.max() / LOCAL:
-            order = refit, add, descend
+            order = [refit, *switch, add, descend]
         yield from (change() for change in (order if any(widths) else ()))
         if len(widths) > 1:
             yield mender.with_neuron_added([k for k in range(len(widths)) if k != last])

@@ -67,9 +67,9 @@ class Assembled(NamedTuple):
         """With bounds that also cover how far each neuron was turned. An added one is open, and so
         are the layers after it."""
         widened = []
-        for index, own in enumerate(self.error_bounds):
+        for index, own in enumerate(self.error_bounds[: len(self.network.hidden)]):
             before, after = (_unit_rows(x, index) for x in (self.built, self.network))
-            if before.shape[1] != after.shape[1]:
+            if before.shape[1] != after.shape[1] or len(after) < len(before):
                 break
             moved = norm(after[: len(before)] - before, axis=1)
             widened.append(np.append(own + moved, np.full(len(after) - len(before), np.inf)))

@@ -20,6 +20,7 @@ from netident.network import INPUT, Layer, Network
 from netident.recovery.deep_relu.answers import Answers
 from netident.recovery.deep_relu.evidence import fit_afresh
 from netident.recovery.deep_relu.partial_network import PartialNetwork
+from netident.recovery.deep_relu.rows import move_to_signs
 from netident.recovery.deep_relu.signs import (
     NEGLIGIBLE,
     Orientation,
@@ -52,10 +53,6 @@ SHORT_SKIPS = 3
 """The last layers that are tried as sources in turn, before all at once."""
 UNKNOWN = 1e3
 """Stands for an infinite error bound, which a weight of rounding size must not pass on."""
-CLEARANCE, OVERSHOOT = 0.1, 1.5
-"""Loose weights move further than the points need, for those in between."""
-INFEASIBLE = 1e-9
-"""A residual below this means that no move gives all points their signs."""
 MIXTURES = 4
 """Of the readers, at random, which say as much about loose weights as all of them."""
 EXPLAINED = 1e-3
@@ -324,7 +321,9 @@ class _Layers:
             solved[k] = traced or solved[k]
             if len(joined) > 1 or not traced:
                 signs = self._signs(features @ solved[k].weights, members[joined])
-                solved[k] = solved[k]._replace(weights=self._keeping(features, solved[k], signs))
+                signed, (weights, loose, _) = features * (signs / self.sizes)[:, None], solved[k]
+                move = move_to_signs(signed @ weights, signed @ loose, NEGLIGIBLE * self.noise)
+                solved[k] = solved[k]._replace(weights=weights + loose @ move)
         return np.array(sorted(parts), dtype=np.intp)
 
     def _as_traced(self, features: Floats, neuron: _Solved, index: int) -> _Solved | None:
@@ -360,24 +359,6 @@ class _Layers:
         beside = self.kinks[parts[0]] + len(self.kinks[parts[0]])
         clear = np.abs(self.values[:, parts]).min(axis=1) > NEGLIGIBLE * self.noise * self.sizes
         return clear * signs * np.sign(np.sum(signs[beside] * np.sign(heights[beside])))
-
-    def _keeping(self, features: Floats, neuron: _Solved, signs: Floats) -> Floats:
-        """The weights, moved along their loose directions until the neuron has these signs."""
-        from scipy.optimize import nnls
-
-        scaled = features * (signs / self.sizes)[:, None]
-        heights, rates = scaled @ neuron.weights, scaled @ neuron.loose
-        movable = norm(rates, axis=1) > NEGLIGIBLE * self.noise
-        rates, needs = rates[movable], -heights[movable] + CLEARANCE * norm(rates[movable], axis=1)
-        if not (needs > 0).any():
-            return neuron.weights
-        # Lawson and Hanson's least-distance programming.
-        system = np.vstack([rates.T, needs]) / norm(rates, axis=1)
-        goal = np.eye(len(system))[-1]
-        residual = system @ nnls(system, goal, maxiter=50 * len(system))[0] - goal
-        if residual[-1] > -INFEASIBLE:
-            return neuron.weights
-        return neuron.weights - OVERSHOOT * neuron.loose @ residual[:-1] / residual[-1]
 
     def _readers(self, features: Floats, solved: list[_Solved], group: _LayerGroup) -> Readers:
         """Split what some neurons read of a layer into its absolute values and a remainder."""

@@ -45,6 +45,18 @@ class _Change(NamedTuple):
     directions: Floats
 
 
+class OpenOutgoing(NamedTuple):
+    """Weights on a neuron's rare side that no kink fixes.
+
+    Attributes:
+        hinge: How far the neuron is on that side, as a row on the features.
+        readers: (neurons, k), the proportions in which later ones may read more of it.
+    """
+
+    hinge: Floats
+    readers: Floats
+
+
 class _Readout:
     """The best readout of one mixture of the outputs, and how the neurons bear on its misfit."""
 
@@ -110,6 +122,30 @@ def with_loose_weights_fitted(
                 break
     if readout.misfit >= DECISIVE_GAIN * start.misfit:
         return None
+    return partial.with_weights(readout.hinges.weights)
+
+
+def with_outgoing_fitted(
+    partial: PartialNetwork,
+    answers: Answers,
+    rough: Network,
+    outgoing: list[OpenOutgoing],
+    rng: np.random.Generator,
+) -> PartialNetwork:
+    """The same neurons, with those weights fitted as far as that is a clear gain."""
+    answers = _telling(answers, rough, rng)
+    readout = _Readout(partial.hinges, answers)
+    for _ in range(STEPS if outgoing else 0):
+        slopes = readout.slopes * (readout.values > 0)
+        columns = np.hstack([slopes @ y * (readout.features @ x)[:, None] for x, y in outgoing])
+        amounts = readout.solve(columns - readout.span @ (readout.span.T @ columns))[0]
+        parts = np.split(amounts, np.cumsum([len(x.readers.T) for x in outgoing]))
+        moves = (np.outer(y @ part, x) for (x, y), part in zip(outgoing, parts, strict=False))
+        weights = readout.hinges.weights + sum(moves)
+        after = _Readout(Hinges(partial.dimension, weights, partial.level_of), answers)
+        if after.misfit > CLEAR_GAIN * readout.misfit:
+            break
+        readout = after
     return partial.with_weights(readout.hinges.weights)
 
 

@@ -36,6 +36,10 @@ READOUT_STEPS = 4
 SAMPLE, FINAL_SAMPLE = 70, 3
 """Of the worst answers, besides one for each weight of an output; and a factor for the last fit of
 a new neuron. Five times as many others come with them."""
+MOSTLY_ON = 0.9
+"""Of the answers, which crowd where faults have shown."""
+LEAST_SPREAD = 1e-3
+"""Of the greatest. Nearly dependent neurons must not give a start of nothing but their errors."""
 POOL, SPREADS = 1500, 4
 """Points around a neuron's rare side, and the rounds in which they spread through it."""
 ANCHORS = 10
@@ -112,16 +116,41 @@ class Mender:
 
     def with_neuron_added(self, depths: list[int]) -> Mend:
         """To the one of these layers in which it best explains the misfit."""
-        samples, mends = (self._telling(), self._telling(FINAL_SAMPLE)), []
-        for depth in depths:
-            rough, fine = (self._linearised(depth, x) for x in samples)
-            neurons = list(rough.new_neurons(STARTS[0], self.rng))
-            stages = (rough, 2 * SHORT_STEPS), (rough, STEPS), (fine, STEPS)
-            for count, (layer, steps) in zip(STARTS, stages, strict=True):
-                neurons = [layer.fitted(x, steps) for x in neurons[:count]]
-                neurons.sort(key=lambda x: x.loss)
-            mends.append(self._mend(fine, neurons[0]))
+        return min((self._added(depth, None) for depth in depths), key=self._loss)
+
+    @property
+    def depths_with_always_on(self) -> list[int]:
+        hidden = self.preactivations[: len(self.network.hidden)]
+        return [depth for depth, heights in enumerate(hidden) if (heights > 0).all(axis=0).any()]
+
+    def with_neuron_switched(self) -> Mend:
+        """With a new neuron that is a mixture of those of a layer that are nearly always on.
+
+        One that was taken to be always on may switch after all, or have hidden the outgoing weights
+        of another. Either way, the new neuron has only a few weights to find.
+        """
+        mends = (self._added(x, self._usual_span(x)) for x in self.depths_with_always_on)
         return min(mends, key=self._loss)
+
+    def _usual_span(self, depth: int) -> Floats:
+        """Rows with values of size one, which span a constant and the neurons mostly on."""
+        usual = np.mean(self.preactivations[depth] > 0, axis=0) > MOSTLY_ON
+        heights, rows = self.preactivations[depth][:, usual], rows_of(self.network.layers[depth])
+        mean, constant = heights.mean(axis=0), np.eye(len(rows.T))[-1]
+        _, spreads, axes = np.linalg.svd((heights - mean) / len(heights) ** 0.5, False)
+        whitening = axes / (spreads + LEAST_SPREAD * spreads[0] + 1e-100)[:, None]
+        return np.vstack([whitening @ (rows[usual] - np.outer(mean, constant)), constant])
+
+    def _added(self, depth: int, span: Floats | None) -> Mend:
+        rough, whole = (self._linearised(depth, self._telling(x)) for x in (1, FINAL_SAMPLE))
+        rough, fine = (x if span is None else x.within(span) for x in (rough, whole))
+        neurons = list(rough.new_neurons(STARTS[0], self.rng))
+        stages = (rough, 2 * SHORT_STEPS), (rough, STEPS), (fine, STEPS)
+        for count, (layer, steps) in zip(STARTS, stages, strict=True):
+            neurons = [layer.fitted(x, steps) for x in neurons[:count]]
+            neurons.sort(key=lambda x: x.loss)
+        incoming = neurons[0].incoming if span is None else neurons[0].incoming @ span
+        return self._mend(whole, neurons[0]._replace(incoming=incoming))
 
     def _trials(self, place: Place) -> Iterator[_Trial]:
         heights = self.preactivations[place.layer][:, place.neuron] / size(self.answers.points)

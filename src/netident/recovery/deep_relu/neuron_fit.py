@@ -4,6 +4,7 @@ Misfits are in tolerances. Nothing here asks the oracle.
 """
 
 from collections.abc import Iterator
+from copy import copy
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -78,6 +79,12 @@ class LinearisedLayer:
         self.outgoing = np.vstack([x.weights[index] for x in readers.values()])
         # Skips then make up for turning a neuron around, so either of its states may be wrong.
         self.skipped = all(self.layer.weights.keys() <= x.weights.keys() for x in readers.values())
+
+    def within(self, span: Floats) -> "LinearisedLayer":
+        """For new neurons whose incoming weights are amounts of these rows."""
+        inner = copy(self)
+        inner.features = self.features @ span.T
+        return inner
 
     def promise(self, index: int) -> float:
         """The sum of squares that one step for a known neuron may leave."""
