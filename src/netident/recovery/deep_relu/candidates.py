@@ -203,6 +203,8 @@ class _DeepSearch:
             rough, before = self._assemble(), collector.partial
             if self.search.exact and before.depth > 1:
                 rough = self._with_better_weights(rough, idle)
+            if self.search.exact or self.view.bounded:
+                rough = self._in_plain_layers(rough, idle)
             suspects = segments if collector.partial is before else []
             corrections, before = 0, collector.partial
             for segment in suspects:
@@ -265,7 +267,7 @@ class _DeepSearch:
                 break
             collector.take_over(fitted)
             rough = self._assemble()
-        return self._in_plain_layers(rough, idle)
+        return rough
 
     def _in_plain_layers(self, rough: Network, idle: int) -> Network:
         """Once after each new kink or rejection, if the neurons nearly match or tracing stalls."""
