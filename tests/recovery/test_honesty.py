@@ -165,3 +165,38 @@ def test_a_function_that_is_flat_nearly_everywhere_is_not_taken_for_a_constant(s
     result = ni.recover(truth, 6, rng=seed, max_queries=15_000)
     far = 100 * np.random.default_rng(0).normal(size=(5000, 6))
     assert not result.success or result.network(far) == pytest.approx(truth(far), abs=1e-4)
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_a_deeper_neuron_that_is_flat_in_the_box_is_not_identified(seed):
+    """It is on near one corner only, where the two planes before it are off."""
+    first = [[1.0, 0.2, 0.0], [0.1, 1.0, 0.0], [-1.0, -1.0, -1.0]], [0.0, 0.0, 4.0]
+    second = [[1.0, 0.0, 0.0], [0.0, 1.0, 0.0], [-0.5, -0.5, 1.0]], [1.0, 1.0, -6.3]
+    weights, biases = zip(first, second, ([[1.0, -2.0, 3.0]], [0.0]), strict=True)
+    truth = ni.Network.from_layers(weights, biases, "relu")
+    result = ni.recover(truth, 3, box=(-1, 1), rng=seed)
+    assert result.success
+    assert result.network.widths == (3,)
+    assert result.identified[0].sum() == 2
+
+
+@pytest.mark.parametrize("unit", [1e8, 1e13])
+def test_a_float32_affine_function_of_huge_inputs_keeps_its_slopes(unit):
+    slopes, inputs = np.float32([1.0, -2.0, 0.5]) / np.float32(unit), unit * np.eye(3)
+    result = ni.recover(lambda x: np.float32(x) @ slopes + np.float32(1), 3)
+    assert result.success
+    assert result.network(inputs)[:, 0] == pytest.approx([2.0, -1.0, 1.5], abs=1e-4)
+    assert "times inputs of size" in result.message
+
+
+@pytest.mark.parametrize("layout", [(3, 4, 2), (4, 5, 4, 2)])
+def test_a_float32_network_without_biases_is_right_on_small_inputs(layout):
+    rng = np.random.default_rng(0)
+    weights = [rng.normal(size=x) for x in zip(layout[1:], layout, strict=False)]
+    truth = ni.Network.from_layers(weights, [np.zeros(x) for x in layout[1:]], "relu")
+    result, inputs = (
+        ni.recover(black_box(truth, np.float32), layout[0]),
+        rng.normal(size=(99, layout[0])),
+    )
+    assert result.success
+    assert 1e9 * result.network(inputs / 1e9) == pytest.approx(truth(inputs), abs=1e-3)

@@ -121,6 +121,10 @@ class Check:
     def scope(self, network: Network | GatedBlock) -> str:
         """What a pass has shown, and what it has not."""
         where = "in the box" if self.bounded else f"at scales from {SCALES[0]:g} to {SCALES[-1]:g}"
+        scales = self.search.input_scale
+        if not self.bounded and (scales != 1).any():
+            sizes = dict.fromkeys(f"{x:.0e}" for x in (scales.min(), scales.max()))
+            where += f" times inputs of size {' to '.join(sizes)}"
         shown = f"It matches on {self.fresh:,} fresh points {where}"
         if self.all_corners:
             shown += f", and at all {2 ** len(self._free_inputs):,} corners"

@@ -47,6 +47,8 @@ _NOTABLE_NOISE = 1e-12
 """More than float64 rounding explains, and so worth a mention."""
 _RESCALING_ERROR = 1e-12
 """An identity skip is set and not measured, so only the change of coordinates can blur it."""
+_STRAY_BIAS = 3.0
+"""Tolerances. A faint neuron's bias is measured this badly, and the check decides."""
 _MOST_LAYERS = 64
 """Far beyond any method's reach, so a greater depth is a slip."""
 
@@ -236,6 +238,15 @@ class _Run:
         forms = plain_forms(candidate, search, bounded=check.bounded)
         return next((x for x in forms if check.also_passes(x.network)), candidate)
 
+    def _without_stray_biases(self, candidate: Candidate, check: Check) -> Candidate:
+        """A function without biases suits inputs of any size, and those would drown small ones."""
+        network = candidate.network
+        sizes = [np.abs(x.bias).max(initial=0.0) for x in network.layers]
+        if check.bounded or max(sizes) > _STRAY_BIAS * self.search.tolerance:
+            return candidate
+        plain = replace(network, layers=tuple(replace(x, bias=0 * x.bias) for x in network.layers))
+        return candidate._replace(network=plain) if check.also_passes(plain) else candidate
+
     def _success(self, found: Candidate | GatedBlock, check: Check) -> Recovery:
         search = self.search
         network: Network | GatedBlock
@@ -244,10 +255,12 @@ class _Run:
             marks = identified_in_block(search, found, check.error)
         else:
             candidate = self._simplest(found, check)
+            simplified = candidate is not found
+            candidate = self._without_stray_biases(candidate, check)
             network = search.restore(without_empty_layer(candidate.network))
             bounds = bounds_after_check(search, candidate, check.error)
             marks = identified(search, candidate._replace(error_bounds=bounds))
-            simplified = candidate is not found or network.is_chain
+            simplified |= network.is_chain
             minimal = candidate.separate and simplified and len(network.hidden) < 2
             minimal &= not (check.bounded or search.approximate)
             # Noise lets a spare neuron through the check, but does not let it be identified.

@@ -6,7 +6,7 @@ follow from the check: they are the most that a neuron could move before the mat
 
 import numpy as np
 
-from netident.arrays import Bools, Floats, row_batches
+from netident.arrays import DEFAULT_SEED, Bools, Floats, generator, row_batches
 from netident.network import INPUT, Layer, Network
 from netident.network.derivatives import jacobian
 from netident.network.gated import GatedBlock
@@ -24,6 +24,8 @@ _SAFETY = 10.0
 """Covers what a neuron's neighbours could take over when it is judged on its own."""
 _CROWDED = 0.99
 """Above this cosine with another, a neuron cannot be judged on its own."""
+_CROSSING_POINTS = 64
+"""On each hyperplane, and the others that are tried. A missed crossing only costs a mark."""
 _SENSITIVITY_POINTS = 64
 """These give a root mean square to about 10%, well within `_SAFETY`."""
 
@@ -41,7 +43,41 @@ def identified(search: Search, candidate: Candidate) -> tuple[Bools, ...]:
     ):
         reads_input = INPUT in layer.weights
         mark[:] = bounds < IDENTIFIED_TO / (_magnification(search, layer) if reads_input else 1)
+    if len(marks) == 1 and search.limits is not None and search.depth != 1 and marks[0].any():
+        layer = candidate.network.hidden[0]
+        if layer.activation.piecewise_linear:
+            marks[0] &= interlaced(_crossings_in_box(layer))
     return tuple(marks)
+
+
+def interlaced(crosses: Bools) -> Bools:
+    """The largest group of neurons whose surfaces pass through one another without bending.
+
+    A surface that meets none of them may be a later neuron's, which is flat just there.
+    """
+    from scipy.sparse.csgraph import connected_components
+
+    groups = connected_components(crosses, directed=False)[1]
+    sizes = np.bincount(groups)
+    return np.asarray(sizes[groups] > np.sort(np.append(sizes, 0))[-2])
+
+
+def _crossings_in_box(layer: Layer) -> Bools:
+    """For each hyperplane, some of the others that it is seen to cross within the unit cube."""
+    rows, biases = layer.weights[INPUT], layer.bias
+    corners = generator(DEFAULT_SEED).choice([-1.0, 1.0], (_CROSSING_POINTS, len(rows.T)))
+    central = np.argsort(np.abs(biases) / (np.abs(rows).sum(axis=1) + 1e-300))[:_CROSSING_POINTS]
+    crosses = np.zeros((len(rows), len(rows)), dtype=bool)
+    at_corners, ends = corners @ rows.T + biases, np.sign(rows) @ rows[central].T
+    for index, heights in enumerate(at_corners.T):
+        # Where the way from each corner to the furthest one on the other side meets the plane.
+        sides = np.where(heights > 0, -1.0, 1.0)
+        furthest = sides * np.abs(rows[index]).sum() + biases[index]
+        shares = np.minimum(heights / (heights - furthest + 1e-300), 1.0)[:, None]
+        others = (1 - shares) * at_corners[:, central]
+        others += shares * (np.outer(sides, ends[index]) + biases[central])
+        crosses[index, central] = (others > 0).any(axis=0) & (others < 0).any(axis=0)
+    return crosses
 
 
 def _kinks_along_one_direction(network: Network) -> bool:

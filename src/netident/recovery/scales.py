@@ -17,6 +17,8 @@ _TINY_RADII, HUGE_RADII = np.exp2(np.arange(-60.0, -13, 2)), np.exp2(np.arange(1
 _TINY_ORIGIN = 1e-3
 """Of the spread. A function made for tiny inputs has far smaller answers near the origin, and
 far less noise there."""
+_DROWNED = 2.0**21
+"""A constant this many times the changes beside it leaves them no digit in float32."""
 _NEARBY_RADII = np.exp2(np.arange(-8.0, 9, 2))
 """Around the scale found, once the inputs have been levelled."""
 DISTINCT = 30.0
@@ -93,7 +95,10 @@ def _own_scale(search: Search) -> float:
         return unit
     # Near the origin, the answers may vary by little more than their rounding.
     zoom(outer := replace(search), furthest := HUGE_RADII[-1])
-    huge = _nonlinear_radius(outer, HUGE_RADII / furthest, at_origin(outer))
+    huge = _nonlinear_radius(outer, HUGE_RADII / furthest, origin := at_origin(outer))
+    if huge is None and _DROWNED / furthest < origin < _TINY_ORIGIN:
+        # An affine function has no scale, but that at which it outgrows its constant.
+        huge = float(power_of_two(origin))
     return 1.0 if huge is None else huge * furthest
 
 

@@ -181,6 +181,9 @@ class _DeepSearch:
             # Without a box the first cannot, since far out its neurons are on half of the time.
             layers = plain.members[: 1 if self.view.bounded else 2]
             doubts = tuple(plain.doubts[members] for members in layers)
+            if self.view.bounded and len(layers[0]) < 2:
+                # A lone plane may be a later neuron's, with all others off around it.
+                doubts = (np.full(1, np.inf),)
             kept = self._lifted(Candidate(plain.network, error_bounds=doubts))
             if self._earlier is not None:
                 kept = max(kept, self._earlier, key=self._identified)

@@ -30,6 +30,7 @@ from netident.recovery.deep_relu.signs import (
     orient_planes,
 )
 from netident.recovery.deep_relu.view import View, size
+from netident.recovery.identification import interlaced
 
 KINKS_PER_NEURON = 10
 """Of a neuron that is known everywhere. Others bring all that they have."""
@@ -165,7 +166,7 @@ class _Layers:
             skipping = members[[np.isinf(x.doubt) for x in solved]]
             incomplete[members] |= self.near_sides[np.ix_(members, skipping)].any(axis=1)
             # Later neurons that pass for this layer's are made of its own, and so upset a search.
-            apart = ~self._interlaced(members)
+            apart = ~interlaced(self.near_sides[np.ix_(members, members)] == 0)
             incomplete[members] |= apart | (apart.any() and orientation.searched)
             resolved = [partial.neurons[k].evidence.resolved for k in members]
             own = np.where(resolved, [np.inf if x.loose.size else x.doubt for x in solved], np.inf)
@@ -200,18 +201,6 @@ class _Layers:
         filled = members[((self.near_sides != self.open_sides)[members] & self.placed).any(axis=1)]
         solved = self._solve(features, list(self._groups(filled, self.near_sides)))
         return filled[[bool(x.loose.size) for x in solved]]
-
-    def _interlaced(self, members: Ints) -> Bools:
-        """The largest group of neurons whose surfaces pass through one another without bending.
-
-        A surface that meets none of them may be a later neuron's, which is flat just there.
-        """
-        from scipy.sparse.csgraph import connected_components
-
-        crosses = self.near_sides[np.ix_(members, members)] == 0
-        groups = connected_components(crosses, directed=False)[1]
-        sizes = np.bincount(groups)
-        return np.asarray(sizes[groups] > np.sort(np.append(sizes, 0))[-2])
 
     def _read_by_next(
         self, level: int, features: Floats, solved: list[_Solved]
