@@ -48,7 +48,7 @@ _NOTABLE_NOISE = 1e-12
 _RESCALING_ERROR = 1e-12
 """An identity skip is set and not measured, so only the change of coordinates can blur it."""
 _STRAY_BIAS = 3.0
-"""Tolerances. A faint neuron's bias is measured this badly, and the check decides."""
+"""Tolerances. In the first layer and the outputs. For the rest, the check decides."""
 _MOST_LAYERS = 64
 """Far beyond any method's reach, so a greater depth is a slip."""
 
@@ -241,7 +241,7 @@ class _Run:
     def _without_stray_biases(self, candidate: Candidate, check: Check) -> Candidate:
         """A function without biases suits inputs of any size, and those would drown small ones."""
         network = candidate.network
-        sizes = [np.abs(x.bias).max(initial=0.0) for x in network.layers]
+        sizes = [np.abs(x.bias).max(initial=0.0) for x in (network.layers[0], network.output)]
         if check.bounded or max(sizes) > _STRAY_BIAS * self.search.tolerance:
             return candidate
         plain = replace(network, layers=tuple(replace(x, bias=0 * x.bias) for x in network.layers))

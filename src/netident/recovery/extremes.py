@@ -20,6 +20,8 @@ GENERATIONS = 60
 """Enough to follow a ridge into a wedge that one random input in a million falls in."""
 FARTHEST = 1e4
 """The radius that stands for infinity: biases move a neuron's surface by 0.01% there."""
+LEAST_COST = 1e-3
+"""Below any true one. Rounding can cancel a cost altogether, in float32 or beside huge weights."""
 CANCELLED = 1e-10
 """Of a unit vector: what rounding leaves of it after a dozen projections."""
 
@@ -39,7 +41,7 @@ class Ratios(NamedTuple):
 
     def at(self, features: Floats) -> Floats:
         """Each ratio at its own point."""
-        return dots(self.gains, features) / dots(self.costs, features)
+        return dots(self.gains, features) / np.maximum(dots(self.costs, features), LEAST_COST)
 
     def take(self, rows: Ints | slice) -> "Ratios":
         return Ratios(self.gains[rows], self.costs if len(self.costs) == 1 else self.costs[rows])
@@ -47,8 +49,7 @@ class Ratios(NamedTuple):
     def table(self, features: Floats) -> Floats:
         """Each ratio at every point."""
         costs = self.costs @ features.T
-        # In float32, rounding can cancel a small cost altogether.
-        np.maximum(costs, 1e-3, out=costs)
+        np.maximum(costs, LEAST_COST, out=costs)
         if len(costs) == 1:
             return self.gains @ (features.T / costs)
         return np.divide(self.gains @ features.T, costs, out=costs)
