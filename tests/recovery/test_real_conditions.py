@@ -7,6 +7,9 @@ import pytest
 import netident as ni
 from netident.cli.demo import digits_network
 from netident.network import INPUT, Layer, Network
+from netident.oracle import Oracle
+from netident.recovery.scales import level_inputs, level_outputs
+from tests.support.deep import plain_search
 from tests.support.networks import random_network
 from tests.support.oracles import Recorder, black_box, relative_error
 
@@ -150,3 +153,48 @@ def test_a_float32_output_that_is_mostly_flat_is_not_said_to_grow(seed):
     )
     assert "grows" not in result.message
     assert "noise" in result.message or not result.success
+
+
+@pytest.mark.parametrize("precision", [np.float32, np.float64])
+@pytest.mark.parametrize("layout", [(5, 4, 2), (5, 6, 4, 2)])
+def test_an_input_that_is_not_read_may_be_huge(layout, precision):
+    first, *rest = random_network(layout, rng=1).layers
+    read = np.arange(5) > 0
+    truth = Network(
+        5, (Layer("fc1", {INPUT: first.weights[INPUT] * read}, first.bias, "relu"), *rest)
+    )
+    result = ni.recover(black_box(truth, precision), 5)
+    inputs = np.random.default_rng(0).normal(size=(1000, 5)) * np.where(read, 1, 1e15)
+    assert result.success
+    assert result.network(inputs) == pytest.approx(truth(inputs), abs=1e-3)
+
+
+@pytest.mark.parametrize("precision", [np.float32, np.float64])
+@pytest.mark.parametrize("unit", [1e-8, 1e-14])
+def test_an_affine_function_of_tiny_inputs_keeps_its_constant(precision, unit):
+    slopes, inputs = np.array([0.7, -1.3, 0.4]), np.random.default_rng(0).normal(size=(99, 3))
+    result = ni.recover(lambda x: (x / unit @ slopes + 0.6).astype(precision), 3)
+    assert result.success
+    assert result.network(unit * inputs)[:, 0] == pytest.approx(inputs @ slopes + 0.6, abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("units", "offset", "decimals"), [([1e-5, 1, 1], 0, 4), ([0.1, 1e-9, 1e-11], 30, 15)]
+)
+def test_steep_steps_do_not_hide_the_other_inputs(units, offset, decimals):
+    inputs, errors = np.random.default_rng(0).normal(size=(1000, 3)), []
+    for standard in (random_network((3, 2, 1), "tanh", rng=seed) for seed in range(10)):
+        result = ni.recover(lambda x, f=standard: np.round(f(x / units) + offset, decimals), 3)
+        if result.success:
+            errors.append(np.abs(result.network(inputs * units) - offset - standard(inputs)).max())
+    assert max(errors) < max(1e-6, 300 * 10.0**-decimals)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_one_tiny_bias_does_not_set_the_scale_of_the_inputs(seed):
+    first, *rest = random_network((6, 8, 6, 2), rng=seed, bias=0.3).layers
+    first = Layer("fc1", first.weights, np.append(1e-4, first.bias[1:]), "relu")
+    with Oracle(Network(6, (first, *rest)), 6) as oracle:
+        search = plain_search(oracle, np.random.default_rng(seed))
+        level_outputs(search)
+        assert level_inputs(search) >= 1 / 64

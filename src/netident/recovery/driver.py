@@ -36,6 +36,7 @@ from netident.recovery.search import Search
 from netident.recovery.shallow.audit import audit_network
 from netident.recovery.shallow.layer import without_empty_layer
 from netident.recovery.shallow.narrowing import plain_forms
+from netident.recovery.strays import without_stray_biases, without_stray_inputs
 from netident.recovery.survey import Survey, gives_labels, output_maps, survey
 
 MAX_INPUTS = 100_000
@@ -47,8 +48,6 @@ _NOTABLE_NOISE = 1e-12
 """More than float64 rounding explains, and so worth a mention."""
 _RESCALING_ERROR = 1e-12
 """An identity skip is set and not measured, so only the change of coordinates can blur it."""
-_STRAY_BIAS = 3.0
-"""Tolerances. In the first layer and the outputs. For the rest, the check decides."""
 _MOST_LAYERS = 64
 """Far beyond any method's reach, so a greater depth is a slip."""
 
@@ -238,14 +237,12 @@ class _Run:
         forms = plain_forms(candidate, search, bounded=check.bounded)
         return next((x for x in forms if check.also_passes(x.network)), candidate)
 
-    def _without_stray_biases(self, candidate: Candidate, check: Check) -> Candidate:
-        """A function without biases suits inputs of any size, and those would drown small ones."""
-        network = candidate.network
-        sizes = [np.abs(x.bias).max(initial=0.0) for x in (network.layers[0], network.output)]
-        if check.bounded or max(sizes) > _STRAY_BIAS * self.search.tolerance:
-            return candidate
-        plain = replace(network, layers=tuple(replace(x, bias=0 * x.bias) for x in network.layers))
-        return candidate._replace(network=plain) if check.also_passes(plain) else candidate
+    def _without_strays(self, candidate: Candidate, check: Check) -> Candidate:
+        for tidy in () if check.bounded else (without_stray_biases, without_stray_inputs):
+            tidier = tidy(candidate.network, self.search.tolerance)
+            if tidier is not None and check.also_passes(tidier):
+                candidate = candidate._replace(network=tidier)
+        return candidate
 
     def _success(self, found: Candidate | GatedBlock, check: Check) -> Recovery:
         search = self.search
@@ -256,7 +253,7 @@ class _Run:
         else:
             candidate = self._simplest(found, check)
             simplified = candidate is not found
-            candidate = self._without_stray_biases(candidate, check)
+            candidate = self._without_strays(candidate, check)
             network = search.restore(without_empty_layer(candidate.network))
             bounds = bounds_after_check(search, candidate, check.error)
             marks = identified(search, candidate._replace(error_bounds=bounds))

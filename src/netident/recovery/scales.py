@@ -27,6 +27,9 @@ _VARYING = 4.0
 """Times its noise: the least spread of an output that is not constant."""
 _LEVELLED = 3.0
 """A defect that grows with the radius gains a factor of 4 or more from rung to rung."""
+_LOOK_AHEAD, _RESUMED = 1024.0, 16.0
+"""A defect that grows by the second factor within the first, below size one, had not levelled off.
+The biases of one layer add up to less, whatever the units of the inputs."""
 _SUSPECT, _WEAK = 32.0, 128.0
 """An input whose effect is this many times below the largest is measured again, or scaled up."""
 _STEP_GROWTH = 2.0**7
@@ -38,6 +41,10 @@ _OUT_OF_SATURATION = 1e-9
 def level_inputs(search: Search) -> float:
     """Scale weak inputs up to the others. Returns the size of input that the function suits."""
     unit = _own_scale(search)
+    if unit != 1 and search.exact:
+        # Where the function is flat, as between the steps of a tanh, rounding does not show.
+        zoom(own := replace(search, rng=search.rng.spawn(1)[0]), unit)
+        search.noise = max(search.noise, own.noise * np.min(own.output_scale / search.output_scale))
     boosts = _input_boosts(search, unit)
     search.input_scale = search.input_scale * boosts
     if (boosts > 1).any():
@@ -80,24 +87,29 @@ def level_outputs(search: Search) -> None:
 
 
 def _own_scale(search: Search) -> float:
-    """The size of input that the function was made for, or one if nothing tells."""
+    """The size of input that the function was made for, or one if nothing tells.
+
+    An affine function has no scale, but that at which it outgrows its constant.
+    """
     unit = _nonlinear_radius(search, _RADII)
     if unit is not None and unit > _RADII[0]:
         return unit
-    # The noise shrinks with the answers, unless they are rounded to fixed decimals.
-    if (origin := at_origin(search)) < _TINY_ORIGIN and (
-        tiny := _nonlinear_radius(search, _TINY_RADII, origin)
-    ):
-        zoom(inner := replace(search), tiny)
-        if inner.noise < _TINY_ORIGIN:
-            return tiny
+    origin = at_origin(search)
+    if origin < _TINY_ORIGIN or unit is not None:
+        tiny = _nonlinear_radius(search, _TINY_RADII, min(origin, 1.0))
+        if tiny is None and unit is None and origin > _TINY_RADII[0]:
+            tiny = float(power_of_two(origin))
+        if tiny is not None:
+            # The noise shrinks with the answers, unless they are rounded to fixed decimals.
+            zoom(inner := replace(search), tiny)
+            if inner.noise < _TINY_ORIGIN:
+                return tiny
     if unit is not None:
         return unit
     # Near the origin, the answers may vary by little more than their rounding.
     zoom(outer := replace(search), furthest := HUGE_RADII[-1])
     huge = _nonlinear_radius(outer, HUGE_RADII / furthest, origin := at_origin(outer))
     if huge is None and _DROWNED / furthest < origin < _TINY_ORIGIN:
-        # An affine function has no scale, but that at which it outgrows its constant.
         huge = float(power_of_two(origin))
     return 1.0 if huge is None else huge * furthest
 
@@ -122,6 +134,10 @@ def _nonlinear_radius(search: Search, rungs: Floats, floor: float = 1.0) -> floa
     size = np.sqrt(np.mean(values[1:] ** 2, axis=1))
     clear = defect > DISTINCT * search.noise * (floor + size)
     level = clear[:-1] & (defect[1:] < _LEVELLED * defect[:-1])
+    # One neuron with a tiny bias makes it level off for a while only.
+    ratios = rungs[:-1] / rungs[:-1, None]
+    ahead = (ratios > 1) & (ratios <= _LOOK_AHEAD) & (rungs[:-1] <= 1) & clear
+    level &= ((ahead * defect).max(axis=1) < _RESUMED * defect)[:-1]
     if not level.any():
         return None
     return 1.0 if 1 / 16 <= (radius := float(rungs[level.argmax()])) <= 1 else radius

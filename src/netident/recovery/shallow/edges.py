@@ -247,7 +247,7 @@ class _StepReader:
             aimed, _AIMED_STEP / rates, _BLIND_STEP / np.maximum(rates, np.median(rates))
         )
         steps *= np.sqrt(search.n_inputs) / [len(shape.rates) for shape in shapes]
-        noise = self._noise(lines, rates) / gains
+        noise = self._noise(lines, rates) / (gains + 1e-100)
         _, at, normals, errors = measure_jacobians(
             search, points, steps[:, None], straighten=positions, noise=noise
         )
@@ -263,10 +263,8 @@ class _StepReader:
         offsets = np.where(
             np.abs(offsets - crude) < _OFFSET_SIGMAS * errors * radii(points), offsets, crude
         )
-        relative_errors = errors / np.maximum(np.linalg.norm(normals[:, 0], axis=1), 1e-300)
+        usable = errors < _USABLE * np.linalg.norm(normals[:, 0], axis=1)
         return [
-            Ridge(shape, normals[k, 0], offsets[k], errors[k] * gains[k])
-            if relative_errors[k] < _USABLE
-            else None
+            Ridge(shape, normals[k, 0], offsets[k], errors[k] * gains[k]) if usable[k] else None
             for k, shape in enumerate(shapes)
         ]
