@@ -13,6 +13,7 @@ from netident.recovery.deep_relu.answers import Answers
 from netident.recovery.deep_relu.descending import descended
 from netident.recovery.deep_relu.evidence import Evidence
 from netident.recovery.deep_relu.fewer_skips import needed_reaches, with_reaches
+from netident.recovery.deep_relu.growing import grown, pruned, with_faint_neurons
 from netident.recovery.deep_relu.layering import layered
 from netident.recovery.deep_relu.measuring import Facet
 from netident.recovery.deep_relu.mending import Mender
@@ -27,6 +28,11 @@ from tests.support.oracles import black_box
 def answers_of(truth, rng, count=3000):
     points = 2 * rng.normal(size=(count, truth.n_inputs))
     return Answers(points, truth(points), 1e-5 * size(points))
+
+
+def view_of(truth, rng):
+    """For steps that ask nothing."""
+    return View(plain_search(Oracle(truth, truth.n_inputs, max_queries=0), rng))
 
 
 def with_bias_for(network, depth, share, points):
@@ -49,7 +55,43 @@ def test_a_fit_of_all_weights_removes_the_errors_of_tracing(activation, seed):
     answers, weights = answers_of(truth, rng), flatten(truth)
     traced = unflatten(truth, weights + 3e-5 * rng.normal(size=len(weights)))
     assert answers.worst(traced) > 5
-    assert answers.worst(descended(traced, answers, lambda: None)) < 1
+    assert answers.worst(descended(view_of(truth, rng), traced, answers)) < 1
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_fit_moves_neurons_that_are_much_alike_in_concert(seed):
+    rng, (weights, biases) = np.random.default_rng(seed), arrays(random_network((3, 16, 12, 1)))
+    weights[1] = weights[1][0] + 0.15 * weights[1]
+    truth = Network.from_layers(weights, biases, "relu")
+    answers = answers_of(truth, rng)
+    traced = unflatten(truth, flatten(truth) + 1e-3 * rng.normal(size=truth.n_parameters))
+    fitted = descended(view_of(truth, rng), traced, answers)
+    assert answers.robust_loss(fitted) < 1e-3 * answers.robust_loss(traced)
+
+
+def test_several_faint_neurons_are_added_and_no_spare_one():
+    found = 0
+    for seed in range(6):
+        rng, (weights, biases) = np.random.default_rng(seed), arrays(random_network((4, 10, 9, 2)))
+        weights[2][:, :2] *= 2e-3
+        truth = Network.from_layers(weights, biases, "relu")
+        weights[1], biases[1], weights[2] = weights[1][2:], biases[1][2:], weights[2][:, 2:]
+        lacking, answers = Network.from_layers(weights, biases, "relu"), answers_of(truth, rng)
+        view = view_of(truth, rng)
+        network = grown(view, with_faint_neurons(view, lacking, answers), answers)
+        network = pruned(network, answers, lacking.widths)
+        found += answers.worst(network) < 2 < answers.worst(lacking) and sum(network.widths) <= 21
+    assert found >= 4
+
+
+def test_the_readers_of_a_neuron_that_is_dropped_take_its_copy():
+    rng, (weights, biases) = np.random.default_rng(0), arrays(random_network((4, 6, 5, 2)))
+    weights[0][5], biases[0][5] = 2 * weights[0][1], 2 * biases[0][1]
+    network = Network.from_layers(weights, biases, "relu")
+    answers = answers_of(network, rng)
+    fewer = pruned(network, answers, (3, 3))
+    assert fewer.widths[0] == 5
+    assert answers.worst(fewer) < 0.01
 
 
 def finds_faint_neuron(depth, seed):

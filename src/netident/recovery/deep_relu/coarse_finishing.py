@@ -17,6 +17,7 @@ from netident.recovery.deep_relu.assembly import with_skips
 from netident.recovery.deep_relu.descending import descended
 from netident.recovery.deep_relu.fewer_skips import needed_reaches, with_reaches
 from netident.recovery.deep_relu.finishing import LENIENT, NEAR, STALLED, Assembled, Finisher
+from netident.recovery.deep_relu.growing import grown, likely_layers, pruned, with_faint_neurons
 from netident.recovery.deep_relu.levels import with_thin_level_lowered
 from netident.recovery.deep_relu.mending import Mend, Mender, testing_points, with_readout_fitted
 from netident.recovery.deep_relu.partial_network import PartialNetwork
@@ -55,8 +56,6 @@ NEW_NEURON = 0.8, 5.0
 """A factor on the gain from a new neuron, and a loss against it. It takes up some of any misfit."""
 BULK, LOCAL = 0.95, 10.0
 """A fault is local if the worst misfit is that many times this quantile."""
-NARROW = 3
-"""A last layer with fewer neurons is mostly one that tracing has put a level too high."""
 NEARBY, FEW = 300, 15
 """New points around missed ones, so that a network learns a region and not a point. With fewer
 than the second number, any neuron could explain them."""
@@ -69,7 +68,7 @@ class CoarseFinisher(Finisher):
         super().__init__(view, answers)
         self._fitted: Assembled | None = None
         self._start: Network | None = None
-        self._spoilt = False
+        self._spoilt, self._sampled = False, 0
         self._ceiling, self._stuck, self._missed = np.inf, False, answers.points[:0]
 
     def best(self, rough: Network) -> Network:
@@ -121,6 +120,10 @@ class CoarseFinisher(Finisher):
         """The plainest form of the traced neurons that is about as close as any, in the main."""
         self._start, earlier = rough, Answers.of(self.view, *self.view.history.rows())
         wanted = EQUATIONS * rough.n_parameters // min(rough.n_outputs, MOST_PER_POINT)
+        # The answers from tracing come in tight clusters, which say little more than one each.
+        if (lacking := wanted // 2 - self._sampled) > 0:
+            self._sampled += lacking
+            self.ask(self.view.sample(lacking))
         chosen = self.view.rng.permutation(len(earlier.points))[len(self.answers.points) : wanted]
         self.answers = self.answers.joined(earlier.take(chosen))
         partial = self._flattened(partial, rough)
@@ -132,9 +135,13 @@ class CoarseFinisher(Finisher):
         close, near = (forms[np.argmax(usual <= x * most)] for x in (1, FITTING_GAIN))
         # A plainer one may lack a faint neuron that is always on, so later starts take turns.
         if near is not close and (self._fitted is None or self.view.rng.integers(2)):
-            near = near._replace(network=self._fit(near.network))
-        form = near if self._usual_misfit(near.network) <= most else close
-        return self._with_always_on(form, partial)
+            near = near._replace(network=self._fit(self._with_faint_neurons(near).network))
+            if self._usual_misfit(near.network) <= most:
+                return self._with_always_on(near, partial)
+        return self._with_faint_neurons(self._with_always_on(close, partial))
+
+    def _with_faint_neurons(self, form: Assembled) -> Assembled:
+        return form._replace(network=with_faint_neurons(self.view, form.network, self.answers))
 
     def _with_always_on(self, form: Assembled, partial: PartialNetwork) -> Assembled:
         """In a box, such neurons take far fewer weights than the skips that stand for them."""
@@ -179,7 +186,7 @@ class CoarseFinisher(Finisher):
             if self.answers.worst(network) >= limit:
                 if (changed := self._changed(network)) is None:
                     break
-                network = changed
+                network = pruned(changed, self.answers, form.built.widths)
             elif has_skips:
                 network, has_skips = self._without_skips(network, limit), False
             else:
@@ -232,24 +239,29 @@ class CoarseFinisher(Finisher):
     def _changes(self, mender: Mender) -> Iterator[Mend]:
         """The likeliest first."""
         widths, bulk = mender.network.widths, np.quantile(mender.misfits, BULK)
-        last = max((k for k, x in enumerate(widths) if x >= NARROW), default=0)
+        last, others = likely_layers(widths)
 
         def descend() -> Mend:
             return Mend(self._fit(mender.network), None)
 
         def add() -> Mend:
-            return mender.with_neuron_added([last])
+            return mender.with_neuron_added(last)
+
+        def grow() -> Mend:
+            return Mend(grown(self.view, mender.network, self.answers), None)
 
         refit, switch = mender.with_suspect_refitted, list[Callable[[], Mend]]()
         if mender.depths_with_always_on:
             switch.append(mender.with_neuron_switched)
-        # A faint neuron shows best before the others have been bent to make up for it.
-        order = [add, descend, refit, *switch] if bulk > 1 else [descend, refit, *switch, add]
-        if bulk < mender.misfits.max() / LOCAL:
+        if bulk > 1:
+            order = [refit, *switch, descend, grow]
+        elif bulk < mender.misfits.max() / LOCAL:
             order = [refit, *switch, add, descend]
+        else:
+            order = [descend, refit, *switch, add]
         yield from (change() for change in (order if any(widths) else ()))
-        if len(widths) > 1:
-            yield mender.with_neuron_added([k for k in range(len(widths)) if k != last])
+        if others and grow not in order:
+            yield mender.with_neuron_added(others)
 
     def _tested(self, mend: Mend) -> Network:
         """A neuron that was fitted to few answers is fitted again, until it predicts new ones."""
@@ -270,4 +282,4 @@ class CoarseFinisher(Finisher):
         return network
 
     def _fit(self, network: Network) -> Network:
-        return descended(network, self.answers, self.view.search.oracle.check_time)
+        return descended(self.view, network, self.answers)

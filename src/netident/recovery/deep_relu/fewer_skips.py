@@ -12,6 +12,7 @@ from netident.arrays import Bools, Floats, with_ones
 from netident.network import INPUT, Layer, Network
 from netident.network.parameters import features_of, rows_of, with_rows
 from netident.recovery.deep_relu.answers import Answers
+from netident.recovery.deep_relu.neuron_fit import with_ridge
 
 HINGE_STEPS = 15
 """The set of points at which a fitted neuron is on mostly settles within a few."""
@@ -90,11 +91,10 @@ def with_reaches(network: Network, answers: Answers, reaches: list[int]) -> Netw
 
 def _hinge_row(features: Floats, heights: Floats, seen: Bools) -> Floats:
     """Weights that give the heights that are seen, and none above zero in place of the others."""
-    counted, row = seen, np.linalg.lstsq(features, heights)[0]
+    counted, row = seen, np.linalg.solve(with_ridge(features.T @ features), heights @ features)
     for _ in range(HINGE_STEPS):
-        row = (
-            row + np.linalg.lstsq(features[counted], (heights * seen - features @ row)[counted])[0]
-        )
+        read, left = features[counted], (heights * seen - features @ row)[counted]
+        row = row + np.linalg.solve(with_ridge(read.T @ read), left @ read)
         before, counted = counted, seen | (features @ row > 0)
         if (counted == before).all():
             break

@@ -34,7 +34,7 @@ MIXTURES = 2
 READOUT_STEPS = 4
 """Of reweighting, after which the points of another fault hardly bear on the readout."""
 SAMPLE, FINAL_SAMPLE = 70, 3
-"""Of the worst answers, besides one for each weight of an output; and a factor for the last fit of
+"""Of the worst answers, besides two for each weight of an output; and a factor for the last fit of
 a new neuron. Five times as many others come with them."""
 MOSTLY_ON = 0.9
 """Of the answers, which crowd where faults have shown."""
@@ -178,7 +178,7 @@ class Mender:
 
     def _telling(self, factor: int = 1) -> Ints:
         """The worst answers; some bad ones, perhaps from another fault; and some of the rest."""
-        count = factor * (SAMPLE + len(rows_of(self.network.output).T))
+        count = factor * (SAMPLE + 2 * len(rows_of(self.network.output).T))
         worst, bad, others = np.split(np.argsort(-self.misfits), [count, 4 * count])
         shuffled = self.rng.permutation
         return np.concatenate([worst, shuffled(bad)[:count], shuffled(others)[: 4 * count]])
