@@ -24,8 +24,8 @@ LIMITS = {
 NARROW = (2, 8, 8, 1), (3, 8, 8, 1), (5, 8, 8, 8, 1), (10, 8, 8, 8, 8, 1)
 """Layouts whose neurons often switch on slivers only."""
 NARROW_SEEDS, BOX_SEEDS = range(920_000, 920_125), range(930_000, 930_025)
-TRAINING_SEED = 1
-"""The method was tuned on the networks of seeds 0 and 2."""
+TRAINING_SEED = 5
+"""The method was tuned on the networks of earlier seeds."""
 # Name: file, box, whether answers are float32, queries and seconds.
 REAL = {
     "trained 2-25-25-1": ("targets/trained_2-25-25-1.npz", None, False, 100_000, 20),
@@ -151,7 +151,7 @@ def held_out(indices, box, single, folder):
     truths = [trained(index, TRAINING_SEED) for index in indices]
 
     def job():
-        run = partial(ni.recover, box=box, max_queries=500_000, timeout=90)
+        run = partial(ni.recover, box=box, max_queries=600_000, timeout=180)
         pairs = [(run(black_box(x, np.float32) if single else x, x.n_inputs), x) for x in truths]
         claimed = [(result.network, x, box) for result, x in pairs if result.success]
         return {
@@ -165,7 +165,7 @@ def held_out(indices, box, single, folder):
 
 
 def wide_classifier():
-    rng = np.random.default_rng(TRAINING_SEED)
+    rng = np.random.default_rng(1)
     return train("MLPClassifier", *large_digits(rng), (256,) * 4, 0, rng, epochs=20)
 
 

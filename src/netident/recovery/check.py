@@ -77,6 +77,7 @@ class Check:
         fresh: The points asked since that network was settled.
         rivals: The number of its rivals that were drawn and excluded.
         drawn, numbered: The corners of the box that were asked at random, and in order.
+        latest_search: Which of the searches in a box of many inputs ran last.
     """
 
     search: Search
@@ -87,6 +88,7 @@ class Check:
     rivals: int = 0
     drawn: int = 0
     numbered: int = 0
+    latest_search: int = 0
 
     @property
     def all_corners(self) -> bool:
@@ -323,11 +325,16 @@ class Check:
             count = min(2 * count, 512)
         deep = len(candidate.hidden) > 1
         if _has_rivals(candidate) and deep and not few:
-            yield from filter(len, quiet_points(candidate, search.rng))
             # Each ascent starts from the points before it. Among many inputs, one is not enough.
-            yield from self._between_corners(candidate)
-            for _ in range(2):
-                yield from self._against_rivals(candidate, _LATEST)
+            searches = [
+                quiet_points(candidate, search.rng),
+                self._between_corners(candidate),
+                *(self._against_rivals(candidate, _LATEST) for _ in range(2)),
+            ]
+            # Each takes seconds, so the one that found the last fault goes first.
+            for number in np.roll(range(len(searches)), -self.latest_search).tolist():
+                self.latest_search = number
+                yield from filter(len, searches[number])
         elif _has_rivals(candidate) and (deep or (few and search.depth != 1)):
             yield from self._against_rivals(candidate)
         yield from self._more_corners(candidate)

@@ -3,11 +3,12 @@
 A *rival* agrees with the candidate on every point confirmed so far, and differs elsewhere. It has
 
 - one more neuron, which is off at all those points and cuts a corner off the set of activations
-  that its layer reads; or
+  that its layer reads;
+- in a box, another bias for a neuron that is always on, with which it switches after all; or
 - another value for some weights of one neuron, which matter only where that neuron is off at all
   those points. This is how a weight stays open: the neuron's surface never meets its input's.
 
-Either way it differs where a ratio of features exceeds its largest confirmed value. Rivals are
+Each differs where a ratio of features exceeds its largest confirmed value. Rivals are
 drawn at random, and each ratio is maximised on the candidate, which costs no query.
 """
 
@@ -51,6 +52,9 @@ RARE = 0.01
 """Of ordinary inputs. A commoner state shows at several of the check's ordinary points."""
 WALKERS, WALK_STEPS = 200, 50
 """For each neuron that is on, or off, that rarely."""
+SWITCH_ROUNDS, SELDOM = 3, 0.1
+"""For a layer with neurons that are always on; and the share of the aimed points below which
+another's rare side may be too little seen to tell its outgoing weights from theirs."""
 SEEN_ENOUGH = 3
 """One point may be where a wrong weight happens to make no difference."""
 SOFTENING = 0.02
@@ -112,6 +116,7 @@ class Rivals:
             # The first layer has no layer before it, so the last one's size scales its rivals.
             kinds += [self._rounds_of_weights(level, level - 1) for level in range(depth - 1)]
         kinds += [self._rounds_of_neurons(level) for level in range(depth)]
+        kinds += [self._rounds_of_switches(level) for level in range(depth - 1) if self.bounded]
         self._draw_in_open_weights()
         for rounds in zip_longest(*kinds, fillvalue=self.confirmed[:0]):
             if len(points := np.vstack(rounds)):
@@ -179,6 +184,21 @@ class Rivals:
                 return
             if spent >= MOST_POINTS[self.dimension > MOST_FOR_VERTICES]:
                 return
+
+    def _rounds_of_switches(self, level: int) -> Iterator[Floats]:
+        """For the neurons after `level` that have never switched. Their biases and signs are open.
+
+        A true one is a mixture of those, and of a little of the others that seldom switch.
+        """
+        layer = self.hinges.levels[level + 1]
+        for _ in range(SWITCH_ROUNDS):
+            on = self._known().on[layer].mean(axis=1)
+            if not (steady := on * (1 - on) == 0).any():
+                return
+            others = self.rng.random((DRAWS, 1)) ** 4 * (np.minimum(on, 1 - on) < SELDOM)
+            mixtures = self.rng.normal(size=(DRAWS, len(on))) * np.where(steady, 1.0, others)
+            constant = np.eye(1, len(self.hinges.weights.T), self.hinges.dimension)
+            yield self._expose(Ratios(mixtures @ self.hinges.weights[layer], constant), level)
 
     def _rounds_of_weights(self, source: int, level: int) -> Iterator[Floats]:
         """For the weights with which the layer after `level` reads the layer `source`."""

@@ -6,70 +6,22 @@ import numpy as np
 import pytest
 
 from netident.activations import get_activation
-from netident.network import Box, Network
+from netident.network import Network
 from netident.oracle import Oracle
 from netident.recovery import recover
-from netident.recovery.aiming_form import AimingForm
 from netident.recovery.deep_relu.answers import Answers
 from netident.recovery.deep_relu.assembly import with_skips
-from netident.recovery.deep_relu.evidence import Evidence
 from netident.recovery.deep_relu.least_rank import fewest_outputs
 from netident.recovery.deep_relu.loose_weights import OpenOutgoing, with_outgoing_fitted
-from netident.recovery.deep_relu.measuring import Facet
 from netident.recovery.deep_relu.mending import Mender
-from netident.recovery.deep_relu.partial_network import PartialNetwork, TracedNeuron
 from netident.recovery.deep_relu.plain_layers import PlainLayers
 from netident.recovery.deep_relu.rows import Row, move_to_signs, robust_row
 from netident.recovery.deep_relu.view import View
-from netident.recovery.hinges import Hinges
 from tests.support.deep import mixed_scales, plain_search, wrongly_identified
 from tests.support.oracles import black_box
+from tests.support.plain_layers import BOX, network_with_always_on, traced_neurons, view_of
 
-RELU, BOX = get_activation("relu"), (-1, 1)
-
-
-def with_always_on(layout, rng, always_on=1):
-    """In the box, the last neurons of each middle layer are on, and the others switch evenly."""
-    values, weights, biases = mixed_scales(20_000, layout[0], rng, BOX), [], []
-    for index, width in enumerate(layout[1:]):
-        weights.append(rng.normal(size=(width, len(values.T))) / len(values.T) ** 0.5 * 2)
-        heights = values @ weights[-1].T
-        biases.append(-np.quantile(heights, 0.4, axis=0))
-        if 0 < index < len(layout) - 3:
-            biases[-1][width - always_on :] = 2 * np.abs(heights[:, width - always_on :]).max(0)
-        values = np.maximum(heights + biases[-1], 0)
-    return Network.from_layers(weights, biases, "relu")
-
-
-def view_of(network, rng, noise=1e-16):
-    size = network.n_inputs
-    search = plain_search(Oracle(network, size), rng)
-    return View(replace(search, box=Box(-np.ones(size), np.ones(size)), noise=noise))
-
-
-def traced_neurons(network, rng, kinks):
-    """Those that switch, with exact weights and this many kinks each, found by bisection."""
-    form, points = AimingForm.of(network), mixed_scales(20_000, network.n_inputs, rng, BOX)
-    heights = form.hinges.evaluate(points)[0]
-    kept = np.flatnonzero((heights < 0).any(axis=0))
-    for level in form.hinges.levels:
-        form = form.turned(np.setdiff1d(np.arange(level.start, level.stop), kept))
-    first, neurons = form.hinges.first, []
-    rows = form.hinges.weights[np.ix_(kept, np.r_[:first, first + kept])]
-    hinges = Hinges(network.n_inputs, rows, form.hinges.level_of[kept])
-    for key, row in enumerate(rows):
-        on, off = (rng.choice(points[x * heights[:, kept[key]] > 0], kinks) for x in (1, -1))
-        for _ in range(60):
-            is_on = hinges.evaluate(middle := (on + off) / 2)[0][:, [key]] > 0
-            on, off = np.where(is_on, middle, on), np.where(is_on, off, middle)
-        slope = hinges.gradients(hinges.evaluate(on[:1])[0], row)[0, :-1]
-        facet = Facet(on[0], slope / np.linalg.norm(slope), 1e-13, 1e-12, np.zeros((2, first - 1)))
-        evidence, reads = Evidence(facet, on, np.full(kinks, 1e-13)), np.flatnonzero(row[first:])
-        weights = row[:first], reads, row[first:][reads]
-        neurons.append(
-            TracedNeuron(key, evidence, *weights, reads[:0], hinges.level_of[key], 1e-13)
-        )
-    return PartialNetwork(network.n_inputs, neurons)
+RELU = get_activation("relu")
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -114,7 +66,7 @@ def test_signs_and_neurons_that_are_always_on_follow_from_readers_with_open_weig
 def test_weights_that_kinks_leave_open_follow_from_plain_layers(seed):
     """The last neurons have 37 weights with skips, and only 34 kinks."""
     rng = np.random.default_rng(seed)
-    truth = with_always_on((6, 8, 8, 8, 8, 8, 8), rng)
+    truth = network_with_always_on((6, 8, 8, 8, 8, 8, 8), rng)
     view, exact = view_of(truth, rng), traced_neurons(truth, rng, 34)
     weights, inputs = exact.hinges.weights, mixed_scales(3000, 6, rng, BOX)
     spoilt = exact.with_weights(weights * (1 + 1e-8 * rng.normal(size=weights.shape)))
@@ -130,7 +82,7 @@ def test_weights_that_kinks_leave_open_follow_from_plain_layers(seed):
 @pytest.mark.parametrize("seed", range(3))
 def test_a_column_of_open_weights_is_fitted_to_the_values(seed):
     rng = np.random.default_rng(seed)
-    truth = with_always_on((4, 6, 6, 6, 3), rng)
+    truth = network_with_always_on((4, 6, 6, 6, 3), rng)
     view, exact = view_of(truth, rng), traced_neurons(truth, rng, 1)
     answers, weights = Answers.ask(view, view.sample(600)), exact.hinges.weights
     hinge = np.eye(len(weights.T))[exact.hinges.first]
@@ -144,7 +96,7 @@ def test_a_column_of_open_weights_is_fitted_to_the_values(seed):
 @pytest.mark.parametrize("seed", range(3))
 def test_a_neuron_that_was_taken_to_be_always_on_comes_to_switch(seed):
     rng = np.random.default_rng(seed)
-    taken = with_always_on((5, 8, 8, 8, 2), rng)
+    taken = network_with_always_on((5, 8, 8, 8, 2), rng)
     points, layers = mixed_scales(3000, 5, rng, BOX), list(taken.layers)
     # The truth's neuron is off at the lowest 2% of the points, and its readers make up for that.
     shift = np.eye(8)[-1] * np.quantile(taken.trace(points)[0][1][:, -1], 0.02)
@@ -160,7 +112,7 @@ def test_a_neuron_that_was_taken_to_be_always_on_comes_to_switch(seed):
 @pytest.mark.parametrize(("precision", "error"), [(np.float64, 1e-7), (np.float32, 1e-3)])
 def test_a_deep_network_with_neurons_that_are_always_on_in_its_box(precision, error):
     rng = np.random.default_rng(0)
-    truth, inputs = with_always_on((5, 6, 6, 6, 3), rng), mixed_scales(50_000, 5, rng, BOX)
+    truth, inputs = network_with_always_on((5, 6, 6, 6, 3), rng), mixed_scales(50_000, 5, rng, BOX)
     result = recover(black_box(truth, precision), 5, box=BOX)
     assert result.success
     assert result.network(inputs) == pytest.approx(truth(inputs), abs=error * truth(inputs).std())

@@ -8,6 +8,7 @@ from netident.arrays import Floats
 from netident.network import INPUT
 from netident.network.derivatives import backpropagate
 from netident.network.parameters import unflatten
+from netident.numerics.least_distance import shortest_move
 from netident.oracle.counting import OutOfTime
 from netident.probing.twins.slack import Slack
 
@@ -108,14 +109,7 @@ class KinkConstraints:
 
 
 def _project(point: Floats, normals: Floats, distances: Floats) -> Floats:
-    """The nearest point with `normals @ x <= distances`, by Lawson and Hanson's reduction."""
-    from scipy.optimize import nnls
-
+    """The nearest point with `normals @ x <= distances`, or else the origin."""
     scale = np.linalg.norm(point)
-    system = np.vstack([-normals.T, (normals @ point - distances) / scale])
-    goal = np.eye(len(system))[-1]
-    try:
-        residual = system @ nnls(system, goal, maxiter=20 * sum(system.shape))[0] - goal
-    except RuntimeError:
-        return np.zeros_like(point)
-    return point - scale * residual[:-1] / residual[-1]
+    move = shortest_move(normals, (distances - normals @ point) / scale)
+    return np.zeros_like(point) if move is None else point + scale * move

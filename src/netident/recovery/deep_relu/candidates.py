@@ -16,7 +16,7 @@ from netident.recovery.deep_relu.answers import Answers
 from netident.recovery.deep_relu.assembly import as_traced, lift, with_skips
 from netident.recovery.deep_relu.coarse_finishing import CoarseFinisher
 from netident.recovery.deep_relu.collecting import MAX_NEURONS, Collector
-from netident.recovery.deep_relu.finishing import LAYERING_SLACK, NEAR, STALLED, Finisher
+from netident.recovery.deep_relu.finishing import LAYERING_SLACK, NEAR, STALLED, Assembled, Finisher
 from netident.recovery.deep_relu.folding import is_outside, refolded, span_of
 from netident.recovery.deep_relu.layering import Layering, layered
 from netident.recovery.deep_relu.levels import with_one_raised, with_thin_level_lowered
@@ -27,6 +27,7 @@ from netident.recovery.deep_relu.loose_weights import (
 )
 from netident.recovery.deep_relu.measuring import Segment
 from netident.recovery.deep_relu.partial_network import PartialNetwork
+from netident.recovery.deep_relu.patching import patcher_for
 from netident.recovery.deep_relu.plain_layers import PlainLayers
 from netident.recovery.deep_relu.rounding import with_noise_measured
 from netident.recovery.deep_relu.segments import (
@@ -65,6 +66,8 @@ THOROUGH = 2, 4
 """Idle rounds, at which finishing is tried from furthest off. Coarse fits take longer."""
 NEARLY_WHOLE = 1e6
 """A misfit, in tolerances, of 1% of the spread. A missing neuron mostly leaves more."""
+PATCHED_DEPTH, MOST_PATCHED = 5, 60
+"""Layers, with fewer of which tracing follows a late neuron as well; and candidates in a row."""
 DEEP = 3
 """Layers. With fewer, a neuron that is always on gives only the outputs a skip."""
 LOOSE_FITS = 4
@@ -77,8 +80,8 @@ TILTED = 0.4
 """From this many on, a span from coarse answers is measured again. The check allows few more
 where the function is flat."""
 LINES_FOR_PLANES = 6, 2
-"""In a row without a new one: in a folded box, where many planes cut off corners only; and with
-coarse answers, where each line hides a few."""
+"""In a row without a new one: in a box, where many planes cut off corners only; and without,
+where each line through coarse answers hides a few."""
 FIRST_ANSWERS = 100
 """Besides two for each dimension: more than a small network's readout has weights."""
 AROUND_NEURON = 8, 4
@@ -222,15 +225,36 @@ class _DeepSearch:
                 # The run may be stopped during the check, and never come back here.
                 self._keep(finisher.layering)
                 yield found
+                matched = self.answers
                 self._take_rejection(network, rough)
+                yield from self._patched(found, matched)
             segments, known = self._segments_through_misfit(network, idle), collector.next_key
+
+    def _patched(self, rejected: Candidate, answers: Answers) -> Iterator[Candidate]:
+        """Candidates that differ in single neurons, for as long as such patches work."""
+        search, partial = self.search, self.collector.partial
+        is_relu = not rejected.network.layers[0].activation.tails[0].slope
+        if not (search.exact and self.view.bounded and is_relu and partial.depth >= PATCHED_DEPTH):
+            return
+        patcher = patcher_for(self.view, partial, answers)
+        for _ in range(MOST_PATCHED):
+            if patcher is None or search.failures is None:
+                return
+            if (network := patcher.patched(search.failures[:MOST_FAILURES])) is None:
+                return
+            search.best = network
+            # A patch may stand for a neuron of any layer but the first, and the next one reads it.
+            bounds = list(rejected.error_bounds or ())[:2]
+            yield Assembled(rejected.network, bounds, network).candidate
 
     def _find_planes_first(self) -> None:
         """A plane that is found late has all its readers traced again, or ill traced."""
         view, collector, idle = self.view, self.collector, 0
         most = MAX_NEURONS if view.basis is None else view.dimension
         collector.study_planes(self.first)
-        while idle < view.choose(LINES_FOR_PLANES) and (count := collector.partial.count) < most:
+        while (
+            idle < LINES_FOR_PLANES[not view.bounded] and (count := collector.partial.count) < most
+        ):
             with suppress(CurvedError):
                 planes = collector.partial
                 line = across_missing_planes(view, planes) if view.folded else first_line(view)[1]

@@ -1,5 +1,6 @@
 """Collect neurons: find the kinks that no known neuron explains, and trace each one's surface."""
 
+from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -48,6 +49,8 @@ DETOURS_PER_SEGMENT = 2
 """Further ones once those are spent, so that a function that is no network is soon given up."""
 MAX_CORRECTIONS = 3
 """Earlier neurons that one surface may have traced again. It is then likely at fault itself."""
+MAX_FAILURES = 4
+"""To trace a known neuron again. Its kinks then belong to several, and it is given up."""
 HINT_DISTANCES = np.geomspace(1e-2, 1e-8, 8)
 """From a place where a neuron is wrong, in spacings. A sliver may be of any width."""
 MOST_HINTS = 30
@@ -75,7 +78,7 @@ class Collector:
         self.view, self.on_change = view, on_change
         self.partial, self.pending = PartialNetwork(view.dimension), list[PendingSurface]()
         self.next_key, self.detours, self.lenient = 0, 0, False
-        self._joins_parts = True
+        self._joins_parts, self._failed = True, Counter[int]()
         self.activation, self._tried = view.search.activation, set[int]()
 
     def study(self, segment: Segment) -> None:
@@ -369,10 +372,16 @@ class Collector:
             if not (view.search.exact and predicts_absent_kinks(view, partial, neuron, starts)):
                 break
         if neuron is not None:
+            del self._failed[old.key]
             self._adopt(self._with_readers(partial.adding(neuron), readers))
             self._drop_copy_of(neuron.key)
             self._rechain(neuron.level + 1)
             return True
+        self._failed[old.key] += 1
+        if view.search.exact and self._failed[old.key] >= MAX_FAILURES and old.level:
+            del self._failed[old.key]
+            self._adopt(self._with_readers(partial, readers))
+            return False
         # Under noise, the search may lead to the same surface again and again.
         self.detours += not view.search.exact
         deviation = result.deviation if view.search.exact or self.detours < MAX_DETOURS else None

@@ -15,8 +15,9 @@ import numpy as np
 from numpy.linalg import norm
 
 from netident.activations import Activation
-from netident.arrays import Bools, Floats, Ints, with_ones
-from netident.network import Layer, Network
+from netident.arrays import Bools, Floats, Ints
+from netident.network import Network
+from netident.recovery.deep_relu.always_on import as_layers
 from netident.recovery.deep_relu.answers import Answers
 from netident.recovery.deep_relu.chains import SPARE_EQUATIONS
 from netident.recovery.deep_relu.least_rank import fewest_outputs
@@ -47,8 +48,6 @@ REACH = 3
 """Layers that readers may take from. More than one make up for a neuron that is still missing."""
 UNFELT = 1e-6
 """Of all later weights. A mixture that changes the crossing neurons' by less is open."""
-HEADROOM = 2.0
-"""The bias of a neuron that is always on, over the most that it varies at the points known."""
 
 
 class _Layer(NamedTuple):
@@ -115,22 +114,9 @@ class PlainLayers:
                     yield OpenOutgoing(layer.hinges[place], readers[:, mixed] @ axes.T)
 
     def as_network(self, activation: Activation) -> Network:
-        """Neurons that are always on come last in each layer. Only the outputs have a skip."""
-        layers, values = list[Layer](), {-1: self._points}
-        for index, layer in enumerate(self._layers):
-            traced, always_on = (self._features @ x.T for x in (layer.traced, layer.always_on))
-            always_on += HEADROOM * np.abs(always_on * self._sizes).max(axis=0) / self._sizes
-            read = with_ones(values[index - 1])
-            weights = np.linalg.lstsq(read / self._sizes, np.hstack([traced, always_on]))[0].T
-            sources = {index - 1: weights[:, :-1]}
-            layers.append(Layer(f"fc{index + 1}", sources, weights[:, -1], activation))
-            values[index] = activation(read @ weights.T)
-        last = len(layers) - 1
-        read = with_ones(np.hstack([values[last - 1], values[last]]))[self._asked]
-        weights = self.answers.regress(read).T
-        sources = dict(enumerate(np.hsplit(weights[:, :-1], [len(values[last - 1].T)]), last - 1))
-        output = Layer(f"fc{last + 2}", sources, weights[:, -1])
-        return Network(self.partial.dimension, (*layers, output))
+        features = self._features
+        heights = [(features @ x.traced.T, features @ x.always_on.T) for x in self._layers]
+        return as_layers(self._points, heights, self.answers, activation)
 
     def _solve(self, level: Ints, readers: Ints | None) -> None:
         """Settle a layer's weights, and add its outputs."""
