@@ -198,3 +198,12 @@ def test_one_tiny_bias_does_not_set_the_scale_of_the_inputs(seed):
         search = plain_search(oracle, np.random.default_rng(seed))
         level_outputs(search)
         assert level_inputs(search) >= 1 / 64
+
+
+@pytest.mark.parametrize("box", [None, (-1, 1)])
+@pytest.mark.parametrize("seed", range(4))
+def test_constant_outputs_are_recovered_however_their_mean_is_rounded(box, seed):
+    constants = np.random.default_rng(seed).normal(size=12)
+    result = ni.recover(lambda x: np.tile(constants, (len(x), 1)), 3, box=box)
+    assert result.success
+    assert result.network(np.ones((1, 3)))[0] == pytest.approx(constants, rel=1e-12)

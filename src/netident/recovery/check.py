@@ -174,7 +174,7 @@ class Check:
 
     def _spread(self, values: Floats) -> Floats:
         """Each output's standard deviation; for one that is constant here, its usual size."""
-        spread = values.std(axis=0)
+        spread = (values - values[0]).std(axis=0)
         if self.search.head is not PLAIN:
             return np.maximum(spread, spread.max() / 10 or 1.0)
         return np.where(spread > 2 * self._noise, spread, self.search.output_scale)

@@ -74,7 +74,8 @@ def level_outputs(search: Search) -> None:
     clearest = np.lexsort((repeated, search.head.noise(values).max(axis=1)))[:SITES]
     noise = measure_noise(search, 0.9 * points[clearest], search.sample(SITES))
     noise = np.maximum(noise, search.rounding * np.sqrt(np.mean(values[clearest] ** 2, axis=0)))
-    spread = values.std(axis=0)
+    # The mean of equal values is rounded, which would give a constant a spread.
+    spread = (values - values[0]).std(axis=0)
     varies = spread > _VARYING * noise
     if varies.any():
         relative = max(np.median(noise[varies] / spread[varies]), 2.0**-53)
