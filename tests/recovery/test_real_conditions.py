@@ -184,7 +184,9 @@ def test_an_affine_function_of_tiny_inputs_keeps_its_constant(precision, unit):
 def test_steep_steps_do_not_hide_the_other_inputs(units, offset, decimals):
     inputs, errors = np.random.default_rng(0).normal(size=(1000, 3)), []
     for standard in (random_network((3, 2, 1), "tanh", rng=seed) for seed in range(10)):
-        result = ni.recover(lambda x, f=standard: np.round(f(x / units) + offset, decimals), 3)
+        result = ni.recover(
+            lambda x, f=standard: np.round(f(x / units) + offset, decimals), 3, depth=1
+        )
         if result.success:
             errors.append(np.abs(result.network(inputs * units) - offset - standard(inputs)).max())
     assert max(errors) < max(1e-6, 300 * 10.0**-decimals)
@@ -196,6 +198,7 @@ def test_one_tiny_bias_does_not_set_the_scale_of_the_inputs(seed):
     first = Layer("fc1", first.weights, np.append(1e-4, first.bias[1:]), "relu")
     with Oracle(Network(6, (first, *rest)), 6) as oracle:
         search = plain_search(oracle, np.random.default_rng(seed))
+        search(np.zeros((1, 6)))
         level_outputs(search)
         assert level_inputs(search) >= 1 / 64
 

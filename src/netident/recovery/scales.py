@@ -17,6 +17,8 @@ _TINY_RADII, HUGE_RADII = np.exp2(np.arange(-60.0, -13, 2)), np.exp2(np.arange(1
 _TINY_ORIGIN = 1e-3
 """Of the spread. A function made for tiny inputs has far smaller answers near the origin, and
 far less noise there."""
+_LOST_BESIDE_ORIGIN = 1e-15
+"""Of the answer there. A jump at the origin seems to end where float64 loses the inputs."""
 _DROWNED = 2.0**21
 """A constant this many times the changes beside it leaves them no digit in float32."""
 _NEARBY_RADII = np.exp2(np.arange(-8.0, 9, 2))
@@ -100,7 +102,7 @@ def _own_scale(search: Search) -> float:
         tiny = _nonlinear_radius(search, _TINY_RADII, min(origin, 1.0))
         if tiny is None and unit is None and origin > _TINY_RADII[0]:
             tiny = float(power_of_two(origin))
-        if tiny is not None:
+        if tiny is not None and tiny > _LOST_BESIDE_ORIGIN * min(origin, 1.0):
             # The noise shrinks with the answers, unless they are rounded to fixed decimals.
             zoom(inner := replace(search), tiny)
             if inner.noise < _TINY_ORIGIN:
@@ -162,6 +164,9 @@ def _input_boosts(search: Search, unit: float) -> Floats:
     near, far = (DISTINCT * search.noise * max(x, effect.max()) for x in (1.0, min(unit, 1.0)))
     if len(hidden := np.flatnonzero(effect <= near)):
         found = _hidden_effects(search, hidden, unit, near)
+        if found.any():
+            # At its one site, a strong input may have been nearly saturated.
+            measure_again(effect > near, search.sample(5) / 4)
         effect[hidden] = found * (found < _OUT_OF_SATURATION if search.exact else 1)
     # Near the origin the biases switch the same neurons on everywhere; far away they do not.
     for zoom, least in (1.0, near), (2.0**20, far):

@@ -174,7 +174,9 @@ class _StepReader:
         values = self._values(lines, marks)
         found = self._shares(lines, values)
         ends = self._argument(np.clip(found, 1e-3, 1 - 1e-3))
-        rates = np.maximum(np.diff(ends)[:, 0] / np.diff(marks)[:, 0], 1 / self.half_lengths[lines])
+        # At a jump in rounded answers, the marks may be one number.
+        widths = np.maximum(np.diff(marks)[:, 0], np.spacing(np.abs(t)) + 1e-100)
+        rates = np.maximum(np.diff(ends)[:, 0] / widths, 1 / self.half_lengths[lines])
         biases = ends[:, 0] - rates * marks[:, 0]
 
         outgoing = self.heights[lines] / (self.top - self.bottom)
