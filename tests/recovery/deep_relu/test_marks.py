@@ -5,8 +5,10 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
+from netident.activations import get_activation
 from netident.network import Network
 from netident.recovery import recover
+from netident.recovery.deep_relu.signs import Readers, orient
 from tests.support.deep import wrongly_identified
 from tests.support.networks import random_network
 
@@ -86,3 +88,13 @@ def test_readers_of_a_layer_that_may_lack_a_neuron_are_not_identified_after_a_fa
         assert not result.success
         assert not wrongly_identified(result, truth, (-1, 1))
     assert result.identified[0].sum() >= 5
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_one_coarse_equation_makes_none_of_many_signs_sure(seed):
+    # One reader on one line, where thousands of patterns of signs fit as well as the true one.
+    rng = np.random.default_rng(seed)
+    preactivations, outgoing = rng.normal(size=(1, 18)), rng.normal(size=(18, 1))
+    remainders = preactivations * rng.choice([-1.0, 1.0], 18) @ outgoing
+    readers = Readers(preactivations, outgoing, remainders)
+    assert not orient([readers], get_activation("relu"), 2e-7).sure.any()

@@ -168,6 +168,8 @@ class _Layers:
             # Later neurons that pass for this layer's are made of its own, and so upset a search.
             apart = ~interlaced(self.near_sides[np.ix_(members, members)] == 0)
             incomplete[members] |= apart | (apart.any() and orientation.searched)
+            # A reader that shows the signs of a few neurons only may be pieced together from those.
+            incomplete[members] |= orientation.searched and orientation.sure.mean() < 1 / 2
             resolved = [partial.neurons[k].evidence.resolved for k in members]
             own = np.where(resolved, [np.inf if x.loose.size else x.doubt for x in solved], np.inf)
             own = np.maximum(own, [self._off_surface(k) for k in members.tolist()])

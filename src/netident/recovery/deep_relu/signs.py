@@ -33,6 +33,8 @@ SLOPE_SPREAD = 3.0
 """Times the range of those tilts: how far the slope may be rounded."""
 SLOPE_ROUNDING = 1e-12
 """The least doubt about a slope, when its tilts happen to agree in every digit."""
+SPARE_BITS = 10
+"""Beyond one for each sign that is searched. Wrong signs then fit once in a thousand times."""
 MOST_TRIED = 12
 """Neurons for which all signs are tried: 4,096 small matrices, in a twentieth of a second."""
 RANK_GAP = 30.0
@@ -114,7 +116,10 @@ def orient(groups: Sequence[Readers], activation: Activation | None, noise: floa
             # No neuron, nor pair of them, can be turned around without the readers noticing.
             gram = matrix.T @ matrix * np.outer(signs, signs)
             pairs = np.add.outer(gram.diagonal(), gram.diagonal()) + 2 * gram
-            sure = pairs.min(axis=1) > (TILT_MARGIN * tolerance) ** 2
+            alone = pairs.min(axis=1) > (TILT_MARGIN * tolerance) ** 2
+            # Among many signs, a larger group can be turned unless the equations have more digits.
+            bits = np.log2(np.maximum(np.linalg.svdvals(terms) / tolerance, 1.0)).sum()
+            sure = alone & (sure | (bits > np.sum(norm(terms, axis=0) > tolerance) + SPARE_BITS))
     return Orientation(signs, sure, activation, searched=not determined.all())
 
 
