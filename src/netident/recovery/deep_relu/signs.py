@@ -118,7 +118,7 @@ def orient(groups: Sequence[Readers], activation: Activation | None, noise: floa
             pairs = np.add.outer(gram.diagonal(), gram.diagonal()) + 2 * gram
             alone = pairs.min(axis=1) > (TILT_MARGIN * tolerance) ** 2
             # Among many signs, a larger group can be turned unless the equations have more digits.
-            bits = np.log2(np.maximum(np.linalg.svdvals(terms) / tolerance, 1.0)).sum()
+            bits = np.log2(np.maximum(np.linalg.svdvals(terms) / (tolerance + 1e-300), 1)).sum()
             sure = alone & (sure | (bits > np.sum(norm(terms, axis=0) > tolerance) + SPARE_BITS))
     return Orientation(signs, sure, activation, searched=not determined.all())
 
