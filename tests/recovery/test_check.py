@@ -23,7 +23,7 @@ def passes(candidate, function, *, bounded=False, seed=0):
             progress=print,
             centre=0 * ones,
             input_scale=ones,
-            output_scale=np.ones(1),
+            output_scale=np.ones(candidate.n_outputs),
             box=box,
             limits=box,
             noise=1e-15,
@@ -215,3 +215,29 @@ def test_a_later_neuron_in_one_patch_of_a_box_does_not_pass_for_an_earlier_one()
     edge[:, 0] = np.linspace(0.5, 0.65, 200)
     result = ni.recover(truth, 10, box=(-1, 1), max_queries=100_000)
     assert not result.success or result.network(edge) == pytest.approx(truth(edge), abs=1e-8)
+
+
+def lowest_point(network, rng):
+    """Of the first output in the box, by random descent from many starts."""
+    points = rng.uniform(-1, 1, (300, network.n_inputs))
+    for stride in np.geomspace(0.5, 0.005, 600):
+        moved = np.clip(points + stride * rng.normal(size=points.shape), -1, 1)
+        points = np.where(network(moved)[:, :1] < network(points)[:, :1], moved, points)
+    return points[np.argmin(network(points)[:, 0])]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_skip_does_not_pass_for_a_neuron_that_is_off_in_one_pocket_of_a_box(seed):
+    rng = np.random.default_rng(seed)
+    first, second, third, output = random_network((12, 20, 20, 20, 3), rng=seed).layers
+    row, outgoing = rng.normal(0.5, size=(1, 20)), rng.normal(size=(3, 1))
+    neuron = ni.Network(12, (first, second, ni.Layer(third.name, {1: row}, np.zeros(1), "linear")))
+    lowest, usual = neuron(lowest_point(neuron, rng)[None]), neuron(rng.uniform(-1, 1, (999, 12)))
+    threshold = lowest + 0.02 * usual.std()
+    skipping = ni.Layer(output.name, {**output.weights, 1: outgoing @ row}, output.bias, "linear")
+    candidate = ni.Network(12, (first, second, third, skipping))
+
+    def function(inputs):
+        return candidate(inputs) + np.maximum(threshold - neuron(inputs), 0) @ outgoing.T
+
+    assert not passes(candidate, function, bounded=True, seed=seed)

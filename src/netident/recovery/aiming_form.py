@@ -76,6 +76,16 @@ class AimingForm(NamedTuple):
             form = form.turned(level.start + np.flatnonzero(shares > 0.5))
         return form
 
+    def skips_past(self, level: slice) -> Floats:
+        """Rows on the features that span what later neurons and the outputs read past a level."""
+        rows = self._rows[level.stop :]
+        rows = rows / (np.linalg.norm(rows, axis=1, keepdims=True) + 1e-300)
+        rows[:, self.hinges.first + level.start :] = rows[:, self.hinges.dimension] = 0.0
+        _, strengths, basis = np.linalg.svd(rows, full_matrices=False)
+        kept = strengths > UNFELT
+        # The root gives faint neurons a share of a mixture, and still little to the noise.
+        return np.sqrt(strengths[kept] / strengths[0])[:, None] * basis[kept]
+
     def whitened(self) -> tuple[AimingForm, Floats]:
         """In coordinates `axes @ x`, in which the first layer is well conditioned; and the axes."""
         rows, dimension = self._rows, self.hinges.dimension

@@ -4,7 +4,7 @@ A *rival* agrees with the candidate on every point confirmed so far, and differs
 
 - one more neuron, which is off at all those points and cuts a corner off the set of activations
   that its layer reads;
-- in a box, another bias for a neuron that is always on, with which it switches after all; or
+- another bias for a neuron that is always on, with which it switches after all; or
 - another value for some weights of one neuron, which matter only where that neuron is off at all
   those points. This is how a weight stays open: the neuron's surface never meets its input's.
 
@@ -116,7 +116,7 @@ class Rivals:
             # The first layer has no layer before it, so the last one's size scales its rivals.
             kinds += [self._rounds_of_weights(level, level - 1) for level in range(depth - 1)]
         kinds += [self._rounds_of_neurons(level) for level in range(depth)]
-        kinds += [self._rounds_of_switches(level) for level in range(depth - 1) if self.bounded]
+        kinds += [self._rounds_of_switches(level) for level in range(depth - 1)]
         self._draw_in_open_weights()
         for rounds in zip_longest(*kinds, fillvalue=self.confirmed[:0]):
             if len(points := np.vstack(rounds)):
@@ -188,17 +188,25 @@ class Rivals:
     def _rounds_of_switches(self, level: int) -> Iterator[Floats]:
         """For the neurons after `level` that have never switched. Their biases and signs are open.
 
-        A true one is a mixture of those, and of a little of the others that seldom switch.
+        The candidate has them as neurons or as skips. A true one is a mixture of those, and of a
+        little of the others that seldom switch.
         """
-        layer = self.hinges.levels[level + 1]
+        rng, hinges, layer = self.rng, self.hinges, self.hinges.levels[level + 1]
+        constant = np.eye(1, len(hinges.weights.T), hinges.dimension)
         for _ in range(SWITCH_ROUNDS):
             on = self._known().on[layer].mean(axis=1)
-            if not (steady := on * (1 - on) == 0).any():
+            steady, skips = on * (1 - on) == 0, self.form.skips_past(layer)
+            if not (len(skips) or (self.bounded and steady.any())):
                 return
-            others = self.rng.random((DRAWS, 1)) ** 4 * (np.minimum(on, 1 - on) < SELDOM)
-            mixtures = self.rng.normal(size=(DRAWS, len(on))) * np.where(steady, 1.0, others)
-            constant = np.eye(1, len(self.hinges.weights.T), self.hinges.dimension)
-            yield self._expose(Ratios(mixtures @ self.hinges.weights[layer], constant), level)
+            others = rng.random((DRAWS, 1)) ** 4 * (np.minimum(on, 1 - on) < SELDOM)
+            mixtures = rng.normal(size=(DRAWS, len(on))) * np.where(steady, 1.0, others)
+            gains = mixtures @ self.hinges.weights[layer]
+            gains += rng.normal(size=(DRAWS, len(skips))) @ skips
+            if self.bounded:
+                yield self._expose(Ratios(gains, constant), level)
+            else:
+                gains += rng.normal(size=(DRAWS, 1)) * constant
+                yield self._expose(Ratios(gains, self._size(level)[None]), level)
 
     def _rounds_of_weights(self, source: int, level: int) -> Iterator[Floats]:
         """For the weights with which the layer after `level` reads the layer `source`."""
