@@ -23,9 +23,9 @@ def with_bias_for(network, depth, share, points):
     return weights, biases
 
 
-def steady_and_switching(depth, on, share, rng, points):
+def steady_and_switching(layout, depth, on, share, rng, points):
     """A network in which one neuron never switches, and one in which it does at a few points."""
-    network = network_with_always_on(LAYOUT, rng, 0)
+    network = network_with_always_on(layout, rng, 0)
     weights, biases = with_bias_for(network, depth, 1 - share if on else share, points)
     truth = Network.from_layers(weights, biases, "relu")
     weights, lifted = with_bias_for(truth, depth, int(on), points)
@@ -34,13 +34,15 @@ def steady_and_switching(depth, on, share, rng, points):
 
 
 @pytest.mark.parametrize("on", [False, True])
-@pytest.mark.parametrize("depth", [1, 2, 3])
-def test_a_neuron_that_switches_in_a_corner_is_patched_in(depth, on):
+@pytest.mark.parametrize(
+    ("layout", "depth"), [(LAYOUT, 1), (LAYOUT, 2), (LAYOUT, 3), ((6, 10, 8, 5), 1)]
+)
+def test_a_neuron_that_switches_in_a_corner_is_patched_in(layout, depth, on):
     solved = 0
     for seed in range(4):
         rng = np.random.default_rng(seed)
         points = mixed_scales(20_000, LAYOUT[0], rng, BOX)
-        network, truth = steady_and_switching(depth, on, 0.01, rng, points)
+        network, truth = steady_and_switching(layout, depth, on, 0.01, rng, points)
         view = view_of(truth, rng)
         answers = Answers.ask(view, points)
         right = np.flatnonzero(answers.misfit(network(points)) < 1)

@@ -68,6 +68,8 @@ NEARLY_WHOLE = 1e6
 """A misfit, in tolerances, of 1% of the spread. A missing neuron mostly leaves more."""
 PATCHED_DEPTH, MOST_PATCHED = 5, 60
 """Layers, with fewer of which tracing follows a late neuron as well; and candidates in a row."""
+PATCHED_REJECTIONS = 3
+"""After this many, tracing has lost its way at any depth, mostly on one neuron's open weights."""
 DEEP = 3
 """Layers. With fewer, a neuron that is always on gives only the outputs a skip."""
 LOOSE_FITS = 4
@@ -234,7 +236,8 @@ class _DeepSearch:
         """Candidates that differ in single neurons, for as long as such patches work."""
         search, partial = self.search, self.collector.partial
         is_relu = not rejected.network.layers[0].activation.tails[0].slope
-        if not (search.exact and self.view.bounded and is_relu and partial.depth >= PATCHED_DEPTH):
+        due = partial.depth >= PATCHED_DEPTH or self.rejections >= PATCHED_REJECTIONS
+        if not (search.exact and self.view.bounded and is_relu and due):
             return
         patcher = patcher_for(self.view, partial, answers)
         for _ in range(MOST_PATCHED):
