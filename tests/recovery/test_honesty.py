@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from scipy.special import expit
+from scipy.special import expit, softmax
 
 import netident as ni
 from tests.support.networks import random_network
@@ -177,7 +177,7 @@ def test_a_deeper_neuron_that_is_flat_in_the_box_is_not_identified(seed):
     result = ni.recover(truth, 3, box=(-1, 1), rng=seed)
     assert result.success
     assert result.network.widths == (3,)
-    assert result.identified[0].sum() == 2
+    assert not result.identified[0].any()
 
 
 @pytest.mark.parametrize("unit", [1e8, 1e13])
@@ -200,3 +200,51 @@ def test_a_float32_network_without_biases_is_right_on_small_inputs(layout):
     )
     assert result.success
     assert 1e9 * result.network(inputs / 1e9) == pytest.approx(truth(inputs), abs=1e-3)
+
+
+@pytest.mark.parametrize("dtype", [np.float64, np.float32])
+@pytest.mark.parametrize("scale", [1e-13, 1e-20, 1e-30])
+def test_tiny_answers_are_not_taken_for_a_sigmoid_or_tanh(scale, dtype):
+    truth = random_network((5, 8, 2))
+    result = ni.recover(lambda x: (scale * truth(x)).astype(dtype), 5)
+    assert result.success
+    assert relative_error(result.network, lambda x: scale * truth(x)) < 1e-4
+
+
+@pytest.mark.parametrize("dtype", [np.float64, np.float32])
+@pytest.mark.parametrize("shift", [-20, -40, -70])
+def test_small_probabilities_keep_their_neurons(shift, dtype):
+    result = ni.recover(lambda x: expit(RELU(x) + shift).astype(dtype), 5, box=(-1, 1))
+    points = np.random.default_rng(0).uniform(-1, 1, (1000, 5))
+    assert result.success
+    assert result.network(points) == pytest.approx(expit(RELU(points) + shift), rel=1e-3, abs=0)
+
+
+def test_the_error_beside_a_certain_class_is_that_of_the_others():
+    logits = random_network((5, 6, 3))
+
+    def probabilities(x):
+        return softmax(logits(x) + np.array([18, 0, 0]), axis=1)
+
+    result = ni.recover(lambda x: probabilities(x).astype(np.float32), 5, box=(-1, 1))
+    points = np.random.default_rng(0).uniform(-1, 1, (1000, 5))
+    assert result.success
+    assert result.error < 1e-3
+    assert result.network(points) == pytest.approx(probabilities(points), rel=1e-3, abs=0)
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("n_inputs", [6, 24])
+def test_a_deeper_neuron_that_bends_on_one_edge_of_the_box_is_followed_there(n_inputs, seed):
+    """Both are on only within 0.01 of the middle of an edge, and the later is flat elsewhere."""
+    rows = np.ones((2, n_inputs))
+    rows[:, 0], rows[:, 6:] = [5.0, -5.0], 0.0
+    first = rows, [-4.95, 20.0]
+    second = [[1.0, 0.0], [-2.0, 1.0]], [0.0, -24.95]
+    weights, biases = zip(first, second, ([[1.0, 3.0]], [0.0]), strict=True)
+    truth = ni.Network.from_layers(weights, biases, "relu")
+    edge = np.ones((41, n_inputs))
+    edge[:, 0] = np.linspace(-0.02, 0.02, 41)
+    result = ni.recover(truth, n_inputs, box=(-1, 1), rng=seed)
+    assert result.success
+    assert result.network(edge) == pytest.approx(truth(edge), abs=1e-6)

@@ -6,6 +6,7 @@ from itertools import count
 
 import numpy as np
 import pytest
+from scipy.special import expit
 
 import netident as ni
 from netident.cli.app import main
@@ -132,6 +133,23 @@ def test_labels_are_named_as_the_cause(encode):
     result = ni.recover(lambda x: encode(scores(x).argmax(axis=1)), 6)
     assert "labels" in result.message
     assert result.queries < 200
+
+
+@pytest.mark.parametrize("box", [None, (-1, 1)])
+def test_a_rare_label_is_named_as_the_cause(box):
+    result = ni.recover(lambda x: x[:, :3].sum(axis=1) > (6 if box is None else 2.7), 5, box=box)
+    assert "labels" in result.message
+
+
+@pytest.mark.parametrize("shift", [15, 19])
+def test_a_box_of_saturated_answers_is_named_as_the_cause(shift):
+    truth = random_network((6, 8, 6, 1))
+
+    def probability(x):
+        return expit(10 * (truth(x) - truth(0 * x)) + shift).astype(np.float32)
+
+    result = ni.recover(probability, 6, box=(-1, 1), max_queries=20_000)
+    assert "0 or ±1" in result.message
 
 
 def test_a_constant_that_drowns_float32_answers_is_named_as_the_cause():

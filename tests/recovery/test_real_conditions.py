@@ -210,3 +210,15 @@ def test_constant_outputs_are_recovered_however_their_mean_is_rounded(box, seed)
     result = ni.recover(lambda x: np.tile(constants, (len(x), 1)), 3, box=box)
     assert result.success
     assert result.network(np.ones((1, 3)))[0] == pytest.approx(constants, rel=1e-12)
+
+
+@pytest.mark.parametrize("unit", [1e3, 1e4, 1e5])
+def test_a_neuron_near_the_origin_does_not_hide_that_float32_inputs_are_large(unit):
+    rng = np.random.default_rng(4)
+    weights = [1.4 * rng.normal(size=(q, p)) / np.sqrt(p) for p, q in [(5, 7), (7, 6), (6, 2)]]
+    biases, weights[0] = [rng.normal(size=len(x)) / 2 for x in weights], weights[0] / unit
+    truth = ni.Network.from_layers(weights, biases, "relu")
+    result = ni.recover(black_box(truth, np.float32), 5)
+    points = unit * np.random.default_rng(0).normal(size=(1000, 5))
+    assert result.success
+    assert relative_error(result.network, truth, points) < 1e-3

@@ -25,6 +25,7 @@ from netident.recovery.corners import (
     rarest_share,
 )
 from netident.recovery.heads import PLAIN
+from netident.recovery.quadrants import in_unseen_quadrants
 from netident.recovery.quiet_layers import quiet_points
 from netident.recovery.search import Search, radii
 
@@ -48,6 +49,10 @@ _TRIED_PAIRS = 2
 """For each of those, at no cost in queries. A class that has 1% of the points shows in 36."""
 _CLEAR_OF_BOUNDARY = 30.0
 """Tolerances. A boundary may be off by one, and the way across it may be slanted."""
+_NOISY_SLOPE = 4.0
+"""At a sigmoid's steepest, where its slope is the inverse of this, a logit's noise counts fully."""
+_MAP_ROUNDINGS = 8.0
+"""Of an answer: what the exponential, the sum and the division of an output map lose."""
 _BATCH = 8192
 _LATEST = 10_000
 """Points that one check aims in a box with many inputs. Rivals need not match the earlier ones,
@@ -59,12 +64,16 @@ class Inconclusive(Exception):
 
 
 class _Batch(NamedTuple):
-    """Points in search coordinates, the function's answers, and the error allowed in each."""
+    """Points in search coordinates, the function's answers, and the error allowed in each.
+
+    Attributes:
+        spread: What the error is stated against, if the points are ordinary ones.
+    """
 
     points: Floats
     values: Floats
     allowed: Floats
-    ordinary: bool = False
+    spread: Floats | None = None
 
 
 @dataclass
@@ -78,6 +87,7 @@ class Check:
         rivals: The number of its rivals that were drawn and excluded.
         drawn, numbered: The corners of the box that were asked at random, and in order.
         latest_search: Which of the searches in a box of many inputs ran last.
+        steepest: The greatest slope of a saturating output map at the ordinary points.
     """
 
     search: Search
@@ -89,6 +99,7 @@ class Check:
     drawn: int = 0
     numbered: int = 0
     latest_search: int = 0
+    steepest: float = 0.0
 
     @property
     def all_corners(self) -> bool:
@@ -148,14 +159,22 @@ class Check:
 
     def _passes(self, network: Network | GatedBlock, batch: _Batch) -> bool:
         gaps = self._gaps(network, batch)
-        if batch.ordinary:
-            spread = self._spread(batch.values)
-            self.error = max(self.error, float((gaps / spread).max()))
-        excess = np.nan_to_num(gaps / batch.allowed, nan=np.inf).max(axis=1)
+        if batch.spread is not None:
+            self.error = max(self.error, float((gaps / batch.spread).max()))
+        allowed = np.maximum(batch.allowed, self._past_ordinary(batch.values))
+        excess = np.nan_to_num(gaps / allowed, nan=np.inf).max(axis=1)
         failures = batch.points[np.argsort(-excess, kind="stable")[: np.sum(excess > 1)]]
         failures = failures.astype(np.float64)
         self.search.failures, self.search.failure = failures, next(iter(failures), None)
         return not len(failures)
+
+    def _past_ordinary(self, values: Floats) -> Floats | float:
+        """Where an output map is steeper than at any ordinary point, it magnifies errors more."""
+        search = self.search
+        if search.head.slope is None:
+            return 0.0
+        steeper = search.head.slope(values) - self.steepest
+        return search.tolerance * min(search.output_scale.min(), 1.0) * steeper
 
     def _gaps(self, network: Network | GatedBlock, batch: _Batch) -> Floats:
         return np.abs(network(self.search.to_inputs(batch.points)) - batch.values)
@@ -187,11 +206,23 @@ class Check:
         search = self.search
         noise = self._noise * np.hypot(1, radii(points).mean() * search.noise_growth / search.noise)
 
-        def allow(values: Floats) -> Floats:
-            spread = self._spread(values)
-            return np.maximum(search.tolerance_at(noise / spread) * spread, least)
+        def measures(values: Floats) -> tuple[Floats, Floats]:
+            """The error allowed, and what an error is stated against."""
+            spread, squashed, rounded = self._spread(values), noise, np.zeros(search.n_outputs)
+            if search.head.slope is not None:
+                # The noise is that of the logits, and shrinks with the answers where they saturate.
+                steepest = float(search.head.slope(values).max())
+                self.steepest = max(self.steepest, steepest)
+                squashed = noise * min(_NOISY_SLOPE * steepest, 1.0)
+                rounded = _MAP_ROUNDINGS * search.rounding * np.abs(values).max(axis=0)
+            allowed = np.maximum(search.tolerance_at(squashed / spread) * spread, least)
+            # A class that is all but certain shows its rounding, and the others show the error.
+            telling = (rounded <= allowed) | (rounded > allowed).all()
+            stated = np.where(telling, np.maximum(spread, least / search.tolerance), np.inf)
+            return np.maximum(allowed, rounded), stated
 
-        return self._ask(points, allow)._replace(ordinary=True)
+        batch = self._ask(points, lambda values: measures(values)[0])
+        return batch._replace(spread=measures(batch.values)[1])
 
     def _everywhere(self, candidate: Network | GatedBlock) -> Iterator[_Batch]:
         search, network = self.search, self.search.restore(candidate)
@@ -265,12 +296,15 @@ class Check:
 
         return self._ask(points, allow)
 
+    def _asked(self, latest: int) -> Floats:
+        return np.vstack([batch.points for batch in self.batches])[-latest:]
+
     def _against_rivals(self, candidate: Network, latest: int = 0) -> Iterator[Floats]:
         """Points where the candidate differs from networks that match all points, or the latest."""
         from netident.recovery.rivals import Rivals
 
         rivals = Rivals(candidate, self.search.rng, bounded=self.search.box is not None)
-        rivals.confirm(np.vstack([batch.points for batch in self.batches])[-latest:])
+        rivals.confirm(self._asked(latest))
         yield from rivals.batches(self.search.affordable(3))
         self.rivals += rivals.drawn
 
@@ -337,6 +371,9 @@ class Check:
                 yield from filter(len, searches[number])
         elif _has_rivals(candidate) and (deep or (few and search.depth != 1)):
             yield from self._against_rivals(candidate)
+        if _has_rivals(candidate) and search.depth != 1:
+            points = in_unseen_quadrants(candidate.layers[0], self._asked(_LATEST), search.rng)
+            yield from filter(len, [points])
         yield from self._more_corners(candidate)
 
     def _between_corners(self, candidate: Network) -> Iterator[Floats]:

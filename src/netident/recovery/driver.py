@@ -26,6 +26,7 @@ from netident.recovery.identification import bounds_after_check, identified, ide
 from netident.recovery.methods import (
     LABELS,
     SATURATED,
+    SATURATED_IN_BOX,
     Method,
     costly_methods,
     direct_methods,
@@ -37,7 +38,7 @@ from netident.recovery.shallow.audit import audit_network
 from netident.recovery.shallow.layer import without_empty_layer
 from netident.recovery.shallow.narrowing import plain_forms
 from netident.recovery.strays import without_stray_biases, without_stray_inputs
-from netident.recovery.survey import Survey, gives_labels, output_maps, survey
+from netident.recovery.survey import Survey, gives_labels, mostly_saturated, output_maps, survey
 
 MAX_INPUTS = 100_000
 """One Jacobian then takes 10**10 numbers to ask for."""
@@ -144,7 +145,7 @@ class _Run:
         self.closest: tuple[float, Network | GatedBlock] | None = None
         self.searches: list[Search] = []
         self.reason = ""
-        self.one_layer = False
+        self.one_layer = self.saturated = False
 
     def finish(self) -> Recovery:
         try:
@@ -172,6 +173,7 @@ class _Run:
         if self.start.activation is None and gives_labels(self.start, values):
             self.reason = LABELS
             return
+        self.saturated = mostly_saturated(self.start, values)
         for head in heads:
             findings = survey(replace(self.start, head=head))
             self.searches.append(findings.search)
@@ -281,6 +283,8 @@ class _Run:
         )
 
     def _cause(self) -> str:
+        if self.saturated:
+            return f"{SATURATED_IN_BOX} {self.reason}"
         confined = any(x.box is not None and x.limits is None for x in self.searches[:1])
         reason = f"{self.reason} {SATURATED}" if confined else self.reason
         if self.closest is None or not self.closest[0] < _NEAR_MISS:
@@ -299,6 +303,7 @@ class _Run:
             self.closest = np.inf, self.search.restore(self.search.best)
         found = sum(self.closest[1].widths) if self.closest else 0
         message = f"{what} with {found} neurons found, and no check passed. {advice}"
+        message += f" {SATURATED_IN_BOX}" if self.saturated else ""
         return self._failure(Status.BUDGET_SPENT, message)
 
     def _failure(self, status: Status, message: str) -> Recovery:

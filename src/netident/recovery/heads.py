@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
@@ -14,7 +15,9 @@ _RANGE_ROUNDINGS = 100
 _UNKNOWN = 1e9
 """The noise of a logit whose probability has underflowed."""
 _SATURATED = 70
-"""`undo` clips at 1e-30, which is about the exponential of minus this."""
+"""Beyond about this logit, what is left of `1 - answer` is rounding alone."""
+_SMALL = 1e-3
+"""A probability that has lost three digits if it was computed by subtracting from 1/2."""
 
 
 @dataclass(frozen=True)
@@ -25,23 +28,33 @@ class OutputMap:
         undo: From answers to logits.
         noise: For logits, the noise that undoing has added to each.
         attach: Puts the map back on a network of the logits.
+        slope: For answers, how fast each moves with its logit, if the map saturates.
     """
 
     name: str
     undo: Callable[[Floats], Floats]
     noise: Callable[[Floats], Floats]
     attach: Callable[[Network], Network]
+    slope: Callable[[Floats], Floats] | None = None
 
     @property
     def saturates(self) -> bool:
-        return self.name not in ("", "log_softmax")
+        return self.slope is not None
 
 
 PLAIN = OutputMap("", lambda values: values, np.zeros_like, lambda network: network)
 
 
+def _smallest(rounding: float) -> float:
+    return float(np.finfo(np.float64 if rounding < FLOAT32.relative else np.float32).tiny)
+
+
+def _logistic_slope(values: Floats) -> Floats:
+    return np.maximum(values * (1 - values), 0)
+
+
 def _softmax(head: Head, rounding: float) -> OutputMap:
-    smallest = np.finfo(np.float64 if rounding < FLOAT32.relative else np.float32).tiny
+    smallest = _smallest(rounding)
 
     def undo(values: Floats) -> Floats:
         logs = np.log(np.maximum(values, smallest)) if head == "softmax" else values
@@ -51,25 +64,53 @@ def _softmax(head: Head, rounding: float) -> OutputMap:
         underflows = apply_head(logits, "log_softmax") < np.log(smallest) + 1
         return np.where(underflows & (head == "softmax"), _UNKNOWN, 0.0)
 
-    return OutputMap(head, undo, noise, lambda network: replace(network, head=head))
+    slope = _logistic_slope if head == "softmax" else None
+    return OutputMap(head, undo, noise, lambda network: replace(network, head=head), slope)
 
 
-def _squashing(name: str, low: float, gain: float, rounding: float) -> OutputMap:
-    """`low + (1 - low) * logistic(gain * logit)`."""
+def _sigmoid(values: Floats, rounding: float) -> OutputMap:
+    """Small probabilities keep all their digits in torch, but not in onnxruntime."""
+    steps = 4 * values[values < _SMALL] / rounding
+    fine, smallest = (steps != steps.round()).any(), _smallest(rounding)
 
     def undo(values: Floats) -> Floats:
-        above, below = np.maximum(values - low, 1e-30), np.maximum(1 - values, 1e-30)
-        return np.log(above / below) / gain
+        above = np.maximum(values, smallest if fine else np.exp(-_SATURATED))
+        return np.log(above / np.maximum(1 - values, np.exp(-_SATURATED)))
 
     def noise(logits: Floats) -> Floats:
-        return rounding * np.cosh(np.minimum(np.abs(gain * logits), _SATURATED))
+        if not fine:
+            return _lost_to_rounding(logits, rounding)
+        lost = _lost_to_rounding(np.maximum(logits, 0), rounding)
+        return np.where(logits < np.log(smallest) + 1, _UNKNOWN, lost)
 
-    def attach(network: Network) -> Network:
-        last = network.output
-        output = Layer(last.name, last.weights, last.bias, name)
-        return replace(network, layers=(*network.hidden, output))
+    return OutputMap("sigmoid", undo, noise, partial(_attach, "sigmoid"), _logistic_slope)
 
-    return OutputMap(name, undo, noise, attach)
+
+def _tanh(rounding: float) -> OutputMap:
+    def undo(values: Floats) -> Floats:
+        # Unlike the logarithm of a quotient, this keeps the digits of tiny answers.
+        size = np.abs(values)
+        ratio = 2 * size / np.maximum(1 - size, np.exp(-_SATURATED))
+        return np.copysign(np.log1p(ratio), values) / 2
+
+    return OutputMap(
+        "tanh",
+        undo,
+        lambda logits: _lost_to_rounding(2 * logits, rounding),
+        partial(_attach, "tanh"),
+        lambda values: np.maximum(1 - values**2, 0),
+    )
+
+
+def _lost_to_rounding(logits: Floats, rounding: float) -> Floats:
+    return rounding * np.cosh(np.minimum(np.abs(logits), _SATURATED))
+
+
+def _attach(name: str, network: Network) -> Network:
+    last = network.output
+    return replace(
+        network, layers=(*network.hidden, Layer(last.name, last.weights, last.bias, name))
+    )
 
 
 def possible_heads(values: Floats, rounding: float) -> list[OutputMap]:
@@ -82,8 +123,8 @@ def possible_heads(values: Floats, rounding: float) -> list[OutputMap]:
             return [_softmax("softmax", rounding)]
         if values.max() <= slack and np.abs(np.exp(values).sum(axis=1) - 1).max() <= slack:
             return [_softmax("log_softmax", rounding)]
-    return [
-        _squashing(name, low, gain, rounding)
-        for name, low, gain in (("sigmoid", 0.0, 1.0), ("tanh", -1.0, 2.0))
-        if low - slack <= values.min() and values.max() <= 1 + slack
-    ]
+    size = np.abs(values).max()
+    if size > 1 + slack:
+        return []
+    positive = values.min() >= -slack * size
+    return [_sigmoid(values, rounding), _tanh(rounding)] if positive else [_tanh(rounding)]

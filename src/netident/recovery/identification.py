@@ -26,6 +26,8 @@ _CROWDED = 0.99
 """Above this cosine with another, a neuron cannot be judged on its own."""
 _CROSSING_POINTS = 64
 """On each hyperplane, and the others that are tried. A missed crossing only costs a mark."""
+_MAIN_GROUP = 8
+"""Hyperplanes. Fewer may all be a later layer's, and miss the first layer's rare ones by chance."""
 _SENSITIVITY_POINTS = 64
 """These give a root mean square to about 10%, well within `_SAFETY`."""
 
@@ -46,7 +48,8 @@ def identified(search: Search, candidate: Candidate) -> tuple[Bools, ...]:
     if len(marks) == 1 and search.limits is not None and search.depth != 1 and marks[0].any():
         layer = candidate.network.hidden[0]
         if layer.activation.piecewise_linear:
-            marks[0] &= interlaced(_crossings_in_box(layer))
+            group = interlaced(_crossings_in_box(layer))
+            marks[0] &= group & (group.all() or group.sum() >= _MAIN_GROUP)
     return tuple(marks)
 
 

@@ -25,6 +25,10 @@ SATURATED = (
     "Its answers saturate away from the origin, where no neuron can be read. Give a box, or leave "
     "out the last softmax, sigmoid or tanh."
 )
+SATURATED_IN_BOX = (
+    "Most of its answers in the box are 0 or ±1 but for rounding. Leave out the last softmax, "
+    "sigmoid or tanh, if there is one."
+)
 _COARSE = 1e-6
 """Noise beyond that of float32."""
 _FEW_INPUTS = 64

@@ -6,7 +6,7 @@ import numpy as np
 
 from netident.arrays import Bools, Floats, Ints
 from netident.recovery.noise import SITES, measure_noise
-from netident.recovery.search import Search
+from netident.recovery.search import Search, radii
 
 ORDINARY_POINTS = 16
 """Enough for a spread to the nearest power of two."""
@@ -32,6 +32,8 @@ _LEVELLED = 3.0
 _LOOK_AHEAD, _RESUMED = 1024.0, 16.0
 """A defect that grows by the second factor within the first, below size one, had not levelled off.
 The biases of one layer add up to less, whatever the units of the inputs."""
+_NOTABLE_CONSTANT = 8.0
+"""Changes below this many times the constant term have not passed the biases that make it up."""
 _SUSPECT, _WEAK = 32.0, 128.0
 """An input whose effect is this many times below the largest is measured again, or scaled up."""
 _STEP_GROWTH = 2.0**7
@@ -132,6 +134,7 @@ def _nonlinear_radius(search: Search, rungs: Floats, floor: float = 1.0) -> floa
     rays = search.sample(3)
     points = (rungs[:, None, None] * rays).reshape(-1, search.n_inputs)
     values = search(np.vstack([np.zeros(search.n_inputs), points]))
+    constant = 0.0 if search.exact else radii(values[0])
     values = (values[1:] - values[0]).reshape(len(rungs), -1)
     defect = np.sqrt(np.mean((values[1:] - 4 * values[:-1]) ** 2, axis=1))
     size = np.sqrt(np.mean(values[1:] ** 2, axis=1))
@@ -139,7 +142,9 @@ def _nonlinear_radius(search: Search, rungs: Floats, floor: float = 1.0) -> floa
     level = clear[:-1] & (defect[1:] < _LEVELLED * defect[:-1])
     # One neuron with a tiny bias makes it level off for a while only.
     ratios = rungs[:-1] / rungs[:-1, None]
-    ahead = (ratios > 1) & (ratios <= _LOOK_AHEAD) & (rungs[:-1] <= 1) & clear
+    # Past size one too, while the rounding of the constant term still costs digits.
+    inner = (rungs[:-1] <= 1) | (size < _NOTABLE_CONSTANT * constant)
+    ahead = (ratios > 1) & (ratios <= _LOOK_AHEAD) & inner & clear
     level &= ((ahead * defect).max(axis=1) < _RESUMED * defect)[:-1]
     if not level.any():
         return None

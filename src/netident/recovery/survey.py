@@ -39,6 +39,8 @@ _MOST_LABELS = 100_000
 """About the vocabulary of a language model."""
 _LABEL_BISECTIONS = 40
 """A step that is still a jump at this resolution is no neuron's."""
+_RARE_LABEL_RADII = np.geomspace(2, 200, 64)
+"""Of more points, if the ordinary ones all have one label. Others are far more common out here."""
 _LOSS_IN_FLOAT64, _LOSS_IN_FLOAT32 = 400, 6
 """The factors on the noise that undoing an output map may cost, and still leave enough digits."""
 _FAR_SIGMAS, _LEAST_BLUR = 100.0, 1e-9
@@ -56,10 +58,12 @@ _CANCELLATION = 16
 _OTHER_MACHINE = 1e-5, 1e-3
 """Of the spread, for answers in float64 and in float32. A run may resume where float32 sums are
 rounded otherwise, by far less, and such sums may lie behind answers in float64."""
+_SATURATED_ROUNDINGS = 1000.0
+"""This close to ±1, a logit has too few digits left for more than a small, shallow network."""
 _SATURATING = 1e6
 """A radius at which any output map is saturated, unless the logits are bounded."""
 _AT_LIMIT = 1e-6
-"""This close to 0 or ±1, far answers are those of a saturated sigmoid or tanh."""
+"""Of the greatest answer. This close to 0 or ±1, far ones are a saturated sigmoid's or tanh's."""
 _SMALLEST_CUBE = 2.0**-20
 """The least scale of input that is searched."""
 _WIDEST_BLUR = 0.1
@@ -129,8 +133,8 @@ def output_maps(search: Search) -> tuple[list[OutputMap], Floats]:
     heads = possible_heads(values, rounding)
     if heads and search.box is None:
         far = search(_SATURATING * points[:4])
-        heads = possible_heads(np.vstack([values, far]), rounding)
-        if np.abs(far - far.round()).max() < _AT_LIMIT:
+        heads = possible_heads(both := np.vstack([values, far]), rounding)
+        if np.abs(far - far.round()).max() < _AT_LIMIT * np.abs(both).max():
             return [*heads, PLAIN], values
     if heads and heads[0].name.endswith("softmax"):
         return [*heads, PLAIN], values
@@ -175,6 +179,9 @@ def gives_labels(search: Search, values: Floats) -> bool:
     if (values != values.round()).any() or np.abs(values).max() > _MOST_LABELS:
         return False
     points = search.sample(ORDINARY_POINTS)
+    if (values == values[0]).all():
+        more = search.sample(len(_RARE_LABEL_RADII)) * _RARE_LABEL_RADII[:, None]
+        points = np.vstack([points, more if search.box is None else search.box.clip(more)])
     answers = search(points)
     other = np.argmax((answers != answers[0]).any(axis=1))
     if not other:
@@ -189,6 +196,16 @@ def gives_labels(search: Search, values: Floats) -> bool:
         inside, outside = (middle, outside) if (value == answers[0]).all() else (inside, middle)
     # Rounded answers are whole numbers too, but many different ones.
     return len(np.unique(answers)) <= ORDINARY_POINTS * 3 // 4
+
+
+def mostly_saturated(search: Search, values: Floats) -> bool:
+    """Whether most answers in a box have lost their logits, if an output map made them."""
+    if search.limits is None or np.abs(values).max() > 1:
+        return False
+    # So few different answers need not have shown their precision.
+    rounding = FLOAT32.relative if (np.float32(values) == values).all() else search.rounding
+    at_limit = (values == 0) | (np.abs(values) > 1 - _SATURATED_ROUNDINGS * rounding)
+    return bool(at_limit.all(axis=1).mean() >= 1 / 2)
 
 
 def survey(search: Search) -> Survey:

@@ -209,6 +209,10 @@ class _DeepSearch:
                 collector.study(segment)
             self._ask_around(segments, known)
             rough, before = self._assemble(), collector.partial
+            if self.view.bounded and idle >= IDLE_ROUNDS and not idle % STALLED:
+                misfit = self.answers.misfit(rough(self.answers.points))
+                collector.follow_into(self.answers.points[misfit.argmax()])
+                rough = self._assemble()
             if self.search.exact and before.depth > 1:
                 rough = self._with_better_weights(rough, idle)
             if self.search.exact or self.view.bounded:

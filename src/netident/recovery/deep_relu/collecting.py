@@ -13,6 +13,7 @@ from netident.network import Network
 from netident.recovery.deep_relu.components import other_part
 from netident.recovery.deep_relu.evidence import Evidence, Posterior, fit_afresh
 from netident.recovery.deep_relu.folding import moved_neurons
+from netident.recovery.deep_relu.levels import short_of_sibling
 from netident.recovery.deep_relu.measuring import Segment, measure_facets, scan
 from netident.recovery.deep_relu.open_bends import predicts_absent_kinks, spurious_crossings
 from netident.recovery.deep_relu.orienting import rechained
@@ -116,6 +117,15 @@ class Collector:
             index = int(suspects[min(self.view.rng.geometric(LOWEST_FIRST), len(suspects)) - 1])
             self._extend(index, self._around(places[neurons == index]))
         return len(suspects) > 0
+
+    def follow_into(self, fault: Floats) -> None:
+        """Trace again, one level up, neurons that may bend at another in a corner near a fault."""
+        for key in self.partial.keys[short_of_sibling(self.partial, fault, self.view.rng)]:
+            if key in self.partial.keys:
+                index = self.partial.index(key)
+                self._extend(
+                    index, self._around(fault[None]), level=self.partial.level_of[index] + 1
+                )
 
     def take_over(self, partial: PartialNetwork) -> None:
         """Go on from the same neurons with better weights."""

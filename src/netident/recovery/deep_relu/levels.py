@@ -9,6 +9,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from netident.arrays import Floats, Ints
 from netident.recovery.deep_relu.evidence import fit_afresh
 from netident.recovery.deep_relu.partial_network import PartialNetwork
 from netident.recovery.deep_relu.settling import is_copy, settled, without_strays
@@ -41,6 +42,13 @@ def with_one_raised(partial: PartialNetwork, rng: np.random.Generator) -> Iterat
         old = neurons[index]
         neurons[index] = old._replace(level=old.level + 1, open=np.append(old.open, beyond))
         yield PartialNetwork(partial.dimension, neurons)
+
+
+def short_of_sibling(partial: PartialNetwork, point: Floats, rng: np.random.Generator) -> Ints:
+    """Some neurons that were never traced to this point's side of another in their level."""
+    beyond = partial.near_sides() * partial.values(point[None]) < 0
+    beyond &= np.equal.outer(partial.level_of, partial.level_of) & ~np.eye(len(beyond), dtype=bool)
+    return rng.permutation(np.flatnonzero(beyond.any(axis=1)))[:MOST_SUSPECTS]
 
 
 def with_thin_level_lowered(view: View, partial: PartialNetwork) -> PartialNetwork | None:
