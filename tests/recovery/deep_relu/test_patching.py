@@ -1,4 +1,4 @@
-"""Neurons that switch in a corner of a box only, put right by their exact values."""
+"""Neurons that switch in a small region only, put right by their exact values."""
 
 import numpy as np
 import pytest
@@ -56,6 +56,29 @@ def test_a_neuron_that_switches_in_a_corner_is_patched_in(layout, depth, on):
     assert solved >= 3
 
 
+@pytest.mark.parametrize("depth", [1, 2, 3])
+def test_a_rare_neuron_is_patched_in_without_a_box(depth):
+    solved = 0
+    for seed in range(4):
+        rng = np.random.default_rng(seed)
+        points = mixed_scales(20_000, LAYOUT[0], rng)
+        weights, biases = with_bias_for(network_with_always_on(LAYOUT, rng, 0), depth, 0.01, points)
+        truth = Network.from_layers(weights, biases, "relu")
+        weights[depth + 1][:, -1] = 0.0
+        network, view = Network.from_layers(weights, biases, "relu"), view_of(truth, rng)
+        view.search.box, view.search.noise_growth = None, view.search.noise
+        answers = Answers.ask(view, points)
+        right = np.flatnonzero(answers.misfit(network(points)) < 1)
+        patcher = Patcher(view, network, answers.take(right[:1000]))
+        for _ in range(6):
+            wrong = points[answers.misfit(network(points)) > 10]
+            if not len(wrong) or (network := patcher.patched(wrong[:2])) is None:
+                break
+        assert len(right) < len(points)
+        solved += not len(wrong)
+    assert solved >= 3
+
+
 def test_a_fault_that_no_neuron_explains_is_not_patched():
     rng = np.random.default_rng(0)
     network = network_with_always_on(LAYOUT, rng, 0)
@@ -71,12 +94,15 @@ def test_a_fault_that_no_neuron_explains_is_not_patched():
 
 @pytest.mark.parametrize("always_on", [0, 2])
 @pytest.mark.parametrize("seed", range(3))
-def test_skips_become_the_neurons_that_they_stand_for(always_on, seed):
+@pytest.mark.parametrize("bounded", [True, False])
+def test_skips_become_the_neurons_that_they_stand_for(always_on, seed, bounded):
     rng = np.random.default_rng(seed)
     truth = network_with_always_on((5, 10, 9, 9, 9, 4), rng, always_on)
     view, points = view_of(truth, rng), mixed_scales(5000, 5, rng, BOX)
-    plain = with_always_on(traced_neurons(truth, rng, 20), Answers.ask(view, points[:1500]), 1e-8)
-    assert plain.widths == truth.widths
+    neurons, answers = traced_neurons(truth, rng, 20), Answers.ask(view, points[:1500])
+    plain = with_always_on(neurons, answers, 1e-8, bounded=bounded)
+    # Without a box, each one in the two middle layers is a pair that faces both ways.
+    assert sum(plain.widths) == sum(truth.widths) + 2 * always_on * (not bounded)
     assert plain(points) == pytest.approx(truth(points), abs=1e-8)
 
 

@@ -1,4 +1,4 @@
-"""Skips as neurons that are always on in a box. Nothing here asks the oracle.
+"""Skips as neurons that are always on. Nothing here asks the oracle.
 
 That is how a trained network has them. Each layer then reads the one before alone, so a neuron has
 few weights, and a few answers fix them.
@@ -22,11 +22,14 @@ SWEEPS = 3
 """Over a layer's neurons, each of which is turned if that leaves less unexplained."""
 
 
-def with_always_on(partial: PartialNetwork, answers: Answers, negligible: float) -> Network:
+def with_always_on(
+    partial: PartialNetwork, answers: Answers, negligible: float, *, bounded: bool
+) -> Network:
     """The same ReLU network from exact answers, with as few more neurons as turning others leaves.
 
     Args:
         negligible: Of a neuron's values. What its layer leaves unexplained below this is dropped.
+        bounded: Whether there is a box. Without one, each such neuron is a pair of opposite ones.
     """
     hinges = partial.hinges
     points = np.vstack([answers.points, *(x.evidence.points for x in partial.neurons)])
@@ -48,7 +51,7 @@ def with_always_on(partial: PartialNetwork, answers: Answers, negligible: float)
         own = np.where(turned[:, None], -own, own)
         heights.insert(0, (features @ own.T, features @ always_on.T))
         needed = np.vstack([own, always_on])
-    return as_layers(points, heights, answers, get_activation("relu"))
+    return as_layers(points, heights, answers, get_activation("relu"), bounded=bounded)
 
 
 def _turned(passed: Floats, outgoing: Floats, own: Floats, negligible: float) -> Floats:
@@ -71,6 +74,8 @@ def as_layers(
     heights: Sequence[tuple[Floats, Floats]],
     answers: Answers,
     activation: Activation,
+    *,
+    bounded: bool,
 ) -> Network:
     """Neurons that are always on come last in each layer. Only the outputs have a skip.
 
@@ -81,8 +86,12 @@ def as_layers(
     """
     layers, values, sizes = list[Layer](), {INPUT: points}, size(points)[:, None]
     for index, (traced, always_on) in enumerate(heights):
-        always_on = always_on * sizes
-        always_on = (always_on - always_on.min(axis=0) + HEADROOM * np.ptp(always_on, 0)) / sizes
+        if bounded:
+            always_on = always_on * sizes
+            always_on = (always_on - always_on.min(0) + HEADROOM * np.ptp(always_on, 0)) / sizes
+        else:
+            # No bias keeps a neuron on at every distance, but z is relu(z) - relu(-z).
+            always_on = np.hstack([always_on, -always_on])
         read = with_ones(values[index - 1])
         weights = np.linalg.lstsq(read / sizes, np.hstack([traced, always_on]))[0].T
         sources = {index - 1: weights[:, :-1]}

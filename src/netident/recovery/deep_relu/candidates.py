@@ -241,7 +241,7 @@ class _DeepSearch:
         search, partial = self.search, self.collector.partial
         is_relu = not rejected.network.layers[0].activation.tails[0].slope
         due = partial.depth >= PATCHED_DEPTH or self.rejections >= PATCHED_REJECTIONS
-        if not (search.exact and self.view.bounded and is_relu and due):
+        if not (search.exact and is_relu and due):
             return
         patcher = patcher_for(self.view, partial, answers)
         for _ in range(MOST_PATCHED):

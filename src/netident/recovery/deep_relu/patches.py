@@ -20,6 +20,7 @@ from netident.recovery.deep_relu.answers import Answers
 from netident.recovery.deep_relu.mending import Mend, Place
 from netident.recovery.deep_relu.neuron_fit import LinearisedLayer, Neuron, with_ridge
 from netident.recovery.deep_relu.rows import Row
+from netident.recovery.deep_relu.view import View
 
 WRONG, EXACT = 1.0, 0.01
 """The misfit of a wrong answer, and one that lost digits explain, at which a fit stops."""
@@ -47,11 +48,9 @@ class Patches:
     No neuron changes its place. One that is given up stays, with all its weights zero.
     """
 
-    def __init__(
-        self, network: Network, answers: Answers, local: Bools, rng: np.random.Generator
-    ) -> None:
-        self.network, self.answers, self.local, self.rng = network, answers, local, rng
-        axes = np.linalg.qr(rng.normal(size=(network.n_outputs, MOST_MIXTURES)))[0].T
+    def __init__(self, network: Network, answers: Answers, local: Bools, view: View) -> None:
+        self.network, self.answers, self.local, self.view = network, answers, local, view
+        axes = np.linalg.qr(view.rng.normal(size=(network.n_outputs, MOST_MIXTURES)))[0].T
         self.mixtures = axes * np.sqrt(network.n_outputs / len(axes))
         self.heights, self.values = network.trace(answers.points)
         self.right = answers.misfit(self.values[len(network.hidden)]) < WRONG
@@ -78,8 +77,11 @@ class Patches:
         Args:
             depths: Where it may belong. A small region does not show its layer.
         """
-        without = _without_rare_side(self.network, place, self.heights[place.layer])
-        patches = Patches(without, self.answers, self.local, self.rng)
+        heights = self.heights[place.layer]
+        if not self.view.bounded and np.mean(heights[:, place.neuron] > 0) > 1 / 2:
+            return  # No bias would keep it on at every distance.
+        without = _without_rare_side(self.network, place, heights)
+        patches = Patches(without, self.answers, self.local, self.view)
         lost = self._some(self.right & ~patches.right & ~self.local)
         patches.wrong = np.append(patches.wrong, lost)
         for depth in sorted(depths, key=lambda x: abs(x - place.layer)):
@@ -117,7 +119,7 @@ class Patches:
         return Mend(layer.with_neuron(Neuron(index, row, outgoing, row[:0])), Place(depth, index))
 
     def _some(self, chosen: Bools) -> Ints:
-        return self.rng.permutation(np.flatnonzero(chosen))[:MOST_FITTED]
+        return self.view.rng.permutation(np.flatnonzero(chosen))[:MOST_FITTED]
 
     def _at_fault(self, depth: int) -> LinearisedLayer:
         return LinearisedLayer(self.network, depth, self.answers.take(self.wrong), self.mixtures)

@@ -1,14 +1,15 @@
-"""The last faults of a deep network in a box, removed by their exact values.
+"""The last faults of a deep network, removed by their exact values.
 
 A neuron that switches in a tiny corner only is found late. Tracing must then follow every later
 surface into that corner, and often spoils those. A patch changes that one neuron and nothing else.
 """
 
+import functools
 from collections.abc import Iterable, Iterator
-from itertools import product
 
 import numpy as np
 
+from netident.activations import get_activation
 from netident.arrays import Bools, Floats
 from netident.network import Network
 from netident.network.parameters import rows_of
@@ -42,8 +43,7 @@ TESTS, TESTING_POINTS, PASSES = 12, 160, 2
 
 def patcher_for(view: View, partial: PartialNetwork, answers: Answers) -> "Patcher | None":
     """In the search's coordinates, if the traced neurons match the answers in plain layers too."""
-    for neurons, negligible in _attempts(view, partial, answers):
-        plain = with_always_on(neurons, answers, negligible)
+    for plain in _plain_forms(view, partial, answers):
         if sum(plain.widths) > MOST_WIDENED * partial.count:
             continue
         if needs_polish(plain, answers):
@@ -54,11 +54,12 @@ def patcher_for(view: View, partial: PartialNetwork, answers: Answers) -> "Patch
     return None
 
 
-def _attempts(
-    view: View, partial: PartialNetwork, answers: Answers
-) -> Iterator[tuple[PartialNetwork, float]]:
-    yield from product([partial], TRACING_ERRORS)
-    yield from product([PlainLayers(view, partial, answers).as_traced()], TRACING_ERRORS)
+def _plain_forms(view: View, partial: PartialNetwork, answers: Answers) -> Iterator[Network]:
+    convert = functools.partial(with_always_on, answers=answers, bounded=view.bounded)
+    yield from (convert(partial, negligible=x) for x in TRACING_ERRORS)
+    layers = PlainLayers(view, partial, answers)
+    yield from (convert(layers.as_traced(), negligible=x) for x in TRACING_ERRORS)
+    yield layers.as_network(get_activation("relu"))
 
 
 class Patcher:
@@ -66,13 +67,14 @@ class Patcher:
 
     def __init__(self, view: View, network: Network, answers: Answers) -> None:
         self.view, self._network, self.answers = view, network, answers
-        self._patched = list[Place]()
+        self._patched, self._was_offered = list[Place](), False
 
     def patched(self, failures: Floats) -> Network | None:
         """The network if it can be made to match everywhere so far, and at these points too."""
-        if not self._ask(failures).any():
+        # The plain form may be right where the traced one failed, and is then offered once.
+        if not self._ask(failures).any() and self._was_offered:
             return None
-        tries = 0
+        tries, self._was_offered = 0, True
         for _ in range(MOST_FAULTS):
             if not len(wrong := np.flatnonzero(self._wrong(self._network))):
                 return self._without_empty_places()
@@ -108,7 +110,7 @@ class Patcher:
     def _patch(self, local: Bools) -> bool:
         """A patch has learnt part of a region, and is fitted again until it predicts the rest."""
         view, passed = self.view, 0
-        patches = Patches(self._network, self.answers, local, view.rng)
+        patches = Patches(self._network, self.answers, local, view)
         if (place := self._adopt(patches.likeliest_first(self._patched), local)) is None:
             return False
         for _ in range(TESTS):
@@ -116,7 +118,7 @@ class Patcher:
             wrong = self._ask(testing_points(view, self._network, place, known, TESTING_POINTS))
             passed = 0 if wrong.any() else passed + 1
             if wrong.any():
-                patches = Patches(self._network, self.answers, self._since(len(known)), view.rng)
+                patches = Patches(self._network, self.answers, self._since(len(known)), view)
                 place = self._adopt(patches.replaced(place, patches.depths), patches.local)
             if place is None or passed == PASSES:
                 break

@@ -116,7 +116,7 @@ class PlainLayers:
     def as_network(self, activation: Activation) -> Network:
         features = self._features
         heights = [(features @ x.traced.T, features @ x.always_on.T) for x in self._layers]
-        return as_layers(self._points, heights, self.answers, activation)
+        return as_layers(self._points, heights, self.answers, activation, bounded=self.view.bounded)
 
     def _solve(self, level: Ints, readers: Ints | None) -> None:
         """Settle a layer's weights, and add its outputs."""
