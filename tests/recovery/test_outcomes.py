@@ -216,3 +216,14 @@ def test_fit_returns_its_best_at_the_timeout_and_on_ctrl_c():
         ni.fit(X, y, progress=progress)
     assert stop.value.result.network.widths
     assert stop.value.result.message.startswith("Interrupted")
+
+
+def test_a_factorisation_that_fails_keeps_what_was_verified(monkeypatch):
+    def fail(*_, **__):
+        raise np.linalg.LinAlgError("SVD did not converge")
+
+    monkeypatch.setattr("netident.recovery.deep_relu.finishing.Finisher.candidate", fail)
+    result = ni.recover(random_network((10, 8, 6, 2)), 10)
+    assert result.status is ni.Status.NO_FIT
+    assert "did not converge" in result.message
+    assert result.identified[0].any()

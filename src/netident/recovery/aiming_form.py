@@ -14,6 +14,7 @@ import numpy as np
 
 from netident.arrays import Bools, Floats, Ints
 from netident.network import Network
+from netident.numerics.steady_svd import steady_svd
 from netident.recovery.hinges import Hinges
 from netident.recovery.search import radii
 
@@ -81,7 +82,7 @@ class AimingForm(NamedTuple):
         rows = self._rows[level.stop :]
         rows = rows / (np.linalg.norm(rows, axis=1, keepdims=True) + 1e-300)
         rows[:, self.hinges.first + level.start :] = rows[:, self.hinges.dimension] = 0.0
-        _, strengths, basis = np.linalg.svd(rows, full_matrices=False)
+        _, strengths, basis = steady_svd(rows)
         kept = strengths > UNFELT
         # The root gives faint neurons a share of a mixture, and still little to the noise.
         return np.sqrt(strengths[kept] / strengths[0])[:, None] * basis[kept]
@@ -94,7 +95,7 @@ class AimingForm(NamedTuple):
         felt = radii(rows[:, :dimension]) > UNFELT * radii(rows)
         first = self.hinges.levels[0].stop
         directions[first:] *= 1e-2 * felt[first:, None]
-        _, strengths, basis = np.linalg.svd(directions, full_matrices=False)
+        _, strengths, basis = steady_svd(directions)
         strengths = strengths / strengths[0]
         kept = strengths > UNSPANNED
         # The floor keeps a direction that hardly matters from sending the inputs out of all bounds.

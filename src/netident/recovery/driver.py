@@ -162,6 +162,9 @@ class _Run:
         except BudgetSpent:
             advice = f"Raise max_queries above {self.oracle.max_queries:,}."
             return self._cut_short("Ran out of queries", advice)
+        except np.linalg.LinAlgError as error:
+            cause = f"The search broke down in linear algebra ({error}). Try another seed."
+            return self._failure(Status.NO_FIT, cause)
         except KeyboardInterrupt:
             raise Interrupted(self._cut_short("Interrupted", "")) from None
         return self._failure(Status.NO_FIT, f"Found no network that matches. {self._cause()}")

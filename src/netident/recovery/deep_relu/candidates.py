@@ -161,7 +161,7 @@ class _DeepSearch:
                 self._earlier, self.rejections = self.search.verified, 0
                 self.collector.start_from_planes()
                 yield from self._candidates(first_line(self.view)[1])
-        except (BudgetSpent, KeyboardInterrupt):
+        except (BudgetSpent, KeyboardInterrupt, np.linalg.LinAlgError):
             self._keep_verified()
             raise
         self._keep_verified()

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.linalg import norm
 
 from netident.arrays import Bools, Floats
+from netident.numerics.steady_svd import steady_svd
 from netident.recovery.deep_relu.partial_network import PartialNetwork, TracedNeuron
 from netident.recovery.deep_relu.view import View, size
 from netident.recovery.hinges import Hinges
@@ -36,7 +37,7 @@ def other_part(view: View, partial: PartialNetwork, neuron: TracedNeuron) -> int
             continue
         hinges = partial.hinges.below(max(x.level for x in pair))
         free = [_open_directions(hinges, _sides(hinges, x, tolerance)) for x in pair]
-        _, strengths, axes = np.linalg.svd(np.vstack(free))
+        _, strengths, axes = steady_svd(np.vstack(free), full=True)
         fixed = axes[np.sum(strengths > tolerance) :]
         left = rows @ fixed.T
         clear = (norm(left, axis=1) > CLEAR * tolerance * norm(rows, axis=1)).all()

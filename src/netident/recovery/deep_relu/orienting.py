@@ -13,6 +13,7 @@ from numpy.linalg import norm
 
 from netident.activations import Activation
 from netident.arrays import Bools, Floats
+from netident.numerics.steady_svd import steady_svd
 from netident.recovery.deep_relu.chains import within, within_chain
 from netident.recovery.deep_relu.evidence import Posterior, fit_afresh
 from netident.recovery.deep_relu.partial_network import PartialNetwork, TracedNeuron
@@ -110,7 +111,7 @@ def _split(chains: list[Posterior], read: slice) -> Readers:
     remainders = columns[earlier] + preactivations @ absolutes
     count = len(chains)
     loose: Bools = norm(absolutes[:, count:], axis=1) > LOOSE
-    axes, doubts, _ = np.linalg.svd(remainders[:, count:], full_matrices=False)
+    axes, doubts, _ = steady_svd(remainders[:, count:])
     free = np.hstack([axes[:, doubts > LOOSE], preactivations[:, loose]])
     return Readers(
         beyond_span(preactivations, free, WEIGHT_NOISE),

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.linalg import norm
 
 from netident.arrays import Floats
+from netident.numerics.steady_svd import steady_svd
 
 LARGE_WEIGHT = 100.0
 """The prior's standard deviation, on features of size one. It hardly restrains a loose weight."""
@@ -38,11 +39,8 @@ class Row(NamedTuple):
 
 
 def principal_axes(matrix: Floats) -> tuple[Floats, Floats]:
-    """Singular values and right vectors. LAPACK's quick SVD fails when those span many digits."""
-    from scipy.linalg import svd
-
-    _, strengths, axes = svd(matrix, lapack_driver="gesvd", check_finite=False)
-    return strengths, axes
+    """Singular values, and all right vectors."""
+    return steady_svd(matrix, full=True)[1:]
 
 
 def robust_row(

@@ -14,6 +14,7 @@ from numpy.linalg import norm
 
 from netident.activations import Activation, get_activation
 from netident.arrays import Bools, Floats
+from netident.numerics.steady_svd import steady_svd
 from netident.numerics.subset_sums import subset_sum
 
 NEGLIGIBLE, MOST_NEGLIGIBLE = 1e3, 1e-3
@@ -73,7 +74,7 @@ def beyond_span(columns: Floats, span: Floats, noise: float) -> Floats:
     """The part of each column that the columns of `span` cannot make."""
     if not span.size:
         return columns
-    basis, strengths, _ = np.linalg.svd(span, full_matrices=False)
+    basis, strengths, _ = steady_svd(span)
     basis = basis[:, strengths > _negligible(noise)]
     return columns - basis @ (basis.T @ columns)
 
@@ -94,7 +95,7 @@ def orient(groups: Sequence[Readers], activation: Activation | None, noise: floa
     """The signs, and the activation if it was not known. Both are a guess where nothing fits."""
     equations = (_equations(group, noise) for group in groups)
     matrix, targets = map(np.concatenate, zip(*equations, strict=True))
-    left, strengths, right = np.linalg.svd(matrix, full_matrices=False)
+    left, strengths, right = steady_svd(matrix)
     firm = strengths > FIRM * _negligible(noise)
     tilts = right[firm].T @ (targets @ left[:, firm] / strengths[firm])
     determined = np.sum(right[firm] ** 2, axis=0) > DETERMINED
