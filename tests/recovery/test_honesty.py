@@ -1,8 +1,14 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from scipy.special import expit, softmax
 
 import netident as ni
+from netident.oracle import Oracle
+from netident.recovery.check import Check
+from netident.recovery.heads import possible_heads
+from tests.support.deep import plain_search
 from tests.support.networks import random_network
 from tests.support.oracles import Recorder, black_box, relative_error
 
@@ -248,3 +254,43 @@ def test_a_deeper_neuron_that_bends_on_one_edge_of_the_box_is_followed_there(n_i
     result = ni.recover(truth, n_inputs, box=(-1, 1), rng=seed)
     assert result.success
     assert result.network(edge) == pytest.approx(truth(edge), abs=1e-6)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_rare_label_beside_common_ones_keeps_its_own_neurons(seed):
+    common, rare = random_network((5, 4, 2), rng=seed), random_network((5, 3, 1), rng=seed + 9)
+
+    def labels(x):
+        return expit(np.hstack([common(x), rare(x) - 30]))
+
+    result = ni.recover(labels, 5, box=(-1, 1))
+    points = np.random.default_rng(0).uniform(-1, 1, (1000, 5))
+    assert result.success
+    assert result.network(points) == pytest.approx(labels(points), rel=1e-5, abs=0)
+
+
+def test_the_check_refuses_a_rare_label_that_is_off_by_half():
+    def network(bias):
+        return ni.Network.from_layers([np.eye(2)], [[0.0, bias]], [])
+
+    oracle, rng = Oracle(lambda x: expit(network(-30.0)(x)), 2), np.random.default_rng(0)
+    search = replace(plain_search(oracle, rng), output_scale=np.ones(2), noise=1e-16)
+    search.head = possible_heads(search(search.sample(16)), search.rounding)[0]
+    assert Check(search, bounded=False).run(network(-30.0))
+    assert not Check(search, bounded=False).run(network(-29.5))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_noisy_outputs_do_not_loosen_a_precise_one(seed):
+    truth = random_network((4, 8, 3), rng=seed)
+    offsets = np.array([0, 3e4, -3e4])
+    result = ni.recover(lambda x: np.float32(truth(x) + offsets), 4, box=(-1, 1))
+    points = np.random.default_rng(0).uniform(-1, 1, (1000, 4))
+    assert result.success
+    assert result.network(points)[:, 0] == pytest.approx(truth(points)[:, 0], abs=2e-4)
+
+
+def test_sigmoids_that_add_up_to_nearly_one_are_no_softmax():
+    logits = np.random.default_rng(0).normal(size=(16, 3)) / 3 + [12, -15, -12]
+    heads = possible_heads(np.float32(expit(logits)).astype(float), 2.0**-24)
+    assert [x.name for x in heads] == ["sigmoid", "tanh"]

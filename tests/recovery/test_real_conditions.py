@@ -3,6 +3,7 @@ from dataclasses import replace
 import numpy as np
 import onnxruntime
 import pytest
+from scipy.special import expit, softmax
 
 import netident as ni
 from netident.cli.demo import digits_network
@@ -222,3 +223,18 @@ def test_a_neuron_near_the_origin_does_not_hide_that_float32_inputs_are_large(un
     points = unit * np.random.default_rng(0).normal(size=(1000, 5))
     assert result.success
     assert relative_error(result.network, truth, points) < 1e-3
+
+
+@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("decimals", [4, 6])
+@pytest.mark.parametrize("head", ["softmax", "sigmoid"])
+def test_probabilities_that_are_rounded_to_decimals(head, decimals, seed):
+    truth = random_network((6, 8, 3), rng=seed)
+
+    def probabilities(x):
+        return softmax(truth(x), axis=1) if head == "softmax" else expit(truth(x))
+
+    result = ni.recover(lambda x: probabilities(x).round(decimals), 6, box=(-1, 1))
+    points = np.random.default_rng(0).uniform(-1, 1, (1000, 6))
+    assert result.success
+    assert result.network(points) == pytest.approx(probabilities(points), abs=10 * 10.0**-decimals)

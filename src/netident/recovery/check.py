@@ -28,6 +28,7 @@ from netident.recovery.heads import PLAIN
 from netident.recovery.quadrants import in_unseen_quadrants
 from netident.recovery.quiet_layers import quiet_points
 from netident.recovery.search import Search, radii
+from netident.recovery.squashed import Squashed, shared_spread
 
 SCALES = (1e-3, 0.2, 4.0, 30.0, 1e3, 1e6, 1e9)
 """Multiples of the function's own scale that are checked besides the ordinary points."""
@@ -49,10 +50,6 @@ _TRIED_PAIRS = 2
 """For each of those, at no cost in queries. A class that has 1% of the points shows in 36."""
 _CLEAR_OF_BOUNDARY = 30.0
 """Tolerances. A boundary may be off by one, and the way across it may be slanted."""
-_NOISY_SLOPE = 4.0
-"""At a sigmoid's steepest, where its slope is the inverse of this, a logit's noise counts fully."""
-_MAP_ROUNDINGS = 8.0
-"""Of an answer: what the exponential, the sum and the division of an output map lose."""
 _BATCH = 8192
 _LATEST = 10_000
 """Points that one check aims in a box with many inputs. Rivals need not match the earlier ones,
@@ -87,7 +84,7 @@ class Check:
         rivals: The number of its rivals that were drawn and excluded.
         drawn, numbered: The corners of the box that were asked at random, and in order.
         latest_search: Which of the searches in a box of many inputs ran last.
-        steepest: The greatest slope of a saturating output map at the ordinary points.
+        squashed: The first ordinary answers, if an output map saturates.
     """
 
     search: Search
@@ -99,11 +96,17 @@ class Check:
     drawn: int = 0
     numbered: int = 0
     latest_search: int = 0
-    steepest: float = 0.0
+    squashed: Squashed | None = None
 
     @property
     def all_corners(self) -> bool:
         return self.bounded and self.numbered == 2 ** len(self._free_inputs)
+
+    @property
+    def only_to_rounding(self) -> int:
+        """The outputs that `error` leaves out."""
+        spread = self.batches[0].spread
+        return 0 if spread is None else int(np.isinf(spread).sum())
 
     def run(self, candidate: Network | GatedBlock) -> bool:
         """Ask fresh points, a few at first, and stop at the first failure.
@@ -161,20 +164,15 @@ class Check:
         gaps = self._gaps(network, batch)
         if batch.spread is not None:
             self.error = max(self.error, float((gaps / batch.spread).max()))
-        allowed = np.maximum(batch.allowed, self._past_ordinary(batch.values))
+        allowed = batch.allowed
+        if self.squashed is not None:
+            least = self.search.tolerance * self.squashed.spread_at(batch.values)
+            allowed = np.maximum(allowed, least)
         excess = np.nan_to_num(gaps / allowed, nan=np.inf).max(axis=1)
         failures = batch.points[np.argsort(-excess, kind="stable")[: np.sum(excess > 1)]]
         failures = failures.astype(np.float64)
         self.search.failures, self.search.failure = failures, next(iter(failures), None)
         return not len(failures)
-
-    def _past_ordinary(self, values: Floats) -> Floats | float:
-        """Where an output map is steeper than at any ordinary point, it magnifies errors more."""
-        search = self.search
-        if search.head.slope is None:
-            return 0.0
-        steeper = search.head.slope(values) - self.steepest
-        return search.tolerance * min(search.output_scale.min(), 1.0) * steeper
 
     def _gaps(self, network: Network | GatedBlock, batch: _Batch) -> Floats:
         return np.abs(network(self.search.to_inputs(batch.points)) - batch.values)
@@ -193,9 +191,9 @@ class Check:
 
     def _spread(self, values: Floats) -> Floats:
         """Each output's standard deviation; for one that is constant here, its usual size."""
-        spread = (values - values[0]).std(axis=0)
         if self.search.head is not PLAIN:
-            return np.maximum(spread, spread.max() / 10 or 1.0)
+            return shared_spread(values)
+        spread = (values - values[0]).std(axis=0)
         return np.where(spread > 2 * self._noise, spread, self.search.output_scale)
 
     @property
@@ -208,14 +206,12 @@ class Check:
 
         def measures(values: Floats) -> tuple[Floats, Floats]:
             """The error allowed, and what an error is stated against."""
-            spread, squashed, rounded = self._spread(values), noise, np.zeros(search.n_outputs)
+            spread, felt, rounded = self._spread(values), noise, np.zeros(search.n_outputs)
             if search.head.slope is not None:
-                # The noise is that of the logits, and shrinks with the answers where they saturate.
-                steepest = float(search.head.slope(values).max())
-                self.steepest = max(self.steepest, steepest)
-                squashed = noise * min(_NOISY_SLOPE * steepest, 1.0)
-                rounded = _MAP_ROUNDINGS * search.rounding * np.abs(values).max(axis=0)
-            allowed = np.maximum(search.tolerance_at(squashed / spread) * spread, least)
+                own = Squashed(search, search.head.slope, values)
+                spread, felt, rounded = own.spread, noise * own.noise_share, own.rounding
+                self.squashed = self.squashed or own
+            allowed = np.maximum(search.tolerance_at(felt / spread) * spread, least)
             # A class that is all but certain shows its rounding, and the others show the error.
             telling = (rounded <= allowed) | (rounded > allowed).all()
             stated = np.where(telling, np.maximum(spread, least / search.tolerance), np.inf)

@@ -25,8 +25,8 @@ from netident.recovery.heads import PLAIN
 from netident.recovery.identification import bounds_after_check, identified, identified_in_block
 from netident.recovery.methods import (
     LABELS,
+    MOSTLY_SATURATED,
     SATURATED,
-    SATURATED_IN_BOX,
     Method,
     costly_methods,
     direct_methods,
@@ -144,19 +144,21 @@ class _Run:
         self.oracle = search.oracle
         self.closest: tuple[float, Network | GatedBlock] | None = None
         self.searches: list[Search] = []
-        self.reason = ""
+        self.reason = self.reason_under_map = ""
         self.one_layer = self.saturated = False
 
     def finish(self) -> Recovery:
         try:
             for search, method in self._plan():
-                self.search = search
+                self.search, before = search, self.closest
                 if (result := self._try(method)) is not None:
                     return result
                 # A later method knows more, unless it is only guessing at an output map, or at
                 # a depth that the first look has ruled out.
                 if not self.reason or (search.head is PLAIN and not self.one_layer):
                     self.reason = search.reason or self.reason
+                if self.closest is not before:
+                    self.reason_under_map = "" if search.head is PLAIN else search.reason
         except OutOfTime:
             return self._cut_short("Ran out of time", "Raise the timeout.")
         except BudgetSpent:
@@ -286,11 +288,15 @@ class _Run:
         )
 
     def _cause(self) -> str:
-        if self.saturated:
-            return f"{SATURATED_IN_BOX} {self.reason}"
+        near = self.closest is not None and self.closest[0] < _NEAR_MISS
+        # A near miss under an output map shows that the map is there.
+        reason = self.reason_under_map if near and self.reason_under_map else self.reason
         confined = any(x.box is not None and x.limits is None for x in self.searches[:1])
-        reason = f"{self.reason} {SATURATED}" if confined else self.reason
-        if self.closest is None or not self.closest[0] < _NEAR_MISS:
+        if self.saturated:
+            reason = MOSTLY_SATURATED
+        elif confined:
+            reason = f"{reason} {SATURATED}"
+        if self.closest is None or not near:
             return reason
         error, network = self.closest
         if error <= self.search.tolerance:
@@ -306,7 +312,7 @@ class _Run:
             self.closest = np.inf, self.search.restore(self.search.best)
         found = sum(self.closest[1].widths) if self.closest else 0
         message = f"{what} with {found} neurons found, and no check passed. {advice}"
-        message += f" {SATURATED_IN_BOX}" if self.saturated else ""
+        message += f" {MOSTLY_SATURATED}" if self.saturated else ""
         return self._failure(Status.BUDGET_SPENT, message)
 
     def _failure(self, status: Status, message: str) -> Recovery:
@@ -355,6 +361,8 @@ def _account(
     if open_neurons := sum(network.widths) - _total(marks):
         verb = "is" if open_neurons == 1 else "are"
         yield f"{open_neurons} of its neurons {verb} not identified, and may have other weights."
+    if count := check.only_to_rounding:
+        yield f"Saturated outputs, {count} of {search.n_outputs}, match only to their rounding."
     if search.noise > _NOTABLE_NOISE:
         yield f"The answers carry noise of {search.noise:.0e} of their spread."
     skip = network.layers[-1].weights.get(INPUT) if network.hidden else None

@@ -25,8 +25,8 @@ SATURATED = (
     "Its answers saturate away from the origin, where no neuron can be read. Give a box, or leave "
     "out the last softmax, sigmoid or tanh."
 )
-SATURATED_IN_BOX = (
-    "Most of its answers in the box are 0 or ±1 but for rounding. Leave out the last softmax, "
+MOSTLY_SATURATED = (
+    "Most of its answers are 0 or ±1 but for rounding. Leave out the last softmax, "
     "sigmoid or tanh, if there is one."
 )
 _COARSE = 1e-6

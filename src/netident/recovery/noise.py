@@ -29,6 +29,17 @@ def rounding_of(values: Floats) -> float:
     return FLOAT32.relative if single and len(np.unique(values)) > FEW_VALUES else FLOAT64.relative
 
 
+def decimal_step(values: Floats, rounding: float) -> float:
+    """The last decimal place, if `values` have been rounded to a few; otherwise zero."""
+    if len(np.unique(values)) <= FEW_VALUES:
+        return 0.0
+    # Within two digits of their own precision, any numbers would pass.
+    for places in range(1, int(-np.log10(rounding)) - 1):
+        if np.allclose(values.round(places), values, rtol=2 * rounding, atol=0):
+            return 10.0**-places
+    return 0.0
+
+
 def measure_noise(
     function: Callable[[Floats], Floats], sites: Floats, directions: Floats
 ) -> Floats:

@@ -27,6 +27,9 @@ DISTINCT = 30.0
 """Times the noise: a difference that is real, even if the estimate of the noise is poor."""
 _VARYING = 4.0
 """Times its noise: the least spread of an output that is not constant."""
+_LOOSENING, _SCATTER = 1e-5, 3.0
+"""Noise that raises the tolerance, which it must not do for a quiet output beside noisy ones; and
+the factor by which an estimate of the noise may be too low."""
 _LEVELLED = 3.0
 """A defect that grows with the radius gains a factor of 4 or more from rung to rung."""
 _LOOK_AHEAD, _RESUMED = 1024.0, 16.0
@@ -82,7 +85,10 @@ def level_outputs(search: Search) -> None:
     spread = (values - values[0]).std(axis=0)
     varies = spread > _VARYING * noise
     if varies.any():
-        relative = max(np.median(noise[varies] / spread[varies]), 2.0**-53)
+        shares = noise[varies] / spread[varies]
+        relative = max(np.median(shares), 2.0**-53)
+        if relative > _LOOSENING:
+            relative = max(min(relative, _SCATTER * shares.min()), 2.0**-53)
         scale = np.maximum(spread, noise / relative / 2)
     else:
         scale = np.abs(values).max(axis=0)

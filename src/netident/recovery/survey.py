@@ -12,7 +12,7 @@ from netident.arrays import Floats
 from netident.errors import OracleError
 from netident.network import FLOAT32, Box
 from netident.oracle.counting import OTHER_FUNCTION
-from netident.recovery.heads import PLAIN, OutputMap, possible_heads
+from netident.recovery.heads import PLAIN, OutputMap, is_whole_roundings, possible_heads
 from netident.recovery.lines import count_curved
 from netident.recovery.noise import FEW_VALUES, rounding_of
 from netident.recovery.parallel_lines import is_deeper
@@ -59,7 +59,7 @@ _OTHER_MACHINE = 1e-5, 1e-3
 """Of the spread, for answers in float64 and in float32. A run may resume where float32 sums are
 rounded otherwise, by far less, and such sums may lie behind answers in float64."""
 _SATURATED_ROUNDINGS = 1000.0
-"""This close to ±1, a logit has too few digits left for more than a small, shallow network."""
+"""This close to 0 or ±1, a logit has too few digits left for more than a small, shallow network."""
 _SATURATING = 1e6
 """A radius at which any output map is saturated, unless the logits are bounded."""
 _AT_LIMIT = 1e-6
@@ -199,12 +199,13 @@ def gives_labels(search: Search, values: Floats) -> bool:
 
 
 def mostly_saturated(search: Search, values: Floats) -> bool:
-    """Whether most answers in a box have lost their logits, if an output map made them."""
-    if search.limits is None or np.abs(values).max() > 1:
+    """Whether most ordinary answers have lost their logits, if an output map made them."""
+    if np.abs(values).max() > 1:
         return False
     # So few different answers need not have shown their precision.
     rounding = FLOAT32.relative if (np.float32(values) == values).all() else search.rounding
-    at_limit = (values == 0) | (np.abs(values) > 1 - _SATURATED_ROUNDINGS * rounding)
+    close = np.abs(values - values.round()) < _SATURATED_ROUNDINGS * rounding
+    at_limit = close & is_whole_roundings(values, rounding)
     return bool(at_limit.all(axis=1).mean() >= 1 / 2)
 
 
@@ -247,7 +248,8 @@ def _saturates(search: Search, points: Floats, slack: float = 1.0) -> bool:
     """Whether undoing the output map often costs many more digits there than at the origin."""
     logits = search(np.vstack([np.zeros(search.n_inputs), points])) * search.output_scale
     lost = search.head.noise(logits).max(axis=1)
-    affordable = _LOSS_IN_FLOAT32 if search.single_precision else _LOSS_IN_FLOAT64
+    coarse = search.single_precision or search.head.step
+    affordable = _LOSS_IN_FLOAT32 if coarse else _LOSS_IN_FLOAT64
     return bool(np.quantile(lost[1:], 0.75) > slack * affordable * lost[0])
 
 

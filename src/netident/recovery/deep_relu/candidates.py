@@ -103,8 +103,8 @@ def deep_relu_candidates(search: Search) -> Iterator[Candidate]:
         return
     if search.noise > MAX_NOISE:
         search.reason = (
-            f"Its answers carry noise of {search.noise:.0e} of their spread. A deep ReLU network "
-            f"can be recovered only below {MAX_NOISE:.0e}."
+            f"Its answers carry noise of {search.noise:.0e} of their spread, which can hide the "
+            f"neurons of one layer. A deeper ReLU network needs less than {MAX_NOISE:.0e}."
         )
         return
     try:

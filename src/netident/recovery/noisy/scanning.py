@@ -4,6 +4,7 @@ Gaps are halved until each is straight to the noise, which gives a polygon. Corn
 polygon can do without are dropped, and each remaining side is fitted to all of its samples.
 """
 
+from collections.abc import Callable
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -117,7 +118,9 @@ def scan(search: Search, line: ScanLine) -> Pieces:
         left, right = _joined(left, middle), _joined(middle, right)
     samples = _joined(*parts)
     samples = samples.take(np.argsort(samples.t))
-    return _pieces(line, samples._replace(noise=level * samples.noise), limit / level)
+    samples, limit = samples._replace(noise=level * samples.noise), limit / level
+    sides = _fit_sides(samples, _corners(samples, limit), search.oracle.check_time)
+    return _pieces(line, samples, sides, limit)
 
 
 def _weakest(strengths: Floats, limit: float) -> Bools:
@@ -149,9 +152,10 @@ class _Sides(NamedTuple):
     slope_errors: Floats
 
 
-def _fit_sides(samples: _NoisySamples, corners: Ints) -> _Sides:
+def _fit_sides(samples: _NoisySamples, corners: Ints, check_time: Callable[[], None]) -> _Sides:
     rows = []
     for first, last in pairwise(corners):
+        check_time()
         # A corner may lie just beyond its kink.
         trim = int(last - first >= _LEAST_TRIMMED)
         t, values, noise = (field[first + trim : last + 1 - trim] for field in samples)
@@ -163,9 +167,8 @@ def _fit_sides(samples: _NoisySamples, corners: Ints) -> _Sides:
     return _Sides(*map(np.array, zip(*rows, strict=True)))
 
 
-def _pieces(line: ScanLine, samples: _NoisySamples, limit: float) -> Pieces:
+def _pieces(line: ScanLine, samples: _NoisySamples, sides: _Sides, limit: float) -> Pieces:
     t, values, noise = samples
-    sides = _fit_sides(samples, _corners(samples, limit))
     while True:
         turns = np.r_[np.inf, radii(np.diff(sides.slopes, axis=0)), np.inf]
         tolerance = limit * np.hypot(noise[sides.first], noise[sides.last])
