@@ -24,7 +24,7 @@ LIMITS = {
 NARROW = (2, 8, 8, 1), (3, 8, 8, 1), (5, 8, 8, 8, 1), (10, 8, 8, 8, 8, 1)
 """Layouts whose neurons often switch on slivers only."""
 NARROW_SEEDS, BOX_SEEDS = range(920_000, 920_125), range(930_000, 930_025)
-TRAINING_SEED = 5
+TRAINING_SEED = 9
 """The method was tuned on the networks of earlier seeds."""
 # Name: file, box, whether answers are float32, queries and seconds.
 REAL = {

@@ -51,6 +51,7 @@ class Squashed:
         """What the map itself may have lost of each output."""
         head, values = self.search.head, self.values
         lost = head.noise(head.undo(values)) * self.slope(values)
+        lost = np.minimum(lost, max(self.search.rounding, head.step / 2))
         return _MAP_ROUNDINGS * np.maximum(self.search.rounding * np.abs(values), lost).max(axis=0)
 
     def spread_at(self, values: Floats) -> Floats:
@@ -61,6 +62,6 @@ class Squashed:
 
     def _through_logits(self, values: Floats) -> Floats:
         """The logits' spread as it shows in these answers, while that is below the least share."""
-        scales = np.maximum(self.search.output_scale, _LEAST_LOGIT_SCALE)
+        scales = np.maximum(self.search.head.undo(self.values).std(axis=0), _LEAST_LOGIT_SCALE)
         most = _LEAST_SHARE * shared_spread(self.values).max()
         return np.minimum(scales * self.slope(values), most)
