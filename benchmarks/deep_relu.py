@@ -23,7 +23,7 @@ LIMITS = {
 }
 NARROW = (2, 8, 8, 1), (3, 8, 8, 1), (5, 8, 8, 8, 1), (10, 8, 8, 8, 8, 1)
 """Layouts whose neurons often switch on slivers only."""
-NARROW_SEEDS, BOX_SEEDS = range(920_000, 920_125), range(930_000, 930_025)
+NARROW_SEEDS, BOX_SEEDS = range(940_000, 940_125), range(950_000, 950_025)
 TRAINING_SEED = 9
 """The method was tuned on the networks of earlier seeds."""
 # Name: file, box, whether answers are float32, queries and seconds.

@@ -8,6 +8,7 @@ import pytest
 from netident.activations import get_activation
 from netident.network import Network
 from netident.recovery import recover
+from netident.recovery.check import Check
 from netident.recovery.deep_relu.signs import Readers, orient
 from tests.support.deep import wrongly_identified
 from tests.support.networks import random_network
@@ -98,3 +99,18 @@ def test_one_coarse_equation_makes_none_of_many_signs_sure(seed):
     remainders = preactivations * rng.choice([-1.0, 1.0], 18) @ outgoing
     readers = Readers(preactivations, outgoing, remainders)
     assert not orient([readers], get_activation("relu"), 2e-7).sure.any()
+
+
+def test_rejections_for_lost_digits_do_not_bring_skips(monkeypatch):
+    run, rejections = Check.run, iter(range(2))
+
+    def fussy(check, candidate):
+        if next(rejections, None) is None:
+            return run(check, candidate)
+        check.search.failures = check.search.sample(2)
+        return False
+
+    monkeypatch.setattr(Check, "run", fussy)
+    result = recover(random_network((12, 10, 8, 2)), 12)
+    assert result.success
+    assert result.network.is_chain

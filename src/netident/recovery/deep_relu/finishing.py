@@ -155,7 +155,9 @@ class Finisher:
         if (worst := there.worst(rejected)) < REJECTED:
             there = there.loosened(max(worst / REJECTED, STRICTEST))
         self.answers = self.answers.joined(there)
-        self._plain_rejections += self.view.search.exact and there.worst(rough) < 1
+        # Lost digits are no sign of an open weight, and skips would lose more.
+        is_open = worst > NEAR and there.worst(rough) < 1
+        self._plain_rejections += self.view.search.exact and is_open
 
     def move_to(self, view: View) -> None:
         """Go on in another folding of the box."""
