@@ -5,6 +5,7 @@ import json
 import numpy as np
 import onnxruntime
 import pytest
+from scipy.special import expit
 
 import netident as ni
 from netident.cli.app import main
@@ -122,3 +123,19 @@ def test_a_recovered_block_saved_in_float32_is_equivalent_to_its_original(tmp_pa
 def test_mismatched_layers_are_refused():
     with pytest.raises(ni.InputError, match="shape"):
         ni.GatedBlock(BLOCK.gate, random_block((8, 11, 8)).up, BLOCK.down)
+
+
+@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize(("width", "bias"), [(3, 0.0), (12, 0.0), (20, 1e-6), (20, 1e-2)])
+def test_a_narrow_gated_block_or_one_with_small_biases(width, bias, seed):
+    rng = np.random.default_rng(seed)
+    gate, up, down = rng.normal(size=(3, width, 12)) / 12**0.5
+    shifts, lifts = bias * rng.normal(size=(2, width))
+
+    def block(x):
+        heights = x @ gate.T + shifts
+        return (heights * expit(heights) * (x @ up.T + lifts)) @ down
+
+    result = ni.recover(block, 12)
+    assert result.success
+    assert relative_error(result.network, block) < 1e-6

@@ -8,7 +8,7 @@ import netident as ni
 from netident.oracle import Oracle
 from netident.recovery.check import Check
 from netident.recovery.heads import possible_heads
-from tests.support.deep import plain_search
+from tests.support.deep import arrays, plain_search
 from tests.support.networks import random_network
 from tests.support.oracles import Recorder, black_box, relative_error
 
@@ -294,3 +294,23 @@ def test_sigmoids_that_add_up_to_nearly_one_are_no_softmax():
     logits = np.random.default_rng(0).normal(size=(16, 3)) / 3 + [12, -15, -12]
     heads = possible_heads(np.float32(expit(logits)).astype(float), 2.0**-24)
     assert [x.name for x in heads] == ["sigmoid", "tanh"]
+
+
+def test_the_check_tells_a_steep_gelu_from_a_kink():
+    weights, biases = arrays(RELU)
+    steep = [1e4 * weights[0], weights[1] / 1e4], [1e4 * biases[0], biases[1]]
+    search = replace(plain_search(Oracle(RELU, 5), np.random.default_rng(0)), noise=1e-16)
+    search(search.sample(1))
+    assert Check(search, bounded=False).run(RELU)
+    assert not Check(search, bounded=False).run(ni.Network.from_layers(*steep, "gelu"))
+
+
+def test_a_misjudged_size_of_input_does_not_excuse_errors_at_size_one():
+    weights, biases = arrays(RELU)
+    search = replace(plain_search(Oracle(RELU, 5), np.random.default_rng(0)), noise=1e-16)
+    search.input_scale, search.output_scale = np.full(5, 1e12), np.full(1, 1e12)
+    search(search.sample(1))
+    for shift in (0.0, 1e-3):
+        scaled = [biases[0] / 1e12, (biases[1] + shift) / 1e12]
+        candidate = ni.Network.from_layers(weights, scaled, "relu")
+        assert Check(search, bounded=False).run(candidate) == (not shift)

@@ -28,6 +28,7 @@ from netident.recovery.heads import PLAIN
 from netident.recovery.quadrants import in_unseen_quadrants
 from netident.recovery.quiet_layers import quiet_points
 from netident.recovery.search import Search, radii
+from netident.recovery.sharp_bends import in_sharp_bends
 from netident.recovery.squashed import Squashed, shared_spread
 
 SCALES = (1e-3, 0.2, 4.0, 30.0, 1e3, 1e6, 1e9)
@@ -206,15 +207,21 @@ class Check:
 
         def measures(values: Floats) -> tuple[Floats, Floats]:
             """The error allowed, and what an error is stated against."""
-            spread, felt, rounded = self._spread(values), noise, np.zeros(search.n_outputs)
+            spread = seen = self._spread(values)
+            felt, rounded = noise, np.zeros(search.n_outputs)
             if search.head.slope is not None:
                 own = Squashed(search, search.head.slope, values)
                 spread, felt, rounded = own.spread, noise * own.noise_share, own.rounding
-                self.squashed = self.squashed or own
+                self.squashed, seen = self.squashed or own, own.deviation
             allowed = np.maximum(search.tolerance_at(felt / spread) * spread, least)
+            floor = least
+            if search.exact and np.any(least):
+                # If the size of input was misjudged, the noise at that size could drown these.
+                sizes = np.where(np.ptp(values, axis=0) > 0, np.abs(values).max(axis=0), np.inf)
+                allowed, floor = (np.minimum(x, search.tolerance * sizes) for x in (allowed, least))
             # A class that is all but certain shows its rounding, and the others show the error.
             telling = (rounded <= allowed) | (rounded > allowed).all()
-            stated = np.where(telling, np.maximum(spread, least / search.tolerance), np.inf)
+            stated = np.where(telling, np.maximum(seen, floor / search.tolerance), np.inf)
             return np.maximum(allowed, rounded), stated
 
         batch = self._ask(points, lambda values: measures(values)[0])
@@ -234,6 +241,10 @@ class Check:
             for points in self._against_rivals(candidate):
                 yield self._at_any_scale(network, points, usual, 1)
             yield from self._in_wedges(candidate, usual)
+        if isinstance(candidate, Network) and len(points := in_sharp_bends(candidate, search.rng)):
+            # As for a kink, the place of a bend counts to the tolerance.
+            allowed = usual.allowed + self._steepness(network, points, exact_within=0.0)
+            yield self._ask(points, _fixed(allowed))
         if (search.input_scale != 1).any():
             normal = search.rng.standard_normal((3 * share, search.n_inputs))
             floor = np.minimum(100 * self._noise, usual.allowed)
@@ -324,10 +335,12 @@ class Check:
     def _in_proportion(self, points: Floats, usual: _Batch) -> _Batch:
         return self._ask(points, lambda _: usual.allowed * np.maximum(1, radii(points))[:, None])
 
-    def _steepness(self, network: Network | GatedBlock, points: Floats) -> Floats:
+    def _steepness(
+        self, network: Network | GatedBlock, points: Floats, exact_within: float = 1.0
+    ) -> Floats:
         """How far the outputs move when far points move by the tolerance, as on a step's edge."""
         search = self.search
-        reach = search.tolerance * np.maximum(radii(points) - 1, 0)[:, None]
+        reach = search.tolerance * np.maximum(radii(points) - exact_within, 0)[:, None]
         centre = network(search.to_inputs(points))
         moves = (reach * search.rng.standard_normal(points.shape) for _ in range(3))
         return np.max([np.abs(network(search.to_inputs(points + x)) - centre) for x in moves], 0)

@@ -264,6 +264,9 @@ class _Run:
             network = search.restore(without_empty_layer(candidate.network))
             bounds = bounds_after_check(search, candidate, check.error)
             marks = identified(search, candidate._replace(error_bounds=bounds))
+            if search.head is PLAIN and any(x.head.name == "softmax" for x in self.searches):
+                # The answers add up to one, so these neurons may only imitate a softmax.
+                marks = tuple(np.zeros_like(x) for x in marks)
             simplified |= network.is_chain
             minimal = candidate.separate and simplified and len(network.hidden) < 2
             minimal &= not (check.bounded or search.approximate)

@@ -36,10 +36,15 @@ class Squashed:
     values: Floats
 
     @property
-    def spread(self) -> Floats:
+    def deviation(self) -> Floats:
+        """Each output's standard deviation, unless it is constant."""
         own = (self.values - self.values[0]).std(axis=0)
-        least = self._through_logits(self.values).max(axis=0)
-        return np.where(own > 0, np.maximum(own, least), shared_spread(self.values))
+        return np.where(own > 0, own, shared_spread(self.values))
+
+    @property
+    def spread(self) -> Floats:
+        """What the tolerance is a share of."""
+        return np.maximum(self.deviation, self._through_logits(self.values).max(axis=0))
 
     @property
     def noise_share(self) -> Floats:

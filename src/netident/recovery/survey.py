@@ -239,6 +239,10 @@ def survey(search: Search) -> Survey:
         else:
             zoom(search, power_of_two(max(_PAST_KINKS[not search.exact], constant)))
     far, shallow = _far_view(search, curved=curved)
+    if far is Far.QUADRATIC and unit < 1:
+        # A product never levels off, so that scale was only the one of its small biases.
+        search = unzoomed
+        far, shallow = _far_view(search, curved=curved)
     if curved and far is Far.KINKS and _is_curved(search.from_afar(search.horizon)):
         far = Far.ROUND
     return Survey(search, curved, far, shallow)

@@ -18,6 +18,9 @@ _CHECK_LENGTH = 0.5
 _USABLE_OUTPUT = 1e-3
 """Of the strongest mixture of outputs. Telling gates apart by a weaker one costs too many
 digits."""
+_NARROW = 1.25
+"""Gates for each usable output. So few share no quadratic form, and each needs two sites on either
+side of it, which only opposite sites ensure."""
 _LEAST_WEIGHT = 1e-5
 """Of an arc. Normal equations square it, and must keep some digits."""
 _WEIGHT_RANGE = 30
@@ -54,7 +57,7 @@ def find_far_block(far: Search) -> FarBlock:
     if not len(switches.angles):
         return FarBlock(plane[:0], plane[:0], switches.slopes)
     far.progress(f"Measuring the {len(switches.angles)} gates of a circle")
-    outgoing = switches.slopes / np.linalg.norm(switches.slopes, axis=1, keepdims=True)
+    outgoing = switches.slopes / (np.linalg.norm(switches.slopes, axis=1, keepdims=True) + 1e-300)
     strengths = np.linalg.svd(outgoing, compute_uv=False)
     sites = _site_angles(switches.angles, int(np.sum(strengths > _USABLE_OUTPUT * strengths[0])))
     room = np.abs(np.sin(sites[:, None] - switches.angles)).min(axis=1)
@@ -101,7 +104,8 @@ def _site_angles(angles: Floats, rank: int) -> Floats:
     sites = (edges[arcs, None] + widths[arcs, None] * shares).ravel()
     sites += np.pi * (np.arange(len(sites)) % 2)
     widest = np.argsort(-widths)[np.arange(3) % len(widths)]
-    return np.r_[sites, edges[widest] + widths[widest] * [0.4, 0.6, 0.45] + [np.pi, 0, np.pi]]
+    sites = np.r_[sites, edges[widest] + widths[widest] * [0.4, 0.6, 0.45] + [np.pi, 0, np.pi]]
+    return np.r_[sites, sites + np.pi] if len(angles) <= _NARROW * rank else sites
 
 
 def _solve(measured: _Measured, switches: Switches, outgoing: Floats) -> FarBlock:

@@ -169,7 +169,8 @@ class _StepReader:
             second[pending] = self._shares(lines[pending], values)[:, 0]
             pending = pending[np.abs(second[pending] - 0.5) > _ON_EDGE]
         z = self._argument(np.column_stack([shares, second]))
-        rates = np.maximum((z[:, 1] - z[:, 0]) / reach, 1 / self.half_lengths[lines])
+        rates = (z[:, 1] - z[:, 0]) / np.where(reach == 0, np.inf, reach)
+        rates = np.maximum(rates, 1 / self.half_lengths[lines])
         marks = t[:, None] + (self._argument(_CHECK_SHARES) - z[:, :1]) / rates[:, None]
         values = self._values(lines, marks)
         found = self._shares(lines, values)
