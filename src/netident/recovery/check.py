@@ -25,6 +25,7 @@ from netident.recovery.corners import (
     rarest_share,
 )
 from netident.recovery.heads import PLAIN
+from netident.recovery.noise import deviations
 from netident.recovery.quadrants import in_unseen_quadrants
 from netident.recovery.quiet_layers import quiet_points
 from netident.recovery.search import Search, radii
@@ -194,7 +195,7 @@ class Check:
         """Each output's standard deviation; for one that is constant here, its usual size."""
         if self.search.head is not PLAIN:
             return shared_spread(values)
-        spread = (values - values[0]).std(axis=0)
+        spread = deviations(values)
         return np.where(spread > 2 * self._noise, spread, self.search.output_scale)
 
     @property

@@ -29,6 +29,11 @@ def rounding_of(values: Floats) -> float:
     return FLOAT32.relative if single and len(np.unique(values)) > FEW_VALUES else FLOAT64.relative
 
 
+def deviations(values: Floats) -> Floats:
+    """Of each output. The mean of equal values is rounded, which would give a constant some."""
+    return np.asarray((values - values[0]).std(axis=0))
+
+
 def decimal_step(values: Floats, rounding: float) -> float:
     """The last decimal place, if `values` have been rounded to a few; otherwise zero."""
     if len(np.unique(values)) <= FEW_VALUES:

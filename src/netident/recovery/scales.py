@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from netident.arrays import Bools, Floats, Ints
-from netident.recovery.noise import SITES, measure_noise
+from netident.recovery.noise import SITES, deviations, measure_noise
 from netident.recovery.search import Search, radii
 
 ORDINARY_POINTS = 16
@@ -81,15 +81,14 @@ def level_outputs(search: Search) -> None:
     clearest = np.lexsort((repeated, search.head.noise(values).max(axis=1)))[:SITES]
     noise = measure_noise(search, 0.9 * points[clearest], search.sample(SITES))
     noise = np.maximum(noise, search.rounding * np.sqrt(np.mean(values[clearest] ** 2, axis=0)))
-    # The mean of equal values is rounded, which would give a constant a spread.
-    spread = (values - values[0]).std(axis=0)
+    spread = deviations(values)
     varies = spread > _VARYING * noise
     if varies.any():
         shares = noise[varies] / spread[varies]
-        relative = max(np.median(shares), 2.0**-53)
+        relative = np.median(shares)
         if relative > _LOOSENING:
-            relative = max(min(relative, _SCATTER * shares.min()), 2.0**-53)
-        scale = np.maximum(spread, noise / relative / 2)
+            relative = min(relative, _SCATTER * shares.min())
+        scale = np.maximum(spread, noise / max(relative, 2.0**-53) / 2)
     else:
         scale = np.abs(values).max(axis=0)
     search.output_scale = power_of_two(np.where(scale > 0, scale, scale.max() or 1.0))

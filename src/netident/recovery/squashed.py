@@ -2,10 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
 from netident.arrays import Floats
+from netident.recovery.noise import deviations
 from netident.recovery.search import Search
 
 _LEAST_SHARE = 0.1
@@ -20,7 +22,7 @@ _MAP_ROUNDINGS = 8.0
 
 def shared_spread(values: Floats) -> Floats:
     """Each output's standard deviation, but no less than a share of the greatest."""
-    spread = (values - values[0]).std(axis=0)
+    spread = deviations(values)
     return np.maximum(spread, _LEAST_SHARE * spread.max() or 1.0)
 
 
@@ -38,7 +40,7 @@ class Squashed:
     @property
     def deviation(self) -> Floats:
         """Each output's standard deviation, unless it is constant."""
-        own = (self.values - self.values[0]).std(axis=0)
+        own = deviations(self.values)
         return np.where(own > 0, own, shared_spread(self.values))
 
     @property
@@ -67,6 +69,12 @@ class Squashed:
 
     def _through_logits(self, values: Floats) -> Floats:
         """The logits' spread as it shows in these answers, while that is below the least share."""
-        scales = np.maximum(self.search.head.undo(self.values).std(axis=0), _LEAST_LOGIT_SCALE)
-        most = _LEAST_SHARE * shared_spread(self.values).max()
-        return np.minimum(scales * self.slope(values), most)
+        return np.minimum(self._logit_scales * self.slope(values), self._least_share)
+
+    @cached_property
+    def _logit_scales(self) -> Floats:
+        return np.maximum(self.search.head.undo(self.values).std(axis=0), _LEAST_LOGIT_SCALE)
+
+    @cached_property
+    def _least_share(self) -> float:
+        return float(_LEAST_SHARE * shared_spread(self.values).max())
